@@ -1,0 +1,46 @@
+"""The builder. Each stage takes what it needs and returns a frozen result."""
+
+from npulab.compiler.build.aliases import find_aliases
+from npulab.compiler.build.auto import fastest_schedule
+from npulab.compiler.build.bounds import step_bound
+from npulab.compiler.build.copies import isolate_outputs, isolate_writers
+from npulab.compiler.build.fit import require_fit, require_own_kernels, require_within_limits
+from npulab.compiler.build.jobs import make_jobs
+from npulab.compiler.build.memory import plan_memory
+from npulab.compiler.build.program import generate_program
+from npulab.compiler.graph import Graph
+from npulab.compiler.model import Model
+from npulab.compiler.options import BuildOptions, ConstantLifetime
+from npulab.compiler.passes.constants import share_named_constants, share_small_constants
+from npulab.compiler.passes.simplify import simplify
+from npulab.simulator.device import Device
+
+
+def build(graph: Graph, device: Device, options: BuildOptions) -> Model:
+    """Lower a graph to the task lists that `device` runs."""
+    if options.constants is ConstantLifetime.RUNTIME:
+        graph = share_small_constants(simplify(share_named_constants(graph)))
+    else:
+        graph = simplify(graph)
+    graph = isolate_outputs(isolate_writers(graph))
+    if not options.fallback:
+        require_own_kernels(graph)
+    aliases = find_aliases(graph)
+    jobs = make_jobs(graph, aliases, device)
+    schedule = fastest_schedule(jobs, device, options)
+    memory = plan_memory(jobs, schedule, device, options.memory)
+    require_fit(memory, device)
+    program, inputs, outputs = generate_program(jobs, schedule, memory, device)
+    require_within_limits(program, device)
+    return Model(
+        name=graph.name,
+        device=device,
+        options=options,
+        program=program,
+        inputs=inputs,
+        outputs=outputs,
+        nodes=len(jobs.order),
+        step_bound_ns=step_bound(jobs, device),
+        activations_bound=memory.peak.size,
+        weights=tuple(memory.preloaded.values()),
+    )

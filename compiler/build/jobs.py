@@ -1,0 +1,105 @@
+"""Engine assignment: the nodes that become tasks, what each asks of the chip, and the order that they must keep."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cache, cached_property
+
+from npulab.compiler.build.aliases import Aliases
+from npulab.compiler.graph import Graph, Node, Value
+from npulab.compiler.graph.names import unique_names
+from npulab.compiler.graph.order import a_cycle, topological_order
+from npulab.compiler.ops.collectives import Communication
+from npulab.compiler.ops.storage import Source, Transfer
+from npulab.compiler.ops.views import View
+from npulab.simulator.cost import copy_demand, kernel_demand
+from npulab.simulator.device import Device
+from npulab.simulator.errors import InputError, some
+from npulab.simulator.links import collective_demand
+from npulab.simulator.work import Demand, Work
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Job:
+    node: Node
+    name: str
+    """Unique in the model."""
+    demand: Demand
+    work: Work | None
+    """Set for a kernel."""
+
+
+@dataclass(frozen=True)
+class Jobs:
+    graph: Graph
+    aliases: Aliases
+    order: tuple[Job, ...]
+    """The graph's order, wherever `needs` allows it."""
+    needs: Mapping[Job, tuple[Job, ...]]
+    """The jobs that must end before each one starts."""
+
+    @cached_property
+    def needed_by(self) -> Mapping[Job, list[Job]]:
+        successors: dict[Job, list[Job]] = {job: [] for job in self.order}
+        for job in self.order:
+            for need in self.needs[job]:
+                successors[need].append(job)
+        return successors
+
+    @cached_property
+    def of_node(self) -> Mapping[Node, Job]:
+        return {job.node: job for job in self.order}
+
+    def producer(self, value: Value) -> Job | None:
+        return self.of_node.get(self.aliases.root[value].node)
+
+
+def make_jobs(graph: Graph, aliases: Aliases, device: Device) -> Jobs:
+    nodes = [node for node in graph.nodes if not isinstance(node.op, Source | View)]
+    # Of the nodes that stand for one of the user's, the last gives its result and so keeps its name.
+    names = unique_names(node.name for node in reversed(nodes))[::-1]
+    demand_of = cache(lambda work: kernel_demand(work, device))
+    jobs = []
+    for node, name in zip(nodes, names, strict=True):
+        if isinstance(node.op, Transfer | Communication):
+            jobs.append(Job(node, name, _transfer_demand(node, device), None))
+        else:
+            work = node.op.work(*(tuple(value.type for value in side) for side in (node.inputs, node.outputs)))
+            jobs.append(Job(node, name, demand_of(work), work))
+    needs = _needs(graph, aliases, {node: index for index, node in enumerate(nodes)})
+    order = topological_order(needs)
+    if len(order) < len(jobs):
+        cycle = some((repr(jobs[index].name) for index in a_cycle(needs, order)), " -> ")
+        raise InputError(f"a variable's old value is read after its update, through {cycle}; read the updated value")
+    by_job = {job: tuple(jobs[index] for index in sorted(earlier)) for job, earlier in zip(jobs, needs, strict=True)}
+    return Jobs(graph, aliases, tuple(jobs[index] for index in order), by_job)
+
+
+def _needs(graph: Graph, aliases: Aliases, index_of: Mapping[Node, int]) -> list[set[int]]:
+    needs: list[set[int]] = []
+    stands_for: dict[Node, set[int]] = {}
+    last_exchange: set[int] = set()
+    for node in graph.nodes:
+        earlier = set[int]().union(
+            *(stands_for[other] for other in (*(value.node for value in node.inputs), *node.after))
+        )
+        if node not in index_of:
+            stands_for[node] = earlier
+            continue
+        stands_for[node] = {index_of[node]}
+        for position in node.op.overwrites(node):
+            earlier.update(
+                index_of[other] for other in aliases.readers[aliases.root[node.inputs[position]]] if other is not node
+            )
+        if isinstance(node.op, Communication):  # every rank must enter them in the order that its graph gives
+            earlier |= last_exchange
+            last_exchange = stands_for[node]
+        needs.append(earlier)
+    return needs
+
+
+def _transfer_demand(node: Node, device: Device) -> Demand:
+    read, written = (sum(value.type.nbytes for value in side) for side in (node.inputs, node.outputs))
+    if isinstance(node.op, Communication):
+        group = node.op.rank_groups[0]
+        return collective_demand(node.op.exchange, max(read, written), group, group[0], device, slow_links={})
+    return copy_demand(read + written, device)

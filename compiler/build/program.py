@@ -1,0 +1,79 @@
+"""Task generation: the streams' lists, and the host's side of a step."""
+
+from dataclasses import replace
+
+from npulab.compiler.build.events import Schedule
+from npulab.compiler.build.indices import index_limits
+from npulab.compiler.build.jobs import Job, Jobs
+from npulab.compiler.build.marks import END, START, Entry
+from npulab.compiler.build.memory import MemoryPlan
+from npulab.compiler.build.splitting import split_streams
+from npulab.compiler.build.tasks import job_task, lay_out
+from npulab.compiler.model import Port
+from npulab.compiler.ops.storage import GetNext
+from npulab.simulator.device import Device
+from npulab.simulator.errors import InputError
+from npulab.simulator.tasks import Copy, Operand, Produce, Program, Record, Signal, Task, Wait
+
+TO_DEVICE, TO_HOST = range(2)
+"""The notifies by which host and device hand each other the inputs' and outputs' buffers."""
+
+
+def generate_program(
+    jobs: Jobs, schedule: Schedule, memory: MemoryPlan, device: Device
+) -> tuple[Program, tuple[Port, ...], tuple[Port, ...]]:
+    """The program, with the model's inputs and outputs."""
+    graph, plan, queue = jobs.graph, schedule.plan, _queue(jobs)
+    opens, closes = (queue, queue) if queue else (START, END)
+    go, back = ("batch ready", "batch taken") if queue else ("launch", "done")
+
+    def tasks_of(entry: Entry) -> list[Task]:
+        tasks = [job_task(entry, memory.operand) if isinstance(entry, Job) else entry]
+        before, after = plan.before.get(entry, ()), plan.after.get(entry, ())
+        wait = [Wait(Signal.NOTIFY, TO_DEVICE, go)] if entry == opens else []
+        record = [Record(Signal.NOTIFY, TO_HOST, back)] if entry == closes else []
+        return [*before, *wait, *tasks, *after, *record]
+
+    streams, events = split_streams(
+        lay_out(schedule, tasks_of), device.limits.task_slots, schedule.events, loops=bool(queue)
+    )
+    ports = [*((value.name, value) for value in graph.inputs), *graph.outputs.items()]
+    on_device = [memory.operand(value) for _, value in ports]
+    on_host = [
+        replace(held, region=place.region, offset=place.offset)
+        for held, place in zip(on_device, memory.staged, strict=True)
+    ]
+    sides = [(name, host, held) for (name, _), host, held in zip(ports, on_host, on_device, strict=True)]
+    given, returned = sides[: len(graph.inputs)], sides[len(graph.inputs) :]
+    uploads = [_host_copy(f"upload {name}", host, held) for name, host, held in given]
+    # A queued model does not stop between steps, so its outputs are looked at where they lie.
+    downloads = [] if queue else [_host_copy(f"download {name}", held, host) for name, host, held in returned]
+    program = Program(
+        regions=memory.regions,
+        streams=streams,
+        feed=(Produce(tuple(on_host[: len(given)])), *uploads, Record(Signal.NOTIFY, TO_DEVICE, go)),
+        collect=(Wait(Signal.NOTIFY, TO_HOST, back), *downloads),
+        events=events,
+        notifies=2,
+        preloaded=tuple(map(memory.operand, memory.preloaded)),
+        edges=tuple((need.name, job.name) for job in jobs.order for need in jobs.needs[job]),
+        queued=bool(queue),
+    )
+    limits = index_limits(graph)
+    inputs = tuple(
+        Port(name, host, limits.get(value)) for (name, host, _), value in zip(given, graph.inputs, strict=True)
+    )
+    return program, inputs, tuple(Port(name, held if queue else host) for name, host, held in returned)
+
+
+def _queue(jobs: Jobs) -> Job | None:
+    """The job that takes the inputs from the host's queue, if they come that way."""
+    takers = [job for job in jobs.order if isinstance(job.node.op, GetNext)]
+    readers = {reader for value in jobs.graph.inputs for reader in jobs.aliases.readers[value]}
+    if takers and (len(takers) > 1 or readers - {takers[0].node}):
+        raise InputError("a graph may have one GetNext, and nothing else may then read its inputs")
+    return takers[0] if takers else None
+
+
+def _host_copy(name: str, source: Operand, target: Operand) -> Copy:
+    return Copy(name=name, op="HostCopy", reads=(source,), writes=(target,))

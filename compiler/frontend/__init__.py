@@ -1,0 +1,1 @@
+"""Readers that turn source models into graphs."""

@@ -1,0 +1,39 @@
+"""Finds the file that a MODEL argument names."""
+
+from os import PathLike
+from pathlib import Path
+
+from npulab.simulator.errors import InputError
+
+HUB_PREFIX = "hf://"
+
+
+def locate(model: str | PathLike[str]) -> Path:
+    """A local file as it is, or `hf://OWNER/REPO/PATH` from the Hugging Face cache, downloaded if need be."""
+    if isinstance(model, str) and model.startswith(HUB_PREFIX):
+        return _download(model)
+    path = Path(model)
+    if path.is_dir():
+        raise InputError(f"{path} is a folder; name a model file")
+    if not path.exists():
+        raise InputError(f"{path} does not exist; name an .onnx or .npum file, or hf://OWNER/REPO/PATH")
+    return path
+
+
+def model_name(model: str | PathLike[str]) -> str:
+    """The file's name, or its repository's if the file is called just "model"."""
+    path = Path(model)
+    return path.parts[2] if str(model).startswith(HUB_PREFIX) and path.stem == "model" else path.stem
+
+
+def _download(url: str) -> Path:
+    parts = url.removeprefix(HUB_PREFIX).split("/", 2)
+    if len(parts) < 3 or not all(parts):
+        raise InputError(f"{url} names no file; write hf://OWNER/REPO/PATH")
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return Path(hf_hub_download("/".join(parts[:2]), parts[2]))
+    except Exception as error:  # the library passes on the errors of whichever HTTP client it uses
+        reason = next(filter(None, str(error).splitlines()), type(error).__name__)
+        raise InputError(f"cannot download {url}: {reason}\n  check the owner, repository and path") from None

@@ -1,0 +1,97 @@
+"""ONNX files, and the tensors in and beside them."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+from onnx.external_data_helper import ExternalDataInfo, uses_external_data
+
+from npulab.compiler.graph import Weight
+from npulab.compiler.graph.weights import FileRange, Stored
+from npulab.simulator.errors import InputError
+from npulab.simulator.tensors import Array, TensorType, is_numeric
+
+LFS_POINTER = b"version https://git-lfs"
+
+
+@dataclass(frozen=True, eq=False)
+class OnnxSource:
+    model: onnx.ModelProto
+    path: Path | None = None
+    """The model's file. Its external data lies beside it."""
+    name: str = ""
+
+    def weight(self, tensor: onnx.TensorProto | onnx.SparseTensorProto) -> Weight:
+        if isinstance(tensor, onnx.SparseTensorProto):
+            return self._densified(tensor)
+        if min(tensor.dims, default=0) < 0:
+            raise InputError(f"tensor {tensor.name!r} has the negative dimensions {list(tensor.dims)}")
+        type = TensorType(dtype_of(tensor.data_type, f"tensor {tensor.name!r}"), tuple(tensor.dims))
+        if not type.size:
+            return Weight.filled(type, 0)
+        if uses_external_data(tensor):
+            return Weight(type, self._file_range(tensor, type))
+        return Weight(type, Stored(lambda: _decode(tensor)))
+
+    def _densified(self, tensor: onnx.SparseTensorProto) -> Weight:
+        values, indices = self.weight(tensor.values), self.weight(tensor.indices)
+
+        def read() -> Array:
+            dense, where = np.zeros(tuple(tensor.dims), values.type.dtype), indices.load()
+            dense[np.unravel_index(where, dense.shape) if where.ndim == 1 else tuple(where.T)] = values.load()
+            return dense
+
+        return Weight(values.type.with_shape(tuple(tensor.dims)), Stored(read))
+
+    def _file_range(self, tensor: onnx.TensorProto, type: TensorType) -> FileRange:
+        try:
+            info = ExternalDataInfo(tensor)
+        except ValueError as error:
+            raise InputError(f"weight {tensor.name!r} has a damaged reference to its data: {error}") from None
+        what = f"weight {tensor.name!r} is stored in {info.location!r}"
+        if self.path is None:
+            raise InputError(f"{what}; pass the model's path, or load it with its external data")
+        file = (self.path.parent / info.location).resolve()
+        # A download cache links each file to a blob, so the folder of the model's own blob counts as its folder too.
+        if not any(file.is_relative_to(folder) for folder in (self.path.parent.resolve(), self.path.resolve().parent)):
+            raise InputError(f"{what}, which is outside the model's folder")
+        if not file.is_file():
+            raise InputError(f"{what}, which is missing; put it beside the model")
+        if info.length not in (None, type.nbytes):
+            raise InputError(f"{what} as {info.length} bytes, but a {type} takes {type.nbytes}")
+        if (info.offset or 0) + type.nbytes > file.stat().st_size:
+            raise InputError(f"{what}, which is too short; it may be truncated")
+        return FileRange(file, info.offset or 0)
+
+
+def read_onnx(path: Path) -> OnnxSource:
+    """Read the model, but none of its external data."""
+    try:
+        model = onnx.load_model(path, format="protobuf", load_external_data=False)
+    except DecodeError:
+        model = onnx.ModelProto()
+    if model.HasField("graph") and model.opset_import:
+        return OnnxSource(model, path)
+    with path.open("rb") as file:
+        if file.read(len(LFS_POINTER)) == LFS_POINTER:
+            raise InputError(f"{path} is a Git LFS pointer, not the model; fetch it with `git lfs pull`")
+    raise InputError(f"{path} is not an ONNX model, or is truncated or damaged; export or download it again")
+
+
+def dtype_of(element_type: int, what: str) -> np.dtype[Any]:
+    if element_type not in onnx.helper.get_all_tensor_dtypes():
+        raise InputError(f"{what} is not a tensor of a known type; sequences, maps and optionals are not supported")
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(element_type)
+    if not is_numeric(dtype):
+        raise InputError(f"{what} holds strings, which are not supported")
+    return dtype
+
+
+def _decode(tensor: onnx.TensorProto) -> Array:
+    try:
+        return onnx.numpy_helper.to_array(tensor)
+    except ValueError:
+        raise InputError(f"tensor {tensor.name!r} does not hold the {list(tensor.dims)} values it declares") from None

@@ -1,0 +1,170 @@
+"""Walks an ONNX model and builds its graph."""
+
+from collections import ChainMap, Counter
+from collections.abc import Collection, Iterable, Mapping, MutableMapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx.inliner
+
+from npulab.compiler.frontend.onnx.calls import Call, known
+from npulab.compiler.frontend.onnx.files import OnnxSource, dtype_of
+from npulab.compiler.frontend.onnx.translate import own_op, translate
+from npulab.compiler.frontend.onnx.upgrades import OLDEST_OPSET, restore_shape, upgrade
+from npulab.compiler.frontend.onnx.wiring import bodies, needed_nodes, node_name, reads, with_nested
+from npulab.compiler.frontend.signature import UNNAMED, DeclaredInput, bind_inputs
+from npulab.compiler.graph import Graph, Node, Origin, UnsupportedError, Value, origin
+from npulab.compiler.ops.storage import Constant, Input
+from npulab.simulator.errors import InputError, some
+from npulab.simulator.tensors import Shape
+
+Scope = MutableMapping[str, Value]
+
+
+def import_onnx(source: OnnxSource, input_shapes: Mapping[str, Shape], outputs: Sequence[str] = ()) -> Graph:
+    """The graph for `input_shapes`. `outputs` may name any tensors of the model in place of its own outputs."""
+    model = onnx.inliner.inline_local_functions(source.model) if source.model.functions else source.model
+    graph, importer = model.graph, _Importer(source, model)
+    results = list(outputs) or [output.name for output in graph.output]
+    nodes = needed_nodes(graph, results, _has_effect)
+    importer.refuse_unknown_ops(nodes)
+    read = {name for node in nodes for name in reads(node)}.union(results)
+    scope = importer.initializers(graph, read)
+    inputs = []
+    for name, type in bind_inputs(declared_inputs(graph), input_shapes, read).items():
+        with origin(Origin(name, (name,))):
+            scope[name] = Input(type)()
+        inputs.append(scope[name])
+    importer.add(nodes, scope, read)
+    if missing := [name for name in results if name not in scope]:
+        declared = some(repr(output.name) for output in graph.output)
+        raise InputError(f"nothing in the model gives {some(map(repr, missing))}; its outputs are {declared}")
+    if not results and not importer.effects:
+        raise InputError("the model has no outputs")
+    name = source.name or graph.name
+    return Graph(tuple(inputs), {name: scope[name] for name in results}, tuple(importer.effects), name or "model")
+
+
+def _domain(name: str) -> str:
+    return "" if name == "ai.onnx" else name
+
+
+def _has_effect(node: onnx.NodeProto) -> bool:
+    kind = own_op(_domain(node.domain), node.op_type)
+    return bool(kind and kind.has_effect)
+
+
+def declared_inputs(graph: onnx.GraphProto) -> list[DeclaredInput]:
+    """Old models list their weights as inputs too."""
+    weights = {tensor.name for tensor in graph.initializer}
+    declared = []
+    for value in (value for value in graph.input if value.name not in weights):
+        tensor = value.type.tensor_type
+        dims = tuple(
+            dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param or UNNAMED
+            for dim in tensor.shape.dim
+        )
+        dtype = dtype_of(tensor.elem_type, f"input {value.name!r}")
+        declared.append(DeclaredInput(value.name, dtype, dims if tensor.HasField("shape") else None))
+    return declared
+
+
+class _Importer:
+    def __init__(self, source: OnnxSource, model: onnx.ModelProto) -> None:
+        self._source = source
+        self._opsets = {_domain(opset.domain): opset.version for opset in model.opset_import}
+        self._context = onnx.checker.C.CheckerContext()
+        self._context.ir_version = onnx.IR_VERSION
+        self._context.opset_imports = self._opsets | {opset.domain: opset.version for opset in model.opset_import}
+        self.effects: list[Node] = []
+        newest = onnx.defs.onnx_opset_version()
+        if not OLDEST_OPSET <= (opset := self._opsets.get("", newest)) <= newest:
+            advice = "upgrade the onnx package" if opset > newest else "convert it with onnx.version_converter"
+            raise InputError(f"the model uses opset {opset}, and npulab reads {OLDEST_OPSET} to {newest}; {advice}")
+
+    def refuse_unknown_ops(self, nodes: Iterable[onnx.NodeProto]) -> None:
+        counts: Counter[str] = Counter()
+        first: dict[str, str] = {}
+        for node in with_nested(nodes):
+            domain = _domain(node.domain)
+            if not (own_op(domain, node.op_type) or onnx.defs.has(node.op_type, domain)):
+                op = f"{domain}.{node.op_type}".lstrip(".")
+                counts[op] += 1
+                first.setdefault(op, node_name(node))
+        if counts:
+            listed = "".join(f"\n  {op}: {count} node(s), first {first[op]!r}" for op, count in counts.items())
+            raise InputError(
+                f"the model has unknown ops:{listed}\n  export it with standard ops, or cut them off with --outputs"
+            )
+
+    def initializers(self, graph: onnx.GraphProto, read: Collection[str]) -> dict[str, Value]:
+        scope = {}
+        dense = [(tensor.name, tensor) for tensor in graph.initializer]
+        for name, tensor in (*dense, *((tensor.values.name, tensor) for tensor in graph.sparse_initializer)):
+            if name in read:
+                with origin(Origin(name, (name,))):
+                    scope[name] = Constant(self._source.weight(tensor), name)()
+        return scope
+
+    def add(self, nodes: Iterable[onnx.NodeProto], scope: Scope, read: Collection[str]) -> None:
+        for node in nodes:
+            name = node_name(node)
+            try:
+                with origin(Origin(name, tuple(node.output), (name,))):
+                    results = self._control_flow(node, scope) if bodies(node) else self._compute(node, scope, read)
+            except InputError as error:
+                raise InputError(f"node {name!r} ({node.op_type}): {error}") from None
+            scope.update((output, value) for output, value in zip(node.output, results, strict=False) if output)
+
+    def _compute(self, node: onnx.NodeProto, scope: Scope, read: Collection[str]) -> Sequence[Value]:
+        domain = _domain(node.domain)
+        self._check_against_schema(node, domain)
+        call = Call(
+            domain=domain,
+            op_type=node.op_type,
+            version=self._opsets.get(domain, 1),
+            inputs=tuple(_lookup(scope, name) if name else None for name in node.input),
+            attributes={attribute.name: self._decoded(attribute) for attribute in node.attribute},
+            outputs=max((count for count, name in enumerate(node.output, 1) if name), default=0),
+            used_outputs=max((count for count, name in enumerate(node.output, 1) if name in read), default=0),
+            first_output=next(iter(node.output), ""),
+        )
+        made = translate(upgrade(call))
+        self.effects += [node for node in made if node.op.has_effect]
+        return [restore_shape(call, value) for node in made for value in node.outputs]
+
+    def _control_flow(self, node: onnx.NodeProto, scope: Scope) -> Sequence[Value]:
+        """An If whose condition is known is replaced by the branch that it takes."""
+        branches = {attribute.name: attribute.g for attribute in node.attribute}
+        if node.op_type != "If" or len(node.input) != 1 or branches.keys() != {"then_branch", "else_branch"}:
+            raise UnsupportedError("loops are not supported; export the model with them unrolled")
+        branch = branches["then_branch" if np.all(known(_lookup(scope, node.input[0]))) else "else_branch"]
+        results = [output.name for output in branch.output]
+        nodes = needed_nodes(branch, results, _has_effect)
+        read = {name for inner in nodes for name in reads(inner)}.union(results)
+        inner_scope = ChainMap(self.initializers(branch, read), scope)
+        self.add(nodes, inner_scope, read)
+        return [_lookup(inner_scope, name) for name in results]
+
+    def _check_against_schema(self, node: onnx.NodeProto, domain: str) -> None:
+        """Constants are left to their translation, since checking one would read its data."""
+        if node.op_type != "Constant" and onnx.defs.has(node.op_type, domain):
+            try:
+                onnx.checker.check_node(node, self._context)
+            except onnx.checker.ValidationError as error:
+                raise InputError(str(error).splitlines()[0]) from None
+
+    def _decoded(self, attribute: onnx.AttributeProto) -> Any:
+        match value := onnx.helper.get_attribute_value(attribute):
+            case onnx.TensorProto() | onnx.SparseTensorProto():
+                return self._source.weight(value)
+            case bytes():
+                return value.decode(errors="replace")
+        return value
+
+
+def _lookup(scope: Scope, name: str) -> Value:
+    if name not in scope:
+        raise InputError(f"it reads {name!r}, which no node, input or weight gives")
+    return scope[name]

@@ -1,0 +1,162 @@
+"""Brings a node from any opset since 9 to the newest. Ops that only gained dtypes or attributes need nothing here."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TypeAlias
+
+import numpy as np
+
+from npulab.compiler.frontend.onnx.calls import Call, constant, known
+from npulab.compiler.graph import UnsupportedError, Value
+from npulab.compiler.ops.logic import Less, Where
+from npulab.compiler.ops.movement import Tile
+from npulab.compiler.ops.shapes import axis_of
+from npulab.compiler.ops.views import reshape
+
+OLDEST_OPSET = 9
+
+Upgrade: TypeAlias = Callable[[Call], Call]
+_UPGRADES: dict[str, list[tuple[int, Upgrade]]] = {}
+
+
+def upgrade(call: Call) -> Call:
+    for opset, change in _UPGRADES.get(call.op_type, ()) if not call.domain else ():
+        if call.version < opset:
+            call = change(call)
+    return call
+
+
+def _before(opset: int, *op_types: str) -> Callable[[Upgrade], Upgrade]:
+    """Register what changed at `opset`. One op's changes are listed oldest first."""
+
+    def register(change: Upgrade) -> Upgrade:
+        for op_type in op_types:
+            _UPGRADES.setdefault(op_type, []).append((opset, change))
+        return change
+
+    return register
+
+
+@_before(13, "Squeeze", "Unsqueeze", "ReduceSum")
+@_before(18, "ReduceL1", "ReduceL2", "ReduceLogSum", "ReduceLogSumExp", "ReduceMax", "ReduceMean", "ReduceMin")
+@_before(18, "ReduceProd", "ReduceSumSquare")
+def _axes_become_an_input(call: Call) -> Call:
+    return call.with_attribute_as_input("axes", 1, np.int64)
+
+
+@_before(10, "Slice")
+def _slice_bounds_become_inputs(call: Call) -> Call:
+    for position, name in enumerate(("starts", "ends", "axes"), start=1):
+        call = call.with_attribute_as_input(name, position, np.int64)
+    return call
+
+
+@_before(10, "TopK")
+def _k_becomes_an_input(call: Call) -> Call:
+    return call.with_attributes(k=[call.attributes["k"]]).with_attribute_as_input("k", 1, np.int64)
+
+
+@_before(11, "Clip")
+def _clip_bounds_become_inputs(call: Call) -> Call:
+    dtype = call.operand.dtype
+    with np.errstate(over="ignore"):
+        return call.with_attribute_as_input("min", 1, dtype).with_attribute_as_input("max", 2, dtype)
+
+
+@_before(11, "Pad")
+def _pads_become_inputs(call: Call) -> Call:
+    return call.with_attribute_as_input("pads", 1, np.int64).with_attribute_as_input("value", 2, call.operand.dtype)
+
+
+@_before(11, "Scatter")
+def _scatter_is_renamed(call: Call) -> Call:
+    return replace(call, op_type="ScatterElements")
+
+
+@_before(11, "Upsample", "Resize")
+def _resize_gains_coordinate_modes(call: Call) -> Call:
+    scales = call.input(1)
+    assert scales
+    # The old nearest mode, as ONNX Runtime has it, rounds down when it enlarges and up when it shrinks.
+    shrinks = {scale < 1 for scale in known(scales) if scale != 1}
+    if len(shrinks) > 1 and call.attributes.get("mode", "nearest") == "nearest":
+        raise UnsupportedError("before opset 11 it cannot enlarge one axis and shrink another; export at a newer opset")
+    rounding = "ceil" if True in shrinks else "floor"
+    call = replace(call, op_type="Resize", inputs=(call.operand, None, scales))
+    return call.with_attributes(coordinate_transformation_mode="asymmetric", nearest_mode=rounding)
+
+
+@_before(13, "Resize")
+def _empty_resize_inputs_become_absent(call: Call) -> Call:
+    if call.attributes.get("coordinate_transformation_mode") == "tf_half_pixel_for_nn":
+        raise UnsupportedError("ONNX withdrew the mode tf_half_pixel_for_nn; export at opset 13 or newer")
+    return replace(
+        call, inputs=(call.operand, *(value if value and value.type.size else None for value in call.inputs[1:]))
+    )
+
+
+@_before(11, "OneHot")
+def _negative_indices_start_to_wrap(call: Call) -> Call:
+    indices, depth = call.operand, call.input(1)
+    assert depth
+    outside = constant(np.ravel(known(depth))[0], indices.dtype)
+    return call.with_input(0, Where()(Less()(indices, constant(0, indices.dtype)), outside, indices))
+
+
+@_before(12, "Dropout")
+def _ratio_becomes_an_input(call: Call) -> Call:
+    return call.with_attribute_as_input("ratio", 1, np.float32)
+
+
+@_before(13, "Split")
+def _split_becomes_an_input(call: Call) -> Call:
+    return call.with_attribute_as_input("split", 1, np.int64)
+
+
+@_before(18, "Split")
+def _equal_parts_are_counted(call: Call) -> Call:
+    sizes = call.input(1)
+    return call if sizes and sizes.type.size else call.with_attributes(num_outputs=call.outputs)
+
+
+@_before(13, "Softmax", "LogSoftmax", "Hardmax")
+def _trailing_axes_stop_being_merged(call: Call) -> Call:
+    """The old ops take all axes from `axis` on as one. `restore_shape` undoes the merge."""
+    x = call.operand
+    axis = axis_of(call.attributes.get("axis", 1), x.type.rank)
+    return call.with_input(0, reshape(x, (*x.shape[:axis], math.prod(x.shape[axis:])))).with_attributes(axis=-1)
+
+
+def restore_shape(original: Call, result: Value) -> Value:
+    merged = any(change is _trailing_axes_stop_being_merged for _, change in _UPGRADES.get(original.op_type, ()))
+    return reshape(result, original.operand.shape) if merged else result
+
+
+@_before(14, "BatchNormalization")
+def _training_mode_becomes_an_attribute(call: Call) -> Call:
+    if call.used_outputs > 3:
+        raise UnsupportedError("ONNX withdrew its saved mean and variance; export at opset 14 or newer")
+    return replace(call, outputs=3).with_attributes(training_mode=1) if call.outputs > 1 else call
+
+
+@_before(16, "RoiAlign")
+def _roi_coordinates_start_to_shift(call: Call) -> Call:
+    return call.with_attributes(coordinate_transformation_mode="output_half_pixel")
+
+
+@_before(20, "DFT")
+def _dft_axis_becomes_an_input(call: Call) -> Call:
+    return call.with_attributes(axis=call.attributes.get("axis", 1)).with_attribute_as_input("axis", 2, np.int64)
+
+
+@_before(20, "GridSample")
+def _sampling_modes_are_renamed(call: Call) -> Call:
+    return call.with_attributes(mode=call.attributes.get("mode", "linear").removeprefix("bi"))
+
+
+@_before(21, "GroupNormalization")
+def _group_factors_become_channel_factors(call: Call) -> Call:
+    x, *factors = filter(None, call.inputs)
+    spread = (Tile((1, x.shape[1] // factor.type.size))(reshape(factor, (-1, 1))) for factor in factors)
+    return replace(call, inputs=(x, *(reshape(factor, (-1,)) for factor in spread)))

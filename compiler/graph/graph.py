@@ -1,0 +1,46 @@
+"""A graph is its inputs, outputs and effects. Its nodes are those that they need, so it holds no dead code."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+from npulab.compiler.graph.nodes import Node, Value
+from npulab.compiler.graph.text import format_graph
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    inputs: tuple[Value, ...]
+    outputs: Mapping[str, Value]
+    effects: tuple[Node, ...] = ()
+    """Nodes that must run although no output needs them, such as updates and sends."""
+    name: str = "model"
+
+    @cached_property
+    def nodes(self) -> tuple[Node, ...]:
+        """In the order they were made, which is a topological one."""
+        reached = {value.node for value in (*self.inputs, *self.outputs.values())}.union(self.effects)
+        pending = list(reached)
+        while pending:
+            node = pending.pop()
+            for earlier in (*(value.node for value in node.inputs), *node.after):
+                if earlier not in reached:
+                    reached.add(earlier)
+                    pending.append(earlier)
+        return tuple(sorted(reached, key=lambda node: node.serial))
+
+    @cached_property
+    def readers(self) -> Mapping[Value, list[Node]]:
+        """For each value, a node once for each input that it fills."""
+        readers: defaultdict[Value, list[Node]] = defaultdict(list)
+        for node in self.nodes:
+            for value in node.inputs:
+                readers[value].append(node)
+        return {value: readers[value] for node in self.nodes for value in node.outputs}
+
+    def __str__(self) -> str:
+        return format_graph(self)
+
+    def __repr__(self) -> str:
+        return f"<Graph {self.name!r} of {len(self.nodes)} nodes>"

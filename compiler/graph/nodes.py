@@ -1,0 +1,128 @@
+"""Nodes and values. Each is made once, from values that already exist, and never changes."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Final, TypeVar
+
+import numpy as np
+
+from npulab.compiler.graph.weights import Weight
+from npulab.simulator.tensors import Shape, TensorType
+
+if TYPE_CHECKING:
+    from npulab.compiler.graph.op import Op
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, slots=True)
+class Origin:
+    """What a node is called, and which of the user's nodes it stands for."""
+
+    name: str = ""
+    tensors: tuple[str, ...] = ()
+    """Names for its outputs."""
+    nodes: tuple[str, ...] = ()
+
+    def derived(self, suffix: str) -> "Origin":
+        return Origin(f"{self.name}/{suffix}", (), self.nodes)
+
+
+_UNNAMED = Origin()
+_origin = ContextVar("origin", default=_UNNAMED)
+_serials = itertools.count()
+
+
+@contextmanager
+def origin(of_new_nodes: Origin) -> Iterator[None]:
+    """Give every node made inside this origin, so that rules and gradients need not pass names around."""
+    token = _origin.set(of_new_nodes)
+    try:
+        yield
+    finally:
+        _origin.reset(token)
+
+
+class Node:
+    __slots__ = ("absent", "after", "inputs", "op", "origin", "outputs", "serial")
+
+    def __init__(
+        self,
+        op: "Op",
+        inputs: tuple["Value", ...],
+        types: Sequence[TensorType],
+        absent: tuple[int, ...] = (),
+        after: tuple["Node", ...] = (),
+    ) -> None:
+        self.op: Final = op
+        self.inputs: Final = inputs
+        self.absent: Final = absent
+        """The positions of optional inputs that were left open. `inputs` holds the others."""
+        self.after: Final = after
+        """Control edges: nodes that must end before this one starts."""
+        self.origin: Final = _origin.get()
+        self.serial: Final = next(_serials)
+        weights: Sequence[Weight | None] = op.fold(self, types) or [None] * len(types)
+        self.outputs: Final = tuple(Value(self, index, type, weights[index]) for index, type in enumerate(types))
+
+    @property
+    def name(self) -> str:
+        return self.origin.name or self.op.type_name
+
+    @property
+    def output(self) -> "Value":
+        return self.outputs[0]
+
+    def with_inputs(self, inputs: Sequence["Value"], after: Sequence["Node"]) -> "Node":
+        """The same node on other values of the same types."""
+        with origin(self.origin):
+            return Node(self.op, tuple(inputs), [value.type for value in self.outputs], self.absent, tuple(after))
+
+    def __repr__(self) -> str:
+        return f"<{self.op.type_name} {self.name!r}>"
+
+
+@dataclass(frozen=True, eq=False, slots=True, repr=False)
+class Value:
+    node: Node
+    index: int
+    type: TensorType
+    weight: Weight | None
+    """Set if the value is known at compile time."""
+
+    __match_args__ = ("op", "inputs")
+
+    @property
+    def op(self) -> "Op":
+        return self.node.op
+
+    @property
+    def inputs(self) -> tuple["Value", ...]:
+        return self.node.inputs
+
+    @property
+    def shape(self) -> Shape:
+        return self.type.shape
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.type.dtype
+
+    @property
+    def name(self) -> str:
+        if self.index < len(names := self.node.origin.tensors) and names[self.index]:
+            return names[self.index]
+        return f"{self.node.name}:{self.index}"
+
+    def __repr__(self) -> str:
+        return f"<{self.name!r} {self.type}>"
+
+
+def with_gaps(present: Sequence[T], absent: Sequence[int]) -> list[T | None]:
+    arguments: list[T | None] = list(present)
+    for position in absent:
+        arguments.insert(position, None)
+    return arguments

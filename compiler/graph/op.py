@@ -1,0 +1,186 @@
+"""The base of all operators. An op's fields are its attributes, and the parameters of `infer` are its inputs."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from functools import cache, lru_cache, partial
+from typing import TYPE_CHECKING, Any, ClassVar, Self, dataclass_transform
+
+import numpy as np
+from pydantic import ConfigDict, TypeAdapter, ValidationError
+
+from npulab.compiler.graph.nodes import Node, Value, with_gaps
+from npulab.compiler.graph.weights import Expression, Weight
+from npulab.simulator.errors import InputError, describe_invalid
+from npulab.simulator.tasks import Routine
+from npulab.simulator.tensors import Array, TensorType, is_float
+from npulab.simulator.work import Engine, OpClass, Work
+
+if TYPE_CHECKING:
+    from npulab.compiler.graph.graph import Graph
+
+DEVICE_DOMAIN = "npulab"
+"""The ONNX domain of the ops that the device adds to ONNX's own."""
+CUBE_CLASSES = (OpClass.MATMUL, OpClass.CONV, OpClass.CONV_GRAD)
+OPS: dict[str, type["Op"]] = {}
+
+
+class ShapeError(InputError):
+    """The inputs or attributes of a node contradict its op."""
+
+
+class UnsupportedError(InputError):
+    """A legal use of an op that its kernel does not cover."""
+
+
+@dataclass_transform(frozen_default=True)
+class _FrozenFields:
+    def __init_subclass__(cls) -> None:
+        dataclasses.dataclass(frozen=True)(cls)
+
+
+class Op(_FrozenFields):
+    __pydantic_config__: ClassVar[ConfigDict] = ConfigDict(
+        ser_json_inf_nan="constants", ser_json_bytes="base64", val_json_bytes="base64"
+    )
+
+    domain: ClassVar[str | None] = ""
+    """Where an ONNX model finds the op, or None if only the compiler makes it."""
+    version: ClassVar[int] = 1
+    """Rises when the op's meaning changes, so that a stored model is never run with another."""
+    op_class: ClassVar[OpClass] = OpClass.ELEMENTWISE
+    has_effect: ClassVar[bool] = False
+    """Whether the node must run even if nothing reads its outputs."""
+    widens: ClassVar[bool] = True
+    """Whether `compute` gets narrow floats as float32. Its results are rounded once, when they are stored."""
+
+    def __init_subclass__(cls, abstract: bool = False) -> None:
+        super().__init_subclass__()
+        if not abstract:
+            OPS[cls.__name__] = cls
+
+    def infer(self, *inputs: Any, **_: Any) -> TensorType | tuple[TensorType, ...]:
+        """The types of the outputs, from those of the inputs."""
+        raise NotImplementedError
+
+    def compute(self, *inputs: Any, **_: Any) -> Any:
+        """The NumPy kernel: an array, or a tuple of them. It must leave its inputs unchanged."""
+        raise NotImplementedError
+
+    def work(self, inputs: tuple[TensorType, ...], outputs: tuple[TensorType, ...]) -> Work:
+        return Work(self.type_name, self.op_class, self.engine((*inputs, *outputs)), inputs, outputs)
+
+    def gradient(self, *node_and_gradients: Any, **_: Any) -> Sequence[Value | None]:
+        """From a node and its outputs' gradients, one for each input. Each may still have the broadcast shape."""
+        raise UnsupportedError(f"{self.type_name} has no gradient")
+
+    def overwrites(self, node: Node) -> Sequence[int]:
+        """For each of the first outputs, the input in whose place it is stored."""
+        return ()
+
+    def index_limit(self, node: Node, position: int) -> int | None:
+        """If that input holds indices, how many entries there are to choose from."""
+        return None
+
+    def engine(self, operands: Sequence[TensorType]) -> Engine:
+        """The AI cores have no double or complex arithmetic, and the cube multiplies no wide integers."""
+        if any(type.dtype == np.float64 or type.dtype.kind == "c" for type in operands):
+            return Engine.CPU
+        if self.op_class in CUBE_CLASSES:
+            return Engine.CUBE if is_float(operands[0].dtype) or operands[0].dtype.itemsize == 1 else Engine.CPU
+        return Engine.VECTOR
+
+    def fold(self, node: Node, types: Sequence[TensorType]) -> Sequence[Weight] | None:
+        """The outputs as lazy weights, if they are known at compile time."""
+        operands = tuple(value.weight for value in node.inputs if value.weight)
+        if self.has_effect or len(operands) < len(node.inputs) or self.overwrites(node):
+            return None
+        evaluate = partial(self.evaluate, node.name, node.absent, types)
+        return [Weight(type, Expression(evaluate, operands, index)) for index, type in enumerate(types)]
+
+    @property
+    def type_name(self) -> str:
+        return type(self).__name__
+
+    @property
+    def attributes(self) -> dict[str, Any]:
+        """The fields that differ from their defaults."""
+        values = ((field, getattr(self, field.name)) for field in dataclasses.fields(self))
+        return {
+            field.name: value
+            for field, value in values
+            if field.default is dataclasses.MISSING or value != field.default
+        }
+
+    @property
+    def subgraphs(self) -> dict[str, "Graph"]:
+        from npulab.compiler.graph.graph import Graph
+
+        return {name: value for name, value in self.attributes.items() if isinstance(value, Graph)}
+
+    def node(self, *arguments: Value | None, after: Sequence[Node] = ()) -> Node:
+        types = self.infer(*(value and value.type for value in arguments))
+        inputs = tuple(value for value in arguments if value)
+        absent = tuple(position for position, value in enumerate(arguments) if not value)
+        return Node(self, inputs, types if isinstance(types, tuple) else (types,), absent, tuple(after))
+
+    def __call__(self, *arguments: Value | None, after: Sequence[Node] = ()) -> Value:
+        return self.node(*arguments, after=after).output
+
+    def evaluate(
+        self, name: str, absent: Sequence[int], types: Sequence[TensorType], operands: Sequence[Array], **context: Any
+    ) -> list[Array]:
+        """Run the kernel for the node called `name`, giving arrays of `types`. Overflow is the model's own affair."""
+        arguments = with_gaps([_widened(operand) for operand in operands] if self.widens else operands, absent)
+        with np.errstate(all="ignore"):
+            try:
+                results = self.compute(*arguments, **context)
+            except ShapeError as error:
+                raise InputError(f"node {name!r} ({self.type_name}): {error}") from None
+            results = results if isinstance(results, tuple) else (results,)
+            arrays = [
+                np.asarray(result).astype(type.dtype, copy=False) for result, type in zip(results, types, strict=True)
+            ]
+        for array, type in zip(arrays, types, strict=True):
+            if array.shape != type.shape:
+                raise InputError(
+                    f"node {name!r} ({self.type_name}) gave {TensorType.of(array)}, but {type} was planned"
+                )
+        return arrays
+
+    @classmethod
+    def from_attributes(cls, attributes: dict[str, Any]) -> Self:
+        if unknown := [name for name in attributes if not cls.has_attribute(name)]:
+            raise UnsupportedError(f"{cls.__name__} has no attribute {min(unknown)!r}")
+        try:
+            op: Self = _adapter(cls).validate_python(attributes)
+        except ValidationError as error:
+            raise ShapeError(describe_invalid(error)) from None
+        return op
+
+    @classmethod
+    def has_attribute(cls, name: str) -> bool:
+        return any(field.name == name for field in dataclasses.fields(cls))
+
+    def routine(self, absent: tuple[int, ...] = ()) -> Routine:
+        """The op as plain data, for a task or a file."""
+        attributes = _adapter(type(self)).dump_json(self, exclude_defaults=True).decode()
+        return Routine(type(self).__name__, self.version, attributes, absent)
+
+
+@lru_cache(maxsize=4096)
+def op_of(routine: Routine) -> Op:
+    """The inverse of `Op.routine`."""
+    kind = OPS.get(routine.op)
+    if kind is None or kind.version != routine.version:
+        raise InputError(
+            f"this npulab has no kernel for {routine.op} version {routine.version}; compile the model again"
+        )
+    op: Op = _adapter(kind).validate_json(routine.attributes)
+    return op
+
+
+_adapter: Callable[[type], TypeAdapter[Any]] = cache(TypeAdapter)
+
+
+def _widened(array: Array) -> Array:
+    return array.astype(np.float32) if array.itemsize < 4 and is_float(array.dtype) else array

@@ -1,0 +1,39 @@
+"""Topological order over numbered items."""
+
+import heapq
+from collections.abc import Collection, Sequence
+
+
+def topological_order(predecessors: Sequence[Collection[int]], priority: Sequence[float] | None = None) -> list[int]:
+    """Among the items that are ready, the one of highest priority goes first, and then the lowest-numbered.
+
+    Items on a cycle, or after one, are left out.
+    """
+    priority = priority or [0] * len(predecessors)
+    successors: list[list[int]] = [[] for _ in predecessors]
+    for item, earlier in enumerate(predecessors):
+        for predecessor in earlier:
+            successors[predecessor].append(item)
+    blockers = [len(earlier) for earlier in predecessors]
+    ready = [(-priority[item], item) for item, count in enumerate(blockers) if not count]
+    heapq.heapify(ready)
+    order = []
+    while ready:
+        _, item = heapq.heappop(ready)
+        order.append(item)
+        for successor in successors[item]:
+            blockers[successor] -= 1
+            if not blockers[successor]:
+                heapq.heappush(ready, (-priority[successor], successor))
+    return order
+
+
+def a_cycle(predecessors: Sequence[Collection[int]], ordered: Collection[int]) -> list[int]:
+    """One of the cycles that kept `topological_order` from ordering every item."""
+    stuck = set(range(len(predecessors))).difference(ordered)
+    path: dict[int, int] = {}
+    item = min(stuck)
+    while item not in path:
+        path[item] = len(path)
+        item = min(stuck.intersection(predecessors[item]))
+    return list(path)[path[item] :][::-1]

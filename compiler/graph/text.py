@@ -1,0 +1,60 @@
+"""The text form of a graph: a line of Python for each node. `frontend.text` reads it back."""
+
+import keyword
+import re
+import textwrap
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from npulab.compiler.graph.names import unique_names
+from npulab.compiler.graph.nodes import Node, Value, with_gaps
+from npulab.compiler.graph.weights import Weight
+from npulab.simulator.tensors import TensorType, dtype_name
+
+if TYPE_CHECKING:
+    from npulab.compiler.graph.graph import Graph
+
+PRINTED_ELEMENTS = 8
+
+
+def format_graph(graph: "Graph") -> str:
+    # The last node to carry a name is the one that gives the user's value, so it keeps the name.
+    values = [value for node in reversed(graph.nodes) for value in node.outputs]
+    names = dict(zip(values, unique_names(_identifier(value.name) for value in values), strict=True))
+    lines = [_format_node(node, names) for node in graph.nodes]
+    return "\n".join([*lines, f"return {', '.join(names[value] for value in graph.outputs.values())}".rstrip()])
+
+
+def _format_node(node: Node, names: dict[Value, str]) -> str:
+    subgraphs = node.op.subgraphs
+    arguments = [names[value] if value else "None" for value in with_gaps(node.inputs, node.absent)]
+    arguments += [f"{key}={_literal(value)}" for key, value in node.op.attributes.items() if key not in subgraphs]
+    if node.after:
+        arguments.append(
+            f"after=[{', '.join(names[other.output] if other.outputs else other.name for other in node.after)}]"
+        )
+    line = f"{node.op.type_name}({', '.join(arguments)})"
+    if node.outputs:
+        types = ", ".join(str(value.type) for value in node.outputs)
+        line = f"{', '.join(names[value] for value in node.outputs)} = {line}  # {types}"
+    bodies = [f"    {key}:\n{textwrap.indent(str(body), ' ' * 8)}" for key, body in subgraphs.items()]
+    return "\n".join([line, *bodies])
+
+
+def _literal(value: Any) -> str:
+    match value:
+        case TensorType():
+            return str(value) if value.shape else f"{dtype_name(value.dtype)}[()]"
+        case np.dtype():
+            return dtype_name(value)
+        case Weight() if value.type.size <= PRINTED_ELEMENTS and value.small_content() is not None:
+            return f"{_literal(value.type)}({value.load().tolist()})"
+        case Weight():
+            return f"{_literal(value.type)}(...)"
+    return repr(value)
+
+
+def _identifier(name: str) -> str:
+    word = re.sub(r"\W+", "_", name).strip("_")
+    return word if word.isidentifier() and not keyword.iskeyword(word) else f"_{word}"

@@ -1,0 +1,124 @@
+"""Values known at compile time. A weight is a type and a source, and is read only when someone needs its bytes."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from npulab.simulator.errors import InputError
+from npulab.simulator.tensors import Array, TensorType
+
+SMALL_BYTES = 4096
+"""Values up to this size may be evaluated while compiling, and are remembered once they are."""
+
+
+@dataclass(frozen=True, eq=False)
+class Stored:
+    """Bytes that the process already holds or maps, in a form that `read` turns into an array."""
+
+    read: Callable[[], Array]
+
+
+@dataclass(frozen=True)
+class FileRange:
+    path: Path
+    offset: int
+
+
+@dataclass(frozen=True)
+class Fill:
+    element: bytes
+
+
+@dataclass(frozen=True, eq=False)
+class Expression:
+    """Result `index` of `evaluate` on `operands`."""
+
+    evaluate: Callable[[Sequence[Array]], Sequence[Array]]
+    operands: tuple["Weight", ...]
+    index: int
+
+
+Source: TypeAlias = Stored | FileRange | Fill | Expression | None
+
+
+@dataclass(frozen=True, eq=False)
+class Weight:
+    type: TensorType
+    source: Source = field(default=None, repr=False)
+    """None for a weightless parameter, which serves timing-only runs."""
+    _remembered: list[Array] = field(default_factory=list, init=False, repr=False)
+
+    @classmethod
+    def of(cls, values: Any, dtype: Any = None) -> "Weight":
+        array = np.array(values, dtype)
+        return cls(TensorType.of(array), Stored(lambda: array))
+
+    @classmethod
+    def filled(cls, type: TensorType, element: Any) -> "Weight":
+        return cls(type, Fill(np.asarray(element, type.dtype).tobytes()))
+
+    def has_values(self) -> bool:
+        return all(weight.source for weight in self._operands_first())
+
+    def small_content(self) -> bytes | None:
+        """The bytes of a small weight that stands by itself, so that equal ones can be told without much reading."""
+        if self.type.nbytes <= SMALL_BYTES and isinstance(self.source, Stored | Fill):
+            return self.load().tobytes()
+        return None
+
+    def load(self) -> Array:
+        """The values, which the caller must not change. Intermediate results are dropped after their last use."""
+        order = self._operands_first()
+        uses = Counter(operand for weight in order for operand in weight._pending_operands())
+        values: dict[Weight, Array] = {}
+        for weight in order:
+            operands = weight._pending_operands()
+            values[weight] = weight._evaluate([values[operand] for operand in operands])
+            for operand in operands:
+                uses[operand] -= 1
+                if not uses[operand]:
+                    del values[operand]
+        return values[self]
+
+    def _pending_operands(self) -> tuple["Weight", ...]:
+        return self.source.operands if isinstance(self.source, Expression) and not self._remembered else ()
+
+    def _operands_first(self) -> list["Weight"]:
+        order: list[Weight] = []
+        seen = {self}
+        stack = [(self, iter(self._pending_operands()))]
+        while stack:
+            weight, operands = stack[-1]
+            if (operand := next((operand for operand in operands if operand not in seen), None)) is None:
+                order.append(weight)
+                stack.pop()
+            else:
+                seen.add(operand)
+                stack.append((operand, iter(operand._pending_operands())))
+        return order
+
+    def _evaluate(self, operands: list[Array]) -> Array:
+        if self._remembered:
+            return self._remembered[0]
+        array = self._read(operands)
+        if self.type.nbytes <= SMALL_BYTES:
+            self._remembered.append(array.copy())
+        return array
+
+    def _read(self, operands: list[Array]) -> Array:
+        dtype, shape = self.type.dtype, self.type.shape
+        match self.source:
+            case Stored(read):
+                return read()
+            case FileRange(path, offset):
+                return np.asarray(np.memmap(path, np.uint8, "r", offset, self.type.nbytes)).view(dtype).reshape(shape)
+            case Fill(element):
+                return np.broadcast_to(np.frombuffer(element, dtype).reshape(()), shape)
+            case Expression(evaluate, _, index):
+                return evaluate(operands)[index]
+            case None:
+                raise InputError(f"a weight of type {self.type} has no values, so only a timing-only run is possible")

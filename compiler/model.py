@@ -1,0 +1,111 @@
+"""A compiled model: all that it takes to run, and nothing of the graph."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from os import PathLike
+from typing import Annotated
+
+from pydantic import Field, InstanceOf
+from typing_extensions import TypedDict
+
+from npulab.compiler.graph import Weight
+from npulab.compiler.ops.fallback import Fallback
+from npulab.compiler.options import BuildOptions
+from npulab.simulator.device import Device, Pool
+from npulab.simulator.tasks import Collective, Kernel, Operand, Program, Role, Task, home_rank, members_of
+
+
+class Counts(TypedDict):
+    nodes: int
+    tasks: int
+    streams: int
+    events: int
+    notifies: int
+
+
+class MemoryUse(TypedDict):
+    activations: int
+    activations_bound: int
+    weights: int
+    variables: int
+    io: int
+    p2p: int
+    host: int
+
+
+@dataclass(frozen=True)
+class Port:
+    """A model input or output, and where the host puts or finds it."""
+
+    name: str
+    operand: Operand
+    index_limit: int | None = None
+    """If the input indexes a table, how long that is, so that valid inputs can be made up."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Model:
+    name: str
+    device: Device
+    options: BuildOptions
+    program: Program
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    nodes: int
+    """How many nodes of the optimised graph compute something."""
+    step_bound_ns: int
+    activations_bound: int
+    weights: Annotated[tuple[InstanceOf[Weight], ...], Field(exclude=True)] = field(default=())
+    """The values of `program.preloaded`."""
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write a self-contained `.npum` file, whole or not at all."""
+        from npulab.compiler.npum import write_model
+
+        write_model(self, path)
+
+    def tasks(self) -> Iterator[Task]:
+        for stream in (self.program.feed, *self.program.streams, self.program.collect):
+            yield from stream
+
+    @property
+    def ranks(self) -> int:
+        """How many ranks its collectives speak of."""
+        return 1 + max((rank for members in members_of(self.tasks()) for rank in members), default=0)
+
+    @property
+    def home_rank(self) -> int:
+        return home_rank(self.tasks())
+
+    @property
+    def counts(self) -> Counts:
+        """For one step on one rank. A collective is three tasks: it posts a notify, waits for its peers', and runs."""
+        tasks = sum(3 if isinstance(task, Collective) else 1 for task in self.tasks())
+        return {"nodes": self.nodes, "tasks": tasks, **self.program.resources}  # type: ignore[typeddict-item]
+
+    @property
+    def memory(self) -> MemoryUse:
+        def total(pool: Pool, *roles: Role) -> int:
+            return sum(
+                region.size for region in self.program.regions if region.pool is pool and region.role in (roles or Role)
+            )
+
+        return {
+            "activations": total(Pool.HBM, Role.ACTIVATIONS),
+            "activations_bound": self.activations_bound,
+            "weights": total(Pool.HBM, Role.WEIGHTS),
+            "variables": total(Pool.HBM, Role.VARIABLE),
+            "io": total(Pool.HBM, Role.INPUTS, Role.OUTPUTS),
+            "p2p": total(Pool.P2P),
+            "host": total(Pool.HOST),
+        }
+
+    @property
+    def fallback(self) -> dict[str, int]:
+        """How many kernels of each op type `onnx.reference` runs."""
+        kernels = (task for task in self.tasks() if isinstance(task, Kernel))
+        return dict(sorted(Counter(task.op for task in kernels if task.routine.op == Fallback.__name__).items()))
+
+    def __repr__(self) -> str:
+        return f"<Model {self.name!r} for {self.device.name}: {self.counts}>"

@@ -1,0 +1,138 @@
+"""Elementwise arithmetic on several inputs, with broadcasting."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+
+from npulab.compiler.graph import Node, Op, ShapeError, Value
+from npulab.compiler.ops.activations import Log, Neg
+from npulab.compiler.ops.logic import Cast, Equal, Less, Where
+from npulab.compiler.ops.shapes import broadcast, common_dtype
+from npulab.compiler.ops.storage import scalar
+from npulab.simulator.tensors import Array, TensorType
+from npulab.simulator.work import OpClass
+
+
+class Arithmetic(Op, abstract=True):
+    def infer(self, *operands: TensorType) -> TensorType:
+        return TensorType(common_dtype(*operands), broadcast(*(operand.shape for operand in operands)))
+
+
+class Combination(Arithmetic, abstract=True):
+    combine: ClassVar[np.ufunc]
+
+    def compute(self, *operands: Array) -> Any:
+        return functools.reduce(self.combine, operands)
+
+
+class Add(Combination):
+    combine = np.add
+
+    def gradient(self, node: Node, grad: Value) -> Sequence[Value]:
+        return [grad] * len(node.inputs)
+
+
+class Sum(Add):
+    pass
+
+
+class Sub(Combination):
+    combine = np.subtract
+
+    def gradient(self, node: Node, grad: Value) -> Sequence[Value]:
+        return grad, Neg()(grad)
+
+
+class Mul(Combination):
+    combine = np.multiply
+
+    def gradient(self, node: Node, grad: Value) -> Sequence[Value]:
+        a, b = node.inputs
+        return mul(grad, b), mul(grad, a)
+
+
+class Div(Arithmetic):
+    def compute(self, a: Array, b: Array) -> Any:
+        return (a - np.fmod(a, b)) // b if a.dtype.kind in "iu" else a / b  # integers round toward zero
+
+    def gradient(self, node: Node, grad: Value) -> Sequence[Value]:
+        quotient = div(grad, node.inputs[1])
+        return quotient, Neg()(mul(quotient, node.output))
+
+
+class Mod(Arithmetic):
+    fmod: bool = False
+
+    def compute(self, a: Array, b: Array) -> Any:
+        return np.fmod(a, b) if self.fmod else np.mod(a, b)
+
+
+class Pow(Op):
+    def infer(self, base: TensorType, exponent: TensorType) -> TensorType:
+        return base.with_shape(broadcast(base.shape, exponent.shape))
+
+    def compute(self, base: Array, exponent: Array) -> Any:
+        if base.dtype.kind == "f":
+            if exponent.size == 1 and exponent.ndim <= base.ndim:
+                return base ** float(exponent.item())  # NumPy has fast paths for squares and roots
+            return base ** exponent.astype(base.dtype)
+        return base ** (exponent.astype(np.float64) if (exponent < 0).any() else exponent)
+
+    def gradient(self, node: Node, grad: Value) -> Sequence[Value]:
+        base, exponent = node.inputs
+        power = Cast(base.dtype)(exponent)
+        slope = mul(power, self(base, sub(power, scalar(1, power))))
+        return mul(grad, slope), Cast(exponent.dtype)(mul(grad, mul(node.output, Log()(base))))
+
+
+class Extreme(Combination, abstract=True):
+    def gradient(self, node: Node, grad: Value) -> Sequence[Value]:
+        """Inputs that tie share the gradient equally."""
+        won = [Cast(grad.dtype)(Equal()(operand, node.output)) for operand in node.inputs]
+        share = div(grad, Sum()(*won))
+        return [mul(share, mask) for mask in won]
+
+
+class Max(Extreme):
+    combine = np.maximum
+
+
+class Min(Extreme):
+    combine = np.minimum
+
+
+class PRelu(Arithmetic):
+    def compute(self, x: Array, slope: Array) -> Any:
+        return np.where(x < 0, x * slope, x)
+
+    def gradient(self, node: Node, grad: Value) -> Sequence[Value]:
+        x, slope = node.inputs
+        zero = scalar(0, x)
+        return Where()(Less()(zero, x), grad, mul(grad, slope)), mul(grad, Min()(x, zero))
+
+
+class Expand(Op):
+    op_class = OpClass.COPY
+    widens = False
+
+    shape: tuple[int, ...]
+
+    def infer(self, x: TensorType) -> TensorType:
+        if min(self.shape, default=0) < 0:
+            raise ShapeError(f"cannot expand to {list(self.shape)}")
+        return x.with_shape(broadcast(x.shape, self.shape))
+
+    def compute(self, x: Array) -> Array:
+        return np.broadcast_to(x, broadcast(x.shape, self.shape))
+
+    def gradient(self, node: Node, grad: Value) -> Sequence[Value]:
+        return [grad]
+
+
+add, sub, mul, div = Add(), Sub(), Mul(), Div()
+
+
+def scaled(x: Value, factor: float) -> Value:
+    return x if factor == 1 else mul(x, scalar(factor, x))

@@ -1,0 +1,137 @@
+"""Convolution and its adjoints, each as one matrix product for every image and group."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from npulab.compiler.graph import Node, Op, ShapeError, UnsupportedError, Value
+from npulab.compiler.ops.reduction import ReduceSum
+from npulab.compiler.ops.shapes import common_dtype
+from npulab.compiler.ops.windows import Sliding, Windows
+from npulab.simulator.tensors import Array, Shape, TensorType
+from npulab.simulator.work import OpClass
+
+
+def _patches(image: Array, windows: Windows, groups: int) -> Array:
+    """One image's windows, as [groups, channels of a group × kernel positions, windows]."""
+    padded = windows.pad(image)
+    taps = [padded[tap] for tap in windows.taps()]
+    return (taps[0] if len(taps) == 1 else np.stack(taps, 1)).reshape(groups, -1, math.prod(windows.counts))
+
+
+def _by_group(channels_first: Array, groups: int) -> Array:
+    return channels_first.reshape(groups, len(channels_first) // groups, -1)
+
+
+def _with_bias(y: Array, bias: Array | None) -> Array:
+    if bias is not None:
+        y += bias.reshape(-1, *[1] * (y.ndim - 2))
+    return y
+
+
+def _check_bias(bias: TensorType | None, channels: int) -> None:
+    if bias and bias.shape != (channels,):
+        raise ShapeError(f"{channels} output channels need a bias of [{channels}], got {bias}")
+
+
+def _bias_gradient(grad: Value) -> Value:
+    return ReduceSum((0, *range(2, grad.type.rank)), keepdims=False)(grad)
+
+
+class Conv(Sliding):
+    op_class = OpClass.CONV
+
+    group: int = 1
+
+    def infer(self, x: TensorType, w: TensorType, bias: TensorType | None = None) -> TensorType:
+        windows = self.windows(x.shape, w.shape[2:])
+        if self.group < 1 or x.shape[1] != w.shape[1] * self.group or w.shape[0] % self.group:
+            raise ShapeError(f"filters {w} in {self.group} group(s) do not fit the channels of {x}")
+        if self.kernel_shape not in ((), w.shape[2:]):
+            raise ShapeError(f"kernel_shape {list(self.kernel_shape)} contradicts the filters {w}")
+        _check_bias(bias, w.shape[0])
+        return TensorType(common_dtype(x, w, bias), (x.shape[0], w.shape[0], *windows.counts))
+
+    def compute(self, x: Array, w: Array, bias: Array | None = None) -> Array:
+        windows, filters = self.windows(x.shape, w.shape[2:]), _by_group(w, self.group)
+        y = np.empty((len(x), len(w), *windows.counts), x.dtype)
+        for image, result in zip(x, y, strict=True):
+            np.matmul(filters, _patches(image, windows, self.group), out=_by_group(result, self.group))
+        return _with_bias(y, bias)
+
+    def gradient(self, node: Node, grad: Value) -> Sequence[Value]:
+        x, w, *bias = node.inputs
+        grads = ConvInputGrad(self, x.shape)(grad, w), ConvFilterGrad(self, w.shape)(x, grad), _bias_gradient(grad)
+        return grads[: 2 + len(bias)]
+
+
+class ConvAdjoint(Op, abstract=True):
+    domain = None
+    op_class = OpClass.CONV_GRAD
+
+    forward: Conv
+    shape: tuple[int, ...]
+
+    def infer(self, first: TensorType, second: TensorType) -> TensorType:
+        return first.with_shape(self.shape)
+
+
+class ConvInputGrad(ConvAdjoint):
+    def compute(self, grad: Array, w: Array) -> Array:
+        groups, windows = self.forward.group, self.forward.windows(self.shape, w.shape[2:])
+        filters, padded = _by_group(w, groups).mT, windows.canvas(self.shape[:2], grad.dtype)
+        for image, source in zip(padded, grad, strict=True):
+            patches = (filters @ _by_group(source, groups)).reshape(len(image), -1, *windows.counts)
+            for position, tap in enumerate(windows.taps()):
+                image[tap] += patches[:, position]
+        return windows.interior(padded)
+
+
+class ConvFilterGrad(ConvAdjoint):
+    def compute(self, x: Array, grad: Array) -> Array:
+        groups, windows = self.forward.group, self.forward.windows(x.shape, self.shape[2:])
+        total = np.zeros(self.shape, x.dtype)
+        for image, source in zip(x, grad, strict=True):
+            total += (_by_group(source, groups) @ _patches(image, windows, groups).mT).reshape(self.shape)
+        return total
+
+
+class ConvTranspose(Sliding):
+    """The input gradient of the convolution that has the same filters."""
+
+    op_class = OpClass.CONV_GRAD
+
+    group: int = 1
+    output_padding: tuple[int, ...] = ()
+    output_shape: tuple[int, ...] = ()
+
+    def infer(self, x: TensorType, w: TensorType, bias: TensorType | None = None) -> TensorType:
+        adjoint = self._adjoint(x.shape, w.shape)
+        if adjoint.forward.infer(x.with_shape(adjoint.shape), w) != x:
+            raise UnsupportedError("the output is longer than the filters reach")
+        _check_bias(bias, adjoint.shape[1])
+        return TensorType(common_dtype(x, w, bias), adjoint.shape)
+
+    def compute(self, x: Array, w: Array, bias: Array | None = None) -> Array:
+        return _with_bias(self._adjoint(x.shape, w.shape).compute(x, w), bias)
+
+    def gradient(self, node: Node, grad: Value) -> Sequence[Value]:
+        x, w, *bias = node.inputs
+        forward = self._adjoint(x.shape, w.shape).forward
+        return (forward(grad, w), ConvFilterGrad(forward, w.shape)(grad, x), _bias_gradient(grad))[: 2 + len(bias)]
+
+    def _adjoint(self, x: Shape, w: Shape) -> ConvInputGrad:
+        strides, dilations, before, after = self.geometry(x, w[2:])
+        if x[1] != w[0]:
+            raise ShapeError(f"filters of {list(w)} do not fit the channels of {list(x)}")
+        extra = np.array(self.output_padding or 0)
+        full = np.multiply(strides, np.subtract(x[2:], 1)) + np.multiply(dilations, np.subtract(w[2:], 1)) + 1 + extra
+        if self.output_shape or self.auto_pad.startswith("SAME"):
+            total = full - (self.output_shape[-len(strides) :] or np.multiply(x[2:], strides))
+            if total.min() < 0:
+                raise UnsupportedError("the output is longer than the filters reach")
+            before = tuple(((total + (self.auto_pad != "SAME_UPPER")) // 2).tolist())
+            after = tuple((total - before).tolist())
+        forward = Conv(strides=strides, dilations=dilations, pads=before + after, group=self.group)
+        return ConvInputGrad(forward, (x[0], w[1] * self.group, *(full - before - after).tolist()))

@@ -1,0 +1,50 @@
+"""An ONNX op with no kernel of ours, run on the CPU engine by `onnx.reference`."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from npulab.compiler.graph import Op, ShapeError
+from npulab.simulator.tensors import Array, TensorType
+from npulab.simulator.work import Engine, OpClass
+
+
+class Fallback(Op):
+    domain = None
+    op_class = OpClass.OTHER
+    widens = False
+
+    op_type: str
+    model: bytes
+    """An ONNX model of the one node, at the newest opset: the library is silently wrong on some older ones."""
+    results: tuple[TensorType, ...]
+
+    @property
+    def type_name(self) -> str:
+        return self.op_type
+
+    @property
+    def attributes(self) -> dict[str, Any]:
+        return {"fallback": True}
+
+    def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
+        return self.results
+
+    def engine(self, operands: Sequence[TensorType]) -> Engine:
+        return Engine.CPU
+
+    def compute(self, *inputs: Array) -> tuple[Array, ...]:
+        # The copies keep device memory safe from the few reference kernels that change their inputs.
+        feeds = dict(zip(self.evaluator.input_names, map(np.array, inputs), strict=True))
+        try:
+            return tuple(self.evaluator.run(None, feeds))
+        except Exception as error:
+            raise ShapeError(f"onnx.reference failed: {error.__cause__ or error}") from None
+
+    @cached_property
+    def evaluator(self) -> Any:
+        from onnx.reference import ReferenceEvaluator
+
+        return ReferenceEvaluator(self.model)

@@ -1,0 +1,174 @@
+"""Ops that rearrange elements without changing them."""
+
+from collections.abc import Sequence
+from itertools import accumulate, chain
+from typing import Any, Literal
+
+import numpy as np
+
+from npulab.compiler.graph import Node, Op, ShapeError, UnsupportedError, Value
+from npulab.compiler.ops.reduction import ReduceSum
+from npulab.compiler.ops.shapes import axes_of, axis_of, common_dtype, replaced
+from npulab.compiler.ops.storage import zeros
+from npulab.compiler.ops.views import reshape
+from npulab.simulator.tensors import Array, Shape, TensorType
+from npulab.simulator.units import ceil_div
+from npulab.simulator.work import OpClass
+
+
+class Movement(Op, abstract=True):
+    op_class = OpClass.COPY
+    widens = False
+
+
+class Transpose(Movement):
+    op_class = OpClass.TRANSPOSE
+
+    perm: tuple[int, ...] | None = None
+
+    def axes(self, rank: int) -> tuple[int, ...]:
+        return tuple(reversed(range(rank))) if self.perm is None else self.perm
+
+    def infer(self, x: TensorType) -> TensorType:
+        if sorted(axes := self.axes(x.rank)) != list(range(x.rank)):
+            raise ShapeError(f"{list(axes)} is not an order of the axes of {x}")
+        return x.with_shape([x.shape[axis] for axis in axes])
+
+    def compute(self, x: Array) -> Array:
+        return x.transpose(self.perm)
+
+    def gradient(self, node: Node, grad: Value) -> Sequence[Value]:
+        axes = self.axes(grad.type.rank)
+        return [Transpose(tuple(map(axes.index, range(len(axes)))))(grad)]
+
+
+class Concat(Movement):
+    axis: int
+
+    def infer(self, first: TensorType, *others: TensorType) -> TensorType:
+        axis = axis_of(self.axis, first.rank)
+        for other in others:
+            if other.rank != first.rank or replaced(other.shape, axis) != replaced(first.shape, axis):
+                raise ShapeError(f"cannot join {first} and {other} along axis {self.axis}")
+        total = sum(part.shape[axis] for part in (first, *others))
+        return TensorType(common_dtype(first, *others), replaced(first.shape, axis, total))
+
+    def compute(self, *parts: Array) -> Array:
+        return np.concatenate(parts, self.axis)
+
+    def gradient(self, node: Node, grad: Value) -> Sequence[Value]:
+        return Split(self.axis, tuple(part.shape[self.axis] for part in node.inputs)).node(grad).outputs
+
+
+class Split(Movement):
+    axis: int = 0
+    split: tuple[int, ...] = ()
+    num_outputs: int = 1
+
+    def infer(self, x: TensorType) -> tuple[TensorType, ...]:
+        axis = axis_of(self.axis, x.rank)
+        sizes = self._sizes(x.shape[axis])
+        if sum(sizes) != x.shape[axis] or min(sizes) < 0:
+            raise ShapeError(f"cannot split axis {self.axis} of {x} into {list(sizes)}")
+        return tuple(x.with_shape(replaced(x.shape, axis, size)) for size in sizes)
+
+    def compute(self, x: Array) -> tuple[Array, ...]:
+        return tuple(np.split(x, list(accumulate(self._sizes(x.shape[self.axis])))[:-1], self.axis))
+
+    def gradient(self, node: Node, *grads: Value | None) -> Sequence[Value]:
+        return [Concat(self.axis)(*(grad or zeros(part.type) for grad, part in zip(grads, node.outputs, strict=True)))]
+
+    def _sizes(self, length: int) -> tuple[int, ...]:
+        if self.split:
+            return self.split
+        full = ceil_div(length, max(self.num_outputs, 1))
+        return (*[full] * (self.num_outputs - 1), length - full * (self.num_outputs - 1))
+
+
+class Slice(Movement):
+    starts: tuple[int, ...]
+    ends: tuple[int, ...]
+    axes: tuple[int, ...] = ()
+    steps: tuple[int, ...] = ()
+
+    def infer(self, x: TensorType) -> TensorType:
+        return x.with_shape([len(range(size)[part]) for size, part in zip(x.shape, self.index(x.shape), strict=True)])
+
+    def compute(self, x: Array) -> Array:
+        return x[self.index(x.shape)]
+
+    def gradient(self, node: Node, grad: Value) -> Sequence[Value]:
+        return [SliceGrad(self, node.inputs[0].shape)(grad)]
+
+    def index(self, shape: Shape) -> tuple[slice, ...]:
+        axes = axes_of(self.axes or range(len(self.starts)), len(shape))
+        steps = self.steps or (1,) * len(axes)
+        if len({len(self.starts), len(self.ends), len(axes), len(steps)}) > 1 or 0 in steps:
+            raise ShapeError("starts, ends, axes and steps must be equally long, and no step may be 0")
+        index = [slice(None)] * len(shape)
+        for axis, start, end, step in zip(axes, self.starts, self.ends, steps, strict=True):
+            # Going backward from before the first element, ONNX starts at the first element and Python yields nothing.
+            index[axis] = slice(max(start, -shape[axis]), end, step)
+        return tuple(index)
+
+
+class SliceGrad(Movement):
+    domain = None
+
+    forward: Slice
+    shape: tuple[int, ...]
+
+    def infer(self, grad: TensorType) -> TensorType:
+        return grad.with_shape(self.shape)
+
+    def compute(self, grad: Array) -> Array:
+        whole = np.zeros(self.shape, grad.dtype)
+        whole[self.forward.index(self.shape)] = grad
+        return whole
+
+
+class Pad(Movement):
+    pads: tuple[int, ...]
+    mode: Literal["constant", "reflect", "edge", "wrap"] = "constant"
+    constant_value: bool | int | float = 0
+    axes: tuple[int, ...] = ()
+
+    def infer(self, x: TensorType) -> TensorType:
+        shape = [size + sum(margin) for size, margin in zip(x.shape, self._margins(x.rank), strict=True)]
+        if min(shape, default=0) < 0 or (self.mode != "constant" and not x.size and all(shape)):
+            raise ShapeError(f"cannot pad {x} by {list(self.pads)}")
+        return x.with_shape(shape)
+
+    def compute(self, x: Array) -> Array:
+        margins = self._margins(x.ndim)
+        kept = tuple(slice(max(-before, 0), after if after < 0 else None) for before, after in margins)
+        fill: dict[str, Any] = {"constant_values": self.constant_value} if self.mode == "constant" else {}
+        return np.pad(x[kept], np.maximum(margins, 0), self.mode, **fill) if margins else x
+
+    def gradient(self, node: Node, grad: Value) -> Sequence[Value]:
+        if self.mode != "constant":
+            raise UnsupportedError(f"Pad has no gradient in {self.mode} mode")
+        return [Pad(tuple(-pad for pad in self.pads), axes=self.axes)(grad)]
+
+    def _margins(self, rank: int) -> list[tuple[int, int]]:
+        axes = axes_of(self.axes or range(rank), rank)
+        if len(self.pads) != 2 * len(axes):
+            raise ShapeError(f"{len(axes)} axes need {2 * len(axes)} pads, got {list(self.pads)}")
+        margins = {axis: (self.pads[index], self.pads[index + len(axes)]) for index, axis in enumerate(axes)}
+        return [margins.get(axis, (0, 0)) for axis in range(rank)]
+
+
+class Tile(Movement):
+    repeats: tuple[int, ...]
+
+    def infer(self, x: TensorType) -> TensorType:
+        if len(self.repeats) != x.rank or min(self.repeats, default=0) < 0:
+            raise ShapeError(f"cannot repeat {x} {list(self.repeats)} times")
+        return x.with_shape([size * times for size, times in zip(x.shape, self.repeats, strict=True)])
+
+    def compute(self, x: Array) -> Array:
+        return np.tile(x, self.repeats)
+
+    def gradient(self, node: Node, grad: Value) -> Sequence[Value]:
+        copies = reshape(grad, list(chain.from_iterable(zip(self.repeats, node.inputs[0].shape, strict=True))))
+        return [ReduceSum(tuple(range(0, copies.type.rank, 2)), keepdims=False)(copies)]

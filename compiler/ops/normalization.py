@@ -1,0 +1,192 @@
+"""Batch, instance, layer, RMS and local response normalisation."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+
+from npulab.compiler.graph import Node, Op, ShapeError, UnsupportedError, Value
+from npulab.compiler.ops.reduction import sum_to_shape
+from npulab.compiler.ops.shapes import axis_of, floating, require_broadcasts_to
+from npulab.compiler.ops.views import reshape
+from npulab.simulator.tensors import Array, Shape, TensorType
+from npulab.simulator.work import OpClass
+
+EPSILON = float(np.float32(1e-5))
+
+
+def _standardize(x: Array, axes: tuple[int, ...], epsilon: float, centered: bool = True) -> tuple[Any, Any]:
+    """`x` with unit variance over `axes`, and the factor that gave it that."""
+    deviation = x - x.mean(axes, keepdims=True) if centered else x
+    factor = 1 / np.sqrt(np.mean(deviation * deviation, axes, keepdims=True) + epsilon)
+    return deviation * factor, factor
+
+
+class NormalizationGrad(Op):
+    """The gradients of `standardized(x) * scale`, to `x` and to `scale`."""
+
+    domain = None
+    op_class = OpClass.NORM
+
+    forward: str
+    axes: tuple[int, ...]
+    epsilon: float
+    centered: bool = True
+
+    @property
+    def type_name(self) -> str:
+        return f"{self.forward}Grad"
+
+    def infer(self, grad: TensorType, x: TensorType, scale: TensorType) -> tuple[TensorType, TensorType]:
+        return x, scale
+
+    def compute(self, grad: Array, x: Array, scale: Array) -> tuple[Any, Any]:
+        unit, factor = _standardize(x, self.axes, self.epsilon, self.centered)
+        inner = grad * scale
+        dx = inner - unit * np.mean(inner * unit, self.axes, keepdims=True)
+        if self.centered:
+            dx -= inner.mean(self.axes, keepdims=True)
+        shared = tuple(axis for axis, size in enumerate((1,) * (x.ndim - scale.ndim) + scale.shape) if size == 1)
+        return dx * factor, np.sum(grad * unit, shared).reshape(scale.shape)
+
+
+class LayerNormalization(Op):
+    op_class = OpClass.NORM
+    centered: ClassVar[bool] = True
+
+    axis: int = -1
+    epsilon: float = EPSILON
+    stash_type: int = 1
+
+    def infer(self, x: TensorType, scale: TensorType, bias: TensorType | None = None) -> TensorType:
+        self._axes(x.rank)
+        require_broadcasts_to(scale, x.shape, "the scale")
+        require_broadcasts_to(bias or scale, x.shape, "the bias")
+        return floating(x).with_dtype(scale.dtype)
+
+    def compute(self, x: Array, scale: Array, bias: Array | None = None) -> Any:
+        y = _standardize(x, self._axes(x.ndim), self.epsilon, self.centered)[0] * scale
+        return y if bias is None else y + bias
+
+    def gradient(self, node: Node, grad: Value) -> Sequence[Value]:
+        x, scale, *bias = node.inputs
+        rule = NormalizationGrad(self.type_name, self._axes(x.type.rank), self.epsilon, self.centered)
+        return (*rule.node(grad, x, scale).outputs, *[grad] * len(bias))
+
+    def _axes(self, rank: int) -> tuple[int, ...]:
+        return tuple(range(axis_of(self.axis, rank), rank))
+
+
+class RMSNormalization(LayerNormalization):
+    centered = False
+
+
+def _per_channel(rank: int) -> Shape:
+    return (-1, *[1] * (rank - 2))
+
+
+class ChannelNormalization(Op, abstract=True):
+    """Standardises `x` by its own statistics, then scales and shifts each channel."""
+
+    op_class = OpClass.NORM
+
+    epsilon: float = EPSILON
+
+    def axes(self, rank: int) -> tuple[int, ...]:
+        raise NotImplementedError
+
+    def infer(self, x: TensorType, *per_channel: TensorType) -> TensorType:
+        for vector in per_channel:
+            if x.rank < 2 or vector.shape != x.shape[1:2]:
+                raise ShapeError(f"needs one value for each channel of {x}, got {vector}")
+        return floating(x)
+
+    def compute(self, x: Array, scale: Array, bias: Array, *unused: Array) -> Any:
+        shape = _per_channel(x.ndim)
+        return _standardize(x, self.axes(x.ndim), self.epsilon)[0] * scale.reshape(shape) + bias.reshape(shape)
+
+    def gradient(self, node: Node, grad: Value) -> Sequence[Value | None]:
+        x, scale, _, *unused = node.inputs
+        spread = reshape(scale, _per_channel(x.type.rank))
+        dx, dscale = (
+            NormalizationGrad(self.type_name, self.axes(x.type.rank), self.epsilon).node(grad, x, spread).outputs
+        )
+        return (
+            dx,
+            reshape(dscale, scale.shape),
+            reshape(sum_to_shape(grad, spread.shape), scale.shape),
+            *[None] * len(unused),
+        )
+
+
+class InstanceNormalization(ChannelNormalization):
+    def axes(self, rank: int) -> tuple[int, ...]:
+        return tuple(range(2, rank))
+
+
+class BatchNormalization(ChannelNormalization):
+    """Its inputs are x, scale, bias and the running mean and variance, which training mode does not use."""
+
+    momentum: float = 0.9
+    training_mode: bool = False
+
+    def axes(self, rank: int) -> tuple[int, ...]:
+        return (0, *range(2, rank))
+
+    def compute(self, x: Array, scale: Array, bias: Array, *running: Array) -> Any:
+        if self.training_mode:
+            return super().compute(x, scale, bias)
+        (mean, variance), shape = running, _per_channel(x.ndim)
+        factor = scale / np.sqrt(variance + self.epsilon)
+        y = (x - mean.reshape(shape)) * factor.reshape(shape)
+        y += bias.reshape(shape)
+        return y
+
+    def gradient(self, node: Node, grad: Value) -> Sequence[Value | None]:
+        if not self.training_mode:
+            raise UnsupportedError("BatchNormalization has a gradient only on batch statistics")
+        return super().gradient(node, grad)
+
+
+class LRN(Op):
+    op_class = OpClass.NORM
+
+    size: int
+    alpha: float = 0.0001
+    beta: float = 0.75
+    bias: float = 1.0
+
+    def infer(self, x: TensorType) -> TensorType:
+        if x.rank < 3 or self.size < 1:
+            raise ShapeError(f"needs [batch, channels, ...] and a positive size, got {x} and {self.size}")
+        return floating(x)
+
+    def compute(self, x: Array) -> Any:
+        return x * self.energy(x) ** -self.beta
+
+    def gradient(self, node: Node, grad: Value) -> Sequence[Value]:
+        return [LRNGrad(self)(grad, node.inputs[0])]
+
+    def energy(self, x: Array) -> Any:
+        return self.bias + self.alpha / self.size * self.neighbours(x * x, below=(self.size - 1) // 2)
+
+    def neighbours(self, x: Array, below: int) -> Any:
+        """The sum over `size` channels, starting `below` each one."""
+        padded = np.pad(x, [(0, 0), (below, self.size - 1 - below), *[(0, 0)] * (x.ndim - 2)])
+        return sum(padded[:, offset : offset + x.shape[1]] for offset in range(self.size))
+
+
+class LRNGrad(Op):
+    domain = None
+    op_class = OpClass.NORM
+
+    forward: LRN
+
+    def infer(self, grad: TensorType, x: TensorType) -> TensorType:
+        return x
+
+    def compute(self, grad: Array, x: Array) -> Any:
+        lrn = self.forward
+        energy = lrn.energy(x)
+        direct = grad * energy**-lrn.beta
+        return direct - 2 * lrn.alpha * lrn.beta / lrn.size * x * lrn.neighbours(direct * x / energy, lrn.size // 2)

@@ -1,0 +1,135 @@
+"""Pooling."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from npulab.compiler.graph import Node, Op, ShapeError, Value
+from npulab.compiler.ops.reduction import ReduceMax, ReduceMean, Reduction, value_range
+from npulab.compiler.ops.windows import Sliding, Windows
+from npulab.simulator.tensors import Array, Shape, TensorType
+from npulab.simulator.work import OpClass, Work
+
+
+class Pooling(Sliding, abstract=True):
+    op_class = OpClass.POOL
+
+    ceil_mode: bool = False
+
+    def over(self, image: Shape) -> Windows:
+        return self.windows(image, self.kernel_shape, self.ceil_mode)
+
+    def infer(self, x: TensorType) -> TensorType:
+        return x.with_shape((*x.shape[:2], *self.over(x.shape).counts))
+
+    def work(self, inputs: tuple[TensorType, ...], outputs: tuple[TensorType, ...]) -> Work:
+        return dataclasses.replace(super().work(inputs, outputs), window=math.prod(self.kernel_shape))
+
+
+class MaxPool(Pooling):
+    storage_order: int = 0
+
+    def compute(self, x: Array) -> Any:
+        windows = self.over(x.shape)
+        padded = windows.pad(x, value_range(x.dtype)[0])
+        return functools.reduce(np.maximum, (padded[tap] for tap in windows.taps()))
+
+    def gradient(self, node: Node, grad: Value) -> Sequence[Value]:
+        return [MaxPoolGrad(self, node.inputs[0].shape)(grad, node.inputs[0], node.output)]
+
+
+class AveragePool(Pooling):
+    count_include_pad: bool = False
+
+    def compute(self, x: Array) -> Any:
+        windows = self.over(x.shape)
+        padded = windows.pad(x)
+        return sum(padded[tap] for tap in windows.taps()) / self.divisors(windows).astype(x.dtype)
+
+    def gradient(self, node: Node, grad: Value) -> Sequence[Value]:
+        return [AveragePoolGrad(self, node.inputs[0].shape)(grad)]
+
+    def divisors(self, windows: Windows) -> Array:
+        """How many elements count in each window. What `ceil_mode` adds beyond the declared padding never does."""
+        counts = []
+        for axis in windows.axes:
+            place = np.arange(axis.padded) - axis.before
+            counted = place < axis.size + axis.after if self.count_include_pad else (place >= 0) & (place < axis.size)
+            counts.append(np.sum([counted[axis.tap(offset)] for offset in range(axis.kernel)], 0))
+        divisors: Array = functools.reduce(np.multiply.outer, counts)
+        return divisors
+
+
+class PoolingGrad(Op, abstract=True):
+    domain = None
+    op_class = OpClass.POOL
+
+    forward: Pooling
+    shape: tuple[int, ...]
+
+    def infer(self, grad: TensorType, *saved: TensorType) -> TensorType:
+        return grad.with_shape(self.shape)
+
+    def work(self, inputs: tuple[TensorType, ...], outputs: tuple[TensorType, ...]) -> Work:
+        return dataclasses.replace(super().work(inputs, outputs), window=math.prod(self.forward.kernel_shape))
+
+
+class MaxPoolGrad(PoolingGrad):
+    forward: MaxPool
+
+    def compute(self, grad: Array, x: Array, y: Array) -> Array:
+        """Where a window's largest value occurs twice, the first gets the gradient."""
+        windows = self.forward.over(self.shape)
+        padded, total = windows.pad(x, -np.inf), windows.canvas(self.shape[:2], grad.dtype)
+        unclaimed = np.ones(y.shape, bool)
+        for tap in windows.taps():
+            claimed = unclaimed & (padded[tap] == y)
+            total[tap] += grad * claimed
+            unclaimed ^= claimed
+        return windows.interior(total)
+
+
+class AveragePoolGrad(PoolingGrad):
+    forward: AveragePool
+
+    def compute(self, grad: Array) -> Array:
+        windows = self.forward.over(self.shape)
+        share, total = grad / self.forward.divisors(windows), windows.canvas(self.shape[:2], grad.dtype)
+        for tap in windows.taps():
+            total[tap] += share
+        return windows.interior(total)
+
+
+class GlobalPooling(Op, abstract=True):
+    op_class = OpClass.REDUCE
+
+    def reduction(self, spatial: tuple[int, ...]) -> Reduction:
+        raise NotImplementedError
+
+    def infer(self, x: TensorType) -> TensorType:
+        if x.rank < 3:
+            raise ShapeError(f"needs [batch, channels, ...], got {x}")
+        return self._over(x.rank).infer(x)
+
+    def compute(self, x: Array) -> Any:
+        return self._over(x.ndim).compute(x)
+
+    def gradient(self, node: Node, grad: Value) -> Sequence[Value | None]:
+        return self._over(grad.type.rank).gradient(node, grad)
+
+    def _over(self, rank: int) -> Reduction:
+        return self.reduction(tuple(range(2, rank)))
+
+
+class GlobalAveragePool(GlobalPooling):
+    def reduction(self, spatial: tuple[int, ...]) -> Reduction:
+        return ReduceMean(spatial)
+
+
+class GlobalMaxPool(GlobalPooling):
+    def reduction(self, spatial: tuple[int, ...]) -> Reduction:
+        return ReduceMax(spatial)

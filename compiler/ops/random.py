@@ -1,0 +1,103 @@
+"""Random ops. The runtime hands each a generator that depends only on the seed, node, rank and step."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.random import Generator
+
+from npulab.compiler.graph import Node, Op, ShapeError, Value
+from npulab.compiler.ops.arithmetic import scaled
+from npulab.compiler.ops.logic import Where
+from npulab.compiler.ops.shapes import floating
+from npulab.compiler.ops.storage import scalar
+from npulab.simulator.tensors import Array, DType, TensorType
+from npulab.simulator.work import OpClass
+
+
+class Random(Op, abstract=True):
+    op_class = OpClass.FILL
+
+    seed: float | None = None
+    """Mixed into the run's seed."""
+
+    def fold(self, node: Node, types: Sequence[TensorType]) -> None:
+        return None
+
+
+class Noise(Random, abstract=True):
+    """Takes its shape, and its dtype unless it has one, from an input if there is one."""
+
+    shape: tuple[int, ...] = ()
+    dtype: DType | None = None
+
+    def infer(self, like: TensorType | None = None) -> TensorType:
+        like = like or TensorType(np.dtype(np.float32), self.shape)
+        return like if self.dtype is None else like.with_dtype(self.dtype)
+
+    def _shape(self, like: Array | None) -> tuple[int, ...]:
+        return self.shape if like is None else like.shape
+
+
+class RandomNormal(Noise):
+    mean: float = 0.0
+    scale: float = 1.0
+
+    def compute(self, like: Array | None = None, *, rng: Generator) -> Array:
+        return rng.normal(self.mean, self.scale, self._shape(like))
+
+
+class RandomNormalLike(RandomNormal):
+    pass
+
+
+class RandomUniform(Noise):
+    low: float = 0.0
+    high: float = 1.0
+
+    def compute(self, like: Array | None = None, *, rng: Generator) -> Array:
+        return rng.uniform(self.low, self.high, self._shape(like))
+
+
+class RandomUniformLike(RandomUniform):
+    pass
+
+
+class Bernoulli(Noise):
+    def compute(self, probability: Array, *, rng: Generator) -> Any:
+        return rng.random(probability.shape) < probability
+
+
+class Multinomial(Random):
+    sample_size: int = 1
+    dtype: DType | None = None
+
+    def infer(self, logits: TensorType) -> TensorType:
+        if logits.rank != 2:
+            raise ShapeError(f"needs [batch, classes], got {logits}")
+        return TensorType(np.dtype(np.int32) if self.dtype is None else self.dtype, (logits.shape[0], self.sample_size))
+
+    def compute(self, logits: Array, *, rng: Generator) -> Any:
+        batch, classes = logits.shape
+        return np.argmax(logits[:, None] + rng.gumbel(size=(batch, self.sample_size, classes)), -1)
+
+
+class Dropout(Random):
+    """Dropout in training mode. In any other it changes nothing, and the importer makes no node for it."""
+
+    op_class = OpClass.ELEMENTWISE
+
+    ratio: float = 0.5
+    training_mode: bool = True
+
+    def infer(self, x: TensorType) -> tuple[TensorType, TensorType]:
+        if not 0 <= self.ratio < 1:
+            raise ShapeError(f"the ratio must lie in [0, 1), got {self.ratio}")
+        return floating(x), x.with_dtype(bool)
+
+    def compute(self, x: Array, *, rng: Generator) -> tuple[Any, Any]:
+        kept = rng.random(x.shape) >= self.ratio
+        return x * kept / (1 - self.ratio), kept
+
+    def gradient(self, node: Node, grad: Value, _: None) -> Sequence[Value]:
+        return [Where()(node.outputs[1], scaled(grad, 1 / (1 - self.ratio)), scalar(0, grad))]

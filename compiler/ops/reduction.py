@@ -1,0 +1,157 @@
+"""Reductions, and the softmaxes that are built on them."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from npulab.compiler.graph import Node, Op, Value
+from npulab.compiler.ops.arithmetic import Expand, div, mul, scaled
+from npulab.compiler.ops.logic import Cast, Equal
+from npulab.compiler.ops.shapes import axes_of, axis_of, floating
+from npulab.compiler.ops.views import reshape
+from npulab.simulator.tensors import Array, Shape, TensorType
+from npulab.simulator.work import OpClass
+
+
+class Reduction(Op, abstract=True):
+    op_class = OpClass.REDUCE
+
+    axes: tuple[int, ...] = ()
+    keepdims: bool = True
+    noop_with_empty_axes: bool = False
+
+    def reduce(self, x: Array, axes: tuple[int, ...]) -> Any:
+        raise NotImplementedError
+
+    def infer(self, x: TensorType) -> TensorType:
+        return x.with_shape(self._shape(x.shape, self.keepdims))
+
+    def compute(self, x: Array) -> Any:
+        return np.reshape(self.reduce(x, self._axes(x.ndim)), self._shape(x.shape, self.keepdims))
+
+    def _axes(self, rank: int) -> tuple[int, ...]:
+        return axes_of(self.axes, rank) if self.axes or self.noop_with_empty_axes else tuple(range(rank))
+
+    def _shape(self, shape: Shape, keepdims: bool) -> Shape:
+        axes = self._axes(len(shape))
+        return tuple(1 if axis in axes else size for axis, size in enumerate(shape) if keepdims or axis not in axes)
+
+    def _aligned(self, reduced: Value, x: Value) -> Value:
+        """`reduced`, shaped so that it broadcasts against `x`."""
+        return reshape(reduced, self._shape(x.shape, keepdims=True))
+
+
+class ReduceSum(Reduction):
+    def reduce(self, x: Array, axes: tuple[int, ...]) -> Any:
+        return x.sum(axes)
+
+    def gradient(self, node: Node, grad: Value) -> Sequence[Value]:
+        (x,) = node.inputs
+        return [Expand(x.shape)(self._aligned(grad, x))]
+
+
+class ReduceMean(Reduction):
+    def reduce(self, x: Array, axes: tuple[int, ...]) -> Any:
+        return x.sum(axes) / math.prod(x.shape[axis] for axis in axes)
+
+    def gradient(self, node: Node, grad: Value) -> Sequence[Value]:
+        (x,) = node.inputs
+        return [Expand(x.shape)(scaled(self._aligned(grad, x), grad.type.size / max(x.type.size, 1)))]
+
+
+class ReduceProd(Reduction):
+    def reduce(self, x: Array, axes: tuple[int, ...]) -> Any:
+        return x.prod(axes)
+
+
+class ReduceL2(Reduction):
+    def reduce(self, x: Array, axes: tuple[int, ...]) -> Any:
+        return np.sqrt((x * x).sum(axes))
+
+    def gradient(self, node: Node, grad: Value) -> Sequence[Value]:
+        (x,) = node.inputs
+        return [mul(x, self._aligned(div(grad, node.output), x))]
+
+
+class ReduceExtreme(Reduction, abstract=True):
+    def gradient(self, node: Node, grad: Value) -> Sequence[Value]:
+        """Elements that tie share the gradient equally."""
+        (x,) = node.inputs
+        won = Cast(x.dtype)(Equal()(x, self._aligned(node.output, x)))
+        winners = ReduceSum(self.axes, self.keepdims, self.noop_with_empty_axes)(won)
+        return [mul(won, self._aligned(div(grad, winners), x))]
+
+
+class ReduceMax(ReduceExtreme):
+    def reduce(self, x: Array, axes: tuple[int, ...]) -> Any:
+        return x.max(axes, initial=value_range(x.dtype)[0])
+
+
+class ReduceMin(ReduceExtreme):
+    def reduce(self, x: Array, axes: tuple[int, ...]) -> Any:
+        return x.min(axes, initial=value_range(x.dtype)[1])
+
+
+def value_range(dtype: np.dtype[Any]) -> tuple[Any, Any]:
+    if dtype.kind in "iu":
+        return np.iinfo(dtype).min, np.iinfo(dtype).max
+    return (False, True) if dtype.kind == "b" else (-np.inf, np.inf)
+
+
+def sum_to_shape(x: Value, shape: Shape) -> Value:
+    """Undo a broadcast from `shape`, by adding up the copies."""
+    padded = (1,) * (x.type.rank - len(shape)) + shape
+    axes = tuple(axis for axis, size in enumerate(padded) if size != x.shape[axis])
+    return reshape(ReduceSum(axes)(x) if axes else x, shape)
+
+
+class Normalizer(Op, abstract=True):
+    op_class = OpClass.SOFTMAX
+
+    axis: int = -1
+
+    def infer(self, x: TensorType) -> TensorType:
+        axis_of(self.axis, x.rank)
+        return floating(x)
+
+    def _shifted(self, x: Array) -> Any:
+        return x - x.max(self.axis, keepdims=True, initial=-np.inf)
+
+
+class Softmax(Normalizer):
+    def compute(self, x: Array) -> Any:
+        powers = np.exp(self._shifted(x))
+        powers /= powers.sum(self.axis, keepdims=True)
+        return powers
+
+    def gradient(self, node: Node, grad: Value) -> Sequence[Value]:
+        return [SoftmaxGrad(self.axis)(grad, node.output)]
+
+
+class LogSoftmax(Normalizer):
+    def compute(self, x: Array) -> Any:
+        shifted = self._shifted(x)
+        return shifted - np.log(np.exp(shifted).sum(self.axis, keepdims=True))
+
+    def gradient(self, node: Node, grad: Value) -> Sequence[Value]:
+        return [LogSoftmaxGrad(self.axis)(grad, node.output)]
+
+
+class SoftmaxGrad(Op):
+    domain = None
+    op_class = OpClass.SOFTMAX
+
+    axis: int
+
+    def infer(self, grad: TensorType, y: TensorType) -> TensorType:
+        return grad
+
+    def compute(self, grad: Array, y: Array) -> Any:
+        return y * (grad - (grad * y).sum(self.axis, keepdims=True))
+
+
+class LogSoftmaxGrad(SoftmaxGrad):
+    def compute(self, grad: Array, y: Array) -> Any:
+        return grad - np.exp(y) * grad.sum(self.axis, keepdims=True)

@@ -1,0 +1,94 @@
+"""Ops that stand for memory, and those that the copy engine runs."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+from npulab.compiler.graph import Node, Op, Value, Weight
+from npulab.simulator.tensors import Array, TensorType
+
+
+class Source(Op, abstract=True):
+    """A value that is in memory before any kernel of the step runs."""
+
+    domain = None
+
+    def fold(self, node: Node, types: Sequence[TensorType]) -> Sequence[Weight] | None:
+        return None
+
+
+class Input(Source):
+    type: TensorType
+
+    def infer(self) -> TensorType:
+        return self.type
+
+
+class Constant(Source):
+    """Lives in the model's weights, and goes when the model is unloaded."""
+
+    weight: Weight
+    name: str = ""
+    """Set for the weights that the source model declares, which may be trained or shared."""
+
+    def infer(self) -> TensorType:
+        return self.weight.type
+
+    def fold(self, node: Node, types: Sequence[TensorType]) -> Sequence[Weight]:
+        return [self.weight]
+
+
+class Variable(Source):
+    """Lives on the device by its name, from the first model that declares it until the runtime ends."""
+
+    initial: Weight
+    name: str
+
+    def infer(self) -> TensorType:
+        return self.initial.type
+
+
+def scalar(number: Any, like: Value) -> Value:
+    return Constant(Weight.of(number, like.dtype))()
+
+
+def zeros(type: TensorType) -> Value:
+    return Constant(Weight.filled(type, 0))()
+
+
+class Transfer(Op, abstract=True):
+    """Runs as a task of the copy engine, and not as a kernel. It is there for the sake of memory, so it never folds."""
+
+    domain: ClassVar[str | None] = None
+    widens = False
+
+    def fold(self, node: Node, types: Sequence[TensorType]) -> None:
+        return None
+
+
+class Copy(Transfer):
+    def infer(self, *tensors: TensorType) -> tuple[TensorType, ...]:
+        return tensors
+
+    def compute(self, *tensors: Array) -> tuple[Array, ...]:
+        return tensors
+
+    def gradient(self, node: Node, *grads: Value | None) -> Sequence[Value | None]:
+        return grads
+
+
+class GetNext(Copy):
+    """Takes the next batch from the queue that the host feeds, and frees its place there."""
+
+    has_effect = True
+
+
+class Clear(Transfer):
+    """Zeros, made afresh in each step for a kernel to accumulate into."""
+
+    type: TensorType
+
+    def infer(self) -> TensorType:
+        return self.type
+
+    def compute(self) -> Array:
+        return Weight.filled(self.type, 0).load()

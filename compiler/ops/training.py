@@ -1,0 +1,133 @@
+"""The device's ops for training: a fused loss, and updates that write variables in place."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from npulab.compiler.graph import Node, Op, ShapeError, Value
+from npulab.compiler.ops.arithmetic import mul
+from npulab.compiler.ops.reduction import LogSoftmax
+from npulab.compiler.ops.shapes import floating
+from npulab.compiler.ops.views import reshape
+from npulab.simulator.tensors import Array, TensorType
+from npulab.simulator.work import OpClass
+
+
+class SoftmaxCrossEntropy(Op):
+    """The loss of each row of logits, and that loss's slope, which one pass gives together."""
+
+    domain = None
+    op_class = OpClass.SOFTMAX
+
+    def infer(self, logits: TensorType, target: TensorType) -> tuple[TensorType, TensorType]:
+        if target.dtype.kind != "i" or not logits.rank or target.shape != logits.shape[:-1]:
+            raise ShapeError(f"logits {logits} need integer targets of shape {list(logits.shape[:-1])}, got {target}")
+        return floating(logits).with_shape(target.shape), logits
+
+    def compute(self, logits: Array, target: Array) -> tuple[Any, Any]:
+        classes = logits.shape[-1]
+        if (wrong := target[(target < 0) | (target >= classes)]).size:
+            raise ShapeError(f"target {wrong.flat[0]} is not one of the classes 0 to {classes - 1}")
+        log_odds = LogSoftmax().compute(logits)
+        chosen = target[..., None]
+        return -np.take_along_axis(log_odds, chosen, -1)[..., 0], np.exp(log_odds) - (chosen == np.arange(classes))
+
+    def index_limit(self, node: Node, position: int) -> int | None:
+        return node.inputs[0].shape[-1] if position == 1 else None
+
+    def gradient(self, node: Node, grad: Value, _: None) -> Sequence[Value | None]:
+        return mul(node.outputs[1], reshape(grad, (*grad.shape, 1))), None
+
+
+class Assignment(Op, abstract=True):
+    """Its outputs are new values of its first inputs, stored in their place."""
+
+    domain = None
+    op_class = OpClass.OPTIMIZER
+    has_effect = True
+
+    def overwrites(self, node: Node) -> Sequence[int]:
+        return range(len(node.outputs))
+
+
+class Assign(Assignment):
+    op_class = OpClass.COPY
+
+    def infer(self, variable: TensorType, value: TensorType) -> TensorType:
+        if variable != value:
+            raise ShapeError(f"cannot assign {value} to {variable}")
+        return variable
+
+    def compute(self, variable: Array, value: Array) -> Array:
+        return value
+
+
+class Increment(Assignment):
+    def infer(self, counter: TensorType) -> TensorType:
+        return counter
+
+    def compute(self, counter: Array) -> Any:
+        return counter + 1
+
+
+class UpdateStatistics(Assignment):
+    """Moves a batch norm's running mean and variance toward those of the batch. As in ONNX, the variance is biased."""
+
+    op_class = OpClass.NORM
+
+    momentum: float
+
+    def infer(self, mean: TensorType, variance: TensorType, x: TensorType) -> tuple[TensorType, TensorType]:
+        return mean, variance
+
+    def compute(self, mean: Array, variance: Array, x: Array) -> tuple[Any, Any]:
+        axes, kept = (0, *range(2, x.ndim)), self.momentum
+        return kept * mean + (1 - kept) * x.mean(axes), kept * variance + (1 - kept) * x.var(axes)
+
+
+class Update(Assignment, abstract=True):
+    """An optimiser's step. Its inputs are a parameter, the optimiser's state for it, and its gradient."""
+
+    lr: float
+
+    def gradient_of(self, node: Node) -> Value:
+        return node.inputs[len(node.outputs)]
+
+
+class ApplySGD(Update):
+    def infer(self, weight: TensorType, grad: TensorType) -> TensorType:
+        return weight
+
+    def compute(self, weight: Array, grad: Array) -> Any:
+        return weight - self.lr * grad
+
+
+class ApplyMomentum(Update):
+    momentum: float = 0.9
+
+    def infer(self, weight: TensorType, velocity: TensorType, grad: TensorType) -> tuple[TensorType, ...]:
+        return weight, velocity
+
+    def compute(self, weight: Array, velocity: Array, grad: Array) -> tuple[Any, Any]:
+        velocity = self.momentum * velocity + grad
+        return weight - self.lr * velocity, velocity
+
+
+class ApplyAdamW(Update):
+    beta1: float = 0.9
+    beta2: float = 0.999
+    epsilon: float = 1e-8
+    weight_decay: float = 0.01
+
+    def infer(
+        self, weight: TensorType, mean: TensorType, square: TensorType, grad: TensorType, step: TensorType
+    ) -> tuple[TensorType, ...]:
+        return weight, mean, square
+
+    def compute(self, weight: Array, mean: Array, square: Array, grad: Array, step: Array) -> tuple[Any, Any, Any]:
+        mean = self.beta1 * mean + (1 - self.beta1) * grad
+        square = self.beta2 * square + (1 - self.beta2) * grad * grad
+        spread = np.sqrt(square / (1 - self.beta2 ** int(step))) + self.epsilon
+        rate = self.lr / (1 - self.beta1 ** int(step))
+        return weight * (1 - self.lr * self.weight_decay) - rate * mean / spread, mean, square

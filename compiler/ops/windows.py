@@ -1,0 +1,106 @@
+"""The sliding windows of convolution and pooling, in any number of dimensions."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import product
+from typing import Any, Literal
+
+import numpy as np
+
+from npulab.compiler.graph import Op, ShapeError
+from npulab.simulator.tensors import Array, Shape
+from npulab.simulator.units import ceil_div
+
+
+@dataclass(frozen=True)
+class Axis:
+    """How windows lie along one spatial dimension."""
+
+    size: int
+    kernel: int
+    stride: int
+    dilation: int
+    before: int
+    after: int
+    count: int
+
+    @property
+    def padded(self) -> int:
+        """The length that the windows cover, which rounding their count up can take past the declared padding."""
+        covered = (self.count - 1) * self.stride + (self.kernel - 1) * self.dilation + 1
+        return max(covered, self.before + self.size)
+
+    def tap(self, offset: int) -> slice:
+        start = offset * self.dilation
+        return slice(start, start + (self.count - 1) * self.stride + 1, self.stride)
+
+
+@dataclass(frozen=True)
+class Windows:
+    axes: tuple[Axis, ...]
+
+    @property
+    def counts(self) -> Shape:
+        return tuple(axis.count for axis in self.axes)
+
+    def taps(self) -> Iterator[tuple[Any, ...]]:
+        """For each position in the kernel, the index of that position in every window of a padded array."""
+        for offsets in product(*(range(axis.kernel) for axis in self.axes)):
+            yield (..., *(axis.tap(offset) for axis, offset in zip(self.axes, offsets, strict=True)))
+
+    def canvas(self, leading: Shape, dtype: np.dtype[Any], fill: Any = 0) -> Array:
+        return np.full((*leading, *(axis.padded for axis in self.axes)), fill, dtype)
+
+    def interior(self, padded: Array) -> Array:
+        index: tuple[Any, ...] = (..., *(slice(axis.before, axis.before + axis.size) for axis in self.axes))
+        inside: Array = padded[index]
+        return inside
+
+    def pad(self, x: Array, fill: Any = 0) -> Array:
+        if all(axis.padded == axis.size for axis in self.axes):
+            return x
+        padded = self.canvas(x.shape[: -len(self.axes)], x.dtype, fill)
+        self.interior(padded)[...] = x
+        return padded
+
+
+class Sliding(Op, abstract=True):
+    auto_pad: Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"] = "NOTSET"
+    kernel_shape: tuple[int, ...] = ()
+    strides: tuple[int, ...] = ()
+    dilations: tuple[int, ...] = ()
+    pads: tuple[int, ...] = ()
+
+    def windows(self, image: Shape, kernel: Shape, round_up: bool = False) -> Windows:
+        """The windows over an `image` of shape [batch, channels, ...]."""
+        geometry = zip(image[2:], kernel, *self.geometry(image, kernel), strict=True)
+        return Windows(tuple(self._axis(round_up, *along) for along in geometry))
+
+    def geometry(self, image: Shape, kernel: Shape) -> tuple[Shape, Shape, Shape, Shape]:
+        """Strides, dilations, leading pads and trailing pads, with their defaults filled in."""
+        rank = len(kernel)
+        strides, dilations = self.strides or (1,) * rank, self.dilations or (1,) * rank
+        pads = self.pads if self.pads and self.auto_pad == "NOTSET" else (0,) * 2 * rank
+        if not rank or {len(image) - 2, len(strides), len(dilations), len(pads) / 2} != {rank}:
+            raise ShapeError(
+                f"the strides, dilations, pads and kernel {list(kernel)} do not fit an input of {list(image)}"
+            )
+        if min(*kernel, *strides, *dilations) < 1 or min(pads) < 0:
+            raise ShapeError("kernel sizes, strides and dilations must be positive, and pads not negative")
+        return strides, dilations, pads[:rank], pads[rank:]
+
+    def _axis(
+        self, round_up: bool, size: int, kernel: int, stride: int, dilation: int, before: int, after: int
+    ) -> Axis:
+        span = (kernel - 1) * dilation + 1
+        if self.auto_pad.startswith("SAME"):
+            total = max((ceil_div(size, stride) - 1) * stride + span - size, 0)
+            before = (total + (self.auto_pad == "SAME_LOWER")) // 2
+            after = total - before
+        slack = before + size + after - span
+        count = (ceil_div(slack, stride) if round_up else slack // stride) + 1
+        if round_up and (count - 1) * stride >= before + size:  # a window may not start in the trailing padding
+            count -= 1
+        if count < 1:
+            raise ShapeError(f"a window of {span} does not fit a padded length of {before + size + after}")
+        return Axis(size, kernel, stride, dilation, before, after, count)

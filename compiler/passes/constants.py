@@ -1,0 +1,32 @@
+"""Constant lifetimes: whether a constant belongs to its model, or to the runtime that outlives it."""
+
+import hashlib
+
+from npulab.compiler.graph import Graph, Node
+from npulab.compiler.ops.storage import Constant, Variable
+from npulab.compiler.passes.rewrite import rebuild
+
+
+def share_named_constants(graph: Graph) -> Graph:
+    """The source's own weights, scalars apart, become variables, so that the model sees what another trains."""
+
+    def share(node: Node, copy: Node) -> Node:
+        match node.op:
+            case Constant(weight, name) if name and weight.type.rank:
+                return Variable(weight, name).node(after=copy.after)
+        return copy
+
+    return rebuild(graph, share)
+
+
+def share_small_constants(graph: Graph) -> Graph:
+    """Other constants have no name that means the same in two models, so they are shared by their contents."""
+    shared: dict[str, Node] = {}
+
+    def share(node: Node, copy: Node) -> Node:
+        if not isinstance(node.op, Constant) or node.after or (content := node.op.weight.small_content()) is None:
+            return copy
+        name = f"constant {node.output.type} {hashlib.sha256(content).hexdigest()[:16]}"
+        return shared.setdefault(name, Variable(node.op.weight, name).node())
+
+    return rebuild(graph, share)

@@ -1,0 +1,1 @@
+"""Turns a model's graph into the graph of one training step."""

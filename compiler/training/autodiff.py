@@ -1,0 +1,78 @@
+"""Reverse-mode differentiation. Each op knows its own rule; this joins them up."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Mapping, Sequence
+
+from npulab.compiler.graph import Graph, Node, UnsupportedError, Value, origin
+from npulab.compiler.ops.arithmetic import Sum
+from npulab.compiler.ops.collectives import Communication, Recv
+from npulab.compiler.ops.reduction import sum_to_shape
+from npulab.compiler.ops.storage import zeros
+from npulab.simulator.errors import InputError
+from npulab.simulator.tensors import is_float
+
+
+def backpropagate(
+    graph: Graph, seeds: Mapping[Value, Value], sources: Collection[Value], deliver: Callable[[Value, Value], None]
+) -> list[Node]:
+    """Carry the gradients `seeds` back to `sources`, and `deliver` each one's gradient as soon as it is whole.
+
+    Returns the exchanges that the backward pass makes. Peers count on them, whether or not this rank needs the result.
+    """
+    varying = _varying(graph, sources)
+    terms: defaultdict[Value, list[Value]] = defaultdict(list, {value: [grad] for value, grad in seeds.items()})
+    unvisited = Counter(value for node in graph.nodes for value in node.inputs if value in sources)
+    exchanges: list[Node] = []
+    missing: dict[str, str] = {}
+    for node in reversed(graph.nodes):
+        with origin(node.origin.derived("grad")):
+            try:
+                grads = _input_gradients(node, terms, varying, exchanges)
+            except UnsupportedError as error:
+                missing[str(error)] = node.name
+                grads = [zeros(value.type) for value in node.inputs]  # go on, so as to list every such op
+            for value, grad in zip(node.inputs, grads, strict=False):
+                if grad and value in varying:
+                    terms[value].append(sum_to_shape(grad, value.shape))
+            for value in (value for value in node.inputs if value in sources):
+                unvisited[value] -= 1
+                if not unvisited[value] and terms[value]:
+                    deliver(value, _total(terms.pop(value)))
+    if missing:
+        listed = "".join(f"\n  node {name!r}: {reason}" for reason, name in missing.items())
+        raise InputError(
+            f"cannot train this model:{listed}\n  freeze the parameters before them, or cut them off with --outputs"
+        )
+    return exchanges
+
+
+def _varying(graph: Graph, sources: Collection[Value]) -> set[Value]:
+    """The values that depend on a source. What comes from another rank may depend on that rank's."""
+    varying = set(sources)
+    for node in graph.nodes:
+        if isinstance(node.op, Communication) or not varying.isdisjoint(node.inputs):
+            varying.update(value for value in node.outputs if is_float(value.dtype) and not value.weight)
+    return varying
+
+
+def _input_gradients(
+    node: Node, terms: dict[Value, list[Value]], varying: Collection[Value], exchanges: list[Node]
+) -> Sequence[Value | None]:
+    op = node.op
+    if isinstance(op, Communication):
+        if not is_float((*node.inputs, *node.outputs)[0].dtype):
+            return ()
+        grads = [_total(terms.pop(value, []) or [zeros(value.type)]) for value in node.outputs]
+        if isinstance(op, Recv):
+            exchanges.append(op.send_back(*grads))
+            return ()
+        results = op.gradient(node, *grads)
+        exchanges.extend(grad.node for grad in results if grad)
+        return results
+    if not any(value in varying for value in node.inputs) or not any(terms.get(value) for value in node.outputs):
+        return ()
+    return op.gradient(node, *(_total(terms.pop(value)) if terms.get(value) else None for value in node.outputs))
+
+
+def _total(terms: Sequence[Value]) -> Value:
+    return terms[0] if len(terms) == 1 else Sum()(*terms)

@@ -1,0 +1,86 @@
+"""Finds a model's parameters and running statistics, before any pass can fold or merge them."""
+
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+
+from npulab.compiler.graph import Graph, Node, Value, origin
+from npulab.compiler.ops.normalization import BatchNormalization
+from npulab.compiler.ops.storage import Constant, Variable
+from npulab.compiler.ops.training import UpdateStatistics
+from npulab.compiler.ops.views import Identity
+from npulab.compiler.passes.rewrite import rebuild
+from npulab.simulator.errors import InputError, some
+from npulab.simulator.tensors import is_float
+
+_STATISTICS = slice(3, 5)
+
+
+@dataclass(frozen=True)
+class Weights:
+    """The source model's names for its float weights, scalars apart."""
+
+    parameters: tuple[str, ...]
+    statistics: tuple[str, ...]
+
+
+def find_weights(graph: Graph) -> Weights:
+    """A weight that only ever serves as a batch norm's running mean or variance is a statistic."""
+    original: dict[Value, Value] = {}
+    computed_with: set[Value] = set()
+    for node in graph.nodes:
+        inputs = [original.get(value, value) for value in node.inputs]
+        if isinstance(node.op, Identity):  # exporters store equal weights once, and repeat them so
+            original[node.output] = inputs[0]
+        else:
+            computed_with.update(inputs[: _STATISTICS.start] if isinstance(node.op, BatchNormalization) else inputs)
+    names = {value: name for value in graph.readers if (name := _weight_name(value))}
+    return Weights(
+        parameters=tuple(name for value, name in names.items() if value in computed_with),
+        statistics=tuple(name for value, name in names.items() if value not in computed_with),
+    )
+
+
+def _weight_name(value: Value) -> str:
+    op = value.op
+    return op.name if isinstance(op, Constant | Variable) and is_float(value.dtype) and value.type.rank else ""
+
+
+def matching(pattern: str, names: Iterable[str]) -> list[str]:
+    """A pattern is a name, or has wildcards as a file name may."""
+    return [name for name in names if name == pattern or fnmatchcase(name, pattern)]
+
+
+def require_matches(patterns: Iterable[str], names: Sequence[str]) -> None:
+    for pattern in patterns:
+        if not matching(pattern, names):
+            raise InputError(f"no parameter matches {pattern!r}; the parameters are {some(map(repr, names))}")
+
+
+def in_training_mode(graph: Graph, weights: Weights) -> Graph:
+    """Weights become variables, and batch norms use the batch's statistics and keep the running ones up to date."""
+    variables = {*weights.parameters, *weights.statistics}
+    statistics = set(weights.statistics)
+    effects: list[Node] = []
+
+    def convert(node: Node, copy: Node) -> Node:
+        match node.op:
+            case Constant(weight, name) if name in variables:
+                effects.append(Variable(weight, name).node(after=copy.after))  # held even if the loss does not need it
+                return effects[-1]
+            case BatchNormalization() as norm:
+                if all(_is_tracked(value, graph, statistics) for value in node.inputs[_STATISTICS]):
+                    with origin(node.origin.derived("statistics")):
+                        effects.append(UpdateStatistics(norm.momentum).node(*copy.inputs[_STATISTICS], copy.inputs[0]))
+                return BatchNormalization(norm.epsilon, training_mode=True).node(
+                    *copy.inputs[: _STATISTICS.start], after=copy.after
+                )
+        return copy
+
+    converted = rebuild(graph, convert)
+    return replace(converted, effects=(*converted.effects, *effects))
+
+
+def _is_tracked(value: Value, graph: Graph, statistics: Collection[str]) -> bool:
+    """A statistic that several batch norms share can follow none of them."""
+    return _weight_name(value) in statistics and len(graph.readers[value]) == 1

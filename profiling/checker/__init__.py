@@ -1,0 +1,43 @@
+"""The checker. It reads only a trace's tables, and takes order from streams and waits, never from times."""
+
+from npulab.profiling.checker.advice import advise
+from npulab.profiling.checker.collectives import check_collectives
+from npulab.profiling.checker.declared import Declared, check_declared, check_limits
+from npulab.profiling.checker.findings import Finding, Verdict, once_each
+from npulab.profiling.checker.hazards import check_hazards
+from npulab.profiling.checker.layout import check_layout
+from npulab.profiling.checker.marks import check_marks
+from npulab.profiling.checker.order import derive_order
+from npulab.profiling.checker.rows import Rows
+from npulab.profiling.checker.signals import check_reuse, check_stalls
+from npulab.simulator.trace import Trace
+
+__all__ = ["Declared", "Finding", "Verdict", "check_trace"]
+
+_NEEDS = {
+    "regions": "that accesses stay in their pools and off the weights",
+    "preloaded": "that what no task writes was loaded",
+    "edges": "control edges",
+    "device": "device limits and contiguous groups",
+}
+
+
+def check_trace(trace: Trace, declared: Declared | None = None, *, with_advice: bool = False) -> Verdict:
+    rows = Rows(trace)
+    order = derive_order(rows)
+    mismatched = list(check_collectives(rows, order))
+    violations = once_each(
+        [
+            *mismatched,
+            *(() if mismatched else check_stalls(rows, order)),
+            *check_layout(rows),
+            *check_hazards(rows, order),
+            *check_reuse(rows, order),
+            *check_marks(rows, order),
+            *check_limits(rows),
+            *(check_declared(rows, declared) if declared else ()),
+        ]
+    )
+    advice = once_each(advise(rows, order)) if with_advice and not violations else ()
+    unchecked = tuple(claim for part, claim in _NEEDS.items() if getattr(trace, part) is None)
+    return Verdict(violations, advice, unchecked, tasks=len(rows.kind), accesses=trace.accesses.num_rows)

@@ -1,0 +1,94 @@
+"""What the checker reports."""
+
+from collections.abc import Hashable, Iterable
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, NamedTuple
+
+from npulab.simulator.errors import ScheduleError, some
+
+
+class Bytes(NamedTuple):
+    pool: str
+    start: int
+    end: int
+
+    def __str__(self) -> str:
+        return f"{self.pool} bytes [{self.start}, {self.end})"
+
+
+@dataclass(frozen=True)
+class Site:
+    """A task that a finding speaks of."""
+
+    task: int
+    name: str
+    nodes: tuple[str, ...]
+    rank: int
+    stream: int
+    step: int
+
+
+@dataclass(frozen=True)
+class Finding:
+    rule: str
+    message: str
+    mend: str
+    tasks: tuple[Site, ...] = ()
+    tensor: str | None = None
+    bytes: Bytes | None = None
+    count: int = 1
+    """How many findings had this cause, over all steps and ranks."""
+    cause: Hashable = field(default=None, repr=False)
+    """Equal for findings that one mend removes."""
+
+    def as_json(self) -> dict[str, Any]:
+        facts = {key: value for key, value in asdict(self).items() if key != "cause"}
+        sites = [site | {"nodes": list(site["nodes"])} for site in facts["tasks"]]
+        return facts | {"tasks": sites, "bytes": self.bytes and self.bytes._asdict()}
+
+    def __str__(self) -> str:
+        repeats = f" ({self.count} findings have this cause)" if self.count > 1 else ""
+        return f"{self.rule}: {self.message}{repeats}\n  mend: {self.mend}"
+
+
+def once_each(findings: Iterable[Finding]) -> tuple[Finding, ...]:
+    """The first finding of each cause. Unless it says otherwise, that is its rule and its tasks' names."""
+    first: dict[Hashable, Finding] = {}
+    counts: dict[Hashable, int] = {}
+    for finding in findings:
+        cause = finding.cause or (finding.rule, tuple(site.name for site in finding.tasks) or finding.message)
+        first.setdefault(cause, finding)
+        counts[cause] = counts.get(cause, 0) + finding.count
+    return tuple(replace(finding, count=counts[cause]) for cause, finding in first.items())
+
+
+@dataclass(frozen=True)
+class Verdict:
+    violations: tuple[Finding, ...]
+    advice: tuple[Finding, ...]
+    unchecked: tuple[str, ...]
+    """What could not be checked, because a trace from another tool lacks a table."""
+    tasks: int
+    accesses: int
+
+    @property
+    def passed(self) -> bool:
+        return not self.violations
+
+    def as_json(self) -> dict[str, Any]:
+        findings = {key: [finding.as_json() for finding in getattr(self, key)] for key in ("violations", "advice")}
+        return {
+            "passed": self.passed,
+            **findings,
+            "unchecked": list(self.unchecked),
+            "tasks": self.tasks,
+            "accesses": self.accesses,
+        }
+
+
+@dataclass
+class CheckError(ScheduleError):
+    violations: tuple[Finding, ...]
+
+    def __str__(self) -> str:
+        return "the schedule fails its check\n" + some(self.violations, "\n")

@@ -1,0 +1,165 @@
+"""A trace's tables as plain lists. A row is a position in the task table, sorted by task."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Mapping
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from npulab.profiling.checker.findings import Bytes, Site
+from npulab.simulator.errors import InputError
+from npulab.simulator.simulation import stream_name
+from npulab.simulator.tensors import Array
+from npulab.simulator.trace import Trace
+
+RECORDS = ("event_record", "notify_record")
+WAITS = ("event_wait", "notify_wait")
+IDLE = (*RECORDS, *WAITS, "mark")
+
+
+class Access(NamedTuple):
+    row: int
+    pool: str
+    start: int
+    end: int
+    write: bool
+    tensor: str
+    in_place: bool | None
+
+    @property
+    def bytes(self) -> Bytes:
+        return Bytes(self.pool, self.start, self.end)
+
+    @property
+    def action(self) -> str:
+        return f"{'writes' if self.write else 'reads'} {self.tensor!r}"
+
+    def shared_with(self, other: "Access") -> Bytes | None:
+        start, end = max(self.start, other.start), min(self.end, other.end)
+        return Bytes(self.pool, start, end) if self.pool == other.pool and start < end else None
+
+
+def values(table: pa.Table, name: str) -> list[Any]:
+    column = table[name]
+    values: list[Any] = column.to_pylist() if column.null_count else column.to_numpy().tolist()
+    return values
+
+
+def records(table: pa.Table | None, *names: str) -> list[tuple[Any, ...]]:
+    return [] if table is None else list(zip(*(values(table, name) for name in names), strict=True))
+
+
+class Rows:
+    def __init__(self, trace: Trace) -> None:
+        self.trace = trace
+        self.table = table = trace.tasks.sort_by("task")
+        self.task: list[int] = values(table, "task")
+        self.rank: list[int] = values(table, "rank")
+        self.step: list[int] = values(table, "step")
+        self.stream: list[int] = values(table, "stream")
+        self.kind: list[str] = values(table, "kind")
+        self.name: list[str] = values(table, "name")
+        self.sync_id: list[int | None] = values(table, "sync_id")
+        self.group: list[int | None] = values(table, "group")
+        self.lanes: list[list[int]] = []
+        """The rows of each stream of each rank, in order."""
+        self.lane: list[int] = []
+        self.position: list[int] = []
+        """Counted from 1 along the lane."""
+        lane_of: dict[tuple[int, int], int] = {}
+        for row, stream in enumerate(zip(self.rank, self.stream, strict=True)):
+            if (lane := lane_of.setdefault(stream, len(lane_of))) == len(self.lanes):
+                self.lanes.append([])
+            self.lanes[lane].append(row)
+            self.lane.append(lane)
+            self.position.append(len(self.lanes[lane]))
+
+    @cached_property
+    def access_rows(self) -> Array:
+        """The row of each entry of the access table."""
+        tasks, wanted = np.array(self.task, np.int64), self.trace.accesses["task"].to_numpy()
+        if (repeated := tasks[1:][tasks[1:] == tasks[:-1]]).size:
+            raise InputError(f"the task table has task {repeated[0]} twice")
+        if (unknown := wanted[~np.isin(wanted, tasks)]).size:
+            raise InputError(f"the access table speaks of task {unknown[0]}, which the task table lacks")
+        return np.asarray(np.searchsorted(tasks, wanted))
+
+    @cached_property
+    def accesses(self) -> list[Access]:
+        """Those that touch a byte, in the table's order."""
+        table = self.trace.accesses
+        starts, sizes = table["address"].to_numpy(), table["size"].to_numpy()
+        if (sizes < 0).any():
+            raise InputError("the access table has a negative size")
+        others = (values(table, name) for name in ("write", "tensor", "in_place"))
+        columns = self.access_rows.tolist(), values(table, "pool"), starts.tolist(), (starts + sizes).tolist(), *others
+        return [access for access in map(Access, *columns) if access.start < access.end]
+
+    @cached_property
+    def accesses_of(self) -> Mapping[int, list[Access]]:
+        by_row: defaultdict[int, list[Access]] = defaultdict(list)
+        for access in self.accesses:
+            by_row[access.row].append(access)
+        return dict(by_row)
+
+    @cached_property
+    def meeting(self) -> Mapping[int, Hashable]:
+        """For each collective's row, a key that it shares with its peers' rows."""
+        sequence = self.table["sequence"]
+        rows = (row for row, kind in enumerate(self.kind) if kind == "collective" and self.group[row] is not None)
+        return {row: (self.group[row], self.step[row], sequence[row].as_py()) for row in rows}
+
+    @cached_property
+    def members(self) -> Mapping[int | None, list[int]]:
+        """The ranks of each group, as far as they were simulated themselves."""
+        stand_in = dict(records(self.trace.ranks, "rank", "simulated_as"))
+        listed = records(self.trace.groups, "group", "rank") or [
+            (self.group[row], self.rank[row]) for row in self.meeting
+        ]
+        members: defaultdict[int | None, dict[int, None]] = defaultdict(dict)
+        for group, rank in listed:
+            if stand_in.get(rank, rank) == rank:
+                members[group][rank] = None
+        return defaultdict(list, {group: list(ranks) for group, ranks in members.items()})
+
+    def awaits_stand_in(self, wait: int) -> bool:
+        """Whether a collective's wait is for a peer that has no rows of its own, and so is taken to keep pace."""
+        return self.group[wait] in self._partial_groups
+
+    @cached_property
+    def _partial_groups(self) -> set[int]:
+        absent = {rank for rank, stand_in in records(self.trace.ranks, "rank", "simulated_as") if rank != stand_in}
+        return {group for group, rank in records(self.trace.groups, "group", "rank") if rank in absent}
+
+    def previous(self, row: int) -> int | None:
+        position = self.position[row]
+        return self.lanes[self.lane[row]][position - 2] if position > 1 else None
+
+    def sites(self, *rows: int) -> tuple[Site, ...]:
+        nodes = self.table["nodes"]
+        return tuple(
+            Site(
+                self.task[row],
+                self.name[row],
+                tuple(nodes[row].as_py() or ()),
+                self.rank[row],
+                self.stream[row],
+                self.step[row],
+            )
+            for row in rows
+        )
+
+    def where(self, row: int) -> str:
+        """The stream of a row, with its rank if there are several."""
+        name = stream_name(self.rank[row], self.stream[row])
+        return name if self._several_ranks else name.split(" ", 2)[2]
+
+    def describe(self, row: int) -> str:
+        step = f", step {self.step[row]}" if self.step[row] else ""
+        return f"{self.name[row]!r} ({self.where(row)}{step})"
+
+    @cached_property
+    def _several_ranks(self) -> bool:
+        return len({self.rank[lane[0]] for lane in self.lanes}) > 1

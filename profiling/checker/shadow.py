@@ -1,0 +1,42 @@
+"""What each byte of a pool holds, and who has touched it since it was written."""
+
+from bisect import bisect_left
+from dataclasses import dataclass, field
+
+from npulab.profiling.checker.rows import Access
+
+
+@dataclass(slots=True)
+class Cell:
+    write: Access | None = None
+    reads: dict[int, Access] = field(default_factory=dict)
+    """The last on each lane."""
+
+
+class Shadow:
+    """Cell i covers the bytes from `starts[i]` to the next start. A write merges all that it covers."""
+
+    def __init__(self) -> None:
+        self._starts = [-(1 << 64)]
+        self._cells = [Cell()]
+
+    def cells(self, access: Access) -> list[Cell]:
+        """Cut so that each lies wholly inside the access."""
+        first, last = self._cut(access.start), self._cut(access.end)
+        return self._cells[first:last]
+
+    def overwrite(self, write: Access) -> list[Cell]:
+        """Returns the cells that were there."""
+        first, last = self._cut(write.start), self._cut(write.end)
+        replaced = self._cells[first:last]
+        self._cells[first:last] = [Cell(write)]
+        del self._starts[first + 1 : last]
+        return replaced
+
+    def _cut(self, address: int) -> int:
+        index = bisect_left(self._starts, address)
+        if index == len(self._starts) or self._starts[index] != address:
+            around = self._cells[index - 1]
+            self._starts.insert(index, address)
+            self._cells.insert(index, Cell(around.write, dict(around.reads)))
+        return index

@@ -1,0 +1,219 @@
+"""Runs, models and verdicts as the text that the command line prints."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import pyarrow.compute as pc
+
+from npulab.compiler.model import Counts, MemoryUse, Model, Port
+from npulab.profiling.checker import Verdict
+from npulab.profiling.run import Run
+from npulab.simulator.device import Device
+from npulab.simulator.errors import some
+from npulab.simulator.tasks import DataTask, Mark, Operand, Record, Task, Wait
+from npulab.simulator.units import counted, format_bytes, format_time
+
+Section: TypeAlias = tuple[str, Sequence[str]]
+COSTLIEST = 5
+MAX_FINDINGS = 10
+
+
+def describe_run(run: Run, folder: Path) -> str:
+    summary = run.summary
+    device = f"{summary['ranks']} × {summary['device']}" if summary["ranks"] > 1 else summary["device"]
+    title = f"{summary['model']} on {device}, {counted(len(summary['step_ns']), 'step')}"
+    sections = [
+        ("step time", [_step_time(summary["step_ns"], summary["step_bound_ns"])]),
+        *(_training(run) if "loss" in summary else ()),
+        ("memory", _memory(summary["memory"], run.trace.device)),
+        ("schedule", _schedule(summary["counts"], summary["policies"])),
+        ("costliest", list(_costliest(run))),
+        ("fallback", _fallback(summary["fallback"])),
+        ("check", _violations(summary["violations"], folder)),
+        ("files", [f"{folder / 'timeline.png'}, {folder / 'timeline.json'} (for ui.perfetto.dev)", _files(folder)]),
+    ]
+    return _layout(title + ", timing only" * summary["timing_only"], sections)
+
+
+def describe_model(model: Model, file: Path | None = None) -> str:
+    sections = [
+        ("inputs", [f"{port.name}: {port.operand.type}" for port in model.inputs]),
+        ("outputs", [f"{port.name}: {port.operand.type}" for port in model.outputs]),
+        ("step time", [f"at least {format_time(model.step_bound_ns)}"]),
+        ("memory", _memory(model.memory, model.device)),
+        ("schedule", _schedule(model.counts, model_facts(model)["policies"])),
+        ("fallback", _fallback(model.fallback)),
+        ("file", [f"{file} ({format_bytes(file.stat().st_size)})"] if file else []),
+    ]
+    return _layout(f"{model.name} for {model.device.name}", sections)
+
+
+def model_facts(model: Model) -> dict[str, Any]:
+    def ports(listed: Sequence[Port]) -> dict[str, Any]:
+        return {port.name: {"dtype": port.operand.type.dtype.name, "shape": port.operand.type.shape} for port in listed}
+
+    return {
+        "model": model.name,
+        "device": model.device.name,
+        "policies": {"streams": model.options.streams.value, "memory": model.options.memory.value},
+        "inputs": ports(model.inputs),
+        "outputs": ports(model.outputs),
+        "counts": model.counts,
+        "step_bound_ns": model.step_bound_ns,
+        "memory": model.memory,
+        "fallback": model.fallback,
+    }
+
+
+def task_listing(model: Model) -> dict[str, list[str]]:
+    def place(operand: Operand) -> str:
+        region = model.program.regions[operand.region]
+        return f"{operand.tensor} {operand.type} at {region.pool}:{region.role}+{operand.offset}"
+
+    def line(task: Task) -> str:
+        match task:
+            case DataTask():
+                return (
+                    f"{task.op} {task.name!r}"
+                    + "".join(f" -> {place(operand)}" for operand in task.writes[:2])
+                    + " ..." * (len(task.writes) > 2)
+                )
+            case Record() | Wait():
+                return f"{task.kind} {task.signal} {task.id} ({task.name})"
+            case Mark():
+                return f"mark {task.log_id} ({task.name})"
+        return task.kind
+
+    program = model.program
+    streams = {"host": (*program.feed, *program.collect)} | {
+        f"stream {n}": tasks for n, tasks in enumerate(program.streams)
+    }
+    return {name: list(map(line, tasks)) for name, tasks in streams.items()}
+
+
+def describe_verdict(verdict: Verdict) -> str:
+    size = f"{counted(verdict.tasks, 'task')} and {counted(verdict.accesses, 'access', 'accesses')}"
+    lines = [
+        f"passed: {size} are right under every timing"
+        if verdict.passed
+        else f"FAILED: {counted(len(verdict.violations), 'violation')} in {size}"
+    ]
+    for heading, findings in (("", verdict.violations), ("advice: ", verdict.advice)):
+        if findings:
+            lines.append(some((f"{heading}{finding}" for finding in findings), "\n", MAX_FINDINGS))
+    if verdict.unchecked:
+        lines.append(f"not checked, for want of its table: {'; '.join(verdict.unchecked)}")
+    return "\n".join(lines)
+
+
+def _layout(title: str, sections: Sequence[Section]) -> str:
+    lines = [
+        f"  {'' if index else heading:<11} {line}" for heading, body in sections for index, line in enumerate(body)
+    ]
+    return "\n".join([title, *lines])
+
+
+def _against(figure: float, bound: float, text: str) -> str:
+    return f"{figure / bound:.2f}× the bound of {text}" if bound else "the bound is 0"
+
+
+def _step_time(steps: Sequence[int], bound: int) -> str:
+    spread = (
+        f" in the last step ({format_time(min(steps))} to {format_time(max(steps))})" if len(set(steps)) > 1 else ""
+    )
+    return f"{format_time(steps[-1])}{spread}, {_against(steps[-1], bound, format_time(bound))}"
+
+
+def _training(run: Run) -> Iterator[Section]:
+    step = run.steps.sort_by([("step", "descending"), ("iteration_ns", "descending")]).slice(0, 1).to_pylist()[0]
+    phases = {"data wait": "data_wait_ns", "fp to bp": "fp_to_bp_ns", "refresh": "refresh_ns"}
+    times = ", ".join(
+        f"{name} {'N/A' if step[key] is None else format_time(step[key])}" for name, key in phases.items()
+    )
+    lines = [
+        times
+        + f" (rank {step['rank']}, the slowest)"
+        * (len(set(run.steps.filter(pc.field("step") == step["step"])["iteration_ns"].to_pylist())) > 1)
+    ]
+    if (step["data_wait_ns"] or 0) > step["iteration_ns"] / 10 and run.steps["get_next_ns"][0][0].as_py() * 2 < step[
+        "get_next_ns"
+    ][0]:
+        lines.append("input-bound: the device waits for the host's next batch")
+    yield "phases", lines
+    if reduces := step["reduce_ns"]:
+        total, hidden = sum(reduces), step["hidden_ns"]
+        split = f"{format_time(hidden)} hidden ({hidden / total:.0%}), {format_time(step['exposed_ns'])} exposed"
+        carried = run.tasks.filter(
+            (pc.field("op") == "AllReduce") & (pc.field("rank") == step["rank"]) & (pc.field("step") == step["step"])
+        )
+        size = (
+            pc.sum(run.accesses.filter(pc.field("task").isin(carried["task"]) & pc.field("write"))["size"]).as_py() or 0
+        )
+        headline = f"{format_bytes(size)} in {counted(len(reduces), 'reduce')} taking {format_time(total)}: {split}"
+        yield "all-reduce", [headline, f"each: {some(map(format_time, reduces))}"]
+    losses = ["not finite" if loss is None else f"{loss:.6g}" for loss in run.summary["loss"]]
+    yield "loss", [" → ".join(losses if len(losses) <= 6 else [*losses[:3], "…", *losses[-2:]])] if losses else []
+
+
+def _memory(memory: MemoryUse, device: Device | None) -> list[str]:
+    activations, bound = memory["activations"], memory["activations_bound"]
+    others = {
+        "weights": memory["weights"],
+        "variables": memory["variables"],
+        "inputs and outputs": memory["io"],
+        "P2P": memory["p2p"],
+    }
+    total = activations + sum(others.values())
+    capacity = f" of {format_bytes(device.memory.hbm_bytes)} ({total / device.memory.hbm_bytes:.1%})" if device else ""
+    return [
+        f"activations {format_bytes(activations)}, {_against(activations, bound, format_bytes(bound))}",
+        ", ".join(f"{name} {format_bytes(size)}" for name, size in others.items() if size),
+        f"HBM in all {format_bytes(total)}{capacity}; host {format_bytes(memory['host'])}",
+    ]
+
+
+def _schedule(counts: Counts, policies: Mapping[str, str]) -> list[str]:
+    resources = [
+        counted(counts["streams"], "stream"),
+        counted(counts["events"], "event"),
+        counted(counts["notifies"], "notify", "notifies"),
+    ]
+    sizes = f"{counted(counts['nodes'], 'node')} as {counted(counts['tasks'], 'task')}"
+    return [f"{', '.join(resources)}; {sizes} (--streams {policies['streams']} --memory {policies['memory']})"]
+
+
+def _costliest(run: Run) -> Iterator[str]:
+    """By op type, on the first rank in the last step."""
+    last = (pc.field("step") == pc.max(run.tasks["step"])) & (pc.field("rank") == pc.min(run.tasks["rank"]))
+    tasks = run.tasks.filter(last & (pc.field("stream") >= 0) & pc.field("op").is_valid())
+    tasks = tasks.append_column("ns", pc.subtract(tasks["end_ns"], tasks["start_ns"])).sort_by([("ns", "descending")])
+    by_op = tasks.group_by("op", use_threads=False).aggregate(
+        [("ns", "sum"), ("ns", "count"), ("ns", "max"), ("name", "first")]
+    )
+    ops, total = by_op.sort_by([("ns_sum", "descending")]).to_pylist()[:COSTLIEST], pc.sum(tasks["ns"]).as_py()
+    width = max((len(op["op"]) for op in ops), default=0)
+    for op in ops:
+        longest = f"longest {op['name_first']} ({format_time(op['ns_max'])})"
+        share = f"{format_time(op['ns_sum']):>10} {op['ns_sum'] / total:>4.0%}"
+        yield f"{op['op']:<{width}} {share} {op['ns_count']:>4} ×  {longest}"
+
+
+def _fallback(counts: Mapping[str, int]) -> list[str]:
+    listed = ", ".join(f"{op} × {count}" for op, count in counts.items())
+    return [f"{listed}, run on the CPU engine by onnx.reference"] if counts else []
+
+
+def _violations(violations: Sequence[Mapping[str, Any]], folder: Path) -> list[str]:
+    if not violations:
+        return ["passed: no race, deadlock or stray access under any timing"]
+    first = [f"{finding['rule']}: {finding['message']}" for finding in violations[:3]]
+    return [
+        f"FAILED with {counted(len(violations), 'violation')}; `npulab check {folder}` gives each with its mend",
+        *first,
+    ]
+
+
+def _files(folder: Path) -> str:
+    names = ("summary.json", "outputs.npz", "weights.npz", "tasks.parquet", "accesses.parquet", "steps.parquet")
+    return "also " + ", ".join(name for name in names if (folder / name).exists())

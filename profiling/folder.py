@@ -1,0 +1,157 @@
+"""Run folders: all that it takes to check, inspect and draw a run."""
+
+import json
+import time
+import zipfile
+from collections.abc import Mapping
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from pydantic import TypeAdapter, ValidationError
+
+from npulab.compiler.atomic import publish, scratch_beside
+from npulab.profiling.checker import Declared
+from npulab.profiling.run import Run
+from npulab.profiling.summary import FORMAT, Summary
+from npulab.simulator.device import Device
+from npulab.simulator.errors import InputError, describe_invalid, some
+from npulab.simulator.tensors import Array, is_float
+from npulab.simulator.trace import SCHEMAS, Trace
+
+SUMMARY = "summary.json"
+_TABLES = (*SCHEMAS, "steps")
+_FILES = (
+    *(f"{name}.parquet" for name in _TABLES),
+    "device.json",
+    "outputs.npz",
+    "weights.npz",
+    "timeline.json",
+    "timeline.png",
+)
+_REQUIRED_COLUMNS = {
+    "tasks": ("task", "rank", "step", "stream", "kind"),
+    "accesses": ("task", "pool", "address", "size", "write", "tensor"),
+}
+
+
+def require_writable(folder: str | PathLike[str]) -> None:
+    """Refuse a place where writing a run would destroy something that is not an earlier run."""
+    target = Path(folder)
+    if blocker := next((path for path in (target, *target.parents) if path.exists() and not path.is_dir()), None):
+        raise InputError(f"{blocker} is a file; name a folder for the run")
+    if (taken := [name for name in (SUMMARY, *_FILES) if (target / name).exists()]) and not _holds_a_run(target):
+        raise InputError(
+            f"{target} is not a run folder, and its {some(taken)} would be overwritten; name another folder"
+        )
+
+
+def _holds_a_run(folder: Path) -> bool:
+    try:
+        return {"format", "step_ns", "counts"} <= _read_summary(folder).keys()
+    except InputError:
+        return False
+
+
+def write_run(run: Run, folder: str | PathLike[str]) -> None:
+    from npulab.profiling.timeline.chrome import write_chrome_trace
+    from npulab.profiling.timeline.picture import draw_timeline
+
+    started, target = time.perf_counter(), Path(folder)
+    require_writable(target)
+    with scratch_beside(target) as scratch:
+        draft = scratch / "run"
+        draft.mkdir()
+        for name, table in {**{name: getattr(run.trace, name) for name in SCHEMAS}, "steps": run.steps}.items():
+            if table is not None:
+                pq.write_table(table, draft / f"{name}.parquet")
+        if run.trace.device:
+            (draft / "device.json").write_text(run.trace.device.model_dump_json(indent=2), encoding="utf-8")
+        for name, arrays in (("outputs", run.outputs), ("weights", run.weights)):
+            if arrays:
+                _write_arrays(draft / f"{name}.npz", arrays)
+        write_chrome_trace(run, draft / "timeline.json")
+        draw_timeline(run, draft / "timeline.png")
+        run.summary["wall_s"]["write"] = round(time.perf_counter() - started, 4)
+        (draft / SUMMARY).write_text(json.dumps(run.summary, indent=2) + "\n", encoding="utf-8")
+        _move_in(draft, target)
+
+
+def _move_in(draft: Path, target: Path) -> None:
+    """Where there are files already, the summary goes first and comes back last, so that a mix never looks whole."""
+    if not target.exists():
+        publish(draft, target)
+        return
+    for name in (SUMMARY, *_FILES):
+        (target / name).unlink(missing_ok=True)
+    for name in (*_FILES, SUMMARY):
+        if (draft / name).exists():
+            (draft / name).replace(target / name)
+
+
+def _write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
+    """`numpy.savez` cannot take every name. Dtypes that NumPy alone cannot read back are widened, which is exact."""
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, array in arrays.items():
+            native = (
+                array if array.dtype.isbuiltin == 1 else array.astype(np.float32 if is_float(array.dtype) else np.int8)
+            )
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, native, allow_pickle=False)
+
+
+def read_trace(folder: Path) -> tuple[Trace, Declared | None]:
+    """What the checker needs. Only the task and access tables must be there, so another tool can have made them."""
+    summary = _read_summary(folder) if (folder / SUMMARY).exists() else {}
+    for name in _REQUIRED_COLUMNS:
+        if not (folder / f"{name}.parquet").is_file():
+            raise InputError(f"{folder} is not a run folder: it has no {name}.parquet")
+    tables = {name: _read_table(path, name) for name in SCHEMAS if (path := folder / f"{name}.parquet").exists()}
+    device = None
+    if (path := folder / "device.json").exists():
+        device = _validated(TypeAdapter(Device), path)
+    counts, memory = (section if isinstance(section := summary.get(key), dict) else {} for key in ("counts", "memory"))
+    return Trace(**tables, device=device), Declared(counts, memory) if summary else None
+
+
+def read_run(folder: Path) -> Run:
+    """A run without its outputs and weights."""
+    trace, _ = read_trace(folder)
+    return Run(_validated(TypeAdapter(Summary), folder / SUMMARY), trace)
+
+
+def _validated(adapter: TypeAdapter[Any], path: Path) -> Any:
+    try:
+        return adapter.validate_json(path.read_text(encoding="utf-8-sig"))
+    except ValidationError as error:
+        raise InputError(f"{path} is damaged: {describe_invalid(error)}") from None
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot read {path}: {error}") from None
+
+
+def _read_summary(folder: Path) -> dict[str, Any]:
+    summary: dict[str, Any] = _validated(TypeAdapter(dict[str, Any]), folder / SUMMARY)
+    if summary.get("format", FORMAT) != FORMAT:
+        raise InputError(
+            f"{folder} has format {summary['format']!r}, and this npulab reads format {FORMAT}; upgrade npulab"
+        )
+    return summary
+
+
+def _read_table(path: Path, name: str) -> pa.Table:
+    """Columns are cast to their types, and those that are optional and absent are empty."""
+    schema = SCHEMAS[name]
+    try:
+        table = pq.read_table(path)
+        columns = {
+            field.name: table[field.name].cast(field.type) for field in schema if field.name in table.column_names
+        }
+    except (pa.ArrowException, OSError) as error:
+        raise InputError(f"{path} is damaged or is not a table of {name}: {str(error).splitlines()[0]}") from None
+    for column in _REQUIRED_COLUMNS.get(name, schema.names):
+        if column not in columns or columns[column].null_count:
+            raise InputError(f"{path} needs a value of {column!r} in every row")
+    return pa.table([columns.get(field.name, pa.nulls(len(table), field.type)) for field in schema], schema=schema)

@@ -1,0 +1,33 @@
+"""Each pool's planned size beside what a run was seen to use."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import pyarrow.compute as pc
+
+from npulab.profiling.liveness import Curve, live_bytes
+from npulab.simulator.device import Pool
+from npulab.simulator.tasks import Role
+from npulab.simulator.trace import Trace
+
+POOL_TITLES = {Pool.HBM: "HBM", Pool.P2P: "P2P", Pool.HOST: "host"}
+
+
+@dataclass(frozen=True)
+class PoolUse:
+    pool: Pool
+    resident: int
+    """Weights and variables, which are live throughout and are left out of the other two."""
+    planned: int
+    live: Curve
+
+
+def pool_uses(trace: Trace, rank: int) -> Iterator[PoolUse]:
+    regions = [] if trace.regions is None else trace.regions.filter(pc.field("rank") == rank).to_pylist()
+    for pool in Pool:
+        held = [region for region in regions if region["pool"] == pool]
+        passing = [region for region in held if region["role"] not in (Role.WEIGHTS, Role.VARIABLE)]
+        if planned := sum(region["size"] for region in passing):
+            within = [range(region["address"], region["address"] + region["size"]) for region in passing]
+            live = live_bytes(trace.tasks, trace.accesses, rank, pool.value, within)
+            yield PoolUse(pool, sum(region["size"] for region in held) - planned, planned, live)

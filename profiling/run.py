@@ -1,0 +1,50 @@
+"""The result of running a model."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from os import PathLike
+
+import pyarrow as pa
+
+from npulab.profiling.steps import step_trace
+from npulab.profiling.summary import Summary
+from npulab.simulator.tensors import Array
+from npulab.simulator.trace import Trace
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Run:
+    summary: Summary
+    trace: Trace
+    rank_outputs: Sequence[Mapping[str, Array]] = ()
+    weights: Mapping[str, Array] = field(default_factory=dict)
+    """After training, rank 0's weights by the source model's names."""
+
+    @property
+    def outputs(self) -> dict[str, Array]:
+        """Rank 0's outputs in the last step, by name. A timing-only run has none."""
+        return dict(self.rank_outputs[0]) if self.rank_outputs else {}
+
+    @property
+    def tasks(self) -> pa.Table:
+        return self.trace.tasks
+
+    @property
+    def accesses(self) -> pa.Table:
+        return self.trace.accesses
+
+    @cached_property
+    def steps(self) -> pa.Table:
+        return step_trace(self.tasks)
+
+    def save(self, folder: str | PathLike[str]) -> None:
+        """Write the run folder, in place of any earlier run there. Other files in it are left alone."""
+        from npulab.profiling.folder import write_run
+
+        write_run(self, folder)
+
+    def __repr__(self) -> str:
+        return (
+            f"<Run of {self.summary['model']!r}: {len(self.summary['step_ns'])} step(s), {self.tasks.num_rows:,} tasks>"
+        )

@@ -1,0 +1,228 @@
+"""The timeline as a picture: phases and streams above, memory below."""
+
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import matplotlib as mpl
+import numpy as np
+import pyarrow.compute as pc
+from matplotlib.axes import Axes
+from matplotlib.collections import LineCollection
+from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
+from matplotlib.lines import Line2D
+from matplotlib.patches import Patch
+
+from npulab.profiling.pools import POOL_TITLES, PoolUse, pool_uses
+from npulab.profiling.run import Run
+from npulab.profiling.timeline.phases import bands
+from npulab.simulator.tasks import HOST_STREAM
+from npulab.simulator.units import byte_unit, counted, format_bytes, format_time, time_unit
+
+WIDTH_INCHES = 14
+MAX_STEPS = 3
+READABLE_TASKS = 500
+MAX_LANES = 16
+MAX_ARROWS = 400
+INK, MUTED = "#1f2933", "#7b8794"
+WORK_COLORS = {
+    "matrix (cube)": "#2f6fb3",
+    "elementwise": "#f2a541",
+    "norm, softmax, reduce": "#4fa66b",
+    "pooling": "#45b5c4",
+    "data movement": "#9a7fc7",
+    "optimiser": "#8c6d4f",
+    "CPU": "#e377c2",
+    "copy": "#52606d",
+    "collective": "#d1495b",
+}
+_WORK_OF_CLASS = {
+    **dict.fromkeys(("matmul", "conv", "conv_grad"), "matrix (cube)"),
+    **dict.fromkeys(("norm", "softmax", "reduce"), "norm, softmax, reduce"),
+    **dict.fromkeys(("transpose", "copy", "index"), "data movement"),
+    "pool": "pooling",
+    "optimizer": "optimiser",
+}
+BAND_COLORS = {"data wait": "#f6d7a7", "fp to bp": "#cfe0f3", "refresh": "#e3d9f0", "reduce": "#f3c6cc"}
+POOL_COLORS = {"hbm": "#2f6fb3", "p2p": "#d1495b", "host": "#52606d"}
+_STYLE: dict[Any, Any] = {
+    "font.size": 9,
+    "text.parse_math": False,  # names from a model stay text
+    "text.color": INK,
+    "axes.edgecolor": MUTED,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+}
+
+
+@dataclass(frozen=True)
+class _Window:
+    """The part of a run that is drawn: one rank's last steps."""
+
+    steps: Sequence[Mapping[str, Any]]
+    tasks: Sequence[Mapping[str, Any]]
+    start: int
+    end: int
+
+    def x(self, ns: Any) -> Any:
+        return ns / time_unit(self.end - self.start)[0]
+
+    def fits(self, text: str, start: int, end: int) -> bool:
+        return (end - start) / (self.end - self.start) * WIDTH_INCHES > 0.07 * (len(text) + 1)
+
+
+def draw_timeline(run: Run, path: Path) -> None:
+    rank = _busiest_rank(run)
+    window, uses = _window(run, rank), list(pool_uses(run.trace, rank))
+    tracks = list(dict.fromkeys(band.track for step in window.steps for band in bands(step)))
+    streams = sorted({task["stream"] for task in window.tasks})[:MAX_LANES]
+    heights = [0.45 * (len(tracks) + len(streams)) + 0.1, *(1.5 if use.pool == "hbm" else 0.8 for use in uses)]
+    with mpl.rc_context(_STYLE), warnings.catch_warnings(action="ignore"):  # a name may lack glyphs in the font
+        figure = Figure((WIDTH_INCHES, sum(heights) + 2 + 0.3 * len(uses)), dpi=120, layout=ConstrainedLayoutEngine(w_pad=0.15, h_pad=0.08))
+        top, *below = figure.subplots(len(heights), sharex=True, height_ratios=heights, squeeze=False)[:, 0]
+        _draw_bands(top, window, tracks)
+        handles = list(_draw_streams(top, window, {stream: len(tracks) + lane for lane, stream in enumerate(streams)}))
+        labels = [*tracks, *("host" if stream == HOST_STREAM else f"stream {stream}" for stream in streams)]
+        top.set_yticks(range(len(labels)), labels)
+        top.set(ylim=(len(labels) - 0.45, -0.55), xlim=(window.x(window.start), window.x(window.end)))
+        top.tick_params(left=False)
+        top.spines["left"].set_visible(False)
+        top.legend(
+            handles=handles,
+            loc="lower left",
+            bbox_to_anchor=(0, 1),
+            ncols=12,
+            frameon=False,
+            borderpad=0,
+            handlelength=1.2,
+            columnspacing=1.4,
+        )
+        for axes, use in zip(below, uses, strict=True):
+            _draw_pool(axes, window, use)
+        [top, *below][-1].set_xlabel(f"time ({time_unit(window.end - window.start)[1]})")
+        title, facts = _title(run, rank, window)
+        top.set_title(facts, loc="left", fontsize=10, pad=26)
+        top.annotate(title, (0, 1), (0, 44), xycoords="axes fraction", textcoords="offset points", size=13, weight="bold")
+        figure.savefig(path)
+
+
+def _busiest_rank(run: Run) -> int:
+    kernels = run.tasks.filter(pc.field("kind") == "kernel")
+    busy = np.bincount(kernels["rank"].to_numpy(), pc.subtract(kernels["end_ns"], kernels["start_ns"]).to_numpy(), 1)
+    return int(busy.argmax())
+
+
+def _window(run: Run, rank: int) -> _Window:
+    count = min(MAX_STEPS, max(1, READABLE_TASKS // run.summary["counts"]["tasks"]))
+    steps = run.steps.filter(pc.field("rank") == rank).to_pylist()[-count:]
+    tasks = run.tasks.filter(pc.field("rank") == rank)
+    own = tasks.filter(pc.field("step") >= steps[0]["step"])
+    start = steps[0]["start_ns"] if steps[0]["get_next_ns"] else pc.min(own["start_ns"]).as_py()
+    return _Window(steps, tasks.filter(pc.field("end_ns") >= start).to_pylist(), start, pc.max(own["end_ns"]).as_py())
+
+
+def _title(run: Run, rank: int, window: _Window) -> tuple[str, str]:
+    summary = run.summary
+    where = f"rank {rank} of {summary['ranks']} × {summary['device']}" if summary["ranks"] > 1 else summary["device"]
+    shown = (
+        ""
+    if len(window.steps) < (steps := len(summary["step_ns"])):
+        shown = f", the last {len(window.steps)} of {steps} steps".replace(" 1 of", " of")
+    )
+    facts = [
+        f"step {format_time(summary['step_ns'][-1])} (bound {format_time(summary['step_bound_ns'])})",
+        f"{counted(summary['counts']['streams'], 'stream')}, {counted(summary['counts']['events'], 'event')}",
+    ]
+    if (last := window.steps[-1])["reduce_ns"]:
+        facts.append(f"all-reduce {format_time(last['hidden_ns'])} hidden, {format_time(last['exposed_ns'])} exposed")
+    if summary["violations"]:
+        facts.append("CHECK FAILED")
+    return f"{summary['model'][:60]} on {where}{shown}", "   ·   ".join(facts)
+
+
+def _draw_bands(axes: Axes, window: _Window, tracks: Sequence[str]) -> None:
+    for step in window.steps:
+        for edge in (step["start_ns"], step["end_ns"]):
+            axes.axvline(window.x(edge), color=MUTED, linewidth=0.7, linestyle=":", zorder=0)
+        for band in bands(step):
+            lane, width = tracks.index(band.track), window.x(band.end - band.start)
+            axes.barh(
+                lane, width, 0.62, window.x(band.start), color=BAND_COLORS[band.kind], edgecolor="white", linewidth=0.5
+            )
+            texts = (
+                f"{band.label}  {format_time(band.end - band.start)}",
+                band.label,
+                band.label.removeprefix("reduce "),
+            )
+            if text := next((text for text in texts if window.fits(text, band.start, band.end)), None):
+                axes.text(window.x(band.start) + width / 2, lane, text, ha="center", va="center", fontsize=8)
+
+
+def _work(task: Mapping[str, Any]) -> str | None:
+    if task["kind"] == "kernel":
+        return "CPU" if task["engine"] == "cpu" else _WORK_OF_CLASS.get(task["op_class"], "elementwise")
+    return {"copy": "copy", "memset": "copy", "collective": "collective"}.get(task["kind"])
+
+
+def _draw_streams(axes: Axes, window: _Window, lanes: Mapping[int, int]) -> Iterator[Patch | Line2D]:
+    """Yields what the legend should show."""
+    tasks = [task for task in window.tasks if task["stream"] in lanes]
+    drawn = set()
+    for stream, lane in lanes.items():
+        axes.axhspan(lane - 0.38, lane + 0.38, color="#f3f5f7", zorder=0)
+        working = [(task, work) for task in tasks if task["stream"] == stream and (work := _work(task))]
+        spans = [(window.x(task["start_ns"]), window.x(task["end_ns"] - task["start_ns"])) for task, _ in working]
+        colors = [WORK_COLORS[work] for _, work in working]
+        # An outline would swallow a thin bar.
+        outlines = [0.4 * window.fits("", task["start_ns"], task["end_ns"]) for task, _ in working]
+        axes.broken_barh(spans, (lane - 0.38, 0.76), facecolors=colors, edgecolors="white", linewidths=outlines or 0)
+        drawn |= {work for _, work in working}
+        for task, _ in working:
+            start = max(task["start_ns"], window.start)
+            label = task["name"].split()[0] if stream == HOST_STREAM else task["op"]
+            if window.fits(label, start, task["end_ns"]):
+                axes.text(
+                    window.x((start + task["end_ns"]) / 2),
+                    lane,
+                    label,
+                    ha="center",
+                    va="center",
+                    fontsize=7,
+                    color="white",
+                )
+    yield from (Patch(color=color, label=work) for work, color in WORK_COLORS.items() if work in drawn)
+    if 0 < len(arrows := list(_arrows(window, tasks, lanes))) <= MAX_ARROWS:
+        axes.add_collection(LineCollection(arrows, colors=INK, linewidths=0.5, alpha=0.55))
+        tips = np.array(arrows)[:, 1]
+        axes.scatter(tips[:, 0], tips[:, 1], s=5, color=INK, linewidths=0, zorder=3)
+        yield Line2D([], [], color=INK, linewidth=0.5, marker="o", markersize=2.5, markevery=[1], label="a stalled wait is released")
+
+
+def _arrows(
+    window: _Window, tasks: Sequence[Mapping[str, Any]], lanes: Mapping[int, int]
+) -> Iterator[list[tuple[float, float]]]:
+    recorded = {}
+    for task in tasks:
+        if task["kind"].endswith("_record"):
+            recorded[task["sync_id"]] = task
+        elif task["kind"].endswith("_wait") and (record := recorded.pop(task["sync_id"], None)):
+            if task["end_ns"] == task["start_ns"]:
+                continue
+            source, target = lanes[record["stream"]], lanes[task["stream"]]
+            edge = 0.38 * np.sign(target - source)
+            yield [(window.x(record["end_ns"]), source + edge), (window.x(task["end_ns"]), target - edge)]
+
+
+def _draw_pool(axes: Axes, window: _Window, use: PoolUse) -> None:
+    size, unit = byte_unit(use.planned)
+    color, times, levels = POOL_COLORS[use.pool], window.x(np.append(0, use.live.times)), np.append(0, use.live.levels) / size
+    axes.fill_between(times, levels, step="post", color=color, alpha=0.3, linewidth=0)
+    axes.step(times, levels, where="post", color=color, linewidth=0.7)
+    axes.axhline(use.planned / size, color=INK, linewidth=0.8, linestyle="--")
+    axes.set(ylim=(0, 1.08 * use.planned / size), ylabel=unit)
+    resident = f", beside {format_bytes(use.resident)} of weights and variables" if use.resident else ""
+    facts = f"observed peak {format_bytes(use.live.peak)} of {format_bytes(use.planned)} planned (dashed){resident}"
+    axes.set_title(f"{POOL_TITLES[use.pool]} memory: {facts}", loc="left", fontsize=9)

@@ -1,0 +1,1 @@
+"""What the host does: it loads models, binds their inputs, launches them and reads their results."""

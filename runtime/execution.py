@@ -1,0 +1,85 @@
+"""Runs a loaded model for some steps."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from npulab.compiler.model import Model
+from npulab.runtime.kernels import bind_kernel
+from npulab.runtime.runtime import LoadedModel
+from npulab.simulator.chip import LoadedProgram
+from npulab.simulator.conditions import Conditions
+from npulab.simulator.errors import InputError
+from npulab.simulator.replay import Launch, replay
+from npulab.simulator.tasks import Role
+from npulab.simulator.tensors import Array
+from npulab.simulator.trace import Trace
+from npulab.simulator.units import format_bytes
+
+MAX_STEPS = 100_000
+
+
+@dataclass(frozen=True)
+class Execution:
+    trace: Trace
+    outputs: tuple[dict[str, Array], ...]
+    """Each rank's outputs in the last step. A timing-only run has none."""
+
+
+def execute(
+    loaded: LoadedModel,
+    inputs: Sequence[Mapping[str, Array]] | None,
+    *,
+    steps: int,
+    seed: int,
+    conditions: Conditions,
+    on_step: Callable[[int, int, Mapping[str, Array]], None],
+) -> Execution:
+    """`inputs` holds each rank's, or is None for a timing-only run. `on_step` gets the rank, step and outputs."""
+    if not loaded.programs:
+        raise InputError(f"{loaded.models[0].name!r} has been unloaded; load it again")
+    outputs: tuple[dict[str, Array], ...] = tuple({} for _ in loaded.programs)
+
+    def launch(rank: int, model: Model, program: LoadedProgram) -> Launch:
+        def put_inputs(step: int) -> None:
+            if inputs:
+                for port in model.inputs:
+                    np.copyto(program.view(port.operand), inputs[rank][port.name])
+
+        def take_outputs(step: int) -> None:
+            outputs[rank].update({port.name: program.view(port.operand).copy() for port in model.outputs if inputs})
+            on_step(rank, step, outputs[rank])
+
+        return Launch(program, partial(bind_kernel, seed=seed, rank=rank) if inputs else None, put_inputs, take_outputs)
+
+    if inputs:
+        _copy_weights(loaded)
+    launches = [launch(rank, *pair) for rank, pair in enumerate(zip(loaded.models, loaded.programs, strict=True))]
+    return Execution(replay(launches, steps, conditions), outputs)
+
+
+def require_host_memory(loaded: LoadedModel) -> None:
+    need = sum(allocation.size for program in loaded.programs for allocation in program.allocations)
+    if hasattr(os, "sysconf") and need > (have := os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")):
+        raise InputError(
+            f"a full run keeps {format_bytes(need)} of device memory in this computer's {format_bytes(have)}; "
+            "try --timing-only, which keeps none"
+        )
+
+
+def _copy_weights(loaded: LoadedModel) -> None:
+    if loaded.has_weights:
+        return
+    for rank, (model, program) in enumerate(zip(loaded.models, loaded.programs, strict=True)):
+        for operand, weight in zip(model.program.preloaded, model.weights, strict=True):
+            if not weight.has_values():
+                raise InputError(f"weight {operand.tensor!r} has no values, so the model serves only for --timing-only")
+            region = model.program.regions[operand.region]
+            if region.role is Role.VARIABLE:
+                loaded.runtime.variables(rank).view(region.name)
+            else:
+                np.copyto(program.view(operand), weight.load())
+    loaded.has_weights = True

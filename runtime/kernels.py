@@ -1,0 +1,25 @@
+"""Finds the arithmetic for a model's kernel tasks."""
+
+import zlib
+from collections.abc import Sequence
+
+import numpy as np
+
+from npulab.compiler import ops
+from npulab.compiler.graph.op import op_of
+from npulab.simulator.sites import Compute
+from npulab.simulator.tasks import Kernel
+from npulab.simulator.tensors import Array
+
+
+def bind_kernel(task: Kernel, *, seed: int, rank: int) -> Compute:
+    op, types = op_of(task.routine), [operand.type for operand in task.writes]
+    name = task.nodes[0] if task.nodes else task.name
+
+    def compute(operands: Sequence[Array], step: int) -> Sequence[Array]:
+        if not isinstance(op, ops.random.Random):
+            return op.evaluate(name, task.routine.absent, types, operands)
+        rng = np.random.default_rng([seed, zlib.crc32(f"{task.name} {op.seed}".encode()), rank, step])
+        return op.evaluate(name, task.routine.absent, types, operands, rng=rng)
+
+    return compute

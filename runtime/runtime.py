@@ -1,0 +1,80 @@
+"""Devices that outlive a run, and the models loaded on them."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from os import PathLike
+
+from npulab.compiler.model import Model
+from npulab.runtime.variables import Variables
+from npulab.simulator.chip import Chip, LoadedProgram
+from npulab.simulator.device import Device, load_device
+from npulab.simulator.errors import InputError
+
+MAX_RANKS = 4096
+
+
+class Runtime:
+    """`ranks` devices of one kind. Models that are loaded here share the variables that they name alike."""
+
+    def __init__(self, device: str | PathLike[str] | Device = "910B2", ranks: int = 1) -> None:
+        require_ranks(ranks)
+        self.device = device if isinstance(device, Device) else load_device(device)
+        self.chips = tuple(Chip(self.device, rank) for rank in range(ranks))
+        self._variables = tuple(map(Variables, self.chips))
+
+    def variables(self, rank: int = 0) -> Variables:
+        return self._variables[rank]
+
+    def load(self, model: Model | Sequence[Model]) -> "LoadedModel":
+        """Load one model on every rank, or a model on each. Nothing is read or copied until a full run needs it."""
+        models = (model,) * len(self.chips) if isinstance(model, Model) else tuple(model)
+        if len(models) != len(self.chips):
+            raise InputError(f"{len(self.chips)} rank(s) need one model each, got {len(models)}")
+        for each in dict.fromkeys(models):
+            if each.device != self.device:
+                raise InputError(
+                    f"{each.name!r} was compiled for another device than this runtime's {self.device.name}"
+                )
+            if each.ranks > len(self.chips):
+                raise InputError(
+                    f"{each.name!r} exchanges data with rank {each.ranks - 1}, but there are {len(self.chips)} rank(s)"
+                )
+        programs = []
+        with ExitStack() as undo:
+            for chip, variables, each in zip(self.chips, self._variables, models, strict=True):
+                variables.require_compatible(each)
+                programs.append(chip.load(each.program))
+                undo.callback(chip.unload, programs[-1])
+                variables.declare(each)
+            undo.pop_all()
+        return LoadedModel(self, models, tuple(programs))
+
+    def unload(self, loaded: "LoadedModel") -> None:
+        """Give back the model's memory, streams and events. Its variables stay."""
+        if loaded.runtime is not self:
+            raise InputError(f"{loaded.models[0].name!r} was loaded by another runtime")
+        for program in loaded.programs:
+            program.chip.unload(program)
+        loaded.programs = ()
+
+
+@dataclass(eq=False)
+class LoadedModel:
+    """A model on each rank of a runtime. Leaving a `with` block unloads it."""
+
+    runtime: Runtime
+    models: tuple[Model, ...]
+    programs: tuple[LoadedProgram, ...]
+    has_weights: bool = False
+
+    def __enter__(self) -> "LoadedModel":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.runtime.unload(self)
+
+
+def require_ranks(ranks: int) -> None:
+    if not 1 <= ranks <= MAX_RANKS:
+        raise InputError(f"the number of ranks must lie between 1 and {MAX_RANKS:,}, got {ranks}")

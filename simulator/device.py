@@ -1,0 +1,129 @@
+"""Device descriptions, and the TOML files that hold them."""
+
+import tomllib
+from collections.abc import Mapping
+from enum import StrEnum
+from importlib.resources import files
+from os import PathLike
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt, ValidationError
+
+from npulab.simulator.errors import InputError, describe_invalid
+from npulab.simulator.units import format_bytes
+from npulab.simulator.work import Engine
+
+Fraction = Annotated[float, Field(gt=0, le=1)]
+
+
+class Pool(StrEnum):
+    HBM = "hbm"
+    P2P = "p2p"
+    HOST = "host"
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+class Cores(_Section):
+    cube: PositiveInt
+    vector: PositiveInt
+    cpu: PositiveInt
+    clock_mhz: PositiveFloat
+    cube_macs_per_cycle: PositiveInt
+    cube_accumulator_bytes: Annotated[int, Field(ge=1024)]
+    vector_bytes_per_cycle: PositiveInt
+    load_bytes_per_cycle: PositiveFloat
+
+    def count(self, engine: Engine) -> int:
+        return {Engine.CUBE: self.cube, Engine.VECTOR: self.vector, Engine.CPU: self.cpu}[engine]
+
+
+class Memory(_Section):
+    hbm_bytes: PositiveInt
+    p2p_bytes: NonNegativeInt
+    host_bytes: PositiveInt
+    l2_bytes: NonNegativeInt
+    hbm_gb_s: PositiveFloat
+    l2_gb_s: PositiveFloat
+    overrun_bytes: NonNegativeInt
+
+
+class Links(_Section):
+    ranks_per_server: PositiveInt
+    peer_gb_s: PositiveFloat
+    network_gb_s: PositiveFloat
+    host_gb_s: PositiveFloat
+    efficiency: Fraction
+
+
+class Limits(_Section):
+    streams: PositiveInt
+    events: PositiveInt
+    notifies: PositiveInt
+    task_slots: Annotated[int, Field(ge=64)]
+
+
+class Costs(_Section):
+    kernel_launch_ns: PositiveInt
+    core_start_ns: NonNegativeInt
+    vector_tile_bytes: PositiveInt
+    cube_efficiency: Fraction
+    memory_efficiency: Fraction
+    cpu_launch_ns: PositiveInt
+    cpu_ns_per_element: PositiveFloat
+    event_record_ns: NonNegativeInt
+    notify_record_ns: NonNegativeInt
+    model_launch_ns: NonNegativeInt
+    host_copy_ns: PositiveInt
+    collective_ns: PositiveInt
+    collective_peer_ns: NonNegativeInt
+    network_hop_ns: NonNegativeInt
+
+
+class Device(_Section):
+    """One kind of chip. `devices/910B2.toml` explains each figure."""
+
+    format: Literal[1]
+    name: str
+    cores: Cores
+    memory: Memory
+    links: Links
+    limits: Limits
+    costs: Costs
+
+    def shortage(self, need: Mapping[Pool, int]) -> str | None:
+        """Why the pools cannot hold `need`, if they cannot. P2P memory is a window of HBM, and counts against both."""
+        hbm, p2p, host = (need.get(pool, 0) for pool in Pool)
+        for kind, size, capacity in (
+            ("HBM", hbm + p2p, self.memory.hbm_bytes),
+            ("P2P memory", p2p, self.memory.p2p_bytes),
+            ("host memory", host, self.memory.host_bytes),
+        ):
+            if size > capacity:
+                return f"needs {format_bytes(size)} of {kind}, but {self.name} has {format_bytes(capacity)}"
+        return None
+
+    def excess(self, need: Mapping[str, int]) -> str | None:
+        """Which of the limits on streams, events and notifies `need` exceeds, if any."""
+        for resource, count in need.items():
+            if count > (limit := getattr(self.limits, resource)):
+                return f"needs {count:,} {resource}, but {self.name} has {limit:,}"
+        return None
+
+
+def load_device(name: str | PathLike[str]) -> Device:
+    """A shipped device, with or without `Ascend` and in any case, or else the TOML file at `name`."""
+    shipped = {file.name.removesuffix(".toml"): file for file in (files(__package__) / "devices").iterdir()}
+    wanted = str(name).strip().lower().removeprefix("ascend")
+    file = next((file for known, file in shipped.items() if known.lower() == wanted), Path(name))
+    if not file.is_file():
+        raise InputError(f"no device or file is named {str(name)!r}; use {', '.join(sorted(shipped))} or a TOML file")
+    try:
+        return Device.model_validate(tomllib.loads(file.read_text(encoding="utf-8-sig")))
+    except ValidationError as error:
+        raise InputError(f"{name} does not describe a device: {describe_invalid(error)}") from None
+    except ValueError as error:
+        raise InputError(f"{name} is not a TOML file in UTF-8: {error}") from None

@@ -1,0 +1,31 @@
+"""The two kinds of failure that users meet. Every layer raises these; only the command line prints them."""
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from pydantic import ValidationError
+
+
+class NpulabError(Exception):
+    """A failure with a message written for the user."""
+
+
+class InputError(NpulabError):
+    """A model, file, option or input that npulab cannot use."""
+
+
+class ScheduleError(NpulabError):
+    """A schedule that is wrong: it races, stalls or leaves its memory."""
+
+
+def describe_invalid(error: "ValidationError") -> str:
+    """What is wrong with a validated file, key by key."""
+    return some((f"{'.'.join(map(str, fault['loc'])) or 'file'}: {fault['msg']}" for fault in error.errors()), "; ")
+
+
+def some(items: Iterable[object], separator: str = ", ", limit: int = 8) -> str:
+    """The first few of `items`, so that a message stays short however many there are."""
+    texts = [str(item) for item in items]
+    more = [f"and {len(texts) - limit} more"] if len(texts) > limit else []
+    return separator.join(texts[:limit] + more)

@@ -1,0 +1,194 @@
+"""Runs one rank's tasks. Streams meet only at signals, cores and bandwidth."""
+
+import operator
+import random
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import assert_never
+
+import numpy as np
+import simpy
+
+from npulab.simulator import tasks as t
+from npulab.simulator.bandwidth import Bandwidth
+from npulab.simulator.chip import LoadedProgram
+from npulab.simulator.collectives import Meeting
+from npulab.simulator.errors import InputError, ScheduleError, some
+from npulab.simulator.simulation import Process, Simulation, stream_name
+from npulab.simulator.sites import Compute, Site, Sites, flag_key
+from npulab.simulator.tensors import Array
+from npulab.simulator.work import CORE_ENGINES, Demand
+
+MAX_JUMPS = 1_000_000
+
+
+class Executor:
+    def __init__(
+        self, simulation: Simulation, loaded: LoadedProgram, kernels: Callable[[t.Kernel], Compute] | None = None
+    ) -> None:
+        """Without `kernels` the run is timing-only, and no byte of memory is touched."""
+        self.simulation = simulation
+        self.loaded = loaded
+        self.rank = loaded.chip.rank
+        self.sites = Sites(loaded, simulation.recorder, simulation.conditions)
+        self.awake: dict[int, simpy.Process] = {}
+        self._env = env = simulation.env
+        self._log = simulation.recorder.log
+        self._kernels = kernels
+        self._costs, cores = loaded.chip.device.costs, loaded.chip.device.cores
+        self._cores = {engine: simpy.Container(env, init=cores.count(engine)) for engine in CORE_ENGINES}
+        self._bandwidth = Bandwidth(env)
+        jitter = simulation.conditions.jitter
+        self._jitter = None if jitter is None else random.Random(f"{jitter} {self.rank}")
+        self._slowdown = simulation.conditions.slow_ranks.get(self.rank, 1.0)
+        self._next_batch: float = 0
+
+    def start(self, stream: int, step: int) -> None:
+        """Replay one of the program's streams from its top."""
+        self.awake[stream] = self._env.process(self.run(stream, self.sites.streams[stream], step))
+
+    def run(self, stream: int, sites: Sequence[Site], step: int) -> Process:
+        env, position, jumps = self._env, 0, 0
+        while position < len(sites):
+            site, start = sites[position], env.now
+            position += 1
+            match task := site.task:
+                case t.Kernel() | t.Copy() | t.Memset():
+                    yield from self._work(site, task, step)
+                    continue
+                case t.Collective():
+                    yield from self._exchange(stream, site, task, step)
+                    continue
+                case t.Wait():
+                    flag = self.simulation.flags[flag_key(self.rank, task)]
+                    yield from self.simulation.stall(self.rank, stream, flag.wait(), _Awaited(task))
+                case t.Record():
+                    yield env.timeout(self._record_cost(stream, task))
+                    self._record(stream, task)
+                case t.Produce():
+                    yield env.timeout(max(0, self._next_batch - start))
+                    self._next_batch = env.now + self.simulation.conditions.input_interval_ns
+                case t.Jump():
+                    position, jumps = self._jump(sites, task), jumps + 1
+                    if jumps > MAX_JUMPS:
+                        raise ScheduleError(f"{stream_name(self.rank, stream)} still loops after {MAX_JUMPS:,} jumps")
+                case t.Activate():
+                    if not self._activate(stream, task, step):
+                        continue
+                case t.Mark() | t.Label():
+                    pass
+                case _:
+                    assert_never(task)
+            self._log(site.row, step, start, env.now)
+
+    def _work(self, site: Site, task: t.Kernel | t.Copy | t.Memset, step: int) -> Process:
+        demand = site.demand
+        assert demand is not None
+        if demand.cores:
+            yield self._cores[demand.engine].get(demand.cores)
+        start = self._env.now
+        results = self._compute(task, step)
+        yield self._occupy(demand, self._slowdown if demand.cores else 1.0)
+        self._store(task, results)
+        if demand.cores:
+            self._cores[demand.engine].put(demand.cores)
+        self._log(site.row, step, start, self._env.now)
+
+    def _occupy(self, demand: Demand, slowdown: float = 1.0) -> simpy.Event:
+        return self._bandwidth.run(demand, slowdown * (1 + self._jitter.expovariate(1) if self._jitter else 1))
+
+    def _operands(self, task: t.DataTask) -> tuple[Array, ...]:
+        return tuple(map(self.loaded.view, task.reads)) if self._kernels else ()
+
+    def _compute(self, task: t.Kernel | t.Copy | t.Memset, step: int) -> Sequence[Array] | None:
+        if self._kernels is None:
+            return None
+        if isinstance(task, t.Memset):
+            return [np.zeros((), operand.type.dtype) for operand in task.writes]
+        operands = self._operands(task)
+        results = self._kernels(task)(operands, step) if isinstance(task, t.Kernel) else operands
+        # A result that is a view would see what other streams write while this task runs.
+        return [
+            result.copy() if any(np.may_share_memory(result, operand) for operand in operands) else result
+            for result in results
+        ]
+
+    def _store(self, task: t.DataTask, results: Sequence[Array] | None) -> None:
+        if results is not None:
+            for operand, result in zip(task.writes, results, strict=True):
+                np.copyto(self.loaded.view(operand), result, casting="unsafe")
+
+    def _exchange(self, stream: int, site: Site, task: t.Collective, step: int) -> Process:
+        env, (record_row, wait_row) = self._env, site.meeting_rows
+        meeting = self.simulation.meeting(site.group, step, site.sequence)
+        entered = env.now
+        yield env.timeout(self._costs.notify_record_ns)
+        self._log(record_row, step, entered, posted := env.now)
+        if (self.rank, task.name) not in self.simulation.conditions.lost_notifies:
+            meeting.arrive(self.rank, task, self._operands(task))
+        yield from self.simulation.stall(self.rank, stream, meeting.gathered, _Absent(task, meeting))
+        self._log(wait_row, step, posted, start := env.now)
+        received = meeting.received(self.rank) if self._kernels else None
+        assert site.demand is not None
+        yield self._occupy(site.demand)
+        yield meeting.finish()
+        self._store(task, received)
+        self._log(site.row, step, start, env.now)
+
+    def _record_cost(self, stream: int, task: t.Record) -> int:
+        if stream == t.HOST_STREAM:
+            return self._costs.model_launch_ns
+        return self._costs.event_record_ns if task.signal is t.Signal.EVENT else self._costs.notify_record_ns
+
+    def _record(self, stream: int, task: t.Record) -> None:
+        flag = self.simulation.flags[flag_key(self.rank, task)]
+        if task.signal is t.Signal.NOTIFY:
+            if (self.rank, task.name) in self.simulation.conditions.lost_notifies:
+                return
+            if flag.is_set:
+                where = stream_name(self.rank, stream)
+                raise ScheduleError(f"lost signal: {where} records {_Awaited(task)}, which is still set")
+        flag.record()
+
+    def _jump(self, sites: Sequence[Site], task: t.Jump) -> int:
+        index = -1 if task.index is None else int(self._scalar(task.index))
+        target = t.Label(task.labels[index if 0 <= index < len(task.labels) else -1])
+        for position, site in enumerate(sites):
+            if site.task == target:
+                return position
+        raise ScheduleError(f"a jump to label {target.label}, which is not on its stream")
+
+    def _activate(self, stream: int, task: t.Activate, step: int) -> bool:
+        if (test := task.condition) and not getattr(operator, test.relation)(
+            *map(self._scalar, (test.left, test.right))
+        ):
+            return False
+        if task.stream in self.awake and self.awake[task.stream].is_alive:
+            where = stream_name(self.rank, stream)
+            raise ScheduleError(f"lost signal: {where} activates stream {task.stream}, which is still running")
+        self._log(self.sites.wakings[task.stream], step, self._env.now, self._env.now)
+        self.start(task.stream, step)
+        return True
+
+    def _scalar(self, operand: t.Operand) -> float:
+        if self._kernels is None:
+            raise InputError(f"a branch depends on the value of {operand.tensor!r}, which a timing-only run lacks")
+        return float(self.loaded.view(operand).item())
+
+
+@dataclass(frozen=True)
+class _Awaited:
+    task: t.Wait | t.Record
+
+    def __str__(self) -> str:
+        return f"{self.task.signal} {self.task.id}" + (f" ({self.task.name})" if self.task.name else "")
+
+
+@dataclass(frozen=True)
+class _Absent:
+    task: t.Collective
+    meeting: Meeting
+
+    def __str__(self) -> str:
+        absent = [rank for rank in self.meeting.group if rank not in self.meeting.arrived]
+        return f"the notify of rank{'s' * (len(absent) > 1)} {some(absent)} in {self.task.op} {self.task.name!r}"

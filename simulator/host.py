@@ -1,0 +1,134 @@
+"""The calls with which a host queues work itself, one task at a time, instead of replaying a program."""
+
+from dataclasses import dataclass
+
+import simpy
+
+from npulab.simulator.errors import InputError
+from npulab.simulator.executor import Executor
+from npulab.simulator.recorder import Row
+from npulab.simulator.simulation import Process
+from npulab.simulator.tasks import HOST_STREAM, Task
+
+
+@dataclass(eq=False)
+class _Capture:
+    """All that was queued on a stream when an event was recorded there."""
+
+    fired: simpy.Event
+    time: float | None = None
+
+
+@dataclass(eq=False)
+class Event:
+    """Unlike a program's event, a wait does not clear it, so one record releases any number of waits."""
+
+    rank: int
+    name: str
+    reusable: bool
+    capture: _Capture | None = None
+
+    def latest(self) -> _Capture:
+        if self.capture is None:
+            raise InputError(f"event {self.name!r} has never been recorded")
+        return self.capture
+
+    def ms_since(self, earlier: "Event") -> float:
+        start, end = earlier.latest().time, self.latest().time
+        if start is None or end is None:
+            raise InputError(f"events {earlier.name!r} and {self.name!r} have not both fired")
+        return (end - start) / 1e6
+
+
+@dataclass(eq=False)
+class Stream:
+    id: int
+    drained: simpy.Event
+
+
+class Host:
+    """Queueing returns at once. The methods that are generators block: a host process runs them with `yield from`."""
+
+    def __init__(self, executor: Executor) -> None:
+        self._executor = executor
+        self._simulation = executor.simulation
+        self._env = executor.simulation.env
+        self._chip = executor.loaded.chip
+        self._next_stream = len(executor.loaded.program.streams)
+
+    def create_stream(self) -> Stream:
+        self._chip.reserve({"streams": 1})
+        self._next_stream += 1
+        return Stream(self._next_stream - 1, self._env.event().succeed())
+
+    def destroy_stream(self, stream: Stream) -> Process:
+        yield from self.synchronize_stream(stream)
+        self._chip.release({"streams": 1})
+
+    def create_event(self, name: str, *, reusable: bool = False) -> Event:
+        self._chip.reserve({"events": 1})
+        return Event(self._chip.rank, name, reusable)
+
+    def destroy_event(self, event: Event) -> None:
+        self._chip.release({"events": 1})
+
+    def launch(self, stream: Stream, task: Task, step: int = 0) -> None:
+        self._queue(stream, self._executor.run(stream.id, [self._executor.sites.prepare(stream.id, task)], step))
+
+    def record(self, stream: Stream, event: Event) -> None:
+        """Replace the event's capture. Waits that were issued before keep the old one."""
+        self._require_local(event)
+        event.capture = capture = _Capture(self._env.event())
+
+        def fire() -> Process:
+            start = self._env.now
+            yield self._env.timeout(self._chip.device.costs.event_record_ns)
+            capture.fired.succeed()
+            capture.time = self._env.now
+            self._log(stream.id, "event_record", event, capture, start)
+
+        self._queue(stream, fire())
+
+    def wait(self, stream: Stream, event: Event) -> None:
+        """Stall `stream`. A reusable event that was never recorded stands for no work, so nothing stalls."""
+        self._require_local(event)
+        if event.capture or not event.reusable:
+            self._queue(stream, self._await(stream.id, event, event.latest()))
+
+    def reset(self, stream: Stream, event: Event) -> None:
+        """Clear the event when `stream` gets here. A wait that has not passed by then hangs."""
+        capture = event.latest()
+
+        def clear() -> Process:
+            yield self._env.timeout(0)
+            if capture.fired.triggered:
+                capture.fired, capture.time = self._env.event(), None
+
+        self._queue(stream, clear())
+
+    def synchronize_stream(self, stream: Stream) -> Process:
+        yield from self._simulation.stall(self._chip.rank, HOST_STREAM, stream.drained, f"stream {stream.id} to drain")
+
+    def synchronize_event(self, event: Event) -> Process:
+        yield from self._await(HOST_STREAM, event, event.latest())
+
+    def _await(self, stream: int, event: Event, capture: _Capture) -> Process:
+        start = self._env.now
+        yield from self._simulation.stall(self._chip.rank, stream, capture.fired, f"event {event.name!r}")
+        self._log(stream, "event_wait", event, capture, start)
+
+    def _queue(self, stream: Stream, work: Process) -> None:
+        def in_turn(previous: simpy.Event) -> Process:
+            yield previous
+            yield from work
+
+        stream.drained = self._env.process(in_turn(stream.drained))
+
+    def _require_local(self, event: Event) -> None:
+        if event.rank != self._chip.rank:
+            raise InputError(f"event {event.name!r} belongs to rank {event.rank}; only a notify can link two devices")
+
+    def _log(self, stream: int, kind: str, event: Event, capture: _Capture, start: float) -> None:
+        recorder = self._simulation.recorder
+        row = Row(self._chip.rank, stream, kind, event.name, sync_id=recorder.sync_id(capture))
+        recorder.log(recorder.declare(row), 0, start, self._env.now)

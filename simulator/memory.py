@@ -1,0 +1,68 @@
+"""A chip's pools. They hand out addresses freely, and back an allocation with real bytes when it is first touched."""
+
+from bisect import insort
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from npulab.simulator.device import Device, Pool
+from npulab.simulator.errors import InputError, ScheduleError
+from npulab.simulator.tensors import Array, TensorType
+from npulab.simulator.units import round_up
+
+ALIGNMENT = 512
+POISON = 0xFF
+
+
+@dataclass(eq=False)
+class Allocation:
+    pool: Pool
+    address: int
+    size: int
+
+    @cached_property
+    def bytes(self) -> Array:
+        return np.full(self.size, POISON, np.uint8)
+
+    def view(self, offset: int, type: TensorType) -> Array:
+        if offset + type.nbytes > self.size:
+            start = self.address + offset
+            raise ScheduleError(f"{self.pool} bytes [{start}, {start + type.nbytes}) lie outside the planned memory")
+        return self.bytes[offset : offset + type.nbytes].view(type.dtype).reshape(type.shape)
+
+    def poison(self) -> None:
+        self.bytes.fill(POISON)
+
+
+class Pools:
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._allocations: dict[Pool, list[Allocation]] = {pool: [] for pool in Pool}
+        self.used = dict.fromkeys(Pool, 0)
+
+    def allocate(self, pool: Pool, size: int) -> Allocation:
+        size = round_up(size, ALIGNMENT)
+        if shortage := self._device.shortage(self.used | {pool: self.used[pool] + size}):
+            raise InputError(f"out of memory: what is loaded {shortage}; unload a model, or make this one smaller")
+        allocation = Allocation(pool, self._first_gap(pool, size), size)
+        if size:
+            insort(self._allocations[pool], allocation, key=lambda placed: placed.address)
+            self.used[pool] += size
+        return allocation
+
+    def free(self, allocation: Allocation) -> None:
+        if allocation.size:
+            self._allocations[allocation.pool].remove(allocation)
+            self.used[allocation.pool] -= allocation.size
+
+    def _first_gap(self, pool: Pool, size: int) -> int:
+        placed = self._allocations[pool]
+        if not placed or placed[-1].address + placed[-1].size == self.used[pool]:  # no gaps to search
+            return self.used[pool]
+        address = 0
+        for allocation in placed:
+            if allocation.address - address >= size:
+                break
+            address = allocation.address + allocation.size
+        return address

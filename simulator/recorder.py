@@ -1,0 +1,136 @@
+"""Collects a trace. What is static about a row is declared once; running it adds only a step and two times."""
+
+from array import array
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from npulab.simulator.chip import LoadedProgram
+from npulab.simulator.tasks import Group, Operand
+from npulab.simulator.tensors import Array
+from npulab.simulator.trace import SCHEMAS, Trace
+
+
+class Row(NamedTuple):
+    rank: int
+    stream: int
+    kind: str
+    name: str
+    op: str | None = None
+    engine: str | None = None
+    sync_id: int | None = None
+    log_id: int | None = None
+    op_class: str | None = None
+    cores: int | None = None
+    nodes: tuple[str, ...] = ()
+    group: int | None = None
+    sequence: int | None = None
+    signature: str | None = None
+
+
+class Access(NamedTuple):
+    pool: str
+    address: int
+    size: int
+    tensor: str
+    write: bool
+    in_place: bool
+    version: int
+    stride: int
+
+    @classmethod
+    def of(cls, loaded: LoadedProgram, operand: Operand, write: bool = False, in_place: bool = False) -> "Access":
+        allocation = loaded.allocations[operand.region]
+        place = allocation.pool.value, allocation.address + operand.offset, operand.type.nbytes
+        return cls(*place, operand.tensor, write, in_place, operand.version, operand.stride)
+
+
+class Recorder:
+    def __init__(self) -> None:
+        self._rows: list[Row] = []
+        self._accesses: list[Access] = []
+        self._first_access = [0]
+        self._log = array("q")
+        self._sync_ids: dict[Hashable, int] = {}
+        self._groups: dict[Group, int] = {}
+
+    def sync_id(self, signal: Hashable) -> int:
+        return self._sync_ids.setdefault(signal, len(self._sync_ids))
+
+    def group_id(self, group: Group) -> int:
+        return self._groups.setdefault(group, len(self._groups))
+
+    def declare(self, row: Row, accesses: Iterable[Access] = ()) -> int:
+        self._rows.append(row)
+        self._accesses.extend(access for access in accesses if access.size)
+        self._first_access.append(len(self._accesses))
+        return len(self._rows) - 1
+
+    def log(self, row: int, step: int, start: float, end: float) -> None:
+        self._log.extend((row, step, int(start), int(end)))
+
+    @property
+    def end(self) -> int:
+        """When the last task ended."""
+        return self._log[-1] if self._log else 0
+
+    def trace(self, programs: Sequence[LoadedProgram]) -> Trace:
+        rows, steps, starts, ends = np.array(self._log, np.int64).reshape(-1, 4).T
+        ranks = [(loaded.chip.rank, loaded) for loaded in programs]
+        simulated = {rank for rank, _ in ranks}
+        mentioned = simulated.union(*self._groups)
+        regions = [
+            (rank, region.pool.value, allocation.address, allocation.size, region.role.value, region.name)
+            for rank, loaded in ranks
+            for region, allocation in zip(loaded.program.regions, loaded.allocations, strict=True)
+        ]
+        preloaded = [
+            (rank, *Access.of(loaded, held)[:4]) for rank, loaded in ranks for held in loaded.program.preloaded
+        ]
+        return Trace(
+            tasks=self._task_table(rows, steps, starts, ends),
+            accesses=self._access_table(rows, steps),
+            ranks=_table(
+                "ranks", [(rank, rank if rank in simulated else min(simulated)) for rank in sorted(mentioned)]
+            ),
+            regions=_table("regions", regions),
+            preloaded=_table("preloaded", preloaded),
+            edges=_table("edges", [(rank, *edge) for rank, loaded in ranks for edge in loaded.program.edges]),
+            groups=_table("groups", [(number, rank) for group, number in self._groups.items() for rank in group]),
+            device=programs[0].chip.device,
+        )
+
+    def _task_table(self, rows: Array, steps: Array, starts: Array, ends: Array) -> pa.Table:
+        schema = SCHEMAS["tasks"]
+        static = _columns(Row._fields, self._rows)
+        columns = {name: pa.array(values, schema.field(name).type).take(rows) for name, values in static.items()}
+        # Ranks meet on a fresh sync id in each step, since only the collective itself orders one use before the next.
+        fresh = pc.is_valid(columns["group"]).to_numpy(zero_copy_only=False) * steps * len(self._sync_ids)
+        columns["sync_id"] = pc.add(columns["sync_id"], fresh)
+        columns |= {"task": np.arange(len(rows)), "step": steps, "start_ns": starts, "end_ns": ends}
+        return pa.Table.from_pydict(columns, schema)
+
+    def _access_table(self, rows: Array, steps: Array) -> pa.Table:
+        schema = SCHEMAS["accesses"]
+        first = np.array(self._first_access)
+        counts = np.diff(first)[rows]
+        tasks = np.repeat(np.arange(len(rows)), counts)
+        picked = np.arange(counts.sum()) + np.repeat(first[rows] - (counts.cumsum() - counts), counts)
+        static = _columns(Access._fields, self._accesses)
+        version, stride = (np.array(static.pop(name), np.int64)[picked] for name in ("version", "stride"))
+        columns = {name: pa.array(values, schema.field(name).type).take(picked) for name, values in static.items()}
+        versions = version + stride * steps[tasks]
+        versioned = pc.binary_join_element_wise(columns["tensor"], pa.array(versions).cast(pa.string()), "@")
+        columns |= {"task": tasks, "tensor": pc.if_else(versions > 0, versioned, columns["tensor"])}
+        return pa.Table.from_pydict(columns, schema)
+
+
+def _columns(names: Sequence[str], rows: Sequence[tuple[Any, ...]]) -> dict[str, list[Any]]:
+    return {name: [row[index] for row in rows] for index, name in enumerate(names)}
+
+
+def _table(name: str, rows: Sequence[tuple[Any, ...]]) -> pa.Table:
+    return pa.Table.from_pydict(_columns(SCHEMAS[name].names, rows), SCHEMAS[name])

@@ -1,0 +1,105 @@
+"""Runs loaded programs, one on each rank, for some steps."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import simpy
+
+from npulab.simulator import tasks as t
+from npulab.simulator.chip import LoadedProgram
+from npulab.simulator.conditions import IDEAL, Conditions
+from npulab.simulator.errors import InputError, ScheduleError
+from npulab.simulator.executor import Executor
+from npulab.simulator.recorder import Recorder
+from npulab.simulator.simulation import Process, Simulation
+from npulab.simulator.sites import Compute, Sites
+from npulab.simulator.trace import Trace
+
+
+def _nothing(step: int) -> None:
+    pass
+
+
+@dataclass(frozen=True)
+class Launch:
+    """A program and its host side. Without `kernels` the run is timing-only."""
+
+    loaded: LoadedProgram
+    kernels: Callable[[t.Kernel], Compute] | None = None
+    before_step: Callable[[int], None] = _nothing
+    after_step: Callable[[int], None] = _nothing
+
+
+def simulate(launches: Sequence[Launch], steps: int = 1, conditions: Conditions = IDEAL) -> Simulation:
+    simulation = Simulation([launch.loaded.chip.rank for launch in launches], conditions)
+    for launch in launches:
+        if launch.kernels:
+            _refuse_undeclared_overlaps(launch.loaded.program)
+        simulation.env.process(_host(Executor(simulation, launch.loaded, launch.kernels), launch, steps))
+    simulation.run()
+    return simulation
+
+
+def replay(launches: Sequence[Launch], steps: int = 1, conditions: Conditions = IDEAL) -> Trace:
+    return simulate(launches, steps, conditions).recorder.trace([launch.loaded for launch in launches])
+
+
+def rehearse(programs: Sequence[LoadedProgram], steps: int) -> Trace:
+    """The rows that running `programs` would give, with no times, and whether or not they could run."""
+    recorder = Recorder()
+    for loaded in programs:
+        sites = Sites(loaded, recorder, IDEAL)
+        in_order = [site for stream in (sites.feed, *sites.streams, sites.collect) for site in stream]
+        if any(isinstance(site.task, t.Jump | t.Activate) for site in in_order):
+            raise InputError("a program that branches has no single path to check; run it, and check the run")
+        for step in range(steps):
+            for site in in_order:
+                for row in (*site.meeting_rows, site.row):
+                    recorder.log(row, step, 0, 0)
+    return recorder.trace(programs)
+
+
+def _host(executor: Executor, launch: Launch, steps: int) -> Process:
+    env, sites, program = executor.simulation.env, executor.sites, launch.loaded.program
+    for step in range(steps):
+        launch.before_step(step)
+        yield from executor.run(t.HOST_STREAM, sites.feed, step)
+        if not program.queued:
+            execution = env.process(_execute(executor, launch, step))
+        elif step == 0:  # the queue is primed
+            env.process(_loop(executor, launch, steps))
+        yield from executor.run(t.HOST_STREAM, sites.collect, step)
+        if not program.queued:
+            yield execution
+            launch.after_step(step)
+
+
+def _loop(executor: Executor, launch: Launch, steps: int) -> Process:
+    for step in range(steps):
+        yield from _execute(executor, launch, step)
+        launch.after_step(step)
+
+
+def _execute(executor: Executor, launch: Launch, step: int) -> Process:
+    program = launch.loaded.program
+    if launch.kernels:
+        launch.loaded.poison(t.Role.ACTIVATIONS, t.Role.OUTPUTS)
+    for stream in range(len(program.streams)):
+        if stream not in program.dormant:
+            executor.start(stream, step)
+    while running := [process for process in executor.awake.values() if process.is_alive]:
+        yield simpy.AllOf(executor.simulation.env, running)
+
+
+def _refuse_undeclared_overlaps(program: t.Program) -> None:
+    """A real kernel streams its operands, so it would read what it had itself overwritten."""
+    for task in (task for stream in program.streams for task in stream if isinstance(task, t.DataTask)):
+        in_place = set(task.in_place)
+        for write in (operand for index, operand in enumerate(task.writes) if index not in in_place):
+            for read in task.reads:
+                start = max(read.offset, write.offset)
+                end = min(read.offset + read.type.nbytes, write.offset + write.type.nbytes)
+                if read.region == write.region and start < end:
+                    raise ScheduleError(
+                        f"{task.name!r} writes {write.tensor!r} over its own input {read.tensor!r}, and is not in-place"
+                    )

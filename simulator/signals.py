@@ -1,0 +1,28 @@
+"""The flags behind a program's events and notifies."""
+
+from collections import deque
+
+import simpy
+
+
+class Flag:
+    """One record releases one wait, in order of arrival, and that wait clears the flag."""
+
+    def __init__(self, env: simpy.Environment) -> None:
+        self._env = env
+        self._waiters: deque[simpy.Event] = deque()
+        self.is_set = False
+
+    def record(self) -> None:
+        if self._waiters:
+            self._waiters.popleft().succeed()
+        else:
+            self.is_set = True
+
+    def wait(self) -> simpy.Event:
+        released = self._env.event()
+        if self.is_set:
+            self.is_set = False
+            return released.succeed()
+        self._waiters.append(released)
+        return released

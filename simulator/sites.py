@@ -1,0 +1,136 @@
+"""Prepares a loaded program's tasks once, so that each step only runs them."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import TypeAlias, assert_never
+
+from npulab.simulator import tasks as t
+from npulab.simulator.chip import LoadedProgram
+from npulab.simulator.collectives import signature
+from npulab.simulator.conditions import Conditions
+from npulab.simulator.cost import copy_demand, host_copy_demand, kernel_demand
+from npulab.simulator.device import Device, Pool
+from npulab.simulator.errors import InputError
+from npulab.simulator.links import collective_demand
+from npulab.simulator.recorder import Access, Recorder, Row
+from npulab.simulator.tensors import Array
+from npulab.simulator.work import Demand
+
+Compute: TypeAlias = Callable[[Sequence[Array], int], Sequence[Array]]
+"""A kernel's arithmetic: its results, from its operands and the step."""
+
+
+@dataclass(frozen=True, slots=True)
+class Site:
+    """A task in its place on a rank's stream."""
+
+    task: t.Task
+    row: int
+    demand: Demand | None = None
+    group: t.Group = ()
+    sequence: int = 0
+    meeting_rows: tuple[int, ...] = ()
+    """For a collective, the rows of the notify that tells its peers that it has come, and of the wait for theirs."""
+
+
+class Sites:
+    def __init__(self, loaded: LoadedProgram, recorder: Recorder, conditions: Conditions) -> None:
+        self._loaded = loaded
+        self._rank = loaded.chip.rank
+        self._device = loaded.chip.device
+        self._recorder = recorder
+        self._conditions = conditions
+        self._entered: Counter[t.Group] = Counter()
+        self._kernel_demand = lru_cache(None)(lambda work: kernel_demand(work, self._device))
+        program = loaded.program
+        self.feed = [self.prepare(t.HOST_STREAM, task) for task in program.feed]
+        self.streams = [[self.prepare(stream, task) for task in tasks] for stream, tasks in enumerate(program.streams)]
+        self.collect = [self.prepare(t.HOST_STREAM, task) for task in program.collect]
+        self.wakings = {
+            stream: recorder.declare(self._activation_row(stream, "notify_wait", stream)) for stream in program.dormant
+        }
+
+    def prepare(self, stream: int, task: t.Task) -> Site:
+        if isinstance(task, t.Collective):
+            return self._prepare_collective(stream, task)
+        if isinstance(task, t.DataTask):
+            demand = self._demand(task)
+            return Site(task, self._declare(self._data_row(stream, task, demand), task), demand)
+        return Site(task, self._declare(self._control_row(stream, task), task))
+
+    def _demand(self, task: t.Kernel | t.Copy | t.Memset) -> Demand:
+        if isinstance(task, t.Kernel):
+            return self._kernel_demand(task.work)
+        return transfer_demand(task, self._loaded.program.regions, self._device)
+
+    def _prepare_collective(self, stream: int, task: t.Collective) -> Site:
+        rank, recorder = self._rank, self._recorder
+        group = next((group for group in task.groups if rank in group), None)
+        if group is None:
+            raise InputError(f"rank {rank} runs {task.name!r}, but is in none of its groups {list(task.groups)}")
+        if task.exchange is t.Exchange.SEND and (rank == group[0]) != bool(task.reads):
+            raise InputError(
+                f"rank {rank} cannot run {task.op} {task.name!r}, which goes from rank {group[0]} to {group[1]}"
+            )
+        number, sequence = recorder.group_id(group), self._entered[group]
+        self._entered[group] += 1
+        demand = collective_demand(
+            task.exchange, task.payload.nbytes, group, rank, self._device, self._conditions.slow_links
+        )
+        row = self._data_row(stream, task, demand)._replace(group=number, sequence=sequence, signature=signature(task))
+        handshake = Row(rank, stream, "", task.name, group=number, sequence=sequence)
+        meeting_rows = tuple(
+            recorder.declare(handshake._replace(kind=kind, sync_id=recorder.sync_id((number, sequence, sender))))
+            for kind, sender in (("notify_record", rank), ("notify_wait", group[group.index(rank) - 1]))
+        )
+        return Site(task, self._declare(row, task), demand, group, sequence, meeting_rows)
+
+    def _data_row(self, stream: int, task: t.Kernel | t.Copy | t.Memset | t.Collective, demand: Demand) -> Row:
+        op_class = task.work.op_class.value if isinstance(task, t.Kernel) else None
+        what = task.kind, task.name, task.op, demand.engine.value
+        return Row(self._rank, stream, *what, op_class=op_class, cores=demand.cores, nodes=task.nodes)
+
+    def _control_row(
+        self, stream: int, task: t.Produce | t.Record | t.Wait | t.Mark | t.Label | t.Jump | t.Activate
+    ) -> Row:
+        rank = self._rank
+        match task:
+            case t.Record() | t.Wait():
+                sync_id = self._recorder.sync_id(flag_key(rank, task))
+                return Row(rank, stream, f"{task.signal}_{task.kind}", task.name, sync_id=sync_id)
+            case t.Mark():
+                return Row(rank, stream, task.kind, task.name, log_id=task.log_id)
+            case t.Activate():
+                return self._activation_row(stream, "notify_record", task.stream)
+            case t.Produce():
+                return Row(rank, stream, task.kind, "inputs")
+            case t.Label() | t.Jump():
+                return Row(rank, stream, task.kind, task.kind)
+            case _:
+                assert_never(task)
+
+    def _activation_row(self, stream: int, kind: str, woken: int) -> Row:
+        sync_id = self._recorder.sync_id((self._rank, "activation", woken))
+        return Row(self._rank, stream, kind, f"activate stream {woken}", sync_id=sync_id)
+
+    def _declare(self, row: Row, task: t.Task) -> int:
+        reads, writes = t.accesses(task)
+        in_place = set(task.in_place) if isinstance(task, t.DataTask) else set()
+        loaded = self._loaded
+        read = (Access.of(loaded, operand) for operand in dict.fromkeys(reads))
+        written = (Access.of(loaded, operand, True, index in in_place) for index, operand in enumerate(writes))
+        return self._recorder.declare(row, (*read, *written))
+
+
+def flag_key(rank: int, task: t.Record | t.Wait) -> tuple[int, t.Signal, int]:
+    owner = task.rank if isinstance(task, t.Record) and task.rank is not None else rank
+    return owner, task.signal, task.id
+
+
+def transfer_demand(task: t.Copy | t.Memset, regions: Sequence[t.Region], device: Device) -> Demand:
+    operands = (*task.reads, *task.writes)
+    if any(regions[operand.region].pool is Pool.HOST for operand in operands):
+        return host_copy_demand(sum(operand.type.nbytes for operand in task.writes), device)
+    return copy_demand(sum(operand.type.nbytes for operand in operands), device)

@@ -1,0 +1,43 @@
+"""The tables that describe a run. They hold all order, so that a reader needs nothing else."""
+
+from dataclasses import dataclass, field
+
+import pyarrow as pa
+
+from npulab.simulator.device import Device
+
+_INT, _SMALL, _TEXT = pa.int64(), pa.int32(), pa.string()
+
+# fmt: off
+SCHEMAS = {
+    "tasks": pa.schema({
+        "task": _INT, "rank": _SMALL, "step": _SMALL, "stream": _SMALL, "kind": _TEXT, "name": _TEXT, "op": _TEXT,
+        "engine": _TEXT, "sync_id": _INT, "log_id": _SMALL, "start_ns": _INT, "end_ns": _INT,
+        "op_class": _TEXT, "cores": _SMALL, "nodes": pa.list_(_TEXT),
+        "group": _SMALL, "sequence": _SMALL, "signature": _TEXT,
+    }),
+    "accesses": pa.schema({
+        "task": _INT, "pool": _TEXT, "address": _INT, "size": _INT, "write": pa.bool_(), "tensor": _TEXT,
+        "in_place": pa.bool_(),
+    }),
+    "ranks": pa.schema({"rank": _SMALL, "simulated_as": _SMALL}),
+    "regions": pa.schema({"rank": _SMALL, "pool": _TEXT, "address": _INT, "size": _INT, "role": _TEXT, "name": _TEXT}),
+    "preloaded": pa.schema({"rank": _SMALL, "pool": _TEXT, "address": _INT, "size": _INT, "tensor": _TEXT}),
+    "edges": pa.schema({"rank": _SMALL, "before": _TEXT, "after": _TEXT}),
+    "groups": pa.schema({"group": _SMALL, "rank": _SMALL}),
+}
+# fmt: on
+
+
+@dataclass(frozen=True)
+class Trace:
+    """`docs/formats.md` describes each table. A trace from another tool may lack all but the first two."""
+
+    tasks: pa.Table
+    accesses: pa.Table
+    ranks: pa.Table | None = None
+    regions: pa.Table | None = None
+    preloaded: pa.Table | None = None
+    edges: pa.Table | None = None
+    groups: pa.Table | None = None
+    device: Device | None = field(default=None, repr=False)

@@ -1,0 +1,44 @@
+"""Compile a neural network for an Ascend-like NPU, run it on a simulated device, and check its schedule."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from npulab.api import (
+        Graph,
+        InputError,
+        Model,
+        Run,
+        Runtime,
+        ScheduleError,
+        check,
+        compile,
+        parse_graph,
+        run,
+        train,
+    )
+
+__all__ = [
+    "Graph",
+    "InputError",
+    "Model",
+    "Run",
+    "Runtime",
+    "ScheduleError",
+    "check",
+    "compile",
+    "parse_graph",
+    "run",
+    "train",
+]
+
+
+def __getattr__(name: str) -> Any:
+    """Import on first use, so that `npulab --help` loads nothing heavy."""
+    if name in __all__:
+        return getattr(import_module("npulab.api"), name)
+    raise AttributeError(f"module 'npulab' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

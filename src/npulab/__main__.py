@@ -1,0 +1,3 @@
+from npulab.cli import main
+
+main()

@@ -1,0 +1,26 @@
+"""The public functions. They join the four layers, and always call the checker."""
+
+from npulab.api.checking import check
+from npulab.api.compiling import compile
+from npulab.api.running import run
+from npulab.api.training import train
+from npulab.compiler.frontend.text import parse_graph
+from npulab.compiler.graph import Graph
+from npulab.compiler.model import Model
+from npulab.profiling.run import Run
+from npulab.runtime.runtime import Runtime
+from npulab.simulator.errors import InputError, ScheduleError
+
+__all__ = [
+    "Graph",
+    "InputError",
+    "Model",
+    "Run",
+    "Runtime",
+    "ScheduleError",
+    "check",
+    "compile",
+    "parse_graph",
+    "run",
+    "train",
+]

@@ -1,0 +1,33 @@
+"""`npulab.check`."""
+
+from collections.abc import Sequence
+from os import PathLike
+from pathlib import Path
+from typing import Unpack
+
+from npulab.api.compiling import compile_source
+from npulab.api.options import CompileOptions, require_known, shapes_of
+from npulab.api.sources import ModelLike, as_list, open_each
+from npulab.api.stopwatch import Stopwatch, progress
+from npulab.profiling.checker import Declared, Verdict, check_trace
+from npulab.profiling.folder import read_trace
+from npulab.profiling.models import check_model, check_models
+from npulab.profiling.run import Run
+from npulab.simulator.errors import InputError
+
+
+def check(subject: Run | ModelLike | Sequence[ModelLike], **options: Unpack[CompileOptions]) -> Verdict:
+    """Check a run, a run folder, a model without running it, or a list with a model for each rank."""
+    require_known(options)
+    if isinstance(subject, Run):
+        declared = Declared(subject.summary["counts"], subject.summary["memory"])
+        return check_trace(subject.trace, declared, with_advice=True)
+    if isinstance(subject, str | PathLike) and Path(subject).is_dir():
+        if options:
+            raise InputError(f"{subject} is a run folder, to which compile options do not apply")
+        progress.info("checking the run")
+        return check_trace(*read_trace(Path(subject)), with_advice=True)
+    sources = open_each(as_list(subject))
+    models = [compile_source(source, shapes_of(options), options, Stopwatch()) for source in sources]
+    progress.info("checking the schedule")
+    return check_model(models[0], with_advice=True) if len(models) == 1 else check_models(models, with_advice=True)

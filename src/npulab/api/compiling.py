@@ -1,0 +1,65 @@
+"""`npulab.compile`."""
+
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import Unpack
+
+from npulab.api.options import CompileOptions, build_options, device_of, outputs_of, require_known, shapes_of
+from npulab.api.sources import ModelLike, Source, graph_of, open_model
+from npulab.api.stopwatch import Stopwatch
+from npulab.compiler.build import build
+from npulab.compiler.model import Model
+from npulab.compiler.options import BuildOptions
+from npulab.profiling.checker import Verdict
+from npulab.profiling.checker.findings import CheckError
+from npulab.profiling.models import check_model
+from npulab.simulator.errors import InputError
+from npulab.simulator.tensors import Shape
+
+
+def compile(model: ModelLike, **options: Unpack[CompileOptions]) -> Model:
+    """Compile and check a model: a path, `hf://OWNER/REPO/PATH`, an `onnx.ModelProto` or a `Graph`.
+
+    A `.npum` file is opened and checked. The options are those of the command line: `device`, `input_shapes`,
+    `outputs`, `streams`, `memory`, `constants`, `fallback`, `fp_point` and `bp_point`.
+    """
+    require_known(options)
+    watch = Stopwatch()
+    with watch.phase("load", "reading the model"):
+        source = open_model(model)
+    compiled = compile_source(source, shapes_of(options), options, watch)
+    with watch.phase("check", "checking the schedule"):
+        require_pass(check_model(compiled))
+    return compiled
+
+
+def compile_source(
+    source: Source | Model, shapes: Mapping[str, Shape], options: CompileOptions, watch: Stopwatch
+) -> Model:
+    if isinstance(source, Model):
+        _require_same_options(source, options)
+        return source
+    device, chosen = device_of(options), build_options(options, BuildOptions())
+    with watch.phase("compile", "compiling"):
+        return build(graph_of(source, shapes, outputs_of(options)), device, chosen)
+
+
+def require_pass(verdict: Verdict) -> None:
+    if not verdict.passed:
+        raise CheckError(verdict.violations)
+
+
+def _require_same_options(model: Model, options: CompileOptions) -> None:
+    """Options cannot change a compiled model, and are never ignored."""
+    wanted, fixed = asdict(build_options(options, model.options)), asdict(model.options)
+    inputs = {port.name: port.operand.type.shape for port in model.inputs}
+    differs = {name: wanted[name] != fixed[name] for name in wanted} | {
+        "fallback": not wanted["fallback"] and bool(model.fallback),
+        "device": device_of(options, model.device) != model.device,
+        "input shapes": any(inputs.get(name) != shape for name, shape in shapes_of(options).items()),
+        "outputs": outputs_of(options) not in ([], [port.name for port in model.outputs]),
+    }
+    if changed := [name for name, different in differs.items() if different]:
+        raise InputError(
+            f"{model.name!r} is already compiled; to change its {' and '.join(changed)}, compile its source again"
+        )

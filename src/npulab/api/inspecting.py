@@ -1,0 +1,38 @@
+"""What `npulab inspect` prints: facts for JSON, and the same as text."""
+
+from pathlib import Path
+from typing import Any, TypeAlias, Unpack
+
+from npulab.api.compiling import compile_source
+from npulab.api.options import CompileOptions, outputs_of, shapes_of
+from npulab.api.sources import graph_of, open_model
+from npulab.api.stopwatch import Stopwatch
+from npulab.compiler.model import Model
+from npulab.compiler.passes.simplify import simplify
+from npulab.profiling.describe import describe_model, describe_run, model_facts, task_listing
+from npulab.profiling.folder import read_run
+from npulab.simulator.errors import InputError
+
+Description: TypeAlias = tuple[Any, str]
+
+
+def inspect_run(folder: Path) -> Description:
+    run = read_run(folder)
+    return run.summary, describe_run(run, folder)
+
+
+def inspect_model(path: str, with_tasks: bool, **options: Unpack[CompileOptions]) -> Description:
+    model = compile_source(open_model(path), shapes_of(options), options, Stopwatch())
+    if not with_tasks:
+        return model_facts(model), describe_model(model)
+    listing = task_listing(model)
+    sections = ["\n  ".join([stream, *lines]) for stream, lines in listing.items()]
+    return model_facts(model) | {"tasks": listing}, "\n\n".join([describe_model(model), *sections])
+
+
+def inspect_graph(path: str, **options: Unpack[CompileOptions]) -> Description:
+    source = open_model(path)
+    if isinstance(source, Model):
+        raise InputError(f"{path} is compiled, and holds tasks but no graph; try --tasks")
+    text = str(simplify(graph_of(source, shapes_of(options), outputs_of(options))))
+    return {"graph": text}, text

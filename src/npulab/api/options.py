@@ -1,0 +1,77 @@
+"""The keyword arguments that several public functions share, and their checks."""
+
+import operator
+from collections.abc import Mapping, Sequence
+from enum import StrEnum
+from os import PathLike
+from typing import Any, TypedDict, TypeVar
+
+from npulab.compiler.frontend.signature import parse_shapes
+from npulab.compiler.options import BuildOptions, ConstantLifetime, MemoryPolicy, StreamPolicy
+from npulab.simulator.device import Device, load_device
+from npulab.simulator.errors import InputError
+from npulab.simulator.tensors import Shape
+
+Choice = TypeVar("Choice", bound=StrEnum)
+
+
+class CompileOptions(TypedDict, total=False):
+    device: str | PathLike[str] | Device
+    input_shapes: Mapping[str, Sequence[int]] | str
+    outputs: Sequence[str] | str
+    streams: str
+    memory: str
+    constants: str
+    fallback: bool
+    fp_point: str
+    bp_point: str
+
+
+def choose(kind: type[Choice], option: str, text: str) -> Choice:
+    try:
+        return kind(str(text).strip().lower())
+    except ValueError:
+        raise InputError(f"{option} must be one of {', '.join(kind)}, got {text!r}") from None
+
+
+def require_known(options: CompileOptions) -> None:
+    if unknown := options.keys() - CompileOptions.__annotations__.keys():
+        raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+
+
+def build_options(options: CompileOptions, defaults: BuildOptions) -> BuildOptions:
+    return BuildOptions(
+        streams=choose(StreamPolicy, "streams", options.get("streams", defaults.streams)),
+        memory=choose(MemoryPolicy, "memory", options.get("memory", defaults.memory)),
+        constants=choose(ConstantLifetime, "constants", options.get("constants", defaults.constants)),
+        fallback=options.get("fallback", defaults.fallback),
+        fp_point=options.get("fp_point", defaults.fp_point) or None,
+        bp_point=options.get("bp_point", defaults.bp_point) or None,
+    )
+
+
+def device_of(options: CompileOptions, default: str | Device = "910B2") -> Device:
+    device = options.get("device", default)
+    return device if isinstance(device, Device) else load_device(device)
+
+
+def shapes_of(options: CompileOptions) -> dict[str, Shape]:
+    shapes = options.get("input_shapes") or {}
+    return (
+        parse_shapes(shapes) if isinstance(shapes, str) else {name: _shape(name, dims) for name, dims in shapes.items()}
+    )
+
+
+def _shape(name: str, dims: Any) -> Shape:
+    try:
+        shape = tuple(map(operator.index, dims))
+    except TypeError:
+        shape = (-1,)
+    if min(shape, default=0) < 0:
+        raise InputError(f"the shape of {name!r} must be whole, fixed sizes, got {dims!r}")
+    return shape
+
+
+def outputs_of(options: CompileOptions) -> list[str]:
+    outputs = options.get("outputs") or ()
+    return list(filter(None, map(str.strip, outputs.split(";")))) if isinstance(outputs, str) else list(outputs)

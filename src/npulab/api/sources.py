@@ -1,0 +1,64 @@
+"""Opens whatever the user gives as a model."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from os import PathLike
+from typing import Any, TypeAlias
+
+import onnx
+
+from npulab.compiler.frontend.locate import locate, model_name
+from npulab.compiler.frontend.onnx import OnnxSource, declared_inputs, import_onnx, read_onnx
+from npulab.compiler.frontend.signature import DeclaredInput, bind_inputs
+from npulab.compiler.graph import Graph
+from npulab.compiler.model import Model
+from npulab.compiler.npum import is_compiled, read_model
+from npulab.simulator.errors import InputError, some
+from npulab.simulator.tensors import Shape
+
+ModelLike: TypeAlias = str | PathLike[str] | onnx.ModelProto | Graph | Model
+Source: TypeAlias = OnnxSource | Graph
+
+
+def open_model(model: ModelLike, *, verify_weights: bool = True) -> Source | Model:
+    if isinstance(model, Graph | Model):
+        return model
+    if isinstance(model, onnx.ModelProto):
+        return OnnxSource(model)
+    if not isinstance(model, str | PathLike):
+        raise InputError(f"a model is a path, an onnx.ModelProto, a Graph or a Model, not a {type(model).__name__}")
+    path = locate(model)
+    if is_compiled(path):
+        return read_model(path, verify_weights=verify_weights)
+    return replace(read_onnx(path), name=model_name(model))
+
+
+def open_each(models: Sequence[ModelLike], *, verify_weights: bool = True) -> list[Source | Model]:
+    """A model that several ranks share is opened once."""
+    if not models:
+        raise InputError("the list of models is empty; give one for each rank")
+    keys = [model if isinstance(model, str | PathLike) else id(model) for model in models]
+    opened = {
+        key: open_model(model, verify_weights=verify_weights)
+        for key, model in dict(zip(keys, models, strict=True)).items()
+    }
+    return [opened[key] for key in keys]
+
+
+def input_names(source: Source | Model) -> list[str]:
+    inputs = declared_inputs(source.model.graph) if isinstance(source, OnnxSource) else source.inputs
+    return [each.name for each in inputs]
+
+
+def graph_of(source: Source, shapes: Mapping[str, Shape], outputs: Sequence[str]) -> Graph:
+    if isinstance(source, OnnxSource):
+        return import_onnx(source, shapes, outputs)
+    bind_inputs([DeclaredInput(value.name, value.dtype, value.shape) for value in source.inputs], shapes, ())
+    values = {value.name: value for value in source.readers} | dict(source.outputs)
+    if missing := [name for name in outputs if name not in values]:
+        raise InputError(f"nothing in the graph gives {some(map(repr, missing))}")
+    return replace(source, outputs={name: values[name] for name in outputs}) if outputs else source
+
+
+def as_list(one_or_many: object) -> Sequence[Any]:
+    return one_or_many if isinstance(one_or_many, list | tuple) else [one_or_many]

@@ -1,0 +1,23 @@
+"""The command line. It only parses and prints, and imports the rest of npulab when a command needs it."""
+
+import sys
+
+from npulab.cli.commands import app
+from npulab.simulator.errors import NpulabError, ScheduleError
+
+
+def main() -> None:
+    """Exits with 1 if a check fails, and with 2 on bad input or usage."""
+    try:
+        app(prog_name="npulab")
+    except NpulabError as error:
+        _fail(str(error), 1 if isinstance(error, ScheduleError) else 2)
+    except OSError as error:
+        _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error), 2)
+    except MemoryError:
+        _fail("this computer ran out of memory; try --timing-only, or smaller inputs", 2)
+
+
+def _fail(message: str, status: int) -> None:
+    print(f"error: {message}", file=sys.stderr)
+    sys.exit(status)

@@ -1,0 +1,123 @@
+"""The arguments and flags that commands share. A compile flag that is not given is None, and is not passed on."""
+
+from collections.abc import Callable
+from functools import wraps
+from inspect import Signature, signature
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+_COMPILE, _RUN, _TRAIN = "Compile options", "Run options", "Training options"
+
+
+def _flag(panel: str, metavar: str, help: str, *names: str) -> Any:
+    return Option(*names, metavar=metavar, help=help, rich_help_panel=panel, show_default=False)
+
+
+ModelPath = Annotated[str, Argument(metavar="MODEL", help="An .onnx or .npum file, or hf://OWNER/REPO/PATH.")]
+Subject = Annotated[str, Argument(metavar="MODEL_OR_RUN", help="A model, or a run folder.")]
+Out = Annotated[Path, Option("--out", "-o", metavar="DIR", help="The run folder to write.")]
+AsJson = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+
+Device = Annotated[str | None, _flag(_COMPILE, "NAME", "910B2 (the default), or a TOML file.")]
+InputShape = Annotated[str | None, _flag(_COMPILE, "SHAPES", 'Fixes open dimensions, as in "ids:1,128;mask:1,128".')]
+Outputs = Annotated[
+    str | None, _flag(_COMPILE, "NAMES", 'Tensors to give in place of the model\'s outputs, as in "a;b".')
+]
+Streams = Annotated[str | None, _flag(_COMPILE, "POLICY", "auto (the default), engine or single.")]
+Memory = Annotated[str | None, _flag(_COMPILE, "POLICY", "packed (the default), blocks or unshared.")]
+NoFallback = Annotated[
+    bool, Option("--no-fallback", help="Refuse ops that npulab has no kernel for.", rich_help_panel=_COMPILE)
+]
+FpPoint = Annotated[str | None, _flag(_COMPILE, "NODE", "The node with which the forward pass starts.")]
+BpPoint = Annotated[str | None, _flag(_COMPILE, "NODE", "The node with which the backward pass ends.")]
+
+Inputs = Annotated[Path | None, _flag(_RUN, "FILE.npz", "Arrays by input name. Without it, valid inputs are made up.")]
+Steps = Annotated[int, _flag(_RUN, "N", "How many steps to run; 1 by default.")]
+TimingOnly = Annotated[
+    bool, Option("--timing-only", help="Skip the arithmetic, and touch no weights.", rich_help_panel=_RUN)
+]
+Seed = Annotated[int, _flag(_RUN, "N", "Seeds made-up inputs and random ops; 0 by default.")]
+Jitter = Annotated[int | None, _flag(_RUN, "SEED", "Stretch durations at random, to try other interleavings.")]
+Faults = Annotated[
+    list[str] | None,
+    _flag(
+        _RUN,
+        "FAULT",
+        "slow-rank:RANK:FACTOR, slow-link:RANK-RANK:FACTOR or lost-notify:RANK:NAME. Repeatable.",
+        "--fault",
+    ),
+]
+
+Ranks = Annotated[int, _flag(_TRAIN, "N", "How many devices share the batch; 1 by default.")]
+Loss = Annotated[str, _flag(_TRAIN, "KIND", "mse (the default) or cross-entropy, taken on the first output.")]
+Optimizer = Annotated[str, _flag(_TRAIN, "KIND", "sgd (the default), momentum or adamw.")]
+LearningRate = Annotated[float | None, _flag(_TRAIN, "RATE", "By default 0.01, or 0.001 for adamw.")]
+BucketMb = Annotated[float, _flag(_TRAIN, "MIB", "Gradients are reduced once this much is ready; 25 by default.")]
+Freeze = Annotated[
+    list[str] | None, _flag(_TRAIN, "NAME", "A parameter to leave as it is; * and ? are wildcards. Repeatable.")
+]
+InputRate = Annotated[
+    float | None, _flag(_TRAIN, "RATE", "Batches a second that each host can make; unlimited by default.")
+]
+
+
+def compile_flags(
+    device: Device = None,
+    input_shape: InputShape = None,
+    outputs: Outputs = None,
+    streams: Streams = None,
+    memory: Memory = None,
+    no_fallback: NoFallback = False,
+    fp_point: FpPoint = None,
+    bp_point: BpPoint = None,
+) -> dict[str, Any]:
+    options = {
+        "device": device,
+        "input_shapes": input_shape,
+        "outputs": outputs,
+        "streams": streams,
+        "memory": memory,
+        "fallback": False if no_fallback else None,
+        "fp_point": fp_point,
+        "bp_point": bp_point,
+    }
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def run_flags(
+    steps: Steps = 1, timing_only: TimingOnly = False, seed: Seed = 0, jitter: Jitter = None, faults: Faults = None
+) -> dict[str, Any]:
+    return {"steps": steps, "timing_only": timing_only, "seed": seed, "jitter": jitter, "faults": faults or ()}
+
+
+def training_flags(
+    ranks: Ranks = 1,
+    loss: Loss = "mse",
+    optimizer: Optimizer = "sgd",
+    lr: LearningRate = None,
+    bucket_mb: BucketMb = 25,
+    freeze: Freeze = None,
+    input_rate: InputRate = None,
+) -> dict[str, Any]:
+    options = {"ranks": ranks, "loss": loss, "optimizer": optimizer, "lr": lr, "bucket_mb": bucket_mb}
+    return options | {"freeze": freeze or (), "input_rate": input_rate}
+
+
+def taking(*groups: Callable[..., dict[str, Any]]) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Give a command each group's parameters as flags. It receives what the groups return, as its `**options`."""
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        @wraps(command)
+        def with_options(**arguments: Any) -> None:
+            for group in groups:
+                arguments |= group(**{name: arguments.pop(name) for name in signature(group).parameters})
+            command(**arguments)
+
+        *own, _ = signature(command).parameters.values()
+        shared = [parameter for group in groups for parameter in signature(group).parameters.values()]
+        with_options.__signature__ = Signature([*own, *shared])  # type: ignore[attr-defined]
+        return with_options
+
+    return decorate
