@@ -81,7 +81,11 @@ def draw_timeline(run: Run, path: Path) -> None:
     streams = sorted({task["stream"] for task in window.tasks})[:MAX_LANES]
     heights = [0.45 * (len(tracks) + len(streams)) + 0.1, *(1.5 if use.pool == "hbm" else 0.8 for use in uses)]
     with mpl.rc_context(_STYLE), warnings.catch_warnings(action="ignore"):  # a name may lack glyphs in the font
-        figure = Figure((WIDTH_INCHES, sum(heights) + 2 + 0.3 * len(uses)), dpi=120, layout=ConstrainedLayoutEngine(w_pad=0.15, h_pad=0.08))
+        figure = Figure(
+            (WIDTH_INCHES, sum(heights) + 2 + 0.3 * len(uses)),
+            dpi=120,
+            layout=ConstrainedLayoutEngine(w_pad=0.15, h_pad=0.08),
+        )
         top, *below = figure.subplots(len(heights), sharex=True, height_ratios=heights, squeeze=False)[:, 0]
         _draw_bands(top, window, tracks)
         handles = list(_draw_streams(top, window, {stream: len(tracks) + lane for lane, stream in enumerate(streams)}))
@@ -105,7 +109,9 @@ def draw_timeline(run: Run, path: Path) -> None:
         [top, *below][-1].set_xlabel(f"time ({time_unit(window.end - window.start)[1]})")
         title, facts = _title(run, rank, window)
         top.set_title(facts, loc="left", fontsize=10, pad=26)
-        top.annotate(title, (0, 1), (0, 44), xycoords="axes fraction", textcoords="offset points", size=13, weight="bold")
+        top.annotate(
+            title, (0, 1), (0, 44), xycoords="axes fraction", textcoords="offset points", size=13, weight="bold"
+        )
         figure.savefig(path)
 
 
@@ -127,11 +133,8 @@ def _window(run: Run, rank: int) -> _Window:
 def _title(run: Run, rank: int, window: _Window) -> tuple[str, str]:
     summary = run.summary
     where = f"rank {rank} of {summary['ranks']} × {summary['device']}" if summary["ranks"] > 1 else summary["device"]
-    shown = (
-        ""
-    if len(window.steps) < (steps := len(summary["step_ns"])):
-        shown = f", the last {len(window.steps)} of {steps} steps".replace(" 1 of", " of")
-    )
+    drawn, steps = len(window.steps), len(summary["step_ns"])
+    shown = "" if drawn == steps else f", the last{f' {drawn}' * (drawn > 1)} of {steps} steps"
     facts = [
         f"step {format_time(summary['step_ns'][-1])} (bound {format_time(summary['step_bound_ns'])})",
         f"{counted(summary['counts']['streams'], 'stream')}, {counted(summary['counts']['events'], 'event')}",
@@ -198,7 +201,16 @@ def _draw_streams(axes: Axes, window: _Window, lanes: Mapping[int, int]) -> Iter
         axes.add_collection(LineCollection(arrows, colors=INK, linewidths=0.5, alpha=0.55))
         tips = np.array(arrows)[:, 1]
         axes.scatter(tips[:, 0], tips[:, 1], s=5, color=INK, linewidths=0, zorder=3)
-        yield Line2D([], [], color=INK, linewidth=0.5, marker="o", markersize=2.5, markevery=[1], label="a stalled wait is released")
+        yield Line2D(
+            [],
+            [],
+            color=INK,
+            linewidth=0.5,
+            marker="o",
+            markersize=2.5,
+            markevery=[1],
+            label="a stalled wait is released",
+        )
 
 
 def _arrows(
@@ -218,7 +230,11 @@ def _arrows(
 
 def _draw_pool(axes: Axes, window: _Window, use: PoolUse) -> None:
     size, unit = byte_unit(use.planned)
-    color, times, levels = POOL_COLORS[use.pool], window.x(np.append(0, use.live.times)), np.append(0, use.live.levels) / size
+    color, times, levels = (
+        POOL_COLORS[use.pool],
+        window.x(np.append(0, use.live.times)),
+        np.append(0, use.live.levels) / size,
+    )
     axes.fill_between(times, levels, step="post", color=color, alpha=0.3, linewidth=0)
     axes.step(times, levels, where="post", color=color, linewidth=0.7)
     axes.axhline(use.planned / size, color=INK, linewidth=0.8, linestyle="--")
