@@ -19,15 +19,14 @@ def one_of(*choices):
 
 
 @st.composite
-def recipes(draw, sizes=(2, 6, 12, 24, 60), control_edges=True):
+def recipes(draw, sizes=(3, 6, 12, 24, 48), control_edges=True):
     ranks, size = draw(one_of(1, 1, 2, 4)), draw(one_of(*sizes))
     operands = st.integers(0, draw(one_of(1, 5, 100)))  # a short reach makes a deep graph, and a long one a wide graph
-    kinds = one_of(*LOCAL_MOVES, "add", "add", "matmul", *COLLECTIVES * (ranks > 1))
+    kinds = one_of(None, *LOCAL_MOVES, "add", "add", "matmul", *COLLECTIVES * (ranks > 1))
     after = one_of(*[None] * 24, *range(6 * control_edges))
-    moves = st.lists(
-        st.builds(Move, kinds, operands, operands, st.integers(0, 11), after), min_size=size // 2, max_size=size
-    )
-    return Recipe(tuple(draw(moves)), draw(st.integers(1, 3)), ranks, draw(st.booleans()), draw(st.booleans()))
+    drawn = [draw(st.builds(Move, kinds, operands, operands, st.integers(0, 11), after)) for _ in range(size)]
+    moves = tuple(move for move in drawn if move.kind)  # so that a failing recipe shrinks to the moves that matter
+    return Recipe(moves, draw(st.integers(1, 3)), ranks, draw(st.booleans()), draw(st.booleans()))
 
 
 devices = st.builds(

@@ -5,10 +5,10 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
+from npulab.compiler.build.copies import is_group
 from npulab.compiler.build.events import Clock, Schedule
 from npulab.compiler.build.jobs import Job, Jobs
 from npulab.compiler.graph import Value
-from npulab.compiler.ops.collectives import Communication
 from npulab.simulator.device import Device
 from npulab.simulator.memory import ALIGNMENT
 from npulab.simulator.units import round_up
@@ -60,7 +60,7 @@ def find_buffers(owners: Collection[Value], jobs: Jobs, schedule: Schedule, devi
         node = job.node
         for value in (*node.inputs, *node.outputs):
             users[owner_of[value]].append(job)
-        if isinstance(node.op, Communication) and len(node.inputs) > 1:
+        if is_group(node):
             group = tuple(owner_of[value] for value in node.inputs)
             group_of |= dict.fromkeys(group, group)
 

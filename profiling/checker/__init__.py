@@ -10,6 +10,7 @@ from npulab.profiling.checker.marks import check_marks
 from npulab.profiling.checker.order import derive_order
 from npulab.profiling.checker.rows import Rows
 from npulab.profiling.checker.signals import check_reuse, check_stalls
+from npulab.profiling.garbage import collector_paused
 from npulab.simulator.trace import Trace
 
 __all__ = ["Declared", "Finding", "Verdict", "check_trace"]
@@ -22,7 +23,11 @@ _NEEDS = {
 }
 
 
-def check_trace(trace: Trace, declared: Declared | None = None, *, with_advice: bool = False) -> Verdict:
+@collector_paused()
+def check_trace(
+    trace: Trace, declared: Declared | None = None, *, endless: bool = False, with_advice: bool = False
+) -> Verdict:
+    """With `endless`, the trace's steps stand for any number of them."""
     rows = Rows(trace)
     order = derive_order(rows)
     mismatched = list(check_collectives(rows, order))
@@ -32,7 +37,7 @@ def check_trace(trace: Trace, declared: Declared | None = None, *, with_advice: 
             *(() if mismatched else check_stalls(rows, order)),
             *check_layout(rows),
             *check_hazards(rows, order),
-            *check_reuse(rows, order),
+            *check_reuse(rows, order, endless=endless),
             *check_marks(rows, order),
             *check_limits(rows),
             *(check_declared(rows, declared) if declared else ()),

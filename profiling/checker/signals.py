@@ -64,7 +64,7 @@ def _cycle(rows: Rows, cycle: Sequence[int]) -> Finding:
     )
 
 
-def check_reuse(rows: Rows, order: Order) -> Iterator[Finding]:
+def check_reuse(rows: Rows, order: Order, *, endless: bool) -> Iterator[Finding]:
     """A sync id may be used again only where its last wait happens before its next record and its next wait."""
     taken_by = {record: wait for wait, record in order.released_by.items()}
     awaited = {rows.sync_id[row] for row, kind in enumerate(rows.kind) if kind in WAITS}
@@ -79,6 +79,9 @@ def check_reuse(rows: Rows, order: Order) -> Iterator[Finding]:
             signal = f"{rows.kind[record].removesuffix('_record')} {sync_id}"
             if wait is None and order.stalled:
                 continue  # its wait lies behind a stall, which is the cause
+            is_spare = next_wait is None and rows.kind[again] == "event_record" and order.before(record, again)
+            if is_spare and not endless:
+                continue  # no wait counts on this record, so nothing is lost with it
             if wait is None or not order.before(wait, again):
                 message = f"{rows.describe(again)} can record {signal} while {rows.describe(record)} has it set"
                 mend = "wait for the first record before making the second, or give each its own id"

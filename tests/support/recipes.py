@@ -212,9 +212,11 @@ class _Step:
         """Adds rows in place: into cleared memory, or into a tensor that others may still want."""
         x = self.below(self.usual(x), EXACT // 256)
         shape = (4, x.shape[1])
-        if variant % 2 or (start := self.below(self.fitted(y, shape), EXACT // 2)).variable:
+        if variant % 2:
             cleared = self.node(Clear(x.value.type.with_shape(shape))).output
             start = _Tensor(cleared, np.zeros((self.recipe.ranks, *shape), int))
+        else:
+            start = self.below(self.fitted(y, shape), EXACT * 3 // 4)
         rows, data = self.rng.integers(4, size=x.shape[0]), start.data.copy()
         np.add.at(data, (slice(None), rows), x.data)
         node = self.node(GatherGrad(Gather()), start, self.constant(rows, np.int64), x)

@@ -1,0 +1,65 @@
+"""Schedules as plain lists that tests can change, and their way to and from a trace's tables."""
+
+from collections import defaultdict
+from dataclasses import dataclass, replace
+
+import pyarrow as pa
+
+from npulab.runtime.runtime import Runtime
+from npulab.simulator.replay import rehearse
+from npulab.simulator.trace import SCHEMAS, Trace
+
+
+@dataclass(frozen=True)
+class Touch:
+    pool: str
+    address: int
+    size: int
+    write: bool
+    tensor: str
+    in_place: bool = False
+
+
+@dataclass(frozen=True)
+class Task:
+    kind: str
+    name: str
+    sync_id: int | None = None
+    log_id: int | None = None
+    group: int | None = None
+    sequence: int | None = None
+    signature: str | None = None
+    touches: tuple[Touch, ...] = ()
+
+
+def rehearsed(model, ranks=1, steps=2):
+    return rehearse(Runtime(model.device, ranks).load(model).programs, steps)
+
+
+def steps_of(trace):
+    """For each step, the tasks of each (rank, stream)."""
+    touches, steps = defaultdict(list), defaultdict(lambda: defaultdict(list))
+    for access in trace.accesses.to_pylist():
+        touches[access.pop("task")].append(Touch(**access))
+    for row in trace.tasks.to_pylist():
+        columns = {name: row[name] for name in Task.__annotations__ if name in row}
+        steps[row["step"]][row["rank"], row["stream"]].append(Task(**columns, touches=tuple(touches[row["task"]])))
+    return [dict(steps[step]) for step in sorted(steps)]
+
+
+def trace_of(steps, like=None):
+    """The task and access tables, with the other tables of the trace `like`."""
+    tasks, accesses = [], []
+    for step, streams in enumerate(steps):
+        for (rank, stream), queue in streams.items():
+            for task in queue:
+                accesses += [{"task": len(tasks), **vars(touch)} for touch in task.touches]
+                tasks.append({"task": len(tasks), "rank": rank, "step": step, "stream": stream, **vars(task)})
+    tables = {"tasks": table("tasks", tasks), "accesses": table("accesses", accesses)}
+    return replace(like, **tables) if like else Trace(**tables)
+
+
+def table(name, rows):
+    """Each row is a dict, or a tuple of all columns."""
+    named = [row if isinstance(row, dict) else dict(zip(SCHEMAS[name].names, row, strict=True)) for row in rows]
+    return pa.Table.from_pylist(named, SCHEMAS[name])
