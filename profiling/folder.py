@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from pydantic import TypeAdapter, ValidationError
 
@@ -147,7 +148,9 @@ def _read_table(path: Path, name: str) -> pa.Table:
     try:
         table = pq.read_table(path)
         columns = {
-            field.name: table[field.name].cast(field.type) for field in schema if field.name in table.column_names
+            field.name: _without_nans(table[field.name]).cast(field.type)
+            for field in schema
+            if field.name in table.column_names
         }
     except (pa.ArrowException, OSError) as error:
         raise InputError(f"{path} is damaged or is not a table of {name}: {str(error).splitlines()[0]}") from None
@@ -155,3 +158,8 @@ def _read_table(path: Path, name: str) -> pa.Table:
         if column not in columns or columns[column].null_count:
             raise InputError(f"{path} needs a value of {column!r} in every row")
     return pa.table([columns.get(field.name, pa.nulls(len(table), field.type)) for field in schema], schema=schema)
+
+
+def _without_nans(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    """A data frame stores integers with gaps as floats."""
+    return pc.if_else(pc.is_nan(column), None, column) if pa.types.is_floating(column.type) else column

@@ -29,6 +29,11 @@ class Row(NamedTuple):
     group: int | None = None
     sequence: int | None = None
     signature: str | None = None
+    input_types: tuple[str, ...] = ()
+    output_types: tuple[str, ...] = ()
+    solo_ns: int | None = None
+    memory_ns: int | None = None
+    link_ns: int | None = None
 
 
 class Access(NamedTuple):
@@ -38,14 +43,17 @@ class Access(NamedTuple):
     tensor: str
     write: bool
     in_place: bool
+    port: int
     version: int
     stride: int
 
     @classmethod
-    def of(cls, loaded: LoadedProgram, operand: Operand, write: bool = False, in_place: bool = False) -> "Access":
+    def of(
+        cls, loaded: LoadedProgram, operand: Operand, port: int = 0, write: bool = False, in_place: bool = False
+    ) -> "Access":
         allocation = loaded.allocations[operand.region]
         place = allocation.pool.value, allocation.address + operand.offset, operand.type.nbytes
-        return cls(*place, operand.tensor, write, in_place, operand.version, operand.stride)
+        return cls(*place, operand.tensor, write, in_place, port, operand.version, operand.stride)
 
 
 class Recorder:

@@ -16,10 +16,13 @@ from npulab.simulator.errors import InputError
 from npulab.simulator.links import collective_demand
 from npulab.simulator.recorder import Access, Recorder, Row
 from npulab.simulator.tensors import Array
-from npulab.simulator.work import Demand
+from npulab.simulator.work import MEMORY, Demand
 
 Compute: TypeAlias = Callable[[Sequence[Array], int], Sequence[Array]]
 """A kernel's arithmetic: its results, from its operands and the step."""
+
+
+_type_name = lru_cache(4096)(str)
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,8 +92,18 @@ class Sites:
 
     def _data_row(self, stream: int, task: t.Kernel | t.Copy | t.Memset | t.Collective, demand: Demand) -> Row:
         op_class = task.work.op_class.value if isinstance(task, t.Kernel) else None
-        what = task.kind, task.name, task.op, demand.engine.value
-        return Row(self._rank, stream, *what, op_class=op_class, cores=demand.cores, nodes=task.nodes)
+        loads = dict(demand.loads)
+        return Row(
+            *(self._rank, stream, task.kind, task.name, task.op, demand.engine.value),
+            op_class=op_class,
+            cores=demand.cores,
+            nodes=task.nodes,
+            input_types=tuple(_type_name(operand.type) for operand in task.reads),
+            output_types=tuple(_type_name(operand.type) for operand in task.writes),
+            solo_ns=demand.duration,
+            memory_ns=round(loads.pop(MEMORY, 0)),
+            link_ns=round(max(loads.values(), default=0)),
+        )
 
     def _control_row(
         self, stream: int, task: t.Produce | t.Record | t.Wait | t.Mark | t.Label | t.Jump | t.Activate
@@ -119,8 +132,8 @@ class Sites:
         reads, writes = t.accesses(task)
         in_place = set(task.in_place) if isinstance(task, t.DataTask) else set()
         loaded = self._loaded
-        read = (Access.of(loaded, operand) for operand in dict.fromkeys(reads))
-        written = (Access.of(loaded, operand, True, index in in_place) for index, operand in enumerate(writes))
+        read = (Access.of(loaded, operand, port) for port, operand in enumerate(dict.fromkeys(reads)))
+        written = (Access.of(loaded, operand, port, True, port in in_place) for port, operand in enumerate(writes))
         return self._recorder.declare(row, (*read, *written))
 
 

@@ -15,10 +15,12 @@ SCHEMAS = {
         "engine": _TEXT, "sync_id": _INT, "log_id": _SMALL, "start_ns": _INT, "end_ns": _INT,
         "op_class": _TEXT, "cores": _SMALL, "nodes": pa.list_(_TEXT),
         "group": _SMALL, "sequence": _SMALL, "signature": _TEXT,
+        "input_types": pa.list_(_TEXT), "output_types": pa.list_(_TEXT),
+        "solo_ns": _INT, "memory_ns": _INT, "link_ns": _INT,
     }),
     "accesses": pa.schema({
         "task": _INT, "pool": _TEXT, "address": _INT, "size": _INT, "write": pa.bool_(), "tensor": _TEXT,
-        "in_place": pa.bool_(),
+        "in_place": pa.bool_(), "port": _SMALL,
     }),
     "ranks": pa.schema({"rank": _SMALL, "simulated_as": _SMALL}),
     "regions": pa.schema({"rank": _SMALL, "pool": _TEXT, "address": _INT, "size": _INT, "role": _TEXT, "name": _TEXT}),

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from npulab.profiling.checker.findings import Finding
+from npulab.profiling.checker.findings import Bytes, Finding
 from npulab.profiling.checker.gaps import Gap, report_gaps
 from npulab.profiling.checker.order import Order, derive_order
 from npulab.profiling.checker.rows import IDLE, Access, Rows, records
@@ -17,6 +17,7 @@ LOADED = -1
 class WrongRead(NamedTuple):
     read: Access
     found: Access | None
+    where: Bytes
 
 
 def check_hazards(rows: Rows, order: Order) -> Iterator[Finding]:
@@ -32,11 +33,11 @@ def check_hazards(rows: Rows, order: Order) -> Iterator[Finding]:
         order = derive_order(rows, assumed)
     races, wrong_reads = _replay(rows, order, writers)
     yield from report_gaps(rows, order, races)
-    explained = {gap.later for gap in gaps}
+    explained = {gap.later for gap in gaps} | {each.row for race in races for each in race.accesses if not each.write}
     racing = {frozenset(access.tensor for access in race.accesses) for race in races}
-    for read, found in wrong_reads:
+    for read, found, where in wrong_reads:
         if read.row not in explained and not (found and frozenset((read.tensor, found.tensor)) in racing):
-            yield _wrong_read(rows, read, found, _key(rows, read) in writers)
+            yield _wrong_read(rows, read, found, where, _key(rows, read) in writers)
 
 
 def _key(rows: Rows, access: Access) -> Hashable:
@@ -95,7 +96,7 @@ def _replay(
         for read in accesses:
             for cell in () if read.write else shadows[rank, read.pool].cells(read):
                 if not clashes(cell.write, read) and (cell.write is None or cell.write.tensor != read.tensor):
-                    wrong_reads.append(WrongRead(read, cell.write))
+                    wrong_reads.append(WrongRead(read, cell.write, Bytes(read.pool, cell.start, cell.end)))
                 cell.reads[lane] = read
         for write in accesses:
             for cell in shadows[rank, write.pool].overwrite(write) if write.write else ():
@@ -116,17 +117,16 @@ def _preloaded(rows: Rows, writers: Mapping[Hashable, Sequence[Access]]) -> Iter
         yield from ((rows.rank[read.row], read._replace(row=LOADED)) for read in unwritten)
     for rank, pool, address, size, tensor in records(rows.trace.preloaded, "rank", "pool", "address", "size", "tensor"):
         if size > 0:
-            yield rank, Access(LOADED, pool, address, address + size, True, tensor, None)
+            yield rank, Access(LOADED, pool, address, address + size, True, tensor)
 
 
-def _wrong_read(rows: Rows, read: Access, found: Access | None, is_written: bool) -> Finding:
+def _wrong_read(rows: Rows, read: Access, found: Access | None, where: Bytes, is_written: bool) -> Finding:
     reader, name = rows.describe(read.row), rows.name[read.row]
-    where = (found and found.shared_with(read)) or read.bytes
     culprits = rows.sites(read.row, *([found.row] if found and found.row != LOADED else []))
     accumulates = any(
         write.write and write.in_place and write.shared_with(read) for write in rows.accesses_of[read.row]
     )
-    if accumulates and not is_written and not _was_loaded(rows, read):
+    if accumulates and not is_written and read.tensor not in rows.preloaded_tensors:
         message = f"{reader} adds into {read.tensor!r} at {where}, which nothing clears"
         return Finding(
             "uncleared accumulator",
@@ -138,7 +138,7 @@ def _wrong_read(rows: Rows, read: Access, found: Access | None, is_written: bool
         )
     cause = "wrong read", _unversioned(read.tensor)
     if found is None:
-        message = f"{reader} reads {read.tensor!r} from {where}, of which some were never written"
+        message = f"{reader} reads {read.tensor!r} from {where}, which nothing has written"
         return Finding(
             "unwritten read",
             message,
@@ -152,10 +152,6 @@ def _wrong_read(rows: Rows, read: Access, found: Access | None, is_written: bool
     message = f"{reader} reads {read.tensor!r} from {where}, but finds {found.tensor!r}, which {source} there"
     mend = f"keep {found.tensor!r} and {read.tensor!r} apart in memory"
     return Finding("overwritten read", message, mend, culprits, read.tensor, where, cause=cause)
-
-
-def _was_loaded(rows: Rows, read: Access) -> bool:
-    return rows.trace.preloaded is not None and rows.trace.preloaded["tensor"].index(read.tensor).as_py() >= 0
 
 
 def _unversioned(tensor: str) -> str:

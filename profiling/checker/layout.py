@@ -56,7 +56,7 @@ def _misplaced(rows: Rows) -> Iterator[Finding]:
 def _self_overlaps(rows: Rows, accesses: Sequence[Access]) -> Iterator[Finding]:
     """A write may overlap a read of its own task only if it is declared in-place, and another write never."""
     furthest: dict[bool, Access] = {}
-    for access in sorted(accesses):
+    for access in sorted(accesses, key=lambda access: access.bytes):
         for other in furthest.values():
             if (access.write or other.write) and (shared := access.shared_with(other)) and not _in_place(access, other):
                 write, beneath = (access, other) if access.write else (other, access)
@@ -81,7 +81,8 @@ def _broken_group(rows: Rows, accesses: Sequence[Access]) -> Iterator[Finding]:
         return
     overrun = rows.trace.device.memory.overrun_bytes
     for side in (False, True):
-        for part, following in pairwise(access for access in accesses if access.write is side):
+        parts = (access for access in accesses if access.write is side)
+        for part, following in pairwise(sorted(parts, key=lambda part: (part.port or 0, part.start))):
             block = round_up(round_up(part.end - part.start, ACCESS_ALIGNMENT) + overrun, BLOCK_ALIGNMENT)
             if following.pool != part.pool or following.start != part.start + block:
                 place = Bytes(part.pool, part.start + block, part.start + block + following.end - following.start)

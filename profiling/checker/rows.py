@@ -16,7 +16,9 @@ from npulab.simulator.trace import Trace
 
 RECORDS = ("event_record", "notify_record")
 WAITS = ("event_wait", "notify_wait")
-IDLE = (*RECORDS, *WAITS, "mark")
+SIGNALS = (*RECORDS, *WAITS)
+IDLE = (*SIGNALS, "mark")
+WORK = ("kernel", "copy", "memset", "collective")
 
 
 class Access(NamedTuple):
@@ -26,7 +28,8 @@ class Access(NamedTuple):
     end: int
     write: bool
     tensor: str
-    in_place: bool | None
+    in_place: bool | None = None
+    port: int | None = None
 
     @property
     def bytes(self) -> Bytes:
@@ -60,9 +63,12 @@ class Rows:
         self.step: list[int] = values(table, "step")
         self.stream: list[int] = values(table, "stream")
         self.kind: list[str] = values(table, "kind")
-        self.name: list[str] = values(table, "name")
+        self.name: list[str] = [
+            name or f"task {task}" for name, task in zip(values(table, "name"), self.task, strict=True)
+        ]
         self.sync_id: list[int | None] = values(table, "sync_id")
         self.group: list[int | None] = values(table, "group")
+        self._require_readable_signals()
         self.lanes: list[list[int]] = []
         """The rows of each stream of each rank, in order."""
         self.lane: list[int] = []
@@ -75,6 +81,19 @@ class Rows:
             self.lanes[lane].append(row)
             self.lane.append(lane)
             self.position.append(len(self.lanes[lane]))
+
+    def _require_readable_signals(self) -> None:
+        """Order that is misread would give findings that mislead."""
+        for task, kind, sync_id in zip(self.task, self.kind, self.sync_id, strict=True):
+            if sync_id is None:
+                if kind in SIGNALS:
+                    raise InputError(f"task {task} is a {kind}, but has no sync_id")
+            elif kind not in (*IDLE, *WORK) and sync_id >= 0:
+                raise InputError(f"task {task} has a sync_id, but its kind {kind!r} is none of {', '.join(SIGNALS)}")
+
+    @cached_property
+    def preloaded_tensors(self) -> set[str]:
+        return {tensor for (tensor,) in records(self.trace.preloaded, "tensor")}
 
     @cached_property
     def access_rows(self) -> Array:
@@ -93,7 +112,7 @@ class Rows:
         starts, sizes = table["address"].to_numpy(), table["size"].to_numpy()
         if (sizes < 0).any():
             raise InputError("the access table has a negative size")
-        others = (values(table, name) for name in ("write", "tensor", "in_place"))
+        others = (values(table, name) for name in ("write", "tensor", "in_place", "port"))
         columns = self.access_rows.tolist(), values(table, "pool"), starts.tolist(), (starts + sizes).tolist(), *others
         return [access for access in map(Access, *columns) if access.start < access.end]
 

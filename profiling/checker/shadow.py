@@ -5,20 +5,24 @@ from dataclasses import dataclass, field
 
 from npulab.profiling.checker.rows import Access
 
+BEYOND = 1 << 65
+
 
 @dataclass(slots=True)
 class Cell:
+    start: int
+    end: int
     write: Access | None = None
     reads: dict[int, Access] = field(default_factory=dict)
     """The last on each lane."""
 
 
 class Shadow:
-    """Cell i covers the bytes from `starts[i]` to the next start. A write merges all that it covers."""
+    """Cells that cover all addresses, in order. A write merges all that it covers."""
 
     def __init__(self) -> None:
-        self._starts = [-(1 << 64)]
-        self._cells = [Cell()]
+        self._starts = [-BEYOND]
+        self._cells = [Cell(-BEYOND, BEYOND)]
 
     def cells(self, access: Access) -> list[Cell]:
         """Cut so that each lies wholly inside the access."""
@@ -29,7 +33,7 @@ class Shadow:
         """Returns the cells that were there."""
         first, last = self._cut(write.start), self._cut(write.end)
         replaced = self._cells[first:last]
-        self._cells[first:last] = [Cell(write)]
+        self._cells[first:last] = [Cell(write.start, write.end, write)]
         del self._starts[first + 1 : last]
         return replaced
 
@@ -38,5 +42,6 @@ class Shadow:
         if index == len(self._starts) or self._starts[index] != address:
             around = self._cells[index - 1]
             self._starts.insert(index, address)
-            self._cells.insert(index, Cell(around.write, dict(around.reads)))
+            self._cells.insert(index, Cell(address, around.end, around.write, dict(around.reads)))
+            around.end = address
         return index

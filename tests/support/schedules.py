@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import pyarrow as pa
 
+from npulab.profiling.checker import check_trace
 from npulab.runtime.runtime import Runtime
 from npulab.simulator.replay import rehearse
 from npulab.simulator.trace import SCHEMAS, Trace
@@ -18,6 +19,7 @@ class Touch:
     write: bool
     tensor: str
     in_place: bool = False
+    port: int = 0
 
 
 @dataclass(frozen=True)
@@ -63,3 +65,40 @@ def table(name, rows):
     """Each row is a dict, or a tuple of all columns."""
     named = [row if isinstance(row, dict) else dict(zip(SCHEMAS[name].names, row, strict=True)) for row in rows]
     return pa.Table.from_pylist(named, SCHEMAS[name])
+
+
+def kernel(name, reads=(), writes=(), *, in_place=False, kind="kernel", **columns):
+    """`reads` and `writes` map each tensor to its address, or to its address and size. The usual size is 64."""
+    touches = [
+        Touch("hbm", *(place if isinstance(place, tuple) else (place, 64)), write, tensor, write and in_place, port)
+        for write, side in ((False, reads), (True, writes))
+        for port, (tensor, place) in enumerate(dict(side).items())
+    ]
+    return Task(kind, name, touches=tuple(touches), **columns)
+
+
+def record(sync_id, signal="event"):
+    return Task(f"{signal}_record", f"e{sync_id}", sync_id)
+
+
+def wait(sync_id, signal="event"):
+    return Task(f"{signal}_wait", f"e{sync_id}", sync_id)
+
+
+def mark(log_id):
+    return Task("mark", f"mark {log_id}", log_id=log_id)
+
+
+def streams(*queues, rank=0):
+    """One step of one rank."""
+    return {(rank, stream): list(queue) for stream, queue in enumerate(queues)}
+
+
+def violations(*steps, device=None, endless=False, **tables):
+    """What the checker finds in some steps. Nothing is in memory at the start, unless `preloaded` says so."""
+    others = {name: table(name, rows) for name, rows in ({"preloaded": []} | tables).items()}
+    return check_trace(replace(trace_of(steps), device=device, **others), endless=endless).violations
+
+
+def rules(*steps, **context):
+    return [finding.rule for finding in violations(*steps, **context)]
