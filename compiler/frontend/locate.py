@@ -1,8 +1,9 @@
 """Finds the file that a MODEL argument names."""
 
 from os import PathLike
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
+from npulab.compiler.frontend.onnx.files import external_files, read_onnx
 from npulab.simulator.errors import InputError
 
 HUB_PREFIX = "hf://"
@@ -27,13 +28,25 @@ def model_name(model: str | PathLike[str]) -> str:
 
 
 def _download(url: str) -> Path:
+    """The file, and the external data that belongs beside it."""
     parts = url.removeprefix(HUB_PREFIX).split("/", 2)
     if len(parts) < 3 or not all(parts):
         raise InputError(f"{url} names no file; write hf://OWNER/REPO/PATH")
+    repository, name = "/".join(parts[:2]), PurePosixPath(parts[2])
+    path = _fetch(repository, name)
+    if name.suffix == ".onnx":
+        for location in map(PurePosixPath, external_files(read_onnx(path).model)):
+            if not location.is_absolute() and ".." not in location.parts:  # the importer refuses the others
+                _fetch(repository, name.parent / location)
+    return path
+
+
+def _fetch(repository: str, name: PurePosixPath) -> Path:
     from huggingface_hub import hf_hub_download
 
     try:
-        return Path(hf_hub_download("/".join(parts[:2]), parts[2]))
+        return Path(hf_hub_download(repository, str(name)))
     except Exception as error:  # the library passes on the errors of whichever HTTP client it uses
         reason = next(filter(None, str(error).splitlines()), type(error).__name__)
+        url = f"{HUB_PREFIX}{repository}/{name}"
         raise InputError(f"cannot download {url}: {reason}\n  check the owner, repository and path") from None

@@ -1,12 +1,14 @@
 """The base of all operators. An op's fields are its attributes, and the parameters of `infer` are its inputs."""
 
 import dataclasses
+import json
+from base64 import urlsafe_b64encode
 from collections.abc import Callable, Sequence
 from functools import cache, lru_cache, partial
 from typing import TYPE_CHECKING, Any, ClassVar, Self, dataclass_transform
 
 import numpy as np
-from pydantic import ConfigDict, TypeAdapter, ValidationError
+from pydantic import ConfigDict, PlainSerializer, PlainValidator, TypeAdapter, ValidationError
 
 from npulab.compiler.graph.nodes import Node, Value, with_gaps
 from npulab.compiler.graph.weights import Expression, Weight
@@ -39,9 +41,7 @@ class _FrozenFields:
 
 
 class Op(_FrozenFields):
-    __pydantic_config__: ClassVar[ConfigDict] = ConfigDict(
-        ser_json_inf_nan="constants", ser_json_bytes="base64", val_json_bytes="base64"
-    )
+    __pydantic_config__: ClassVar[ConfigDict] = ConfigDict(val_json_bytes="base64")
 
     domain: ClassVar[str | None] = ""
     """Where an ONNX model finds the op, or None if only the compiler makes it."""
@@ -163,7 +163,9 @@ class Op(_FrozenFields):
 
     def routine(self, absent: tuple[int, ...] = ()) -> Routine:
         """The op as plain data, for a task or a file."""
-        attributes = _adapter(type(self)).dump_json(self, exclude_defaults=True).decode()
+        # Pydantic's own JSON writer would turn an infinite bound or fill value into null.
+        fields = _adapter(type(self)).dump_python(self, exclude_defaults=True)
+        attributes = json.dumps(fields, separators=(",", ":"), default=lambda data: urlsafe_b64encode(data).decode())
         return Routine(type(self).__name__, self.version, attributes, absent)
 
 
@@ -178,6 +180,12 @@ def op_of(routine: Routine) -> Op:
     op: Op = _adapter(kind).validate_json(routine.attributes)
     return op
 
+
+STORED_WITH_ITS_NAME = (
+    PlainSerializer(lambda op: dataclasses.astuple(op.routine())[:3]),
+    PlainValidator(lambda stored: op_of(Routine(*stored))),
+)
+"""Annotates a field that may hold any of several ops."""
 
 _adapter: Callable[[type], TypeAdapter[Any]] = cache(TypeAdapter)
 

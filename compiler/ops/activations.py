@@ -2,13 +2,12 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
 
 from npulab.compiler.graph import Node, Op, Value
-from npulab.compiler.graph.op import op_of
-from npulab.simulator.tasks import Routine
+from npulab.compiler.graph.op import STORED_WITH_ITS_NAME
 from npulab.simulator.tensors import Array, TensorType
 
 
@@ -23,25 +22,23 @@ class Unary(Op, abstract=True):
         raise NotImplementedError
 
     def gradient(self, node: Node, grad: Value) -> Sequence[Value | None]:
-        return [UnaryGrad(self.routine())(grad, node.output if self.slope_of_output else node.inputs[0])]
+        return [UnaryGrad(self)(grad, node.output if self.slope_of_output else node.inputs[0])]
 
 
 class UnaryGrad(Op):
     domain = None
 
-    forward: Routine
+    forward: Annotated[Unary, *STORED_WITH_ITS_NAME]
 
     @property
     def type_name(self) -> str:
-        return f"{self.forward.op}Grad"
+        return f"{self.forward.type_name}Grad"
 
     def infer(self, grad: TensorType, at: TensorType) -> TensorType:
         return grad
 
     def compute(self, grad: Array, at: Array) -> Any:
-        forward = op_of(self.forward)
-        assert isinstance(forward, Unary)
-        return grad * forward.slope(at)
+        return grad * self.forward.slope(at)
 
 
 def _erf(x: Array) -> Any:

@@ -81,10 +81,12 @@ class Pow(Op):
         return base ** (exponent.astype(np.float64) if (exponent < 0).any() else exponent)
 
     def gradient(self, node: Node, grad: Value) -> Sequence[Value]:
+        """The slopes of `x ** 0` and `0 ** y` are 0, where the plain formulas give 0 times infinity."""
         base, exponent = node.inputs
         power = Cast(base.dtype)(exponent)
-        slope = mul(power, self(base, sub(power, scalar(1, power))))
-        return mul(grad, slope), Cast(exponent.dtype)(mul(grad, mul(node.output, Log()(base))))
+        by_base = mul(power, self(base, sub(ones_for_zeros(power), scalar(1, power))))
+        by_exponent = mul(node.output, Log()(ones_for_zeros(base)))
+        return mul(grad, by_base), Cast(exponent.dtype)(mul(grad, by_exponent))
 
 
 class Extreme(Combination, abstract=True):
@@ -136,3 +138,7 @@ add, sub, mul, div = Add(), Sub(), Mul(), Div()
 
 def scaled(x: Value, factor: float) -> Value:
     return x if factor == 1 else mul(x, scalar(factor, x))
+
+
+def ones_for_zeros(x: Value) -> Value:
+    return Where()(Equal()(x, scalar(0, x)), scalar(1, x), x)

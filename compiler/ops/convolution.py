@@ -109,7 +109,7 @@ class ConvTranspose(Sliding):
     def infer(self, x: TensorType, w: TensorType, bias: TensorType | None = None) -> TensorType:
         adjoint = self._adjoint(x.shape, w.shape)
         if adjoint.forward.infer(x.with_shape(adjoint.shape), w) != x:
-            raise UnsupportedError("the output is longer than the filters reach")
+            raise UnsupportedError("the output is a whole stride longer than the filters reach")
         _check_bias(bias, adjoint.shape[1])
         return TensorType(common_dtype(x, w, bias), adjoint.shape)
 
@@ -125,13 +125,14 @@ class ConvTranspose(Sliding):
         strides, dilations, before, after = self.geometry(x, w[2:])
         if x[1] != w[0]:
             raise ShapeError(f"filters of {list(w)} do not fit the channels of {list(x)}")
+        if len(self.output_padding) not in (0, len(strides)) or 0 < len(self.output_shape) < len(strides):
+            raise ShapeError(f"output_padding and output_shape need a size for each of {len(strides)} spatial axes")
         extra = np.array(self.output_padding or 0)
         full = np.multiply(strides, np.subtract(x[2:], 1)) + np.multiply(dilations, np.subtract(w[2:], 1)) + 1 + extra
-        if self.output_shape or self.auto_pad.startswith("SAME"):
-            total = full - (self.output_shape[-len(strides) :] or np.multiply(x[2:], strides))
-            if total.min() < 0:
-                raise UnsupportedError("the output is longer than the filters reach")
+        stated = self.output_shape[-len(strides) :]  # what the filters do not reach of it holds only the bias
+        if stated or self.auto_pad.startswith("SAME"):
+            total = np.maximum(full - (stated or np.multiply(x[2:], strides)), 0)
             before = tuple(((total + (self.auto_pad != "SAME_UPPER")) // 2).tolist())
             after = tuple((total - before).tolist())
         forward = Conv(strides=strides, dilations=dilations, pads=before + after, group=self.group)
-        return ConvInputGrad(forward, (x[0], w[1] * self.group, *(full - before - after).tolist()))
+        return ConvInputGrad(forward, (x[0], w[1] * self.group, *(stated or (full - before - after).tolist())))

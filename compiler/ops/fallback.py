@@ -27,7 +27,7 @@ class Fallback(Op):
 
     @property
     def attributes(self) -> dict[str, Any]:
-        return {"fallback": True}
+        return {"op_type": self.op_type}
 
     def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
         return self.results

@@ -1,7 +1,7 @@
 """Comparisons, boolean ops, selection and casts."""
 
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -78,15 +78,20 @@ class Where(Op):
         return None, self(condition, grad, zero), self(condition, zero, grad)
 
 
+def _is_ordinary(dtype: np.dtype[Any]) -> bool:
+    return dtype.name == "bfloat16" or issubclass(dtype.type, np.bool | np.integer | np.floating)
+
+
 class Cast(Op):
     op_class = OpClass.CAST
 
     to: DType
+    # These two speak only of 8-bit floats, but exporters write them on any cast.
+    saturate: bool = True
+    round_mode: str = "up"
 
     def infer(self, x: TensorType) -> TensorType:
-        if any(
-            dtype.kind not in "biuf" or "_" in dtype.name for dtype in {x.dtype, self.to} if dtype.name != "bfloat16"
-        ):
+        if not (_is_ordinary(x.dtype) and _is_ordinary(self.to)):
             raise UnsupportedError("casts of 8-bit floats and narrower types saturate")
         return x.with_dtype(self.to)
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from npulab.compiler.graph import Node, Op, ShapeError, UnsupportedError, Value
 from npulab.compiler.ops.arithmetic import scaled
+from npulab.compiler.ops.reduction import sum_to_shape
 from npulab.compiler.ops.shapes import broadcast, common_dtype, require_broadcasts_to
 from npulab.compiler.ops.views import reshape
 from npulab.simulator.tensors import Array, Shape, TensorType
@@ -53,10 +54,7 @@ class MatMul(Op):
         x, y, g = reshape(a, left), reshape(b, right), reshape(grad, product)
         da = MatMul(self.transB, True)(y, g) if self.transA else MatMul(False, not self.transB)(g, y)
         db = MatMul(True, self.transA)(g, x) if self.transB else MatMul(not self.transA, False)(x, g)
-        return [
-            reshape(d, (*d.shape[: d.type.rank - len(as_used)], *operand.shape))
-            for d, as_used, operand in ((da, left, a), (db, right, b))
-        ]
+        return reshape(sum_to_shape(da, left), a.shape), reshape(sum_to_shape(db, right), b.shape)
 
     def _product_shape(self, a: Shape, b: Shape) -> Shape:
         rows, depth = a[:-3:-1] if self.transA else a[-2:]

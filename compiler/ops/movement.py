@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import accumulate, chain
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 
@@ -134,16 +134,21 @@ class Pad(Movement):
     axes: tuple[int, ...] = ()
 
     def infer(self, x: TensorType) -> TensorType:
-        shape = [size + sum(margin) for size, margin in zip(x.shape, self._margins(x.rank), strict=True)]
-        if min(shape, default=0) < 0 or (self.mode != "constant" and not x.size and all(shape)):
+        axes = list(zip(x.shape, self._margins(x.rank), strict=True))
+        shape = [size + before + after for size, (before, after) in axes]
+        nothing_to_repeat = any(size + min(before, 0) + min(after, 0) <= 0 for size, (before, after) in axes)
+        if min(shape, default=0) < 0 or (self.mode != "constant" and nothing_to_repeat and all(shape)):
             raise ShapeError(f"cannot pad {x} by {list(self.pads)}")
         return x.with_shape(shape)
 
     def compute(self, x: Array) -> Array:
         margins = self._margins(x.ndim)
         kept = tuple(slice(max(-before, 0), after if after < 0 else None) for before, after in margins)
-        fill: dict[str, Any] = {"constant_values": self.constant_value} if self.mode == "constant" else {}
-        return np.pad(x[kept], np.maximum(margins, 0), self.mode, **fill) if margins else x
+        if not margins:
+            return x
+        if self.mode == "constant":  # cut last, since a negative pad may reach into the other side's padding
+            return np.pad(x, np.maximum(margins, 0), constant_values=self.constant_value)[kept]
+        return np.pad(x[kept], np.maximum(margins, 0), self.mode)
 
     def gradient(self, node: Node, grad: Value) -> Sequence[Value]:
         if self.mode != "constant":

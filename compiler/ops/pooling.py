@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -40,6 +40,38 @@ class MaxPool(Pooling):
 
     def gradient(self, node: Node, grad: Value) -> Sequence[Value]:
         return [MaxPoolGrad(self, node.inputs[0].shape)(grad, node.inputs[0], node.output)]
+
+    def winners(self, x: Array, y: Array) -> Iterator[tuple[tuple[Any, ...], Array]]:
+        """Each tap, and the windows that took their result `y` from it. Of equal values, the first wins."""
+        windows = self.over(x.shape)
+        padded, inside = windows.pad(x), windows.pad(np.ones(x.shape[2:], bool))
+        unclaimed = np.ones(y.shape, bool)
+        for tap in windows.taps():
+            claimed = unclaimed & inside[tap] & (padded[tap] == y)
+            unclaimed ^= claimed
+            yield tap, claimed
+
+
+class MaxPoolIndices(Op):
+    """MaxPool's optional second output: where in the flattened input each result came from."""
+
+    domain = None
+    op_class = OpClass.POOL
+
+    forward: MaxPool
+
+    def infer(self, x: TensorType, y: TensorType) -> TensorType:
+        return y.with_dtype(np.int64)
+
+    def compute(self, x: Array, y: Array) -> Array:
+        plane = math.prod(x.shape[2:])
+        places = np.arange(plane).reshape(x.shape[2:], order="F" if self.forward.storage_order else "C")
+        padded = self.forward.over(x.shape).pad(places)
+        within = sum(padded[tap] * claimed for tap, claimed in self.forward.winners(x, y))
+        return within + np.arange(0, x.size, plane).reshape(*x.shape[:2], *[1] * places.ndim)
+
+    def work(self, inputs: tuple[TensorType, ...], outputs: tuple[TensorType, ...]) -> Work:
+        return dataclasses.replace(super().work(inputs, outputs), window=math.prod(self.forward.kernel_shape))
 
 
 class AveragePool(Pooling):
@@ -82,14 +114,10 @@ class MaxPoolGrad(PoolingGrad):
     forward: MaxPool
 
     def compute(self, grad: Array, x: Array, y: Array) -> Array:
-        """Where a window's largest value occurs twice, the first gets the gradient."""
         windows = self.forward.over(self.shape)
-        padded, total = windows.pad(x, -np.inf), windows.canvas(self.shape[:2], grad.dtype)
-        unclaimed = np.ones(y.shape, bool)
-        for tap in windows.taps():
-            claimed = unclaimed & (padded[tap] == y)
+        total = windows.canvas(self.shape[:2], grad.dtype)
+        for tap, claimed in self.forward.winners(x, y):
             total[tap] += grad * claimed
-            unclaimed ^= claimed
         return windows.interior(total)
 
 

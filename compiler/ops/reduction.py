@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from npulab.compiler.graph import Node, Op, Value
-from npulab.compiler.ops.arithmetic import Expand, div, mul, scaled
+from npulab.compiler.ops.arithmetic import Expand, div, mul, ones_for_zeros, scaled
 from npulab.compiler.ops.logic import Cast, Equal
 from npulab.compiler.ops.shapes import axes_of, axis_of, floating
 from npulab.compiler.ops.views import reshape
@@ -71,8 +71,9 @@ class ReduceL2(Reduction):
         return np.sqrt((x * x).sum(axes))
 
     def gradient(self, node: Node, grad: Value) -> Sequence[Value]:
+        """A vector of zeros gets none."""
         (x,) = node.inputs
-        return [mul(x, self._aligned(div(grad, node.output), x))]
+        return [mul(x, self._aligned(div(grad, ones_for_zeros(node.output)), x))]
 
 
 class ReduceExtreme(Reduction, abstract=True):
@@ -133,7 +134,10 @@ class Softmax(Normalizer):
 class LogSoftmax(Normalizer):
     def compute(self, x: Array) -> Any:
         shifted = self._shifted(x)
-        return shifted - np.log(np.exp(shifted).sum(self.axis, keepdims=True))
+        # The largest term is exactly 1. Summing the others apart keeps the digits of a result that is near 0.
+        largest = shifted == 0
+        others = np.exp(shifted).sum(self.axis, keepdims=True, where=~largest)
+        return shifted - np.log1p(others + (largest.sum(self.axis, x.dtype, keepdims=True) - 1))
 
     def gradient(self, node: Node, grad: Value) -> Sequence[Value]:
         return [LogSoftmaxGrad(self.axis)(grad, node.output)]

@@ -9,12 +9,16 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx.external_data_helper import ExternalDataInfo, uses_external_data
 
+from npulab.compiler.frontend.onnx.wiring import bodies, with_nested
 from npulab.compiler.graph import Weight
 from npulab.compiler.graph.weights import FileRange, Stored
 from npulab.simulator.errors import InputError
 from npulab.simulator.tensors import Array, TensorType, is_numeric
+from npulab.simulator.units import ceil_div
 
 LFS_POINTER = b"version https://git-lfs"
+PACKED_BITS = {"int2": 2, "uint2": 2, "int4": 4, "uint4": 4, "float4_e2m1fn": 4, "float6_e2m3fn": 6, "float6_e3m2fn": 6}
+"""A file packs these elements, while NumPy gives each a byte."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,9 +36,13 @@ class OnnxSource:
         type = TensorType(dtype_of(tensor.data_type, f"tensor {tensor.name!r}"), tuple(tensor.dims))
         if not type.size:
             return Weight.filled(type, 0)
-        if uses_external_data(tensor):
-            return Weight(type, self._file_range(tensor, type))
-        return Weight(type, Stored(lambda: _decode(tensor)))
+        if not uses_external_data(tensor):
+            return Weight(type, Stored(lambda: _decode(tensor)))
+        if type.dtype.name not in PACKED_BITS:
+            return Weight(type, self._file_range(tensor, type, type.nbytes))
+        size = ceil_div(type.size * PACKED_BITS[type.dtype.name], 8)
+        packed = Weight(TensorType(np.dtype(np.uint8), (size,)), self._file_range(tensor, type, size))
+        return Weight(type, Stored(lambda: _unpack(tensor, packed.load())))
 
     def _densified(self, tensor: onnx.SparseTensorProto) -> Weight:
         values, indices = self.weight(tensor.values), self.weight(tensor.indices)
@@ -46,7 +54,7 @@ class OnnxSource:
 
         return Weight(values.type.with_shape(tuple(tensor.dims)), Stored(read))
 
-    def _file_range(self, tensor: onnx.TensorProto, type: TensorType) -> FileRange:
+    def _file_range(self, tensor: onnx.TensorProto, type: TensorType, size: int) -> FileRange:
         try:
             info = ExternalDataInfo(tensor)
         except ValueError as error:
@@ -60,9 +68,9 @@ class OnnxSource:
             raise InputError(f"{what}, which is outside the model's folder")
         if not file.is_file():
             raise InputError(f"{what}, which is missing; put it beside the model")
-        if info.length not in (None, type.nbytes):
-            raise InputError(f"{what} as {info.length} bytes, but a {type} takes {type.nbytes}")
-        if (info.offset or 0) + type.nbytes > file.stat().st_size:
+        if info.length not in (None, size):
+            raise InputError(f"{what} as {info.length} bytes, but a {type} takes {size}")
+        if (info.offset or 0) + size > file.stat().st_size:
             raise InputError(f"{what}, which is too short; it may be truncated")
         return FileRange(file, info.offset or 0)
 
@@ -81,6 +89,16 @@ def read_onnx(path: Path) -> OnnxSource:
     raise InputError(f"{path} is not an ONNX model, or is truncated or damaged; export or download it again")
 
 
+def external_files(model: onnx.ModelProto) -> list[str]:
+    """Where the model says that its weights are, relative to its own file."""
+    nodes = list(with_nested([*model.graph.node, *(node for function in model.functions for node in function.node)]))
+    graphs = [model.graph, *(body for node in nodes for body in bodies(node))]
+    tensors = [tensor for graph in graphs for tensor in graph.initializer]
+    tensors += [attribute.t for node in nodes for attribute in node.attribute]
+    entries = (entry for tensor in tensors if uses_external_data(tensor) for entry in tensor.external_data)
+    return sorted({entry.value for entry in entries if entry.key == "location"})
+
+
 def dtype_of(element_type: int, what: str) -> np.dtype[Any]:
     if element_type not in onnx.helper.get_all_tensor_dtypes():
         raise InputError(f"{what} is not a tensor of a known type; sequences, maps and optionals are not supported")
@@ -88,6 +106,10 @@ def dtype_of(element_type: int, what: str) -> np.dtype[Any]:
     if not is_numeric(dtype):
         raise InputError(f"{what} holds strings, which are not supported")
     return dtype
+
+
+def _unpack(tensor: onnx.TensorProto, packed: Array) -> Array:
+    return _decode(onnx.TensorProto(data_type=tensor.data_type, dims=tensor.dims, raw_data=packed.tobytes()))
 
 
 def _decode(tensor: onnx.TensorProto) -> Array:

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 import onnx
-import onnx.inliner
 
 from npulab.compiler.frontend.onnx.calls import Call, known
 from npulab.compiler.frontend.onnx.files import OnnxSource, dtype_of
+from npulab.compiler.frontend.onnx.functions import inline_functions
 from npulab.compiler.frontend.onnx.translate import own_op, translate
 from npulab.compiler.frontend.onnx.upgrades import OLDEST_OPSET, restore_shape, upgrade
 from npulab.compiler.frontend.onnx.wiring import bodies, needed_nodes, node_name, reads, with_nested
@@ -24,7 +24,7 @@ Scope = MutableMapping[str, Value]
 
 def import_onnx(source: OnnxSource, input_shapes: Mapping[str, Shape], outputs: Sequence[str] = ()) -> Graph:
     """The graph for `input_shapes`. `outputs` may name any tensors of the model in place of its own outputs."""
-    model = onnx.inliner.inline_local_functions(source.model) if source.model.functions else source.model
+    model = inline_functions(source.model)
     graph, importer = model.graph, _Importer(source, model)
     results = list(outputs) or [output.name for output in graph.output]
     nodes = needed_nodes(graph, results, _has_effect)
@@ -57,7 +57,7 @@ def _has_effect(node: onnx.NodeProto) -> bool:
 
 def declared_inputs(graph: onnx.GraphProto) -> list[DeclaredInput]:
     """Old models list their weights as inputs too."""
-    weights = {tensor.name for tensor in graph.initializer}
+    weights = {tensor.name for tensor in (*graph.initializer, *(each.values for each in graph.sparse_initializer))}
     declared = []
     for value in (value for value in graph.input if value.name not in weights):
         tensor = value.type.tensor_type
@@ -74,9 +74,7 @@ class _Importer:
     def __init__(self, source: OnnxSource, model: onnx.ModelProto) -> None:
         self._source = source
         self._opsets = {_domain(opset.domain): opset.version for opset in model.opset_import}
-        self._context = onnx.checker.C.CheckerContext()
-        self._context.ir_version = onnx.IR_VERSION
-        self._context.opset_imports = self._opsets | {opset.domain: opset.version for opset in model.opset_import}
+        self._context = _checker_context(self._opsets | {opset.domain: opset.version for opset in model.opset_import})
         self.effects: list[Node] = []
         newest = onnx.defs.onnx_opset_version()
         if not OLDEST_OPSET <= (opset := self._opsets.get("", newest)) <= newest:
@@ -137,8 +135,10 @@ class _Importer:
     def _control_flow(self, node: onnx.NodeProto, scope: Scope) -> Sequence[Value]:
         """An If whose condition is known is replaced by the branch that it takes."""
         branches = {attribute.name: attribute.g for attribute in node.attribute}
-        if node.op_type != "If" or len(node.input) != 1 or branches.keys() != {"then_branch", "else_branch"}:
-            raise UnsupportedError("loops are not supported; export the model with them unrolled")
+        if node.op_type != "If":
+            raise UnsupportedError("loops and other subgraphs are not supported; export the model with them unrolled")
+        if len(node.input) != 1 or branches.keys() != {"then_branch", "else_branch"}:
+            raise InputError("it needs one condition, a then_branch and an else_branch")
         branch = branches["then_branch" if np.all(known(_lookup(scope, node.input[0]))) else "else_branch"]
         results = [output.name for output in branch.output]
         nodes = needed_nodes(branch, results, _has_effect)
@@ -150,8 +150,10 @@ class _Importer:
     def _check_against_schema(self, node: onnx.NodeProto, domain: str) -> None:
         """Constants are left to their translation, since checking one would read its data."""
         if node.op_type != "Constant" and onnx.defs.has(node.op_type, domain):
+            # ONNX withdrew the first GroupNormalization, which models still use. Its successor has the same form.
+            withdrawn = node.op_type == "GroupNormalization" and self._opsets.get("") in range(18, 21)
             try:
-                onnx.checker.check_node(node, self._context)
+                onnx.checker.check_node(node, _checker_context({node.domain: 21}) if withdrawn else self._context)
             except onnx.checker.ValidationError as error:
                 raise InputError(str(error).splitlines()[0]) from None
 
@@ -162,6 +164,12 @@ class _Importer:
             case bytes():
                 return value.decode(errors="replace")
         return value
+
+
+def _checker_context(opsets: dict[str, int]) -> onnx.checker.C.CheckerContext:
+    context = onnx.checker.C.CheckerContext()
+    context.ir_version, context.opset_imports = onnx.IR_VERSION, opsets
+    return context
 
 
 def _lookup(scope: Scope, name: str) -> Value:

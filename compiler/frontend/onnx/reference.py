@@ -9,11 +9,18 @@ from npulab.compiler.frontend.onnx.calls import MAX_STEERING_ELEMENTS, Call
 from npulab.compiler.frontend.onnx.files import dtype_of
 from npulab.compiler.graph import Node, ShapeError, UnsupportedError, Value, Weight
 from npulab.compiler.ops.fallback import Fallback
+from npulab.compiler.ops.views import reshape
 from npulab.simulator.errors import some
 from npulab.simulator.tensors import TensorType
 
+_SCALAR_INPUTS = {"CumSum": [1], "OneHot": [1], "Range": [0, 1, 2], "Trilu": [1]}
+"""Exporters often give these as vectors of one element, which runtimes accept and the library does not."""
+
 
 def fall_back(call: Call) -> Node:
+    for position in _SCALAR_INPUTS.get(call.op_type, ()):
+        if (value := call.input(position)) and value.type.size == 1:
+            call = call.with_input(position, reshape(value, ()))
     inputs = {f"in{position}": value for position, value in enumerate(call.inputs) if value}
     model = _model_of(call, inputs)
     results = _inferred(model, inputs)

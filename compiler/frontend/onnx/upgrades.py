@@ -8,7 +8,7 @@ from typing import TypeAlias
 import numpy as np
 
 from npulab.compiler.frontend.onnx.calls import Call, constant, known
-from npulab.compiler.graph import UnsupportedError, Value
+from npulab.compiler.graph import ShapeError, UnsupportedError, Value
 from npulab.compiler.ops.logic import Less, Where
 from npulab.compiler.ops.movement import Tile
 from npulab.compiler.ops.shapes import axis_of
@@ -17,11 +17,11 @@ from npulab.compiler.ops.views import reshape
 OLDEST_OPSET = 9
 
 Upgrade: TypeAlias = Callable[[Call], Call]
-_UPGRADES: dict[str, list[tuple[int, Upgrade]]] = {}
+UPGRADES: dict[str, list[tuple[int, Upgrade]]] = {}
 
 
 def upgrade(call: Call) -> Call:
-    for opset, change in _UPGRADES.get(call.op_type, ()) if not call.domain else ():
+    for opset, change in UPGRADES.get(call.op_type, ()) if not call.domain else ():
         if call.version < opset:
             call = change(call)
     return call
@@ -32,7 +32,7 @@ def _before(opset: int, *op_types: str) -> Callable[[Upgrade], Upgrade]:
 
     def register(change: Upgrade) -> Upgrade:
         for op_type in op_types:
-            _UPGRADES.setdefault(op_type, []).append((opset, change))
+            UPGRADES.setdefault(op_type, []).append((opset, change))
         return change
 
     return register
@@ -74,7 +74,8 @@ def _scatter_is_renamed(call: Call) -> Call:
     return replace(call, op_type="ScatterElements")
 
 
-@_before(11, "Upsample", "Resize")
+@_before(10, "Upsample")
+@_before(11, "Resize")
 def _resize_gains_coordinate_modes(call: Call) -> Call:
     scales = call.input(1)
     assert scales
@@ -129,7 +130,7 @@ def _trailing_axes_stop_being_merged(call: Call) -> Call:
 
 
 def restore_shape(original: Call, result: Value) -> Value:
-    merged = any(change is _trailing_axes_stop_being_merged for _, change in _UPGRADES.get(original.op_type, ()))
+    merged = any(change is _trailing_axes_stop_being_merged for _, change in UPGRADES.get(original.op_type, ()))
     return reshape(result, original.operand.shape) if merged else result
 
 
@@ -158,5 +159,12 @@ def _sampling_modes_are_renamed(call: Call) -> Call:
 @_before(21, "GroupNormalization")
 def _group_factors_become_channel_factors(call: Call) -> Call:
     x, *factors = filter(None, call.inputs)
+    if x.type.rank < 2 or not all(factor.type.size and x.shape[1] % factor.type.size == 0 for factor in factors):
+        raise ShapeError(f"the scale and bias need one value for each group of the channels of {x.type}")
     spread = (Tile((1, x.shape[1] // factor.type.size))(reshape(factor, (-1, 1))) for factor in factors)
     return replace(call, inputs=(x, *(reshape(factor, (-1,)) for factor in spread)))
+
+
+@_before(29, "HammingWindow")
+def _window_coefficients_become_attributes(call: Call) -> Call:
+    return call.with_attributes(alpha=25 / 46, beta=21 / 46)

@@ -26,11 +26,14 @@ def with_nested(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
 
 
 def reads(node: onnx.NodeProto) -> list[str]:
-    """The names that a node reads, with those that its subgraphs mention."""
-    names: list[str] = []
-    for inner in with_nested([node]):
-        names += [*inner.input, *(output.name for body in bodies(inner) for output in body.output)]
-    return [name for name in names if name]
+    """The names that a node reads, with those that its subgraphs take from outside."""
+    names = list(filter(None, node.input))
+    for body in bodies(node):
+        own = {name for inner in body.node for name in inner.output}
+        own.update((value.name for value in body.input), (tensor.name for tensor in body.initializer))
+        mentioned = [*(name for inner in body.node for name in reads(inner)), *(output.name for output in body.output)]
+        names += [name for name in mentioned if name not in own]
+    return names
 
 
 def needed_nodes(

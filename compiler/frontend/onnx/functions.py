@@ -1,0 +1,96 @@
+"""Replaces each call of a model's own functions by the function's nodes.
+
+`onnx.inliner` will not do: it drops the default values of attributes, and skips functions of another opset.
+"""
+
+from collections.abc import Iterable, Mapping
+from typing import TypeAlias
+
+import onnx
+
+from npulab.compiler.frontend.onnx.wiring import bodies, node_name, with_nested
+from npulab.simulator.errors import InputError
+
+_Functions: TypeAlias = Mapping[tuple[str, str, str], onnx.FunctionProto]
+
+
+def inline_functions(source: onnx.ModelProto) -> onnx.ModelProto:
+    """The nodes and tensors of a function are named after its call, as in `block1/scores`."""
+    if not source.functions:
+        return source
+    model = onnx.ModelProto()
+    model.CopyFrom(source)
+    for function in model.functions:
+        _merge_opsets(model, function)
+    _inline(model.graph, {(each.domain, each.name, each.overload): each for each in model.functions}, ())
+    return model
+
+
+def _merge_opsets(model: onnx.ModelProto, function: onnx.FunctionProto) -> None:
+    """ONNX lets a function import another opset than its model only if that changes none of its ops."""
+    outer = {opset.domain: opset.version for opset in model.opset_import}
+    model.opset_import.extend(opset for opset in function.opset_import if opset.domain not in outer)
+    inner = {opset.domain: opset.version for opset in function.opset_import}
+    for node in with_nested(function.node):
+        opsets = [imports[node.domain] for imports in (inner, outer) if node.domain in imports]
+        if len({_op_version(node, opset) for opset in opsets}) > 1:
+            raise InputError(
+                f"function {function.name!r} uses {node.op_type} of opset {opsets[0]}, which differs from that of "
+                f"the model's opset {opsets[1]}; export the model at one opset"
+            )
+
+
+def _op_version(node: onnx.NodeProto, opset: int) -> int | None:
+    key = node.op_type, opset, node.domain
+    return onnx.defs.get_schema(*key).since_version if onnx.defs.has(*key) else None
+
+
+def _inline(graph: onnx.GraphProto, functions: _Functions, callers: tuple[tuple[str, str, str], ...]) -> None:
+    expanded = onnx.GraphProto()
+    for node in graph.node:
+        if (key := (node.domain, node.op_type, node.overload)) in callers:
+            raise InputError(f"function {node.op_type!r} calls itself")
+        if key in functions:
+            body = _body_for(node, functions[key])
+            _inline(body, functions, (*callers, key))
+            expanded.node.extend(body.node)
+        else:
+            for body in bodies(node):
+                _inline(body, functions, callers)
+            expanded.node.append(node)
+    del graph.node[:]
+    graph.node.extend(expanded.node)
+
+
+def _body_for(call: onnx.NodeProto, function: onnx.FunctionProto) -> onnx.GraphProto:
+    if len(call.input) > len(function.input) or len(call.output) > len(function.output):
+        raise InputError(f"node {node_name(call)!r} has more inputs or outputs than the function {function.name!r}")
+    actual = dict.fromkeys(["", *function.input], "") | dict(zip(function.input, call.input, strict=False))
+    actual |= {formal: name for formal, name in zip(function.output, call.output, strict=False) if name}
+    unique = next(filter(None, call.output), node_name(call))  # the names of nodes may repeat
+
+    def renamed(name: str) -> str:
+        return actual.get(name, f"{unique}/{name}")
+
+    arguments = {attribute.name: attribute for attribute in (*function.attribute_proto, *call.attribute)}
+    body = onnx.GraphProto(node=function.node)
+    for node in list(with_nested(body.node)):
+        node.name = f"{node_name(call)}/{node_name(node)}"
+        node.input[:], node.output[:] = map(renamed, list(node.input)), map(renamed, list(node.output))
+        for inner in bodies(node):
+            named: Iterable[onnx.ValueInfoProto | onnx.TensorProto] = (*inner.input, *inner.output, *inner.initializer)
+            for value in named:
+                value.name = renamed(value.name)
+        _bind_attributes(node, arguments)
+    return body
+
+
+def _bind_attributes(node: onnx.NodeProto, arguments: Mapping[str, onnx.AttributeProto]) -> None:
+    """An attribute that refers to one that the call does not give is left out."""
+    for attribute in [attribute for attribute in node.attribute if attribute.ref_attr_name]:
+        name = attribute.name
+        if argument := arguments.get(attribute.ref_attr_name):
+            attribute.CopyFrom(argument)
+            attribute.name = name
+        else:
+            node.attribute.remove(attribute)
