@@ -21,7 +21,7 @@ class _Flow:
 
 
 class Bandwidth:
-    """Runs flows at the speeds that max-min fairness allows, with one timer for whichever ends first."""
+    """Shares each channel among the running flows by max-min fairness, with one timer for whichever ends first."""
 
     def __init__(self, env: simpy.Environment) -> None:
         self._env = env

@@ -1,5 +1,6 @@
 """Device descriptions, and the TOML files that hold them."""
 
+import re
 import tomllib
 from collections.abc import Mapping
 from enum import StrEnum
@@ -8,7 +9,16 @@ from os import PathLike
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt, ValidationError
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+    field_validator,
+)
 
 from npulab.simulator.errors import InputError, describe_invalid
 from npulab.simulator.units import format_bytes
@@ -25,6 +35,13 @@ class Pool(StrEnum):
 
 class _Section(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _refuse_truth_values(cls, value: object) -> object:
+        if isinstance(value, bool):  # it would pass for 0 or 1
+            raise ValueError("no figure of a device is true or false")
+        return value
 
 
 class Cores(_Section):
@@ -103,7 +120,10 @@ class Device(_Section):
             ("host memory", host, self.memory.host_bytes),
         ):
             if size > capacity:
-                return f"needs {format_bytes(size)} of {kind}, but {self.name} has {format_bytes(capacity)}"
+                needed, present = format_bytes(size), format_bytes(capacity)
+                if needed == present:
+                    needed, present = f"{size:,} bytes", f"{capacity:,} bytes"
+                return f"needs {needed} of {kind}, but {self.name} has {present}"
         return None
 
     def excess(self, need: Mapping[str, int]) -> str | None:
@@ -117,7 +137,7 @@ class Device(_Section):
 def load_device(name: str | PathLike[str]) -> Device:
     """A shipped device, with or without `Ascend` and in any case, or else the TOML file at `name`."""
     shipped = {file.name.removesuffix(".toml"): file for file in (files(__package__) / "devices").iterdir()}
-    wanted = str(name).strip().lower().removeprefix("ascend")
+    wanted = re.sub(r"^ascend[ _-]?", "", str(name).strip().lower())
     file = next((file for known, file in shipped.items() if known.lower() == wanted), Path(name))
     if not file.is_file():
         raise InputError(f"no device or file is named {str(name)!r}; use {', '.join(sorted(shipped))} or a TOML file")

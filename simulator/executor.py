@@ -2,7 +2,7 @@
 
 import operator
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import assert_never
 
@@ -49,6 +49,7 @@ class Executor:
 
     def run(self, stream: int, sites: Sequence[Site], step: int) -> Process:
         env, position, jumps = self._env, 0, 0
+        labels = {site.task.label: index for index, site in enumerate(sites) if isinstance(site.task, t.Label)}
         while position < len(sites):
             site, start = sites[position], env.now
             position += 1
@@ -69,12 +70,13 @@ class Executor:
                     yield env.timeout(max(0, self._next_batch - start))
                     self._next_batch = env.now + self.simulation.conditions.input_interval_ns
                 case t.Jump():
-                    position, jumps = self._jump(sites, task), jumps + 1
+                    position, jumps = self._jump(labels, task), jumps + 1
                     if jumps > MAX_JUMPS:
                         raise ScheduleError(f"{stream_name(self.rank, stream)} still loops after {MAX_JUMPS:,} jumps")
                 case t.Activate():
-                    if not self._activate(stream, task, step):
+                    if task.condition and not self._holds(task.condition):
                         continue
+                    self._activate(stream, task, step)
                 case t.Mark() | t.Label():
                     pass
                 case _:
@@ -95,7 +97,9 @@ class Executor:
         self._log(site.row, step, start, self._env.now)
 
     def _occupy(self, demand: Demand, slowdown: float = 1.0) -> simpy.Event:
-        return self._bandwidth.run(demand, slowdown * (1 + self._jitter.expovariate(1) if self._jitter else 1))
+        if self._jitter:
+            slowdown *= 1 + self._jitter.expovariate(1)
+        return self._bandwidth.run(demand, slowdown)
 
     def _operands(self, task: t.DataTask) -> tuple[Array, ...]:
         return tuple(map(self.loaded.view, task.reads)) if self._kernels else ()
@@ -106,12 +110,9 @@ class Executor:
         if isinstance(task, t.Memset):
             return [np.zeros((), operand.type.dtype) for operand in task.writes]
         operands = self._operands(task)
-        results = self._kernels(task)(operands, step) if isinstance(task, t.Kernel) else operands
-        # A result that is a view would see what other streams write while this task runs.
-        return [
-            result.copy() if any(np.may_share_memory(result, operand) for operand in operands) else result
-            for result in results
-        ]
+        if isinstance(task, t.Copy):
+            return [operand.copy() for operand in operands]
+        return [_detached(result, operands) for result in self._kernels(task)(operands, step)]
 
     def _store(self, task: t.DataTask, results: Sequence[Array] | None) -> None:
         if results is not None:
@@ -141,39 +142,45 @@ class Executor:
         return self._costs.event_record_ns if task.signal is t.Signal.EVENT else self._costs.notify_record_ns
 
     def _record(self, stream: int, task: t.Record) -> None:
-        flag = self.simulation.flags[flag_key(self.rank, task)]
+        flag, where = self.simulation.flags[flag_key(self.rank, task)], stream_name(self.rank, stream)
         if task.signal is t.Signal.NOTIFY:
             if (self.rank, task.name) in self.simulation.conditions.lost_notifies:
                 return
             if flag.is_set:
-                where = stream_name(self.rank, stream)
                 raise ScheduleError(f"lost signal: {where} records {_Awaited(task)}, which is still set")
+        elif task.rank not in (None, self.rank):
+            raise ScheduleError(f"{where} records an event of rank {task.rank}; only a notify can link two devices")
         flag.record()
 
-    def _jump(self, sites: Sequence[Site], task: t.Jump) -> int:
+    def _jump(self, labels: Mapping[int, int], task: t.Jump) -> int:
         index = -1 if task.index is None else int(self._scalar(task.index))
-        target = t.Label(task.labels[index if 0 <= index < len(task.labels) else -1])
-        for position, site in enumerate(sites):
-            if site.task == target:
-                return position
-        raise ScheduleError(f"a jump to label {target.label}, which is not on its stream")
+        label = task.labels[index if 0 <= index < len(task.labels) else -1]
+        if label not in labels:
+            raise ScheduleError(f"a jump to label {label}, which is not on its stream")
+        return labels[label]
 
-    def _activate(self, stream: int, task: t.Activate, step: int) -> bool:
-        if (test := task.condition) and not getattr(operator, test.relation)(
-            *map(self._scalar, (test.left, test.right))
-        ):
-            return False
+    def _holds(self, test: t.Comparison) -> bool:
+        return bool(getattr(operator, test.relation)(self._scalar(test.left), self._scalar(test.right)))
+
+    def _activate(self, stream: int, task: t.Activate, step: int) -> None:
+        where = stream_name(self.rank, stream)
+        if task.stream not in self.sites.wakings:
+            raise ScheduleError(f"{where} activates stream {task.stream}, which is not a dormant stream")
         if task.stream in self.awake and self.awake[task.stream].is_alive:
-            where = stream_name(self.rank, stream)
             raise ScheduleError(f"lost signal: {where} activates stream {task.stream}, which is still running")
         self._log(self.sites.wakings[task.stream], step, self._env.now, self._env.now)
         self.start(task.stream, step)
-        return True
 
-    def _scalar(self, operand: t.Operand) -> float:
+    def _scalar(self, operand: t.Operand) -> int | float:
         if self._kernels is None:
             raise InputError(f"a branch depends on the value of {operand.tensor!r}, which a timing-only run lacks")
-        return float(self.loaded.view(operand).item())
+        value: int | float = self.loaded.view(operand).item()
+        return value
+
+
+def _detached(result: Array, operands: Sequence[Array]) -> Array:
+    """A result that is a view of an operand would see what other streams write while its task runs."""
+    return result.copy() if any(np.may_share_memory(result, operand) for operand in operands) else result
 
 
 @dataclass(frozen=True)

@@ -27,10 +27,16 @@ class Event:
     name: str
     reusable: bool
     capture: _Capture | None = None
+    destroyed: bool = False
+
+    @property
+    def is_empty(self) -> bool:
+        """A reusable event that was never recorded stands for no work, so waiting for it stalls nothing."""
+        return self.reusable and self.capture is None
 
     def latest(self) -> _Capture:
         if self.capture is None:
-            raise InputError(f"event {self.name!r} has never been recorded")
+            raise InputError(f"{self} has never been recorded")
         return self.capture
 
     def ms_since(self, earlier: "Event") -> float:
@@ -39,11 +45,18 @@ class Event:
             raise InputError(f"events {earlier.name!r} and {self.name!r} have not both fired")
         return (end - start) / 1e6
 
+    def __str__(self) -> str:
+        return f"event {self.name!r}"
+
 
 @dataclass(eq=False)
 class Stream:
     id: int
     drained: simpy.Event
+    destroyed: bool = False
+
+    def __str__(self) -> str:
+        return f"stream {self.id}"
 
 
 class Host:
@@ -63,6 +76,7 @@ class Host:
 
     def destroy_stream(self, stream: Stream) -> Process:
         yield from self.synchronize_stream(stream)
+        stream.destroyed = True
         self._chip.release({"streams": 1})
 
     def create_event(self, name: str, *, reusable: bool = False) -> Event:
@@ -70,14 +84,17 @@ class Host:
         return Event(self._chip.rank, name, reusable)
 
     def destroy_event(self, event: Event) -> None:
+        self._require_usable(event)
+        event.destroyed = True
         self._chip.release({"events": 1})
 
     def launch(self, stream: Stream, task: Task, step: int = 0) -> None:
+        self._require_usable(stream)
         self._queue(stream, self._executor.run(stream.id, [self._executor.sites.prepare(stream.id, task)], step))
 
     def record(self, stream: Stream, event: Event) -> None:
         """Replace the event's capture. Waits that were issued before keep the old one."""
-        self._require_local(event)
+        self._require_usable(stream, event)
         event.capture = capture = _Capture(self._env.event())
 
         def fire() -> Process:
@@ -90,13 +107,14 @@ class Host:
         self._queue(stream, fire())
 
     def wait(self, stream: Stream, event: Event) -> None:
-        """Stall `stream`. A reusable event that was never recorded stands for no work, so nothing stalls."""
-        self._require_local(event)
-        if event.capture or not event.reusable:
+        """Stall `stream`, and not the host, until the event's present capture fires."""
+        self._require_usable(stream, event)
+        if not event.is_empty:
             self._queue(stream, self._await(stream.id, event, event.latest()))
 
     def reset(self, stream: Stream, event: Event) -> None:
         """Clear the event when `stream` gets here. A wait that has not passed by then hangs."""
+        self._require_usable(stream, event)
         capture = event.latest()
 
         def clear() -> Process:
@@ -107,14 +125,17 @@ class Host:
         self._queue(stream, clear())
 
     def synchronize_stream(self, stream: Stream) -> Process:
-        yield from self._simulation.stall(self._chip.rank, HOST_STREAM, stream.drained, f"stream {stream.id} to drain")
+        self._require_usable(stream)
+        yield from self._simulation.stall(self._chip.rank, HOST_STREAM, stream.drained, f"{stream} to drain")
 
     def synchronize_event(self, event: Event) -> Process:
-        yield from self._await(HOST_STREAM, event, event.latest())
+        self._require_usable(event)
+        if not event.is_empty:
+            yield from self._await(HOST_STREAM, event, event.latest())
 
     def _await(self, stream: int, event: Event, capture: _Capture) -> Process:
         start = self._env.now
-        yield from self._simulation.stall(self._chip.rank, stream, capture.fired, f"event {event.name!r}")
+        yield from self._simulation.stall(self._chip.rank, stream, capture.fired, event)
         self._log(stream, "event_wait", event, capture, start)
 
     def _queue(self, stream: Stream, work: Process) -> None:
@@ -124,9 +145,12 @@ class Host:
 
         stream.drained = self._env.process(in_turn(stream.drained))
 
-    def _require_local(self, event: Event) -> None:
-        if event.rank != self._chip.rank:
-            raise InputError(f"event {event.name!r} belongs to rank {event.rank}; only a notify can link two devices")
+    def _require_usable(self, *handles: Stream | Event) -> None:
+        for handle in handles:
+            if handle.destroyed:
+                raise InputError(f"{handle} has been destroyed")
+            if isinstance(handle, Event) and handle.rank != self._chip.rank:
+                raise InputError(f"{handle} belongs to rank {handle.rank}; only a notify can link two devices")
 
     def _log(self, stream: int, kind: str, event: Event, capture: _Capture, start: float) -> None:
         recorder = self._simulation.recorder
