@@ -32,6 +32,8 @@ class Noise(Random, abstract=True):
     dtype: DType | None = None
 
     def infer(self, like: TensorType | None = None) -> TensorType:
+        if min(self.shape, default=0) < 0:
+            raise ShapeError(f"cannot draw a shape of {list(self.shape)}")
         like = like or TensorType(np.dtype(np.float32), self.shape)
         return like if self.dtype is None else like.with_dtype(self.dtype)
 
@@ -73,8 +75,8 @@ class Multinomial(Random):
     dtype: DType | None = None
 
     def infer(self, logits: TensorType) -> TensorType:
-        if logits.rank != 2:
-            raise ShapeError(f"needs [batch, classes], got {logits}")
+        if logits.rank != 2 or self.sample_size < 1:
+            raise ShapeError(f"needs [batch, classes] and a positive sample_size, got {logits} and {self.sample_size}")
         return TensorType(np.dtype(np.int32) if self.dtype is None else self.dtype, (logits.shape[0], self.sample_size))
 
     def compute(self, logits: Array, *, rng: Generator) -> Any:

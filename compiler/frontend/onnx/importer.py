@@ -1,5 +1,6 @@
 """Walks an ONNX model and builds its graph."""
 
+import copy
 from collections import ChainMap, Counter
 from collections.abc import Collection, Iterable, Mapping, MutableMapping, Sequence
 from typing import Any
@@ -74,7 +75,7 @@ class _Importer:
     def __init__(self, source: OnnxSource, model: onnx.ModelProto) -> None:
         self._source = source
         self._opsets = {_domain(opset.domain): opset.version for opset in model.opset_import}
-        self._context = _checker_context(self._opsets | {opset.domain: opset.version for opset in model.opset_import})
+        self._context = _checker_context(self._opsets)
         self.effects: list[Node] = []
         newest = onnx.defs.onnx_opset_version()
         if not OLDEST_OPSET <= (opset := self._opsets.get("", newest)) <= newest:
@@ -150,10 +151,13 @@ class _Importer:
     def _check_against_schema(self, node: onnx.NodeProto, domain: str) -> None:
         """Constants are left to their translation, since checking one would read its data."""
         if node.op_type != "Constant" and onnx.defs.has(node.op_type, domain):
+            if node.domain != domain:  # the checker knows the default domain only by its empty name
+                node = copy.copy(node)
+                node.domain = domain
             # ONNX withdrew the first GroupNormalization, which models still use. Its successor has the same form.
             withdrawn = node.op_type == "GroupNormalization" and self._opsets.get("") in range(18, 21)
             try:
-                onnx.checker.check_node(node, _checker_context({node.domain: 21}) if withdrawn else self._context)
+                onnx.checker.check_node(node, _checker_context({domain: 21}) if withdrawn else self._context)
             except onnx.checker.ValidationError as error:
                 raise InputError(str(error).splitlines()[0]) from None
 

@@ -1,0 +1,57 @@
+"""Nodes that no kernel of ours covers run on the CPU engine, and are named."""
+
+import numpy as np
+import pytest
+from onnx import TensorProto
+
+import npulab
+from tests.support.nodes import Case
+from tests.support.onnx_models import assert_close, floats, onnx_model, runtime_outputs
+
+X = floats(3, 4)
+STATISTICS = [np.abs(floats(4, seed=seed)) for seed in range(4)]
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case("Einsum", X, X, equation="ik,jk->ij"),
+        Case("TopK", X, [2], outputs=2),
+        Case("CumSum", X, [1]),
+        Case("Trilu", X, [-1]),
+        Case("OneHot", np.int64([2, 0]), [3], [0.0, 1.0]),
+        Case("Clip", X, None, np.array(0.5, np.float32)),
+        Case("LayerNormalization", X, floats(4), outputs=3),
+        Case("BatchNormalization", X, *STATISTICS, training_mode=1, outputs=3),
+    ],
+    ids=str,
+)
+def test_a_node_without_a_kernel_runs_on_the_cpu_and_is_counted(case):
+    run = case.run(21)
+    assert_close(run.outputs, runtime_outputs(case.model(21), case.feeds))
+    assert run.summary["fallback"] == {case.op_type: 1}
+    assert [task["engine"] for task in run.tasks.to_pylist() if task["kind"] == "kernel"] == ["cpu"]
+
+
+def test_a_cast_to_an_8_bit_float_saturates():
+    outputs = Case("Cast", np.float32([1e6, -1e6]), to=TensorProto.FLOAT8E4M3FN).run().outputs
+    assert outputs["y0"].tolist() == [448, -448]
+
+
+@pytest.mark.parametrize(
+    ("case", "expected"),
+    [
+        (Case("Range", 1, 9, 3), [1, 4, 7]),
+        (Case("Range", [1], [9], [3]), [1, 4, 7]),
+        (Case("NonZero", [0, 5, 0, 2]), [[1, 3]]),
+    ],
+    ids=str,
+)
+def test_a_node_on_constants_is_folded_and_needs_no_fallback(case, expected):
+    assert case.run(fallback=False).outputs["y0"].tolist() == expected
+
+
+def test_forbidding_the_fallback_lists_every_op_that_needs_it():
+    model = onnx_model("g(float[2] x) => (float[2] y) { a = Tan(x)  b = Tan(a)  y = Cosh(b) }")
+    with pytest.raises(npulab.InputError, match=r"Cosh \(1\), Tan \(2\)"):
+        npulab.compile(model, fallback=False)

@@ -1,0 +1,73 @@
+"""A node that contradicts its op is refused by name, with the shapes that clash."""
+
+import re
+
+import numpy as np
+import pytest
+from onnx import TensorProto
+
+import npulab
+from tests.support.nodes import Case, booleans, integers
+from tests.support.onnx_models import floats, onnx_model
+
+X, IMAGE = floats(2, 3), floats(1, 4, 5, 5)
+
+REFUSALS = [
+    (Case("Add", X, floats(2)), "shapes [2, 3] and [2] do not broadcast"),
+    (Case("Add", X, integers(3)), "one dtype, got f32[2,3] and i64[3]"),
+    (Case("Add", X), "input size 1"),
+    (Case("Relu", X, slope=1), "Unrecognized attribute: slope"),
+    (Case("Gelu", X, approximate="cubic"), "approximate: Input should be 'none' or 'tanh'"),
+    (Case("Sqrt", integers(3)), "cannot be i64[3]; cast 'x0' first"),
+    (Case("Neg", booleans(3)), "cannot be bool[3]"),
+    (Case("And", X, X), "cannot be f32[2,3]"),
+    (Case("Reshape", X, [3.0, 2.0]), "'shape' cannot be f32[2]"),
+    (Case("Clip", X, [0.0, 1.0]), "'min' must be one number"),
+    (Case("Cast", X, to=TensorProto.STRING), "strings"),
+    (Case("MatMul", X, X), "needs [..., m, k] and [..., k, n], got [2, 3] and [2, 3]"),
+    (Case("Gemm", X, X, floats(3), transB=1), "do not broadcast"),
+    (Case("Conv", IMAGE, floats(2, 3, 1, 1)), "do not fit the channels"),
+    (Case("Conv", IMAGE, floats(2, 4, 1, 1), floats(3)), "need a bias of [2]"),
+    (Case("Conv", IMAGE, floats(2, 4, 1, 1), strides=[0, 1]), "must be positive"),
+    (Case("Conv", IMAGE, floats(2, 4, 1)), "do not fit an input of [1, 4, 5, 5]"),
+    (Case("ConvTranspose", IMAGE, floats(4, 2, 1, 1), output_padding=[0, 0, 0]), "each of 2 spatial axes"),
+    (Case("MaxPool", IMAGE, kernel_shape=[7, 1]), "a window of 7 does not fit a padded length of 5"),
+    (Case("GlobalAveragePool", X), "needs [batch, channels, ...]"),
+    (Case("BatchNormalization", IMAGE, *[floats(3)] * 4), "one value for each channel"),
+    (Case("GroupNormalization", IMAGE, floats(3), floats(3), num_groups=3, before=21), "one value for each group"),
+    (Case("LayerNormalization", X, floats(4, 2, 3)), "the scale f32[4,2,3] does not broadcast to [2, 3]"),
+    (Case("Reshape", X, [4, -1]), "cannot reshape [2, 3] to [4, -1]"),
+    (Case("Reshape", X, [-1, -1]), "cannot reshape"),
+    (Case("Squeeze", X, [0]), "not all of size 1"),
+    (Case("Softmax", X, axis=2), "axis 2 is out of range for 2 dimensions"),
+    (Case("ReduceSum", X, [1, -1]), "name a dimension twice"),
+    (Case("Transpose", X, perm=[0, 0]), "not an order of the axes"),
+    (Case("Concat", X, floats(3, 2), axis=0), "cannot join"),
+    (Case("Split", X, [1, 1], axis=1, outputs=2), "cannot split axis 1 of f32[2,3] into [1, 1]"),
+    (Case("Slice", X, [0], [1], [0], [0]), "no step may be 0"),
+    (Case("Pad", X, [1, 1]), "2 axes need 4 pads"),
+    (Case("Pad", X, [-2, 0, 1, 0], mode="edge"), "cannot pad"),
+    (Case("Tile", X, [2]), "cannot repeat"),
+    (Case("Expand", X, [-1, 3]), "cannot expand"),
+    (Case("ConstantOfShape", [-1]), "cannot fill a shape of [-1]"),
+    (Case("RandomNormal", shape=[-1]), "cannot draw a shape of [-1]"),
+    (Case("Multinomial", X, sample_size=-1), "a positive sample_size"),
+    (Case("Dropout", X, 1.0, True), "the ratio must lie in [0, 1)"),
+    (Case("Gather", X, np.int64([0, -3])), "index -3 is out of range for 2 entries"),
+    (Case("GatherElements", X, np.int64([0])), "do not fit"),
+    (Case("Einsum", X, equation="ijk->i"), ""),
+    (Case("Reshape", X, np.int64([3, 2])), "depends on run-time values"),
+    (Case("NonZero", X), "only static shapes are supported"),
+]
+
+
+@pytest.mark.parametrize(("case", "reason"), REFUSALS, ids=lambda each: str(each) if isinstance(each, Case) else "")
+def test_an_impossible_node_is_refused_by_name(case, reason):
+    with pytest.raises(npulab.InputError, match=rf"node 'it' \({case.op_type}\).*{re.escape(reason)}"):
+        case.run()
+
+
+def test_a_device_op_with_too_many_inputs_is_refused_by_name():
+    model = onnx_model("g(float[2] x) => (float[2] y) { y = npulab.Recv<source=0, target=1, shape=[2]>(x) }")
+    with pytest.raises(npulab.InputError, match=r"node 'y' \(Recv\): it has the wrong inputs"):
+        npulab.compile(model)
