@@ -44,25 +44,29 @@ def execute(
     outputs: tuple[dict[str, Array], ...] = tuple({} for _ in loaded.programs)
 
     def launch(rank: int, model: Model, program: LoadedProgram) -> Launch:
+        if inputs is None:
+            return Launch(program, after_step=lambda step: on_step(rank, step, {}))
+
         def put_inputs(step: int) -> None:
-            if inputs:
-                for port in model.inputs:
-                    np.copyto(program.view(port.operand), inputs[rank][port.name])
+            for port in model.inputs:
+                np.copyto(program.view(port.operand), inputs[rank][port.name])
 
         def take_outputs(step: int) -> None:
-            outputs[rank].update({port.name: program.view(port.operand).copy() for port in model.outputs if inputs})
+            outputs[rank].update({port.name: program.view(port.operand).copy() for port in model.outputs})
             on_step(rank, step, outputs[rank])
 
-        return Launch(program, partial(bind_kernel, seed=seed, rank=rank) if inputs else None, put_inputs, take_outputs)
+        return Launch(program, partial(bind_kernel, seed=seed, rank=rank), put_inputs, take_outputs)
 
-    if inputs:
+    if inputs is not None:
+        require_host_memory(loaded.models)
         _copy_weights(loaded)
     launches = [launch(rank, *pair) for rank, pair in enumerate(zip(loaded.models, loaded.programs, strict=True))]
     return Execution(replay(launches, steps, conditions), outputs)
 
 
-def require_host_memory(loaded: LoadedModel) -> None:
-    need = sum(allocation.size for program in loaded.programs for allocation in program.allocations)
+def require_host_memory(models: Sequence[Model]) -> None:
+    """Refuse a full run of `models`, one on each rank, that could only end with the process killed."""
+    need = sum(region.size for model in models for region in model.program.regions)
     if hasattr(os, "sysconf") and need > (have := os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")):
         raise InputError(
             f"a full run keeps {format_bytes(need)} of device memory in this computer's {format_bytes(have)}; "

@@ -1,12 +1,13 @@
 """A run's inputs: read from a file, checked against the model, or made up."""
 
-import zipfile
 import zlib
 from collections.abc import Mapping, Sequence
 from os import PathLike
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.lib.npyio import NpzFile
 
 from npulab.compiler.frontend.signature import require_known_names
 from npulab.compiler.model import Port
@@ -15,22 +16,29 @@ from npulab.simulator.tensors import Array, TensorType, is_float, is_numeric
 
 
 def read_inputs(path: str | PathLike[str]) -> dict[str, Array]:
+    how_to = "write one with numpy.savez(path, name=array, ...)"
     try:
-        archive = np.load(path, allow_pickle=False)
-        if isinstance(archive, np.lib.npyio.NpzFile):
-            with archive:
-                return {name: np.asarray(archive[name]) for name in archive.files}
+        with Path(path).open("rb") as file, NpzFile(file) as archive:
+            return {name: np.asarray(archive[name]) for name in archive.files}
     except FileNotFoundError:
-        raise InputError(f"the inputs file {path} does not exist") from None
-    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error):
-        pass
-    raise InputError(f"{path} is not an .npz file of numeric arrays; write one with numpy.savez(path, name=array, ...)")
+        raise InputError(f"the inputs file {path} does not exist; {how_to}") from None
+    except (PermissionError, MemoryError):
+        raise
+    except Exception:  # zipfile, zlib and NumPy's header parser each fail in their own ways on damage
+        raise InputError(f"{path} is not an .npz file of numeric arrays; {how_to}") from None
 
 
 def as_arrays(inputs: Mapping[str, Any]) -> dict[str, Array]:
     if not isinstance(inputs, Mapping):
         raise InputError(f"inputs must map each input's name to an array, got a {type(inputs).__name__}")
-    return {name: np.asarray(values) for name, values in inputs.items()}
+    return {name: _as_array(name, values) for name, values in inputs.items()}
+
+
+def _as_array(name: str, values: Any) -> Array:
+    try:
+        return np.asarray(values)
+    except ValueError as error:
+        raise InputError(f"input {name!r} is not an array: {error}") from None
 
 
 def bind(ports: Sequence[Port], given: Mapping[str, Array]) -> dict[str, Array]:
@@ -47,7 +55,9 @@ def _converted(name: str, array: Array, type: TensorType) -> Array:
         raise InputError(f"input {name!r} has shape {list(array.shape)}, but the model was compiled for {type}")
     if array.dtype == type.dtype:
         return array
-    if is_numeric(array.dtype) and is_float(array.dtype) == is_float(type.dtype) and array.dtype.kind != "c":
+    if not is_numeric(array.dtype):
+        raise InputError(f"input {name!r} holds {array.dtype.name} and not numbers; the model takes {type}")
+    if is_float(array.dtype) == is_float(type.dtype) and array.dtype.kind != "c":
         with np.errstate(all="ignore"):
             converted = array.astype(type.dtype)
         if ((converted == array) | (array != array)).all():
@@ -63,15 +73,17 @@ def made_up(ports: Sequence[Port], seed: int, shards: int = 1) -> dict[str, Arra
     inputs = {}
     for port in ports:
         type = port.operand.type
-        type = type.with_shape([type.shape[0] * shards, *type.shape[1:]]) if type.rank else type
+        if type.rank:
+            type = type.with_shape([type.shape[0] * shards, *type.shape[1:]])
         rng = np.random.default_rng([seed, zlib.crc32(port.name.encode())])
         if is_float(type.dtype):
-            values: Any = rng.random(type.shape, np.float32)
+            values = rng.random(type.shape, np.float32).astype(type.dtype)
+            values[values == 1] = 0  # a narrow float may round up
         elif port.index_limit is None and "mask" in port.name.lower():
-            values = np.ones(type.shape)
+            values = np.ones(type.shape, type.dtype)
         else:
-            values = rng.integers(port.index_limit or 2, size=type.shape)
-        inputs[port.name] = np.asarray(values).astype(type.dtype)
+            values = rng.integers(port.index_limit or 2, size=type.shape).astype(type.dtype)
+        inputs[port.name] = values
     return inputs
 
 

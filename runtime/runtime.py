@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from os import PathLike
+from typing import Any
 
 from npulab.compiler.model import Model
 from npulab.runtime.variables import Variables
@@ -28,18 +29,11 @@ class Runtime:
 
     def load(self, model: Model | Sequence[Model]) -> "LoadedModel":
         """Load one model on every rank, or a model on each. Nothing is read or copied until a full run needs it."""
-        models = (model,) * len(self.chips) if isinstance(model, Model) else tuple(model)
+        models: tuple[Any, ...] = tuple(model) if isinstance(model, list | tuple) else (model,) * len(self.chips)
         if len(models) != len(self.chips):
             raise InputError(f"{len(self.chips)} rank(s) need one model each, got {len(models)}")
-        for each in dict.fromkeys(models):
-            if each.device != self.device:
-                raise InputError(
-                    f"{each.name!r} was compiled for another device than this runtime's {self.device.name}"
-                )
-            if each.ranks > len(self.chips):
-                raise InputError(
-                    f"{each.name!r} exchanges data with rank {each.ranks - 1}, but there are {len(self.chips)} rank(s)"
-                )
+        for each in {id(each): each for each in models}.values():
+            self._require_loadable(each)
         programs = []
         with ExitStack() as undo:
             for chip, variables, each in zip(self.chips, self._variables, models, strict=True):
@@ -57,6 +51,16 @@ class Runtime:
         for program in loaded.programs:
             program.chip.unload(program)
         loaded.programs = ()
+
+    def _require_loadable(self, model: object) -> None:
+        if not isinstance(model, Model):
+            raise InputError(f"only a compiled model can be loaded, not a {type(model).__name__}; use npulab.compile")
+        if model.device != self.device:
+            raise InputError(f"{model.name!r} was compiled for another device than this runtime's {self.device.name}")
+        if (ranks := model.ranks) > len(self.chips):
+            raise InputError(
+                f"{model.name!r} exchanges data with rank {ranks - 1}, but there are {len(self.chips)} rank(s)"
+            )
 
 
 @dataclass(eq=False)

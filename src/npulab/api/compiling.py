@@ -59,7 +59,7 @@ def _require_same_options(model: Model, options: CompileOptions) -> None:
         "input shapes": any(inputs.get(name) != shape for name, shape in shapes_of(options).items()),
         "outputs": outputs_of(options) not in ([], [port.name for port in model.outputs]),
     }
-    if changed := [name for name, different in differs.items() if different]:
+    if changed := [name.replace("_", " ") for name, different in differs.items() if different]:
         raise InputError(
             f"{model.name!r} is already compiled; to change its {' and '.join(changed)}, compile its source again"
         )

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from enum import StrEnum
 from os import PathLike
 from typing import Any, TypedDict, TypeVar
@@ -57,21 +58,23 @@ def device_of(options: CompileOptions, default: str | Device = "910B2") -> Devic
 
 def shapes_of(options: CompileOptions) -> dict[str, Shape]:
     shapes = options.get("input_shapes") or {}
-    return (
-        parse_shapes(shapes) if isinstance(shapes, str) else {name: _shape(name, dims) for name, dims in shapes.items()}
-    )
+    if isinstance(shapes, str):
+        return parse_shapes(shapes)
+    if not isinstance(shapes, Mapping):
+        raise InputError(f"input_shapes must map each input's name to its shape, got {shapes!r}")
+    return {name: _shape(name, dims) for name, dims in shapes.items()}
 
 
 def _shape(name: str, dims: Any) -> Shape:
-    try:
+    with suppress(TypeError):
         shape = tuple(map(operator.index, dims))
-    except TypeError:
-        shape = (-1,)
-    if min(shape, default=0) < 0:
-        raise InputError(f"the shape of {name!r} must be whole, fixed sizes, got {dims!r}")
-    return shape
+        if all(size >= 0 for size in shape):
+            return shape
+    raise InputError(f"the shape of {name!r} must be whole, fixed sizes, got {dims!r}")
 
 
 def outputs_of(options: CompileOptions) -> list[str]:
     outputs = options.get("outputs") or ()
-    return list(filter(None, map(str.strip, outputs.split(";")))) if isinstance(outputs, str) else list(outputs)
+    if isinstance(outputs, str):
+        return [name.strip() for name in outputs.split(";") if name.strip()]
+    return list(outputs)

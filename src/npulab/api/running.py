@@ -1,14 +1,14 @@
 """`npulab.run`."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
+from itertools import chain
 from os import PathLike
 from typing import Any, TypeAlias, TypeVar, Unpack
 
 from npulab.api.compiling import compile_source, require_pass
 from npulab.api.options import CompileOptions, require_known, shapes_of
-from npulab.api.sources import ModelLike, as_list, input_names, open_each
+from npulab.api.sources import ModelLike, Source, as_list, input_names, open_each
 from npulab.api.stopwatch import Stopwatch, progress
 from npulab.compiler.frontend.signature import require_known_names
 from npulab.compiler.model import Model
@@ -27,6 +27,7 @@ from npulab.simulator.tensors import Array
 
 T = TypeVar("T")
 Inputs: TypeAlias = Mapping[str, Any] | str | PathLike[str]
+Arrays: TypeAlias = Mapping[str, Array]
 
 
 @dataclass(frozen=True)
@@ -66,63 +67,73 @@ def run(
         listed = model.models if isinstance(model, LoadedModel) else as_list(model)
         sources = open_each(listed, verify_weights=not timing_only)
         given = [] if inputs is None else [arrays_of(each) for each in as_list(inputs)]
-    shapes = shapes_of(options)
-    require_known_names(
-        {*shapes}.union(*given), dict.fromkeys(name for source in sources for name in input_names(source))
-    )
-    compiled: dict[object, Model] = {}
-    for rank, source in enumerate(sources):
-        if source not in compiled:
-            fixed = {name: array.shape for name, array in given[rank % len(given)].items()} if given else {}
-            compiled[source] = compile_source(source, only(input_names(source), fixed | shapes), options, watch)
-    models = [compiled[source] for source in sources]
-    if len(models) == 1 and not isinstance(model, LoadedModel):
-        models *= max(models[0].ranks, len(given))
-    if len(given) not in (0, 1, len(models)):
-        raise InputError(f"there are {len(models)} ranks, but inputs for {len(given)}")
+    if len(sources) == 1 and not isinstance(model, LoadedModel):
+        sources *= max(1, len(given))
+    models = _compile_each(sources, _one_for_each_rank(given, len(sources)), options, watch)
+    if len(models) == 1:
+        models *= models[0].ranks
 
-    def inputs_of(rank: int) -> Mapping[str, Array]:
-        ports = models[rank].inputs
-        return (
-            bind(ports, only((port.name for port in ports), given[rank % len(given)]))
-            if given
-            else made_up(ports, seed + rank)
-        )
-
-    bound = [inputs_of(rank) for rank in range(len(models))] if given or not timing_only else []
-    with (
-        nullcontext(model)
-        if isinstance(model, LoadedModel)
-        else Runtime(models[0].device, len(models)).load(models) as loaded
-    ):
+    if given:
+        bound = list(map(_bind_own, models, _one_for_each_rank(given, len(models))))
+    elif timing_only:
+        bound = []
+    else:
+        require_host_memory(models)  # the inputs alone may be too much
+        bound = [made_up(each.inputs, seed + rank) for rank, each in enumerate(models)]
+    if isinstance(model, LoadedModel):
+        return simulate_and_check(model, bound, how, watch)
+    with Runtime(models[0].device, len(models)).load(models) as loaded:
         return simulate_and_check(loaded, bound, how, watch)
+
+
+def _one_for_each_rank(given: Sequence[Arrays], ranks: int) -> Sequence[Arrays]:
+    """One set of inputs serves every rank."""
+    if len(given) <= 1:
+        return [given[0] if given else {}] * ranks
+    if len(given) != ranks:
+        raise InputError(f"there are {ranks} ranks, but inputs for {len(given)}")
+    return given
+
+
+def _compile_each(
+    sources: Sequence[Source | Model], given: Sequence[Arrays], options: CompileOptions, watch: Stopwatch
+) -> list[Model]:
+    """Each rank's model, with the open dimensions that its inputs fix. Ranks that share a source share a model."""
+    shapes, names = shapes_of(options), {source: input_names(source) for source in dict.fromkeys(sources)}
+    known = dict.fromkeys(name for own in names.values() for name in own)
+    require_known_names(dict.fromkeys(chain(shapes, *given)), known)
+    compiled: dict[Source | Model, Model] = {}
+    for source, arrays in zip(sources, given, strict=True):
+        if source not in compiled:
+            fixed = {name: array.shape for name, array in arrays.items()} | shapes
+            compiled[source] = compile_source(source, only(names[source], fixed), options, watch)
+    return [compiled[source] for source in sources]
+
+
+def _bind_own(model: Model, arrays: Arrays) -> Arrays:
+    return bind(model.inputs, only((port.name for port in model.inputs), arrays))
 
 
 def simulate_and_check(
     loaded: LoadedModel,
-    inputs: Sequence[Mapping[str, Array]],
+    inputs: Sequence[Arrays],
     how: RunOptions,
     watch: Stopwatch,
-    on_outputs: Callable[[int, Mapping[str, Array]], None] | None = None,
+    on_outputs: Callable[[int, Arrays], None] | None = None,
 ) -> Run:
-    models = loaded.models
-    conditions = (
-        with_faults(how.conditions, how.faults, [_notifies(model) for model in models])
-        if how.faults
-        else how.conditions
-    )
+    models, conditions = loaded.models, how.conditions
+    if how.faults:
+        conditions = with_faults(conditions, how.faults, [_notifies(model) for model in models])
     if len(set(models)) > 1:  # only the checker can say why ranks would wait for each other
         with watch.phase("check", "checking the ranks against each other"):
             require_pass(check_models(models))
 
-    def on_step(rank: int, step: int, outputs: Mapping[str, Array]) -> None:
+    def on_step(rank: int, step: int, outputs: Arrays) -> None:
         if on_outputs:
             on_outputs(step, outputs)
         if rank == 0 and step + 1 < how.steps:
             progress.info("simulating step %d of %d", step + 2, how.steps)
 
-    if not how.timing_only:
-        require_host_memory(loaded)
     with watch.phase("simulate", f"simulating step 1 of {how.steps}"):
         result = execute(
             loaded,

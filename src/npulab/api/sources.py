@@ -38,10 +38,8 @@ def open_each(models: Sequence[ModelLike], *, verify_weights: bool = True) -> li
     if not models:
         raise InputError("the list of models is empty; give one for each rank")
     keys = [model if isinstance(model, str | PathLike) else id(model) for model in models]
-    opened = {
-        key: open_model(model, verify_weights=verify_weights)
-        for key, model in dict(zip(keys, models, strict=True)).items()
-    }
+    distinct = dict(zip(keys, models, strict=True))
+    opened = {key: open_model(model, verify_weights=verify_weights) for key, model in distinct.items()}
     return [opened[key] for key in keys]
 
 
