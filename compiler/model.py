@@ -82,23 +82,27 @@ class Model:
     def counts(self) -> Counts:
         """For one step on one rank. A collective is three tasks: it posts a notify, waits for its peers', and runs."""
         tasks = sum(3 if isinstance(task, Collective) else 1 for task in self.tasks())
-        return {"nodes": self.nodes, "tasks": tasks, **self.program.resources}  # type: ignore[typeddict-item]
+        held = self.program.resources
+        return Counts(
+            nodes=self.nodes, tasks=tasks, streams=held["streams"], events=held["events"], notifies=held["notifies"]
+        )
 
     @property
     def memory(self) -> MemoryUse:
-        def total(pool: Pool, *roles: Role) -> int:
-            return sum(
-                region.size for region in self.program.regions if region.pool is pool and region.role in (roles or Role)
-            )
-
+        by_pool: Counter[Pool] = Counter()
+        in_hbm: Counter[Role] = Counter()
+        for region in self.program.regions:
+            by_pool[region.pool] += region.size
+            if region.pool is Pool.HBM:
+                in_hbm[region.role] += region.size
         return {
-            "activations": total(Pool.HBM, Role.ACTIVATIONS),
+            "activations": in_hbm[Role.ACTIVATIONS],
             "activations_bound": self.activations_bound,
-            "weights": total(Pool.HBM, Role.WEIGHTS),
-            "variables": total(Pool.HBM, Role.VARIABLE),
-            "io": total(Pool.HBM, Role.INPUTS, Role.OUTPUTS),
-            "p2p": total(Pool.P2P),
-            "host": total(Pool.HOST),
+            "weights": in_hbm[Role.WEIGHTS],
+            "variables": in_hbm[Role.VARIABLE],
+            "io": in_hbm[Role.INPUTS] + in_hbm[Role.OUTPUTS],
+            "p2p": by_pool[Pool.P2P],
+            "host": by_pool[Pool.HOST],
         }
 
     @property

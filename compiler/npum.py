@@ -60,6 +60,8 @@ def require_replaceable(target: Path) -> None:
     """A slip of the hand must not cost a source model."""
     if target.is_dir():
         raise InputError(f"{target} is a folder; name the .npum file to write")
+    if target.exists() and not target.is_file():  # such as a pipe or the null device, which a rename would destroy
+        raise InputError(f"{target} is not a regular file; name the .npum file to write")
     if target.exists() and target.stat().st_size and not is_compiled(target):
         raise InputError(f"{target} exists and is not a compiled model, so it is left alone; name a .npum file")
 
@@ -94,8 +96,10 @@ def read_model(path: Path, *, verify_weights: bool = True) -> Model:
         mapped = np.asarray(np.memmap(file, np.uint8, "r"))
     try:
         description = _DESCRIPTION.validate_json(zlib.decompress(packed))
-    except (zlib.error, ValidationError) as error:
-        raise _damaged(path, describe_invalid(error) if isinstance(error, ValidationError) else str(error)) from None
+    except zlib.error as error:
+        raise _damaged(path, str(error)) from None
+    except ValidationError as error:
+        raise _damaged(path, describe_invalid(error)) from None
     entries = zip(description.weights, description.model.program.preloaded, strict=True)
     return replace(description.model, weights=tuple(_weight(entry, operand.type, mapped) for entry, operand in entries))
 
@@ -119,13 +123,14 @@ def _weight(entry: _WeightEntry, type: TensorType, mapped: Array) -> Weight:
 
 def _read_prefix(file: BinaryIO, path: Path) -> _Prefix:
     head = file.read(_PREFIX.size)
-    if not head.startswith(MAGIC):
+    if not MAGIC.startswith(head[: len(MAGIC)]):
         raise InputError(f"{path} is not a compiled npulab model; `npulab compile` makes one")
     if len(head) < _PREFIX.size:
         raise _damaged(path, "it is truncated")
     prefix = _Prefix(*_PREFIX.unpack(head))
     if prefix.format != FORMAT:
-        raise InputError(f"{path} has format {prefix.format}, and this npulab reads format {FORMAT}; upgrade npulab")
+        remedy = "upgrade npulab" if prefix.format > FORMAT else "compile it again"
+        raise InputError(f"{path} has format {prefix.format}, and this npulab reads format {FORMAT}; {remedy}")
     if (size := path.stat().st_size) != prefix.file_size or prefix.description_start > size:
         raise _damaged(path, f"it has {size:,} bytes in place of {prefix.file_size:,}, so it may be truncated")
     return prefix
