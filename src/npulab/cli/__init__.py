@@ -1,5 +1,6 @@
 """The command line. It only parses and prints, and imports the rest of npulab when a command needs it."""
 
+import io
 import sys
 
 from npulab.cli.commands import app
@@ -8,12 +9,15 @@ from npulab.simulator.errors import NpulabError, ScheduleError
 
 def main() -> None:
     """Exits with 1 if a check fails, and with 2 on bad input or usage."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # not every encoding has µ and ×
+        sys.stdout.reconfigure(errors="replace")
     try:
         app(prog_name="npulab")
     except NpulabError as error:
         _fail(str(error), 1 if isinstance(error, ScheduleError) else 2)
     except OSError as error:
-        _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error), 2)
+        reason = error.strerror or str(error)
+        _fail(f"{error.filename}: {reason}" if error.filename else reason, 2)
     except MemoryError:
         _fail("this computer ran out of memory; try --timing-only, or smaller inputs", 2)
 

@@ -1,6 +1,7 @@
 """The commands."""
 
 import json
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -18,10 +19,27 @@ if TYPE_CHECKING:
 
 app = typer.Typer(
     help="Compile a model for an Ascend-like NPU, run it on a simulated device, and check its schedule.",
+    epilog="Exit status: 0 on success, 1 if a check fails, 2 on bad input or usage.",
+    context_settings={"help_option_names": ["--help", "-h"]},
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        typer.echo(f"npulab {version('npulab')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _before_any_command(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    pass
 
 
 @app.command()
@@ -38,7 +56,10 @@ def run(
 def train(
     model: flags.ModelPath, out: flags.Out, inputs: flags.Inputs = None, as_json: flags.AsJson = False, **options: Any
 ) -> None:
-    """The same for training steps. --inputs holds the global batch with a `target`; --input-shape is per rank."""
+    """Simulate training steps on one or more ranks, check them, and write a run folder.
+
+    --inputs holds the global batch with a `target`; --input-shape is per rank.
+    """
     _run_into(out, as_json, lambda: npulab.train(model, inputs, **options))
 
 
@@ -46,15 +67,20 @@ def train(
 @taking(compile_flags)
 def compile(
     model: flags.ModelPath,
-    out: Annotated[Path, typer.Option("--out", "-o", metavar="FILE.npum", help="The compiled model to write.")],
+    file: Annotated[str, typer.Option("--out", "-o", metavar="FILE.npum", help="The compiled model to write.")],
     as_json: flags.AsJson = False,
     **options: Any,
 ) -> None:
     """Compile and check a model, and write it as one self-contained file."""
+    from npulab.compiler.atomic import require_room
     from npulab.compiler.npum import require_replaceable
     from npulab.profiling.describe import describe_model, model_facts
 
+    if file.endswith(("/", os.sep)):  # a Path would forget the slash, and write a file of the folder's name
+        raise InputError(f"{file} is a folder; name the .npum file to write")
+    out = Path(file)
     require_replaceable(out)
+    require_room(out)
     with showing_progress() as report:
         compiled = npulab.compile(model, **options)
         report(f"writing {out}")
@@ -74,15 +100,18 @@ def inspect(
     """Describe a model or a run folder."""
     from npulab.api.inspecting import inspect_graph, inspect_model, inspect_run
 
+    is_run = Path(subject).is_dir()
+    if is_run and (options or tasks or graph):
+        raise InputError(f"{subject} is a run folder, to which only --json applies; its tasks are in tasks.parquet")
+    if graph and (tasks or options.keys() - {"input_shapes", "outputs"}):
+        raise InputError("--graph stops before the model is built, so only --input-shape and --outputs apply to it")
     with showing_progress():
-        if Path(subject).is_dir():
-            if options or tasks or graph:
-                raise InputError(
-                    f"{subject} is a run folder, to which only --json applies; its tasks are in tasks.parquet"
-                )
+        if is_run:
             facts, text = inspect_run(Path(subject))
+        elif graph:
+            facts, text = inspect_graph(subject, **options)
         else:
-            facts, text = inspect_graph(subject, **options) if graph else inspect_model(subject, tasks, **options)
+            facts, text = inspect_model(subject, tasks, **options)
     _print(as_json, facts, text)
 
 
@@ -98,6 +127,8 @@ def check(
     """Prove that a schedule is right under every timing, or say why it is not."""
     from npulab.profiling.describe import describe_verdict
 
+    if len(subjects) > 1 and any(Path(subject).is_dir() for subject in subjects):
+        raise InputError("several arguments are the models of several ranks; check run folders one at a time")
     with showing_progress():
         verdict = npulab.check(subjects if len(subjects) > 1 else subjects[0], **options)
     _print(as_json, verdict.as_json(), describe_verdict(verdict))
@@ -105,10 +136,12 @@ def check(
 
 
 def _run_into(out: Path, as_json: bool, simulate: Callable[[], "Run"]) -> None:
+    from npulab.compiler.atomic import require_room
     from npulab.profiling.describe import describe_run
     from npulab.profiling.folder import require_writable
 
     require_writable(out)
+    require_room(out)
     with showing_progress() as report:
         result = simulate()
         report(f"writing {out}")

@@ -21,10 +21,10 @@ Out = Annotated[Path, Option("--out", "-o", metavar="DIR", help="The run folder 
 AsJson = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 
 Device = Annotated[str | None, _flag(_COMPILE, "NAME", "910B2 (the default), or a TOML file.")]
-InputShape = Annotated[str | None, _flag(_COMPILE, "SHAPES", 'Fixes open dimensions, as in "ids:1,128;mask:1,128".')]
-Outputs = Annotated[
-    str | None, _flag(_COMPILE, "NAMES", 'Tensors to give in place of the model\'s outputs, as in "a;b".')
+InputShape = Annotated[
+    list[str] | None, _flag(_COMPILE, "SHAPES", 'Fixes open dimensions, as in "ids:1,128;mask:1,128".')
 ]
+Outputs = Annotated[list[str] | None, _flag(_COMPILE, "NAMES", 'Tensors to give as the outputs, as in "a;b".')]
 Streams = Annotated[str | None, _flag(_COMPILE, "POLICY", "auto (the default), engine or single.")]
 Memory = Annotated[str | None, _flag(_COMPILE, "POLICY", "packed (the default), blocks or unshared.")]
 NoFallback = Annotated[
@@ -75,8 +75,8 @@ def compile_flags(
 ) -> dict[str, Any]:
     options = {
         "device": device,
-        "input_shapes": input_shape,
-        "outputs": outputs,
+        "input_shapes": _joined(input_shape),
+        "outputs": _joined(outputs),
         "streams": streams,
         "memory": memory,
         "fallback": False if no_fallback else None,
@@ -84,6 +84,11 @@ def compile_flags(
         "bp_point": bp_point,
     }
     return {name: value for name, value in options.items() if value is not None}
+
+
+def _joined(lists: list[str] | None) -> str | None:
+    """A flag that takes a list may also be repeated."""
+    return ";".join(lists) if lists else None
 
 
 def run_flags(

@@ -35,9 +35,11 @@ def showing_progress() -> Iterator[Callable[[str], None]]:
                 last_line = time.monotonic()
 
         logger, handler = logging.getLogger("npulab"), _Forward(show)
+        level = logger.level
         logger.setLevel(logging.INFO)
         logger.addHandler(handler)
         try:
             yield show
         finally:
             logger.removeHandler(handler)
+            logger.setLevel(level)
