@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 import pyarrow.compute as pc
 
-from npulab.profiling.liveness import Curve, live_bytes
+from npulab.profiling.liveness import Curve, Lives, tensor_lives
 from npulab.simulator.device import Pool
 from npulab.simulator.tasks import Role
 from npulab.simulator.trace import Trace
@@ -19,7 +20,11 @@ class PoolUse:
     resident: int
     """Weights and variables, which are live throughout and are left out of the other two."""
     planned: int
-    live: Curve
+    lives: Lives
+
+    @cached_property
+    def live(self) -> Curve:
+        return self.lives.curve()
 
 
 def pool_uses(trace: Trace, rank: int) -> Iterator[PoolUse]:
@@ -29,5 +34,5 @@ def pool_uses(trace: Trace, rank: int) -> Iterator[PoolUse]:
         passing = [region for region in held if region["role"] not in (Role.WEIGHTS, Role.VARIABLE)]
         if planned := sum(region["size"] for region in passing):
             within = [range(region["address"], region["address"] + region["size"]) for region in passing]
-            live = live_bytes(trace.tasks, trace.accesses, rank, pool.value, within)
-            yield PoolUse(pool, sum(region["size"] for region in held) - planned, planned, live)
+            lives = tensor_lives(trace.tasks, trace.accesses, rank, pool.value, within)
+            yield PoolUse(pool, sum(region["size"] for region in held) - planned, planned, lives)

@@ -43,7 +43,7 @@ def select(run: Run, ranks: Numbers = None, steps: Numbers = None) -> Selection:
 
 
 def as_ranges(numbers: Iterable[int]) -> str:
-    """The short form that `select` reads."""
+    """The short form that `read_ranges` reads."""
     runs: list[list[int]] = []
     for number in sorted(numbers):
         if runs and runs[-1][-1] == number - 1:
@@ -53,23 +53,24 @@ def as_ranges(numbers: Iterable[int]) -> str:
     return ",".join("-".join(map(str, run)) for run in runs)
 
 
+def read_ranges(text: str, what: str) -> list[int]:
+    return sorted({number for part in text.split(",") for number in _span(part, what)})
+
+
 def _chosen(numbers: Numbers, count: int, what: str) -> list[int]:
     if numbers is None:
         return list(range(count))
-    if isinstance(numbers, str | int):
-        spans = [_span(part, what) for part in str(numbers).split(",")]
-    else:
-        spans = [range(number, number + 1) for number in numbers]
-    if not spans:
+    chosen = read_ranges(str(numbers), what) if isinstance(numbers, str | int) else sorted(set(numbers))
+    if not chosen:
         raise InputError(f"no {what} is chosen")
-    for number in (end for span in spans for end in (span[0], span[-1])):
+    for number in (chosen[0], chosen[-1]):
         if not 0 <= number < count:
             raise InputError(f"the run has no {what} {number}; its {what}s are {as_ranges(range(count))}")
-    return sorted({number for span in spans for number in span})
+    return chosen
 
 
 def _span(text: str, what: str) -> range:
-    ends = re.fullmatch(r"\s*([0-9]{1,9})\s*(?:[-–]\s*([0-9]{1,9})\s*)?", text)
+    ends = re.fullmatch(r"\s*([0-9]{1,6})\s*(?:[-–]\s*([0-9]{1,6})\s*)?", text)
     if not ends or not (span := range(int(ends[1]), int(ends[2] or ends[1]) + 1)):
         raise InputError(f'cannot read the {what}s {text.strip()!r}; write them from 0, as in "0,2-5"')
     return span

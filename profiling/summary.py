@@ -31,6 +31,11 @@ class Summary(TypedDict):
     loss: NotRequired[list[float | None]]
 
 
+def device_memory(memory: MemoryUse) -> int:
+    """All that a model takes of HBM, of which the P2P pool is a part."""
+    return memory["activations"] + memory["weights"] + memory["variables"] + memory["io"] + memory["p2p"]
+
+
 def declared_by(models: Sequence[Model]) -> Declared:
     distinct = list(dict.fromkeys(models))
     return Declared(_most([model.counts for model in distinct]), _most([model.memory for model in distinct]))

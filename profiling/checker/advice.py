@@ -10,7 +10,7 @@ from npulab.profiling.checker.declared import task_slots
 from npulab.profiling.checker.findings import Finding
 from npulab.profiling.checker.order import Order
 from npulab.profiling.checker.rows import IDLE, RECORDS, WAITS, Rows, records
-from npulab.profiling.liveness import live_bytes
+from npulab.profiling.liveness import tensor_lives
 from npulab.simulator.units import MIB, format_bytes
 
 IDLE_MEMORY_SHARE = 0.2
@@ -99,7 +99,8 @@ def _idle_memory(rows: Rows, order: Order) -> Iterator[Finding]:
     )
     for rank, pool, address, size, role in records(rows.trace.regions, "rank", "pool", "address", "size", "role"):
         if role == "activations" and size:
-            idle = size - live_bytes(tasks, rows.trace.accesses, rank, pool, [range(address, address + size)]).peak
+            lives = tensor_lives(tasks, rows.trace.accesses, rank, pool, [range(address, address + size)])
+            idle = size - lives.curve().peak
             if idle > max(IDLE_MEMORY_SHARE * size, IDLE_MEMORY_BYTES):
                 message = (
                     f"even at the peak, {format_bytes(idle)} of {format_bytes(size)} in {pool} holds no live tensor"

@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import matplotlib as mpl
 import numpy as np
@@ -18,6 +18,7 @@ from matplotlib.patches import Patch
 
 from npulab.profiling.pools import POOL_TITLES, PoolUse, pool_uses
 from npulab.profiling.run import Run
+from npulab.profiling.timeline.palette import BAND_COLORS, INK, MUTED, POOL_COLORS, WORK_COLORS, kind_of_work
 from npulab.profiling.timeline.phases import bands
 from npulab.simulator.tasks import HOST_STREAM
 from npulab.simulator.units import byte_unit, counted, format_bytes, format_time, time_unit
@@ -27,27 +28,6 @@ MAX_STEPS = 3
 READABLE_TASKS = 500
 MAX_LANES = 16
 MAX_ARROWS = 400
-INK, MUTED = "#1f2933", "#7b8794"
-WORK_COLORS = {
-    "matrix (cube)": "#2f6fb3",
-    "elementwise": "#f2a541",
-    "norm, softmax, reduce": "#4fa66b",
-    "pooling": "#45b5c4",
-    "data movement": "#9a7fc7",
-    "optimiser": "#8c6d4f",
-    "CPU": "#e377c2",
-    "copy": "#52606d",
-    "collective": "#d1495b",
-}
-_WORK_OF_CLASS = {
-    **dict.fromkeys(("matmul", "conv", "conv_grad"), "matrix (cube)"),
-    **dict.fromkeys(("norm", "softmax", "reduce"), "norm, softmax, reduce"),
-    **dict.fromkeys(("transpose", "copy", "index"), "data movement"),
-    "pool": "pooling",
-    "optimizer": "optimiser",
-}
-BAND_COLORS = {"data wait": "#f6d7a7", "fp to bp": "#cfe0f3", "refresh": "#e3d9f0", "reduce": "#f3c6cc"}
-POOL_COLORS = {"hbm": "#2f6fb3", "p2p": "#d1495b", "host": "#52606d"}
 _STYLE: dict[Any, Any] = {
     "font.size": 9,
     "text.parse_math": False,  # names from a model stay text
@@ -74,7 +54,7 @@ class _Window:
         return (end - start) / (self.end - self.start) * WIDTH_INCHES > 0.07 * (len(text) + 1)
 
 
-def draw_timeline(run: Run, path: Path) -> None:
+def draw_timeline(run: Run, file: Path | BinaryIO) -> None:
     rank = _busiest_rank(run)
     window, uses = _window(run, rank), list(pool_uses(run.trace, rank))
     tracks = list(dict.fromkeys(band.track for step in window.steps for band in bands(step)))
@@ -112,7 +92,7 @@ def draw_timeline(run: Run, path: Path) -> None:
         top.annotate(
             title, (0, 1), (0, 44), xycoords="axes fraction", textcoords="offset points", size=13, weight="bold"
         )
-        figure.savefig(path)
+        figure.savefig(file, format="png")
 
 
 def _busiest_rank(run: Run) -> int:
@@ -164,19 +144,17 @@ def _draw_bands(axes: Axes, window: _Window, tracks: Sequence[str]) -> None:
                 axes.text(window.x(band.start) + width / 2, lane, text, ha="center", va="center", fontsize=8)
 
 
-def _work(task: Mapping[str, Any]) -> str | None:
-    if task["kind"] == "kernel":
-        return "CPU" if task["engine"] == "cpu" else _WORK_OF_CLASS.get(task["op_class"], "elementwise")
-    return {"copy": "copy", "memset": "copy", "collective": "collective"}.get(task["kind"])
-
-
 def _draw_streams(axes: Axes, window: _Window, lanes: Mapping[int, int]) -> Iterator[Patch | Line2D]:
     """Yields what the legend should show."""
     tasks = [task for task in window.tasks if task["stream"] in lanes]
     drawn = set()
     for stream, lane in lanes.items():
         axes.axhspan(lane - 0.38, lane + 0.38, color="#f3f5f7", zorder=0)
-        working = [(task, work) for task in tasks if task["stream"] == stream and (work := _work(task))]
+        working = [
+            (task, work)
+            for task in tasks
+            if task["stream"] == stream and (work := kind_of_work(task["kind"], task["engine"], task["op_class"]))
+        ]
         spans = [(window.x(task["start_ns"]), window.x(task["end_ns"] - task["start_ns"])) for task, _ in working]
         colors = [WORK_COLORS[work] for _, work in working]
         # An outline would swallow a thin bar.

@@ -1,0 +1,44 @@
+"""A cause for every moment in which a stream does no work."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from npulab.profiling.analysis.history import Cause, History, Task
+
+
+class Gap(NamedTuple):
+    cause: Cause
+    start: int
+    end: int
+    culprit: Task | None = None
+    """The work that the stream waited for."""
+
+
+def idle_gaps(history: History, stream: Sequence[Task], start: int, end: int) -> list[Gap]:
+    """With the work among `stream`, they fill the time from `start` to `end`."""
+    gaps = []
+    for task in stream:
+        if task.kind == "kernel" and task.start_ns > start:
+            gaps.append(Gap(Cause.CORES, start, task.start_ns, history.held_up_by(task)))
+        else:
+            gaps.append(Gap(Cause.FINISHED, start, task.start_ns))
+        if not task.is_work:
+            gaps.extend(_during(history, task))
+        start = task.end_ns
+    return [gap for gap in (*gaps, Gap(Cause.FINISHED, start, end)) if gap.start < gap.end]
+
+
+def _during(history: History, task: Task) -> Iterator[Gap]:
+    record, start = history.record_of.get(task), task.start_ns
+    if record and task.overhead is Cause.HOST and (made := _batch_behind(history, record)):
+        start = max(start, made.end_ns)
+        yield Gap(Cause.INPUT, task.start_ns, start)
+    yield Gap(task.overhead, start, task.end_ns, record and history.last_work.get(record))
+
+
+def _batch_behind(history: History, record: Task) -> Task | None:
+    """The host's making of the batch that `record` hands over, if that took any time."""
+    task: Task | None = record
+    while task and task.step == record.step and task.kind != "produce":
+        task = history.previous.get(task)
+    return task if task and task.kind == "produce" and task.duration else None

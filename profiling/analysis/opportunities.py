@@ -1,0 +1,137 @@
+"""What is most worth fixing in a run, each with the time or memory at stake."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from npulab.profiling.analysis.history import Cause, Task
+from npulab.profiling.analysis.path import CriticalPath, Segment
+from npulab.profiling.run import Run
+from npulab.profiling.summary import Summary, device_memory
+from npulab.simulator.units import counted, format_bytes, format_time
+
+MOVEMENT = ("transpose", "copy", "cast")
+NEGLIGIBLE = 0.005
+
+
+@dataclass(frozen=True)
+class Opportunity:
+    title: str
+    stake: str
+    share: float
+    """Of the step's time, or of the device memory that the model takes. The most that a fix could win."""
+    advice: str
+    task: Task | None = None
+    """The largest instance."""
+
+    def __str__(self) -> str:
+        return f"{self.title}: {self.stake}. {self.advice}"
+
+
+def opportunities(run: Run, path: CriticalPath) -> list[Opportunity]:
+    """The largest first. Each stretch of the critical path counts toward one of them at most."""
+    found = [*_in_the_work(run, path), *_in_the_schedule(run.summary, path), *_in_memory(run.summary)]
+    return sorted((each for each in found if each.share >= NEGLIGIBLE), key=lambda each: -each.share)
+
+
+def _of_time(path: CriticalPath, title: str, ns: int, advice: str, task: Task | None = None) -> Opportunity:
+    share = ns / path.step["iteration_ns"]
+    return Opportunity(title, f"{format_time(ns)}, {share:.0%} of the step", share, advice, task)
+
+
+def _alone(segment: Segment) -> int:
+    """Its time without what contention added."""
+    return min(segment.end - segment.start, segment.task.solo_ns or segment.task.duration)
+
+
+def _in_the_work(run: Run, path: CriticalPath) -> Iterator[Opportunity]:
+    left = path.work
+
+    def claim(title: str, advice: str, matches: Callable[[Task], bool]) -> Iterator[Opportunity]:
+        nonlocal left
+        taken = [segment for segment in left if matches(segment.task)]
+        left = [segment for segment in left if not matches(segment.task)]
+        if taken:
+            longest = max(taken, key=_alone).task
+            facts = f"{counted(len(taken), 'such task')} on the critical path; the longest is {longest.name!r}."
+            yield _of_time(path, title, sum(map(_alone, taken)), f"{facts} {advice}", longest)
+
+    launch = run.trace.device.costs.kernel_launch_ns if run.trace.device else 0
+    yield from claim("Exposed communication", _to_hide(run.summary, path), lambda task: task.kind == "collective")
+    yield from claim(
+        "Kernels on the CPU", "Use ops and dtypes that the AI cores have.", lambda task: task.engine == "cpu"
+    )
+    yield from claim(
+        "Data movement",
+        "They compute nothing: keep tensors in the order and dtype that their readers want.",
+        lambda task: task.kind != "kernel" or task.op_class in MOVEMENT,
+    )
+    yield from claim(
+        "Small kernels",
+        "Launching each takes longer than its work: fuse them, or raise the batch size.",
+        lambda task: (task.solo_ns or task.duration) < 2 * launch,
+    )
+    yield from claim(
+        "Unfused elementwise kernels",
+        "Each makes a pass over memory that fusing it into its neighbour would save.",
+        lambda task: task.op_class == "elementwise",
+    )
+    for op in _costliest(left):
+        yield from claim(f"{op} kernels", "Only smaller shapes or narrower dtypes shorten them.", _is_op(op))
+
+
+def _is_op(op: str | None) -> Callable[[Task], bool]:
+    return lambda task: task.op == op
+
+
+def _costliest(segments: Sequence[Segment]) -> list[str | None]:
+    by_op: Counter[str | None] = Counter()
+    for segment in segments:
+        by_op[segment.task.op] += _alone(segment)
+    return [op for op, _ in by_op.most_common(3)]
+
+
+def _to_hide(summary: Summary, path: CriticalPath) -> str:
+    reduces = path.step["reduce_ns"]
+    if summary["policies"]["streams"] == "single":
+        return "On one stream nothing can hide them: try --streams auto."
+    if "loss" not in summary or not reduces:
+        return "Give the device independent work to do meanwhile, or exchange less."
+    if len(reduces) == 1:
+        return "One bucket can start only when the backward pass is over: try a smaller --bucket-mb."
+    if sum(reduces) > (path.step["fp_to_bp_ns"] or 0):
+        return "They outlast the computation: a larger --bucket-mb saves latency, and a larger batch hides more."
+    return "The last bucket cannot hide behind the backward pass: a smaller --bucket-mb shortens it."
+
+
+def _in_the_schedule(summary: Summary, path: CriticalPath) -> Iterator[Opportunity]:
+    overheads = path.overheads
+    for cause, title, advice in (
+        (Cause.INPUT, "Waiting for input", "The host makes batches more slowly than the device takes them."),
+        (Cause.HOST, "Waiting for the host", "Uploading the batch outlasts the step before: send fewer bytes."),
+        (Cause.EVENT, "Events", "The critical path changes stream often, and pays for an event each time."),
+    ):
+        yield _of_time(path, title, overheads[cause], advice)
+    slowed = {segment.task: segment.end - segment.start - _alone(segment) for segment in path.work}
+    if worst := max(slowed, key=slowed.__getitem__, default=None):
+        advice = (
+            f"They share bandwidth, or jitter or a fault slows them; most of all {worst.name!r} on rank {worst.rank}."
+        )
+        yield _of_time(path, "Tasks slower than alone", sum(slowed.values()), advice, worst)
+    if (policy := summary["policies"]["streams"]) != "auto":
+        serial = sum(map(_alone, path.work)) - summary["step_bound_ns"]
+        advice = f"--streams {policy} lines up work that could overlap: try --streams auto."
+        yield _of_time(path, "Independent work in sequence", serial, advice)
+
+
+def _in_memory(summary: Summary) -> Iterator[Opportunity]:
+    memory, policy = summary["memory"], summary["policies"]["memory"]
+    spare = memory["activations"] - memory["activations_bound"]
+    share = spare / max(device_memory(memory), 1)
+    advice = "Tensors on parallel streams cannot share bytes: try --streams single."
+    yield Opportunity(
+        "Activations above their bound",
+        f"{format_bytes(spare)}, {share:.0%} of the memory",
+        share,
+        advice if policy == "packed" else f"--memory {policy} reuses less than it could: try --memory packed.",
+    )

@@ -1,0 +1,61 @@
+"""The critical path: the chain of tasks, each held up by the one before, that fills a step from start to end."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+
+from npulab.profiling.analysis.history import Cause, History, Task
+from npulab.simulator.tasks import LogId
+
+
+class Segment(NamedTuple):
+    task: Task
+    start: int
+    end: int
+
+
+@dataclass(frozen=True)
+class CriticalPath:
+    step: Mapping[str, Any]
+    """The row of the step trace for the slowest rank. The path crosses to other ranks where that one waited."""
+    segments: Sequence[Segment]
+
+    @property
+    def work(self) -> list[Segment]:
+        return [segment for segment in self.segments if segment.task.is_work]
+
+    @property
+    def overheads(self) -> Counter[Cause]:
+        spent: Counter[Cause] = Counter()
+        for task, start, end in self.segments:
+            if not task.is_work:
+                spent[task.overhead] += end - start
+        return spent
+
+
+def critical_paths(history: History, steps: pa.Table) -> list[CriticalPath]:
+    """One for each step of `history`."""
+    slowest: dict[int, dict[str, Any]] = {}
+    for step in steps.sort_by(
+        [("step", "ascending"), ("iteration_ns", "descending"), ("rank", "ascending")]
+    ).to_pylist():
+        slowest.setdefault(step["step"], step)
+    held = {task.step for task in history.tasks}
+    ends = {(task.rank, task.end_ns): task for task in history.tasks if task.log_id == LogId.ITERATION_END}
+    return [
+        CriticalPath(step, list(_walk_back(history, ends.get((step["rank"], step["end_ns"])), step["start_ns"]))[::-1])
+        for step in slowest.values()
+        if step["step"] in held
+    ]
+
+
+def _walk_back(history: History, task: Task | None, start: int) -> Iterator[Segment]:
+    seen = set()  # the times of a damaged table could lead in a circle
+    while task and task.end_ns > start and task not in seen:
+        seen.add(task)
+        if task.duration and not task.is_wait:
+            yield Segment(task, max(task.start_ns, start), task.end_ns)
+        task = history.held_up_by(task)

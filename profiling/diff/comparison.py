@@ -1,0 +1,100 @@
+"""Two outlines compared, and judged against limits."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from npulab.profiling.diff.causes import Reason, memory_reasons, time_reasons
+from npulab.profiling.diff.matching import Matching, match
+from npulab.profiling.diff.outline import Figures, Outline
+from npulab.profiling.diff.wording import as_markdown, as_text
+from npulab.profiling.quantities import Allowance
+from npulab.profiling.selection import as_ranges
+from npulab.profiling.summary import device_memory
+from npulab.simulator.units import counted, format_time
+
+
+@dataclass(frozen=True, repr=False)
+class Diff:
+    old: Figures
+    new: Figures
+    failures: Sequence[str]
+    """The limits that the new run breaks."""
+    causes: Sequence[Reason]
+    """Those of the figure that broke its limit come first, and the largest first of all."""
+    changes: Mapping[str, Sequence[str]]
+    """What became of the tasks, by kind of change."""
+
+    @property
+    def passed(self) -> bool:
+        return not self.failures
+
+    @property
+    def changed(self) -> bool:
+        counts = [(side.violations, side.streams, side.events, side.overlap_ns) for side in (self.old, self.new)]
+        return bool(self.causes or self.changes) or counts[0] != counts[1]
+
+    def as_json(self) -> dict[str, Any]:
+        return {"passed": self.passed, "changed": self.changed, **asdict(self)}
+
+    def as_markdown(self) -> str:
+        return as_markdown(self)
+
+    def __repr__(self) -> str:
+        return as_text(self)
+
+
+def compare(old: Outline, new: Outline, max_step: Allowance | None = None, max_memory: Allowance | None = None) -> Diff:
+    before, after, matchings = old.figures, new.figures, match(old, new)
+    slower = max_step and not max_step.covers(before.step_ns, after.step_ns)
+    larger = max_memory and not max_memory.covers(device_memory(before.memory), device_memory(after.memory))
+    failures = [
+        *[f"the new run has {counted(after.violations, 'violation')}"]
+        * bool(after.violations and (max_step or max_memory)),
+        *([f"the step time grew by more than {max_step.text}"] if max_step and slower else []),
+        *([f"the memory grew by more than {max_memory.text}"] if max_memory and larger else []),
+    ]
+    of_time, of_memory = time_reasons(before, after, matchings), memory_reasons(before, after)
+    memory_first = (larger and not slower) or before.step_ns == after.step_ns
+    changes: defaultdict[str, list[str]] = defaultdict(list)
+    if (was := _ranks(old)) != (now := _ranks(new)):
+        changes["ranks"].append(f"{was} → {now}")
+    for matching in matchings:
+        where = f" on rank {as_ranges(matching.ranks)}" * (len(matchings) > 1)
+        for kind, change in _changes(matching):
+            changes[kind].append(change + where)
+    return Diff(
+        before, after, failures, [*of_memory, *of_time] if memory_first else [*of_time, *of_memory], dict(changes)
+    )
+
+
+def _ranks(outline: Outline) -> int:
+    return sum(len(schedule.ranks) for schedule in outline.schedules)
+
+
+def _changes(matching: Matching) -> Iterator[tuple[str, str]]:
+    for kind, entries in (("added", matching.added), ("removed", matching.removed)):
+        yield from ((kind, f"{entry.op} {entry.name!r} ({format_time(entry.solo_ns)})") for entry in entries)
+    yield from (("moved", move) for move in _moves(matching))
+    yield from (("reordered", f"{first.name!r} before {second.name!r}") for first, second in matching.swapped())
+    for kind, waits in zip(("new waits", "dropped waits"), matching.waits(), strict=True):
+        yield from ((kind, f"{waiter!r} for {awaited!r}") for waiter, awaited in waits)
+    for was, now in ((old.entry, new.entry) for old, new in matching.pairs):
+        if was.name != now.name:
+            yield "renamed", f"{was.name!r} → {now.name!r}"
+        if was.type != now.type:
+            yield "resized", f"{now.name!r} ({was.type} → {now.type})"
+        elif was.solo_ns != now.solo_ns:
+            yield "retimed", f"{now.name!r} ({format_time(was.solo_ns)} → {format_time(now.solo_ns)})"
+        if was.critical != now.critical:
+            yield "now critical" if now.critical else "no longer critical", repr(now.name)
+
+
+def _moves(matching: Matching) -> Iterator[str]:
+    """A stream's number means nothing, so it goes by a task that stayed on it."""
+    moved = dict.fromkeys(matching.moved())
+    hosts = {pair.new.stream: pair.new.entry.name for pair in reversed(matching.pairs) if pair not in moved}
+    for _, new in moved:
+        target = f"the stream of {hosts[new.stream]!r}" if new.stream in hosts else "a new stream"
+        yield f"{new.entry.name!r} to {target}"

@@ -1,0 +1,94 @@
+"""Schedule snapshots: an outline as text, with a line for each figure and each task."""
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from npulab.profiling.diff.outline import Entry, Figures, Outline, Schedule
+from npulab.profiling.selection import as_ranges, read_ranges
+from npulab.simulator.errors import InputError, describe_invalid
+
+FORMAT = 1
+_LEGEND = "# name, op, first output, engine, time alone, what it waits for; * is on the critical path"
+_FIGURES = TypeAdapter(Figures)
+_PLAIN = r'[^\s"#*][^\s"]*'
+_WORD = re.compile(rf'"(?:[^"\\]|\\.)*"|{_PLAIN}|\*')
+
+
+def format_snapshot(outline: Outline) -> str:
+    lines = [f"npulab schedule {FORMAT}", *_figure_lines(_FIGURES.dump_python(outline.figures, mode="json"))]
+    lines += ["", _LEGEND]
+    for schedule in outline.schedules:
+        lines.append(f"ranks {as_ranges(schedule.ranks)}")
+        for stream in schedule.streams:
+            lines += ["stream", *map(_entry_line, stream)]
+    return "\n".join(lines) + "\n"
+
+
+def _figure_lines(figures: dict[str, Any]) -> Iterator[str]:
+    for key, figure in figures.items():
+        if isinstance(figure, dict):
+            yield from (f"{key}.{part} = {amount}" for part, amount in figure.items())
+        else:
+            yield f"{key} = {_quoted(str(figure))}"
+
+
+def _entry_line(entry: Entry) -> str:
+    words = [entry.name, entry.op, entry.type, entry.engine, f"{entry.solo_ns}ns"]
+    words += ["after", *entry.waits] if entry.waits else []
+    return f"  {'*' if entry.critical else '.'} {' '.join(map(_quoted, words))}"
+
+
+def _quoted(word: str) -> str:
+    plain = re.fullmatch(_PLAIN, word) and word.isprintable()
+    return word if plain else json.dumps(word, ensure_ascii=not word.isprintable())
+
+
+def read_snapshot(path: Path) -> Outline:
+    try:
+        first, *lines = path.read_text(encoding="utf-8-sig").strip().splitlines() or [""]
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not a schedule snapshot in UTF-8") from None
+    if first.split()[:2] != ["npulab", "schedule"]:
+        raise InputError(f"{path} is neither a run folder nor a schedule snapshot")
+    if (found := first.split()[-1]) != str(FORMAT):
+        raise InputError(f"{path} has format {found}, and this npulab reads format {FORMAT}; upgrade npulab")
+
+    figures: dict[str, Any] = {}
+    schedules: list[tuple[list[int], list[list[Entry]]]] = []
+    for number, line in enumerate(lines, 2):
+        try:
+            _read_line(line, figures, schedules)
+        except (IndexError, TypeError, ValueError, InputError):
+            raise InputError(f"{path} is damaged at line {number}: {line.strip()[:80]!r}") from None
+    try:
+        return Outline(
+            _FIGURES.validate_python(figures),
+            tuple(Schedule(tuple(ranks), tuple(map(tuple, streams))) for ranks, streams in schedules),
+        )
+    except ValidationError as error:
+        raise InputError(f"{path} is damaged: {describe_invalid(error)}") from None
+
+
+def _read_line(line: str, figures: dict[str, Any], schedules: list[tuple[list[int], list[list[Entry]]]]) -> None:
+    if line.lstrip().startswith("#"):
+        return
+    match [json.loads(word) if word.startswith('"') else word for word in _WORD.findall(line)]:
+        case []:
+            pass
+        case [key, "=", figure]:
+            section, _, part = key.rpartition(".")
+            (figures.setdefault(section, {}) if section else figures)[part] = figure
+        case ["ranks", ranks]:
+            schedules.append((read_ranges(ranks, "rank"), []))
+        case ["stream"]:
+            schedules[-1][1].append([])
+        case ["*" | "." as mark, name, op, type, engine, solo, *rest] if rest[:1] in ([], ["after"]):
+            entry = Entry(name, op, type, engine, int(solo.removesuffix("ns")), tuple(rest[1:]), mark == "*")
+            schedules[-1][1][-1].append(entry)
+        case _:
+            raise ValueError(line)

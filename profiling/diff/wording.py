@@ -1,0 +1,89 @@
+"""A comparison as text for a terminal, and as Markdown for a pull request."""
+
+import re
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from npulab.profiling.diff.causes import signed
+from npulab.profiling.summary import device_memory
+from npulab.simulator.errors import some
+from npulab.simulator.units import format_bytes, format_time
+
+if TYPE_CHECKING:
+    from npulab.profiling.diff.comparison import Diff
+
+SHOWN_CHANGES = 4
+
+
+def as_text(diff: "Diff") -> str:
+    lines = [_verdict(diff)]
+    if diff.causes:
+        lines += ["why", *(f"  {cause}" for cause in diff.causes)]
+    if diff.changed:
+        lines += [
+            "figures",
+            *(f"  {name:<18} {old} → {new}  {change}".rstrip() for name, old, new, change in _figures(diff)),
+        ]
+    if diff.changes:
+        lines += ["tasks", *(f"  {kind:<18} {listed}" for kind, listed in _changes(diff))]
+    return "\n".join(lines)
+
+
+def as_markdown(diff: "Diff") -> str:
+    blocks = [f"### {_escaped(_verdict(diff))}"]
+    if diff.causes:
+        blocks.append("\n".join(f"1. {_escaped(str(cause))}" for cause in diff.causes))
+    if diff.changed:
+        rows = [("", "old", "new", "change"), ("---", *["---:"] * 3), *(map(_escaped, row) for row in _figures(diff))]
+        blocks.append("\n".join(f"| {' | '.join(row)} |" for row in rows))
+    if diff.changes:
+        blocks.append("\n".join(f"- **{kind}**: {_escaped(listed)}" for kind, listed in _changes(diff)))
+    return "\n\n".join(blocks)
+
+
+def _verdict(diff: "Diff") -> str:
+    if diff.failures:
+        return f"FAILED: {' and '.join(diff.failures)}"
+    if not diff.changed:
+        return "no change"
+    memory = _change(device_memory(diff.old.memory), device_memory(diff.new.memory), "bytes")
+    return f"changed: step time {_change(diff.old.step_ns, diff.new.step_ns, 'ns')}, memory {memory}"
+
+
+def _change(old: int, new: int, unit: str) -> str:
+    if old == new:
+        return "the same"
+    return signed(new - old, unit) + (f" ({(new - old) / old:+.1%})".replace("-", "−") if old else "")
+
+
+def _figures(diff: "Diff") -> Iterator[tuple[str, str, str, str]]:
+    """Step time and memory, and of the others those that differ."""
+    old, new = diff.old, diff.new
+    measured = {
+        "step time": (old.step_ns, new.step_ns, "ns"),
+        "memory": (device_memory(old.memory), device_memory(new.memory), "bytes"),
+        "activations": (old.memory["activations"], new.memory["activations"], "bytes"),
+        "overlapped work": (old.overlap_ns, new.overlap_ns, "ns"),
+        "hidden reduces": (old.hidden_ns, new.hidden_ns, "ns"),
+        "exposed reduces": (old.exposed_ns, new.exposed_ns, "ns"),
+    }
+    for name, (before, after, unit) in measured.items():
+        if before != after or name in ("step time", "memory"):
+            written = format_time if unit == "ns" else format_bytes
+            yield name, written(before), written(after), _change(before, after, unit)
+    for name in ("streams", "events", "violations", "options", "device", "model"):
+        if getattr(old, name) != getattr(new, name):
+            yield name, _shown(getattr(old, name)), _shown(getattr(new, name)), ""
+
+
+def _shown(figure: object) -> str:
+    return str(figure) if str(figure).isprintable() else repr(figure)
+
+
+def _changes(diff: "Diff") -> Iterator[tuple[str, str]]:
+    return ((kind, some(changes, limit=SHOWN_CHANGES)) for kind, changes in diff.changes.items())
+
+
+def _escaped(text: str) -> str:
+    """A name stays text: no markup or link, and after the word joiner no mention of a user or an issue."""
+    return re.sub(r"[@#]", "\\g<0>&#8288;", re.sub(r"[\\`*_\[\]<>|~&$:]", r"\\\g<0>", text)).replace(r"\: ", ": ")

@@ -1,0 +1,79 @@
+"""The report: one HTML file that needs no network."""
+
+from importlib.resources import files
+from pathlib import Path
+
+import jinja2
+from markupsafe import Markup
+
+from npulab.compiler.atomic import publish, scratch_beside
+from npulab.profiling.analysis.history import Cause
+from npulab.profiling.analysis.opportunities import opportunities
+from npulab.profiling.checker import Verdict
+from npulab.profiling.report.charts import COLORS, chart_data
+from npulab.profiling.report.scope import Scope
+from npulab.profiling.report.tables import path_shares, rank_tables
+from npulab.profiling.selection import as_ranges
+from npulab.profiling.summary import device_memory
+from npulab.simulator.units import counted, format_bytes, format_time
+
+WORTH_FIXING = 3
+LISTED_FINDINGS = 50
+
+
+def write_report(scope: Scope, verdict: Verdict, path: Path) -> None:
+    run = scope.selection.run
+    violations = verdict.violations[:LISTED_FINDINGS]
+    page = _environment().get_template("report.html")
+    html = page.render(
+        summary=run.summary,
+        device=run.trace.device,
+        device_memory=device_memory(run.summary["memory"]),
+        selection=scope.selection,
+        step=scope.path.step,
+        shown_rank=scope.shown_rank,
+        verdict=verdict,
+        violations=violations,
+        advice=verdict.advice[:LISTED_FINDINGS],
+        opportunities=opportunities(run, scope.path)[:WORTH_FIXING],
+        path=path_shares(scope.path),
+        ranks=[rank_tables(scope, rank) for rank in scope.selection.ranks],
+        causes=list(Cause),
+        colors=COLORS,
+        data=chart_data(scope, violations),
+        # The only text that goes in unescaped: our own files, and the plotting library's.
+        style=_asset(__name__, "report.css"),
+        scripts=[
+            _asset("plotly", "package_data/plotly.min.js"),
+            *(_asset(__name__, f"{name}.js") for name in _SCRIPTS),
+        ],
+    )
+    with scratch_beside(path) as scratch:
+        (scratch / "report").write_text(html, encoding="utf-8")
+        publish(scratch / "report", path)
+
+
+_SCRIPTS = ("common", "charts", "ops", "page")
+
+
+def _environment() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__name__, "assets"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+    )
+    environment.filters |= {
+        "time": format_time,
+        "bytes": format_bytes,
+        "counted": counted,
+        "ranges": as_ranges,
+        "percent": "{:.0%}".format,
+    }
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    return environment
+
+
+def _asset(package: str, name: str) -> Markup:
+    folder = files(package) / "assets" if package == __name__ else files(package)
+    return Markup((folder / name).read_text(encoding="utf-8"))

@@ -1,0 +1,215 @@
+// The three charts. Each is drawn afresh for the visible time, with no more shapes than there are pixels to show them.
+"use strict";
+
+const MARGIN = { l: 96, r: 12, t: 4, b: 26 };
+const INK = "#1f2933";
+const ALARM = "#dc2626";
+const MAX_ARROWS = 300;
+const MAX_BOXES = 1500;
+const NARROWEST_PIXELS = 2;
+const RESOURCE_COLORS = ["matrix (cube)", "elementwise", "copy", "collective"].map((work) => run.colors[work]);
+
+// A view is { rank, start, end, width, unit, arrows }: times in nanoseconds, and the plot's width in pixels.
+const visible = (view) => ([start, end]) => end > view.start && start < view.end;
+const pixels = (view, ns) => (ns / (view.end - view.start)) * view.width;
+
+function layout(view, height, more) {
+  const [size, unit] = view.unit;
+  const range = [view.start / size, view.end / size];
+  return {
+    height: height + MARGIN.t + MARGIN.b,
+    margin: MARGIN,
+    font: { family: "system-ui, sans-serif", size: 12, color: INK },
+    showlegend: false,
+    barmode: "overlay",
+    hovermode: "closest",
+    xaxis: { range, ticksuffix: ` ${unit}`, zeroline: false, gridcolor: "#eef0f3", anchor: "free", position: 0 },
+    ...more,
+  };
+}
+
+// Boxes are { start, end, y, height, color, label, tip }. They are cut to the view, so that a label stays in sight.
+function boxTrace(view, boxes, more = {}) {
+  const cut = boxes.map((box) => [Math.max(box.start, view.start), Math.min(box.end, view.end)]);
+  const widths = cut.map(([start, end]) => pixels(view, end - start));
+  return {
+    type: "bar",
+    orientation: "h",
+    base: cut.map(([start]) => start / view.unit[0]),
+    x: cut.map(([start, end]) => (end - start) / view.unit[0]),
+    y: boxes.map((box) => box.y),
+    width: boxes.map((box) => box.height),
+    text: boxes.map((box, index) => (widths[index] > 6.5 * box.label.length + 8 ? plain(box.label) : "")),
+    textposition: "inside",
+    insidetextanchor: "middle",
+    constraintext: "none",
+    textangle: 0,
+    textfont: { size: 11 },
+    marker: {
+      color: boxes.map((box) => box.color),
+      line: { color: "white", width: widths.map((width) => (width > 5 ? 0.6 : 0)) },
+    },
+    customdata: boxes.map((box) => `${box.tip}\n${formatTime(box.end - box.start)} from ${formatTime(box.start)}`),
+    hoverinfo: "none",
+    ...more,
+  };
+}
+
+// Neighbours too narrow to tell apart become one box. Its colour is drawn from theirs by time, so shares stay true.
+function merged(view, bars, y, height) {
+  const boxes = [];
+  const narrowest = ((view.end - view.start) / view.width) * NARROWEST_PIXELS;
+  const owed = new Map();
+  let crowd = [];
+  const flush = () => {
+    if (!crowd.length) return;
+    let [start, end, color, label, tip] = crowd[0];
+    if (crowd.length > 1) {
+      end = crowd.at(-1)[1];
+      for (const bar of crowd) owed.set(bar[2], (owed.get(bar[2]) ?? 0) + bar[1] - bar[0]);
+      [color] = crowd.map((bar) => bar[2]).sort((one, other) => owed.get(other) - owed.get(one));
+      owed.set(color, owed.get(color) - crowd.reduce((sum, bar) => sum + bar[1] - bar[0], 0));
+    }
+    tip = crowd.length > 1 ? `${crowd.length} of them; zoom in` : text(tip);
+    boxes.push({ start, end, y, height, color: run.colors[text(color)], label: text(label), tip });
+    crowd = [];
+  };
+  for (const bar of bars.filter(visible(view))) {
+    if (crowd.length && bar[1] - crowd[0][0] > narrowest) flush();
+    crowd.push(bar);
+  }
+  flush();
+  return boxes;
+}
+
+function timelineChart(view) {
+  const rank = run.ranks[view.rank];
+  const lanes = [run.path, ...rank.lanes];
+  const row = new Map(lanes.map((lane, index) => [lane.name, index]));
+  const boxes = (part, height) => lanes.flatMap((lane, index) => merged(view, lane[part], index, height));
+  const traces = [boxTrace(view, boxes("gaps", 0.16)), boxTrace(view, boxes("bars", 0.74))];
+
+  const arrows = view.arrows ? rank.arrows.filter(([start, end]) => end >= view.start && start <= view.end) : [];
+  if (arrows.length <= MAX_ARROWS) traces.push(arrowTrace(view, arrows, row));
+
+  const flagged = run.findings.flatMap((sites, number) =>
+    sites.filter((site) => site.rank === view.rank).map((site) => ({ ...site, number, y: row.get(site.lane) })),
+  );
+  const x = (ns) => ns / view.unit[0];
+  return [
+    traces,
+    layout(view, lanes.length * (lanes.length > 16 ? 18 : 34), {
+      yaxis: {
+        range: [lanes.length - 0.5, -0.5],
+        tickvals: [...row.values()],
+        ticktext: [...row.keys()],
+        ticklabelstandoff: 6,
+        fixedrange: true,
+        showgrid: false,
+        zeroline: false,
+      },
+      shapes: flagged.map(({ start, end, y }) => ({
+        type: "rect", x0: x(start), x1: x(end), y0: y - 0.45, y1: y + 0.45, line: { color: ALARM, width: 2.5 },
+      })),
+      annotations: flagged.filter(({ start, end }) => end >= view.start && start <= view.end).map(({ start, y, number }) => ({
+        x: x(Math.max(start, view.start)), y, text: `${number + 1}`, showarrow: false, xanchor: "right",
+        bgcolor: ALARM, font: { color: "white" },
+      })),
+    }),
+  ];
+}
+
+function arrowTrace(view, arrows, row) {
+  const ends = arrows.map(([start, end, from, to]) => {
+    const [source, target] = [row.get(text(from)), row.get(text(to))];
+    const edge = 0.37 * Math.sign(target - source);
+    return { x: [start / view.unit[0], end / view.unit[0], null], y: [source + edge, target - edge, null] };
+  });
+  return {
+    type: "scatter",
+    mode: "lines+markers",
+    x: ends.flatMap((arrow) => arrow.x),
+    y: ends.flatMap((arrow) => arrow.y),
+    line: { color: INK, width: 0.7 },
+    marker: { symbol: "arrow", angleref: "previous", size: ends.flatMap(() => [0, 7, 0]), color: INK, line: { width: 0 } },
+    opacity: 0.6,
+    hoverinfo: "skip",
+  };
+}
+
+// Several plots stacked on one time axis. Each part is { title, height, axis, traces }.
+function stacked(view, parts, more = {}) {
+  const gap = 10;
+  const total = parts.reduce((sum, part) => sum + part.height + gap, 0);
+  const axes = {};
+  const titles = [];
+  let top = total - gap;
+  const traces = parts.flatMap((part, index) => {
+    const [suffix, domain] = [index ? index + 1 : "", [(top - part.height) / total, top / total]];
+    top -= part.height + gap;
+    axes[`yaxis${suffix}`] = { domain, fixedrange: true, gridcolor: "#eef0f3", zeroline: false, tickfont: { size: 10 }, ...part.axis };
+    titles.push({
+      text: part.title, xref: "paper", yref: "paper", x: 0, y: (domain[0] + domain[1]) / 2,
+      xanchor: "left", yanchor: "middle", xshift: -MARGIN.l, showarrow: false,
+    });
+    return part.traces.map((trace) => ({ ...trace, yaxis: `y${suffix}` }));
+  });
+  return [traces, layout(view, total, { ...axes, annotations: titles, ...more })];
+}
+
+function useChart(view) {
+  const count = Math.ceil(view.width / NARROWEST_PIXELS);
+  const span = (view.end - view.start) / count;
+  const sums = run.resources.map(() => new Array(count).fill(0));
+  for (const [start, end, ...shares] of run.ranks[view.rank].loads.filter(visible(view))) {
+    const [from, to] = [Math.max(0, (start - view.start) / span), Math.min(count, (end - view.start) / span)];
+    for (let bin = Math.floor(from); bin < to; bin++) {
+      const covered = Math.min(to, bin + 1) - Math.max(from, bin);
+      shares.forEach((share, resource) => (sums[resource][bin] += covered * share));
+    }
+  }
+  const x = sums[0].map((_, bin) => (view.start + (bin + 0.5) * span) / view.unit[0]);
+  const parts = run.resources.map((title, resource) => ({
+    title,
+    height: 38,
+    axis: { range: [0, 1.05], tickvals: [1], ticktext: ["100%"] },
+    traces: [{
+      type: "scatter", mode: "lines", fill: "tozeroy", x, y: sums[resource], hoverinfo: "none",
+      line: { color: RESOURCE_COLORS[resource], width: 0.8, shape: "hvh" },
+      customdata: sums[resource].map((share) => `${title} ${Math.round(100 * share)}%`),
+    }],
+  }));
+  return stacked(view, parts.filter((part) => part.title !== "links" || run.ranks[view.rank].loads.some((load) => load[5])));
+}
+
+function memoryChart(view) {
+  const peaks = new Map(
+    [...document.querySelectorAll(`[data-rank="${view.rank}"] .peak`)].map(({ dataset }) => [dataset.pool, +dataset.time]),
+  );
+  const pools = run.ranks[view.rank].pools;
+  const parts = pools.map((pool) => {
+    const [size, unit] = byteUnit(pool.planned);
+    const area = ([born, dead, , bytes]) => (Math.min(dead, view.end) - Math.max(born, view.start)) * bytes;
+    const peak = peaks.get(pool.name);
+    const lowest = pool.tensors[0]?.[2] ?? 0;
+    const shown = pool.tensors.filter(visible(view)).sort((one, other) => area(other) - area(one));
+    const boxes = shown.slice(0, MAX_BOXES).map(([start, end, address, bytes, name]) => ({
+      start, end, y: (address + bytes / 2) / size, height: bytes / size, label: "",
+      color: pool.color + (start <= peak && peak < end ? "" : "66"),
+      tip: `${text(name)}\n${formatBytes(bytes)} at 0x${address.toString(16)}`,
+    }));
+    return {
+      title: `${pool.name}<br>(${unit})` + (shown.length > MAX_BOXES ? "<br><i>largest<br>only</i>" : ""),
+      height: { HBM: 240, P2P: 130 }[pool.name] ?? 50,
+      axis: { range: [lowest / size, (lowest + pool.planned) / size] },
+      traces: [boxTrace(view, boxes)],
+    };
+  });
+  const shapes = pools.flatMap((pool, index) => {
+    const x = peaks.get(pool.name) / view.unit[0];
+    const line = { color: INK, width: 1, dash: "dot" };
+    const label = { text: "peak", textposition: "end", textangle: 0, xanchor: "left", yanchor: "top", font: { size: 11 } };
+    return peaks.has(pool.name) ? [{ type: "line", x0: x, x1: x, y0: 0, y1: 1, yref: `y${index ? index + 1 : ""} domain`, line, label }] : [];
+  });
+  return stacked(view, parts, { shapes });
+}
