@@ -1,14 +1,14 @@
 """Where the marks go whose log ids cut a step into its phases."""
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
 from npulab.compiler.build.jobs import Job, Jobs
 from npulab.compiler.build.streams import StreamPlan
-from npulab.compiler.graph import Value
-from npulab.compiler.ops.collectives import AllReduce
+from npulab.compiler.graph import Op, Value
+from npulab.compiler.ops.collectives import AllReduce, Recv
 from npulab.compiler.ops.storage import GetNext
 from npulab.compiler.ops.training import Update
 from npulab.compiler.options import BuildOptions
@@ -19,6 +19,7 @@ Entry: TypeAlias = Job | Mark
 """A mark is an entry of its own if it may have to wait for other streams."""
 
 START = Mark(LogId.MODEL_START, "model start")
+FP_START = Mark(LogId.FP_START, "fp start")
 BP_END = Mark(LogId.BP_END, "bp end")
 END = Mark(LogId.ITERATION_END, "iteration end")
 
@@ -42,25 +43,15 @@ def place_marks(jobs: Jobs, plan: StreamPlan, options: BuildOptions) -> MarkedPl
     before: defaultdict[Entry, list[Mark]] = defaultdict(list)
     after: defaultdict[Entry, list[Mark]] = defaultdict(list, {END: [Mark(LogId.MODEL_END, "model end")]})
 
-    forward = _named(plan, options.fp_point, "fp")[0] if options.fp_point else _first_reader_of_input(jobs, plan)
+    forward, backward = _points(jobs, plan, options)
     if forward:
-        before[forward].append(Mark(LogId.FP_START, "fp start"))
-    awaited: Collection[Job | None] = (
-        {_named(plan, options.bp_point, "bp")[-1]} if options.bp_point else _last_producers(jobs, plan)
-    )
-    if backward := [job for job in plan.order if job in awaited or job is forward]:
-        if options.bp_point and backward[-1] not in awaited:
-            raise InputError(f"the bp point {options.bp_point!r} runs before the fp point {backward[-1].name!r}")
+        before[forward].append(FP_START)
+    if backward:
         order.insert(order.index(backward[-1]) + 1, BP_END)
         stream[BP_END], needs[BP_END] = stream[backward[-1]], backward
-    for kind, ids, label in ((AllReduce, LogId.ALL_REDUCE, "reduce"), (GetNext, LogId.GET_NEXT, "get next")):
-        for number, job in enumerate(job for job in plan.order if isinstance(job.node.op, kind)):
-            if 2 * number >= len(ids):
-                raise InputError(
-                    f"the model has more than {len(ids) // 2:,} {kind.__name__} nodes, which log ids cannot number"
-                )
-            before[job].append(Mark(ids[2 * number], f"{label} {number} start"))
-            after[job].append(Mark(ids[2 * number + 1], f"{label} {number} end"))
+    for job, begin, end in _numbered(plan):
+        before[job].append(begin)
+        after[job].append(end)
 
     followed = {need for earlier in needs.values() for need in earlier}
     last = {stream[entry]: entry for entry in order[:-1]}
@@ -68,8 +59,32 @@ def place_marks(jobs: Jobs, plan: StreamPlan, options: BuildOptions) -> MarkedPl
     return MarkedPlan(tuple(order), stream, needs, dict(before), dict(after))
 
 
-def _named(plan: StreamPlan, name: str, point: str) -> list[Job]:
-    matches = [job for job in plan.order if name == job.name or name in job.node.origin.nodes]
+def _points(jobs: Jobs, plan: StreamPlan, options: BuildOptions) -> tuple[Job | None, list[Job]]:
+    """The job that starts the forward pass, and those that the end of the backward pass waits for, in order."""
+    forward = _named(jobs, options.fp_point, "fp")[0] if options.fp_point else _first_reader_of_input(jobs, plan)
+    if options.bp_point:
+        last = _named(jobs, options.bp_point, "bp")[-1]
+        if forward and _leads_to(last, forward, jobs):
+            raise InputError(f"the bp point {options.bp_point!r} runs before the fp point {forward.name!r}")
+        awaited = {forward, last}
+    else:
+        awaited = {forward, *_last_producers(jobs, plan)}
+    return forward, [job for job in plan.order if job in awaited]
+
+
+def _numbered(plan: StreamPlan) -> Iterator[tuple[Job, Mark, Mark]]:
+    """Each all-reduce and GetNext, with the marks that go around it."""
+    for kind, ids, label in ((AllReduce, LogId.ALL_REDUCE, "reduce"), (GetNext, LogId.GET_NEXT, "get next")):
+        chosen = [job for job in plan.order if isinstance(job.node.op, kind)]
+        if len(chosen) > (limit := len(ids) // 2):
+            raise InputError(f"the model has {len(chosen):,} {kind.__name__} nodes, and log ids can number {limit:,}")
+        for number, (job, begin) in enumerate(zip(chosen, ids[::2], strict=False)):
+            yield job, Mark(begin, f"{label} {number} start"), Mark(begin + 1, f"{label} {number} end")
+
+
+def _named(jobs: Jobs, name: str, point: str) -> list[Job]:
+    """In the graph's order, so that a name means the same job under every stream policy."""
+    matches = [job for job in jobs.order if name == job.name or name in job.node.origin.nodes]
     if not matches:
         raise InputError(
             f"the {point} point {name!r} names no node that runs a task; `npulab inspect --tasks` lists them"
@@ -77,13 +92,24 @@ def _named(plan: StreamPlan, name: str, point: str) -> list[Job]:
     return matches
 
 
+def _leads_to(earlier: Job, later: Job, jobs: Jobs) -> bool:
+    followers = set(jobs.needed_by[earlier])
+    for job in jobs.order:
+        if job in followers:
+            followers.update(jobs.needed_by[job])
+    return later in followers
+
+
 def _first_reader_of_input(jobs: Jobs, plan: StreamPlan) -> Job | None:
-    """The forward pass starts with the first job to read the first input that any job reads."""
-    dequeued = [value for job in plan.order if isinstance(job.node.op, GetNext) for value in job.node.outputs]
-    for value in dequeued or jobs.graph.inputs:
-        if readers := set(jobs.aliases.readers[value]):
-            return next(job for job in plan.order if job.node in readers)
-    return None
+    """The first job to read the first input that any job reads, or to read what an earlier pipeline stage sends."""
+
+    def outputs_of(kind: type[Op]) -> list[Value]:
+        return [value for job in plan.order if isinstance(job.node.op, kind) for value in job.node.outputs]
+
+    readers = jobs.aliases.readers
+    read = [value for value in outputs_of(GetNext) or jobs.graph.inputs if readers[value]]
+    candidates = {reader for value in (*read[:1], *outputs_of(Recv)) for reader in readers[value]}
+    return next((job for job in plan.order if job.node in candidates), None)
 
 
 def _last_producers(jobs: Jobs, plan: StreamPlan) -> Collection[Job | None]:

@@ -9,7 +9,6 @@ from pydantic import BeforeValidator
 from npulab.compiler.graph import Node, Op, ShapeError, Value
 from npulab.compiler.graph.op import DEVICE_DOMAIN
 from npulab.compiler.ops.shapes import common_dtype, replaced
-from npulab.compiler.ops.storage import zeros
 from npulab.simulator.tasks import Exchange, Group
 from npulab.simulator.tensors import DType, TensorType
 
@@ -66,14 +65,16 @@ class AllReduce(Collective):
     """Whether the inputs are parameters' gradients, which the backward pass need not wait for."""
 
     def infer(self, *tensors: TensorType) -> tuple[TensorType, ...]:
+        if not tensors:
+            raise ShapeError("needs at least one input")
         common_dtype(*tensors)
         return tensors
 
     def overwrites(self, node: Node) -> Sequence[int]:
         return range(len(node.inputs))
 
-    def gradient(self, node: Node, *grads: Value | None) -> Sequence[Value]:
-        return self.node(*(grad or zeros(x.type) for grad, x in zip(grads, node.inputs, strict=True))).outputs
+    def gradient(self, node: Node, *grads: Value) -> Sequence[Value]:
+        return AllReduce(self.groups).node(*grads).outputs
 
 
 class AllGather(Collective):
@@ -153,6 +154,11 @@ class PointToPoint(Communication, abstract=True):
     def rank_groups(self) -> tuple[Group, ...]:
         return ((self.source, self.target),)
 
+    def __post_init__(self) -> None:
+        if self.source == self.target:
+            raise ShapeError(f"nothing can be sent from rank {self.source} to itself")
+        super().__post_init__()
+
 
 class Send(PointToPoint):
     def infer(self, x: TensorType) -> tuple[()]:
@@ -168,6 +174,8 @@ class Recv(PointToPoint):
     dtype: DType = np.dtype(np.float32)
 
     def infer(self) -> TensorType:
+        if min(self.shape, default=0) < 0:
+            raise ShapeError(f"needs a fixed shape, got {list(self.shape)}")
         return TensorType(self.dtype, self.shape)
 
     def send_back(self, grad: Value) -> Node:

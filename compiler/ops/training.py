@@ -63,14 +63,6 @@ class Assign(Assignment):
         return value
 
 
-class Increment(Assignment):
-    def infer(self, counter: TensorType) -> TensorType:
-        return counter
-
-    def compute(self, counter: Array) -> Any:
-        return counter + 1
-
-
 class UpdateStatistics(Assignment):
     """Moves a batch norm's running mean and variance toward those of the batch. As in ONNX, the variance is biased."""
 
@@ -121,13 +113,14 @@ class ApplyAdamW(Update):
     weight_decay: float = 0.01
 
     def infer(
-        self, weight: TensorType, mean: TensorType, square: TensorType, grad: TensorType, step: TensorType
+        self, weight: TensorType, mean: TensorType, square: TensorType, steps: TensorType, grad: TensorType
     ) -> tuple[TensorType, ...]:
-        return weight, mean, square
+        return weight, mean, square, steps
 
-    def compute(self, weight: Array, mean: Array, square: Array, grad: Array, step: Array) -> tuple[Any, Any, Any]:
+    def compute(self, weight: Array, mean: Array, square: Array, steps: Array, grad: Array) -> tuple[Any, ...]:
+        step = int(steps) + 1
         mean = self.beta1 * mean + (1 - self.beta1) * grad
         square = self.beta2 * square + (1 - self.beta2) * grad * grad
-        spread = np.sqrt(square / (1 - self.beta2 ** int(step))) + self.epsilon
-        rate = self.lr / (1 - self.beta1 ** int(step))
-        return weight * (1 - self.lr * self.weight_decay) - rate * mean / spread, mean, square
+        spread = np.sqrt(square / (1 - self.beta2**step)) + self.epsilon
+        rate = self.lr / (1 - self.beta1**step)
+        return weight * (1 - self.lr * self.weight_decay) - rate * mean / spread, mean, square, step

@@ -1,43 +1,74 @@
 """Groups gradients, in the order they become ready, into buckets that are each reduced by one collective."""
 
-from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from npulab.compiler.graph import Origin, Value, origin
 from npulab.compiler.ops.collectives import AllReduce
+from npulab.compiler.training.options import TrainingOptions
+from npulab.compiler.training.parameters import matches
 from npulab.simulator.tasks import Group
+from npulab.simulator.units import MIB
+
+
+class _Kind(NamedTuple):
+    """What the gradients in one bucket have in common."""
+
+    groups: tuple[Group, ...]
+    dtype: str
+
+
+@dataclass
+class _Bucket:
+    grads: dict[str, Value] = field(default_factory=dict)
+    nbytes: int = 0
 
 
 class Buckets:
-    """A bucket closes with the gradient that brings it to `size` bytes, and is reduced while the rest are made."""
+    """A bucket closes with the gradient that brings it to its size, and is reduced while the rest are made."""
 
-    def __init__(self, size: int, holders: Callable[[Value], tuple[Group, ...]]) -> None:
-        self._size = size
-        self._holders = holders
-        self._open: dict[tuple[tuple[Group, ...], Hashable], dict[Value, Value]] = {}
-        self._filled: dict[Hashable, int] = {}
+    def __init__(self, options: TrainingOptions) -> None:
+        self._options = options
+        self._open: dict[_Kind, _Bucket] = {}
         self._closed = 0
-        self._reduced: dict[Value, Value] = {}
+        self._replicated: dict[str, tuple[Value, tuple[Group, ...]]] = {}
+        self._reduced: dict[str, Value] = {}
 
-    def add(self, parameter: Value, grad: Value) -> None:
-        groups = self._holders(parameter)
+    def add(self, parameter: str, grad: Value) -> None:
+        holders = (groups for pattern, groups in self._options.replicas.items() if matches(parameter, pattern))
+        if groups := next(holders, None):
+            self._replicated[parameter] = grad, groups
+        else:
+            self._fill(parameter, grad, self._options.data_parallel)
+
+    def finish(self) -> dict[str, Value]:
+        """Each parameter's gradient, summed over the ranks that hold it."""
+        self._close_all()
+        # Replicas may be in different graphs, as tied embeddings are in a pipeline, where one's gradient is ready only
+        # after the other's rank has gone on. So they come last, in an order that every rank can work out alone.
+        for parameter in sorted(self._replicated):
+            self._fill(parameter, *self._replicated[parameter])
+        self._close_all()
+        return self._reduced
+
+    def _fill(self, parameter: str, grad: Value, groups: tuple[Group, ...]) -> None:
         if len(groups[0]) == 1:
             self._reduced[parameter] = grad
             return
-        key = groups, grad.dtype
-        self._open.setdefault(key, {})[parameter] = grad
-        self._filled[key] = self._filled.get(key, 0) + grad.type.nbytes
-        if self._filled[key] >= self._size:
-            self._close(key)
+        kind = _Kind(groups, grad.dtype.name)
+        bucket = self._open.setdefault(kind, _Bucket())
+        bucket.grads[parameter] = grad
+        bucket.nbytes += grad.type.nbytes
+        if bucket.nbytes >= self._options.bucket_mb * MIB:
+            self._close(kind)
 
-    def finish(self) -> dict[Value, Value]:
-        """Each parameter's gradient, summed over the ranks that hold it."""
-        for key in list(self._open):
-            self._close(key)
-        return self._reduced
+    def _close_all(self) -> None:
+        for kind in sorted(self._open):
+            self._close(kind)
 
-    def _close(self, key: tuple[tuple[Group, ...], Hashable]) -> None:
-        grads, _ = self._open.pop(key), self._filled.pop(key)
-        with origin(Origin(f"bucket {self._closed}", tuple(f"{parameter.name}/reduced" for parameter in grads))):
-            sums = AllReduce(key[0], bucket=True).node(*grads.values()).outputs
+    def _close(self, kind: _Kind) -> None:
+        grads = self._open.pop(kind).grads
+        with origin(Origin(f"bucket {self._closed}", tuple(f"{parameter}/reduced" for parameter in grads))):
+            sums = AllReduce(kind.groups, bucket=True).node(*grads.values()).outputs
         self._reduced.update(zip(grads, sums, strict=True))
         self._closed += 1

@@ -1,8 +1,12 @@
 """The choices that a user makes for training."""
 
-from dataclasses import dataclass
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from enum import StrEnum
 
+from npulab.compiler.ops.collectives import require_groups
+from npulab.simulator.errors import InputError
 from npulab.simulator.tasks import Group
 
 
@@ -22,15 +26,30 @@ DEFAULT_LEARNING_RATES = {Optimizer.SGD: 0.01, Optimizer.MOMENTUM: 0.01, Optimiz
 
 @dataclass(frozen=True)
 class TrainingOptions:
+    ranks: int
     loss: Loss
     optimizer: Optimizer
     lr: float
-    bucket_bytes: int
+    bucket_mb: float
     data_parallel: tuple[Group, ...]
     """Groups of ranks that hold the same parameters. A rank's position in its group picks its part of the batch."""
-    losses: int
-    """How many ranks take a loss. The objective is their mean."""
     frozen: tuple[str, ...] = ()
     """Patterns for the names of parameters that stay as they are."""
-    replicas: tuple[tuple[str, tuple[Group, ...]], ...] = ()
+    replicas: Mapping[str, tuple[Group, ...]] = field(default_factory=dict)
     """Patterns for parameters that more ranks hold than `data_parallel` says, with the groups that hold them."""
+
+    def __post_init__(self) -> None:
+        for what, number in (("the learning rate", self.lr), ("the bucket size", self.bucket_mb)):
+            if not 0 <= number < math.inf:
+                raise InputError(f"{what} must be a number of at least 0, got {number}")
+        for groups in (self.data_parallel, *self.replicas.values()):
+            require_groups(groups)
+            if (last := max(map(max, groups))) >= self.ranks:
+                raise InputError(f"a group names rank {last}, but there are {self.ranks} rank(s)")
+        if left_out := set(range(self.ranks)).difference(*self.data_parallel):
+            raise InputError(f"the data-parallel groups leave out rank {min(left_out)}")
+
+    @property
+    def shards(self) -> int:
+        """How many parts the global batch has."""
+        return len(self.data_parallel[0])

@@ -1,6 +1,6 @@
 """Finds a model's parameters and running statistics, before any pass can fold or merge them."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
@@ -23,6 +23,10 @@ class Weights:
     parameters: tuple[str, ...]
     statistics: tuple[str, ...]
 
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.parameters + self.statistics
+
 
 def find_weights(graph: Graph) -> Weights:
     """A weight that only ever serves as a batch norm's running mean or variance is a statistic."""
@@ -34,6 +38,7 @@ def find_weights(graph: Graph) -> Weights:
             original[node.output] = inputs[0]
         else:
             computed_with.update(inputs[: _STATISTICS.start] if isinstance(node.op, BatchNormalization) else inputs)
+    computed_with.update(original.get(value, value) for value in graph.outputs.values())
     names = {value: name for value in graph.readers if (name := _weight_name(value))}
     return Weights(
         parameters=tuple(name for value, name in names.items() if value in computed_with),
@@ -46,35 +51,33 @@ def _weight_name(value: Value) -> str:
     return op.name if isinstance(op, Constant | Variable) and is_float(value.dtype) and value.type.rank else ""
 
 
-def matching(pattern: str, names: Iterable[str]) -> list[str]:
+def matches(name: str, *patterns: str) -> bool:
     """A pattern is a name, or has wildcards as a file name may."""
-    return [name for name in names if name == pattern or fnmatchcase(name, pattern)]
+    return any(name == pattern or fnmatchcase(name, pattern) for pattern in patterns)
 
 
-def require_matches(patterns: Iterable[str], names: Sequence[str]) -> None:
+def require_matches(patterns: Iterable[str], names: Collection[str]) -> None:
     for pattern in patterns:
-        if not matching(pattern, names):
-            raise InputError(f"no parameter matches {pattern!r}; the parameters are {some(map(repr, names))}")
+        if pattern not in names and not any(matches(name, pattern) for name in names):
+            raise InputError(f"no parameter matches {pattern!r}; the parameters are {some(map(repr, names)) or 'none'}")
 
 
 def in_training_mode(graph: Graph, weights: Weights) -> Graph:
     """Weights become variables, and batch norms use the batch's statistics and keep the running ones up to date."""
-    variables = {*weights.parameters, *weights.statistics}
-    statistics = set(weights.statistics)
+    variables, statistics = set(weights.names), set(weights.statistics)
     effects: list[Node] = []
 
     def convert(node: Node, copy: Node) -> Node:
         match node.op:
-            case Constant(weight, name) if name in variables:
+            case Constant(weight, name) | Variable(weight, name) if name in variables:
                 effects.append(Variable(weight, name).node(after=copy.after))  # held even if the loss does not need it
                 return effects[-1]
-            case BatchNormalization() as norm:
+            case BatchNormalization() as norm if node.inputs[_STATISTICS]:
+                x, scale, bias, *running = copy.inputs
                 if all(_is_tracked(value, graph, statistics) for value in node.inputs[_STATISTICS]):
                     with origin(node.origin.derived("statistics")):
-                        effects.append(UpdateStatistics(norm.momentum).node(*copy.inputs[_STATISTICS], copy.inputs[0]))
-                return BatchNormalization(norm.epsilon, training_mode=True).node(
-                    *copy.inputs[: _STATISTICS.start], after=copy.after
-                )
+                        effects.append(UpdateStatistics(norm.momentum).node(*running, x))
+                return BatchNormalization(norm.epsilon, training_mode=True).node(x, scale, bias, after=copy.after)
         return copy
 
     converted = rebuild(graph, convert)

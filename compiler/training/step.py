@@ -1,6 +1,6 @@
 """One training step: take a batch, run the model, take the loss, go back, reduce the gradients, and update."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -9,34 +9,46 @@ from npulab.compiler.graph import Graph, Node, Origin, Value, Weight, origin
 from npulab.compiler.ops.arithmetic import mul, sub
 from npulab.compiler.ops.reduction import ReduceMean
 from npulab.compiler.ops.storage import GetNext, Input, Variable, scalar
-from npulab.compiler.ops.training import ApplyAdamW, ApplyMomentum, ApplySGD, Increment, SoftmaxCrossEntropy
+from npulab.compiler.ops.training import ApplyAdamW, ApplyMomentum, ApplySGD, SoftmaxCrossEntropy, Update
 from npulab.compiler.passes.rewrite import rebuild
 from npulab.compiler.passes.simplify import simplify
 from npulab.compiler.training.autodiff import backpropagate
 from npulab.compiler.training.buckets import Buckets
 from npulab.compiler.training.options import Loss, Optimizer, TrainingOptions
-from npulab.compiler.training.parameters import Weights, in_training_mode, matching
+from npulab.compiler.training.parameters import Weights, find_weights, in_training_mode, matches, require_matches
 from npulab.simulator.errors import InputError
-from npulab.simulator.tasks import Group
 from npulab.simulator.tensors import TensorType, is_float
 
 TARGET = "target"
 LOSS = "loss"
 
 
-def training_step(model: Graph, weights: Weights, options: TrainingOptions) -> Graph:
-    """The step's only output is `LOSS`. A model with no outputs is an early stage of a pipeline, and takes none."""
-    forward = _fed_by_queue(_with_loss(simplify(in_training_mode(model, weights)), options.loss))
-    frozen = {name for pattern in options.frozen for name in matching(pattern, weights.parameters)}
-    trained = set(weights.parameters) - frozen
-    parameters = {node.output for node in forward.nodes if isinstance(node.op, Variable) and node.op.name in trained}
-    buckets = Buckets(options.bucket_bytes, lambda parameter: _holders(parameter, options))
-    # Seeding with the mean's weight lets every reduce be a plain sum.
-    seeds = {loss: scalar(1 / options.losses, loss) for loss in forward.outputs.values()}
-    exchanges = backpropagate(forward, seeds, parameters, buckets.add)
-    updates = _updates(buckets.finish(), options)
-    if not updates and not exchanges:
+def training_steps(models: Sequence[Graph], options: TrainingOptions) -> dict[Graph, Graph]:
+    """From a model for each rank, the step of each distinct one. Its only output is `LOSS`.
+
+    A model with no outputs is an early stage of a pipeline, and takes no loss. The others' are averaged.
+    """
+    weights = {model: find_weights(model) for model in dict.fromkeys(models)}
+    parameters = dict.fromkeys(name for found in weights.values() for name in found.parameters)
+    require_matches([*options.frozen, *options.replicas], parameters)
+    losses = sum(bool(model.outputs) for model in models)
+    if not losses:
+        raise InputError("there is nothing to train: no rank's model has an output to take the loss of")
+    steps = {model: _step(model, found, options, losses) for model, found in weights.items()}
+    if not any(isinstance(node.op, Update) for step in steps.values() for node in step.effects):
         raise InputError("there is nothing to train: the loss depends on no float weight that is not frozen")
+    return steps
+
+
+def _step(model: Graph, weights: Weights, options: TrainingOptions, losses: int) -> Graph:
+    forward = _fed_by_queue(_with_loss(simplify(in_training_mode(model, weights)), options.loss))
+    variables = {node.op.name: node.output for node in forward.nodes if isinstance(node.op, Variable)}
+    trained = {variables[name]: name for name in weights.parameters if not matches(name, *options.frozen)}
+    # Seeding with the mean's weight lets every reduce be a plain sum.
+    seeds = {loss: scalar(1 / losses, loss) for loss in forward.outputs.values()}
+    buckets = Buckets(options)
+    exchanges = backpropagate(forward, seeds, trained, lambda weight, grad: buckets.add(trained[weight], grad))
+    updates = [_update(name, variables[name], grad, options) for name, grad in buckets.finish().items()]
     return replace(forward, effects=(*forward.effects, *exchanges, *updates))
 
 
@@ -48,6 +60,8 @@ def _with_loss(model: Graph, kind: Loss) -> Graph:
         raise InputError(
             f"cannot take the {kind} loss of the first output, {name!r} ({prediction.type}); pick one with --outputs"
         )
+    if not prediction.type.size:
+        raise InputError(f"the first output, {name!r}, is an empty {prediction.type}, which has no loss")
     if any(value.name == TARGET for value in model.inputs):
         raise InputError(
             f"the model has an input named {TARGET!r}, which training needs for the expected output; rename it"
@@ -77,34 +91,19 @@ def _fed_by_queue(graph: Graph) -> Graph:
     return replace(fed, inputs=tuple(inputs), effects=(batch, *fed.effects))
 
 
-def _name(parameter: Value) -> str:
-    assert isinstance(parameter.op, Variable)
-    return parameter.op.name
+def _update(name: str, weight: Value, grad: Value, options: TrainingOptions) -> Node:
+    def state(what: str, type: TensorType) -> Value:
+        return Variable(Weight.filled(type, 0), f"optimizer/{name}/{what}")()
 
-
-def _holders(parameter: Value, options: TrainingOptions) -> tuple[Group, ...]:
-    matches = (groups for pattern, groups in options.replicas if matching(pattern, [_name(parameter)]))
-    return next(matches, options.data_parallel)
-
-
-def _updates(grads: Mapping[Value, Value], options: TrainingOptions) -> Sequence[Node]:
-    def state(name: str, type: TensorType) -> Value:
-        return Variable(Weight.filled(type, 0), name)()
-
-    with origin(Origin("count step")):
-        step = Increment()(state("optimizer/step", TensorType(np.dtype(np.int32), ())))
-    updates = []
-    for weight, grad in grads.items():
-        name = _name(weight)
-        # Narrow floats would lose the small steps that the optimiser's state gathers.
-        wide = weight.type.with_dtype(np.promote_types(weight.dtype, np.float32))
-        with origin(Origin(f"{name}/update")):
-            match options.optimizer:
-                case Optimizer.SGD:
-                    updates.append(ApplySGD(options.lr).node(weight, grad))
-                case Optimizer.MOMENTUM:
-                    updates.append(ApplyMomentum(options.lr).node(weight, state(f"{name}/velocity", wide), grad))
-                case Optimizer.ADAMW:
-                    moments = state(f"{name}/mean", wide), state(f"{name}/square", wide)
-                    updates.append(ApplyAdamW(options.lr).node(weight, *moments, grad, step))
-    return updates
+    # Narrow floats would lose the small steps that the optimiser's state gathers.
+    wide = weight.type.with_dtype(np.promote_types(weight.dtype, np.float32))
+    with origin(Origin(f"{name}/update")):
+        match options.optimizer:
+            case Optimizer.SGD:
+                return ApplySGD(options.lr).node(weight, grad)
+            case Optimizer.MOMENTUM:
+                return ApplyMomentum(options.lr).node(weight, state("velocity", wide), grad)
+            case Optimizer.ADAMW:
+                # Each parameter counts its own steps, since it may be frozen for some or belong to a later model.
+                steps = state("steps", TensorType(np.dtype(np.int32), ()))
+                return ApplyAdamW(options.lr).node(weight, state("mean", wide), state("square", wide), steps, grad)

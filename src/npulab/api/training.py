@@ -1,32 +1,35 @@
 """`npulab.train`."""
 
 import math
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Unpack
+from typing import TypeAlias, Unpack
 
 from npulab.api.options import CompileOptions, build_options, choose, device_of, outputs_of, require_known, shapes_of
 from npulab.api.running import Inputs, RunOptions, arrays_of, only, simulate_and_check
 from npulab.api.sources import ModelLike, Source, as_list, graph_of, input_names, open_each
 from npulab.api.stopwatch import Stopwatch
 from npulab.compiler.build import build
+from npulab.compiler.frontend.onnx import OnnxSource, declared_inputs
 from npulab.compiler.frontend.signature import require_known_names
+from npulab.compiler.graph import Graph
 from npulab.compiler.model import Model
-from npulab.compiler.ops.collectives import require_groups
 from npulab.compiler.options import BuildOptions, ConstantLifetime
 from npulab.compiler.training.options import DEFAULT_LEARNING_RATES, Loss, Optimizer, TrainingOptions
-from npulab.compiler.training.parameters import find_weights, require_matches
-from npulab.compiler.training.step import LOSS, TARGET, training_step
+from npulab.compiler.training.parameters import find_weights
+from npulab.compiler.training.step import LOSS, TARGET, training_steps
 from npulab.profiling.run import Run
+from npulab.runtime.execution import require_host_memory
 from npulab.runtime.inputs import bind, made_up, shard
-from npulab.runtime.runtime import Runtime, require_ranks
-from npulab.simulator.conditions import Conditions
+from npulab.runtime.runtime import LoadedModel, Runtime, require_ranks
+from npulab.simulator.conditions import Conditions, input_interval
 from npulab.simulator.errors import InputError
 from npulab.simulator.tasks import Group
 from npulab.simulator.tensors import Array
-from npulab.simulator.units import MIB
 
-Groups = Sequence[Sequence[int]]
+Groups: TypeAlias = Sequence[Sequence[int]]
+Batch: TypeAlias = Mapping[str, Array]
 
 
 def train(
@@ -57,67 +60,34 @@ def train(
     names match its keys. With a `runtime`, the trained variables stay there for later models and calls.
     """
     require_known(options)
-    conditions = Conditions(
-        jitter, input_interval_ns=round(1e9 / _positive("the input rate", input_rate)) if input_rate is not None else 0
-    )
+    conditions = Conditions(jitter, input_interval_ns=input_interval(input_rate))
     how, watch = RunOptions(steps, timing_only, seed, conditions, as_list(faults)), Stopwatch()
     with watch.phase("load", "reading the model"):
         sources = _one_for_each_rank(model, ranks, runtime)
         given = None if batch is None else arrays_of(batch)
-    groups = _partition(data_parallel or _by_source(sources), len(sources), "data_parallel")
-    shards, shard_of = len(groups[0]), {rank: index for group in groups for index, rank in enumerate(group)}
-    shapes = {name: array.shape for name, array in shard(given or {}, 0, shards).items()} | shapes_of(options)
-    require_known_names(shapes, dict.fromkeys([*(name for source in sources for name in input_names(source)), TARGET]))
+    method = choose(Optimizer, "the optimizer", optimizer)
+    training = TrainingOptions(
+        ranks=len(sources),
+        loss=choose(Loss, "the loss", loss),
+        optimizer=method,
+        lr=DEFAULT_LEARNING_RATES[method] if lr is None else lr,
+        bucket_mb=bucket_mb,
+        data_parallel=_as_groups(data_parallel or _by_source(sources)),
+        frozen=tuple(as_list(freeze)),
+        replicas={pattern: _as_groups(groups) for pattern, groups in (replicas or {}).items()},
+    )
     device = device_of(options, runtime.device if runtime else "910B2")
-    chosen = build_options(options, BuildOptions(constants=ConstantLifetime.RUNTIME))
+    building = build_options(options, BuildOptions(constants=ConstantLifetime.RUNTIME))
 
     with watch.phase("compile", "compiling the training step"):
-        graphs = {
-            source: graph_of(source, only(input_names(source), shapes), outputs_of(options))
-            for source in dict.fromkeys(sources)
-        }
-        weights = {source: find_weights(graph) for source, graph in graphs.items()}
-        method = choose(Optimizer, "the optimizer", optimizer)
-        training = TrainingOptions(
-            loss=choose(Loss, "the loss", loss),
-            optimizer=method,
-            lr=DEFAULT_LEARNING_RATES[method] if lr is None else _positive("the learning rate", lr, zero=True),
-            bucket_bytes=round(_positive("the bucket size", bucket_mb, zero=True) * MIB),
-            data_parallel=groups,
-            losses=max(1, sum(bool(graphs[source].outputs) for source in sources)),
-            frozen=tuple(as_list(freeze)),
-            replicas=tuple((pattern, _partition(held, len(sources))) for pattern, held in (replicas or {}).items()),
-        )
-        require_matches(
-            [*training.frozen, *(replicas or ())], [name for found in weights.values() for name in found.parameters]
-        )
-        built = {
-            source: build(training_step(graph, weights[source], training), device, chosen)
-            for source, graph in graphs.items()
-        }
-    models = [built[source] for source in sources]
-
-    def inputs_of(rank: int) -> Mapping[str, Array]:
-        ports = models[rank].inputs
-        whole = made_up(ports, seed, shards) if given is None else only((port.name for port in ports), given)
-        return bind(ports, shard(whole, shard_of[rank], shards))
-
-    bound = [inputs_of(rank) for rank in range(len(models))] if given is not None or not timing_only else []
-    losses: list[list[float]] = [[] for _ in range(steps)]
+        graphs = _graphs(sources, given or {}, training.shards, options)
+        built = {graph: build(step, device, building) for graph, step in training_steps(graphs, training).items()}
+    models = [built[graph] for graph in graphs]
+    inputs = [] if timing_only and given is None else _inputs(models, given, training, seed)
     runtime = runtime or Runtime(device, len(models))
     with runtime.load(models) as loaded:
-        run = simulate_and_check(
-            loaded,
-            bound,
-            how,
-            watch,
-            lambda step, outputs: losses[step].extend(map(float, only([LOSS], outputs).values())),
-        )
-    means = [math.fsum(each) / len(each) if all(map(math.isfinite, each)) else None for each in losses if each]
-    run.summary["loss"] = means
-    first = weights[sources[0]]
-    trained = {} if timing_only else only((*first.parameters, *first.statistics), runtime.variables())
-    return replace(run, weights=trained, rank_outputs=())
+        run = _simulate(loaded, inputs, how, watch)
+    return run if timing_only else replace(run, weights=only(find_weights(graphs[0]).names, runtime.variables()))
 
 
 def _one_for_each_rank(
@@ -127,30 +97,73 @@ def _one_for_each_rank(
     sources = [source for source in opened if not isinstance(source, Model)]
     if len(sources) < len(opened):
         raise InputError("a compiled model holds no graph to take gradients of; train its source model")
-    count = ranks if ranks is not None else len(runtime.chips) if runtime else len(sources)
-    require_ranks(count)
-    if len(sources) not in (1, count):
-        raise InputError(f"{count} ranks need one model, or one each; got {len(sources)}")
-    return sources * (count // len(sources))
+    if ranks is None:
+        ranks = len(runtime.chips) if runtime else len(sources)
+    require_ranks(ranks)
+    if len(sources) not in (1, ranks):
+        raise InputError(f"{ranks} ranks need one model, or one each; got {len(sources)}")
+    return sources * (ranks // len(sources))
 
 
 def _by_source(sources: Sequence[Source]) -> Groups:
-    groups: dict[Source, list[int]] = {}
+    groups: defaultdict[Source, list[int]] = defaultdict(list)
     for rank, source in enumerate(sources):
-        groups.setdefault(source, []).append(rank)
+        groups[source].append(rank)
     return list(groups.values())
 
 
-def _partition(groups: Groups, ranks: int, must_cover: str = "") -> tuple[Group, ...]:
-    partition = tuple(map(tuple, groups))
-    require_groups(partition)
-    members = {rank for group in partition for rank in group}
-    if max(members) >= ranks or (must_cover and len(members) < ranks):
-        raise InputError(f"the groups {[list(group) for group in partition]} do not fit ranks 0 to {ranks - 1}")
-    return partition
+def _as_groups(groups: Groups) -> tuple[Group, ...]:
+    try:
+        return tuple(tuple(map(int, group)) for group in groups)
+    except (TypeError, ValueError):
+        raise InputError(f"groups are lists of ranks, as in [[0, 1], [2, 3]]; got {groups!r}") from None
 
 
-def _positive(what: str, number: float, *, zero: bool = False) -> float:
-    if not (0 if zero else 1e-6) <= number < 1e12:
-        raise InputError(f"{what} must be a {'number of at least 0' if zero else 'positive number'}, got {number}")
-    return number
+def _graphs(sources: Sequence[Source], batch: Batch, shards: int, options: CompileOptions) -> list[Graph]:
+    """Each rank's graph, for its part of the batch. Ranks that share a source share a graph."""
+    names = {source: input_names(source) for source in dict.fromkeys(sources)}
+    shapes = {name: array.shape for name, array in shard(batch, 0, shards).items()} | shapes_of(options)
+    require_known_names(shapes, dict.fromkeys([*(name for own in names.values() for name in own), TARGET]))
+    for source in names:
+        _require_whole_batch(source, batch, shards)
+    graphs = {source: graph_of(source, only(own, shapes), outputs_of(options)) for source, own in names.items()}
+    return [graphs[source] for source in sources]
+
+
+def _require_whole_batch(source: Source, batch: Batch, shards: int) -> None:
+    """A model that was exported with a fixed batch takes that many rows on every rank."""
+    for declared in declared_inputs(source.model.graph) if isinstance(source, OnnxSource) else ():
+        rows, given = (declared.dims or [None])[0], batch.get(declared.name)
+        if shards > 1 and isinstance(rows, int) and given is not None and given.shape[:1] != (rows * shards,):
+            raise InputError(
+                f"input {declared.name!r} is {declared} on each of {shards} ranks, so the global batch needs "
+                f"{rows * shards} rows; got the shape {list(given.shape)}"
+            )
+
+
+def _inputs(models: Sequence[Model], batch: Batch | None, training: TrainingOptions, seed: int) -> list[Batch]:
+    """Each rank's part of the global batch, which is made up if there is none."""
+    if batch is None:
+        require_host_memory(models)  # the batch alone may be too much
+        batch = made_up([port for model in dict.fromkeys(models) for port in model.inputs], seed, training.shards)
+    parts = [shard(batch, index, training.shards) for index in range(training.shards)]
+    part_of = {rank: part for group in training.data_parallel for rank, part in zip(group, parts, strict=True)}
+    return [
+        bind(model.inputs, only((port.name for port in model.inputs), part_of[rank]))
+        for rank, model in enumerate(models)
+    ]
+
+
+def _simulate(loaded: LoadedModel, inputs: Sequence[Batch], how: RunOptions, watch: Stopwatch) -> Run:
+    """A step's loss is the mean over the ranks that take one, or None if it is not finite, which JSON cannot hold."""
+    losses: defaultdict[int, list[float]] = defaultdict(list)
+
+    def note_loss(step: int, outputs: Batch) -> None:
+        if LOSS in outputs:
+            losses[step].append(float(outputs[LOSS]))
+
+    run = simulate_and_check(loaded, inputs, how, watch, note_loss)
+    # Ranks end a step in any order, which must not change how the mean rounds.
+    means = (sum(sorted(each)) / len(each) for each in losses.values())
+    run.summary["loss"] = [mean if math.isfinite(mean) else None for mean in means]
+    return replace(run, rank_outputs=())
