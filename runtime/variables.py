@@ -28,8 +28,10 @@ class Variables(Mapping[str, Array]):
                 )
 
     def declare(self, model: Model) -> None:
-        """The first model to declare a variable gives it its first values."""
-        self._initial = declared_variables(model) | self._initial
+        """A variable's first values are those of the first model that has any for it."""
+        for name, weight in declared_variables(model).items():
+            if name not in self._initial or not self._initial[name].has_values():
+                self._initial[name] = weight
 
     def view(self, name: str) -> Array:
         initial = self._initial[name]

@@ -2,21 +2,28 @@
 
 import hashlib
 
-from npulab.compiler.graph import Graph, Node
+from npulab.compiler.graph import Graph, Node, Weight
+from npulab.compiler.graph.weights import SMALL_BYTES
 from npulab.compiler.ops.storage import Constant, Variable
 from npulab.compiler.passes.rewrite import rebuild
+from npulab.simulator.tensors import is_float
 
 
 def share_named_constants(graph: Graph) -> Graph:
-    """The source's own weights, scalars apart, become variables, so that the model sees what another trains."""
+    """The source's own weights become variables, so that the model sees what another trains."""
 
     def share(node: Node, copy: Node) -> Node:
         match node.op:
-            case Constant(weight, name) if name and weight.type.rank:
+            case Constant(weight, name) if name and not _is_incidental(weight):
                 return Variable(weight, name).node(after=copy.after)
         return copy
 
     return rebuild(graph, share)
+
+
+def _is_incidental(weight: Weight) -> bool:
+    """Exporters number their scalars, shapes and indices, so two models use one name for different values."""
+    return not weight.type.rank or (not is_float(weight.type.dtype) and weight.type.nbytes <= SMALL_BYTES)
 
 
 def share_small_constants(graph: Graph) -> Graph:
