@@ -15,6 +15,9 @@ from npulab.simulator.tasks import DataTask, Mark, Operand, Record, Task, Wait
 from npulab.simulator.units import counted, format_bytes, format_time
 
 Section: TypeAlias = tuple[str, Sequence[str]]
+Step: TypeAlias = Mapping[str, Any]
+"""A row of the step trace."""
+INPUT_BOUND_SHARE = 0.1
 COSTLIEST = 5
 MAX_FINDINGS = 10
 
@@ -125,35 +128,53 @@ def _step_time(steps: Sequence[int], bound: int) -> str:
     return f"{format_time(steps[-1])}{spread}, {_against(steps[-1], bound, format_time(bound))}"
 
 
-def _training(run: Run) -> Iterator[Section]:
-    step = run.steps.sort_by([("step", "descending"), ("iteration_ns", "descending")]).slice(0, 1).to_pylist()[0]
-    phases = {"data wait": "data_wait_ns", "fp to bp": "fp_to_bp_ns", "refresh": "refresh_ns"}
-    times = ", ".join(
-        f"{name} {'N/A' if step[key] is None else format_time(step[key])}" for name, key in phases.items()
-    )
-    lines = [
-        times
-        + f" (rank {step['rank']}, the slowest)"
-        * (len(set(run.steps.filter(pc.field("step") == step["step"])["iteration_ns"].to_pylist())) > 1)
+def _training(run: Run) -> list[Section]:
+    """The last step, on the rank where it took longest."""
+    steps = run.steps.to_pylist()
+    last = [step for step in steps if step["step"] == steps[-1]["step"]]
+    slowest = max(last, key=lambda step: step["iteration_ns"])
+    first = next(step for step in steps if step["rank"] == slowest["rank"])
+    phases = _phases(slowest)
+    if any(step["iteration_ns"] < slowest["iteration_ns"] for step in last):
+        phases += f" (rank {slowest['rank']}, the slowest)"
+    return [
+        ("phases", [phases, *_starvation(slowest, first)]),
+        ("all-reduce", _reduces(slowest, run)),
+        ("loss", _losses(run.summary["loss"])),
     ]
-    if (step["data_wait_ns"] or 0) > step["iteration_ns"] / 10 and run.steps["get_next_ns"][0][0].as_py() * 2 < step[
-        "get_next_ns"
-    ][0]:
-        lines.append("input-bound: the device waits for the host's next batch")
-    yield "phases", lines
-    if reduces := step["reduce_ns"]:
-        total, hidden = sum(reduces), step["hidden_ns"]
-        split = f"{format_time(hidden)} hidden ({hidden / total:.0%}), {format_time(step['exposed_ns'])} exposed"
-        carried = run.tasks.filter(
-            (pc.field("op") == "AllReduce") & (pc.field("rank") == step["rank"]) & (pc.field("step") == step["step"])
-        )
-        size = (
-            pc.sum(run.accesses.filter(pc.field("task").isin(carried["task"]) & pc.field("write"))["size"]).as_py() or 0
-        )
-        headline = f"{format_bytes(size)} in {counted(len(reduces), 'reduce')} taking {format_time(total)}: {split}"
-        yield "all-reduce", [headline, f"each: {some(map(format_time, reduces))}"]
-    losses = ["not finite" if loss is None else f"{loss:.6g}" for loss in run.summary["loss"]]
-    yield "loss", [" → ".join(losses if len(losses) <= 6 else [*losses[:3], "…", *losses[-2:]])] if losses else []
+
+
+def _phases(step: Step) -> str:
+    times = {"data wait": step["data_wait_ns"], "fp to bp": step["fp_to_bp_ns"], "refresh": step["refresh_ns"]}
+    return ", ".join(f"{phase} {'N/A' if ns is None else format_time(ns)}" for phase, ns in times.items())
+
+
+def _starvation(step: Step, first: Step) -> list[str]:
+    """The queue is full when the first step starts, so that step shows what taking a batch costs with no wait."""
+    waited = sum(step["get_next_ns"]) - sum(first["get_next_ns"])
+    if waited < INPUT_BOUND_SHARE * step["iteration_ns"]:
+        return []
+    return [f"input-bound: the device waits {format_time(waited)} for the host's next batch"]
+
+
+def _reduces(step: Step, run: Run) -> list[str]:
+    if not (times := step["reduce_ns"]):
+        return []
+    own = (pc.field("rank") == step["rank"]) & (pc.field("step") == step["step"])
+    reduces = run.tasks.filter(own & (pc.field("op") == "AllReduce"))["task"]
+    written = run.accesses.filter(pc.field("task").isin(reduces) & pc.field("write"))
+    size, total, hidden = sum(written["size"].to_pylist()), sum(times), step["hidden_ns"]
+    split = f"{format_time(hidden)} hidden ({hidden / total:.0%}), {format_time(step['exposed_ns'])} exposed"
+    return [
+        f"{format_bytes(size)} in {counted(len(times), 'reduce')} taking {format_time(total)}: {split}",
+        f"each: {some(map(format_time, times))}",
+    ]
+
+
+def _losses(losses: Sequence[float | None]) -> list[str]:
+    texts = ["not finite" if loss is None else f"{loss:.6g}" for loss in losses]
+    shown = texts if len(texts) <= 6 else [*texts[:3], "…", *texts[-2:]]
+    return [" → ".join(shown)] if shown else []
 
 
 def _memory(memory: MemoryUse, device: Device | None) -> list[str]:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -44,17 +43,11 @@ class _Iteration:
 
 def step_trace(tasks: pa.Table) -> pa.Table:
     """A row for each iteration of each rank."""
-    marks = tasks.filter(pc.field("kind") == "mark").sort_by(
-        [(key, "ascending") for key in ("rank", "start_ns", "task")]
-    )
-    kernels = tasks.filter(pc.field("kind") == "kernel").select(["rank", "start_ns", "end_ns"])
+    marks, kernels = _by_rank(tasks, "mark", "log_id"), _by_rank(tasks, "kernel", "end_ns")
     rows = []
-    for rank, logged in groupby(
-        marks.select(["rank", "log_id", "start_ns"]).to_pylist(), key=lambda mark: mark["rank"]
-    ):
-        own = kernels.filter(pc.field("rank") == rank)
-        computing = _Coverage(own["start_ns"].to_numpy(), own["end_ns"].to_numpy())
-        for step, iteration in enumerate(_iterations((mark["log_id"], mark["start_ns"]) for mark in logged)):
+    for rank, (times, log_ids) in marks.items():
+        computing = _Coverage(*kernels.get(rank, np.empty((2, 0), np.int64)))
+        for step, iteration in enumerate(_iterations(zip(log_ids.tolist(), times.tolist(), strict=True))):
             rows.append({"rank": rank, "step": step, **_metrics(iteration, computing)})
     return pa.Table.from_pylist(rows, SCHEMA)
 
@@ -65,26 +58,47 @@ def step_times(steps: pa.Table) -> list[int]:
     return list(slowest["iteration_ns_max"].to_pylist())
 
 
+def _by_rank(tasks: pa.Table, kind: str, column: str) -> dict[int, Array]:
+    """For each rank, two rows: the starts of its tasks of one kind, in rising order, and their values in `column`."""
+    keys = ["rank", "start_ns", "task"]
+    chosen = tasks.select([*keys, column]).filter(pc.equal(tasks["kind"], kind))
+    chosen = chosen.sort_by([(key, "ascending") for key in keys])
+    ranks, firsts = np.unique(chosen["rank"].to_numpy(), return_index=True)
+    pairs = np.stack([chosen["start_ns"].to_numpy(), chosen[column].to_numpy()])
+    return dict(zip(ranks.tolist(), np.split(pairs, firsts, axis=1)[1:], strict=True))
+
+
 def _iterations(marks: Iterable[tuple[int, int]]) -> Iterator[_Iteration]:
     """One starts with its execution or where the last ended. It ends at id 4, or with an execution that has no 4."""
-    start: int | None = None
-    previous_end: int | None = None
-    seen: dict[int, int] = {}
-    ended_one = False
+    previous_end = None
+    for (first_id, start), *logged in _executions(marks):
+        ids = {log_id for log_id, _ in logged}
+        last_id = LogId.ITERATION_END if LogId.ITERATION_END in ids else LogId.MODEL_END
+        if first_id != LogId.MODEL_START or last_id not in ids:
+            raise ScheduleError(f"the iteration at {start} ns has no start, or no end")
+        seen: dict[int, int] = {}
+        for log_id, time in logged:
+            if log_id == last_id:
+                if time == start:
+                    raise ScheduleError(f"the iteration at {start} ns has no length")
+                yield _Iteration(Span(start, time), seen, previous_end)
+                start, previous_end, seen = time, time, {}
+            elif log_id != LogId.MODEL_END:
+                seen[log_id] = time
+        if seen:
+            raise ScheduleError(f"the iteration at {start} ns has no end")
+
+
+def _executions(marks: Iterable[tuple[int, int]]) -> list[list[tuple[int, int]]]:
+    """The marks, cut before each id 0 and after each id 1."""
+    executions: list[list[tuple[int, int]]] = [[]]
     for log_id, time in marks:
         if log_id == LogId.MODEL_START:
-            start, seen, ended_one = time, {}, False
-        elif log_id == LogId.ITERATION_END or (log_id == LogId.MODEL_END and not ended_one):
-            if start is None or time == start:
-                raise ScheduleError(f"the iteration that ends at {time} ns has no start, or no length")
-            yield _Iteration(Span(start, time), seen, previous_end)
-            start, previous_end, seen, ended_one = time, time, {}, True
-        elif log_id != LogId.MODEL_END:
-            seen[log_id] = time
+            executions.append([])
+        executions[-1].append((log_id, time))
         if log_id == LogId.MODEL_END:
-            start = None
-    if seen or (start is not None and not ended_one):
-        raise ScheduleError("the last iteration has no end")
+            executions.append([])
+    return list(filter(None, executions))
 
 
 def _metrics(iteration: _Iteration, computing: "_Coverage") -> dict[str, Any]:
@@ -119,12 +133,11 @@ def _lengths(spans: Sequence[Span]) -> list[int]:
 
 
 class _Coverage:
-    """The union of some spans."""
+    """The union of some spans, which are given in the order of their starts."""
 
     def __init__(self, starts: Array, ends: Array) -> None:
-        order = np.argsort(starts)
-        self._ends = np.maximum.accumulate(np.concatenate(([0], ends[order])))
-        self._starts = np.maximum(starts[order], self._ends[:-1])
+        self._ends = np.maximum.accumulate(np.concatenate(([0], ends)))
+        self._starts = np.maximum(starts, self._ends[:-1])
         self._total = np.concatenate(([0], np.cumsum(self._ends[1:] - self._starts)))
 
     def within(self, span: Span) -> int:
