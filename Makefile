@@ -5,8 +5,9 @@ BIN := $(VENV)/bin
 .PHONY: demo test test-slow lint
 
 demo: $(VENV)/.base
-	$(BIN)/python examples/inception_block.py demo/inception_block.onnx
-	$(BIN)/npulab run demo/inception_block.onnx --out demo/run
+	$(BIN)/python examples/transformer.py demo/transformer.onnx
+	$(BIN)/npulab train demo/transformer.onnx --ranks 8 --loss cross-entropy --optimizer adamw --bucket-mb 4 \
+		--steps 3 --out demo/run
 
 test: $(VENV)/.dev
 	$(BIN)/pytest
