@@ -44,6 +44,16 @@ class Port:
     """If the input indexes a table, how long that is, so that valid inputs can be made up."""
 
 
+@dataclass(frozen=True)
+class Converted:
+    """A change of dtype or layout that is left for run time."""
+
+    task: str
+    op: str
+    why: str
+    solo_ns: int
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Model:
     name: str
@@ -56,6 +66,9 @@ class Model:
     """How many nodes of the optimised graph compute something."""
     step_bound_ns: int
     activations_bound: int
+    rewrites: dict[str, int] = field(default_factory=dict)
+    """How many places each pass changed."""
+    conversions: tuple[Converted, ...] = ()
     weights: Annotated[tuple[InstanceOf[Weight], ...], Field(exclude=True)] = field(default=())
     """The values of `program.preloaded`."""
 

@@ -16,6 +16,13 @@ class MemoryPolicy(StrEnum):
     UNSHARED = "unshared"
 
 
+class Precision(StrEnum):
+    KEEP = "keep"
+    FP16 = "fp16"
+    BF16 = "bf16"
+    MIXED = "mixed"
+
+
 class ConstantLifetime(StrEnum):
     MODEL = "model"
     RUNTIME = "runtime"
@@ -29,3 +36,7 @@ class BuildOptions:
     fallback: bool = True
     fp_point: str | None = None
     bp_point: str | None = None
+    precision: Precision = Precision.KEEP
+    keep_dtype: tuple[str, ...] = ()
+    """Patterns for the names of nodes that `precision` leaves as they are."""
+    disabled_passes: tuple[str, ...] = ()

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from npulab.compiler import ops
 from npulab.compiler.graph.op import op_of
+from npulab.compiler.ops.random import Random
 from npulab.simulator.sites import Compute
 from npulab.simulator.tasks import Kernel
 from npulab.simulator.tensors import Array
@@ -17,7 +17,7 @@ def bind_kernel(task: Kernel, *, seed: int, rank: int) -> Compute:
     name = task.nodes[0] if task.nodes else task.name
 
     def compute(operands: Sequence[Array], step: int) -> Sequence[Array]:
-        if not isinstance(op, ops.random.Random):
+        if not isinstance(op, Random):
             return op.evaluate(name, task.routine.absent, types, operands)
         rng = np.random.default_rng([seed, zlib.crc32(f"{task.name} {op.seed}".encode()), rank, step])
         return op.evaluate(name, task.routine.absent, types, operands, rng=rng)

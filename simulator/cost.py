@@ -110,6 +110,9 @@ def _product(work: Work) -> Product:
         if second.rank == 2:  # one shared right side: the batch is more rows
             return Product(1, math.prod(batch) * rows, columns, depth)
         return Product(math.prod(batch), rows, columns, depth)
+    if work.op_class is OpClass.ATTENTION:
+        *batch, queries, depth = first.shape
+        return Product(2 * math.prod(batch), queries, second.shape[-2], depth)
     if work.op_class is OpClass.CONV:
         return _convolution(image=first, kernel=second, result=result)
     if "Filter" in work.op_type:

@@ -77,7 +77,7 @@ class Executor:
                     if task.condition and not self._holds(task.condition):
                         continue
                     self._activate(stream, task, step)
-                case t.Mark() | t.Label():
+                case t.Mark() | t.Label() | t.Consume():
                     pass
                 case _:
                     assert_never(task)

@@ -106,7 +106,7 @@ class Sites:
         )
 
     def _control_row(
-        self, stream: int, task: t.Produce | t.Record | t.Wait | t.Mark | t.Label | t.Jump | t.Activate
+        self, stream: int, task: t.Produce | t.Consume | t.Record | t.Wait | t.Mark | t.Label | t.Jump | t.Activate
     ) -> Row:
         rank = self._rank
         match task:
@@ -119,6 +119,8 @@ class Sites:
                 return self._activation_row(stream, "notify_record", task.stream)
             case t.Produce():
                 return Row(rank, stream, task.kind, "inputs")
+            case t.Consume():
+                return Row(rank, stream, task.kind, "outputs")
             case t.Label() | t.Jump():
                 return Row(rank, stream, task.kind, task.kind)
             case _:

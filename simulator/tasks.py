@@ -121,6 +121,14 @@ class Produce:
     kind: Literal["produce"] = "produce"
 
 
+@dataclass(frozen=True, slots=True)
+class Consume:
+    """The host program takes a step's outputs. It costs nothing, but shows that their bytes must last until then."""
+
+    reads: tuple[Operand, ...]
+    kind: Literal["consume"] = "consume"
+
+
 class Signal(StrEnum):
     EVENT = "event"
     NOTIFY = "notify"
@@ -191,7 +199,7 @@ class Activate:
 
 
 Task: TypeAlias = Annotated[
-    Kernel | Copy | Memset | Collective | Produce | Record | Wait | Mark | Label | Jump | Activate,
+    Kernel | Copy | Memset | Collective | Produce | Consume | Record | Wait | Mark | Label | Jump | Activate,
     Field(discriminator="kind"),
 ]
 
@@ -203,6 +211,8 @@ def accesses(task: Task) -> tuple[tuple[Operand, ...], tuple[Operand, ...]]:
             return task.reads, task.writes
         case Produce():
             return (), task.writes
+        case Consume():
+            return task.reads, ()
         case Jump(index=Operand() as index):
             return (index,), ()
         case Activate(condition=Comparison(left, _, right)):

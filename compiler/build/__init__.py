@@ -9,20 +9,17 @@ from npulab.compiler.build.jobs import make_jobs
 from npulab.compiler.build.memory import plan_memory
 from npulab.compiler.build.program import generate_program
 from npulab.compiler.graph import Graph
-from npulab.compiler.model import Model
-from npulab.compiler.options import BuildOptions, ConstantLifetime
-from npulab.compiler.passes.constants import share_named_constants, share_small_constants
-from npulab.compiler.passes.simplify import simplify
+from npulab.compiler.model import Converted, Model
+from npulab.compiler.ops.conversions import Conversion
+from npulab.compiler.options import BuildOptions
+from npulab.compiler.passes.pipeline import optimise
 from npulab.simulator.device import Device
 
 
 def build(graph: Graph, device: Device, options: BuildOptions) -> Model:
     """Lower a graph to the task lists that `device` runs."""
-    if options.constants is ConstantLifetime.RUNTIME:
-        graph = share_small_constants(simplify(share_named_constants(graph)))
-    else:
-        graph = simplify(graph)
-    graph = isolate_outputs(isolate_writers(graph))
+    optimised = optimise(graph, options)
+    graph = isolate_outputs(isolate_writers(optimised.graph))
     if not options.fallback:
         require_own_kernels(graph)
     aliases = find_aliases(graph)
@@ -42,5 +39,11 @@ def build(graph: Graph, device: Device, options: BuildOptions) -> Model:
         nodes=len(jobs.order),
         step_bound_ns=step_bound(jobs, device),
         activations_bound=memory.peak.size,
+        rewrites=dict(optimised.rewrites),
+        conversions=tuple(
+            Converted(job.name, op.type_name, op.why, job.demand.duration)
+            for job in jobs.order
+            if isinstance(op := job.node.op, Conversion)
+        ),
         weights=tuple(memory.preloaded.values()),
     )

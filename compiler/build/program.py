@@ -13,7 +13,7 @@ from npulab.compiler.model import Port
 from npulab.compiler.ops.storage import GetNext
 from npulab.simulator.device import Device
 from npulab.simulator.errors import InputError
-from npulab.simulator.tasks import Copy, Operand, Produce, Program, Record, Signal, Task, Wait
+from npulab.simulator.tasks import Consume, Copy, Operand, Produce, Program, Record, Signal, Task, Wait
 
 TO_DEVICE, TO_HOST = range(2)
 """The notifies by which host and device hand each other the inputs' and outputs' buffers."""
@@ -27,32 +27,33 @@ def generate_program(
     opens, closes = (queue, queue) if queue else (START, END)
     go, back = ("batch ready", "batch taken") if queue else ("launch", "done")
 
+    ports = [*((value.name, value) for value in graph.inputs), *graph.outputs.items()]
+    sides = []
+    for (name, value), place in zip(ports, memory.staged, strict=True):
+        held = memory.operand(value)
+        sides.append((name, replace(held, region=place.region, offset=place.offset), held))
+    given, returned = sides[: len(graph.inputs)], sides[len(graph.inputs) :]
+    uploads = [_host_copy(f"upload {name}", host, held) for name, host, held in given]
+    downloads = [_host_copy(f"download {name}", held, host) for name, host, held in returned]
+    # A queued model does not stop between steps, so its outputs are taken where they lie, as each step ends.
+    outputs = tuple(Port(name, held if queue else host) for name, host, held in returned)
+    taking = Consume(tuple(port.operand for port in outputs))
+
     def tasks_of(entry: Entry) -> list[Task]:
         tasks = [job_task(entry, memory.operand) if isinstance(entry, Job) else entry]
         before, after = plan.before.get(entry, ()), plan.after.get(entry, ())
         wait = [Wait(Signal.NOTIFY, TO_DEVICE, go)] if entry == opens else []
         record = [Record(Signal.NOTIFY, TO_HOST, back)] if entry == closes else []
-        return [*before, *wait, *tasks, *after, *record]
+        return [*before, *wait, *tasks, *after, *record, *([taking] if queue and entry == END else [])]
 
     streams, events = split_streams(
         lay_out(schedule, tasks_of), device.limits.task_slots, schedule.events, loops=bool(queue)
     )
-    ports = [*((value.name, value) for value in graph.inputs), *graph.outputs.items()]
-    on_device = [memory.operand(value) for _, value in ports]
-    on_host = [
-        replace(held, region=place.region, offset=place.offset)
-        for held, place in zip(on_device, memory.staged, strict=True)
-    ]
-    sides = [(name, host, held) for (name, _), host, held in zip(ports, on_host, on_device, strict=True)]
-    given, returned = sides[: len(graph.inputs)], sides[len(graph.inputs) :]
-    uploads = [_host_copy(f"upload {name}", host, held) for name, host, held in given]
-    # A queued model does not stop between steps, so its outputs are looked at where they lie.
-    downloads = [] if queue else [_host_copy(f"download {name}", held, host) for name, host, held in returned]
     program = Program(
         regions=memory.regions,
         streams=streams,
-        feed=(Produce(tuple(on_host[: len(given)])), *uploads, Record(Signal.NOTIFY, TO_DEVICE, go)),
-        collect=(Wait(Signal.NOTIFY, TO_HOST, back), *downloads),
+        feed=(Produce(tuple(host for _, host, _ in given)), *uploads, Record(Signal.NOTIFY, TO_DEVICE, go)),
+        collect=(Wait(Signal.NOTIFY, TO_HOST, back), *(() if queue else (*downloads, taking))),
         events=events,
         notifies=2,
         preloaded=tuple(map(memory.operand, memory.preloaded)),
@@ -60,10 +61,8 @@ def generate_program(
         queued=bool(queue),
     )
     limits = index_limits(graph)
-    inputs = tuple(
-        Port(name, host, limits.get(value)) for (name, host, _), value in zip(given, graph.inputs, strict=True)
-    )
-    return program, inputs, tuple(Port(name, held if queue else host) for name, host, held in returned)
+    inputs = (Port(name, host, limits.get(value)) for (name, host, _), value in zip(given, graph.inputs, strict=True))
+    return program, tuple(inputs), outputs
 
 
 def _queue(jobs: Jobs) -> Job | None:

@@ -32,8 +32,11 @@ def split_streams(
                 current, used = len(physical) - 1, 0
             physical[current] += bundle
             used += slots
-        if loops and first == 0 and current != first:  # the stream that starts the next step must see this one end
+        if loops and first == 0 and current != first:  # the step must end on the stream that starts the next
+            closing = [task for task in bundles[-1] if not isinstance(task, Wait)]
+            del physical[current][-len(closing) :]
             link(current, first)
+            physical[first] += closing
     return tuple(map(tuple, physical)), events
 
 

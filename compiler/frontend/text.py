@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from npulab.compiler import ops
 from npulab.compiler.graph import Graph, Node, Origin, Value, Weight, origin
 from npulab.compiler.graph.op import OPS
+from npulab.compiler.ops.storage import Input
 from npulab.simulator.errors import InputError
 from npulab.simulator.tensors import TensorType, dtype_named
 
@@ -38,7 +38,7 @@ def parse_graph(text: str) -> Graph:
         except (InputError, KeyError, OverflowError, TypeError, ValueError) as error:
             reason = f"{error} is not defined" if isinstance(error, KeyError) else error
             raise InputError(f"line {statement.lineno}, `{ast.unparse(statement)}`: {reason}") from None
-    inputs = tuple(node.output for node in nodes if isinstance(node.op, ops.storage.Input))
+    inputs = tuple(node.output for node in nodes if isinstance(node.op, Input))
     return Graph(inputs, outputs, tuple(node for node in nodes if node.op.has_effect))
 
 

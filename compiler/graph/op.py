@@ -4,6 +4,7 @@ import dataclasses
 import json
 from base64 import urlsafe_b64encode
 from collections.abc import Callable, Sequence
+from enum import Enum, auto
 from functools import cache, lru_cache, partial
 from typing import TYPE_CHECKING, Any, ClassVar, Self, dataclass_transform
 
@@ -22,8 +23,27 @@ if TYPE_CHECKING:
 
 DEVICE_DOMAIN = "npulab"
 """The ONNX domain of the ops that the device adds to ONNX's own."""
-CUBE_CLASSES = (OpClass.MATMUL, OpClass.CONV, OpClass.CONV_GRAD)
+CUBE_CLASSES = (OpClass.MATMUL, OpClass.CONV, OpClass.CONV_GRAD, OpClass.ATTENTION)
 OPS: dict[str, type["Op"]] = {}
+
+
+class Narrowing(Enum):
+    """What a precision mode may do with an op's float32 operands."""
+
+    GAINS = auto()
+    """Narrow in every mode: the cube is several times faster so, and accumulates in float32."""
+    FOLLOWS = auto()
+    """In `mixed`, narrow where its inputs are."""
+    RISKY = auto()
+    """It can overflow or lose its small terms, so `mixed` keeps it wide."""
+    NEVER = auto()
+
+
+_NARROWING = {
+    **dict.fromkeys(CUBE_CLASSES, Narrowing.GAINS),
+    **dict.fromkeys((OpClass.REDUCE, OpClass.SOFTMAX, OpClass.NORM), Narrowing.RISKY),
+    **dict.fromkeys((OpClass.OPTIMIZER, OpClass.OTHER), Narrowing.NEVER),
+}
 
 
 class ShapeError(InputError):
@@ -50,6 +70,8 @@ class Op(_FrozenFields):
     op_class: ClassVar[OpClass] = OpClass.ELEMENTWISE
     has_effect: ClassVar[bool] = False
     """Whether the node must run even if nothing reads its outputs."""
+    unbounded: ClassVar[bool] = False
+    """Whether modest inputs can take it out of a narrow float's range."""
     widens: ClassVar[bool] = True
     """Whether `compute` gets narrow floats as float32. Its results are rounded once, when they are stored."""
 
@@ -80,6 +102,11 @@ class Op(_FrozenFields):
     def index_limit(self, node: Node, position: int) -> int | None:
         """If that input holds indices, how many entries there are to choose from."""
         return None
+
+    def narrowing(self) -> Narrowing:
+        if self.unbounded:
+            return Narrowing.RISKY
+        return _NARROWING.get(self.op_class, Narrowing.FOLLOWS)
 
     def engine(self, operands: Sequence[TensorType]) -> Engine:
         """The AI cores have no double or complex arithmetic, and the cube multiplies no wide integers."""

@@ -1,39 +1,7 @@
 """The operator set: ONNX's, at its newest opset, and the device's own. Defining an op registers it."""
 
-from npulab.compiler.ops import (
-    activations,
-    arithmetic,
-    collectives,
-    convolution,
-    fallback,
-    indexing,
-    logic,
-    matmul,
-    movement,
-    normalization,
-    pooling,
-    random,
-    reduction,
-    storage,
-    training,
-    views,
-)
+import importlib
+import pkgutil
 
-__all__ = [
-    "activations",
-    "arithmetic",
-    "collectives",
-    "convolution",
-    "fallback",
-    "indexing",
-    "logic",
-    "matmul",
-    "movement",
-    "normalization",
-    "pooling",
-    "random",
-    "reduction",
-    "storage",
-    "training",
-    "views",
-]
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")

@@ -182,6 +182,7 @@ class Gelu(Unary):
 
 
 class Exp(Unary):
+    unbounded = True
     slope_of_output = True
 
     def compute(self, x: Array) -> Any:
@@ -192,6 +193,8 @@ class Exp(Unary):
 
 
 class Log(Unary):
+    unbounded = True
+
     def compute(self, x: Array) -> Any:
         return np.log(x)
 
@@ -210,6 +213,7 @@ class Sqrt(Unary):
 
 
 class Reciprocal(Unary):
+    unbounded = True
     slope_of_output = True
 
     def compute(self, x: Array) -> Any:

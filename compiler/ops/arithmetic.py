@@ -70,6 +70,8 @@ class Mod(Arithmetic):
 
 
 class Pow(Op):
+    unbounded = True
+
     def infer(self, base: TensorType, exponent: TensorType) -> TensorType:
         return base.with_shape(broadcast(base.shape, exponent.shape))
 

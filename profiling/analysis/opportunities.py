@@ -10,7 +10,7 @@ from npulab.profiling.run import Run
 from npulab.profiling.summary import Summary, device_memory
 from npulab.simulator.units import counted, format_bytes, format_time
 
-MOVEMENT = ("transpose", "copy", "cast")
+MOVEMENT = ("transpose", "transdata", "copy", "cast")
 NEGLIGIBLE = 0.005
 
 

@@ -17,7 +17,7 @@ from npulab.simulator.trace import Trace
 RECORDS = ("event_record", "notify_record")
 WAITS = ("event_wait", "notify_wait")
 SIGNALS = (*RECORDS, *WAITS)
-IDLE = (*SIGNALS, "mark")
+IDLE = (*SIGNALS, "mark", "consume")
 WORK = ("kernel", "copy", "memset", "collective")
 
 

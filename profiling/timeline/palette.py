@@ -15,9 +15,9 @@ WORK_COLORS = {
 BAND_COLORS = {"data wait": "#f6d7a7", "fp to bp": "#cfe0f3", "refresh": "#e3d9f0", "reduce": "#f3c6cc"}
 POOL_COLORS = {"hbm": "#2f6fb3", "p2p": "#d1495b", "host": "#52606d"}
 _WORK_OF_CLASS: dict[str | None, str] = {
-    **dict.fromkeys(("matmul", "conv", "conv_grad"), "matrix (cube)"),
+    **dict.fromkeys(("matmul", "conv", "conv_grad", "attention"), "matrix (cube)"),
     **dict.fromkeys(("norm", "softmax", "reduce"), "norm, softmax, reduce"),
-    **dict.fromkeys(("transpose", "copy", "index"), "data movement"),
+    **dict.fromkeys(("transpose", "transdata", "cast", "copy", "index"), "data movement"),
     "pool": "pooling",
     "optimizer": "optimiser",
 }

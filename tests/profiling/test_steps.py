@@ -10,6 +10,7 @@ import npulab
 from npulab.profiling.describe import describe_run
 from npulab.profiling.steps import step_times, step_trace
 from npulab.simulator.trace import SCHEMAS
+from tests.support.devices import device_with
 from tests.support.training import batch_of, mark_times, mlp, rows_of
 
 TWO_ITERATIONS = "0@0 2@10 10000@50 10001@70 3@80 10002@80 10003@100 4@110 2@125 3@195 4@225"
@@ -129,3 +130,9 @@ def test_the_slower_of_host_and_device_sets_the_pace(slowness):
     assert run.summary["step_ns"][-1] == max(1, slowness) * usual
     assert (run.steps["data_wait_ns"][-1].as_py() > usual) == (slowness > 1)
     assert ("input-bound" in describe_run(run, Path("run"))) == (slowness > 1)
+
+
+def test_an_iteration_is_exactly_its_phases_when_the_main_stream_is_split():
+    run = npulab.train(mlp(4), batch_of(), steps=2, streams="single", device=device_with(task_slots=64))
+    step = run.steps.to_pylist()[-1]
+    assert step["iteration_ns"] == step["data_wait_ns"] + step["fp_to_bp_ns"] + step["refresh_ns"]

@@ -8,7 +8,7 @@ from os import PathLike
 from typing import Any, TypedDict, TypeVar
 
 from npulab.compiler.frontend.signature import parse_shapes
-from npulab.compiler.options import BuildOptions, ConstantLifetime, MemoryPolicy, StreamPolicy
+from npulab.compiler.options import BuildOptions, ConstantLifetime, MemoryPolicy, Precision, StreamPolicy
 from npulab.simulator.device import Device, load_device
 from npulab.simulator.errors import InputError
 from npulab.simulator.tensors import Shape
@@ -26,6 +26,9 @@ class CompileOptions(TypedDict, total=False):
     fallback: bool
     fp_point: str
     bp_point: str
+    precision: str
+    keep_dtype: Sequence[str] | str
+    disable_passes: Sequence[str] | str
 
 
 def choose(kind: type[Choice], option: str, text: str) -> Choice:
@@ -48,6 +51,9 @@ def build_options(options: CompileOptions, defaults: BuildOptions) -> BuildOptio
         fallback=options.get("fallback", defaults.fallback),
         fp_point=options.get("fp_point", defaults.fp_point) or None,
         bp_point=options.get("bp_point", defaults.bp_point) or None,
+        precision=choose(Precision, "precision", options.get("precision", defaults.precision)),
+        keep_dtype=tuple(_names(options.get("keep_dtype", defaults.keep_dtype))),
+        disabled_passes=tuple(_names(options.get("disable_passes", defaults.disabled_passes))),
     )
 
 
@@ -74,7 +80,10 @@ def _shape(name: str, dims: Any) -> Shape:
 
 
 def outputs_of(options: CompileOptions) -> list[str]:
-    outputs = options.get("outputs") or ()
-    if isinstance(outputs, str):
-        return [name.strip() for name in outputs.split(";") if name.strip()]
-    return list(outputs)
+    return _names(options.get("outputs") or ())
+
+
+def _names(names: Sequence[str] | str) -> list[str]:
+    if isinstance(names, str):
+        return [name.strip() for name in names.split(";") if name.strip()]
+    return list(names)

@@ -25,6 +25,13 @@ InputShape = Annotated[
     list[str] | None, _flag(_COMPILE, "SHAPES", 'Fixes open dimensions, as in "ids:1,128;mask:1,128".')
 ]
 Outputs = Annotated[list[str] | None, _flag(_COMPILE, "NAMES", 'Tensors to give as the outputs, as in "a;b".')]
+Precision = Annotated[str | None, _flag(_COMPILE, "MODE", "keep (the default), fp16, bf16 or mixed.")]
+KeepDtype = Annotated[
+    list[str] | None, _flag(_COMPILE, "NODES", 'Nodes that --precision leaves alone, as in "a;norm*".')
+]
+DisablePass = Annotated[
+    list[str] | None, _flag(_COMPILE, "NAME", "A pass to skip, or fusion, or all. `inspect` lists them. Repeatable.")
+]
 Streams = Annotated[str | None, _flag(_COMPILE, "POLICY", "auto (the default), engine or single.")]
 Memory = Annotated[str | None, _flag(_COMPILE, "POLICY", "packed (the default), blocks or unshared.")]
 NoFallback = Annotated[
@@ -67,6 +74,9 @@ def compile_flags(
     device: Device = None,
     input_shape: InputShape = None,
     outputs: Outputs = None,
+    precision: Precision = None,
+    keep_dtype: KeepDtype = None,
+    disable_pass: DisablePass = None,
     streams: Streams = None,
     memory: Memory = None,
     no_fallback: NoFallback = False,
@@ -77,6 +87,9 @@ def compile_flags(
         "device": device,
         "input_shapes": _joined(input_shape),
         "outputs": _joined(outputs),
+        "precision": precision,
+        "keep_dtype": _joined(keep_dtype),
+        "disable_passes": _joined(disable_pass),
         "streams": streams,
         "memory": memory,
         "fallback": False if no_fallback else None,

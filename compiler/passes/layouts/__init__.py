@@ -1,0 +1,7 @@
+"""Chooses each tensor's layout."""
+
+from npulab.compiler.graph import Graph
+
+
+def set_layouts(graph: Graph) -> Graph:
+    return graph

@@ -1,0 +1,43 @@
+"""From the user's graph to the one that the device runs."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from npulab.compiler.graph import Graph
+from npulab.compiler.options import BuildOptions, ConstantLifetime
+from npulab.compiler.passes.constants import share_named_constants, share_small_constants
+from npulab.compiler.passes.fusion import FUSIONS
+from npulab.compiler.passes.layouts import set_layouts
+from npulab.compiler.passes.precision import set_precision
+from npulab.compiler.passes.simplify import simplify
+from npulab.simulator.errors import InputError
+
+LAYOUTS = "layouts"
+GROUPS = {"all": (*FUSIONS, LAYOUTS), "fusion": tuple(FUSIONS)}
+
+
+@dataclass(frozen=True)
+class Optimised:
+    graph: Graph
+    rewrites: Mapping[str, int]
+    """How many places each pass changed."""
+
+
+def optimise(graph: Graph, options: BuildOptions) -> Optimised:
+    disabled, rewrites = _disabled(options), {}
+    shares_constants = options.constants is ConstantLifetime.RUNTIME
+    graph = simplify(share_named_constants(graph) if shares_constants else graph)
+    for name, fuse in FUSIONS.items():
+        if name not in disabled:
+            graph, rewrites[name] = fuse(graph, options)
+    graph = set_precision(graph, options.precision, options.keep_dtype)
+    if LAYOUTS not in disabled:
+        graph = set_layouts(graph)
+    return Optimised(share_small_constants(graph) if shares_constants else graph, rewrites)
+
+
+def _disabled(options: BuildOptions) -> set[str]:
+    names = {name for given in options.disabled_passes for name in GROUPS.get(given, [given])}
+    if unknown := names.difference(GROUPS["all"]):
+        raise InputError(f"no pass is named {min(unknown)!r}; name {', '.join([*GROUPS['all'], *GROUPS])}")
+    return names
