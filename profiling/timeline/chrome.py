@@ -1,122 +1,200 @@
-"""The Chrome trace: a process for each rank, a thread for each stream, flows for events, and counters for memory."""
+"""The Chrome trace: a process for each rank, a thread for each stream, flows for signals, and counters for memory."""
 
 import json
-from collections import defaultdict, deque
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TextIO, TypeAlias
 
+import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 
+from npulab.profiling.liveness import Curve
 from npulab.profiling.pools import POOL_TITLES, pool_uses
 from npulab.profiling.run import Run
-from npulab.profiling.timeline.phases import bands
+from npulab.profiling.selection import Selection, as_ranges, select
+from npulab.profiling.timeline.phases import Band, bands
 from npulab.simulator.tasks import HOST_STREAM
 
 Event: TypeAlias = dict[str, Any]
+Row: TypeAlias = Mapping[str, Any]
 
-_TRACKS = {"steps": 1, "phases": 2, "reduces": 3}
-_FIRST_STREAM_TRACK = 10
-_ARGS = ("task", "step", "op", "engine", "cores", "sync_id", "log_id", "signature", "nodes")
+_STEPS = "Steps"
+_INSTANTS = "Instants"
+"""The thread of tasks that take no time. Perfetto stacks those that coincide, which would make each stream tall."""
+
+_STEP_ARGS = ("fp_to_bp_ns", "refresh_ns", "data_wait_ns", "hidden_ns", "exposed_ns")
+_TASK_ARGS = ("task", "step", "stream", "op", "engine", "cores", "sync_id", "log_id", "signature", "nodes")
+_TASK_COLUMNS = (*_TASK_ARGS, "kind", "name", "group", "sequence", "start_ns", "end_ns")
+
+
+@dataclass(frozen=True)
+class Thread:
+    """A track of a Chrome trace. It takes nanoseconds, and its events hold the format's microseconds."""
+
+    pid: int
+    tid: int
+    name: str
+
+    def slice(self, name: str, category: str, start: int, end: int, args: Row | None = None) -> Event:
+        """What takes no time is an instant."""
+        shape = {"ph": "X", "dur": (end - start) / 1000} if end > start else {"ph": "i", "s": "t"}
+        return {**shape, **self._at(start, name, category), "args": args or {}}
+
+    def flow_start(self, number: int, category: str, time: int) -> Event:
+        return {"ph": "s", "id": number, **self._at(time, category, category)}
+
+    def flow_end(self, number: int, category: str, time: int) -> Event:
+        return {"ph": "f", "bp": "e", "id": number, **self._at(time, category, category)}
+
+    def _at(self, time: int, name: str, category: str) -> Event:
+        return {"name": name, "cat": category, "pid": self.pid, "tid": self.tid, "ts": time / 1000}
+
+
+def track_names(process: str, threads: Sequence[Thread]) -> Iterator[Event]:
+    """The events that name a process, and name and sort its threads."""
+    for thread in threads[:1]:
+        yield {"ph": "M", "name": "process_name", "pid": thread.pid, "tid": thread.tid, "args": {"name": process}}
+    for thread in threads:
+        place = {"ph": "M", "pid": thread.pid, "tid": thread.tid}
+        yield place | {"name": "thread_name", "args": {"name": thread.name}}
+        yield place | {"name": "thread_sort_index", "args": {"sort_index": thread.tid}}
+
+
+def write_events(events: Iterable[Event], file: TextIO) -> None:
+    """A JSON array with an event on each line, which is never in memory whole."""
+    file.write("[")
+    file.writelines(f"{',' if index else ''}\n{json.dumps(event)}" for index, event in enumerate(events))
+    file.write("\n]\n")
 
 
 def write_chrome_trace(run: Run, path: Path) -> None:
-    """A bare array, which is what Ascend's tools write too, with times in microseconds."""
-    with path.open("w", encoding="utf-8") as file:
-        separator = "[\n"
-        for event in (*_names(run), *_steps(run), *_tasks(run), *_counters(run)):
-            file.write(separator + json.dumps(event))
-            separator = ",\n"
-        file.write("\n]\n")
+    """The whole run. Ranks that were simulated as one are drawn as one."""
+    whole = select(run)
+    alike: defaultdict[int, list[int]] = defaultdict(list)
+    for rank in whole.ranks:
+        alike[whole.stand_in(rank)].append(rank)
+    titles = {rank: f"Rank{'s' * (len(ranks) > 1)} {as_ranges(ranks)}" for rank, ranks in alike.items()}
+    with path.open("w", encoding="utf-8", newline="") as file:
+        write_events(_events(replace(whole, ranks=list(alike)), titles), file)
 
 
-def _track(stream: int) -> int:
-    return _FIRST_STREAM_TRACK + stream
+def timeline_events(selection: Selection) -> Iterator[Event]:
+    return _events(selection, {rank: f"Rank {rank}" for rank in selection.ranks})
 
 
-def _slice(name: str, category: str, rank: int, track: int, start: int, end: int) -> Event:
+def _events(selection: Selection, titles: Mapping[int, str]) -> Iterator[Event]:
+    signals = _Signals()
+    for rank, own in each_rank(selection):
+        tasks, steps = own.tasks(rank), own.step_trace(rank).to_pylist()
+        lanes = _lanes(steps)
+        streams = {number: _stream_name(number) for number in sorted(tasks["stream"].unique().to_pylist())}
+        names = _STEPS, *lanes, *streams.values(), _INSTANTS
+        threads = {name: Thread(rank, tid, name) for tid, name in enumerate(names, 1)}
+        yield from track_names(f"{titles[rank]} ({selection.run.summary['device']})", [*threads.values()])
+        for step in steps:
+            args = {key: step[key] for key in _STEP_ARGS}
+            yield threads[_STEPS].slice(f"Iteration {step['step']}", "step", step["start_ns"], step["end_ns"], args)
+        for name, lane in lanes.items():
+            yield from (threads[name].slice(band.label, "step", band.start, band.end) for band in lane)
+        for task in (task for batch in tasks.select(_TASK_COLUMNS).to_batches(10_000) for task in batch.to_pylist()):
+            thread = threads[streams[task["stream"]] if task["end_ns"] > task["start_ns"] else _INSTANTS]
+            args = {key: task[key] for key in _TASK_ARGS if task[key] not in (None, [])}
+            yield thread.slice(task["name"] or task["kind"], task["kind"], task["start_ns"], task["end_ns"], args)
+            signals.note(thread, task)
+        yield from _counters(own, rank, tasks)
+    yield from signals.flows()
+
+
+def each_rank(selection: Selection) -> Iterator[tuple[int, Selection]]:
+    """Each rank with a run of its own rows alone, so that reading every rank does not scan the whole run for each."""
+    trace = selection.run.trace
+    tasks = _by_rank(trace.tasks, trace.tasks["rank"])
+    owners = trace.tasks["rank"].take(pc.index_in(trace.accesses["task"], trace.tasks["task"]))
+    accesses = _by_rank(trace.accesses, owners.fill_null(-1))
+    for rank in selection.ranks:
+        stand_in = selection.stand_in(rank)
+        own = replace(trace, tasks=tasks(stand_in), accesses=accesses(stand_in))
+        yield rank, Selection(Run(selection.run.summary, own), [rank], selection.steps)
+
+
+def _by_rank(table: pa.Table, ranks: pa.ChunkedArray) -> Callable[[int], pa.Table]:
+    order = np.argsort(ranks.to_numpy(), kind="stable")
+    rising = ranks.to_numpy()[order]
+    return lambda rank: table.take(order[slice(*np.searchsorted(rising, [rank, rank + 1]))])
+
+
+def _stream_name(number: int) -> str:
+    return "Host" if number == HOST_STREAM else f"Stream {number}"
+
+
+def _lanes(steps: Iterable[Row]) -> dict[str, list[Band]]:
+    """Bands by thread name. Reduces on two streams can overlap in part, and Perfetto would drop one from a thread."""
+    tracks: defaultdict[str, list[list[Band]]] = defaultdict(list)
+    for band in sorted((band for step in steps for band in bands(step)), key=lambda band: (band.start, band.end)):
+        if free := next((lane for lane in tracks[band.track] if lane[-1].end <= band.start), None):
+            free.append(band)
+        else:
+            tracks[band.track].append([band])
     return {
-        "ph": "X",
-        "name": name,
-        "cat": category,
-        "pid": rank,
-        "tid": track,
-        "ts": start / 1000,
-        "dur": (end - start) / 1000,
+        track.capitalize() + (f" {number}" if number > 1 else ""): lane
+        for track in sorted(tracks)
+        for number, lane in enumerate(tracks[track], 1)
     }
 
 
-def _names(run: Run) -> Iterator[Event]:
-    streams = run.tasks.group_by("rank").aggregate([("stream", "distinct")]).sort_by("rank")
-    for rank, numbers in zip(streams["rank"].to_pylist(), streams["stream_distinct"].to_pylist(), strict=True):
-        yield {
-            "ph": "M",
-            "name": "process_name",
-            "pid": rank,
-            "args": {"name": f"Rank {rank} ({run.summary['device']})"},
-        }
-        named = {"Host" if stream == HOST_STREAM else f"Stream {stream}": _track(stream) for stream in sorted(numbers)}
-        for name, track in ({name.capitalize(): track for name, track in _TRACKS.items()} | named).items():
-            yield {"ph": "M", "name": "thread_name", "pid": rank, "tid": track, "args": {"name": name}}
-            yield {"ph": "M", "name": "thread_sort_index", "pid": rank, "tid": track, "args": {"sort_index": track}}
+class _Release(NamedTuple):
+    """A wait that stalled ends at the very time of the record that released it, so this finds one from the other."""
+
+    signal: Hashable
+    time: int
 
 
-def _steps(run: Run) -> Iterator[Event]:
-    for step in run.steps.to_pylist():
-        whole = _slice(
-            f"Iteration {step['step']}", "step", step["rank"], _TRACKS["steps"], step["start_ns"], step["end_ns"]
-        )
-        yield whole | {
-            "args": {key: step[key] for key in ("fp_to_bp_ns", "refresh_ns", "data_wait_ns", "hidden_ns", "exposed_ns")}
-        }
-        for band in bands(step):
-            yield _slice(band.label, "step", step["rank"], _TRACKS[band.track], band.start, band.end)
+class _Signals:
+    """Draws an arrow into each wait that stalled, if the record that released it is drawn too."""
 
+    def __init__(self) -> None:
+        self._records: defaultdict[_Release, dict[int, Thread]] = defaultdict(dict)
+        self._waits: list[tuple[_Release, Thread]] = []
 
-def _tasks(run: Run) -> Iterator[Event]:
-    """A task that takes no time is an instant, as a slice of no length would nest inside its neighbour."""
-    recorded: defaultdict[int, deque[Event]] = defaultdict(deque)
-    for task in (task for batch in run.tasks.to_batches(10_000) for task in batch.to_pylist()):
-        event = _slice(
-            task["name"], task["kind"], task["rank"], _track(task["stream"]), task["start_ns"], task["end_ns"]
-        )
-        if not event["dur"]:
-            event = {key: value for key, value in event.items() if key != "dur"} | {"ph": "i", "s": "t"}
-        yield event | {"args": {key: task[key] for key in _ARGS if task[key] not in (None, [])}}
+    def note(self, thread: Thread, task: Row) -> None:
+        if task["start_ns"] == task["end_ns"] or task["sync_id"] is None:
+            return
+        # A collective's wait names one peer's notify, but is released by whichever peer comes last.
+        signal = task["sync_id"] if task["group"] is None else (task["group"], task["sequence"])
+        release = _Release(signal, task["end_ns"])
         if task["kind"].endswith("_record"):
-            recorded[task["sync_id"]].append(event)
-        elif task["kind"].endswith("_wait") and recorded[task["sync_id"]]:
-            yield from _flow(task["task"], recorded[task["sync_id"]].popleft(), event)
+            self._records[release][thread.pid] = thread
+        elif task["kind"].endswith("_wait"):
+            self._waits.append((release, thread))
+
+    def flows(self) -> Iterator[Event]:
+        for number, (release, waiter) in enumerate(self._waits):
+            if records := self._records.get(release):
+                # Ranks that share a stand-in share its sync ids too, and each has the record itself.
+                recorder = records.get(waiter.pid) or next(iter(records.values()))
+                inside_both = release.time - 1
+                yield recorder.flow_start(number, "signal", inside_both)
+                yield waiter.flow_end(number, "signal", inside_both)
 
 
-def _flow(number: int, record: Event, wait: Event) -> Iterator[Event]:
-    """Drawn where the wait really stalled. Each end must lie inside its slice."""
-    if "dur" in record and "dur" in wait:
-        for phase, end in (("s", record), ("f", wait)):
-            inside = round(end["ts"] + end["dur"] - 0.001, 3)
-            yield {
-                "ph": phase,
-                "bp": "e",
-                "id": number,
-                "name": "signal",
-                "cat": "signal",
-                "pid": end["pid"],
-                "tid": end["tid"],
-                "ts": inside,
-            }
+def _counters(selection: Selection, rank: int, tasks: pa.Table) -> Iterator[Event]:
+    for use in pool_uses(selection.run.trace, selection.stand_in(rank)):
+        name = f"{POOL_TITLES[use.pool]} bytes"
+        for time, live in levels_during(tasks, [use.live]):
+            sizes = {"planned": use.resident + use.planned, "observed": use.resident + live}
+            yield {"ph": "C", "name": name, "pid": rank, "ts": time / 1000, "args": sizes}
 
 
-def _counters(run: Run) -> Iterator[Event]:
-    end = pc.max(run.tasks["end_ns"]).as_py()
-    for rank in pc.unique(run.tasks["rank"]).to_pylist():
-        for use in pool_uses(run.trace, rank):
-            levels = [(0, 0), *zip(use.live.times.tolist(), use.live.levels.tolist(), strict=True), (end, 0)]
-            for time, live in dict(levels).items():
-                sizes = {"planned": use.resident + use.planned, "observed": use.resident + live}
-                yield {
-                    "ph": "C",
-                    "name": f"{POOL_TITLES[use.pool]} bytes",
-                    "pid": rank,
-                    "ts": time / 1000,
-                    "args": sizes,
-                }
+def levels_during(tasks: pa.Table, curves: Sequence[Curve]) -> Iterator[tuple[int, int]]:
+    """The sum of `curves` over the steps that `tasks` are from: at each step's two ends, and at each change."""
+    steps = tasks.group_by("step").aggregate([("start_ns", "min"), ("end_ns", "max")])
+    starts, ends = (np.sort(steps[column].to_numpy()) for column in ("start_ns_min", "end_ns_max"))
+    times = np.unique(np.concatenate([starts, ends, *(curve.times for curve in curves)]))
+    times = times[np.searchsorted(starts, times, side="right") > np.searchsorted(ends, times, side="left")]
+    levels = np.zeros_like(times)
+    for curve in curves:
+        levels += np.concatenate([[0], curve.levels])[np.searchsorted(curve.times, times, side="right")]
+    return zip(times.tolist(), levels.tolist(), strict=True)

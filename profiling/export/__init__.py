@@ -1,0 +1,39 @@
+"""A run in the formats of other profilers, for the tools that read them."""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from npulab.profiling.export.ascend import write_ascend
+from npulab.profiling.export.delivery import deliver
+from npulab.profiling.export.files import Draft
+from npulab.profiling.export.kineto import write_kineto
+from npulab.profiling.garbage import collector_paused
+from npulab.profiling.selection import Selection
+from npulab.profiling.timeline.chrome import timeline_events, write_events
+from npulab.simulator.errors import InputError
+
+
+def _write_perfetto(selection: Selection, draft: Draft) -> None:
+    with draft.open("timeline.json") as file:
+        write_events(timeline_events(selection), file)
+
+
+FORMATS: Mapping[str, Callable[[Selection, Draft], None]] = {
+    "ascend": write_ascend,
+    "kineto": write_kineto,
+    "perfetto": _write_perfetto,
+}
+
+
+def export_run(selection: Selection, format: str, out: Path, *, compress: bool = False) -> list[Path]:
+    """Write the selected ranks and steps into the folder `out`, and return the files.
+
+    They replace an earlier export of the same format there. Every other file in `out` is left alone.
+    """
+    if format not in FORMATS:
+        raise InputError(f"there is no export format {format!r}; choose from {', '.join(FORMATS)}")
+    tasks = selection.run.tasks
+    if tasks["start_ns"].null_count or tasks["end_ns"].null_count:
+        raise InputError("the run cannot be exported: some of its tasks have no start_ns or end_ns")
+    with collector_paused():
+        return deliver(lambda folder: FORMATS[format](selection, Draft(folder, compress)), out, format)

@@ -1,0 +1,46 @@
+"""The folders of Ascend's PyTorch profiler, one for each rank, as msprof-analyze reads them."""
+
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from npulab.profiling.export.ascend import communication, kernels, memory, steps, timeline
+from npulab.profiling.export.files import Draft, pack
+from npulab.profiling.export.launches import just_in_time
+from npulab.profiling.export.profile import Profile, profiles
+from npulab.profiling.selection import Selection
+from npulab.profiling.timeline.chrome import write_events
+
+_STAMP = "19700101000000"
+"""Names must hold a date, and a simulated run has none."""
+
+
+def write_ascend(selection: Selection, draft: Draft) -> None:
+    """No reader takes these files gzipped, so a compressed export is one archive of them all."""
+    if draft.compress:
+        with TemporaryDirectory(dir=draft.folder) as plain:
+            write_ascend(selection, Draft(Path(plain)))
+            pack(Path(plain), draft.folder / "ascend.tar")
+        return
+    for profile in profiles(selection):
+        _write_rank(profile, draft.folder / f"rank{profile.rank}_{_STAMP}_ascend_pt")
+
+
+def _write_rank(profile: Profile, folder: Path) -> None:
+    summary, launches = profile.selection.run.summary, just_in_time(profile)
+    about = {"rank_id": profile.rank, "simulated_by": "npulab", "model": summary["model"], "device": summary["device"]}
+    Draft(folder).write_json(f"profiler_info_{profile.rank}.json", about)
+
+    output = Draft(folder / "ASCEND_PROFILER_OUTPUT")
+    with output.open("trace_view.json") as file:
+        write_events(timeline.events(profile, launches), file)
+    output.write_csv("kernel_details.csv", kernels.kernel_details(profile))
+    output.write_csv("op_statistic.csv", kernels.op_statistic(profile))
+    output.write_csv("step_trace_time.csv", steps.step_trace_time(profile))
+    output.write_csv("memory_record.csv", memory.memory_record(profile))
+    output.write_csv("operator_memory.csv", memory.operator_memory(profile, launches))
+    output.write_json("communication.json", communication.times(profile))
+    output.write_json("communication_matrix.json", communication.matrix(profile))
+
+    msprof = Draft(folder / f"PROF_000001_{_STAMP}000_npulab" / "mindstudio_profiler_output")
+    msprof.write_csv(f"op_summary_{_STAMP}.csv", kernels.op_summary(profile))
+    msprof.write_csv(f"step_trace_{_STAMP}.csv", steps.step_trace(profile))

@@ -1,0 +1,70 @@
+"""The tables of device memory. Their KB and MB are powers of two."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from npulab.profiling.export.files import Table
+from npulab.profiling.export.launches import Launches
+from npulab.profiling.export.profile import Profile
+from npulab.profiling.pools import pool_uses
+from npulab.profiling.timeline.chrome import levels_during
+from npulab.simulator.device import Pool
+from npulab.simulator.tasks import Role
+from npulab.simulator.units import MIB
+
+_MEMORY_RECORD = ("Component", "Timestamp(us)", "Total Allocated(MB)", "Total Reserved(MB)", "Device Type")
+_OPERATOR_MEMORY = ("Name", "Size(KB)", "Allocation Time(us)", "Release Time(us)", "Duration(us)", "Device Type")
+
+
+def memory_record(profile: Profile) -> Table:
+    """Reserved is what the plan takes. Allocated is the weights, the variables and the live tensors."""
+    uses = [use for use in pool_uses(profile.trace, profile.stand_in) if use.pool is not Pool.HOST]
+    resident = sum(use.resident for use in uses)
+    reserved = resident + sum(use.planned for use in uses)
+    rows = (
+        ("APP", time / 1000, (resident + live) / MIB, reserved / MIB, f"NPU:{profile.rank}")
+        for time, live in levels_during(profile.table, [use.live for use in uses])
+    )
+    return Table(_MEMORY_RECORD, rows)
+
+
+def operator_memory(profile: Profile, launches: Launches) -> Table:
+    """A row for each tensor that a task brings to life, under that task's name."""
+    writers = {task.task: task for task in profile.device_work}
+
+    def rows() -> Iterator[Sequence[str | float]]:
+        for life in _lives(profile):
+            if writer := writers.get(life["writer_min"]):
+                born, dead = launches.call(writer).start, life["end_ns_max"]
+                times = born / 1000, dead / 1000, (dead - born) / 1000
+                yield writer.name, life["size_max"] / 1024, *times, f"NPU:{profile.rank}"
+
+    return Table(_OPERATOR_MEMORY, rows())
+
+
+def _lives(profile: Profile) -> list[dict[str, Any]]:
+    """Each tensor's first writer, size and last use, which may be in a step that is not exported."""
+    ends = profile.trace.tasks.select(["task", "end_ns"])
+    touches = profile.trace.accesses.filter(_is_passing(profile)).join(ends, "task", join_type="inner")
+    touches = touches.append_column(
+        "writer", pc.if_else(touches["write"], touches["task"], pa.scalar(None, pa.int64()))
+    )
+    keys = ["pool", "address", "tensor"]
+    lives = touches.group_by(keys).aggregate([("writer", "min"), ("size", "max"), ("end_ns", "max")])
+    lives = lives.sort_by([(key, "ascending") for key in ("writer_min", *keys)])
+    return list(lives.drop_columns(keys).to_pylist())
+
+
+def _is_passing(profile: Profile) -> pc.Expression:
+    """Whether an access is to the device's activations or outputs. An update of a variable allocates nothing."""
+    address, passing = pc.field("address"), pc.scalar(False)
+    if (regions := profile.trace.regions) is not None:
+        roles = pc.field("role").isin([Role.ACTIVATIONS.value, Role.OUTPUTS.value])
+        on_device = (pc.field("rank") == profile.stand_in) & (pc.field("pool") != Pool.HOST.value)
+        for region in regions.filter(roles & on_device).to_pylist():
+            start, end = region["address"], region["address"] + region["size"]
+            passing |= (pc.field("pool") == region["pool"]) & (address >= start) & (address < end)
+    return passing

@@ -1,0 +1,39 @@
+"""What Ascend's profiler calls our things."""
+
+from npulab.profiling.export.profile import Collective
+from npulab.simulator.tasks import Exchange
+
+MODEL_ID = 0
+CORE_TYPES = {"cube": "AI_CORE", "vector": "AI_VECTOR_CORE", "cpu": "AI_CPU"}
+
+_DTYPES = {
+    "f16": "FLOAT16",
+    "f32": "FLOAT",
+    "f64": "DOUBLE",
+    "bf16": "DT_BF16",
+    **{f"i{bits}": f"INT{bits}" for bits in (8, 16, 32, 64)},
+    **{f"u{bits}": f"UINT{bits}" for bits in (8, 16, 32, 64)},
+}
+_COLLECTIVES = {
+    Exchange.ALL_REDUCE: "allReduce",
+    Exchange.ALL_GATHER: "allGather",
+    Exchange.REDUCE_SCATTER: "reduceScatter",
+    Exchange.ALL_TO_ALL: "alltoall",
+    Exchange.BROADCAST: "broadcast",
+    Exchange.REDUCE: "reduce",
+    Exchange.SEND: "send",
+}
+
+
+def data_type(dtype: str) -> str:
+    return _DTYPES.get(dtype, dtype.upper())
+
+
+def collective_type(collective: Collective) -> str:
+    return "receive" if collective.receives else _COLLECTIVES[collective.exchange]
+
+
+def collective_name(collective: Collective) -> str:
+    """The same on every rank that takes part, and used only once in a run."""
+    task = collective.task
+    return f"hcom_{collective_type(collective)}__{task.group}_{task.sequence}_{task.step}"

@@ -1,0 +1,109 @@
+"""Where each step's time goes: to computing, to communication that it does not hide, or to neither."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import zip_longest
+
+from npulab.profiling.export.ascend.names import MODEL_ID
+from npulab.profiling.export.files import Table
+from npulab.profiling.export.profile import Profile, Step
+from npulab.profiling.steps import Span
+
+# fmt: off
+_STEP_TRACE_TIME = (
+    "Step", "Computing", "Communication(Not Overlapped)", "Overlapped", "Communication", "Free", "Stage", "Bubble",
+    "Communication(Not Overlapped and Exclude Receive)", "Preparing",
+)
+_MILESTONES = {
+    "FP Start(us)": "fp_start_ns", "BP End(us)": "bp_end_ns", "Iteration End(us)": "end_ns",
+    "Iteration Time(us)": "iteration_ns", "FP to BP Time(us)": "fp_to_bp_ns", "Iteration Refresh(us)": "refresh_ns",
+    "Data Aug Bound(us)": "data_wait_ns",
+}
+# fmt: on
+_REDUCE = ("Reduce Start(us)", "Reduce Duration(us)")
+
+
+@dataclass(frozen=True)
+class Overlap:
+    """Each list is sorted, and its spans lie apart. Computing, exposed and free together tile the step."""
+
+    computing: list[Span]
+    communication: list[Span]
+    exposed: list[Span]
+    free: list[Span]
+
+    @classmethod
+    def of(cls, step: Step) -> "Overlap":
+        computing = _union(kernel.span for kernel in step.kernels)
+        communication = _union(collective.span for collective in step.collectives)
+        free = _without([step.span], _union(computing + communication))
+        return cls(computing, communication, _without(communication, computing), free)
+
+
+def step_trace_time(profile: Profile) -> Table:
+    return Table(_STEP_TRACE_TIME, ((step.number, *(ns / 1000 for ns in _split(step))) for step in profile.steps))
+
+
+def _split(step: Step) -> Sequence[int]:
+    overlap = Overlap.of(step)
+    receiving = _union(collective.span for collective in step.collectives if collective.receives)
+    communication, exposed, bubble = _length(overlap.communication), _length(overlap.exposed), _length(receiving)
+    first_work = min((span.start for span in overlap.computing + overlap.communication), default=step.span.end)
+    return (
+        _length(overlap.computing),
+        exposed,
+        communication - exposed,
+        communication,
+        _length(overlap.free),
+        _length([step.span]) - bubble,
+        bubble,
+        _length(_without(overlap.exposed, receiving)),
+        first_work - step.span.start,
+    )
+
+
+def step_trace(profile: Profile) -> Table:
+    reduces = max((len(step.metrics["reduce_ns"]) for step in profile.steps), default=0)
+
+    def row(step: Step) -> Iterator[float | None]:
+        yield from (profile.rank, step.number)
+        yield from (_microseconds(step.metrics[key]) for key in _MILESTONES.values())
+        yield MODEL_ID
+        for _, *times in zip_longest(range(reduces), step.metrics["reduce_start_ns"], step.metrics["reduce_ns"]):
+            yield from map(_microseconds, times)
+
+    header = "Device_id", "Iteration ID", *_MILESTONES, "Model ID", *_REDUCE * reduces
+    return Table(header, (list(row(step)) for step in profile.steps))
+
+
+def _microseconds(ns: int | None) -> float | None:
+    return None if ns is None else ns / 1000
+
+
+def _length(spans: Iterable[Span]) -> int:
+    return sum(end - start for start, end in spans)
+
+
+def _union(spans: Iterable[Span]) -> list[Span]:
+    merged: list[Span] = []
+    for span in sorted(spans):
+        if merged and span.start <= merged[-1].end:
+            merged[-1] = Span(merged[-1].start, max(merged[-1].end, span.end))
+        else:
+            merged.append(span)
+    return merged
+
+
+def _without(spans: Sequence[Span], holes: Sequence[Span]) -> list[Span]:
+    """What `holes` leave of `spans`. Both are unions."""
+    left: list[Span] = []
+    ahead = list(reversed(holes))
+    for start, end in spans:
+        while ahead and ahead[-1].start < end:
+            left.append(Span(start, ahead[-1].start))
+            start = max(start, ahead[-1].end)
+            if ahead[-1].end > end:  # it may cut the next span too
+                break
+            ahead.pop()
+        left.append(Span(start, end))
+    return [span for span in left if span.start < span.end]

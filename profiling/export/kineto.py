@@ -1,0 +1,80 @@
+"""The traces of PyTorch's profiler, one for each rank, as Holistic Trace Analysis (HTA) reads them."""
+
+import json
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from npulab.profiling.export.files import Draft
+from npulab.profiling.export.launches import all_at_once
+from npulab.profiling.export.profile import Profile, Task, profiles
+from npulab.profiling.selection import Selection
+from npulab.profiling.timeline.chrome import Event, Thread, track_names, write_events
+from npulab.simulator.tasks import HOST_STREAM
+
+FIRST_STREAM = 100
+"""HTA takes stream -1 for the host, and puts the kernels of stream 0 in no step."""
+
+_HOST_PID, _DEVICE_PID = 1, 2
+
+
+class _Activity(NamedTuple):
+    """A task in CUDA's terms."""
+
+    name: str
+    category: str
+    call: str
+    args: dict[str, object]
+
+
+def write_kineto(selection: Selection, draft: Draft) -> None:
+    for profile in profiles(selection):
+        # HTA finds the rank with a regular expression, which needs the space after the colon.
+        ranks = json.dumps({"rank": profile.rank, "world_size": selection.run.summary["ranks"]})
+        with draft.open(f"rank{profile.rank}.pt.trace.json") as file:
+            file.write(f'{{"schemaVersion": 1, "distributedInfo": {ranks}, "traceEvents": ')
+            write_events(_events(profile), file)
+            file.write("}\n")
+
+
+def _events(profile: Profile) -> Iterator[Event]:
+    host, launches = Thread(_HOST_PID, _HOST_PID, "Launches"), all_at_once(profile)
+    streams = {
+        stream: Thread(
+            _DEVICE_PID, FIRST_STREAM + stream, "Host copies" if stream == HOST_STREAM else f"Stream {stream}"
+        )
+        for stream in sorted({task.stream for task in profile.work})
+    }
+    yield from track_names("Host", [host])
+    yield from track_names(f"Rank {profile.rank} ({profile.selection.run.summary['device']})", [*streams.values()])
+    yield from launches.step_slices(host, "user_annotation")
+    for number, task in enumerate(profile.work, 1):
+        activity, stream = _activity(profile, task), streams[task.stream]
+        call, span = launches.call(task), profile.span(task)
+        ids = {"correlation": number, "External id": number}
+        args = {"device": profile.rank, "stream": stream.tid, **ids, "name": task.name, **activity.args}
+        yield launches.operator_slice(host, task, {"External id": number})
+        yield host.slice(activity.call, "cuda_runtime", *call, ids)
+        yield stream.slice(activity.name, activity.category, *span, args)
+        if call.start <= span.start:
+            yield host.flow_start(number, "ac2g", call.start)
+            yield stream.flow_end(number, "ac2g", span.start)
+
+
+def _activity(profile: Profile, task: Task) -> _Activity:
+    """HTA tells computing from communication and copying by name alone, so a name from the model cannot be used."""
+    match task.kind:
+        case "kernel":
+            # In lower case, as it would not count an op such as SyncBatchNorm as computing.
+            return _Activity(f"{task.engine}::{task.op.lower()}", "kernel", "cudaLaunchKernel", {"cores": task.cores})
+        case "collective":
+            nbytes = profile.collectives[task.task].nbytes
+            return _Activity(f"ncclKernel_{task.op}", "kernel", "cudaLaunchKernel", {"bytes": nbytes})
+        case "copy":
+            return _Activity(f"Memcpy {profile.copy_direction(task)}", "gpu_memcpy", "cudaMemcpyAsync", _moved(task))
+        case _:
+            return _Activity("Memset (Device)", "gpu_memset", "cudaMemsetAsync", _moved(task))
+
+
+def _moved(task: Task) -> dict[str, object]:
+    nbytes = sum(operand.nbytes for operand in task.outputs)
+    return {"bytes": nbytes, "memory bandwidth (GB/s)": nbytes / task.duration_ns}

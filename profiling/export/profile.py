@@ -1,0 +1,188 @@
+"""One rank's part of a run, as a profiler on that device would have seen it."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, fields
+from functools import cache, cached_property
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from npulab.profiling.selection import Selection
+from npulab.profiling.steps import Span
+from npulab.profiling.timeline.chrome import each_rank
+from npulab.simulator.device import Pool
+from npulab.simulator.tasks import HOST_STREAM, Exchange
+from npulab.simulator.tensors import dtype_named
+from npulab.simulator.trace import Trace
+
+_WORK = ("kernel", "copy", "memset", "collective")
+
+
+class Operand(NamedTuple):
+    dtype: str
+    shape: tuple[int, ...]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * dtype_named(self.dtype).itemsize
+
+
+@cache
+def _operand(text: str) -> Operand:
+    """From a type as the trace writes it, such as `f32[1,3]`."""
+    dtype, _, rest = text.partition("[")
+    return Operand(dtype, tuple(int(size) for size in rest.partition("]")[0].split(",") if size))
+
+
+@dataclass(slots=True)
+class Task:
+    """A row of the task table, with the columns that exports use."""
+
+    task: int
+    step: int
+    stream: int
+    kind: str
+    name: str
+    op: str
+    engine: str
+    start_ns: int
+    end_ns: int
+    cores: int
+    group: int
+    sequence: int
+    signature: str
+    input_types: Sequence[str] | None
+    output_types: Sequence[str] | None
+
+    @property
+    def inputs(self) -> list[Operand]:
+        return [_operand(text) for text in self.input_types or ()]
+
+    @property
+    def outputs(self) -> list[Operand]:
+        return [_operand(text) for text in self.output_types or ()]
+
+    @property
+    def span(self) -> Span:
+        return Span(self.start_ns, self.end_ns)
+
+    @property
+    def duration_ns(self) -> int:
+        return self.end_ns - self.start_ns
+
+
+@dataclass(frozen=True)
+class Collective:
+    """Its three rows as one: the rank tells its peers that it has come, waits for theirs, and exchanges the bytes."""
+
+    task: Task
+    notify: Span
+    wait: Span
+
+    @property
+    def span(self) -> Span:
+        """Profilers count the wait as communication, and so do our reduce marks."""
+        return Span(self.notify.start, self.task.end_ns)
+
+    @property
+    def exchange(self) -> Exchange:
+        return Exchange(self.task.signature.split()[0])
+
+    @property
+    def receives(self) -> bool:
+        return self.exchange is Exchange.SEND and not self.task.inputs
+
+    @property
+    def nbytes(self) -> int:
+        """The whole buffer on one rank."""
+        return max(sum(operand.nbytes for operand in side) for side in (self.task.inputs, self.task.outputs))
+
+
+@dataclass(frozen=True)
+class Step:
+    number: int
+    span: Span
+    metrics: Mapping[str, Any]
+    """Its row of the step trace."""
+    kernels: Sequence[Task]
+    collectives: Sequence[Collective]
+
+
+@dataclass(frozen=True)
+class Profile:
+    selection: Selection
+    """Of a run whose tasks and accesses are this rank's alone."""
+    rank: int
+
+    @property
+    def trace(self) -> Trace:
+        return self.selection.run.trace
+
+    @property
+    def stand_in(self) -> int:
+        return self.selection.stand_in(self.rank)
+
+    @cached_property
+    def table(self) -> pa.Table:
+        return self.selection.tasks(self.rank)
+
+    @cached_property
+    def tasks(self) -> list[Task]:
+        """Those that take time, in the order of their starts."""
+        timed = self.table.filter(pc.field("end_ns") > pc.field("start_ns"))
+        timed = timed.sort_by([("start_ns", "ascending"), ("task", "ascending")])
+        return list(map(Task, *(timed[field.name].to_pylist() for field in fields(Task))))
+
+    @cached_property
+    def work(self) -> list[Task]:
+        """Kernels, copies and collectives. Every other kind of task is bookkeeping."""
+        return [task for task in self.tasks if task.kind in _WORK]
+
+    @cached_property
+    def device_work(self) -> list[Task]:
+        return [task for task in self.work if task.stream != HOST_STREAM]
+
+    @cached_property
+    def collectives(self) -> dict[int, Collective]:
+        """By task."""
+        return {collective.task.task: collective for collective in self._collectives()}
+
+    def _collectives(self) -> Iterator[Collective]:
+        spans = {(row.step, row.group, row.sequence, row.kind): row.span for row in self.tasks if row.group is not None}
+        for task in (task for task in self.work if task.kind == "collective"):
+            meeting = task.step, task.group, task.sequence
+            wait = spans.get((*meeting, "notify_wait"), Span(task.start_ns, task.start_ns))
+            yield Collective(task, spans.get((*meeting, "notify_record"), Span(wait.start, wait.start)), wait)
+
+    def span(self, task: Task) -> Span:
+        """For how long `task` holds its stream."""
+        return self.collectives[task.task].span if task.kind == "collective" else task.span
+
+    @cached_property
+    def steps(self) -> list[Step]:
+        kernels: defaultdict[int, list[Task]] = defaultdict(list)
+        collectives: defaultdict[int, list[Collective]] = defaultdict(list)
+        for task in self.work:
+            if task.kind == "kernel":
+                kernels[task.step].append(task)
+            elif task.kind == "collective":
+                collectives[task.step].append(self.collectives[task.task])
+        return [
+            Step(row["step"], Span(row["start_ns"], row["end_ns"]), row, kernels[row["step"]], collectives[row["step"]])
+            for row in self.selection.step_trace(self.rank).to_pylist()
+        ]
+
+    def copy_direction(self, task: Task) -> str:
+        return self._host_copies.get(task.task, "DtoD")
+
+    @cached_property
+    def _host_copies(self) -> dict[int, str]:
+        accesses = self.trace.accesses.filter(pc.field("pool") == Pool.HOST.value)
+        return {row["task"]: "DtoH" if row["write"] else "HtoD" for row in accesses.to_pylist()}
+
+
+def profiles(selection: Selection) -> Iterator[Profile]:
+    return (Profile(own, rank) for rank, own in each_rank(selection))
