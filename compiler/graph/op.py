@@ -12,6 +12,8 @@ import numpy as np
 from pydantic import ConfigDict, PlainSerializer, PlainValidator, TypeAdapter, ValidationError
 
 from npulab.compiler.graph.nodes import Node, Value, with_gaps
+from npulab.compiler.graph.registry import OPS as OPS
+from npulab.compiler.graph.registry import is_built_in, op_class_for, register, require_current
 from npulab.compiler.graph.weights import Expression, Weight
 from npulab.simulator.errors import InputError, describe_invalid
 from npulab.simulator.tasks import Routine
@@ -24,7 +26,6 @@ if TYPE_CHECKING:
 DEVICE_DOMAIN = "npulab"
 """The ONNX domain of the ops that the device adds to ONNX's own."""
 CUBE_CLASSES = (OpClass.MATMUL, OpClass.CONV, OpClass.CONV_GRAD, OpClass.ATTENTION)
-OPS: dict[str, type["Op"]] = {}
 
 
 class Narrowing(Enum):
@@ -78,7 +79,8 @@ class Op(_FrozenFields):
     def __init_subclass__(cls, abstract: bool = False) -> None:
         super().__init_subclass__()
         if not abstract:
-            OPS[cls.__name__] = cls
+            register(cls)
+            _restored.cache_clear()  # an op that holds others may hold an earlier class of this name
 
     def infer(self, *inputs: Any, **_: Any) -> TensorType | tuple[TensorType, ...]:
         """The types of the outputs, from those of the inputs."""
@@ -190,21 +192,29 @@ class Op(_FrozenFields):
 
     def routine(self, absent: tuple[int, ...] = ()) -> Routine:
         """The op as plain data, for a task or a file."""
+        require_current(type(self))
+        # A user may edit a default and leave the version alone, so their ops store every attribute.
+        fields = _adapter(type(self)).dump_python(self, exclude_defaults=is_built_in(type(self)))
         # Pydantic's own JSON writer would turn an infinite bound or fill value into null.
-        fields = _adapter(type(self)).dump_python(self, exclude_defaults=True)
         attributes = json.dumps(fields, separators=(",", ":"), default=lambda data: urlsafe_b64encode(data).decode())
         return Routine(type(self).__name__, self.version, attributes, absent)
 
 
-@lru_cache(maxsize=4096)
 def op_of(routine: Routine) -> Op:
     """The inverse of `Op.routine`."""
-    kind = OPS.get(routine.op)
-    if kind is None or kind.version != routine.version:
+    kind: type = op_class_for(routine.op, routine.version)
+    return _restored(kind, routine.attributes)
+
+
+@lru_cache(maxsize=4096)
+def _restored(kind: type, attributes: str) -> Op:
+    try:
+        op: Op = _adapter(kind).validate_json(attributes)
+    except ValidationError as error:
         raise InputError(
-            f"this npulab has no kernel for {routine.op} version {routine.version}; compile the model again"
-        )
-    op: Op = _adapter(kind).validate_json(routine.attributes)
+            f"the model's {kind.__name__} does not fit the op of that name ({describe_invalid(error)}); "
+            "compile the model again"
+        ) from None
     return op
 
 
