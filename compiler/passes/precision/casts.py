@@ -1,0 +1,92 @@
+"""Rebuilds a graph with some nodes narrow, and a cast wherever a reader wants another dtype than was written."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+from npulab.compiler.graph import Graph, Node, Origin, Value, origin
+from npulab.compiler.ops.precision import PrecisionCast
+from npulab.compiler.ops.storage import Constant
+from npulab.compiler.ops.views import View
+from npulab.compiler.passes.precision.ports import (
+    Float,
+    attention_masks,
+    narrow_results,
+    narrowable_inputs,
+    takes_any_float,
+)
+from npulab.simulator.tensors import TensorType, dtype_name
+
+
+@dataclass(frozen=True)
+class Retyped:
+    graph: Graph
+    nodes: Mapping[Node, Node]
+    """What each node of the original graph became."""
+    narrow: Collection[Node]
+    """Those of the original graph that now read narrow floats."""
+
+
+def retype(graph: Graph, narrow: Collection[Node], dtype: Float) -> Retyped:
+    copies = _Copies(attention_masks(graph))
+    for node in graph.nodes:
+        types: Sequence[TensorType] = [value.type for value in node.outputs]
+        dtypes = [value.dtype for value in node.inputs]
+        if isinstance(node.op, View) or takes_any_float(node):
+            dtypes = [copies.as_written(value).dtype for value in node.inputs]
+        if isinstance(node.op, View):
+            types = [node.output.type.with_dtype(dtypes[0])]
+        if node in narrow:
+            types = narrow_results(node, dtype) or types
+            for position in narrowable_inputs(node):
+                dtypes[position] = dtype
+        reader = f"{node.op.type_name} {node.name!r} runs in"
+        inputs = [copies.read(value, wanted, reader, node) for value, wanted in zip(node.inputs, dtypes, strict=True)]
+        copies.nodes[node] = copies.copy(node, inputs, types)
+    outputs = {
+        name: copies.read(value, value.dtype, f"output {name!r} of {value.node.name!r} is", value.node)
+        for name, value in graph.outputs.items()
+    }
+    effects = tuple(copies.nodes[node] for node in graph.effects)
+    return Retyped(
+        Graph(tuple(map(copies.as_written, graph.inputs)), outputs, effects, graph.name), copies.nodes, narrow
+    )
+
+
+class _Copies:
+    """Each value as its node wrote it, and at most once in another dtype. So no cast ever undoes another."""
+
+    def __init__(self, masks: Collection[Value]) -> None:
+        self.nodes: dict[Node, Node] = {}
+        self._converted: dict[Value, Value] = {}
+        self._masks = masks
+
+    def copy(self, node: Node, inputs: Sequence[Value], types: Sequence[TensorType]) -> Node:
+        with origin(node.origin):
+            return Node(node.op, tuple(inputs), types, node.absent, self._after(node))
+
+    def as_written(self, value: Value) -> Value:
+        return self.nodes[value.node].outputs[value.index]
+
+    def read(self, value: Value, dtype: Float, reason: str, reader: Node) -> Value:
+        """Views cost nothing, so the tensor beneath them is cast, and they are taken again of that."""
+        if self.as_written(value).dtype == dtype:
+            return self.as_written(value)
+        views = []
+        while value not in self._converted and isinstance(value.op, View):
+            views.append(value)
+            (value,) = value.inputs
+        if value not in self._converted:
+            self._converted[value] = self._cast(value, dtype, f"{reason} {dtype.name}", reader)
+        converted = self._converted[value]
+        for view in reversed(views):
+            converted = self._converted[view] = self.copy(view.node, [converted], [view.type.with_dtype(dtype)]).output
+        return converted
+
+    def _cast(self, value: Value, dtype: Float, why: str, reader: Node) -> Value:
+        name, written = f"{value.name}/{dtype_name(dtype)}", self.as_written(value)
+        with origin(Origin(name, (name,), reader.origin.nodes)):
+            cast = PrecisionCast(why, dtype, saturates=bool(written.weight) or value in self._masks)(written)
+            return Constant(cast.weight)(after=self._after(value.node)) if cast.weight else cast
+
+    def _after(self, node: Node) -> tuple[Node, ...]:
+        return tuple(self.nodes[earlier] for earlier in node.after)

@@ -1,0 +1,121 @@
+"""Decides which nodes run narrow."""
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+from enum import Enum, auto
+
+from npulab.compiler.graph import Graph, Node, Value
+from npulab.compiler.graph.op import Narrowing
+from npulab.compiler.ops.storage import Constant, Transfer, Variable
+from npulab.compiler.ops.views import View
+from npulab.compiler.options import Precision
+from npulab.compiler.passes.precision.ports import (
+    NARROW_DTYPES,
+    WIDE,
+    narrow_results,
+    narrowable_inputs,
+    only_moves,
+    takes_any_float,
+    viewed_tensors,
+)
+
+
+class _Stance(Enum):
+    NARROW = auto()
+    WIDE = auto()
+    FOLLOWS = auto()
+    """Narrow if every activation that it reads is."""
+    COMPARES = auto()
+    """Narrow if anything that it reads is, since a rounded value equals only what was rounded too."""
+    MOVES = auto()
+    """It rounds nothing, so it goes on the side of a cast where that costs least."""
+
+
+def choose_narrow(graph: Graph, precision: Precision, kept: Collection[Node]) -> set[Node]:
+    if precision is Precision.KEEP:
+        return set()
+    stances = {
+        node: _Stance.WIDE if node in kept else _stance(node, precision)
+        for node in graph.nodes
+        if not isinstance(node.op, View) and not takes_any_float(node)
+    }
+    choice = _Choice(graph, stances)
+    for node, stance in stances.items():
+        if choice.narrows(node, stance) and (results := narrow_results(node, NARROW_DTYPES[precision])):
+            choice.nodes.add(node)
+            choice.made_narrow.update(value for value in node.outputs if results[value.index] != value.type)
+    return choice.nodes
+
+
+def _stance(node: Node, precision: Precision) -> _Stance:
+    op, narrowing = node.op, node.op.narrowing()
+    # What a peer, a later step or the host sees keeps its dtype. So ranks agree on it, whatever graph each one runs.
+    is_seen_outside = op.has_effect or op.overwrites(node) or op.subgraphs or isinstance(op, Transfer)
+    has_doubles = any(value.dtype == "float64" for value in (*node.inputs, *node.outputs))
+    if narrowing is Narrowing.NEVER or is_seen_outside or has_doubles or not narrowable_inputs(node):
+        return _Stance.WIDE
+    if all(value.dtype != WIDE for value in node.outputs):
+        return _Stance.COMPARES
+    if only_moves(node):
+        return _Stance.MOVES
+    if precision is not Precision.MIXED or narrowing is Narrowing.GAINS:
+        return _Stance.NARROW
+    return _Stance.FOLLOWS if narrowing is Narrowing.FOLLOWS else _Stance.WIDE
+
+
+class _Choice:
+    """The decisions so far, in the graph's order."""
+
+    def __init__(self, graph: Graph, stances: Mapping[Node, _Stance]) -> None:
+        self.nodes: set[Node] = set()
+        self.made_narrow: set[Value] = set()
+        self._tensor = viewed_tensors(graph)
+        self._wanted = self._wishes(graph, stances)
+        narrow = (node for node, stance in stances.items() if stance is _Stance.NARROW)
+        self._read_narrow = {tensor for node in narrow for tensor in self._reads(node)}
+
+    def narrows(self, node: Node, stance: _Stance) -> bool:
+        activations = {tensor for tensor in self._reads(node) if not isinstance(tensor.op, Constant | Variable)}
+        match stance:
+            case _Stance.COMPARES:
+                return not self.made_narrow.isdisjoint(activations)
+            case _Stance.FOLLOWS:
+                return bool(activations) and activations <= self.made_narrow
+            case _Stance.MOVES:
+                return self._moves_narrow(node, activations)
+        return stance is _Stance.NARROW
+
+    def _moves_narrow(self, node: Node, activations: set[Value]) -> bool:
+        results = [value for value in node.outputs if self._wanted[value]]
+        wishes = {wish for value in results for wish in self._wanted[value]}
+        if activations and activations <= self.made_narrow:
+            return wishes != {_Stance.WIDE} or len(results) <= len(activations)
+        to_cast = [
+            tensor
+            for tensor in self._reads(node)
+            if not tensor.weight and tensor not in self.made_narrow and tensor not in self._read_narrow
+        ]
+        return wishes == {_Stance.NARROW} and _cast_cost(to_cast) <= _cast_cost(results)
+
+    def _wishes(self, graph: Graph, stances: Mapping[Node, _Stance]) -> Mapping[Value, set[_Stance]]:
+        """The stances of each tensor's readers, looking through those that only move it."""
+        wanted: defaultdict[Value, set[_Stance]] = defaultdict(set)
+        for value in graph.outputs.values():
+            wanted[self._tensor[value]].add(_Stance.WIDE)
+        for node in reversed(graph.nodes):
+            if isinstance(node.op, View):
+                continue
+            wishes = {stances.get(node, _Stance.FOLLOWS)}
+            if wishes == {_Stance.MOVES}:
+                wishes = {wish for value in node.outputs for wish in wanted[value]}
+            narrowable = narrowable_inputs(node)
+            for position, value in enumerate(node.inputs):
+                wanted[self._tensor[value]] |= wishes if position in narrowable else {_Stance.WIDE}
+        return wanted
+
+    def _reads(self, node: Node) -> set[Value]:
+        return {self._tensor[node.inputs[position]] for position in narrowable_inputs(node)}
+
+
+def _cast_cost(tensors: Collection[Value]) -> tuple[int, int]:
+    return len(tensors), sum(tensor.type.size for tensor in tensors)

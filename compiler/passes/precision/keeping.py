@@ -1,0 +1,35 @@
+"""Finds the nodes that `--keep-dtype` names."""
+
+import difflib
+import fnmatch
+from collections.abc import Collection, Iterable, Sequence
+
+from npulab.compiler.graph import Graph, Node
+from npulab.simulator.errors import InputError, some
+
+
+def kept_nodes(graph: Graph, patterns: Sequence[str]) -> set[Node]:
+    """A fused kernel is kept if any of the user's nodes in it is."""
+    names = node_names([graph])
+    require_nodes(patterns, names)
+    kept = {name for pattern in patterns for name in matching(pattern, names)}
+    return {node for node in graph.nodes if not kept.isdisjoint(node.origin.nodes)}
+
+
+def node_names(graphs: Iterable[Graph]) -> Collection[str]:
+    return dict.fromkeys(name for graph in graphs for node in graph.nodes for name in node.origin.nodes)
+
+
+def matching(pattern: str, names: Collection[str]) -> list[str]:
+    """A node's own name means that node alone, even if it holds brackets or stars."""
+    return [pattern] if pattern in names else [name for name in names if fnmatch.fnmatchcase(name, pattern)]
+
+
+def require_nodes(patterns: Sequence[str], names: Collection[str]) -> None:
+    for pattern in patterns:
+        if not matching(pattern, names):
+            similar = difflib.get_close_matches(pattern, names)
+            known = (
+                f"similar names are {some(map(repr, similar))}" if similar else "`npulab inspect --tasks` lists them"
+            )
+            raise InputError(f"--keep-dtype {pattern!r} matches no node that is left after simplifying; {known}")

@@ -1,0 +1,88 @@
+"""What a precision mode needs to know of a node's inputs and outputs."""
+
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+
+from npulab.compiler.graph import Graph, Node, Value
+from npulab.compiler.graph.nodes import with_gaps
+from npulab.compiler.ops.arithmetic import Add
+from npulab.compiler.ops.logic import Cast, Where
+from npulab.compiler.ops.normalization import ChannelNormalization
+from npulab.compiler.ops.precision import Unscale
+from npulab.compiler.ops.reduction import Normalizer
+from npulab.compiler.ops.training import UpdateStatistics
+from npulab.compiler.ops.views import View
+from npulab.compiler.options import Precision
+from npulab.simulator.errors import InputError
+from npulab.simulator.tensors import TensorType
+from npulab.simulator.work import OpClass
+
+Float: TypeAlias = np.dtype[Any]
+
+WIDE: Float = np.dtype(np.float32)
+NARROW_DTYPES: dict[Precision, Float] = {
+    Precision.KEEP: WIDE,
+    Precision.FP16: np.dtype(np.float16),
+    Precision.BF16: np.dtype(ml_dtypes.bfloat16),
+    Precision.MIXED: np.dtype(np.float16),
+}
+_ATTENTION_MASK = slice(3, 4)
+
+
+def narrowable_inputs(node: Node) -> list[int]:
+    """The positions that a narrow node reads narrow. A variance does not survive float16, and it is small."""
+    count = 1 if isinstance(node.op, ChannelNormalization) else len(node.inputs)
+    return [position for position in range(count) if node.inputs[position].dtype == WIDE]
+
+
+def takes_any_float(node: Node) -> bool:
+    """Whether its results are the same for a narrow input as for that input widened, so that it needs no cast."""
+    return isinstance(node.op, Cast | Unscale | UpdateStatistics)
+
+
+def only_moves(node: Node) -> bool:
+    """Whether each result is one of its inputs' elements, so that a cast gives the same before it as after it."""
+    moves = node.op.op_class in (OpClass.COPY, OpClass.TRANSPOSE, OpClass.INDEX) and not node.op.widens
+    return moves or isinstance(node.op, Where)
+
+
+def narrow_results(node: Node, dtype: Float) -> tuple[TensorType, ...] | None:
+    """Its output types when it reads `dtype`, or None if the op refuses that or would change more than a float32."""
+    types = [value.type for value in node.inputs]
+    for position in narrowable_inputs(node):
+        types[position] = types[position].with_dtype(dtype)
+    try:
+        inferred = node.op.infer(*with_gaps(types, node.absent))
+    except InputError:
+        return None
+    results = (inferred if isinstance(inferred, tuple) else (inferred,))[: len(node.outputs)]
+    for result, value in zip(results, node.outputs, strict=True):
+        if result != value.type and (value.dtype != WIDE or result != value.type.with_dtype(dtype)):
+            return None
+    return results
+
+
+def viewed_tensors(graph: Graph) -> dict[Value, Value]:
+    """For each value, the tensor whose bytes it is."""
+    tensors: dict[Value, Value] = {}
+    for node in graph.nodes:
+        for value in node.outputs:
+            tensors[value] = tensors[node.inputs[0]] if isinstance(node.op, View) else value
+    return tensors
+
+
+def attention_masks(graph: Graph) -> set[Value]:
+    """What is added to scores ahead of a softmax, back to where it was computed."""
+    scores: set[Value] = set()
+    masks: set[Value] = set()
+    for node in reversed(graph.nodes):
+        passes_on = isinstance(node.op, View) or only_moves(node)
+        if isinstance(node.op, Normalizer) or (passes_on and not scores.isdisjoint(node.outputs)):
+            scores.update(node.inputs)
+        if node.op.op_class is OpClass.ATTENTION:
+            masks.update(node.inputs[_ATTENTION_MASK])
+        if (isinstance(node.op, Add) and node.output in scores) or (passes_on and not masks.isdisjoint(node.outputs)):
+            masks.update(node.inputs)
+    return masks
