@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
@@ -13,13 +14,15 @@ from npulab.simulator.tensors import Array
 
 
 def bind_kernel(task: Kernel, *, seed: int, rank: int) -> Compute:
-    op, types = op_of(task.routine), [operand.type for operand in task.writes]
+    op = op_of(task.routine)
+    reads, writes = ([operand.type for operand in side] for side in (task.reads, task.writes))
     name = task.nodes[0] if task.nodes else task.name
+    evaluate = partial(op.evaluate_stored, name, task.routine.absent, reads, writes)
 
     def compute(operands: Sequence[Array], step: int) -> Sequence[Array]:
         if not isinstance(op, Random):
-            return op.evaluate(name, task.routine.absent, types, operands)
+            return evaluate(operands)
         rng = np.random.default_rng([seed, zlib.crc32(f"{task.name} {op.seed}".encode()), rank, step])
-        return op.evaluate(name, task.routine.absent, types, operands, rng=rng)
+        return evaluate(operands, rng=rng)
 
     return compute

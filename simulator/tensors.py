@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from enum import StrEnum
 from functools import cache
 from typing import Annotated, Any, TypeAlias
 
@@ -50,11 +51,25 @@ def is_float(dtype: np.dtype[Any]) -> bool:
 DType: TypeAlias = Annotated[np.dtype[Any], PlainValidator(dtype_named), PlainSerializer(dtype_name)]
 
 
+class Layout(StrEnum):
+    ND = "ND"
+    NC1HWC0 = "NC1HWC0"
+    FRACTAL_Z = "FRACTAL_Z"
+    FRACTAL_NZ = "FRACTAL_NZ"
+    C1HWNCoC0 = "C1HWNCoC0"
+
+
+BLOCKED = (Layout.NC1HWC0, Layout.FRACTAL_Z, Layout.FRACTAL_NZ, Layout.C1HWNCoC0)
+
+
 @dataclass(frozen=True, slots=True)
 class TensorType:
     dtype: DType
     shape: Shape
+    """As it lies in memory, so padded and tiled in a blocked layout."""
     layout: str = "ND"
+    origin_shape: Shape | None = None
+    """In a blocked layout, the shape that the model gives the tensor, which padding hides."""
 
     @classmethod
     def of(cls, array: Array) -> "TensorType":
@@ -72,11 +87,23 @@ class TensorType:
     def nbytes(self) -> int:
         return self.size * self.dtype.itemsize
 
+    @property
+    def plain(self) -> "TensorType":
+        """The type of the same values in ND."""
+        return self if self.origin_shape is None else TensorType(self.dtype, self.origin_shape)
+
     def with_shape(self, shape: Shape | list[int]) -> "TensorType":
-        return TensorType(self.dtype, tuple(shape), self.layout)
+        return TensorType(self.dtype, tuple(shape))
 
     def with_dtype(self, dtype: Any) -> "TensorType":
-        return TensorType(np.dtype(dtype), self.shape, self.layout)
+        return TensorType(np.dtype(dtype), self.shape, self.layout, self.origin_shape)
 
     def __str__(self) -> str:
-        return f"{dtype_name(self.dtype)}[{','.join(map(str, self.shape))}]"
+        stored = f"{dtype_name(self.dtype)}{_bracketed(self.shape)}"
+        if self.origin_shape is None:
+            return stored
+        return f"{stored} {self.layout} of {_bracketed(self.origin_shape)}"
+
+
+def _bracketed(shape: Shape) -> str:
+    return f"[{','.join(map(str, shape))}]"

@@ -11,11 +11,13 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self, dataclass_transform
 import numpy as np
 from pydantic import ConfigDict, PlainSerializer, PlainValidator, TypeAdapter, ValidationError
 
+from npulab.compiler.graph.layouts import Layouts, Types, convolution, elementwise, matrix_product, plain
 from npulab.compiler.graph.nodes import Node, Value, with_gaps
 from npulab.compiler.graph.registry import OPS as OPS
 from npulab.compiler.graph.registry import is_built_in, op_class_for, register, require_current
 from npulab.compiler.graph.weights import Expression, Weight
 from npulab.simulator.errors import InputError, describe_invalid
+from npulab.simulator.layouts import pack, unpack
 from npulab.simulator.tasks import Routine
 from npulab.simulator.tensors import Array, TensorType, is_float
 from npulab.simulator.work import Engine, OpClass, Work
@@ -44,6 +46,12 @@ _NARROWING = {
     **dict.fromkeys(CUBE_CLASSES, Narrowing.GAINS),
     **dict.fromkeys((OpClass.REDUCE, OpClass.SOFTMAX, OpClass.NORM), Narrowing.RISKY),
     **dict.fromkeys((OpClass.OPTIMIZER, OpClass.OTHER), Narrowing.NEVER),
+}
+_LAYOUTS = {
+    OpClass.ELEMENTWISE: elementwise,
+    OpClass.CAST: elementwise,
+    OpClass.CONV: convolution,
+    OpClass.MATMUL: matrix_product,
 }
 
 
@@ -118,12 +126,16 @@ class Op(_FrozenFields):
             return Engine.CUBE if is_float(operands[0].dtype) or operands[0].dtype.itemsize == 1 else Engine.CPU
         return Engine.VECTOR
 
+    def layouts(self, inputs: Types, outputs: Types) -> Layouts:
+        """What the kernel takes on the AI cores, given the operands' plain types. `compute` always sees ND."""
+        return _LAYOUTS.get(self.op_class, plain)(inputs, outputs)
+
     def fold(self, node: Node, types: Sequence[TensorType]) -> Sequence[Weight] | None:
         """The outputs as lazy weights, if they are known at compile time."""
         operands = tuple(value.weight for value in node.inputs if value.weight)
         if self.has_effect or len(operands) < len(node.inputs) or self.overwrites(node):
             return None
-        evaluate = partial(self.evaluate, node.name, node.absent, types)
+        evaluate = partial(self.evaluate_stored, node.name, node.absent, [value.type for value in node.inputs], types)
         return [Weight(type, Expression(evaluate, operands, index)) for index, type in enumerate(types)]
 
     @property
@@ -175,6 +187,14 @@ class Op(_FrozenFields):
                     f"node {name!r} ({self.type_name}) gave {TensorType.of(array)}, but {type} was planned"
                 )
         return arrays
+
+    def evaluate_stored(
+        self, name: str, absent: Sequence[int], reads: Types, writes: Types, operands: Sequence[Array], **context: Any
+    ) -> list[Array]:
+        """`evaluate` on operands as they lie in memory. No kernel sees padding, so none can read it or spoil it."""
+        values = [unpack(operand, type) for operand, type in zip(operands, reads, strict=True)]
+        results = self.evaluate(name, absent, [type.plain for type in writes], values, **context)
+        return [pack(result, type) for result, type in zip(results, writes, strict=True)]
 
     @classmethod
     def from_attributes(cls, attributes: dict[str, Any]) -> Self:

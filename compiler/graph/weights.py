@@ -9,7 +9,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from npulab.simulator.errors import InputError
-from npulab.simulator.tensors import Array, TensorType
+from npulab.simulator.layouts import pack, stored_as, unpack
+from npulab.simulator.tensors import Array, Layout, TensorType
 
 SMALL_BYTES = 4096
 """Values up to this size may be evaluated while compiling, and are remembered once they are."""
@@ -30,6 +31,8 @@ class FileRange:
 
 @dataclass(frozen=True)
 class Fill:
+    """One value throughout, apart from the padding of a blocked layout."""
+
     element: bytes
 
 
@@ -60,6 +63,15 @@ class Weight:
     @classmethod
     def filled(cls, type: TensorType, element: Any) -> "Weight":
         return cls(type, Fill(np.asarray(element, type.dtype).tobytes()))
+
+    def in_layout(self, layout: Layout) -> "Weight":
+        """The same values in `layout`. Nothing is read, and a fill stays a fill."""
+        held, wanted = self.type, stored_as(self.type, layout)
+        if wanted == held:
+            return self
+        if isinstance(self.source, Fill | None):
+            return Weight(wanted, self.source)
+        return Weight(wanted, Expression(lambda operands: [pack(unpack(operands[0], held), wanted)], (self,), 0))
 
     def has_values(self) -> bool:
         return all(weight.source for weight in self._operands_first())
@@ -117,7 +129,8 @@ class Weight:
             case FileRange(path, offset):
                 return np.asarray(np.memmap(path, np.uint8, "r", offset, self.type.nbytes)).view(dtype).reshape(shape)
             case Fill(element):
-                return np.broadcast_to(np.frombuffer(element, dtype).reshape(()), shape)
+                filled = np.broadcast_to(np.frombuffer(element, dtype).reshape(()), self.type.plain.shape)
+                return pack(filled, self.type)
             case Expression(evaluate, _, index):
                 return evaluate(operands)[index]
             case None:
