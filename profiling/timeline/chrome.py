@@ -151,33 +151,43 @@ class _Release(NamedTuple):
     signal: Hashable
     time: int
 
+    @classmethod
+    def at_end_of(cls, task: Row) -> "_Release":
+        """A collective's wait names one peer's notify, but is released by whichever peer comes last."""
+        return cls(task["sync_id"] if task["group"] is None else (task["group"], task["sequence"]), task["end_ns"])
+
 
 class _Signals:
-    """Draws an arrow into each wait that stalled, if the record that released it is drawn too."""
+    """Draws an arrow from each record that ended a stall to the task after the wait, if both are drawn.
+
+    It cannot point at the wait itself: Perfetto turns round an arrow into a slice that began earlier than its source.
+    """
 
     def __init__(self) -> None:
         self._records: defaultdict[_Release, dict[int, Thread]] = defaultdict(dict)
-        self._waits: list[tuple[_Release, Thread]] = []
+        self._just_released: dict[Thread, tuple[_Release, int]] = {}
+        self._targets: list[tuple[_Release, Thread, int]] = []
 
     def note(self, thread: Thread, task: Row) -> None:
-        if task["start_ns"] == task["end_ns"] or task["sync_id"] is None:
+        """Call it for each stream's tasks in their order."""
+        if task["start_ns"] == task["end_ns"]:
             return
-        # A collective's wait names one peer's notify, but is released by whichever peer comes last.
-        signal = task["sync_id"] if task["group"] is None else (task["group"], task["sequence"])
-        release = _Release(signal, task["end_ns"])
+        if thread in self._just_released:
+            release, step = self._just_released.pop(thread)
+            if task["step"] <= step + 1:  # otherwise the task that really came next is in a step that is left out
+                self._targets.append((release, thread, task["start_ns"]))
         if task["kind"].endswith("_record"):
-            self._records[release][thread.pid] = thread
+            self._records[_Release.at_end_of(task)][thread.pid] = thread
         elif task["kind"].endswith("_wait"):
-            self._waits.append((release, thread))
+            self._just_released[thread] = _Release.at_end_of(task), task["step"]
 
     def flows(self) -> Iterator[Event]:
-        for number, (release, waiter) in enumerate(self._waits):
+        for number, (release, waiter, resumed) in enumerate(self._targets):
             if records := self._records.get(release):
                 # Ranks that share a stand-in share its sync ids too, and each has the record itself.
                 recorder = records.get(waiter.pid) or next(iter(records.values()))
-                inside_both = release.time - 1
-                yield recorder.flow_start(number, "signal", inside_both)
-                yield waiter.flow_end(number, "signal", inside_both)
+                yield recorder.flow_start(number, "signal", release.time - 1)  # an end must lie inside its slice
+                yield waiter.flow_end(number, "signal", resumed)
 
 
 def _counters(selection: Selection, rank: int, tasks: pa.Table) -> Iterator[Event]:

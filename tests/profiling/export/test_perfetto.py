@@ -12,7 +12,8 @@ def timeline(export):
 
 
 def arrows(timeline, kind):
-    return [(record["pid"], wait["pid"]) for record, wait in timeline.flows() if wait["cat"] == kind]
+    """The ranks at the two ends of those that start from one kind of record."""
+    return [(record["pid"], task["pid"]) for record, task in timeline.flows() if record["cat"] == kind]
 
 
 def test_every_task_is_drawn_once(timeline):
@@ -34,28 +35,37 @@ def test_an_unfiltered_export_is_the_run_folders_timeline(export, tmp_path):
     assert exported.read_bytes() == (tmp_path / "timeline.json").read_bytes()
 
 
-def test_an_arrow_goes_from_an_event_record_to_the_wait_that_it_ends(timeline):
+def test_an_arrow_goes_from_an_event_record_to_the_task_that_it_lets_start(timeline):
     flows = timeline(handmade(), ranks=0, steps=1).flows()
-    assert [(record["thread"], record["ts"], wait["thread"], wait["ts"]) for record, wait in flows] == [
-        ("Stream 1", 190, "Stream 0", 163),
-        ("Stream 0", 132, "Stream 1", 110),
+    assert [(record["name"], record["ts"], task["name"], task["ts"]) for record, task in flows] == [
+        ("reduced", 190, "update", 191),
+        ("ready", 132, "bucket", 133),
     ]
 
 
+@pytest.mark.parametrize(("steps", "targets"), [("0,1", [110]), ("0,2", [])])
+def test_an_arrow_leads_into_the_next_step_but_not_over_one_that_is_left_out(timeline, steps, targets):
+    rows = [row(0, "event_wait", "e", 0, 100, sync_id=0), row(1, "event_record", "e", 99, 100, sync_id=0)]
+    flows = timeline(handmade(lambda *_: rows, ranks=1, steps=3), steps=steps).flows()
+    assert [task["ts"] for _, task in flows] == targets
+
+
 def test_a_wait_for_peers_gets_its_arrow_from_the_last_to_arrive(timeline):
-    assert arrows(timeline(handmade(ranks=3, steps=1)), "notify_wait") == [(2, 0), (2, 1)]
+    assert arrows(timeline(handmade(ranks=3, steps=1)), "notify_record") == [(2, 0), (2, 1)]
 
 
 def test_no_arrow_comes_from_a_rank_that_is_left_out(timeline):
     drawn = timeline(handmade(ranks=3), ranks="0,1")
     assert list(drawn.processes) == [0, 1]
-    assert arrows(drawn, "notify_wait") == []
+    assert arrows(drawn, "notify_record") == []
 
 
 def test_one_record_can_end_several_waits(timeline):
-    rows = [row(0, "event_record", "e", 5, 6, sync_id=0), *(row(n, "event_wait", "e", 0, 6, sync_id=0) for n in (1, 2))]
+    rows = [row(0, "event_record", "e", 5, 6, sync_id=0)]
+    for stream in (1, 2):
+        rows += [row(stream, "event_wait", "e", 0, 6, sync_id=0), kernel(stream, "k", "Relu", "vector", 6, 9)]
     flows = timeline(handmade(lambda *_: rows, ranks=1, steps=1)).flows()
-    assert [wait["thread"] for _, wait in flows] == ["Stream 1", "Stream 2"]
+    assert [task["thread"] for _, task in flows] == ["Stream 1", "Stream 2"]
 
 
 def test_reduces_that_overlap_in_part_get_a_thread_each(timeline):
@@ -81,7 +91,7 @@ def test_no_counter_falls_between_two_chosen_steps(timeline):
 def test_a_rank_that_was_not_simulated_is_exported_from_its_stand_in(timeline):
     drawn = timeline(simulated_once(handmade(ranks=3, steps=1)), ranks="1,2")
     assert drawn.spans(process="Rank 2 (910B2)", name="mm") == [(12, 32)]
-    assert arrows(drawn, "event_wait") == [(1, 1), (1, 1), (2, 2), (2, 2)]
+    assert arrows(drawn, "event_record") == [(1, 1), (1, 1), (2, 2), (2, 2)]
     assert drawn.find("C", pid=2)
 
 
