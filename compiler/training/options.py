@@ -37,11 +37,15 @@ class TrainingOptions:
     """Patterns for the names of parameters that stay as they are."""
     replicas: Mapping[str, tuple[Group, ...]] = field(default_factory=dict)
     """Patterns for parameters that more ranks hold than `data_parallel` says, with the groups that hold them."""
+    loss_scale: float | None = 1
+    """What gradients are multiplied by during the backward pass, or None to choose by the size of the loss."""
 
     def __post_init__(self) -> None:
         for what, number in (("the learning rate", self.lr), ("the bucket size", self.bucket_mb)):
             if not 0 <= number < math.inf:
                 raise InputError(f"{what} must be a number of at least 0, got {number}")
+        if self.loss_scale is not None and not 0 < self.loss_scale < math.inf:
+            raise InputError(f"the loss scale must be a number above 0, got {self.loss_scale}")
         for groups in (self.data_parallel, *self.replicas.values()):
             require_groups(groups)
             if (last := max(map(max, groups))) >= self.ranks:

@@ -7,6 +7,7 @@ import numpy as np
 
 from npulab.compiler.graph import Graph, Node, Origin, Value, Weight, origin
 from npulab.compiler.ops.arithmetic import mul, sub
+from npulab.compiler.ops.precision import Unscale
 from npulab.compiler.ops.reduction import ReduceMean
 from npulab.compiler.ops.storage import GetNext, Input, Variable, scalar
 from npulab.compiler.ops.training import ApplyAdamW, ApplyMomentum, ApplySGD, SoftmaxCrossEntropy, Update
@@ -16,6 +17,7 @@ from npulab.compiler.training.autodiff import backpropagate
 from npulab.compiler.training.buckets import Buckets
 from npulab.compiler.training.options import Loss, Optimizer, TrainingOptions
 from npulab.compiler.training.parameters import Weights, find_weights, in_training_mode, matches, require_matches
+from npulab.compiler.training.precision import LOSS_NODE, loss_scale
 from npulab.simulator.errors import InputError
 from npulab.simulator.tensors import TensorType, is_float
 
@@ -34,20 +36,27 @@ def training_steps(models: Sequence[Graph], options: TrainingOptions) -> dict[Gr
     losses = sum(bool(model.outputs) for model in models)
     if not losses:
         raise InputError("there is nothing to train: no rank's model has an output to take the loss of")
-    steps = {model: _step(model, found, options, losses) for model, found in weights.items()}
+    scale = loss_scale(models, options)
+    steps = {model: _step(model, found, options, losses, scale) for model, found in weights.items()}
     if not any(isinstance(node.op, Update) for step in steps.values() for node in step.effects):
         raise InputError("there is nothing to train: the loss depends on no float weight that is not frozen")
     return steps
 
 
-def _step(model: Graph, weights: Weights, options: TrainingOptions, losses: int) -> Graph:
+def _step(model: Graph, weights: Weights, options: TrainingOptions, losses: int, scale: float) -> Graph:
     forward = _fed_by_queue(_with_loss(simplify(in_training_mode(model, weights)), options.loss))
     variables = {node.op.name: node.output for node in forward.nodes if isinstance(node.op, Variable)}
     trained = {variables[name]: name for name in weights.parameters if not matches(name, *options.frozen)}
     # Seeding with the mean's weight lets every reduce be a plain sum.
-    seeds = {loss: scalar(1 / losses, loss) for loss in forward.outputs.values()}
+    seeds = {loss: scalar(scale / losses, loss) for loss in forward.outputs.values()}
     buckets = Buckets(options)
-    exchanges = backpropagate(forward, seeds, trained, lambda weight, grad: buckets.add(trained[weight], grad))
+
+    def deliver(weight: Value, grad: Value) -> None:
+        name = trained[weight]
+        with origin(Origin(f"{name}/unscale")):
+            buckets.add(name, grad if scale == 1 else Unscale(scale)(grad))
+
+    exchanges = backpropagate(forward, seeds, trained, deliver)
     updates = [_update(name, variables[name], grad, options) for name, grad in buckets.finish().items()]
     return replace(forward, effects=(*forward.effects, *exchanges, *updates))
 
@@ -69,7 +78,7 @@ def _with_loss(model: Graph, kind: Loss) -> Graph:
     classes = TensorType(np.dtype(np.int64), prediction.shape[:-1])
     with origin(Origin(TARGET, (TARGET,))):
         target = Input(prediction.type if kind is Loss.MSE else classes)()
-    with origin(Origin(LOSS, (LOSS,))):
+    with origin(Origin(LOSS, (LOSS,), (LOSS_NODE,))):
         if kind is Loss.MSE:
             error = sub(prediction, target)
             losses = mul(error, error)

@@ -18,6 +18,7 @@ from npulab.compiler.model import Model
 from npulab.compiler.options import BuildOptions, ConstantLifetime
 from npulab.compiler.training.options import DEFAULT_LEARNING_RATES, Loss, Optimizer, TrainingOptions
 from npulab.compiler.training.parameters import find_weights
+from npulab.compiler.training.precision import needs_loss_scale, options_for_each
 from npulab.compiler.training.step import LOSS, TARGET, training_steps
 from npulab.profiling.run import Run
 from npulab.runtime.execution import require_host_memory
@@ -41,6 +42,7 @@ def train(
     optimizer: str = "sgd",
     lr: float | None = None,
     bucket_mb: float = 25,
+    loss_scale: float | None = None,
     freeze: Sequence[str] = (),
     input_rate: float | None = None,
     data_parallel: Groups | None = None,
@@ -58,6 +60,7 @@ def train(
     `model` may be a list with a graph for each rank. `data_parallel` then lists the groups of ranks that hold the same
     parameters; by default those that run the same model do. `replicas` gives other groups for the parameters whose
     names match its keys. With a `runtime`, the trained variables stay there for later models and calls.
+    `loss_scale` keeps float16 gradients from underflowing; by default it is chosen in `fp16` and `mixed`, and else 1.
     """
     require_known(options)
     conditions = Conditions(jitter, input_interval_ns=input_interval(input_rate))
@@ -65,6 +68,8 @@ def train(
     with watch.phase("load", "reading the model"):
         sources = _one_for_each_rank(model, ranks, runtime)
         given = None if batch is None else arrays_of(batch)
+    device = device_of(options, runtime.device if runtime else "910B2")
+    building = build_options(options, BuildOptions(constants=ConstantLifetime.RUNTIME))
     method = choose(Optimizer, "the optimizer", optimizer)
     training = TrainingOptions(
         ranks=len(sources),
@@ -75,13 +80,14 @@ def train(
         data_parallel=_as_groups(data_parallel or _by_source(sources)),
         frozen=tuple(as_list(freeze)),
         replicas={pattern: _as_groups(groups) for pattern, groups in (replicas or {}).items()},
+        loss_scale=1 if loss_scale is None and not needs_loss_scale(building.precision) else loss_scale,
     )
-    device = device_of(options, runtime.device if runtime else "910B2")
-    building = build_options(options, BuildOptions(constants=ConstantLifetime.RUNTIME))
 
     with watch.phase("compile", "compiling the training step"):
         graphs = _graphs(sources, given or {}, training.shards, options)
-        built = {graph: build(step, device, building) for graph, step in training_steps(graphs, training).items()}
+        step_of = training_steps(graphs, training)
+        options_of = options_for_each(step_of.values(), building)
+        built = {graph: build(step, device, options_of[step]) for graph, step in step_of.items()}
     models = [built[graph] for graph in graphs]
     inputs = [] if timing_only and given is None else _inputs(models, given, training, seed)
     runtime = runtime or Runtime(device, len(models))
