@@ -1,0 +1,76 @@
+"""From the compared tensors: the node at which the trouble starts, and the nodes that are worth keeping."""
+
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+
+from npulab.compiler.graph import Graph, Node
+from npulab.compiler.ops.views import View
+from npulab.profiling.accuracy.tensors import Compared
+from npulab.simulator.tensors import dtype_name
+
+
+@dataclass(frozen=True)
+class TensorError:
+    """One tensor of the precision mode, against float32."""
+
+    tensor: str
+    node: str
+    op: str
+    nodes: tuple[str, ...]
+    """The user's nodes that the kernel stands for."""
+    dtype: str
+    error: float
+    overflows: int
+    largest: float
+
+
+@dataclass(frozen=True)
+class Culprit(TensorError):
+    too_large: tuple[str, float] | None = None
+    """Set if it is an operand that does not fit: its name and magnitude."""
+    declared: bool = False
+    """Whether the dtype is the model's own, so that no keep-list changes it."""
+
+
+def tensor_errors(compared: Compared) -> list[TensorError]:
+    node = compared.node
+    return [
+        TensorError(
+            *(value.name, node.name, node.op.type_name, node.origin.nodes, dtype_name(type.dtype)),
+            *(deviation.error, deviation.overflows, deviation.largest),
+        )
+        for value, type, deviation in zip(node.outputs, compared.types, compared.outputs, strict=True)
+    ]
+
+
+def first_culprit(
+    graph: Graph, compared: Sequence[Compared], failed: Iterable[str], tolerance: float
+) -> Culprit | None:
+    """The first overflow, or else the first drift, from which tensors beyond the tolerance lead to a failed output.
+
+    An error that dies out on the way, as under a sigmoid or a mask, is to blame for nothing.
+    """
+    by_node = {each.node: each for each in compared}
+    leading = {graph.outputs[name] for name in failed}
+    culprits: list[Culprit] = []
+    for node in reversed(graph.nodes):
+        if isinstance(node.op, View):
+            leading.update(node.inputs if node.output in leading else ())
+        elif each := by_node.get(node):
+            for value, type, found in zip(node.outputs, each.types, tensor_errors(each), strict=True):
+                if value in leading and found.error > tolerance:
+                    leading.update(node.inputs)
+                    declared = type.dtype == value.dtype and value.dtype.itemsize == 2
+                    culprits.append(Culprit(**vars(found), too_large=each.too_large, declared=declared))
+    overflowing = [culprit for culprit in culprits if culprit.overflows]
+    return (overflowing or culprits)[-1] if culprits else None
+
+
+def suspects(compared: Sequence[Compared], narrow: Collection[Node]) -> list[str]:
+    """A name for each narrow kernel, those with the largest error of their own first."""
+    ranked = sorted((each for each in compared if each.node in narrow), key=lambda each: -each.own_error)
+    return list(dict.fromkeys(_entry(each.node) for each in ranked if each.node.origin.nodes))
+
+
+def _entry(node: Node) -> str:
+    return node.name if node.name in node.origin.nodes else node.origin.nodes[-1]

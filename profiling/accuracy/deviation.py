@@ -1,0 +1,38 @@
+"""How far a tensor is from its float32 counterpart."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from npulab.simulator.tensors import Array, is_float
+
+MASKED = -1e9
+"""A value this low stands for minus infinity, as in an attention mask. Any other that a softmax ignores is as good."""
+STILL_MASKED = -3e4
+
+
+@dataclass(frozen=True)
+class Deviation:
+    error: float
+    """The largest difference, over the largest expected magnitude. For integers, the share that differs."""
+    overflows: int = 0
+    """How many elements are infinite or NaN where the expected ones are not. If any is, the error is infinite."""
+    largest: float = 0
+    """The largest expected magnitude."""
+
+
+def deviation(found: Array, expected: Array) -> Deviation:
+    if not expected.size:
+        return Deviation(0)
+    if not is_float(expected.dtype) and expected.dtype.kind != "c":
+        return Deviation(float(np.mean(found != expected)))
+    wide = np.promote_types(expected.dtype, np.float32)
+    found, expected = found.astype(wide, copy=False), expected.astype(wide, copy=False)
+    with np.errstate(all="ignore"):
+        is_masked = (expected.real <= MASKED) & (found.real <= STILL_MASKED) & np.isfinite(found)
+        compared = np.isfinite(expected) & ~is_masked
+        largest = float(np.abs(expected).max(initial=0, where=compared))
+        overflows = int(np.count_nonzero(compared & ~np.isfinite(found)))
+        difference = float(np.abs(found - expected).max(initial=0, where=compared))
+    return Deviation(math.inf if overflows else difference / (largest or 1), overflows, largest)

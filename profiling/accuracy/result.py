@@ -1,0 +1,128 @@
+"""What `npulab.accuracy` finds, as data and as text."""
+
+import math
+import shlex
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from npulab.profiling.accuracy.blame import Culprit, TensorError
+from npulab.simulator.errors import some
+from npulab.simulator.units import counted, format_time
+
+WORST_SHOWN = 5
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One run of the compiled model on the simulator."""
+
+    keep_dtype: tuple[str, ...]
+    errors: Mapping[str, float]
+    """By output. An overflow is an infinite error."""
+    step_ns: int
+
+    @property
+    def error(self) -> float:
+        return max(self.errors.values(), default=0)
+
+
+@dataclass(frozen=True)
+class Accuracy:
+    model: str
+    precision: str
+    tolerance: float
+    float32_step_ns: int
+    as_given: Trial
+    mended: Trial | None
+    """With the keep-list that restores the tolerance, if one was needed and found."""
+    culprit: Culprit | None
+    tensors: tuple[TensorError, ...]
+    """In the order that they are computed, with the options as given."""
+    trials: int
+
+    @property
+    def holds(self) -> bool:
+        return self.as_given.error <= self.tolerance
+
+    @property
+    def passed(self) -> bool:
+        """Whether the tolerance holds, as given or with the keep-list."""
+        return self.holds or self.mended is not None
+
+    @property
+    def keep_dtype(self) -> tuple[str, ...]:
+        """What to compile with: the entries that were given, and those that were found."""
+        return (self.mended or self.as_given).keep_dtype
+
+    def as_json(self) -> dict[str, Any]:
+        """JSON has no infinity, so the error of an overflow is null."""
+        facts = asdict(self, dict_factory=lambda fields: _finite(dict(fields)))
+        return {"holds": self.holds, "passed": self.passed, "keep_dtype": self.keep_dtype, **facts}
+
+    def __str__(self) -> str:
+        sections = {
+            "outputs": [f"{name}: {_error(error)}" for name, error in self.as_given.errors.items()],
+            "culprit": list(_accusation(self.culprit)) if self.culprit else [],
+            "worst": list(self._worst()),
+            "step time": [
+                f"{format_time(self.as_given.step_ns)}; {format_time(self.float32_step_ns)} with no narrowing"
+            ],
+            "verdict": list(self._verdict()),
+        }
+        lines = [f"{self.model} in {self.precision} against float32, {counted(len(self.tensors), 'tensor')} compared"]
+        for heading, body in sections.items():
+            lines += [f"  {label:<11} {line}" for label, line in zip([heading, *[""] * len(body)], body, strict=False)]
+        return "\n".join(lines)
+
+    def _worst(self) -> Iterator[str]:
+        for found in sorted(self.tensors, key=lambda found: -found.error)[:WORST_SHOWN]:
+            if found.error:
+                yield f"{found.tensor} ({found.op}, {found.dtype}): {_error(found.error)}"
+
+    def _verdict(self) -> Iterator[str]:
+        tolerance = f"the tolerance of {self.tolerance:g}"
+        if self.holds:
+            yield f"{tolerance} holds"
+        elif not self.mended:
+            yield f"{tolerance} is missed, and no keep-list restores it"
+        else:
+            extra, before = self.mended.step_ns - self.as_given.step_ns, self.as_given.step_ns
+            yield f"{tolerance} is missed; this restores it, found in {counted(self.trials, 'trial run')}:"
+            yield f"--precision {self.precision} --keep-dtype {shlex.quote(';'.join(self.keep_dtype))}"
+            yield f"the outputs are then {_error(self.mended.error)}"
+            yield f"a step then takes {format_time(self.mended.step_ns)} ({extra / (before or 1):+.1%})"
+
+
+def _accusation(culprit: Culprit) -> Iterator[str]:
+    node = f"{culprit.op} {culprit.node!r}"
+    if culprit.too_large:
+        name, magnitude = culprit.too_large
+        yield f"{node} overflows: its input {name!r} reaches {magnitude:.6g} in float32"
+    elif culprit.overflows:
+        lost = f"{counted(culprit.overflows, 'value')} of {culprit.tensor!r}"
+        yield f"{node} overflows: {lost} infinite or NaN in {culprit.dtype}; float32 reaches {culprit.largest:.6g}"
+    else:
+        yield f"{node} is the first to drift: {culprit.tensor!r} is {_error(culprit.error)}"
+    if len(culprit.nodes) > 1:
+        yield f"it is one kernel for {some(map(repr, culprit.nodes))}"
+    if culprit.declared:
+        yield f"the model itself declares {culprit.dtype} there; export it in float32 to let --keep-dtype choose"
+
+
+def _error(error: float) -> str:
+    if not error:
+        return "exact"
+    return f"off by {error:.1e}" if math.isfinite(error) else "not finite"
+
+
+def _finite(facts: dict[str, Any]) -> dict[str, Any]:
+    if "errors" in facts:
+        facts["errors"] = {name: _number(error) for name, error in facts["errors"].items()}
+    if "error" in facts:
+        facts["error"] = _number(facts["error"])
+    return facts
+
+
+def _number(error: float) -> float | None:
+    return error if math.isfinite(error) else None

@@ -1,0 +1,124 @@
+"""`npulab.accuracy`."""
+
+import glob
+import math
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Unpack
+
+from npulab.api.options import CompileOptions, build_options, device_of, outputs_of, require_known, shapes_of
+from npulab.api.running import Inputs, arrays_of, run
+from npulab.api.sources import ModelLike, graph_of, open_model
+from npulab.api.stopwatch import progress
+from npulab.compiler.build import build
+from npulab.compiler.graph import Graph
+from npulab.compiler.model import Model
+from npulab.compiler.options import BuildOptions, Precision
+from npulab.compiler.passes.pipeline import LAYOUTS, optimise
+from npulab.compiler.passes.precision import narrowed
+from npulab.profiling.accuracy.blame import first_culprit, suspects, tensor_errors
+from npulab.profiling.accuracy.deviation import deviation
+from npulab.profiling.accuracy.result import Accuracy, Trial
+from npulab.profiling.accuracy.search import smallest_keep_list
+from npulab.profiling.accuracy.tensors import compare_tensors, declares_narrow_floats, float32_outputs
+from npulab.runtime.execution import require_host_memory
+from npulab.runtime.inputs import bind, made_up
+from npulab.simulator.device import Device
+from npulab.simulator.errors import InputError
+from npulab.simulator.tensors import Array
+
+
+def accuracy(
+    model: ModelLike,
+    inputs: Inputs | None = None,
+    *,
+    tolerance: float = 0.01,
+    seed: int = 0,
+    **options: Unpack[CompileOptions],
+) -> Accuracy:
+    """Compare every tensor with float32, and if an output misses `tolerance`, find the nodes to keep wide.
+
+    An error is the largest difference over the tensor's largest magnitude. `precision` is `fp16` unless it is given.
+    """
+    require_known(options)
+    if not 0 <= tolerance < math.inf:
+        raise InputError(f"the tolerance must be a number of at least 0, got {tolerance}")
+    if seed < 0:
+        raise InputError(f"the seed must not be negative, got {seed}")
+    device, chosen = device_of(options), build_options(options, BuildOptions(precision=Precision.FP16))
+    progress.info("reading the model")
+    given = None if inputs is None else arrays_of(inputs)
+    graph = _graph(model, given or {}, options)
+
+    progress.info("running in float32")
+    unchanged = replace(chosen, precision=Precision.KEEP)
+    wide = build(graph, device, unchanged)
+    arrays = _inputs(wide, given, seed)
+    wide_run = run(wide, arrays, seed=seed)
+    fused = optimise(graph, replace(unchanged, disabled_passes=(*chosen.disabled_passes, LAYOUTS))).graph
+    expected = float32_outputs(fused, arrays, seed) if declares_narrow_floats(fused) else wide_run.outputs
+
+    progress.info("comparing every tensor")
+    retyped = narrowed(fused, chosen.precision, chosen.keep_dtype)
+    compared = list(compare_tensors(fused, retyped, arrays, seed))
+    trials = _Trials(graph, device, chosen, arrays, expected, seed)
+    as_given = trials.keeping(())
+    failed = [name for name, error in as_given.errors.items() if error > tolerance]
+    candidates = [_as_flag_entry(name) for name in suspects(compared, retyped.narrow)]
+    found = smallest_keep_list(candidates, lambda kept: trials.keeping(kept).error <= tolerance) if failed else None
+    return Accuracy(
+        model=graph.name,
+        precision=chosen.precision.value,
+        tolerance=tolerance,
+        float32_step_ns=wide_run.summary["step_ns"][0],
+        as_given=as_given,
+        mended=trials.keeping(found) if found else None,
+        culprit=first_culprit(fused, compared, failed, tolerance),
+        tensors=tuple(error for each in compared for error in tensor_errors(each)),
+        trials=len(trials.done) - 1,
+    )
+
+
+def _graph(model: ModelLike, given: Mapping[str, Array], options: CompileOptions) -> Graph:
+    source = open_model(model)
+    if isinstance(source, Model):
+        raise InputError("a compiled model has one precision, and no graph to compare it with; give its source model")
+    shapes = {name: array.shape for name, array in given.items()} | shapes_of(options)
+    return graph_of(source, shapes, outputs_of(options))
+
+
+def _inputs(model: Model, given: Mapping[str, Array] | None, seed: int) -> Mapping[str, Array]:
+    if model.ranks > 1:
+        raise InputError(f"accuracy runs a model on one rank, and {model.name!r} has collectives for {model.ranks}")
+    require_host_memory([model])
+    return made_up(model.inputs, seed) if given is None else bind(model.inputs, given)
+
+
+def _as_flag_entry(name: str) -> str:
+    """`--keep-dtype` splits at semicolons and trims spaces, so a name with those is given as a pattern."""
+    unwritable = r";|^\s|\s$"
+    return re.sub(unwritable, "?", glob.escape(name)) if re.search(unwritable, name) else name
+
+
+@dataclass
+class _Trials:
+    """Compiles and simulates the model once for each keep-list, as `npulab run` would."""
+
+    graph: Graph
+    device: Device
+    options: BuildOptions
+    inputs: Mapping[str, Array]
+    expected: Mapping[str, Array]
+    seed: int
+    done: dict[frozenset[str], Trial] = field(default_factory=dict)
+
+    def keeping(self, names: Collection[str]) -> Trial:
+        if (key := frozenset(names)) not in self.done:
+            progress.info("run %d in %s, keeping %d more nodes", len(self.done) + 1, self.options.precision, len(key))
+            kept = (*self.options.keep_dtype, *sorted(key))
+            model = build(self.graph, self.device, replace(self.options, keep_dtype=kept))
+            result = run(model, self.inputs, seed=self.seed)
+            errors = {name: deviation(result.outputs[name], array).error for name, array in self.expected.items()}
+            self.done[key] = Trial(kept, errors, result.summary["step_ns"][0])
+        return self.done[key]

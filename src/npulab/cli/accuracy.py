@@ -1,0 +1,35 @@
+"""`npulab accuracy`."""
+
+import json
+from typing import Annotated, Any
+
+import typer
+
+from npulab.cli import flags
+from npulab.cli.flags import compile_flags, taking
+from npulab.cli.progress import showing_progress
+
+Tolerance = Annotated[
+    float, typer.Option(metavar="ERROR", help="How far an output may be off, as a share of its largest magnitude.")
+]
+
+
+@taking(compile_flags)
+def accuracy(
+    model: flags.ModelPath,
+    inputs: flags.Inputs = None,
+    seed: flags.Seed = 0,
+    tolerance: Tolerance = 0.01,
+    as_json: flags.AsJson = False,
+    **options: Any,
+) -> None:
+    """Find where a precision mode departs from float32, and which nodes to keep wide.
+
+    Here --precision is fp16 by default. The exit status is 1 if no --keep-dtype list restores the tolerance.
+    """
+    from npulab.api.accuracy import accuracy as compare
+
+    with showing_progress():
+        found = compare(model, inputs, tolerance=tolerance, seed=seed, **options)
+    typer.echo(json.dumps(found.as_json(), indent=2) if as_json else str(found))
+    raise typer.Exit(0 if found.passed else 1)
