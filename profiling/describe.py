@@ -1,14 +1,17 @@
 """Runs, models and verdicts as the text that the command line prints."""
 
+import textwrap
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import pyarrow.compute as pc
 
-from npulab.compiler.model import Counts, MemoryUse, Model, Port
+from npulab.compiler.model import Converted, Counts, MemoryUse, Model, Port
 from npulab.profiling.checker import Verdict
 from npulab.profiling.run import Run
+from npulab.profiling.summary import policies_of
 from npulab.simulator.device import Device
 from npulab.simulator.errors import some
 from npulab.simulator.tasks import DataTask, Mark, Operand, Record, Task, Wait
@@ -22,7 +25,7 @@ COSTLIEST = 5
 MAX_FINDINGS = 10
 
 
-def describe_run(run: Run, folder: Path) -> str:
+def describe_run(run: Run, folder: Path | None = None) -> str:
     summary = run.summary
     device = f"{summary['ranks']} × {summary['device']}" if summary["ranks"] > 1 else summary["device"]
     title = f"{summary['model']} on {device}, {counted(len(summary['step_ns']), 'step')}"
@@ -34,7 +37,7 @@ def describe_run(run: Run, folder: Path) -> str:
         ("costliest", list(_costliest(run))),
         ("fallback", _fallback(summary["fallback"])),
         ("check", _violations(summary["violations"], folder)),
-        ("files", [f"{folder / 'timeline.png'}, {folder / 'timeline.json'} (for ui.perfetto.dev)", _files(folder)]),
+        ("files", _files(folder) if folder else []),
     ]
     return _layout(title + ", timing only" * summary["timing_only"], sections)
 
@@ -45,7 +48,9 @@ def describe_model(model: Model, file: Path | None = None) -> str:
         ("outputs", [f"{port.name}: {port.operand.type}" for port in model.outputs]),
         ("step time", [f"at least {format_time(model.step_bound_ns)}"]),
         ("memory", _memory(model.memory, model.device)),
-        ("schedule", _schedule(model.counts, model_facts(model)["policies"])),
+        ("schedule", _schedule(model.counts, policies_of(model))),
+        ("passes", _passes(model)),
+        ("conversions", _conversions(model.conversions)),
         ("fallback", _fallback(model.fallback)),
         ("file", [f"{file} ({format_bytes(file.stat().st_size)})"] if file else []),
     ]
@@ -59,12 +64,14 @@ def model_facts(model: Model) -> dict[str, Any]:
     return {
         "model": model.name,
         "device": model.device.name,
-        "policies": {"streams": model.options.streams.value, "memory": model.options.memory.value},
+        "policies": policies_of(model),
         "inputs": ports(model.inputs),
         "outputs": ports(model.outputs),
         "counts": model.counts,
         "step_bound_ns": model.step_bound_ns,
         "memory": model.memory,
+        "passes": model.rewrites,
+        "conversions": list(map(asdict, model.conversions)),
         "fallback": model.fallback,
     }
 
@@ -201,7 +208,23 @@ def _schedule(counts: Counts, policies: Mapping[str, str]) -> list[str]:
         counted(counts["notifies"], "notify", "notifies"),
     ]
     sizes = f"{counted(counts['nodes'], 'node')} as {counted(counts['tasks'], 'task')}"
-    return [f"{', '.join(resources)}; {sizes} (--streams {policies['streams']} --memory {policies['memory']})"]
+    flags = " ".join(f"--{option} {choice}" for option, choice in policies.items() if choice != "keep")
+    return [f"{', '.join(resources)}; {sizes} ({flags})"]
+
+
+def _passes(model: Model) -> list[str]:
+    """How many places each pass changed."""
+    counts = ", ".join(f"{name}={count}" for name, count in model.rewrites.items())
+    disabled = [f"disabled: {', '.join(model.options.disabled_passes)}"] if model.options.disabled_passes else []
+    return [*textwrap.wrap(counts, 90, break_on_hyphens=False), *disabled]
+
+
+def _conversions(conversions: Sequence[Converted]) -> list[str]:
+    costliest = sorted(conversions, key=lambda each: -each.solo_ns)[:COSTLIEST]
+    total = f"{len(conversions)} at run time, taking {format_time(sum(each.solo_ns for each in conversions))}"
+    more = "; --json lists them all" * (len(conversions) > len(costliest))
+    lines = (f"{format_time(each.solo_ns):>10} {each.op}: {each.why}" for each in costliest)
+    return [total + more, *lines] if conversions else []
 
 
 def _costliest(run: Run) -> Iterator[str]:
@@ -225,16 +248,21 @@ def _fallback(counts: Mapping[str, int]) -> list[str]:
     return [f"{listed}, run on the CPU engine by onnx.reference"] if counts else []
 
 
-def _violations(violations: Sequence[Mapping[str, Any]], folder: Path) -> list[str]:
+def _violations(violations: Sequence[Mapping[str, Any]], folder: Path | None) -> list[str]:
     if not violations:
         return ["passed: no race, deadlock or stray access under any timing"]
+    command = f"npulab check {folder}" if folder else "npulab.check(run)"
     first = [f"{finding['rule']}: {finding['message']}" for finding in violations[:3]]
     return [
-        f"FAILED with {counted(len(violations), 'violation')}; `npulab check {folder}` gives each with its mend",
+        f"FAILED with {counted(len(violations), 'violation')}; `{command}` gives each with its mend",
         *first,
     ]
 
 
-def _files(folder: Path) -> str:
+def _files(folder: Path) -> list[str]:
     names = ("summary.json", "outputs.npz", "weights.npz", "tasks.parquet", "accesses.parquet", "steps.parquet")
-    return "also " + ", ".join(name for name in names if (folder / name).exists())
+    return [
+        f"{folder / 'timeline.png'}, {folder / 'timeline.json'} (for ui.perfetto.dev)",
+        "also " + ", ".join(name for name in names if (folder / name).exists()),
+        f"`npulab report {folder}` shows the critical path, idle time and memory map",
+    ]

@@ -3,7 +3,8 @@
 import json
 import time
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from functools import cached_property
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,9 @@ from pydantic import TypeAdapter, ValidationError
 from npulab.compiler.atomic import publish, scratch_beside
 from npulab.profiling.checker import Declared
 from npulab.profiling.run import Run
+from npulab.profiling.steps import step_times
 from npulab.profiling.summary import FORMAT, Summary
+from npulab.runtime.inputs import read_inputs
 from npulab.simulator.device import Device
 from npulab.simulator.errors import InputError, describe_invalid, some
 from npulab.simulator.tensors import Array, is_float
@@ -32,6 +35,7 @@ _FILES = (
     "weights.npz",
     "timeline.json",
     "timeline.png",
+    "report.html",
 )
 _REQUIRED_COLUMNS = {
     "tasks": ("task", "rank", "step", "stream", "kind"),
@@ -106,6 +110,8 @@ def _write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
 
 def read_trace(folder: Path) -> tuple[Trace, Declared | None]:
     """What the checker needs. Only the task and access tables must be there, so another tool can have made them."""
+    if not folder.is_dir():
+        raise InputError(f"{folder} is not a folder; name one that `npulab run` or `npulab train` wrote")
     summary = _read_summary(folder) if (folder / SUMMARY).exists() else {}
     for name in _REQUIRED_COLUMNS:
         if not (folder / f"{name}.parquet").is_file():
@@ -119,9 +125,34 @@ def read_trace(folder: Path) -> tuple[Trace, Declared | None]:
 
 
 def read_run(folder: Path) -> Run:
-    """A run without its outputs and weights."""
     trace, _ = read_trace(folder)
-    return Run(_validated(TypeAdapter(Summary), folder / SUMMARY), trace)
+    summary: Summary = _validated(TypeAdapter(Summary), folder / SUMMARY)
+    if not summary["step_ns"] or any(trace.tasks[column].null_count for column in ("name", "start_ns", "end_ns")):
+        raise InputError(f"{folder} lacks its tasks' names or times, so only `npulab check` can read it")
+    run = Run(summary, trace, [_StoredArrays(folder / "outputs.npz")], _StoredArrays(folder / "weights.npz"))
+    if step_times(run.steps) != summary["step_ns"]:
+        raise InputError(f"{folder} is damaged: the marks in its tasks do not give the steps in its {SUMMARY}")
+    return run
+
+
+class _StoredArrays(Mapping[str, Array]):
+    """They may be far larger than the trace, and most readers of a run never want them."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    @cached_property
+    def _arrays(self) -> dict[str, Array]:
+        return read_inputs(self._path) if self._path.exists() else {}
+
+    def __getitem__(self, name: str) -> Array:
+        return self._arrays[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._arrays)
+
+    def __len__(self) -> int:
+        return len(self._arrays)
 
 
 def _validated(adapter: TypeAdapter[Any], path: Path) -> Any:

@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 import pyarrow as pa
 
@@ -11,6 +13,9 @@ from npulab.profiling.steps import step_trace
 from npulab.profiling.summary import Summary
 from npulab.simulator.tensors import Array
 from npulab.simulator.trace import Trace
+
+if TYPE_CHECKING:
+    from npulab.profiling.selection import Numbers
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -38,11 +43,44 @@ class Run:
     def steps(self) -> pa.Table:
         return step_trace(self.tasks)
 
+    @staticmethod
+    def load(folder: str | PathLike[str]) -> "Run":
+        """Open a run folder. Its outputs and weights are read when they are asked for."""
+        from npulab.profiling.folder import read_run
+
+        return read_run(Path(folder))
+
     def save(self, folder: str | PathLike[str]) -> None:
         """Write the run folder, in place of any earlier run there. Other files in it are left alone."""
         from npulab.profiling.folder import write_run
 
         write_run(self, folder)
+
+    def report(self, file: str | PathLike[str], *, ranks: "Numbers" = None, steps: "Numbers" = None) -> None:
+        """Write the HTML report. `ranks` and `steps` are numbers, or text such as "0,2-5"."""
+        from npulab.profiling.report import write_report
+
+        write_report(self, Path(file), ranks, steps)
+
+    def export(
+        self,
+        format: str,
+        folder: str | PathLike[str],
+        *,
+        ranks: "Numbers" = None,
+        steps: "Numbers" = None,
+        gzip: bool = False,
+    ) -> list[Path]:
+        """Write the files of another profiler, "ascend", "kineto" or "perfetto", and return them."""
+        from npulab.profiling.export import export_run
+        from npulab.profiling.selection import select
+
+        return export_run(select(self, ranks, steps), format.strip().lower(), Path(folder), compress=gzip)
+
+    def _repr_html_(self) -> str:
+        from npulab.profiling.notebook import run_as_html
+
+        return run_as_html(self)
 
     def __repr__(self) -> str:
         return (

@@ -36,6 +36,10 @@ def device_memory(memory: MemoryUse) -> int:
     return memory["activations"] + memory["weights"] + memory["variables"] + memory["io"] + memory["p2p"]
 
 
+def policies_of(model: Model) -> dict[str, str]:
+    return {name: str(getattr(model.options, name)) for name in ("streams", "memory", "precision")}
+
+
 def declared_by(models: Sequence[Model]) -> Declared:
     distinct = list(dict.fromkeys(models))
     return Declared(_most([model.counts for model in distinct]), _most([model.memory for model in distinct]))
@@ -51,7 +55,7 @@ def summarize(
         "model": first.name,
         "device": first.device.name,
         "ranks": len(models),
-        "policies": {"streams": first.options.streams.value, "memory": first.options.memory.value},
+        "policies": policies_of(first),
         "timing_only": timing_only,
         "counts": cast(Counts, declared.counts),
         "step_ns": step_times(steps),

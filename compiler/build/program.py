@@ -49,11 +49,12 @@ def generate_program(
     streams, events = split_streams(
         lay_out(schedule, tasks_of), device.limits.task_slots, schedule.events, loops=bool(queue)
     )
+    done = Wait(Signal.NOTIFY, TO_HOST, back)
     program = Program(
         regions=memory.regions,
         streams=streams,
         feed=(Produce(tuple(host for _, host, _ in given)), *uploads, Record(Signal.NOTIFY, TO_DEVICE, go)),
-        collect=(Wait(Signal.NOTIFY, TO_HOST, back), *(() if queue else (*downloads, taking))),
+        collect=(done,) if queue else (done, *downloads, taking),
         events=events,
         notifies=2,
         preloaded=tuple(map(memory.operand, memory.preloaded)),

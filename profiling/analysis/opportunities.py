@@ -47,17 +47,22 @@ def _alone(segment: Segment) -> int:
 def _in_the_work(run: Run, path: CriticalPath) -> Iterator[Opportunity]:
     left = path.work
 
-    def claim(title: str, advice: str, matches: Callable[[Task], bool]) -> Iterator[Opportunity]:
+    def claim(title: str, advice: str, matches: Callable[[Task], bool], hidden: int = 0) -> Iterator[Opportunity]:
         nonlocal left
         taken = [segment for segment in left if matches(segment.task)]
         left = [segment for segment in left if not matches(segment.task)]
         if taken:
             longest = max(taken, key=_alone).task
             facts = f"{counted(len(taken), 'such task')} on the critical path; the longest is {longest.name!r}."
-            yield _of_time(path, title, sum(map(_alone, taken)), f"{facts} {advice}", longest)
+            yield _of_time(path, title, sum(map(_alone, taken)) - hidden, f"{facts} {advice}", longest)
 
     launch = run.trace.device.costs.kernel_launch_ns if run.trace.device else 0
-    yield from claim("Exposed communication", _to_hide(run.summary, path), lambda task: task.kind == "collective")
+    # While kernels run beside a reduce, ending it sooner would only put them on the path in its place.
+    reducing = sum(_alone(segment) for segment in left if segment.task.op == "AllReduce")
+    hidden = max(0, reducing - path.step["exposed_ns"])
+    yield from claim(
+        "Exposed communication", _to_hide(run.summary, path), lambda task: task.kind == "collective", hidden
+    )
     yield from claim(
         "Kernels on the CPU", "Use ops and dtypes that the AI cores have.", lambda task: task.engine == "cpu"
     )
@@ -77,7 +82,13 @@ def _in_the_work(run: Run, path: CriticalPath) -> Iterator[Opportunity]:
         lambda task: task.op_class == "elementwise",
     )
     for op in _costliest(left):
-        yield from claim(f"{op} kernels", "Only smaller shapes or narrower dtypes shorten them.", _is_op(op))
+        yield from claim(f"{op} kernels", _to_shorten(run.summary), _is_op(op))
+
+
+def _to_shorten(summary: Summary) -> str:
+    if summary["policies"].get("precision") == "keep":
+        return "Narrower floats shorten them: try --precision mixed."
+    return "Only smaller shapes shorten them."
 
 
 def _is_op(op: str | None) -> Callable[[Task], bool]:

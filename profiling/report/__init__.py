@@ -9,20 +9,28 @@ from markupsafe import Markup
 from npulab.compiler.atomic import publish, scratch_beside
 from npulab.profiling.analysis.history import Cause
 from npulab.profiling.analysis.opportunities import opportunities
-from npulab.profiling.checker import Verdict
+from npulab.profiling.checker import Declared, check_trace
+from npulab.profiling.garbage import collector_paused
 from npulab.profiling.report.charts import COLORS, chart_data
 from npulab.profiling.report.scope import Scope
 from npulab.profiling.report.tables import path_shares, rank_tables
-from npulab.profiling.selection import as_ranges
+from npulab.profiling.run import Run
+from npulab.profiling.selection import Numbers, as_ranges
 from npulab.profiling.summary import device_memory
+from npulab.simulator.errors import InputError
 from npulab.simulator.units import counted, format_bytes, format_time
 
 WORTH_FIXING = 3
 LISTED_FINDINGS = 50
+_SCRIPTS = ("common", "charts", "ops", "page")
 
 
-def write_report(scope: Scope, verdict: Verdict, path: Path) -> None:
-    run = scope.selection.run
+@collector_paused()
+def write_report(run: Run, path: Path, ranks: Numbers = None, steps: Numbers = None) -> None:
+    if path.is_dir() or path.suffix.lower() not in (".html", ".htm"):
+        raise InputError(f"{path} cannot be the report; name an .html file")
+    scope = Scope(run, ranks, steps)
+    verdict = check_trace(run.trace, Declared(run.summary["counts"], run.summary["memory"]), with_advice=True)
     violations = verdict.violations[:LISTED_FINDINGS]
     page = _environment().get_template("report.html")
     html = page.render(
@@ -51,9 +59,6 @@ def write_report(scope: Scope, verdict: Verdict, path: Path) -> None:
     with scratch_beside(path) as scratch:
         (scratch / "report").write_text(html, encoding="utf-8")
         publish(scratch / "report", path)
-
-
-_SCRIPTS = ("common", "charts", "ops", "page")
 
 
 def _environment() -> jinja2.Environment:

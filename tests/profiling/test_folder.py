@@ -121,3 +121,18 @@ def test_a_folder_from_a_newer_version_is_refused(folder):
     (folder / "summary.json").write_text('{"format": 99}')
     with pytest.raises(npulab.InputError, match=r"format 99.*upgrade"):
         npulab.check(folder)
+
+
+def test_a_loaded_run_has_the_saved_ones_summary_tables_and_outputs(tmp_path):
+    graph = npulab.parse_graph("x = Input(type=f32[2])\ny = Neg(x)\nreturn y")
+    run = npulab.run(graph, {"x": [1.0, -2.0]})
+    run.save(tmp_path)
+    loaded = npulab.Run.load(tmp_path)
+    assert (loaded.summary, loaded.tasks, loaded.steps) == (run.summary, run.tasks, run.steps)
+    assert loaded.outputs["y"].tolist() == [-1, 2]
+
+
+def test_a_folder_whose_tasks_are_not_its_summarys_is_refused_by_readers_of_times(folder):
+    rewrite(folder / "tasks.parquet", lambda tasks: tasks.filter(pc.field("step") == 0))
+    with pytest.raises(npulab.InputError, match="do not give the steps"):
+        npulab.Run.load(folder)

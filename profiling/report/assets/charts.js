@@ -29,7 +29,7 @@ function layout(view, height, more) {
 }
 
 // Boxes are { start, end, y, height, color, label, tip }. They are cut to the view, so that a label stays in sight.
-function boxTrace(view, boxes, more = {}) {
+function boxTrace(view, boxes) {
   const cut = boxes.map((box) => [Math.max(box.start, view.start), Math.min(box.end, view.end)]);
   const widths = cut.map(([start, end]) => pixels(view, end - start));
   return {
@@ -47,11 +47,10 @@ function boxTrace(view, boxes, more = {}) {
     textfont: { size: 11 },
     marker: {
       color: boxes.map((box) => box.color),
-      line: { color: "white", width: widths.map((width) => (width > 5 ? 0.6 : 0)) },
+      line: { color: "white", width: widths.map((width, index) => (width > 5 && !boxes[index].thin ? 0.6 : 0)) },
     },
     customdata: boxes.map((box) => `${box.tip}\n${formatTime(box.end - box.start)} from ${formatTime(box.start)}`),
     hoverinfo: "none",
-    ...more,
   };
 }
 
@@ -191,16 +190,17 @@ function memoryChart(view) {
     const [size, unit] = byteUnit(pool.planned);
     const area = ([born, dead, , bytes]) => (Math.min(dead, view.end) - Math.max(born, view.start)) * bytes;
     const peak = peaks.get(pool.name);
+    const height = { HBM: 240, P2P: 130 }[pool.name] ?? 50;
     const lowest = pool.tensors[0]?.[2] ?? 0;
     const shown = pool.tensors.filter(visible(view)).sort((one, other) => area(other) - area(one));
     const boxes = shown.slice(0, MAX_BOXES).map(([start, end, address, bytes, name]) => ({
-      start, end, y: (address + bytes / 2) / size, height: bytes / size, label: "",
+      start, end, y: (address + bytes / 2) / size, height: bytes / size, label: "", thin: (bytes / pool.planned) * height < 5,
       color: pool.color + (start <= peak && peak < end ? "" : "66"),
       tip: `${text(name)}\n${formatBytes(bytes)} at 0x${address.toString(16)}`,
     }));
     return {
       title: `${pool.name}<br>(${unit})` + (shown.length > MAX_BOXES ? "<br><i>largest<br>only</i>" : ""),
-      height: { HBM: 240, P2P: 130 }[pool.name] ?? 50,
+      height,
       axis: { range: [lowest / size, (lowest + pool.planned) / size] },
       traces: [boxTrace(view, boxes)],
     };

@@ -1,6 +1,7 @@
 """The public functions. They join the four layers, and always call the checker."""
 
 from npulab.api.checking import check
+from npulab.api.comparing import diff
 from npulab.api.compiling import compile
 from npulab.api.running import run
 from npulab.api.training import train
@@ -20,6 +21,7 @@ __all__ = [
     "ScheduleError",
     "check",
     "compile",
+    "diff",
     "parse_graph",
     "run",
     "train",

@@ -1,6 +1,5 @@
 """The commands."""
 
-import json
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -9,8 +8,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import npulab
-from npulab.cli import flags
+from npulab.cli import flags, runs
 from npulab.cli.flags import compile_flags, run_flags, taking, training_flags
+from npulab.cli.printing import print_result
 from npulab.cli.progress import showing_progress
 from npulab.simulator.errors import InputError
 
@@ -85,7 +85,7 @@ def compile(
         compiled = npulab.compile(model, **options)
         report(f"writing {out}")
         compiled.save(out)
-    _print(as_json, model_facts(compiled) | {"file": str(out)}, describe_model(compiled, file=out))
+    print_result(as_json, model_facts(compiled) | {"file": str(out)}, describe_model(compiled, file=out))
 
 
 @app.command()
@@ -112,7 +112,7 @@ def inspect(
             facts, text = inspect_graph(subject, **options)
         else:
             facts, text = inspect_model(subject, tasks, **options)
-    _print(as_json, facts, text)
+    print_result(as_json, facts, text)
 
 
 @app.command()
@@ -131,8 +131,12 @@ def check(
         raise InputError("several arguments are the models of several ranks; check run folders one at a time")
     with showing_progress():
         verdict = npulab.check(subjects if len(subjects) > 1 else subjects[0], **options)
-    _print(as_json, verdict.as_json(), describe_verdict(verdict))
+    print_result(as_json, verdict.as_json(), describe_verdict(verdict))
     raise typer.Exit(0 if verdict.passed else 1)
+
+
+for _command in (runs.report, runs.export, runs.diff):
+    app.command()(_command)
 
 
 def _run_into(out: Path, as_json: bool, simulate: Callable[[], "Run"]) -> None:
@@ -146,9 +150,5 @@ def _run_into(out: Path, as_json: bool, simulate: Callable[[], "Run"]) -> None:
         result = simulate()
         report(f"writing {out}")
         result.save(out)
-    _print(as_json, result.summary, describe_run(result, out))
+    print_result(as_json, result.summary, describe_run(result, out))
     raise typer.Exit(1 if result.summary["violations"] else 0)
-
-
-def _print(as_json: bool, facts: Any, text: str) -> None:
-    typer.echo(json.dumps(facts, indent=2) if as_json else text)

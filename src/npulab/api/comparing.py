@@ -1,0 +1,32 @@
+"""`npulab.diff`."""
+
+from os import PathLike
+from pathlib import Path
+from typing import TypeAlias
+
+from npulab.profiling.diff.comparison import Diff, compare
+from npulab.profiling.diff.outline import Outline, outline
+from npulab.profiling.diff.snapshot import read_snapshot
+from npulab.profiling.quantities import BYTES, TIME, Allowance
+from npulab.profiling.run import Run
+from npulab.simulator.errors import InputError
+
+Comparable: TypeAlias = Run | str | PathLike[str]
+
+
+def diff(old: Comparable, new: Comparable, *, max_step: str | None = None, max_memory: str | None = None) -> Diff:
+    """What changed between the last steps of two runs, and why. Each is a run, a run folder or a schedule snapshot.
+
+    A limit is how much a figure may grow, such as "2%", "5us", "1MiB" or "0". The result's `passed` says if all hold.
+    """
+    step = None if max_step is None else Allowance.read(max_step, TIME)
+    memory = None if max_memory is None else Allowance.read(max_memory, BYTES)
+    return compare(_outline_of(old), _outline_of(new), step, memory)
+
+
+def _outline_of(subject: Comparable) -> Outline:
+    if isinstance(subject, Run):
+        return outline(subject)
+    if not isinstance(subject, str | PathLike):
+        raise InputError(f"compare runs, run folders or schedule snapshots, not a {type(subject).__name__}")
+    return read_snapshot(Path(subject)) if Path(subject).is_file() else outline(Run.load(subject))

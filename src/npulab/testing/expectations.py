@@ -1,0 +1,149 @@
+"""Assertions on a run's last step."""
+
+from collections.abc import Callable, Iterator
+from difflib import get_close_matches
+from fnmatch import fnmatchcase
+from functools import cached_property
+from itertools import product
+from pathlib import Path
+from typing import Self
+
+from npulab.profiling.analysis.history import History, Task
+from npulab.profiling.analysis.opportunities import opportunities
+from npulab.profiling.analysis.path import critical_paths
+from npulab.profiling.checker import check_trace
+from npulab.profiling.checker.order import derive_order
+from npulab.profiling.checker.rows import Rows
+from npulab.profiling.diff.comparison import compare
+from npulab.profiling.diff.outline import Outline, outline
+from npulab.profiling.diff.snapshot import format_snapshot, read_snapshot
+from npulab.profiling.quantities import BYTES, PERCENT, TIME, quantity
+from npulab.profiling.run import Run
+from npulab.profiling.summary import device_memory
+from npulab.simulator.errors import InputError, some
+from npulab.simulator.units import format_bytes, format_time
+from npulab.testing import UPDATE_FLAG
+
+__tracebackhide__ = True
+
+
+class Expectations:
+    """Each method returns the object, so that they chain. A node is given by its name, or by a pattern with `*`."""
+
+    def __init__(self, run: Run, snapshot: Path, on_update: Callable[[Path], None] | None = None) -> None:
+        if not isinstance(run, Run):
+            raise TypeError(f"expect() takes what npulab.run or npulab.train returns, not a {type(run).__name__}")
+        self._run = run
+        self._snapshot = snapshot
+        self._on_update = on_update
+
+    def no_violations(self) -> Self:
+        found = check_trace(self._run.trace).violations
+        return self._require(not found, "the schedule fails its check\n" + some(found, "\n"))
+
+    def step_at_most(self, limit: str) -> Self:
+        """As in "1.5ms"."""
+        step = self._outline.figures.step_ns
+        if step <= quantity(limit, TIME):
+            return self
+        (path,) = critical_paths(self._history, self._run.steps)
+        costs = "".join(f"\n  {each}" for each in opportunities(self._run, path)[:3])
+        return self._require(False, f"the step takes {format_time(step)}, more than {limit}{costs}")
+
+    def memory_at_most(self, limit: str, part: str | None = None) -> Self:
+        """As in "64MiB": all device memory, or one `part` of the summary's `memory`, such as "activations"."""
+        memory = self._run.summary["memory"]
+        if part is not None and part not in memory:
+            raise InputError(f"the memory has no part {part!r}; its parts are {', '.join(memory)}")
+        size = device_memory(memory) if part is None else memory[part]  # type: ignore[literal-required]
+        fault = f"{part or 'the model'} takes {format_bytes(size)}, more than {limit}"
+        return self._require(size <= quantity(limit, BYTES), fault)
+
+    def hidden_at_least(self, share: str) -> Self:
+        """As in "80%": how much of the all-reduce time lies behind kernels, on the slowest rank."""
+        hidden, exposed = self._outline.figures.hidden_ns, self._outline.figures.exposed_ns
+        self._require(hidden + exposed > 0, "the step has no all-reduce to hide")
+        found = hidden / (hidden + exposed)
+        return self._require(
+            found >= quantity(share, PERCENT), f"{found:.1%} of all-reduce is hidden, less than {share}"
+        )
+
+    def overlaps(self, one: str, other: str) -> Self:
+        """On each rank that runs both, some task of `one` ran while some task of `other` did."""
+        for ones, others in self._on_each_rank(one, other):
+            fault = f"{one!r} does not overlap {other!r}: {_when(ones[0])}, and {_when(others[0])}"
+            self._require(_any_overlap(set(ones), set(others)), fault)
+        return self
+
+    def before(self, first: str, second: str) -> Self:
+        """On each rank that runs both, all of `first` ends before any of `second` starts, under every timing."""
+        rows = Rows(self._run.trace)
+        order, row_of = derive_order(rows), {task: row for row, task in enumerate(rows.task)}
+        for firsts, seconds in self._on_each_rank(first, second):
+            # Stream order settles the rest.
+            latest, earliest = ({task.stream: task for task in tasks} for tasks in (firsts, seconds[::-1]))
+            for a, b in product(latest.values(), earliest.values()):
+                fault = f"nothing makes {a.name!r} end before {b.name!r} starts: {_when(a)}, and {_when(b)}"
+                self._require(order.before(row_of[a.task], row_of[b.task]), fault)
+        return self
+
+    def matches_snapshot(self) -> Self:
+        path = self._snapshot
+        if self._on_update:
+            text = format_snapshot(self._outline)
+            if not path.exists() or path.read_text(encoding="utf-8-sig", errors="replace") != text:
+                path.parent.mkdir(parents=True, exist_ok=True)
+                path.write_text(text, encoding="utf-8", newline="\n")
+                self._on_update(path)
+            return self
+        self._require(path.exists(), f"there is no snapshot {path}; pytest {UPDATE_FLAG} writes it")
+        fault = f"the schedule differs from {path}; if that is meant, pytest {UPDATE_FLAG} accepts it"
+        return self._require(not compare(read_snapshot(path), self._outline).changed, fault)
+
+    def _require(self, holds: bool, fault: str) -> Self:
+        """Whatever fails, the snapshot can tell what changed."""
+        if holds:
+            return self
+        if self._snapshot.exists() and (change := compare(read_snapshot(self._snapshot), self._outline)).changed:
+            fault += f"\n\nSince the snapshot, {change}"
+        raise AssertionError(fault)
+
+    @cached_property
+    def _outline(self) -> Outline:
+        return outline(self._run)
+
+    @cached_property
+    def _history(self) -> History:
+        return History(self._run.tasks, [len(self._run.summary["step_ns"]) - 1])
+
+    def _on_each_rank(self, *patterns: str) -> Iterator[list[list[Task]]]:
+        found = list(map(self._by_rank, patterns))
+        ranks = sorted(set(found[0]).intersection(*found))
+        self._require(bool(ranks), f"no rank runs both {' and '.join(map(repr, patterns))}")
+        return ([tasks[rank] for tasks in found] for rank in ranks)
+
+    def _by_rank(self, pattern: str) -> dict[int, list[Task]]:
+        """A task's own name comes first, since a node's name also stands for the tasks of its gradient."""
+        work = [task for task in self._history.tasks if task.is_work]
+        by_name = [task for task in work if task.name == pattern or fnmatchcase(task.name, pattern)]
+        found: dict[int, list[Task]] = {}
+        for task in by_name or [task for task in work if any(fnmatchcase(node, pattern) for node in task.nodes or ())]:
+            found.setdefault(task.rank, []).append(task)
+        if not found:
+            near = get_close_matches(pattern, list(dict.fromkeys(task.name for task in work)))
+            self._require(False, f"no task runs {pattern!r}" + f"; did you mean {some(map(repr, near))}?" * bool(near))
+        return found
+
+
+def _any_overlap(ones: set[Task], others: set[Task]) -> bool:
+    ones_end = others_end = 0
+    for task in sorted(ones | others, key=lambda task: task.start_ns):
+        if (task in ones and task.start_ns < others_end) or (task in others and task.start_ns < ones_end):
+            return True
+        ones_end = max(ones_end, task.end_ns if task in ones else 0)
+        others_end = max(others_end, task.end_ns if task in others else 0)
+    return False
+
+
+def _when(task: Task) -> str:
+    return f"{task.name!r} ran on stream {task.stream} from {format_time(task.start_ns)} to {format_time(task.end_ns)}"
