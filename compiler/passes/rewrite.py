@@ -1,9 +1,14 @@
 """The one driver behind all rewrites: it owns traversal, names, control edges and the check that types are kept."""
 
-from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import NamedTuple, TypeAlias
 
 from npulab.compiler.graph import Graph, Node, Origin, Value, origin
+from npulab.compiler.graph.op import CUBE_CLASSES
+from npulab.compiler.ops.movement import Transpose
+from npulab.compiler.ops.storage import Constant
+from npulab.compiler.ops.training import Assignment
+from npulab.compiler.ops.views import View
 
 Rule: TypeAlias = Callable[[Value], Value | None]
 """Gives a value that equals its argument and is simpler, or None."""
@@ -48,3 +53,123 @@ def rewrite(*rules: Rule) -> Callable[[Graph], Graph]:
         return copy if settled == copy.outputs else settled
 
     return lambda graph: rebuild(graph, replace)
+
+
+class Uses:
+    """Which of a graph's nodes a later one may absorb."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self._awaited = {earlier for node in graph.nodes for earlier in node.after}
+        self._wanted = self._awaited.union(graph.effects, (value.node for value in graph.outputs.values()))
+        self._ahead_of_updates = self._readers_of_updated_values()
+
+    def is_movable(self, node: Node) -> bool:
+        """Whether only its inputs decide when it may run."""
+        return not node.after and node not in self._ahead_of_updates
+
+    def is_wanted(self, node: Node) -> bool:
+        """Whether it must stay even with no reader."""
+        return node in self._wanted
+
+    def serves_only(self, node: Node, readers: Collection[Node]) -> bool:
+        return not self.is_wanted(node) and all(
+            reader in readers for value in node.outputs for reader in self.graph.readers[value]
+        )
+
+    def _readers_of_updated_values(self) -> set[Node]:
+        """A variable's readers run before its update. Absorbed by a node that follows one, they could close a cycle."""
+        readers = self.graph.readers
+        updates = [node for node in self.graph.nodes if isinstance(node.op, Assignment)]
+        if not any(node in self._awaited or any(readers[value] for value in node.outputs) for node in updates):
+            return set()
+        root: dict[Value, Value] = {}
+        for value in readers:
+            root[value] = root[value.inputs[0]] if isinstance(value.op, View) else value
+        updated = {root[node.inputs[position]] for node in updates for position in node.op.overwrites(node)}
+        return {reader for value in readers if root[value] in updated for reader in readers[value]}
+
+
+class _Match(NamedTuple):
+    result: Value
+    made: list[Node]
+    """The rule's new nodes, which read the old graph's values."""
+    absorbed: list[Node]
+
+
+def fuse(uses: Uses, *rules: Rule) -> tuple[Graph, int]:
+    """Apply rules that stand for several nodes, and count the matches.
+
+    Readers are tried before their inputs, so the longest match wins. A rule need only be right about the arithmetic:
+    its match is dropped if something else needs an intermediate, or if it would move a node that has to keep its place.
+    """
+    known, gone = set(uses.graph.nodes), set[Node]()
+    matches: dict[Node, _Match] = {}
+    for node in reversed(uses.graph.nodes):
+        if node in gone or len(node.outputs) != 1:
+            continue
+        for rule in rules:
+            result = rule(node.output)
+            if not result or result.type != node.output.type:  # a scalar operand of high rank can add axes
+                continue
+            match = _match(node, result, known)
+            if dead := _left_dead(match.absorbed, uses):
+                matches[node] = match
+                gone |= dead
+                break
+    return (_substitute(uses.graph, matches) if matches else uses.graph), len(matches)
+
+
+def _match(root: Node, result: Value, known: Collection[Node]) -> _Match:
+    made = _ancestors(result, stop=lambda value: value.node in known)
+    operands = {result, *(value for node in made for value in node.inputs)}
+    return _Match(result, made, _ancestors(root.output, stop=operands.__contains__))
+
+
+def _ancestors(last: Value, stop: Callable[[Value], bool]) -> list[Node]:
+    found: set[Node] = set()
+    pending = [last]
+    while pending:
+        if not stop(value := pending.pop()) and value.node not in found:
+            found.add(value.node)
+            pending += value.inputs
+    return sorted(found, key=lambda node: node.serial)
+
+
+def _left_dead(absorbed: Sequence[Node], uses: Uses) -> set[Node] | None:
+    """The nodes that a match does away with, or None if it may not be applied."""
+    if not all(map(uses.is_movable, absorbed)):
+        return None
+    dead = {absorbed[-1]}
+    for node in reversed(absorbed[:-1]):
+        if uses.serves_only(node, dead):
+            dead.add(node)
+        elif not isinstance(node.op, Constant | View | Transpose):  # these stay for the others, and nothing runs twice
+            return None
+    return dead
+
+
+def _substitute(graph: Graph, matches: Mapping[Node, _Match]) -> Graph:
+    values: dict[Value, Value] = {}
+
+    def replace(node: Node, copy: Node) -> Node | Sequence[Value]:
+        if not (match := matches.get(node)):
+            values.update(zip(node.outputs, copy.outputs, strict=True))
+            return copy
+        named = _joint_origin(match.absorbed)
+        for new in match.made:
+            with origin(named if new is match.result.node else named.derived(new.name)):
+                inputs, types = tuple(values[value] for value in new.inputs), [value.type for value in new.outputs]
+                values.update(zip(new.outputs, Node(new.op, inputs, types, new.absent).outputs, strict=True))
+        values[node.output] = values[match.result]
+        return [values[node.output]]
+
+    return rebuild(graph, replace)
+
+
+def _joint_origin(absorbed: Sequence[Node]) -> Origin:
+    """Named after the first part that runs on the cube, or else the last."""
+    parts = [node for node in absorbed if not isinstance(node.op, Constant)]
+    main = next((node for node in parts if node.op.op_class in CUBE_CLASSES), parts[-1])
+    users = dict.fromkeys(name for node in (main, *parts) for name in node.origin.nodes)
+    return Origin(main.name, (parts[-1].output.name,), tuple(users))

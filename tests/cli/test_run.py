@@ -41,7 +41,7 @@ def test_it_writes_a_run_folder_and_prints_what_an_engineer_reads_first(cli):
     folder = Path("runs/first")
     summary = read_json(folder / "summary.json")
     assert (summary["format"], summary["device"], summary["ranks"]) == (1, "910B2", 1)
-    assert (summary["fallback"], summary["violations"], summary["counts"]["nodes"]) == ({}, [], 8)
+    assert (summary["fallback"], summary["violations"], summary["counts"]["nodes"]) == ({}, [], 6)
     assert summary["counts"].keys() >= {"tasks", "streams", "events", "notifies"}
     assert summary["memory"].keys() >= {"activations", "activations_bound", "weights", "variables", "io", "p2p", "host"}
     assert summary["wall_s"].keys() >= {"load", "compile", "simulate", "check", "write"}
@@ -60,7 +60,7 @@ def test_it_writes_a_run_folder_and_prints_what_an_engineer_reads_first(cli):
     assert set(accesses["task"].to_pylist()) <= set(tasks["task"].to_pylist())
     assert pq.read_table(folder / "ranks.parquet").to_pylist() == [{"rank": 0, "simulated_as": 0}]
 
-    assert {event["name"] for event in read_json(folder / "timeline.json") if event["ph"] == "X"} >= set("abcdefgy")
+    assert {event["name"] for event in read_json(folder / "timeline.json") if event["ph"] == "X"} >= set("abcefy")
     assert (folder / "timeline.png").read_bytes().startswith(b"\x89PNG")
 
 

@@ -5,11 +5,17 @@ from dataclasses import replace
 import numpy as np
 from hypothesis import strategies as st
 
+import npulab
 from npulab.simulator.tasks import DataTask, Record, Signal, Wait
 from tests.support.onnx_models import floats, onnx_model
 
 STREAM_POLICIES = ("auto", "engine", "single")
 MEMORY_POLICIES = ("packed", "blocks", "unshared")
+
+
+def unoptimised(source, **options):
+    """Compiled with a task for each node, to test the builder alone."""
+    return npulab.compile(source, disable_passes="all", **options)
 
 
 def branching_model(rows=4):

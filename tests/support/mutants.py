@@ -57,7 +57,7 @@ def _small_trace(rng):
         moves = [Move(rng.choice(kinds), *(rng.randrange(12) for _ in range(3))) for _ in range(rng.randint(3, 7))]
         graph = work_out(Recipe(tuple(moves), 1, ranks, rng.random() < 0.3, rng.random() < 0.5), steps=1).graph
         policies = {"streams": rng.choice(["auto", "auto", "engine"]), "memory": rng.choice(["packed", "unshared"])}
-        model = npulab.compile(graph, device=device_with(event_record_ns=0), **policies)
+        model = npulab.compile(graph, device=device_with(event_record_ns=0), disable_passes="all", **policies)
         if 1 < model.counts["streams"] <= 4 - ranks and model.nodes <= 12 // ranks:
             return rehearsed(model, ranks)
 

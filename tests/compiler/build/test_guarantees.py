@@ -14,6 +14,7 @@ from tests.support.builds import (
     STREAM_POLICIES,
     events,
     tangled_models,
+    unoptimised,
     without_event,
 )
 from tests.support.devices import device_with
@@ -56,7 +57,7 @@ def test_no_step_beats_its_bound_and_auto_is_never_slower_than_the_baselines(sou
 @settings(max_examples=20)
 @given(tangled_models())
 def test_no_plan_beats_its_bound_and_packing_is_never_larger_than_the_baselines(source):
-    plans = [npulab.compile(source, memory=policy, device=CHEAP_EVENTS).memory for policy in MEMORY_POLICIES]
+    plans = [unoptimised(source, memory=policy, device=CHEAP_EVENTS).memory for policy in MEMORY_POLICIES]
     packed, blocks, unshared = (plan["activations"] for plan in plans)
     (bound,) = {plan["activations_bound"] for plan in plans}
     assert bound <= packed <= blocks <= unshared
@@ -65,7 +66,7 @@ def test_no_plan_beats_its_bound_and_packing_is_never_larger_than_the_baselines(
 @settings(max_examples=10)
 @given(tangled_models())
 def test_every_event_that_auto_keeps_is_needed(source):
-    model = npulab.compile(source, device=CHEAP_EVENTS)
+    model = unoptimised(source, device=CHEAP_EVENTS)
     assert [name for name in events(model) if npulab.check(without_event(model, name)).passed] == []
 
 
@@ -84,7 +85,7 @@ def test_independent_kernels_that_each_fill_the_chip_gain_nothing_from_streams()
 
 @pytest.fixture
 def whole():
-    return npulab.compile(HANDOVER, streams="engine")
+    return unoptimised(HANDOVER, streams="engine")
 
 
 def test_the_checker_names_the_two_tasks_and_the_bytes_that_a_missing_event_leaves_unordered(whole):

@@ -4,7 +4,7 @@ import pytest
 
 import npulab
 from npulab.simulator.tasks import Kernel, Mark
-from tests.support.builds import STREAM_POLICIES, branching_model
+from tests.support.builds import STREAM_POLICIES, branching_model, unoptimised
 
 CHAIN = npulab.parse_graph("""
     x = Input(type=f32[8])
@@ -30,7 +30,7 @@ def marks_and_kernels(model):
     ],
 )
 def test_marks_enclose_the_first_and_last_nodes_or_those_that_are_named(points, expected):
-    assert marks_and_kernels(npulab.compile(CHAIN, **points)) == expected
+    assert marks_and_kernels(unoptimised(CHAIN, **points)) == expected
 
 
 @pytest.mark.parametrize(
@@ -43,12 +43,12 @@ def test_marks_enclose_the_first_and_last_nodes_or_those_that_are_named(points, 
 )
 def test_a_point_that_cannot_be_marked_is_an_error(points, message):
     with pytest.raises(npulab.InputError, match=message):
-        npulab.compile(CHAIN, **points)
+        unoptimised(CHAIN, **points)
 
 
 def test_without_an_input_there_is_no_forward_mark_and_the_others_stay():
     graph = npulab.parse_graph("y = RandomNormal(shape=(4,))\nreturn y")
-    assert marks_and_kernels(npulab.compile(graph)) == [0, "y", 3, 4, 1]
+    assert marks_and_kernels(unoptimised(graph)) == [0, "y", 3, 4, 1]
 
 
 @pytest.mark.parametrize("jitter", range(3))

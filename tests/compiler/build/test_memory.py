@@ -7,7 +7,7 @@ import npulab
 from npulab.compiler.build.lifetimes import block_size
 from npulab.simulator.device import Pool
 from npulab.simulator.tasks import Role
-from tests.support.builds import MEMORY_POLICIES, data_tasks, lanes
+from tests.support.builds import MEMORY_POLICIES, data_tasks, lanes, unoptimised
 from tests.support.devices import device_with
 
 CHAIN = """
@@ -20,7 +20,7 @@ CHAIN = """
 
 
 def compiled(*lines, **options):
-    return npulab.compile(npulab.parse_graph("\n".join(map(str.strip, "\n".join(lines).splitlines()))), **options)
+    return unoptimised(npulab.parse_graph("\n".join(map(str.strip, "\n".join(lines).splitlines()))), **options)
 
 
 def place(model, name):

@@ -7,7 +7,7 @@ import npulab
 from npulab.compiler.graph import Op
 from npulab.compiler.graph.op import OPS
 from npulab.simulator.tasks import Role
-from tests.support.builds import STREAM_POLICIES, data_tasks, events, lanes
+from tests.support.builds import STREAM_POLICIES, data_tasks, events, lanes, unoptimised
 from tests.support.onnx_models import assert_close, floats, onnx_model, runtime_outputs
 
 PAIR = "x = Input(type=f32[2,3])\nz = Input(type=f32[2,3])\n"
@@ -22,7 +22,7 @@ def proven(request, tmp_path):
     """Gives the reloaded model once its outputs have matched `reference`, or ONNX Runtime if there is none."""
 
     def prove(source, reference=None):
-        npulab.compile(source, streams=request.param).save(tmp_path / "model.npum")
+        unoptimised(source, streams=request.param).save(tmp_path / "model.npum")
         model, runtime = npulab.compile(tmp_path / "model.npum"), npulab.Runtime()
         with runtime.load(model) as loaded:
             for seed in (0, 100):
@@ -96,7 +96,7 @@ def test_a_custom_op_brings_its_own_shape_rule_and_kernel(proven):
 
 def test_an_op_with_no_kernel_is_a_clear_error():
     with pytest.raises(npulab.InputError, match="Frobnicate"):
-        npulab.compile(onnx_model("g (float[2] x) => (float[2] y) { y = Frobnicate(x) }"))
+        unoptimised(onnx_model("g (float[2] x) => (float[2] y) { y = Frobnicate(x) }"))
 
 
 @pytest.mark.parametrize(

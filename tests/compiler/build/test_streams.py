@@ -10,7 +10,7 @@ from npulab.compiler.build.events import insert_events
 from npulab.compiler.build.marks import MarkedPlan
 from npulab.compiler.build.splitting import split_streams
 from npulab.simulator.tasks import Mark, Record, Signal, Wait
-from tests.support.builds import events, lanes
+from tests.support.builds import events, lanes, unoptimised
 from tests.support.devices import device_with
 
 REDUCE_BESIDE_COMPUTE = """
@@ -33,7 +33,7 @@ CUBE_BESIDE_VECTOR = """
 
 
 def compiled(text, **options):
-    return npulab.compile(npulab.parse_graph(text), **options)
+    return unoptimised(npulab.parse_graph(text), **options)
 
 
 def kept_events(streams, edges, minimal):

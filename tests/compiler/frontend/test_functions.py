@@ -45,7 +45,7 @@ def test_a_call_gives_what_onnx_runtime_gives(model):
 
 
 def test_the_kernels_of_a_function_are_named_after_its_call():
-    run = npulab.run(model_of('["block"] y = local.leaky(x)', LEAKY))
+    run = npulab.run(model_of('["block"] y = local.leaky(x)', LEAKY), disable_passes="all")
     assert [task["name"] for task in run.tasks.to_pylist() if task["kind"] == "kernel"] == ["block/n", "block/b"]
 
 

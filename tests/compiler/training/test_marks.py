@@ -38,7 +38,7 @@ def test_marks_follow_their_reduce_to_its_stream():
 
 def test_without_reduces_the_backward_pass_ends_with_the_outputs():
     graph = npulab.parse_graph("x = Input(type=f32[4])\na = Exp(x)\nb = Neg(a)\nreturn b")
-    assert story(npulab.run(graph)) == [0, 2, "a", "b", 3, 4, 1]
+    assert story(npulab.run(graph, disable_passes="all")) == [0, 2, "a", "b", 3, 4, 1]
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
@@ -81,8 +81,9 @@ def test_points_on_independent_branches_keep_their_order_under_every_policy(stre
     ],
 )
 def test_a_point_that_makes_no_sense_is_an_error(points, message):
+    graph = npulab.parse_graph("x = Input(type=f32[4])\na = Exp(x)\nb = Neg(a)\nreturn b")
     with pytest.raises(npulab.InputError, match=message):
-        npulab.compile(npulab.parse_graph("x = Input(type=f32[4])\na = Exp(x)\nb = Neg(a)\nreturn b"), **points)
+        npulab.compile(graph, disable_passes="all", **points)
 
 
 def test_more_reduces_than_log_ids_can_number_is_an_error(monkeypatch):

@@ -1,0 +1,116 @@
+"""Kernels that run several ops in one launch. Their intermediates stay on the core, and are never rounded."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Annotated, TypeVar, cast
+
+import numpy as np
+
+from npulab.compiler.graph import Op, ShapeError
+from npulab.compiler.graph.op import STORED_WITH_ITS_NAME, Narrowing
+from npulab.simulator.tensors import Array, TensorType
+from npulab.simulator.work import OpClass, Work
+
+T = TypeVar("T")
+
+
+class Fused(Op):
+    """A small graph of ops with one result each. The last gives the kernel's."""
+
+    domain = None
+
+    ops: tuple[Annotated[Op, *STORED_WITH_ITS_NAME], ...]
+    reads: tuple[tuple[int, ...], ...]
+    """Each op's operands, as positions among the kernel's inputs followed by the ops' results."""
+
+    @property
+    def type_name(self) -> str:
+        return "_".join(["FusionOp", *(op.type_name for op in self.ops)])
+
+    def infer(self, *inputs: TensorType) -> TensorType:
+        if not self.ops or len(self.ops) != len(self.reads):
+            raise ShapeError(f"needs at least one op and the reads of each, got {len(self.ops)} and {len(self.reads)}")
+        for available, positions in enumerate(self.reads, len(inputs)):
+            if not all(0 <= position < available for position in positions):
+                raise ShapeError(f"an op reads {list(positions)}, but only {available} values come before it")
+        return self._trace(inputs, _infer)[-1]
+
+    def compute(self, *inputs: Array) -> Array:
+        return self._trace(inputs, _compute)[-1]
+
+    def narrowing(self) -> Narrowing:
+        return max((op.narrowing() for op in self.ops), key=lambda narrowing: narrowing.value)
+
+    def _trace(self, inputs: Sequence[T], apply: Callable[[Op, list[T]], T]) -> list[T]:
+        values = list(inputs)
+        for op, positions in zip(self.ops, self.reads, strict=True):
+            values.append(apply(op, [values[position] for position in positions]))
+        return values
+
+
+def _infer(op: Op, operands: list[TensorType]) -> TensorType:
+    return cast(TensorType, op.infer(*operands))
+
+
+def _compute(op: Op, operands: list[Array]) -> Array:
+    dtype = _infer(op, [TensorType.of(operand) for operand in operands]).dtype
+    return np.asarray(op.compute(*operands)).astype(dtype, copy=False)
+
+
+class WithEpilogue(Fused, abstract=True):
+    """A cube op on the first inputs, and elementwise ops on each tile of its result as that leaves the cube."""
+
+    def work(self, inputs: tuple[TensorType, ...], outputs: tuple[TensorType, ...]) -> Work:
+        own = len(self.reads[0])
+        main = self.ops[0].work(inputs[:own], outputs)
+        return replace(main, op_type=self.type_name, inputs=(*main.inputs, *inputs[own:]))
+
+    def narrowing(self) -> Narrowing:
+        return Narrowing.GAINS
+
+
+class FusedConv(WithEpilogue):
+    op_class = OpClass.CONV
+
+
+class FusedConvGrad(WithEpilogue):
+    op_class = OpClass.CONV_GRAD
+
+
+class FusedMatMul(WithEpilogue):
+    op_class = OpClass.MATMUL
+
+
+class FusedAttention(Fused):
+    """`softmax(q @ k.T) @ v` with whatever scales, masks and moves its heads. The scores never reach memory.
+
+    Its first inputs are q, k and v, with their axes in any order, and then any mask that is computed at run time.
+    """
+
+    op_class = OpClass.ATTENTION
+
+    @property
+    def type_name(self) -> str:
+        return "FusedAttention"
+
+    def work(self, inputs: tuple[TensorType, ...], outputs: tuple[TensorType, ...]) -> Work:
+        types = self._trace(inputs, _infer)
+        first, second = (step for step, op in enumerate(self.ops) if op.op_class is OpClass.MATMUL)
+        scores, context = types[len(inputs) + first], types[len(inputs) + second]
+        queries, keys = scores.shape[-2:]
+        batch = scores.shape[0] if scores.rank > 2 else 1
+        left = types[self.reads[first][0]]
+        depth, value_depth = left.shape[-2] * left.shape[-1] // queries, context.shape[-1]
+
+        def by_head(type: TensorType, length: int, width: int) -> TensorType:
+            """Keys and values may be shared by several heads, or by the whole batch."""
+            matrices = max(1, type.size // (length * width))
+            images = 1 if matrices % batch else batch
+            return type.with_shape((images, matrices // images, length, width))
+
+        q, k, v, *others = inputs
+        operands = by_head(q, queries, depth), by_head(k, keys, depth), by_head(v, keys, value_depth), *others
+        return super().work(operands, (by_head(outputs[0], queries, value_depth),))
+
+    def narrowing(self) -> Narrowing:
+        return Narrowing.GAINS

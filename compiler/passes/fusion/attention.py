@@ -1,0 +1,95 @@
+"""Attention: a product, a softmax over its rows, and a product with that."""
+
+from collections.abc import Callable
+
+from npulab.compiler.graph import Graph, Node, Value
+from npulab.compiler.ops.arithmetic import Div, Expand, Mul
+from npulab.compiler.ops.fused import FusedAttention
+from npulab.compiler.ops.matmul import MatMul
+from npulab.compiler.ops.movement import Transpose
+from npulab.compiler.ops.reduction import Softmax
+from npulab.compiler.ops.views import View
+from npulab.compiler.options import BuildOptions
+from npulab.compiler.passes.fusion.regions import as_kernel, engine_of, grow, is_elementwise, operands_of
+from npulab.compiler.passes.rewrite import Uses, fuse
+from npulab.simulator.tensors import is_float
+from npulab.simulator.work import Engine
+
+_MAX_MOVES = 8
+
+
+def fuse_attention(graph: Graph, _: BuildOptions) -> tuple[Graph, int]:
+    uses = Uses(graph)
+
+    def attention(value: Value) -> Value | None:
+        match value:
+            case Value(Transpose(), [context]):  # the heads go back side by side
+                return _attention(context, {value.node}, uses)
+        return _attention(value, set(), uses)
+
+    return fuse(uses, attention)
+
+
+def _attention(context: Value, region: set[Node], uses: Uses) -> Value | None:
+    match context:
+        case Value(MatMul(transA=False), [weights, v]) if _is_product(context):
+            region.add(context.node)
+        case _:
+            return None
+    if not (softmax := _reach(weights, _is_row_softmax, region, uses)):
+        return None
+    scores = _reach(softmax.inputs[0], _is_product, region, uses)
+    if not scores or scores.shape[-2:] != weights.shape[-2:] or softmax.shape[-1] != weights.shape[-1]:
+        return None
+    operands = [_before_moves(operand, region, uses) for operand in (*scores.inputs, v)]
+    masks = [each for each in operands_of(region) if each not in operands and is_float(each.dtype) and not each.weight]
+    return as_kernel(FusedAttention, region, first=[*operands, *masks])
+
+
+def _is_product(value: Value) -> bool:
+    if type(value.op) is not MatMul or engine_of(value.node) is not Engine.CUBE:
+        return False
+    return all(operand.type.rank > 1 and operand.type.size for operand in value.inputs)
+
+
+def _is_row_softmax(value: Value) -> bool:
+    return type(value.op) is Softmax and value.op.axis in (-1, value.type.rank - 1)
+
+
+def _reach(start: Value, is_goal: Callable[[Value], bool], region: set[Node], uses: Uses) -> Value | None:
+    """Go back through scales and masks to a goal of the same size, adding all that to `region`."""
+
+    def admits(node: Node) -> bool:
+        return (is_elementwise(node) or isinstance(node.op, View)) and node.output.type.size == start.type.size
+
+    between = grow(region, [start], admits, uses) - region
+    region |= between
+    for value in operands_of(between) or [start]:
+        if is_goal(value) and value.type.size == start.type.size and uses.serves_only(value.node, region):
+            region.add(value.node)
+            return value
+    return None
+
+
+def _before_moves(operand: Value, region: set[Node], uses: Uses) -> Value:
+    """Go back through what the kernel does as it loads: splitting, moving and repeating heads, and scaling."""
+    value, passed = operand, set[Node]()
+    for _ in range(_MAX_MOVES):
+        match value:
+            case Value(View() | Transpose() | Expand(), [x]):
+                pass
+            case Value(Mul() | Div(), [x, factor]) if factor.type.size == 1:
+                pass
+            case Value(Mul(), [factor, x]) if factor.type.size == 1:
+                pass
+            case _:
+                break
+        readers = uses.graph.readers[value]
+        if len(readers) > 1 or uses.is_wanted(value.node) or not uses.is_movable(value.node):
+            break
+        passed.add(value.node)
+        if not isinstance(value.op, View):  # a view with nothing behind it stays outside, where it costs nothing
+            region |= passed
+            operand = x
+        value = x
+    return operand

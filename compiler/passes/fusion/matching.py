@@ -1,0 +1,70 @@
+"""Small questions that rules ask about a value."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from npulab.compiler.graph import Node, Op, Value, Weight
+from npulab.compiler.graph.weights import SMALL_BYTES, Expression, Fill, Stored
+from npulab.compiler.ops.arithmetic import Div, Mul
+from npulab.compiler.options import BuildOptions
+from npulab.compiler.training.parameters import matches
+from npulab.simulator.tensors import Array
+
+_MAX_FOLDED_OPS = 64
+_TYPED_DIGITS = 1e-5
+"""Models spell constants such as the root of 2 with as few as six digits."""
+
+
+def is_kept(node: Node, options: BuildOptions) -> bool:
+    patterns = options.keep_dtype
+    return bool(patterns) and any(matches(name, *patterns) for name in (node.name, *node.origin.nodes))
+
+
+def small_constant(value: Value) -> Array | None:
+    """Its elements, if they are known and can be had without reading a file or a large weight."""
+    if not value.weight:
+        return None
+    pending: list[Weight] = [value.weight]
+    for _ in range(_MAX_FOLDED_OPS):
+        weight = pending.pop()
+        if weight.type.nbytes > SMALL_BYTES or not isinstance(weight.source, Stored | Fill | Expression):
+            return None
+        if isinstance(weight.source, Expression):
+            pending += weight.source.operands
+        if not pending:
+            return value.weight.load()
+    return None
+
+
+def number(value: Value) -> float | None:
+    """The one element of a real constant."""
+    if value.type.size != 1 or value.dtype.kind == "c" or (array := small_constant(value)) is None:
+        return None
+    return float(array.item())
+
+
+def is_close(found: float, wanted: float, like: Value) -> bool:
+    """Equal, as nearly as the dtype of `like` can say it."""
+    step = float(np.spacing(np.ones((), like.dtype)))
+    return math.isclose(found, wanted, rel_tol=max(_TYPED_DIGITS, step))
+
+
+def either_order(value: Value, kind: type[Op]) -> Iterator[tuple[Value, Value]]:
+    """The two operands of a commutative op, both ways round."""
+    if isinstance(value.op, kind) and len(value.inputs) == 2:
+        a, b = value.inputs
+        yield a, b
+        yield b, a
+
+
+def scalings(value: Value) -> Iterator[tuple[Value, float]]:
+    """The ways to write `value` as a tensor times a number, starting with itself times 1."""
+    yield value, 1
+    for x, other in either_order(value, Mul):
+        if (factor := number(other)) is not None:
+            yield x, factor
+    match value:
+        case Value(Div(), [x, other]) if divisor := number(other):
+            yield x, 1 / divisor
