@@ -1,7 +1,11 @@
 """The choices that a user makes for a build."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
+
+from npulab.compiler.directives import Directives
+
+MAX_EFFORT = 1000
 
 
 class StreamPolicy(StrEnum):
@@ -40,3 +44,6 @@ class BuildOptions:
     keep_dtype: tuple[str, ...] = ()
     """Patterns for the names of nodes that `precision` leaves as they are."""
     disabled_passes: tuple[str, ...] = ()
+    effort: int = 1
+    """How much search `auto` and `packed` may do. It counts work, so that builds stay deterministic."""
+    directives: Directives = field(default_factory=Directives)

@@ -11,7 +11,7 @@ from npulab.simulator.device import Pool
 from npulab.simulator.tasks import Role
 from npulab.simulator.trace import Trace
 
-POOL_TITLES = {Pool.HBM: "HBM", Pool.P2P: "P2P", Pool.HOST: "host"}
+POOL_TITLES = {Pool.HBM: "HBM", Pool.P2P: "P2P", Pool.HOST: "host", Pool.SVM: "SVM"}
 
 
 @dataclass(frozen=True)

@@ -31,6 +31,8 @@ class Pool(StrEnum):
     HBM = "hbm"
     P2P = "p2p"
     HOST = "host"
+    SVM = "svm"
+    """Host memory that the device addresses directly."""
 
 
 class _Section(BaseModel):
@@ -113,11 +115,11 @@ class Device(_Section):
 
     def shortage(self, need: Mapping[Pool, int]) -> str | None:
         """Why the pools cannot hold `need`, if they cannot. P2P memory is a window of HBM, and counts against both."""
-        hbm, p2p, host = (need.get(pool, 0) for pool in Pool)
+        hbm, p2p, host, svm = (need.get(pool, 0) for pool in Pool)
         for kind, size, capacity in (
             ("HBM", hbm + p2p, self.memory.hbm_bytes),
             ("P2P memory", p2p, self.memory.p2p_bytes),
-            ("host memory", host, self.memory.host_bytes),
+            ("host memory", host + svm, self.memory.host_bytes),
         ):
             if size > capacity:
                 needed, present = format_bytes(size), format_bytes(capacity)

@@ -14,6 +14,7 @@ from npulab.simulator.bandwidth import Bandwidth
 from npulab.simulator.chip import LoadedProgram
 from npulab.simulator.collectives import Meeting
 from npulab.simulator.errors import InputError, ScheduleError, some
+from npulab.simulator.memory import POISON
 from npulab.simulator.simulation import Process, Simulation, stream_name
 from npulab.simulator.sites import Compute, Site, Sites, flag_key
 from npulab.simulator.tensors import Array
@@ -118,6 +119,8 @@ class Executor:
         if results is not None:
             for operand, result in zip(task.writes, results, strict=True):
                 np.copyto(self.loaded.view(operand), result, casting="unsafe")
+            for workspace in task.workspaces:
+                self.loaded.view(workspace).view(np.uint8).fill(POISON)
 
     def _exchange(self, stream: int, site: Site, task: t.Collective, step: int) -> Process:
         env, (record_row, wait_row) = self._env, site.meeting_rows

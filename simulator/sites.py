@@ -134,7 +134,8 @@ class Sites:
         reads, writes = t.accesses(task)
         in_place = set(task.in_place) if isinstance(task, t.DataTask) else set()
         loaded = self._loaded
-        read = (Access.of(loaded, operand, port) for port, operand in enumerate(dict.fromkeys(reads)))
+        parts = (part for operand in reads for part in operand.parts or (operand,))
+        read = (Access.of(loaded, operand, port) for port, operand in enumerate(dict.fromkeys(parts)))
         written = (Access.of(loaded, operand, port, True, port in in_place) for port, operand in enumerate(writes))
         return self._recorder.declare(row, (*read, *written))
 

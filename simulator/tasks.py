@@ -44,6 +44,8 @@ class Operand:
     tensor: str
     version: int = 0
     stride: int = 1
+    parts: tuple["Operand", ...] = ()
+    """Set for a tensor that no task wrote as a whole: the tensors that lie in its bytes."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,6 +69,8 @@ class DataTask:
     writes: tuple[Operand, ...] = ()
     in_place: tuple[int, ...] = ()
     """The writes that may overlap a read."""
+    workspaces: tuple[Operand, ...] = ()
+    """Scratch memory, which it leaves full of garbage."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -208,7 +212,7 @@ def accesses(task: Task) -> tuple[tuple[Operand, ...], tuple[Operand, ...]]:
     """What a task reads, and what it writes."""
     match task:
         case DataTask():
-            return task.reads, task.writes
+            return task.reads, (*task.writes, *task.workspaces)
         case Produce():
             return (), task.writes
         case Consume():

@@ -1,12 +1,13 @@
 """The builder. Each stage takes what it needs and returns a frozen result."""
 
 from npulab.compiler.build.aliases import find_aliases
+from npulab.compiler.build.arenas import pack_arena
 from npulab.compiler.build.auto import fastest_schedule
 from npulab.compiler.build.bounds import step_bound
 from npulab.compiler.build.copies import isolate_outputs, isolate_writers
 from npulab.compiler.build.fit import require_fit, require_own_kernels, require_within_limits
 from npulab.compiler.build.jobs import make_jobs
-from npulab.compiler.build.memory import plan_memory
+from npulab.compiler.build.memory import activation_buffers, plan_memory
 from npulab.compiler.build.program import generate_program
 from npulab.compiler.graph import Graph
 from npulab.compiler.model import Converted, Model
@@ -25,9 +26,10 @@ def build(graph: Graph, device: Device, options: BuildOptions) -> Model:
     aliases = find_aliases(graph)
     jobs = make_jobs(graph, aliases, device)
     schedule = fastest_schedule(jobs, device, options)
-    memory = plan_memory(jobs, schedule, device, options.memory)
+    activations = pack_arena(activation_buffers(jobs, schedule, device, options), schedule, options)
+    memory = plan_memory(jobs, schedule, activations, device, options)
     require_fit(memory, device)
-    program, inputs, outputs = generate_program(jobs, schedule, memory, device)
+    program, inputs, outputs = generate_program(jobs, schedule, memory, device, options)
     require_within_limits(program, device)
     return Model(
         name=graph.name,

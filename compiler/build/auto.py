@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 
+from npulab.compiler.build.bundles import lay_out
 from npulab.compiler.build.events import Schedule, insert_events
 from npulab.compiler.build.jobs import Job, Jobs
 from npulab.compiler.build.lists import critical_path_first, list_schedule
 from npulab.compiler.build.marks import place_marks
 from npulab.compiler.build.streams import StreamPlan, engine_streams, single_stream
-from npulab.compiler.build.tasks import job_task, lay_out
+from npulab.compiler.build.tasks import job_task
 from npulab.compiler.options import BuildOptions, StreamPolicy
 from npulab.simulator.chip import Chip, LoadedProgram
 from npulab.simulator.device import Device, Pool

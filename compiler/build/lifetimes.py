@@ -37,6 +37,10 @@ class Buffer:
     """What has surely ended before any part is written."""
     done: Clock
     """Its last user on each stream."""
+    writers: Sequence[Job]
+    """The jobs that write its parts first."""
+    users: Sequence[Job]
+    """All that read or write it."""
 
     def precedes(self, later: "Buffer") -> bool:
         return all(map(int.__le__, self.done, later.born))
@@ -68,12 +72,15 @@ def find_buffers(owners: Collection[Value], jobs: Jobs, schedule: Schedule, devi
         *offsets, size = accumulate((block_size(owner.type.nbytes, device) for owner in group), initial=0)
         writers = sorted((jobs.of_node[owner.node] for owner in group), key=schedule.position.__getitem__)
         done = [-1] * schedule.streams
-        for user in (user for owner in group for user in users[owner]):
+        using = [user for owner in group for user in users[owner]]
+        for user in using:
             stream = schedule.plan.stream[user]
             done[stream] = max(done[stream], schedule.position[user])
         born = tuple(map(min, zip(*(schedule.clock[writer] for writer in writers), strict=True)))
         first, stream = schedule.position[writers[0]], schedule.plan.stream[writers[0]]
-        return Buffer(dict(zip(group, offsets, strict=True)), size, first, max(done), stream, born, tuple(done))
+        return Buffer(
+            dict(zip(group, offsets, strict=True)), size, first, max(done), stream, born, tuple(done), writers, using
+        )
 
     groups = (group for owner in owners if (group := group_of.get(owner, (owner,)))[0] is owner)
     return sorted(map(buffer, groups), key=lambda buffer: buffer.first)

@@ -8,15 +8,15 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from npulab.compiler.build.aliases import Aliases
+from npulab.compiler.build.arenas import Arena, pack_arena
 from npulab.compiler.build.copies import shared_with_peers
 from npulab.compiler.build.events import Schedule
 from npulab.compiler.build.jobs import Jobs
-from npulab.compiler.build.lifetimes import Peak, block_size, find_buffers, find_peak
-from npulab.compiler.build.packing import pack
+from npulab.compiler.build.lifetimes import Buffer, Peak, block_size, find_buffers
 from npulab.compiler.graph import Value, Weight
 from npulab.compiler.graph.names import unique_names
 from npulab.compiler.ops.storage import Constant, Source, Variable
-from npulab.compiler.options import MemoryPolicy
+from npulab.compiler.options import BuildOptions
 from npulab.simulator.device import Device, Pool
 from npulab.simulator.errors import InputError
 from npulab.simulator.memory import ALIGNMENT
@@ -68,7 +68,19 @@ class MemoryPlan:
         return updates
 
 
-def plan_memory(jobs: Jobs, schedule: Schedule, device: Device, policy: MemoryPolicy) -> MemoryPlan:
+def activation_buffers(jobs: Jobs, schedule: Schedule, device: Device, options: BuildOptions) -> list[Buffer]:
+    """The buffers that share HBM. Every schedule of the same jobs has the same ones, with other lifetimes."""
+    graph, aliases = jobs.graph, jobs.aliases
+    elsewhere = shared_with_peers(graph, aliases).union(aliases.owner[value] for value in graph.outputs.values())
+    owners = dict.fromkeys(aliases.owner.values())
+    return find_buffers(
+        [owner for owner in owners if not (isinstance(owner.op, Source) or owner in elsewhere)], jobs, schedule, device
+    )
+
+
+def plan_memory(
+    jobs: Jobs, schedule: Schedule, activations: Arena, device: Device, options: BuildOptions
+) -> MemoryPlan:
     graph, aliases = jobs.graph, jobs.aliases
     regions: list[Region] = []
     places: dict[Value, Place] = {}
@@ -81,21 +93,17 @@ def plan_memory(jobs: Jobs, schedule: Schedule, device: Device, policy: MemoryPo
         *offsets, size = accumulate((block_size(value.type.nbytes, device) for value in values), initial=0)
         return offsets, size
 
-    def add_arena(pool: Pool, owners: Sequence[Value]) -> Peak:
-        buffers = find_buffers(owners, jobs, schedule, device)
-        peak = find_peak(buffers, schedule)
-        packing = pack(buffers, policy, peak.size)
-        placed = zip(buffers, packing.offsets, strict=True)
+    def add_arena(pool: Pool, arena: Arena) -> None:
+        placed = zip(arena.buffers, arena.packing.offsets, strict=True)
         offsets = ((owner, start + offset) for buffer, start in placed for owner, offset in buffer.parts.items())
-        add_region("activations", Role.ACTIVATIONS, pool, packing.size, offsets)
-        return peak
+        add_region("activations", Role.ACTIVATIONS, pool, arena.packing.size, offsets)
 
     owners = list(dict.fromkeys(aliases.owner.values()))
     outputs = [aliases.owner[value] for value in graph.outputs.values()]
     exchanged = shared_with_peers(graph, aliases)
-    elsewhere = exchanged.union(outputs)
-    peak = add_arena(Pool.HBM, [owner for owner in owners if not (isinstance(owner.op, Source) or owner in elsewhere)])
-    add_arena(Pool.P2P, [owner for owner in owners if owner in exchanged])
+    add_arena(Pool.HBM, activations)
+    p2p = find_buffers([owner for owner in owners if owner in exchanged], jobs, schedule, device)
+    add_arena(Pool.P2P, pack_arena(p2p, schedule, options))
 
     for role, values in ((Role.INPUTS, graph.inputs), (Role.OUTPUTS, outputs)):
         offsets, size = side_by_side(values)
@@ -118,7 +126,7 @@ def plan_memory(jobs: Jobs, schedule: Schedule, device: Device, policy: MemoryPo
         size = block_size(owner.type.nbytes, device) + VARIABLE_GUARD_BYTES
         add_region(variable.name, Role.VARIABLE, Pool.HBM, size, [(owner, 0)])
         preloaded[owner] = variable.initial
-    return MemoryPlan(aliases, tuple(regions), places, staged, preloaded, stands_for, peak)
+    return MemoryPlan(aliases, tuple(regions), places, staged, preloaded, stands_for, activations.peak)
 
 
 def _is_declared(value: Value) -> bool:

@@ -7,20 +7,18 @@ from npulab.compiler.build.indices import index_limits
 from npulab.compiler.build.jobs import Job, Jobs
 from npulab.compiler.build.marks import END, START, Entry
 from npulab.compiler.build.memory import MemoryPlan
-from npulab.compiler.build.splitting import split_streams
-from npulab.compiler.build.tasks import job_task, lay_out
+from npulab.compiler.build.physical import TO_DEVICE, TO_HOST, physical_streams
+from npulab.compiler.build.tasks import job_task
 from npulab.compiler.model import Port
 from npulab.compiler.ops.storage import GetNext
+from npulab.compiler.options import BuildOptions
 from npulab.simulator.device import Device
 from npulab.simulator.errors import InputError
 from npulab.simulator.tasks import Consume, Copy, Operand, Produce, Program, Record, Signal, Task, Wait
 
-TO_DEVICE, TO_HOST = range(2)
-"""The notifies by which host and device hand each other the inputs' and outputs' buffers."""
-
 
 def generate_program(
-    jobs: Jobs, schedule: Schedule, memory: MemoryPlan, device: Device
+    jobs: Jobs, schedule: Schedule, memory: MemoryPlan, device: Device, options: BuildOptions
 ) -> tuple[Program, tuple[Port, ...], tuple[Port, ...]]:
     """The program, with the model's inputs and outputs."""
     graph, plan, queue = jobs.graph, schedule.plan, _queue(jobs)
@@ -46,17 +44,15 @@ def generate_program(
         record = [Record(Signal.NOTIFY, TO_HOST, back)] if entry == closes else []
         return [*before, *wait, *tasks, *after, *record, *([taking] if queue and entry == END else [])]
 
-    streams, events = split_streams(
-        lay_out(schedule, tasks_of), device.limits.task_slots, schedule.events, loops=bool(queue)
-    )
+    streams = physical_streams(schedule, tasks_of, device, options, loops=bool(queue))
     done = Wait(Signal.NOTIFY, TO_HOST, back)
     program = Program(
         regions=memory.regions,
-        streams=streams,
+        streams=streams.tasks,
         feed=(Produce(tuple(host for _, host, _ in given)), *uploads, Record(Signal.NOTIFY, TO_DEVICE, go)),
         collect=(done,) if queue else (done, *downloads, taking),
-        events=events,
-        notifies=2,
+        events=streams.events,
+        notifies=streams.notifies,
         preloaded=tuple(map(memory.operand, memory.preloaded)),
         edges=tuple((need.name, job.name) for job in jobs.order for need in jobs.needs[job]),
         queued=bool(queue),

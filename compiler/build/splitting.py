@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from npulab.compiler.build.tasks import Bundle
+from npulab.compiler.build.bundles import Bundle
 from npulab.simulator.tasks import Collective, Record, Signal, Task, Wait
 
 RESERVED_SLOTS = 27

@@ -1,18 +1,12 @@
-"""Turns jobs into tasks, and a schedule into each stream's list of them."""
+"""Turns jobs into tasks."""
 
-from collections import defaultdict
-from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable
+from typing import Any
 
-from npulab.compiler.build.events import Schedule
 from npulab.compiler.build.jobs import Job
-from npulab.compiler.build.marks import BP_END, Entry
 from npulab.compiler.graph import Value
 from npulab.compiler.ops.collectives import Communication
-from npulab.simulator.tasks import Collective, Copy, Kernel, Memset, Operand, Record, Signal, Task, Wait
-
-Bundle: TypeAlias = list[Task]
-"""An entry's waits, tasks and records, which stay together on one stream."""
+from npulab.simulator.tasks import Collective, Copy, Kernel, Memset, Operand, Task
 
 
 def job_task(job: Job, operand: Callable[[Value], Operand]) -> Task:
@@ -30,26 +24,3 @@ def job_task(job: Job, operand: Callable[[Value], Operand]) -> Task:
     if isinstance(op, Communication):
         return Collective(exchange=op.exchange, groups=op.rank_groups, root=op.root_member, **common)
     return Copy(**common) if node.inputs else Memset(**common)
-
-
-def lay_out(schedule: Schedule, tasks_of: Callable[[Entry], Sequence[Task]]) -> list[list[Bundle]]:
-    """Each stream's bundles, with the events numbered from 0 in the order of their waits."""
-    waits: defaultdict[Entry, list[Task]] = defaultdict(list)
-    records: defaultdict[Entry, list[Task]] = defaultdict(list)
-    pairs = ((need, entry) for entry in schedule.plan.order for need in schedule.waits[entry])
-    for event, (need, entry) in enumerate(pairs):
-        name = f"{need.name} -> {entry.name}"
-        records[need].append(Record(Signal.EVENT, event, name))
-        waits[entry].append(Wait(Signal.EVENT, event, name))
-    streams: list[list[Bundle]] = [[] for _ in range(schedule.streams)]
-    previous = schedule.plan.order[0]
-    for entry in schedule.plan.order:
-        stream = streams[schedule.plan.stream[entry]]
-        if entry == BP_END and not waits[entry]:  # ahead of the last gradient's records, so as not to count their cost
-            ahead = len(stream[-1]) - len(records[previous])
-            stream[-1][ahead:ahead] = tasks_of(entry)
-            stream[-1] += records[entry]
-        else:
-            stream.append([*waits[entry], *tasks_of(entry), *records[entry]])
-        previous = entry
-    return streams

@@ -13,7 +13,7 @@ WORK_COLORS = {
     "collective": "#d1495b",
 }
 BAND_COLORS = {"data wait": "#f6d7a7", "fp to bp": "#cfe0f3", "refresh": "#e3d9f0", "reduce": "#f3c6cc"}
-POOL_COLORS = {"hbm": "#2f6fb3", "p2p": "#d1495b", "host": "#52606d"}
+POOL_COLORS = {"hbm": "#2f6fb3", "p2p": "#d1495b", "host": "#52606d", "svm": "#4fa66b"}
 _WORK_OF_CLASS: dict[str | None, str] = {
     **dict.fromkeys(("matmul", "conv", "conv_grad", "attention"), "matrix (cube)"),
     **dict.fromkeys(("norm", "softmax", "reduce"), "norm, softmax, reduce"),

@@ -7,8 +7,9 @@ from enum import StrEnum
 from os import PathLike
 from typing import Any, TypedDict, TypeVar
 
+from npulab.compiler.directives import read_directives
 from npulab.compiler.frontend.signature import parse_shapes
-from npulab.compiler.options import BuildOptions, ConstantLifetime, MemoryPolicy, Precision, StreamPolicy
+from npulab.compiler.options import MAX_EFFORT, BuildOptions, ConstantLifetime, MemoryPolicy, Precision, StreamPolicy
 from npulab.simulator.device import Device, load_device
 from npulab.simulator.errors import InputError
 from npulab.simulator.tensors import Shape
@@ -27,6 +28,8 @@ class CompileOptions(TypedDict, total=False):
     fp_point: str
     bp_point: str
     precision: str
+    effort: int
+    directives: Mapping[str, Any] | str | PathLike[str]
     keep_dtype: Sequence[str] | str
     disable_passes: Sequence[str] | str
 
@@ -51,10 +54,18 @@ def build_options(options: CompileOptions, defaults: BuildOptions) -> BuildOptio
         fallback=options.get("fallback", defaults.fallback),
         fp_point=options.get("fp_point", defaults.fp_point) or None,
         bp_point=options.get("bp_point", defaults.bp_point) or None,
+        effort=_effort(options.get("effort", defaults.effort)),
+        directives=read_directives(options.get("directives", defaults.directives)),
         precision=choose(Precision, "precision", options.get("precision", defaults.precision)),
         keep_dtype=tuple(_names(options.get("keep_dtype", defaults.keep_dtype))),
         disabled_passes=tuple(_names(options.get("disable_passes", defaults.disabled_passes))),
     )
+
+
+def _effort(effort: int) -> int:
+    if effort not in range(MAX_EFFORT + 1):
+        raise InputError(f"the effort must be a whole number from 0 to {MAX_EFFORT:,}, got {effort!r}")
+    return int(effort)
 
 
 def device_of(options: CompileOptions, default: str | Device = "910B2") -> Device:

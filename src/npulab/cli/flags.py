@@ -34,6 +34,8 @@ DisablePass = Annotated[
 ]
 Streams = Annotated[str | None, _flag(_COMPILE, "POLICY", "auto (the default), engine or single.")]
 Memory = Annotated[str | None, _flag(_COMPILE, "POLICY", "packed (the default), blocks or unshared.")]
+Effort = Annotated[int | None, _flag(_COMPILE, "N", "How hard auto and packed search: 1 by default, 0 for least.")]
+Directives = Annotated[Path | None, _flag(_COMPILE, "FILE", "A TOML file of stream labels, pools and the like.")]
 NoFallback = Annotated[
     bool, Option("--no-fallback", help="Refuse ops that npulab has no kernel for.", rich_help_panel=_COMPILE)
 ]
@@ -79,6 +81,8 @@ def compile_flags(
     disable_pass: DisablePass = None,
     streams: Streams = None,
     memory: Memory = None,
+    effort: Effort = None,
+    directives: Directives = None,
     no_fallback: NoFallback = False,
     fp_point: FpPoint = None,
     bp_point: BpPoint = None,
@@ -92,6 +96,8 @@ def compile_flags(
         "disable_passes": _joined(disable_pass),
         "streams": streams,
         "memory": memory,
+        "effort": effort,
+        "directives": directives,
         "fallback": False if no_fallback else None,
         "fp_point": fp_point,
         "bp_point": bp_point,

@@ -1,0 +1,21 @@
+"""The buffers of one pool, packed."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from npulab.compiler.build.events import Schedule
+from npulab.compiler.build.lifetimes import Buffer, Peak, find_peak
+from npulab.compiler.build.packing import Packing, pack
+from npulab.compiler.options import BuildOptions
+
+
+@dataclass(frozen=True)
+class Arena:
+    buffers: Sequence[Buffer]
+    packing: Packing
+    peak: Peak
+
+
+def pack_arena(buffers: Sequence[Buffer], schedule: Schedule, options: BuildOptions) -> Arena:
+    peak = find_peak(buffers, schedule)
+    return Arena(buffers, pack(buffers, options.memory, peak.size), peak)

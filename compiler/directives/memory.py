@@ -1,0 +1,7 @@
+"""The directives' `[memory]` section."""
+
+from npulab.compiler.directives.section import Section
+
+
+class MemoryDirectives(Section):
+    pass

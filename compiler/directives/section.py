@@ -1,0 +1,34 @@
+"""What the sections of the directives share."""
+
+from collections.abc import Iterable, Mapping
+from fnmatch import fnmatchcase
+from typing import TypeVar
+
+from pydantic import BaseModel, ConfigDict
+
+from npulab.simulator.errors import InputError
+
+Item = TypeVar("Item")
+Choice = TypeVar("Choice")
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+
+def assign(choices: Mapping[str, Choice], names: Mapping[Item, Iterable[str]], directive: str) -> dict[Item, Choice]:
+    """Each item's choice, by the first pattern that one of its names matches. A name beats a wildcard."""
+    assigned: dict[Item, Choice] = {}
+    wildcards, unused = [pattern for pattern in choices if set(pattern) & set("*?[")], dict.fromkeys(choices)
+    for item, own in names.items() if choices else ():
+        own = list(own)
+        found = [name for name in own if name in choices]
+        found += [pattern for pattern in wildcards if any(fnmatchcase(name, pattern) for name in own)]
+        for pattern in found:
+            assigned.setdefault(item, choices[pattern])
+            unused.pop(pattern, None)
+    if unused:
+        raise InputError(
+            f"{directive} names {next(iter(unused))!r}, which matches nothing; see `npulab inspect --tasks`"
+        )
+    return assigned

@@ -1,0 +1,7 @@
+"""The directives' `[streams]` section."""
+
+from npulab.compiler.directives.section import Section
+
+
+class StreamDirectives(Section):
+    pass
