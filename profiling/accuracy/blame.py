@@ -2,10 +2,11 @@
 
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 from npulab.compiler.graph import Graph, Node
 from npulab.compiler.ops.views import View
-from npulab.profiling.accuracy.tensors import Compared
+from npulab.profiling.accuracy.tensors import Compared, is_narrow
 from npulab.simulator.tensors import dtype_name
 
 
@@ -43,10 +44,8 @@ def tensor_errors(compared: Compared) -> list[TensorError]:
     ]
 
 
-def first_culprit(
-    graph: Graph, compared: Sequence[Compared], failed: Iterable[str], tolerance: float
-) -> Culprit | None:
-    """The first overflow, or else the first drift, from which tensors beyond the tolerance lead to a failed output.
+def trail(graph: Graph, compared: Sequence[Compared], failed: Iterable[str], tolerance: float) -> list[Culprit]:
+    """The tensors beyond the tolerance from which an unbroken line of such tensors leads to a failed output, in order.
 
     An error that dies out on the way, as under a sigmoid or a mask, is to blame for nothing.
     """
@@ -57,20 +56,22 @@ def first_culprit(
         if isinstance(node.op, View):
             leading.update(node.inputs if node.output in leading else ())
         elif each := by_node.get(node):
-            for value, type, found in zip(node.outputs, each.types, tensor_errors(each), strict=True):
+            for value, found in zip(node.outputs, tensor_errors(each), strict=True):
                 if value in leading and found.error > tolerance:
                     leading.update(node.inputs)
-                    declared = type.dtype == value.dtype and value.dtype.itemsize == 2
+                    declared = is_narrow(value.type)
                     culprits.append(Culprit(**vars(found), too_large=each.too_large, declared=declared))
-    overflowing = [culprit for culprit in culprits if culprit.overflows]
-    return (overflowing or culprits)[-1] if culprits else None
+    return culprits[::-1]
 
 
-def suspects(compared: Sequence[Compared], narrow: Collection[Node]) -> list[str]:
-    """A name for each narrow kernel, those with the largest error of their own first."""
+def first_culprit(culprits: Sequence[Culprit], keep_list: Collection[str] | None) -> Culprit | None:
+    """The first overflow, or else the first drift. An overflow that the keep-list can leave as it is does no harm."""
+    overflows = (each for each in culprits if each.overflows and (not keep_list or set(each.nodes) & set(keep_list)))
+    drifts = (each for each in culprits if not each.overflows)
+    return next(chain(overflows, drifts, culprits), None)
+
+
+def suspects(compared: Sequence[Compared], narrow: Collection[Node]) -> list[tuple[str, ...]]:
+    """The user's nodes in each narrow kernel, those with the largest error of their own first."""
     ranked = sorted((each for each in compared if each.node in narrow), key=lambda each: -each.own_error)
-    return list(dict.fromkeys(_entry(each.node) for each in ranked if each.node.origin.nodes))
-
-
-def _entry(node: Node) -> str:
-    return node.name if node.name in node.origin.nodes else node.origin.nodes[-1]
+    return list(dict.fromkeys(each.node.origin.nodes for each in ranked if each.node.origin.nodes))

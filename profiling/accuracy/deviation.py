@@ -35,4 +35,6 @@ def deviation(found: Array, expected: Array) -> Deviation:
         largest = float(np.abs(expected).max(initial=0, where=compared))
         overflows = int(np.count_nonzero(compared & ~np.isfinite(found)))
         difference = float(np.abs(found - expected).max(initial=0, where=compared))
-    return Deviation(math.inf if overflows else difference / (largest or 1), overflows, largest)
+        # Where float32 itself is infinite, a finite result is no nearer than any other.
+        unmatched = np.any(np.isinf(expected) & (found != expected) & ~is_masked)
+    return Deviation(math.inf if overflows or unmatched else difference / (largest or 1), overflows, largest)

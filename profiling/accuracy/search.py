@@ -1,22 +1,34 @@
 """Finds few nodes whose keeping restores the tolerance. Each question put to `holds` costs a run of the model."""
 
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from itertools import chain
+from typing import TypeVar
 
-Holds: TypeAlias = Callable[[frozenset[str]], bool]
+T = TypeVar("T")
 
 
-def smallest_keep_list(suspects: Sequence[str], holds: Holds) -> list[str] | None:
-    """`suspects` has the likeliest first. No entry of the result can be dropped; None if even all are not enough."""
+def smallest_keep_list(kernels: Sequence[Sequence[str]], holds: Callable[[Sequence[str]], bool]) -> list[str] | None:
+    """`kernels` lists the nodes in each, the likeliest kernel first.
+
+    No entry of the result can be dropped. It is None if even keeping all is not enough.
+    """
+
+    def holds_with(kept: Sequence[Sequence[str]]) -> bool:
+        return holds(_nodes_in(kept))
+
     count = 1
-    while not holds(frozenset(suspects[:count])):
-        if count >= len(suspects) or not holds(frozenset(suspects)):
+    while not holds_with(kernels[:count]):
+        if not holds_with(kernels):
             return None
         count *= 2
-    return _pruned(list(suspects[:count]), holds)
+    return _pruned(_nodes_in(_pruned(list(kernels[:count]), holds_with)), holds)
 
 
-def _pruned(kept: list[str], holds: Holds) -> list[str]:
+def _nodes_in(kernels: Sequence[Sequence[str]]) -> list[str]:
+    return list(dict.fromkeys(chain.from_iterable(kernels)))
+
+
+def _pruned(kept: list[T], holds: Callable[[Sequence[T]], bool]) -> list[T]:
     """Drop ever shorter stretches, the least likely first.
 
     Errors may cancel, so dropping one entry can make another needless. Single ones are tried until none goes.
@@ -26,7 +38,7 @@ def _pruned(kept: list[str], holds: Holds) -> list[str]:
         before = len(kept)
         for end in range(before, 0, -stretch):
             without = kept[: max(end - stretch, 0)] + kept[end:]
-            if holds(frozenset(without)):
+            if holds(without):
                 kept = without
         if stretch == 1 and len(kept) == before:
             return kept

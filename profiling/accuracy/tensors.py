@@ -62,14 +62,14 @@ def _as_read(wide: Array, narrow: Array, operand: Value) -> Array:
     """An operand with no error but that of its own rounding. A weight has no other, and a mask saturates."""
     if operand.weight:
         return narrow
-    if not _is_narrow(operand.type):
+    if not is_narrow(operand.type):
         return wide
     with np.errstate(all="ignore"):
         return np.where(wide <= MASKED, narrow, wide.astype(operand.dtype))
 
 
 def declares_narrow_floats(graph: Graph) -> bool:
-    return any(_is_narrow(value.type) for value in graph.readers)
+    return any(is_narrow(value.type) for value in graph.readers)
 
 
 def float32_outputs(graph: Graph, inputs: Mapping[str, Array], seed: int) -> dict[str, Array]:
@@ -92,7 +92,7 @@ def _evaluate(graph: Graph, inputs: Mapping[str, Array], seed: int, widened: boo
         operands = [arrays[value] if value in arrays else _stored(value, inputs) for value in node.inputs]
         types = [value.type for value in node.outputs]
         if widened and not isinstance(node.op, Fallback):
-            types = [type.with_dtype(np.float32) if _is_narrow(type) else type for type in types]
+            types = [type.with_dtype(np.float32) if is_narrow(type) else type for type in types]
         results = _results(node, operands, types, seed)
         unread.subtract(node.inputs)
         arrays.update(zip(node.outputs, results, strict=True))
@@ -102,7 +102,7 @@ def _evaluate(graph: Graph, inputs: Mapping[str, Array], seed: int, widened: boo
         yield _Evaluated(node, operands, results)
 
 
-def _is_narrow(type: TensorType) -> bool:
+def is_narrow(type: TensorType) -> bool:
     return is_float(type.dtype) and type.dtype.itemsize == 2
 
 

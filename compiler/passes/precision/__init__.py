@@ -8,6 +8,7 @@ from npulab.compiler.passes.precision.casts import Retyped, retype
 from npulab.compiler.passes.precision.choice import choose_narrow
 from npulab.compiler.passes.precision.keeping import kept_nodes
 from npulab.compiler.passes.precision.ports import NARROW_DTYPES
+from npulab.compiler.passes.precision.quantised import quantisation_nodes
 
 
 def set_precision(graph: Graph, precision: Precision, keep: Sequence[str]) -> Graph:
@@ -18,5 +19,5 @@ def set_precision(graph: Graph, precision: Precision, keep: Sequence[str]) -> Gr
 
 def narrowed(graph: Graph, precision: Precision, keep: Sequence[str]) -> Retyped:
     """The graph in `precision`, and what became of each node."""
-    kept, dtype = kept_nodes(graph, keep), NARROW_DTYPES[precision]
-    return retype(graph, choose_narrow(graph, precision, kept), dtype)
+    kept = kept_nodes(graph, keep) | quantisation_nodes(graph)
+    return retype(graph, choose_narrow(graph, precision, kept), NARROW_DTYPES[precision])

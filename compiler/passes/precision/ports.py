@@ -28,7 +28,7 @@ NARROW_DTYPES: dict[Precision, Float] = {
     Precision.BF16: np.dtype(ml_dtypes.bfloat16),
     Precision.MIXED: np.dtype(np.float16),
 }
-_ATTENTION_MASK = slice(3, 4)
+_BEYOND_QKV = slice(3, None)
 
 
 def narrowable_inputs(node: Node) -> list[int]:
@@ -82,7 +82,7 @@ def attention_masks(graph: Graph) -> set[Value]:
         if isinstance(node.op, Normalizer) or (passes_on and not scores.isdisjoint(node.outputs)):
             scores.update(node.inputs)
         if node.op.op_class is OpClass.ATTENTION:
-            masks.update(node.inputs[_ATTENTION_MASK])
+            masks.update(node.inputs[_BEYOND_QKV])
         if (isinstance(node.op, Add) and node.output in scores) or (passes_on and not masks.isdisjoint(node.outputs)):
             masks.update(node.inputs)
     return masks

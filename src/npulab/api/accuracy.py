@@ -15,9 +15,10 @@ from npulab.compiler.build import build
 from npulab.compiler.graph import Graph
 from npulab.compiler.model import Model
 from npulab.compiler.options import BuildOptions, Precision
-from npulab.compiler.passes.pipeline import LAYOUTS, optimise
+from npulab.compiler.passes.fusion import FUSIONS
 from npulab.compiler.passes.precision import narrowed
-from npulab.profiling.accuracy.blame import first_culprit, suspects, tensor_errors
+from npulab.compiler.passes.simplify import simplify
+from npulab.profiling.accuracy.blame import first_culprit, suspects, tensor_errors, trail
 from npulab.profiling.accuracy.deviation import deviation
 from npulab.profiling.accuracy.result import Accuracy, Trial
 from npulab.profiling.accuracy.search import smallest_keep_list
@@ -52,11 +53,10 @@ def accuracy(
     graph = _graph(model, given or {}, options)
 
     progress.info("running in float32")
-    unchanged = replace(chosen, precision=Precision.KEEP)
-    wide = build(graph, device, unchanged)
+    wide = build(graph, device, replace(chosen, precision=Precision.KEEP, keep_dtype=()))
     arrays = _inputs(wide, given, seed)
     wide_run = run(wide, arrays, seed=seed)
-    fused = optimise(graph, replace(unchanged, disabled_passes=(*chosen.disabled_passes, LAYOUTS))).graph
+    fused = _fused(graph, chosen, passes=wide.rewrites)
     expected = float32_outputs(fused, arrays, seed) if declares_narrow_floats(fused) else wide_run.outputs
 
     progress.info("comparing every tensor")
@@ -65,7 +65,7 @@ def accuracy(
     trials = _Trials(graph, device, chosen, arrays, expected, seed)
     as_given = trials.keeping(())
     failed = [name for name, error in as_given.errors.items() if error > tolerance]
-    candidates = [_as_flag_entry(name) for name in suspects(compared, retyped.narrow)]
+    candidates = suspects(compared, retyped.narrow)
     found = smallest_keep_list(candidates, lambda kept: trials.keeping(kept).error <= tolerance) if failed else None
     return Accuracy(
         model=graph.name,
@@ -74,7 +74,7 @@ def accuracy(
         float32_step_ns=wide_run.summary["step_ns"][0],
         as_given=as_given,
         mended=trials.keeping(found) if found else None,
-        culprit=first_culprit(fused, compared, failed, tolerance),
+        culprit=first_culprit(trail(fused, compared, failed, tolerance), found),
         tensors=tuple(error for each in compared for error in tensor_errors(each)),
         trials=len(trials.done) - 1,
     )
@@ -86,6 +86,15 @@ def _graph(model: ModelLike, given: Mapping[str, Array], options: CompileOptions
         raise InputError("a compiled model has one precision, and no graph to compare it with; give its source model")
     shapes = {name: array.shape for name, array in given.items()} | shapes_of(options)
     return graph_of(source, shapes, outputs_of(options))
+
+
+def _fused(graph: Graph, options: BuildOptions, passes: Collection[str]) -> Graph:
+    """The graph as the precision pass gets it. What is fused depends on the mode, and on the nodes that are kept."""
+    graph = simplify(graph)
+    for name, fuse in FUSIONS.items():
+        if name in passes:
+            graph, _ = fuse(graph, options)
+    return graph
 
 
 def _inputs(model: Model, given: Mapping[str, Array] | None, seed: int) -> Mapping[str, Array]:
@@ -116,7 +125,7 @@ class _Trials:
     def keeping(self, names: Collection[str]) -> Trial:
         if (key := frozenset(names)) not in self.done:
             progress.info("run %d in %s, keeping %d more nodes", len(self.done) + 1, self.options.precision, len(key))
-            kept = (*self.options.keep_dtype, *sorted(key))
+            kept = (*self.options.keep_dtype, *map(_as_flag_entry, sorted(key)))
             model = build(self.graph, self.device, replace(self.options, keep_dtype=kept))
             result = run(model, self.inputs, seed=self.seed)
             errors = {name: deviation(result.outputs[name], array).error for name, array in self.expected.items()}
