@@ -15,6 +15,7 @@ from npulab.compiler.graph import Graph, Node, Value
 from npulab.compiler.ops.fallback import Fallback
 from npulab.compiler.ops.random import Random
 from npulab.compiler.ops.storage import Input, Source, Variable
+from npulab.compiler.ops.views import View
 from npulab.compiler.passes.precision.casts import Retyped
 from npulab.profiling.accuracy.deviation import MASKED, Deviation, deviation
 from npulab.simulator.tensors import Array, TensorType, is_float
@@ -42,11 +43,11 @@ class _Evaluated:
 
 def compare_tensors(graph: Graph, retyped: Retyped, inputs: Mapping[str, Array], seed: int) -> Iterator[Compared]:
     """Both runs go in step, so that neither holds more than its live tensors."""
-    narrow_run, needed = _evaluate(retyped.graph, inputs, seed, widened=False), set(retyped.graph.nodes)
+    narrow_run = _evaluate(retyped.graph, inputs, seed, widened=False)
     for wide in _evaluate(graph, inputs, seed, widened=True):
-        counterpart = retyped.nodes[wide.node]
-        if counterpart not in needed:  # a view that is read only in the other dtype
+        if isinstance(wide.node.op, View):
             continue
+        counterpart = retyped.nodes[wide.node]
         narrow = next(evaluated for evaluated in narrow_run if evaluated.node is counterpart)
         types = tuple(value.type for value in counterpart.outputs)
         outputs = tuple(map(deviation, narrow.results, wide.results))
