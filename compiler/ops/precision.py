@@ -6,6 +6,7 @@ import ml_dtypes
 import numpy as np
 
 from npulab.compiler.graph import Op
+from npulab.compiler.graph.layouts import Layouts, Types, pairwise
 from npulab.compiler.graph.op import Narrowing
 from npulab.compiler.ops.conversions import Conversion
 from npulab.simulator.tensors import Array, DType, TensorType
@@ -40,7 +41,7 @@ class PrecisionCast(Conversion):
 
 
 class Unscale(Op):
-    """Widens a gradient and takes the loss scale out of it, in one kernel."""
+    """Widens a bucket's gradients and takes the loss scale out of them. Most are small, so one kernel does them all."""
 
     domain = None
 
@@ -49,8 +50,11 @@ class Unscale(Op):
     def narrowing(self) -> Narrowing:
         return Narrowing.NEVER
 
-    def infer(self, grad: TensorType) -> TensorType:
-        return grad.with_dtype(np.promote_types(grad.dtype, np.float32))
+    def layouts(self, inputs: Types, outputs: Types) -> Layouts:
+        return pairwise(inputs)
 
-    def compute(self, grad: Array) -> Any:
-        return grad / self.scale
+    def infer(self, *grads: TensorType) -> tuple[TensorType, ...]:
+        return tuple(grad.with_dtype(np.promote_types(grad.dtype, np.float32)) for grad in grads)
+
+    def compute(self, *grads: Array) -> tuple[Any, ...]:
+        return tuple(grad / self.scale for grad in grads)

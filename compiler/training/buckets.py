@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from npulab.compiler.graph import Origin, Value, origin
 from npulab.compiler.ops.collectives import AllReduce
+from npulab.compiler.ops.precision import Unscale
 from npulab.compiler.training.options import TrainingOptions
 from npulab.compiler.training.parameters import matches
 from npulab.simulator.tasks import Group
@@ -25,10 +26,14 @@ class _Bucket:
 
 
 class Buckets:
-    """A bucket closes with the gradient that brings it to its size, and is reduced while the rest are made."""
+    """A bucket closes with the gradient that brings it to its size, and is reduced while the rest are made.
 
-    def __init__(self, options: TrainingOptions) -> None:
+    With a `loss_scale`, which every narrow precision has, it is unscaled first. So ranks always add up float32.
+    """
+
+    def __init__(self, options: TrainingOptions, loss_scale: float | None) -> None:
         self._options = options
+        self._loss_scale = loss_scale
         self._open: dict[_Kind, _Bucket] = {}
         self._closed = 0
         self._replicated: dict[str, tuple[Value, tuple[Group, ...]]] = {}
@@ -52,7 +57,7 @@ class Buckets:
         return self._reduced
 
     def _fill(self, parameter: str, grad: Value, groups: tuple[Group, ...]) -> None:
-        if len(groups[0]) == 1:
+        if len(groups[0]) == 1 and not self._loss_scale:
             self._reduced[parameter] = grad
             return
         kind = _Kind(groups, grad.dtype.name)
@@ -68,7 +73,12 @@ class Buckets:
 
     def _close(self, kind: _Kind) -> None:
         grads = self._open.pop(kind).grads
-        with origin(Origin(f"bucket {self._closed}", tuple(f"{parameter}/reduced" for parameter in grads))):
-            sums = AllReduce(kind.groups, bucket=True).node(*grads.values()).outputs
-        self._reduced.update(zip(grads, sums, strict=True))
+        name, values = f"bucket {self._closed}", tuple(grads.values())
+        if self._loss_scale:
+            with origin(Origin(f"{name}/unscale", tuple(f"{parameter}/unscaled" for parameter in grads))):
+                values = Unscale(self._loss_scale).node(*values).outputs
+        if len(kind.groups[0]) > 1:
+            with origin(Origin(name, tuple(f"{parameter}/reduced" for parameter in grads))):
+                values = AllReduce(kind.groups, bucket=True).node(*values).outputs
+        self._reduced.update(zip(grads, values, strict=True))
         self._closed += 1

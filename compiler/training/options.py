@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 
 from npulab.compiler.ops.collectives import require_groups
+from npulab.compiler.options import Precision
 from npulab.simulator.errors import InputError
 from npulab.simulator.tasks import Group
 
@@ -37,8 +38,9 @@ class TrainingOptions:
     """Patterns for the names of parameters that stay as they are."""
     replicas: Mapping[str, tuple[Group, ...]] = field(default_factory=dict)
     """Patterns for parameters that more ranks hold than `data_parallel` says, with the groups that hold them."""
-    loss_scale: float | None = 1
-    """What gradients are multiplied by during the backward pass, or None to choose by the size of the loss."""
+    precision: Precision = Precision.KEEP
+    loss_scale: float | None = None
+    """What gradients are multiplied by during the backward pass, or None to have it chosen."""
 
     def __post_init__(self) -> None:
         for what, number in (("the learning rate", self.lr), ("the bucket size", self.bucket_mb)):

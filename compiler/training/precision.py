@@ -4,12 +4,9 @@ import math
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-import numpy as np
-
 from npulab.compiler.graph import Graph
 from npulab.compiler.options import BuildOptions, Precision
 from npulab.compiler.passes.precision.keeping import matching, node_names, require_nodes
-from npulab.compiler.passes.precision.ports import NARROW_DTYPES
 from npulab.compiler.training.options import Loss, TrainingOptions
 
 LOSS_NODE = "loss"
@@ -17,18 +14,15 @@ LOSS_NODE = "loss"
 SMALLEST_SCALE, LARGEST_SCALE = 128, 4096
 
 
-def needs_loss_scale(precision: Precision) -> bool:
-    """bfloat16 reaches as far down as float32."""
-    return NARROW_DTYPES[precision] == np.float16
-
-
-def loss_scale(models: Sequence[Graph], options: TrainingOptions) -> float:
-    """One scale for all ranks, since they pass gradients to each other.
+def loss_scale(models: Sequence[Graph], options: TrainingOptions) -> float | None:
+    """One scale for all ranks, since they pass gradients to each other. None if there is nothing to widen or undo.
 
     The loss is a mean, so gradients shrink with the number of its terms. A power of two undoes that and rounds nothing.
     """
-    if options.loss_scale is not None:
+    if options.loss_scale is not None or options.precision is Precision.KEEP:
         return options.loss_scale
+    if options.precision is Precision.BF16:  # it reaches as far down as float32
+        return 1
     shapes = [next(iter(model.outputs.values())).shape for model in models if model.outputs]
     terms = sum(math.prod(shape if options.loss is Loss.MSE else shape[:-1]) for shape in shapes)
     return float(2 ** math.floor(math.log2(min(max(terms, SMALLEST_SCALE), LARGEST_SCALE))))

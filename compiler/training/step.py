@@ -7,7 +7,6 @@ import numpy as np
 
 from npulab.compiler.graph import Graph, Node, Origin, Value, Weight, origin
 from npulab.compiler.ops.arithmetic import mul, sub
-from npulab.compiler.ops.precision import Unscale
 from npulab.compiler.ops.reduction import ReduceMean
 from npulab.compiler.ops.storage import GetNext, Input, Variable, scalar
 from npulab.compiler.ops.training import ApplyAdamW, ApplyMomentum, ApplySGD, SoftmaxCrossEntropy, Update
@@ -43,20 +42,14 @@ def training_steps(models: Sequence[Graph], options: TrainingOptions) -> dict[Gr
     return steps
 
 
-def _step(model: Graph, weights: Weights, options: TrainingOptions, losses: int, scale: float) -> Graph:
+def _step(model: Graph, weights: Weights, options: TrainingOptions, losses: int, scale: float | None) -> Graph:
     forward = _fed_by_queue(_with_loss(simplify(in_training_mode(model, weights)), options.loss))
     variables = {node.op.name: node.output for node in forward.nodes if isinstance(node.op, Variable)}
     trained = {variables[name]: name for name in weights.parameters if not matches(name, *options.frozen)}
     # Seeding with the mean's weight lets every reduce be a plain sum.
-    seeds = {loss: scalar(scale / losses, loss) for loss in forward.outputs.values()}
-    buckets = Buckets(options)
-
-    def deliver(weight: Value, grad: Value) -> None:
-        name = trained[weight]
-        with origin(Origin(f"{name}/unscale")):
-            buckets.add(name, grad if scale == 1 else Unscale(scale)(grad))
-
-    exchanges = backpropagate(forward, seeds, trained, deliver)
+    seeds = {loss: scalar((scale or 1) / losses, loss) for loss in forward.outputs.values()}
+    buckets = Buckets(options, scale)
+    exchanges = backpropagate(forward, seeds, trained, lambda weight, grad: buckets.add(trained[weight], grad))
     updates = [_update(name, variables[name], grad, options) for name, grad in buckets.finish().items()]
     return replace(forward, effects=(*forward.effects, *exchanges, *updates))
 

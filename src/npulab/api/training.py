@@ -18,7 +18,7 @@ from npulab.compiler.model import Model
 from npulab.compiler.options import BuildOptions, ConstantLifetime
 from npulab.compiler.training.options import DEFAULT_LEARNING_RATES, Loss, Optimizer, TrainingOptions
 from npulab.compiler.training.parameters import find_weights
-from npulab.compiler.training.precision import needs_loss_scale, options_for_each
+from npulab.compiler.training.precision import options_for_each
 from npulab.compiler.training.step import LOSS, TARGET, training_steps
 from npulab.profiling.run import Run
 from npulab.runtime.execution import require_host_memory
@@ -80,7 +80,8 @@ def train(
         data_parallel=_as_groups(data_parallel or _by_source(sources)),
         frozen=tuple(as_list(freeze)),
         replicas={pattern: _as_groups(groups) for pattern, groups in (replicas or {}).items()},
-        loss_scale=1 if loss_scale is None and not needs_loss_scale(building.precision) else loss_scale,
+        precision=building.precision,
+        loss_scale=loss_scale,
     )
 
     with watch.phase("compile", "compiling the training step"):
