@@ -1,12 +1,12 @@
 """`npulab accuracy`."""
 
-import json
 from typing import Annotated, Any
 
 import typer
 
 from npulab.cli import flags
 from npulab.cli.flags import compile_flags, taking
+from npulab.cli.printing import print_result
 from npulab.cli.progress import showing_progress
 
 Tolerance = Annotated[
@@ -31,5 +31,5 @@ def accuracy(
 
     with showing_progress():
         found = compare(model, inputs, tolerance=tolerance, seed=seed, **options)
-    typer.echo(json.dumps(found.as_json(), indent=2) if as_json else str(found))
+    print_result(as_json, found.as_json(), str(found))
     raise typer.Exit(0 if found.passed else 1)

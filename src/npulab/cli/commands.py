@@ -9,6 +9,7 @@ import typer
 
 import npulab
 from npulab.cli import flags, runs
+from npulab.cli.accuracy import accuracy
 from npulab.cli.flags import compile_flags, run_flags, taking, training_flags
 from npulab.cli.printing import print_result
 from npulab.cli.progress import showing_progress
@@ -135,7 +136,7 @@ def check(
     raise typer.Exit(0 if verdict.passed else 1)
 
 
-for _command in (runs.report, runs.export, runs.diff):
+for _command in (runs.report, runs.export, runs.diff, accuracy):
     app.command()(_command)
 
 
