@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from npulab.compiler.graph import Graph, Node, Origin, Value, Weight, origin
-from npulab.compiler.graph.op import OPS
+from npulab.compiler.graph import Graph, Op, Origin, Value, Weight, origin
+from npulab.compiler.graph.registry import OPS, is_built_in
+from npulab.compiler.ops.control import Expansion, expand
 from npulab.compiler.ops.storage import Input
 from npulab.simulator.errors import InputError
 from npulab.simulator.tensors import TensorType, dtype_named
@@ -16,8 +17,8 @@ from npulab.simulator.tensors import TensorType, dtype_named
 def parse_graph(text: str) -> Graph:
     """`f32[2,3]` is a type, `f32[2]([1, 2])` a weight, `f32[2](0)` a filled one and `f32[2](...)` a weightless one."""
     values: dict[str, Value] = {}
-    named: dict[str, Node] = {}
-    nodes: list[Node] = []
+    named: dict[str, Expansion] = {}
+    nodes: list[Expansion] = []
     outputs: dict[str, Value] = {}
     for statement in _statements(text):
         try:
@@ -38,8 +39,8 @@ def parse_graph(text: str) -> Graph:
         except (InputError, KeyError, OverflowError, TypeError, ValueError) as error:
             reason = f"{error} is not defined" if isinstance(error, KeyError) else error
             raise InputError(f"line {statement.lineno}, `{ast.unparse(statement)}`: {reason}") from None
-    inputs = tuple(node.output for node in nodes if isinstance(node.op, Input))
-    return Graph(inputs, outputs, tuple(node for node in nodes if node.op.has_effect))
+    inputs = tuple(value for node in nodes for value in node.outputs if isinstance(value.op, Input))
+    return Graph(inputs, outputs, tuple(effect for node in nodes for effect in node.effects))
 
 
 def _statements(text: str) -> list[ast.stmt]:
@@ -53,13 +54,19 @@ def _names(expression: ast.expr) -> tuple[str, ...]:
     return tuple(map(ast.unparse, expression.elts if isinstance(expression, ast.Tuple | ast.List) else [expression]))
 
 
-def _node(call: ast.Call, names: tuple[str, ...], values: dict[str, Value], named: dict[str, Node]) -> Node:
+def _node(call: ast.Call, names: tuple[str, ...], values: dict[str, Value], named: dict[str, Expansion]) -> Expansion:
     keywords = {keyword.arg or "": keyword.value for keyword in call.keywords}
-    after = [named[name] for name in _names(keywords.pop("after"))] if "after" in keywords else []
-    op = OPS[ast.unparse(call.func)](**{key: _literal(value) for key, value in keywords.items()})
+    after = _names(keywords.pop("after")) if "after" in keywords else ()
+    op = _op(ast.unparse(call.func), {key: _literal(value) for key, value in keywords.items()})
+    arguments = [None if word == "None" else values[word] for word in map(ast.unparse, call.args)]
     name = names[0] if names else op.type_name
     with origin(Origin(name, names, (name,))):
-        return op.node(*(None if word == "None" else values[word] for word in map(ast.unparse, call.args)), after=after)
+        return expand(op, arguments, [end for earlier in after for end in named[earlier].ends])
+
+
+def _op(name: str, attributes: dict[str, Any]) -> Op:
+    kind = OPS[name]
+    return kind(**attributes) if is_built_in(kind) else kind.from_attributes(attributes)
 
 
 def _literal(expression: ast.expr) -> Any:

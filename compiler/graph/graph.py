@@ -4,9 +4,16 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 from npulab.compiler.graph.nodes import Node, Value
 from npulab.compiler.graph.text import format_graph
+
+
+class Subgraph(NamedTuple):
+    graph: "Graph"
+    parent_node: Node
+    parent_graph: "Graph"
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +45,15 @@ class Graph:
             for value in node.inputs:
                 readers[value].append(node)
         return {value: readers[value] for node in self.nodes for value in node.outputs}
+
+    @cached_property
+    def subgraphs(self) -> Mapping[str, Subgraph]:
+        """Those of its nodes, at any depth, by name."""
+        found: dict[str, Subgraph] = {}
+        for node in self.nodes:
+            for body in node.op.subgraphs.values():
+                found |= {body.name: Subgraph(body, node, self), **body.subgraphs}
+        return found
 
     def __str__(self) -> str:
         return format_graph(self)

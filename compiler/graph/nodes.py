@@ -46,6 +46,10 @@ def origin(of_new_nodes: Origin) -> Iterator[None]:
         _origin.reset(token)
 
 
+def current_origin() -> Origin:
+    return _origin.get()
+
+
 class Node:
     __slots__ = ("absent", "after", "inputs", "op", "origin", "outputs", "serial")
 

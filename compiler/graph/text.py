@@ -2,6 +2,7 @@
 
 import keyword
 import re
+import string
 import textwrap
 from typing import TYPE_CHECKING, Any
 
@@ -31,7 +32,8 @@ def format_graph(graph: "Graph") -> str:
 def _format_node(node: Node, names: dict[Value | Node, str]) -> str:
     subgraphs = node.op.subgraphs
     arguments = [names[value] if value else "None" for value in with_gaps(node.inputs, node.absent)]
-    arguments += [f"{key}={_literal(value)}" for key, value in node.op.attributes.items() if key not in subgraphs]
+    printed_below = {*subgraphs, *(key.rstrip(string.digits) for key in subgraphs)}  # a list's members are numbered
+    arguments += [f"{key}={_literal(value)}" for key, value in node.op.attributes.items() if key not in printed_below]
     if node.after:
         earlier = (names[other.output if other.outputs else other] for other in node.after)
         arguments.append(f"after=[{', '.join(earlier)}]")

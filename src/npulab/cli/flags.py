@@ -39,6 +39,7 @@ Directives = Annotated[Path | None, _flag(_COMPILE, "FILE", "A TOML file of stre
 NoFallback = Annotated[
     bool, Option("--no-fallback", help="Refuse ops that npulab has no kernel for.", rich_help_panel=_COMPILE)
 ]
+Ops = Annotated[list[Path] | None, _flag(_COMPILE, "FILE.py", "A Python file of custom ops, which is run. Repeatable.")]
 FpPoint = Annotated[str | None, _flag(_COMPILE, "NODE", "The node with which the forward pass starts.")]
 BpPoint = Annotated[str | None, _flag(_COMPILE, "NODE", "The node with which the backward pass ends.")]
 
@@ -84,9 +85,14 @@ def compile_flags(
     effort: Effort = None,
     directives: Directives = None,
     no_fallback: NoFallback = False,
+    ops: Ops = None,
     fp_point: FpPoint = None,
     bp_point: BpPoint = None,
 ) -> dict[str, Any]:
+    for file in ops or ():  # defining an op registers it, so there is no option to pass on
+        from npulab.api.custom import load_ops
+
+        load_ops(file)
     options = {
         "device": device,
         "input_shapes": _joined(input_shape),

@@ -1,0 +1,213 @@
+"""Ops that only order others, or that own subgraphs. The device runs none of them: `expand` resolves what it can."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from npulab.compiler.graph import Graph, Node, Op, Origin, ShapeError, UnsupportedError, Value, Weight, origin
+from npulab.compiler.graph.nodes import current_origin, with_gaps
+from npulab.compiler.ops.storage import Source
+from npulab.compiler.ops.views import Identity
+from npulab.simulator.tensors import TensorType
+from npulab.simulator.work import OpClass, Work
+
+
+class NoOp(Op):
+    """Whatever follows it follows all that it follows."""
+
+    domain = None
+
+    def infer(self) -> tuple[()]:
+        return ()
+
+
+class Argument(Source):
+    """A subgraph's input that its parent feeds with a constant, so that shapes inside may depend on it."""
+
+    known: Weight
+
+    def infer(self) -> TensorType:
+        return self.known.type
+
+    def fold(self, node: Node, types: Sequence[TensorType]) -> Sequence[Weight]:
+        return [self.known]
+
+
+class ControlFlow(Op, abstract=True):
+    """Its inputs, after any selector, are each subgraph's inputs, in order."""
+
+    domain = None
+    op_class = OpClass.OTHER
+
+    @classmethod
+    def passed_on(cls, inputs: Sequence[Value]) -> Sequence[Value]:
+        return inputs
+
+    def taken(self, inputs: Sequence[Value]) -> str | None:
+        """The one subgraph that runs, and runs once, if that is known at compile time."""
+        return None
+
+    def results(self, slot: str, inputs: Sequence[TensorType]) -> tuple[TensorType, ...]:
+        body = self.subgraphs[slot]
+        if (declared := [value.type for value in body.inputs]) != list(inputs):
+            raise ShapeError(f"its {slot} takes {_listed(declared)}, but is given {_listed(inputs)}")
+        return tuple(value.type for value in body.outputs.values())
+
+    def fold(self, node: Node, types: Sequence[TensorType]) -> None:
+        return None
+
+    def work(self, inputs: tuple[TensorType, ...], outputs: tuple[TensorType, ...]) -> Work:
+        bodies = " and ".join(repr(body.name) for body in self.subgraphs.values())
+        raise UnsupportedError(
+            f"the {self.type_name} over {bodies} is decided at run time, and the device runs no control flow\n"
+            "  unroll a loop, choose between results with Where, or give a branch a constant selector"
+        )
+
+
+class Call(ControlFlow):
+    """Runs `body` on its inputs."""
+
+    body: Graph
+
+    def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
+        return self.results("body", inputs)
+
+    def taken(self, inputs: Sequence[Value]) -> str:
+        return "body"
+
+
+class Branching(ControlFlow, abstract=True):
+    @classmethod
+    def passed_on(cls, inputs: Sequence[Value]) -> Sequence[Value]:
+        return inputs[1:]
+
+    def slot_for(self, selector: Any) -> str:
+        raise NotImplementedError
+
+    def require_selector(self, selector: TensorType) -> None:
+        raise NotImplementedError
+
+    def taken(self, inputs: Sequence[Value]) -> str | None:
+        self.require_selector(inputs[0].type)
+        weight = inputs[0].weight
+        return self.slot_for(weight.load().item()) if weight and weight.has_values() else None
+
+    def common_results(self, selector: TensorType, inputs: Sequence[TensorType]) -> tuple[TensorType, ...]:
+        self.require_selector(selector)
+        (first, types), *others = ((slot, self.results(slot, inputs)) for slot in self.subgraphs)
+        for slot, found in others:
+            if found != types:
+                raise ShapeError(f"its {first} gives {_listed(types)}, but its {slot} gives {_listed(found)}")
+        return types
+
+
+class If(Branching):
+    """Runs `then_branch` on its inputs if `cond` is not zero, and otherwise `else_branch`."""
+
+    then_branch: Graph
+    else_branch: Graph
+
+    def infer(self, cond: TensorType, *inputs: TensorType) -> tuple[TensorType, ...]:
+        return self.common_results(cond, inputs)
+
+    def require_selector(self, selector: TensorType) -> None:
+        if selector.size != 1:
+            raise ShapeError(f"its input 'cond' must be one value, got {selector}")
+
+    def slot_for(self, selector: Any) -> str:
+        return "then_branch" if selector else "else_branch"
+
+
+class Case(Branching):
+    """Runs `branches[index]` on its inputs. The last branch also serves every index that is out of range."""
+
+    branches: tuple[Graph, ...]
+
+    @property
+    def subgraphs(self) -> dict[str, Graph]:
+        return {f"branches{position}": branch for position, branch in enumerate(self.branches)}
+
+    def infer(self, index: TensorType, *inputs: TensorType) -> tuple[TensorType, ...]:
+        return self.common_results(index, inputs)
+
+    def require_selector(self, selector: TensorType) -> None:
+        if selector.size != 1 or selector.dtype.kind not in "iu":
+            raise ShapeError(f"its input 'index' must be one integer, got {selector}")
+
+    def slot_for(self, selector: Any) -> str:
+        return f"branches{selector if 0 <= selector < len(self.branches) else len(self.branches) - 1}"
+
+
+class While(ControlFlow):
+    """As long as `cond` of its values is not zero, replaces them with `body` of them."""
+
+    cond: Graph
+    body: Graph
+
+    def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
+        if [type.size for type in self.results("cond", inputs)] != [1]:
+            raise ShapeError(f"its cond must give one value, but gives {_listed(self.results('cond', inputs))}")
+        if (carried := self.results("body", inputs)) != inputs:
+            raise ShapeError(f"its body must give what it takes, {_listed(inputs)}, but gives {_listed(carried)}")
+        return inputs
+
+
+class Expansion(NamedTuple):
+    """What stands for one use of an op."""
+
+    outputs: tuple[Value, ...]
+    ends: tuple[Node, ...]
+    """What a control edge from it must follow."""
+    effects: tuple[Node, ...]
+    """What must run even if nothing reads the outputs."""
+
+
+def expand(op: Op, arguments: Sequence[Value | None], after: Sequence[Node] = ()) -> Expansion:
+    """Make the op's node, unless it is a NoOp, a Call or a branch whose selector is constant."""
+    after = tuple(dict.fromkeys(after))
+    if isinstance(op, NoOp):
+        op.infer(*arguments)
+        return Expansion((), after, after)
+    inputs = [value for value in arguments if value]
+    if isinstance(op, ControlFlow) and (slot := op.taken(inputs)):
+        op.results(slot, [value.type for value in op.passed_on(inputs)])
+        return _inline(op.subgraphs[slot], op.passed_on(inputs), after)
+    node = op.node(*arguments, after=after)
+    must_run = op.has_effect or not node.outputs or any(body.effects for body in op.subgraphs.values())
+    return Expansion(node.outputs, (node,), (node,) if must_run else ())
+
+
+def _inline(body: Graph, arguments: Sequence[Value], after: tuple[Node, ...]) -> Expansion:
+    """Weights are not copied, so that every call of one body shares them."""
+    caller = current_origin()
+    values = dict(zip(body.inputs, arguments, strict=True))
+    ends: dict[Node, tuple[Node, ...]] = {inner.node: (outer.node,) for inner, outer in values.items()}
+    copied: set[Node] = set()
+    for node in (node for node in body.nodes if node not in ends):
+        if isinstance(node.op, Source) and not node.after:
+            values[node.output], ends[node] = node.output, (node,)
+            continue
+        earlier = [end for other in node.after for end in ends[other]]
+        if copied.isdisjoint(value.node for value in node.inputs):  # the others follow the call's inputs through these
+            earlier += after
+        with origin(_within(caller, node.origin)):
+            copy = expand(node.op, with_gaps([values[value] for value in node.inputs], node.absent), earlier)
+        values.update(zip(node.outputs, copy.outputs, strict=True))
+        ends[node] = copy.ends
+        copied.add(node)
+    outputs = tuple(
+        Identity()(values[value], after=after) if after and value.node not in copied else values[value]
+        for value in body.outputs.values()
+    )
+    effects = tuple(end for node in body.effects for end in ends[node])
+    return Expansion(outputs, (*(value.node for value in outputs), *effects) or after, effects)
+
+
+def _within(caller: Origin, inner: Origin) -> Origin:
+    def prefixed(names: Sequence[str]) -> tuple[str, ...]:
+        return tuple(f"{caller.name}/{name}" for name in names)
+
+    return Origin(f"{caller.name}/{inner.name}", prefixed(inner.tensors), prefixed(inner.nodes))
+
+
+def _listed(types: Sequence[TensorType]) -> str:
+    return f"({', '.join(map(str, types))})"

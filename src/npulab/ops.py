@@ -1,0 +1,49 @@
+"""Build a graph from operators, and add ops of your own.
+
+Every op is a function of this module, with ONNX's name, inputs and attributes: `ops.Relu(x, name="act")`.
+`dir(ops)` lists them, and `help(ops.Conv)` shows what one takes.
+"""
+
+from collections.abc import Callable as _Callable
+from typing import Any as _Any
+
+from npulab.api.custom import load_ops
+from npulab.compiler.graph import ShapeError
+from npulab.compiler.operators import calls as _calls
+from npulab.compiler.operators import signature as _signature
+from npulab.compiler.operators.calls import Constant, Input, Variable
+from npulab.compiler.operators.collect import graph
+from npulab.compiler.operators.custom import CustomOp
+from npulab.compiler.operators.operator import Operator, Output
+from npulab.simulator.errors import InputError as _InputError
+from npulab.simulator.tensors import DType, TensorType
+from npulab.simulator.work import Engine, OpClass, Work
+
+__all__ = [
+    "Constant",
+    "CustomOp",
+    "DType",
+    "Engine",
+    "Input",
+    "OpClass",
+    "Operator",
+    "Output",
+    "ShapeError",
+    "TensorType",
+    "Variable",
+    "Work",
+    "graph",
+    "load_ops",
+]
+
+
+def __getattr__(name: str) -> _Callable[..., _Any]:
+    """Ops are looked up when they are used, so that a custom one is here as soon as it is defined."""
+    try:
+        return _calls.function_for(_signature.op_class_named(name))
+    except _InputError as error:
+        raise AttributeError(str(error)) from None
+
+
+def __dir__() -> list[str]:
+    return sorted({*__all__, *_signature.offered_types()})
