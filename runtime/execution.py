@@ -14,8 +14,8 @@ from npulab.simulator.chip import LoadedProgram
 from npulab.simulator.conditions import Conditions
 from npulab.simulator.errors import InputError
 from npulab.simulator.replay import Launch, replay
-from npulab.simulator.tasks import Role
-from npulab.simulator.tensors import Array
+from npulab.simulator.tasks import Collective, Group, Role
+from npulab.simulator.tensors import Array, TensorType
 from npulab.simulator.trace import Trace
 from npulab.simulator.units import format_bytes
 
@@ -57,6 +57,9 @@ def execute(
 
         return Launch(program, partial(bind_kernel, seed=seed, rank=rank), put_inputs, take_outputs)
 
+    _require_same_layouts(loaded.models)
+    for rank, model in enumerate(loaded.models):
+        loaded.runtime.variables(rank).arrange_for(model)
     if inputs is not None:
         require_host_memory(loaded.models)
         _copy_weights(loaded)
@@ -72,6 +75,25 @@ def require_host_memory(models: Sequence[Model]) -> None:
             f"a full run keeps {format_bytes(need)} of device memory in this computer's {format_bytes(have)}; "
             "try --timing-only, which keeps none"
         )
+
+
+def _require_same_layouts(models: Sequence[Model]) -> None:
+    """Ranks with different graphs choose a shared parameter's layout apart, and its gradients must add up."""
+    distinct = dict.fromkeys(models)
+    if len(distinct) == 1:
+        return
+    exchanges = {model: [task for task in model.tasks() if isinstance(task, Collective)] for model in distinct}
+    seen: dict[tuple[Group, str], TensorType] = {}
+    for rank, model in enumerate(models):
+        for task in exchanges[model]:
+            group = next((group for group in task.groups if rank in group), ())
+            for operand in task.writes:
+                first = seen.setdefault((group, operand.tensor), operand.type)
+                if first.layout != operand.type.layout and first.plain == operand.type.plain:
+                    raise InputError(
+                        f"ranks {list(group)} keep {operand.tensor!r} in different layouts, {first.layout} and "
+                        f"{operand.type.layout}, so they cannot add it up; use --disable-pass layouts"
+                    )
 
 
 def _copy_weights(loaded: LoadedModel) -> None:

@@ -8,41 +8,57 @@ from npulab.compiler.graph import Weight
 from npulab.compiler.model import Model
 from npulab.simulator.chip import Chip
 from npulab.simulator.errors import InputError
+from npulab.simulator.layouts import pack, unpack
 from npulab.simulator.tasks import Role
-from npulab.simulator.tensors import Array
+from npulab.simulator.tensors import Array, Layout, TensorType
 
 
 class Variables(Mapping[str, Array]):
-    """Looking one up gives a copy of its present values."""
+    """Looking one up gives a copy of its present values, in ND whatever layout it is kept in."""
 
     def __init__(self, chip: Chip) -> None:
         self._chip = chip
         self._initial: dict[str, Weight] = {}
+        self._held: dict[str, TensorType] = {}
+        """How each lies in memory now."""
         self._filled: set[str] = set()
 
     def require_compatible(self, model: Model) -> None:
         for name, weight in declared_variables(model).items():
-            if (held := self._initial.get(name, weight)).type != weight.type:
+            if (held := self._held.get(name, weight.type).plain) != (declared := weight.type.plain):
                 raise InputError(
-                    f"{model.name!r} declares variable {name!r} as {weight.type}, but the runtime holds a {held.type}"
+                    f"{model.name!r} declares variable {name!r} as {declared}, but the runtime holds a {held}"
                 )
 
     def declare(self, model: Model) -> None:
         """A variable's first values are those of the first model that has any for it."""
         for name, weight in declared_variables(model).items():
+            self._held.setdefault(name, weight.type)
             if name not in self._initial or not self._initial[name].has_values():
                 self._initial[name] = weight
 
+    def arrange_for(self, model: Model) -> None:
+        """Repack the variables that `model` keeps in another layout than the last model to use them did."""
+        for operand in model.program.preloaded:
+            region = model.program.regions[operand.region]
+            if region.role is Role.VARIABLE and self._held[region.name] != operand.type:
+                values = self[region.name] if region.name in self._filled else None
+                self._chip.pools.resize(self._chip.variables[region.name], region.size)
+                self._held[region.name] = operand.type
+                if values is not None:
+                    np.copyto(self.view(region.name), pack(values, operand.type))
+
     def view(self, name: str) -> Array:
-        initial = self._initial[name]
-        view = self._chip.variables[name].view(0, initial.type)
+        """Its bytes on the chip."""
+        held = self._held[name]
+        view = self._chip.variables[name].view(0, held)
         if name not in self._filled:
-            np.copyto(view, initial.load())
+            np.copyto(view, self._initial[name].in_layout(Layout(held.layout)).load())
             self._filled.add(name)
         return view
 
     def __getitem__(self, name: str) -> Array:
-        return self.view(name).copy()
+        return unpack(self.view(name), self._held[name]).copy()
 
     def __contains__(self, name: object) -> bool:
         return name in self._initial

@@ -1,5 +1,6 @@
 """The blocked layouts: the shape that a tensor has in each, and where its elements go. Padding is zero."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -55,6 +56,12 @@ def keeps_bytes(type: TensorType, layout: Layout) -> bool:
     tiling = _tiling(type.plain, layout)
     moved = [axis for axis in tiling.order if tiling.split[axis] > 1]
     return stored_as(type, layout).size == type.plain.size and moved == sorted(moved)
+
+
+def line_up(inputs: Sequence[TensorType], outputs: Sequence[TensorType]) -> bool:
+    """Whether a position means the same element in each of them, scalars apart, and none is padding."""
+    placed = {(type.layout, type.shape, type.plain.shape) for type in (*inputs, *outputs) if type.rank}
+    return len(placed) == 1 and all(type.size == type.plain.size for type in outputs)
 
 
 def pack(values: Array, type: TensorType) -> Array:

@@ -43,18 +43,33 @@ class Pools:
 
     def allocate(self, pool: Pool, size: int) -> Allocation:
         size = round_up(size, ALIGNMENT)
-        if shortage := self._device.shortage(self.used | {pool: self.used[pool] + size}):
-            raise InputError(f"out of memory: what is loaded {shortage}; unload a model, or make this one smaller")
+        self._require_room(pool, size)
         allocation = Allocation(pool, self._first_gap(pool, size), size)
-        if size:
-            insort(self._allocations[pool], allocation, key=lambda placed: placed.address)
-            self.used[pool] += size
+        self._place(allocation)
         return allocation
 
     def free(self, allocation: Allocation) -> None:
         if allocation.size:
             self._allocations[allocation.pool].remove(allocation)
             self.used[allocation.pool] -= allocation.size
+
+    def resize(self, allocation: Allocation, size: int) -> None:
+        """Give `allocation` another size, and perhaps another address, for all that hold it. Its bytes are lost."""
+        size, pool = round_up(size, ALIGNMENT), allocation.pool
+        self._require_room(pool, size - allocation.size)
+        self.free(allocation)
+        allocation.address, allocation.size = self._first_gap(pool, size), size
+        vars(allocation).pop("bytes", None)
+        self._place(allocation)
+
+    def _require_room(self, pool: Pool, size: int) -> None:
+        if shortage := self._device.shortage(self.used | {pool: self.used[pool] + size}):
+            raise InputError(f"out of memory: what is loaded {shortage}; unload a model, or make this one smaller")
+
+    def _place(self, allocation: Allocation) -> None:
+        if allocation.size:
+            insort(self._allocations[allocation.pool], allocation, key=lambda placed: placed.address)
+            self.used[allocation.pool] += allocation.size
 
     def _first_gap(self, pool: Pool, size: int) -> int:
         placed = self._allocations[pool]

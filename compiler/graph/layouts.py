@@ -1,6 +1,6 @@
 """How an op says which layouts its kernel takes, and the rules that many ops share."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -35,6 +35,13 @@ def images(inputs: Types, outputs: Types, layout: Layout | Choice = ANY_IMAGE) -
     return [layout if type.rank == IMAGE_RANK else Layout.ND for type in (*inputs, *outputs)]
 
 
+def beside_channels(inputs: Types, outputs: Types, axes: Iterable[int]) -> Layouts:
+    """For an op that works along `axes` of its first input: ND, or NC1HWC0 if it leaves the channels alone."""
+    if inputs[0].rank != IMAGE_RANK or any(axis % IMAGE_RANK == CHANNELS for axis in axes):
+        return plain(inputs, outputs)
+    return images(inputs, outputs)
+
+
 def pairwise(inputs: Types) -> Layouts:
     """Each output lies as the input in its position does."""
     return [Choice(group=position) for position in range(len(inputs))] * 2
@@ -65,9 +72,9 @@ def _spreads(shape: Shape, whole: Shape) -> bool:
     return aligned[CHANNELS] == 1 or aligned == (1, whole[CHANNELS], 1, 1)
 
 
-def filter_layout(filters: Shape, image: Shape) -> Layout:
+def _filter_layout(filters: Shape, image: Shape, result: Shape) -> Layout:
     """Depthwise filters, one for each channel, have a layout of their own."""
-    is_depthwise = filters[1] == 1 and filters[0] == image[CHANNELS] > 1
+    is_depthwise = filters[1] == 1 and filters[0] == image[CHANNELS] == result[CHANNELS] > 1
     return Layout.C1HWNCoC0 if is_depthwise else Layout.FRACTAL_Z
 
 
@@ -78,8 +85,18 @@ def convolution(inputs: Types, outputs: Types) -> Layouts:
         return plain(inputs, outputs)
     image, filters, result = inputs[0].shape, inputs[found[1]].shape, outputs[0].shape
     layouts = [Layout.NC1HWC0 if _is_image_of(type.shape, result) else Layout.ND for type in (*inputs, *outputs)]
-    layouts[0], layouts[found[1]] = Layout.NC1HWC0, filter_layout(filters, image)
+    layouts[0], layouts[found[1]] = Layout.NC1HWC0, _filter_layout(filters, image, result)
     return layouts
+
+
+def filter_gradient(inputs: Types, outputs: Types) -> Layouts:
+    """From two images, to what lies as their convolution's filters do."""
+    (image, result, *extras), filters = inputs, outputs[0].shape
+    if len(filters) != IMAGE_RANK:
+        return plain(inputs, outputs)
+    layout = _filter_layout(filters, image.shape, result.shape)
+    others = (layout if type.shape == filters else Layout.ND for type in (*extras, *outputs))
+    return Layout.NC1HWC0, Layout.NC1HWC0, *others
 
 
 def matrix_product(inputs: Types, outputs: Types) -> Layouts:

@@ -11,13 +11,21 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self, dataclass_transform
 import numpy as np
 from pydantic import ConfigDict, PlainSerializer, PlainValidator, TypeAdapter, ValidationError
 
-from npulab.compiler.graph.layouts import Layouts, Types, convolution, elementwise, matrix_product, plain
+from npulab.compiler.graph.layouts import (
+    Layouts,
+    Types,
+    convolution,
+    elementwise,
+    filter_gradient,
+    matrix_product,
+    plain,
+)
 from npulab.compiler.graph.nodes import Node, Value, with_gaps
 from npulab.compiler.graph.registry import OPS as OPS
 from npulab.compiler.graph.registry import is_built_in, op_class_for, register, require_current
 from npulab.compiler.graph.weights import Expression, Weight
 from npulab.simulator.errors import InputError, describe_invalid
-from npulab.simulator.layouts import pack, unpack
+from npulab.simulator.layouts import line_up, pack, unpack
 from npulab.simulator.tasks import Routine
 from npulab.simulator.tensors import Array, TensorType, is_float
 from npulab.simulator.work import Engine, OpClass, Work
@@ -51,6 +59,7 @@ _LAYOUTS = {
     OpClass.ELEMENTWISE: elementwise,
     OpClass.CAST: elementwise,
     OpClass.CONV: convolution,
+    OpClass.CONV_GRAD: convolution,
     OpClass.MATMUL: matrix_product,
 }
 
@@ -83,6 +92,8 @@ class Op(_FrozenFields):
     """Whether modest inputs can take it out of a narrow float's range."""
     widens: ClassVar[bool] = True
     """Whether `compute` gets narrow floats as float32. Its results are rounded once, when they are stored."""
+    pointwise: ClassVar[bool] = False
+    """Whether `compute` treats every position alike, so that it may run on blocked operands as they lie."""
 
     def __init_subclass__(cls, abstract: bool = False) -> None:
         super().__init_subclass__()
@@ -128,6 +139,8 @@ class Op(_FrozenFields):
 
     def layouts(self, inputs: Types, outputs: Types) -> Layouts:
         """What the kernel takes on the AI cores, given the operands' plain types. `compute` always sees ND."""
+        if self.op_class is OpClass.CONV_GRAD and "Filter" in self.type_name:  # as the cost model tells them apart
+            return filter_gradient(inputs, outputs)
         return _LAYOUTS.get(self.op_class, plain)(inputs, outputs)
 
     def fold(self, node: Node, types: Sequence[TensorType]) -> Sequence[Weight] | None:
@@ -192,6 +205,8 @@ class Op(_FrozenFields):
         self, name: str, absent: Sequence[int], reads: Types, writes: Types, operands: Sequence[Array], **context: Any
     ) -> list[Array]:
         """`evaluate` on operands as they lie in memory. No kernel sees padding, so none can read it or spoil it."""
+        if self.pointwise and line_up(reads, writes):
+            return self.evaluate(name, absent, writes, operands, **context)
         values = [unpack(operand, type) for operand, type in zip(operands, reads, strict=True)]
         results = self.evaluate(name, absent, [type.plain for type in writes], values, **context)
         return [pack(result, type) for result, type in zip(results, writes, strict=True)]

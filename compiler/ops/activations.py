@@ -12,6 +12,7 @@ from npulab.simulator.tensors import Array, TensorType
 
 
 class Unary(Op, abstract=True):
+    pointwise = True
     slope_of_output: ClassVar[bool] = False
     """Whether `slope` takes the output. The next layer's gradient keeps that anyway, so the input can go early."""
 
@@ -27,6 +28,7 @@ class Unary(Op, abstract=True):
 
 class UnaryGrad(Op):
     domain = None
+    pointwise = True
 
     forward: Annotated[Unary, *STORED_WITH_ITS_NAME]
 

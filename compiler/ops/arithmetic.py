@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from npulab.compiler.graph import Node, Op, ShapeError, Value
+from npulab.compiler.graph.layouts import Layouts, Types, beside_channels, plain
 from npulab.compiler.ops.activations import Log, Neg
 from npulab.compiler.ops.logic import Cast, Equal, Less, Where
 from npulab.compiler.ops.shapes import broadcast, common_dtype
@@ -16,6 +17,8 @@ from npulab.simulator.work import OpClass
 
 
 class Arithmetic(Op, abstract=True):
+    pointwise = True
+
     def infer(self, *operands: TensorType) -> TensorType:
         return TensorType(common_dtype(*operands), broadcast(*(operand.shape for operand in operands)))
 
@@ -130,6 +133,12 @@ class Expand(Op):
 
     def compute(self, x: Array) -> Array:
         return np.broadcast_to(x, broadcast(x.shape, self.shape))
+
+    def layouts(self, inputs: Types, outputs: Types) -> Layouts:
+        (x,), (y,) = inputs, outputs
+        if x.rank != y.rank:
+            return plain(inputs, outputs)
+        return beside_channels(inputs, outputs, (axis for axis in range(x.rank) if x.shape[axis] != y.shape[axis]))
 
     def gradient(self, node: Node, grad: Value) -> Sequence[Value]:
         return [grad]

@@ -7,6 +7,7 @@ import numpy as np
 from pydantic import BeforeValidator
 
 from npulab.compiler.graph import Node, Op, ShapeError, Value
+from npulab.compiler.graph.layouts import Layouts, Types, pairwise, plain
 from npulab.compiler.graph.op import DEVICE_DOMAIN
 from npulab.compiler.ops.shapes import common_dtype, replaced
 from npulab.simulator.tasks import Exchange, Group
@@ -36,6 +37,10 @@ class Communication(Op, abstract=True):
     @property
     def root_member(self) -> int:
         return 0
+
+    def layouts(self, inputs: Types, outputs: Types) -> Layouts:
+        """Ranks may run different graphs, which are compiled apart, so they meet in ND."""
+        return plain(inputs, outputs)
 
     def __post_init__(self) -> None:
         require_groups(self.rank_groups)
@@ -72,6 +77,10 @@ class AllReduce(Collective):
 
     def overwrites(self, node: Node) -> Sequence[int]:
         return range(len(node.inputs))
+
+    def layouts(self, inputs: Types, outputs: Types) -> Layouts:
+        """A gradient is reduced in the layout of its parameter."""
+        return pairwise(inputs) if self.bucket else plain(inputs, outputs)
 
     def gradient(self, node: Node, *grads: Value) -> Sequence[Value]:
         return AllReduce(self.groups).node(*grads).outputs

@@ -17,6 +17,11 @@ def _as_matrices(a: Shape, b: Shape) -> tuple[Shape, Shape]:
     return (a if len(a) > 1 else (1, *a)), (b if len(b) > 1 else (*b, 1))
 
 
+def _as_matrix(type: TensorType, shape: Shape) -> TensorType:
+    """A matrix stays as it is stored."""
+    return type if type.plain.shape == shape else type.with_shape(shape)
+
+
 class MatMul(Op):
     """`a[..., m, k] @ b[..., k, n]`, with batch dimensions broadcast. The cube transposes either side for free."""
 
@@ -39,9 +44,9 @@ class MatMul(Op):
 
     def work(self, inputs: tuple[TensorType, ...], outputs: tuple[TensorType, ...]) -> Work:
         a, b, *bias = inputs
-        left, right = _as_matrices(a.shape, b.shape)
-        product = outputs[0].with_shape(self._product_shape(left, right))
-        return super().work((a.with_shape(left), b.with_shape(right), *bias), (product,))
+        left, right = _as_matrices(a.plain.shape, b.plain.shape)
+        product = _as_matrix(outputs[0], self._product_shape(left, right))
+        return super().work((_as_matrix(a, left), _as_matrix(b, right), *bias), (product,))
 
     def gradient(self, node: Node, grad: Value) -> Sequence[Value]:
         a, b = node.inputs[:2]

@@ -7,13 +7,40 @@ from typing import Literal
 import numpy as np
 
 from npulab.compiler.graph import Node, Op, ShapeError, UnsupportedError, Value
+from npulab.compiler.graph.layouts import (
+    ANY_IMAGE,
+    CHANNELS,
+    IMAGE_RANK,
+    Choice,
+    Layouts,
+    Types,
+    beside_channels,
+    images,
+    plain,
+)
 from npulab.compiler.ops.reduction import ReduceSum
 from npulab.compiler.ops.shapes import axes_of, axis_of, common_dtype, replaced
 from npulab.compiler.ops.storage import zeros
 from npulab.compiler.ops.views import reshape
-from npulab.simulator.tensors import Array, Shape, TensorType
+from npulab.simulator.layouts import c0_of
+from npulab.simulator.tensors import Array, Layout, Shape, TensorType
 from npulab.simulator.units import ceil_div
 from npulab.simulator.work import OpClass
+
+_ANY_FILTERS = Choice((Layout.FRACTAL_Z,))
+_TRANSDATA_ORDERS: dict[tuple[int, ...], Layouts] = {
+    (0, 3, 1, 2): (Layout.ND, ANY_IMAGE),  # from NHWC
+    (0, 2, 3, 1): (ANY_IMAGE, Layout.ND),  # to NHWC
+    (3, 2, 0, 1): (Layout.ND, _ANY_FILTERS),  # from HWCN
+    (2, 3, 1, 0): (_ANY_FILTERS, Layout.ND),  # to HWCN
+}
+
+
+def _in_parts(inputs: Types, outputs: Types, axis: int, parts: Types) -> Layouts:
+    """Parts along the channels can be NC1HWC0 if each starts at a block."""
+    if all(part.rank == IMAGE_RANK and not part.shape[CHANNELS] % c0_of(part.dtype) for part in parts[:-1]):
+        return images(inputs, outputs)
+    return beside_channels(inputs, outputs, [axis])
 
 
 class Movement(Op, abstract=True):
@@ -37,6 +64,10 @@ class Transpose(Movement):
     def compute(self, x: Array) -> Array:
         return x.transpose(self.perm)
 
+    def layouts(self, inputs: Types, outputs: Types) -> Layouts:
+        """With a blocked side it becomes a TransData, which reads and writes these orders directly."""
+        return _TRANSDATA_ORDERS.get(self.axes(inputs[0].rank)) or plain(inputs, outputs)
+
     def gradient(self, node: Node, grad: Value) -> Sequence[Value]:
         axes = self.axes(grad.type.rank)
         return [Transpose(tuple(map(axes.index, range(len(axes)))))(grad)]
@@ -56,6 +87,9 @@ class Concat(Movement):
     def compute(self, *parts: Array) -> Array:
         return np.concatenate(parts, self.axis)
 
+    def layouts(self, inputs: Types, outputs: Types) -> Layouts:
+        return _in_parts(inputs, outputs, self.axis, inputs)
+
     def gradient(self, node: Node, grad: Value) -> Sequence[Value]:
         return Split(self.axis, tuple(part.shape[self.axis] for part in node.inputs)).node(grad).outputs
 
@@ -74,6 +108,9 @@ class Split(Movement):
 
     def compute(self, x: Array) -> tuple[Array, ...]:
         return tuple(np.split(x, list(accumulate(self._sizes(x.shape[self.axis])))[:-1], self.axis))
+
+    def layouts(self, inputs: Types, outputs: Types) -> Layouts:
+        return _in_parts(inputs, outputs, self.axis, outputs)
 
     def gradient(self, node: Node, *grads: Value | None) -> Sequence[Value]:
         return [Concat(self.axis)(*(grad or zeros(part.type) for grad, part in zip(grads, node.outputs, strict=True)))]
@@ -97,8 +134,18 @@ class Slice(Movement):
     def compute(self, x: Array) -> Array:
         return x[self.index(x.shape)]
 
+    def layouts(self, inputs: Types, outputs: Types) -> Layouts:
+        return images(inputs, outputs) if self.keeps_blocks(inputs[0]) else plain(inputs, outputs)
+
     def gradient(self, node: Node, grad: Value) -> Sequence[Value]:
         return [SliceGrad(self, node.inputs[0].shape)(grad)]
+
+    def keeps_blocks(self, x: TensorType) -> bool:
+        """Whether it takes a run of an image's channels that starts at a block."""
+        if x.rank != IMAGE_RANK:
+            return False
+        channels = range(x.shape[CHANNELS])[self.index(x.shape)[CHANNELS]]
+        return channels.step == 1 and not channels.start % c0_of(x.dtype)
 
     def index(self, shape: Shape) -> tuple[slice, ...]:
         axes = axes_of(self.axes or range(len(self.starts)), len(shape))
@@ -126,6 +173,9 @@ class SliceGrad(Movement):
         whole[self.forward.index(self.shape)] = grad
         return whole
 
+    def layouts(self, inputs: Types, outputs: Types) -> Layouts:
+        return images(inputs, outputs) if self.forward.keeps_blocks(outputs[0]) else plain(inputs, outputs)
+
 
 class Pad(Movement):
     pads: tuple[int, ...]
@@ -150,6 +200,10 @@ class Pad(Movement):
             return np.pad(x, np.maximum(margins, 0), constant_values=self.constant_value)[kept]
         return np.pad(x[kept], np.maximum(margins, 0), self.mode)
 
+    def layouts(self, inputs: Types, outputs: Types) -> Layouts:
+        margins = self._margins(inputs[0].rank)
+        return beside_channels(inputs, outputs, (axis for axis, margin in enumerate(margins) if any(margin)))
+
     def gradient(self, node: Node, grad: Value) -> Sequence[Value]:
         if self.mode != "constant":
             raise UnsupportedError(f"Pad has no gradient in {self.mode} mode")
@@ -173,6 +227,9 @@ class Tile(Movement):
 
     def compute(self, x: Array) -> Array:
         return np.tile(x, self.repeats)
+
+    def layouts(self, inputs: Types, outputs: Types) -> Layouts:
+        return beside_channels(inputs, outputs, (axis for axis, times in enumerate(self.repeats) if times > 1))
 
     def gradient(self, node: Node, grad: Value) -> Sequence[Value]:
         copies = reshape(grad, list(chain.from_iterable(zip(self.repeats, node.inputs[0].shape, strict=True))))

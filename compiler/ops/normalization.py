@@ -6,10 +6,11 @@ from typing import Any, ClassVar
 import numpy as np
 
 from npulab.compiler.graph import Node, Op, ShapeError, UnsupportedError, Value
+from npulab.compiler.graph.layouts import ANY_IMAGE, Layouts, Types, images, plain
 from npulab.compiler.ops.reduction import sum_to_shape
 from npulab.compiler.ops.shapes import axis_of, floating, require_broadcasts_to
 from npulab.compiler.ops.views import reshape
-from npulab.simulator.tensors import Array, Shape, TensorType
+from npulab.simulator.tensors import Array, Layout, Shape, TensorType
 from npulab.simulator.work import OpClass
 
 EPSILON = float(np.float32(1e-5))
@@ -39,6 +40,11 @@ class NormalizationGrad(Op):
 
     def infer(self, grad: TensorType, x: TensorType, scale: TensorType) -> tuple[TensorType, TensorType]:
         return x, scale
+
+    def layouts(self, inputs: Types, outputs: Types) -> Layouts:
+        if self.forward not in ("BatchNormalization", "InstanceNormalization"):
+            return plain(inputs, outputs)
+        return images(inputs, outputs, Layout.NC1HWC0 if self.forward == "BatchNormalization" else ANY_IMAGE)
 
     def compute(self, grad: Array, x: Array, scale: Array) -> tuple[Any, Any]:
         unit, factor = _standardize(x, self.axes, self.epsilon, self.centered)
@@ -123,6 +129,9 @@ class InstanceNormalization(ChannelNormalization):
     def axes(self, rank: int) -> tuple[int, ...]:
         return tuple(range(2, rank))
 
+    def layouts(self, inputs: Types, outputs: Types) -> Layouts:
+        return images(inputs, outputs)
+
 
 class BatchNormalization(ChannelNormalization):
     """Its inputs are x, scale, bias and the running mean and variance, which training mode does not use."""
@@ -132,6 +141,9 @@ class BatchNormalization(ChannelNormalization):
 
     def axes(self, rank: int) -> tuple[int, ...]:
         return (0, *range(2, rank))
+
+    def layouts(self, inputs: Types, outputs: Types) -> Layouts:
+        return images(inputs, outputs, Layout.NC1HWC0)
 
     def compute(self, x: Array, scale: Array, bias: Array, *running: Array) -> Any:
         if self.training_mode:
@@ -164,6 +176,9 @@ class LRN(Op):
     def compute(self, x: Array) -> Any:
         return x * self.energy(x) ** -self.beta
 
+    def layouts(self, inputs: Types, outputs: Types) -> Layouts:
+        return images(inputs, outputs)
+
     def gradient(self, node: Node, grad: Value) -> Sequence[Value]:
         return [LRNGrad(self)(grad, node.inputs[0])]
 
@@ -184,6 +199,9 @@ class LRNGrad(Op):
 
     def infer(self, grad: TensorType, x: TensorType) -> TensorType:
         return x
+
+    def layouts(self, inputs: Types, outputs: Types) -> Layouts:
+        return images(inputs, outputs)
 
     def compute(self, grad: Array, x: Array) -> Any:
         lrn = self.forward

@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from npulab.compiler.graph import Node, Op, ShapeError, Value
+from npulab.compiler.graph.layouts import Layouts, Types, images
 from npulab.compiler.ops.reduction import ReduceMax, ReduceMean, Reduction, value_range
 from npulab.compiler.ops.windows import Sliding, Windows
-from npulab.simulator.tensors import Array, Shape, TensorType
+from npulab.simulator.tensors import Array, Layout, Shape, TensorType
 from npulab.simulator.work import OpClass, Work
 
 
@@ -25,6 +26,9 @@ class Pooling(Sliding, abstract=True):
 
     def infer(self, x: TensorType) -> TensorType:
         return x.with_shape((*x.shape[:2], *self.over(x.shape).counts))
+
+    def layouts(self, inputs: Types, outputs: Types) -> Layouts:
+        return images(inputs, outputs, Layout.NC1HWC0)
 
     def work(self, inputs: tuple[TensorType, ...], outputs: tuple[TensorType, ...]) -> Work:
         return dataclasses.replace(super().work(inputs, outputs), window=math.prod(self.kernel_shape))
@@ -106,6 +110,9 @@ class PoolingGrad(Op, abstract=True):
     def infer(self, grad: TensorType, *saved: TensorType) -> TensorType:
         return grad.with_shape(self.shape)
 
+    def layouts(self, inputs: Types, outputs: Types) -> Layouts:
+        return images(inputs, outputs, Layout.NC1HWC0)
+
     def work(self, inputs: tuple[TensorType, ...], outputs: tuple[TensorType, ...]) -> Work:
         return dataclasses.replace(super().work(inputs, outputs), window=math.prod(self.forward.kernel_shape))
 
@@ -145,6 +152,9 @@ class GlobalPooling(Op, abstract=True):
 
     def compute(self, x: Array) -> Any:
         return self._over(x.ndim).compute(x)
+
+    def layouts(self, inputs: Types, outputs: Types) -> Layouts:
+        return images(inputs, outputs)
 
     def gradient(self, node: Node, grad: Value) -> Sequence[Value | None]:
         return self._over(grad.type.rank).gradient(node, grad)

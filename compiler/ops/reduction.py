@@ -2,21 +2,24 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from npulab.compiler.graph import Node, Op, Value
+from npulab.compiler.graph.layouts import ANY_IMAGE, CHANNELS, Layouts, Types, beside_channels
 from npulab.compiler.ops.arithmetic import Expand, div, mul, ones_for_zeros, scaled
 from npulab.compiler.ops.logic import Cast, Equal
 from npulab.compiler.ops.shapes import axes_of, axis_of, floating
 from npulab.compiler.ops.views import reshape
-from npulab.simulator.tensors import Array, Shape, TensorType
+from npulab.simulator.tensors import Array, Layout, Shape, TensorType
 from npulab.simulator.work import OpClass
 
 
 class Reduction(Op, abstract=True):
     op_class = OpClass.REDUCE
+    ignores_zeros: ClassVar[bool] = False
+    """Whether padding adds nothing to the result, so that it may run over the channels of NC1HWC0."""
 
     axes: tuple[int, ...] = ()
     keepdims: bool = True
@@ -31,6 +34,12 @@ class Reduction(Op, abstract=True):
     def compute(self, x: Array) -> Any:
         return np.reshape(self.reduce(x, self._axes(x.ndim)), self._shape(x.shape, self.keepdims))
 
+    def layouts(self, inputs: Types, outputs: Types) -> Layouts:
+        axes = self._axes(inputs[0].rank)
+        if self.ignores_zeros and CHANNELS in axes:
+            return ANY_IMAGE, Layout.ND
+        return beside_channels(inputs, outputs, axes)
+
     def _axes(self, rank: int) -> tuple[int, ...]:
         return axes_of(self.axes, rank) if self.axes or self.noop_with_empty_axes else tuple(range(rank))
 
@@ -44,6 +53,8 @@ class Reduction(Op, abstract=True):
 
 
 class ReduceSum(Reduction):
+    ignores_zeros = True
+
     def reduce(self, x: Array, axes: tuple[int, ...]) -> Any:
         return x.sum(axes)
 
@@ -53,6 +64,8 @@ class ReduceSum(Reduction):
 
 
 class ReduceMean(Reduction):
+    ignores_zeros = True
+
     def reduce(self, x: Array, axes: tuple[int, ...]) -> Any:
         return x.sum(axes) / math.prod(x.shape[axis] for axis in axes)
 
@@ -67,6 +80,8 @@ class ReduceProd(Reduction):
 
 
 class ReduceL2(Reduction):
+    ignores_zeros = True
+
     def reduce(self, x: Array, axes: tuple[int, ...]) -> Any:
         return np.sqrt((x * x).sum(axes))
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from npulab.compiler.graph import Node, Op, Value, Weight
+from npulab.compiler.graph.layouts import Choice, Layouts, Types, pairwise, plain
 from npulab.simulator.tensors import Array, TensorType
 
 
@@ -46,6 +47,9 @@ class Variable(Source):
     def infer(self) -> TensorType:
         return self.initial.type
 
+    def layouts(self, inputs: Types, outputs: Types) -> Layouts:
+        return [Choice()]
+
 
 def scalar(number: Any, like: Value) -> Value:
     return Constant(Weight.of(number, like.dtype))()
@@ -75,11 +79,17 @@ class Copy(Transfer):
     def gradient(self, node: Node, *grads: Value | None) -> Sequence[Value | None]:
         return grads
 
+    def layouts(self, inputs: Types, outputs: Types) -> Layouts:
+        return pairwise(inputs)
+
 
 class GetNext(Copy):
     """Takes the next batch from the queue that the host feeds, and frees its place there."""
 
     has_effect = True
+
+    def layouts(self, inputs: Types, outputs: Types) -> Layouts:
+        return plain(inputs, outputs)
 
 
 class Clear(Transfer):

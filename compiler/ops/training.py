@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from npulab.compiler.graph import Node, Op, ShapeError, Value
+from npulab.compiler.graph.layouts import Layouts, Types, elementwise, images
 from npulab.compiler.ops.arithmetic import mul
 from npulab.compiler.ops.reduction import LogSoftmax
 from npulab.compiler.ops.shapes import floating
@@ -50,6 +51,9 @@ class Assignment(Op, abstract=True):
     def overwrites(self, node: Node) -> Sequence[int]:
         return range(len(node.outputs))
 
+    def layouts(self, inputs: Types, outputs: Types) -> Layouts:
+        return elementwise(inputs, outputs)
+
 
 class Assign(Assignment):
     op_class = OpClass.COPY
@@ -73,6 +77,9 @@ class UpdateStatistics(Assignment):
     def infer(self, mean: TensorType, variance: TensorType, x: TensorType) -> tuple[TensorType, TensorType]:
         return mean, variance
 
+    def layouts(self, inputs: Types, outputs: Types) -> Layouts:
+        return images(inputs, outputs)
+
     def compute(self, mean: Array, variance: Array, x: Array) -> tuple[Any, Any]:
         axes, kept = (0, *range(2, x.ndim)), self.momentum
         return kept * mean + (1 - kept) * x.mean(axes), kept * variance + (1 - kept) * x.var(axes)
@@ -80,6 +87,8 @@ class UpdateStatistics(Assignment):
 
 class Update(Assignment, abstract=True):
     """An optimiser's step. Its inputs are a parameter, the optimiser's state for it, and its gradient."""
+
+    pointwise = True
 
     lr: float
 

@@ -81,6 +81,7 @@ def test_one_rank_reduces_nothing():
 def test_resnet50_reduces_each_of_its_parameters_once_on_eight_ranks():
     run = npulab.train(LIGHT_NETWORKS / "light_resnet50.onnx", ranks=8, timing_only=True)
     parameters = 25_557_032  # as torchvision counts them
+    parameters += 64 * 13 * 7 * 7  # FRACTAL_Z pads the first filters' 3 channels to 16
     for rank in range(8):
         writes = [write for reduce in rows_of(run, rank, op="AllReduce") for write in writes_of(run, reduce)]
         assert sum(write["size"] for write in writes) == 4 * parameters
