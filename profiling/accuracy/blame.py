@@ -6,6 +6,7 @@ from itertools import chain
 
 from npulab.compiler.graph import Graph, Node
 from npulab.compiler.ops.views import View
+from npulab.compiler.passes.precision.keeping import matching
 from npulab.profiling.accuracy.tensors import Compared, is_narrow
 from npulab.simulator.tensors import dtype_name
 
@@ -66,9 +67,13 @@ def trail(graph: Graph, compared: Sequence[Compared], failed: Iterable[str], tol
 
 def first_culprit(culprits: Sequence[Culprit], keep_list: Collection[str] | None) -> Culprit | None:
     """The first overflow, or else the first drift. An overflow that the keep-list can leave as it is does no harm."""
-    overflows = (each for each in culprits if each.overflows and (not keep_list or set(each.nodes) & set(keep_list)))
+    overflows = (each for each in culprits if each.overflows and (not keep_list or _is_among(each, keep_list)))
     drifts = (each for each in culprits if not each.overflows)
     return next(chain(overflows, drifts, culprits), None)
+
+
+def _is_among(culprit: Culprit, keep_list: Collection[str]) -> bool:
+    return any(matching(pattern, culprit.nodes) for pattern in keep_list)
 
 
 def suspects(compared: Sequence[Compared], narrow: Collection[Node]) -> list[tuple[str, ...]]:

@@ -66,7 +66,7 @@ class Accuracy:
             "culprit": list(_accusation(self.culprit)) if self.culprit else [],
             "worst": list(self._worst()),
             "step time": [
-                f"{format_time(self.as_given.step_ns)}; {format_time(self.float32_step_ns)} with no narrowing"
+                f"{format_time(self.as_given.step_ns)}; {format_time(self.float32_step_ns)} with --precision keep"
             ],
             "verdict": list(self._verdict()),
         }
@@ -92,6 +92,8 @@ class Accuracy:
             yield f"--precision {self.precision} --keep-dtype {shlex.quote(';'.join(self.keep_dtype))}"
             yield f"the outputs are then {_error(self.mended.error)}"
             yield f"a step then takes {format_time(self.mended.step_ns)} ({extra / (before or 1):+.1%})"
+            if self.mended.step_ns >= self.float32_step_ns:
+                yield "that is no faster than --precision keep"
 
 
 def _accusation(culprit: Culprit) -> Iterator[str]:

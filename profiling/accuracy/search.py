@@ -4,6 +4,8 @@ from collections.abc import Callable, Sequence
 from itertools import chain
 from typing import TypeVar
 
+from npulab.profiling.accuracy.entries import entry, grouped_entries
+
 T = TypeVar("T")
 
 
@@ -14,14 +16,16 @@ def smallest_keep_list(kernels: Sequence[Sequence[str]], holds: Callable[[Sequen
     """
 
     def holds_with(kept: Sequence[Sequence[str]]) -> bool:
-        return holds(_nodes_in(kept))
+        return holds(list(map(entry, _nodes_in(kept))))
 
     count = 1
     while not holds_with(kernels[:count]):
         if not holds_with(kernels):
             return None
         count *= 2
-    return _pruned(_nodes_in(_pruned(list(kernels[:count]), holds_with)), holds)
+    nodes = _nodes_in(_pruned(list(kernels[:count]), holds_with))
+    grouped = grouped_entries(nodes, _nodes_in(kernels))
+    return _pruned(grouped if holds(grouped) else list(map(entry, nodes)), holds)
 
 
 def _nodes_in(kernels: Sequence[Sequence[str]]) -> list[str]:

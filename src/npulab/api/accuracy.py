@@ -1,14 +1,12 @@
 """`npulab.accuracy`."""
 
-import glob
 import math
-import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Unpack
 
 from npulab.api.options import CompileOptions, build_options, device_of, outputs_of, require_known, shapes_of
-from npulab.api.running import Inputs, arrays_of, run
+from npulab.api.running import Inputs, arrays_of
 from npulab.api.sources import ModelLike, graph_of, open_model
 from npulab.api.stopwatch import progress
 from npulab.compiler.build import build
@@ -23,8 +21,11 @@ from npulab.profiling.accuracy.deviation import deviation
 from npulab.profiling.accuracy.result import Accuracy, Trial
 from npulab.profiling.accuracy.search import smallest_keep_list
 from npulab.profiling.accuracy.tensors import compare_tensors, declares_narrow_floats, float32_outputs
-from npulab.runtime.execution import require_host_memory
+from npulab.profiling.steps import step_times, step_trace
+from npulab.runtime.execution import execute, require_host_memory
 from npulab.runtime.inputs import bind, made_up
+from npulab.runtime.runtime import Runtime
+from npulab.simulator.conditions import Conditions
 from npulab.simulator.device import Device
 from npulab.simulator.errors import InputError
 from npulab.simulator.tensors import Array
@@ -55,9 +56,9 @@ def accuracy(
     progress.info("running in float32")
     wide = build(graph, device, replace(chosen, precision=Precision.KEEP, keep_dtype=()))
     arrays = _inputs(wide, given, seed)
-    wide_run = run(wide, arrays, seed=seed)
+    wide_outputs, wide_ns = _simulate(wide, arrays, seed)
     fused = _fused(graph, chosen, passes=wide.rewrites)
-    expected = float32_outputs(fused, arrays, seed) if declares_narrow_floats(fused) else wide_run.outputs
+    expected = float32_outputs(fused, arrays, seed) if declares_narrow_floats(fused) else wide_outputs
 
     progress.info("comparing every tensor")
     retyped = narrowed(fused, chosen.precision, chosen.keep_dtype)
@@ -71,7 +72,7 @@ def accuracy(
         model=graph.name,
         precision=chosen.precision.value,
         tolerance=tolerance,
-        float32_step_ns=wide_run.summary["step_ns"][0],
+        float32_step_ns=wide_ns,
         as_given=as_given,
         mended=trials.keeping(found) if found else None,
         culprit=first_culprit(trail(fused, compared, failed, tolerance), found),
@@ -104,10 +105,11 @@ def _inputs(model: Model, given: Mapping[str, Array] | None, seed: int) -> Mappi
     return made_up(model.inputs, seed) if given is None else bind(model.inputs, given)
 
 
-def _as_flag_entry(name: str) -> str:
-    """`--keep-dtype` splits at semicolons and trims spaces, so a name with those is given as a pattern."""
-    unwritable = r";|^\s|\s$"
-    return re.sub(unwritable, "?", glob.escape(name)) if re.search(unwritable, name) else name
+def _simulate(model: Model, inputs: Mapping[str, Array], seed: int) -> tuple[Mapping[str, Array], int]:
+    """The outputs and the time of one step."""
+    with Runtime(model.device).load(model) as loaded:
+        result = execute(loaded, [inputs], steps=1, seed=seed, conditions=Conditions(), on_step=lambda *_: None)
+    return result.outputs[0], step_times(step_trace(result.trace.tasks))[0]
 
 
 @dataclass
@@ -122,12 +124,12 @@ class _Trials:
     seed: int
     done: dict[frozenset[str], Trial] = field(default_factory=dict)
 
-    def keeping(self, names: Collection[str]) -> Trial:
-        if (key := frozenset(names)) not in self.done:
-            progress.info("run %d in %s, keeping %d more nodes", len(self.done) + 1, self.options.precision, len(key))
-            kept = (*self.options.keep_dtype, *map(_as_flag_entry, sorted(key)))
+    def keeping(self, entries: Collection[str]) -> Trial:
+        if (key := frozenset(entries)) not in self.done:
+            progress.info("run %d in %s, with a keep-list of %d", len(self.done) + 1, self.options.precision, len(key))
+            kept = (*self.options.keep_dtype, *sorted(key))
             model = build(self.graph, self.device, replace(self.options, keep_dtype=kept))
-            result = run(model, self.inputs, seed=self.seed)
-            errors = {name: deviation(result.outputs[name], array).error for name, array in self.expected.items()}
-            self.done[key] = Trial(kept, errors, result.summary["step_ns"][0])
+            outputs, step_ns = _simulate(model, self.inputs, self.seed)
+            errors = {name: deviation(outputs[name], array).error for name, array in self.expected.items()}
+            self.done[key] = Trial(kept, errors, step_ns)
         return self.done[key]

@@ -1,5 +1,6 @@
 import json
 import shlex
+from fnmatch import fnmatchcase
 
 import numpy as np
 import onnx
@@ -106,6 +107,17 @@ def test_a_name_with_a_semicolon_is_given_as_a_pattern_that_the_flag_can_hold():
     model.graph.node[0].name = "sum[0];fused"
     flag = ";".join(accuracy(model, SEVENTIES).keep_dtype)
     assert npulab.run(model, SEVENTIES, precision="fp16", keep_dtype=flag).outputs["y"] == 71680
+
+
+def test_a_module_that_is_kept_whole_is_one_pattern():
+    kernels = [[f"/net/block[{block}]/op{op}"] for block in range(3) for op in range(6)]
+    names = [name for (name,) in kernels]
+
+    def holds(entries):
+        kept = {name for name in names for entry in entries if name == entry or fnmatchcase(name, entry)}
+        return kept >= set(names[5:12])
+
+    assert smallest_keep_list(kernels, holds) == ["/net/block[0]/op5", "/net/block[[]1]/*"]
 
 
 def test_both_runs_draw_the_same_random_numbers():
