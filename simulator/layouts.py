@@ -66,7 +66,7 @@ def line_up(inputs: Sequence[TensorType], outputs: Sequence[TensorType]) -> bool
 
 def pack(values: Array, type: TensorType) -> Array:
     """`values`, of the origin shape, as they lie in a tensor of `type`. The result may be a view."""
-    if type.layout == Layout.ND:
+    if type.origin_shape is None:
         return values
     tiling = _tiling(type.plain, type.layout)
     if values.shape != tiling.padded:
@@ -83,7 +83,7 @@ def pack(values: Array, type: TensorType) -> Array:
 
 def unpack(stored: Array, type: TensorType) -> Array:
     """The inverse of `pack`. The result is contiguous, so that a kernel sums in one order whatever the layout."""
-    if type.layout == Layout.ND:
+    if type.origin_shape is None:
         return stored
     tiling = _tiling(type.plain, type.layout)
     tiled = stored.diagonal(0, -2, -1) if type.layout == Layout.C1HWNCoC0 else stored.reshape(tiling.tiled)

@@ -42,6 +42,13 @@ def beside_channels(inputs: Types, outputs: Types, axes: Iterable[int]) -> Layou
     return images(inputs, outputs)
 
 
+def resampling(inputs: Types, outputs: Types) -> Layouts:
+    """ND, or NC1HWC0 if the result is an image with the first input's channels."""
+    if inputs and outputs and inputs[0].rank == IMAGE_RANK and _is_image_of(outputs[0].shape, inputs[0].shape):
+        return images(inputs, outputs)
+    return plain(inputs, outputs)
+
+
 def pairwise(inputs: Types) -> Layouts:
     """Each output lies as the input in its position does."""
     return [Choice(group=position) for position in range(len(inputs))] * 2
@@ -81,7 +88,7 @@ def _filter_layout(filters: Shape, image: Shape, result: Shape) -> Layout:
 def convolution(inputs: Types, outputs: Types) -> Layouts:
     """The image comes first, and the next input of rank 4 holds the filters. A residual lies as the result does."""
     found = [position for position, type in enumerate(inputs) if type.rank == IMAGE_RANK]
-    if len(found) < 2 or found[0]:
+    if len(found) < 2 or found[0] or not outputs or outputs[0].rank != IMAGE_RANK:
         return plain(inputs, outputs)
     image, filters, result = inputs[0].shape, inputs[found[1]].shape, outputs[0].shape
     layouts = [Layout.NC1HWC0 if _is_image_of(type.shape, result) else Layout.ND for type in (*inputs, *outputs)]
@@ -91,9 +98,9 @@ def convolution(inputs: Types, outputs: Types) -> Layouts:
 
 def filter_gradient(inputs: Types, outputs: Types) -> Layouts:
     """From two images, to what lies as their convolution's filters do."""
-    (image, result, *extras), filters = inputs, outputs[0].shape
-    if len(filters) != IMAGE_RANK:
+    if len(inputs) < 2 or not outputs or outputs[0].rank != IMAGE_RANK:
         return plain(inputs, outputs)
+    (image, result, *extras), filters = inputs, outputs[0].shape
     layout = _filter_layout(filters, image.shape, result.shape)
     others = (layout if type.shape == filters else Layout.ND for type in (*extras, *outputs))
     return Layout.NC1HWC0, Layout.NC1HWC0, *others
@@ -102,7 +109,7 @@ def filter_gradient(inputs: Types, outputs: Types) -> Layouts:
 def matrix_product(inputs: Types, outputs: Types) -> Layouts:
     """In 16-bit floats, each factor and the product may be FRACTAL_NZ by itself. A bias is ND."""
     layouts = list(plain(inputs, outputs))
-    for position, type in (*enumerate(inputs[:2]), (len(inputs), outputs[0])):
+    for position, type in (*enumerate(inputs[:2]), *enumerate(outputs[:1], len(inputs))):
         if is_float(type.dtype) and type.dtype.itemsize == 2:
             layouts[position] = Choice((Layout.FRACTAL_NZ,), position)
     return layouts

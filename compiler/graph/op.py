@@ -19,6 +19,7 @@ from npulab.compiler.graph.layouts import (
     filter_gradient,
     matrix_product,
     plain,
+    resampling,
 )
 from npulab.compiler.graph.nodes import Node, Value, with_gaps
 from npulab.compiler.graph.registry import OPS as OPS
@@ -58,6 +59,7 @@ _NARROWING = {
 _LAYOUTS = {
     OpClass.ELEMENTWISE: elementwise,
     OpClass.CAST: elementwise,
+    OpClass.POOL: resampling,
     OpClass.CONV: convolution,
     OpClass.CONV_GRAD: convolution,
     OpClass.MATMUL: matrix_product,

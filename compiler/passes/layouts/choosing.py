@@ -37,7 +37,7 @@ def _for_constants(demands: Demands) -> Iterator[tuple[Decision, Layout]]:
     for value, ends in demands.at_readers.items():
         if not is_constant(value):
             continue
-        own = [end for end in ends if isinstance(end, Decision) and len(end.inputs) == 1 and not end.outputs]
+        own = [end for end in ends if isinstance(end, Decision) and len(end.operands) == 1]
         if len(own) == len(ends):
             shared = (layout for layout in own[0].blocked if all(decision.allows(layout) for decision in own))
             if layout := next(shared, None):

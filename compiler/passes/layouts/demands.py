@@ -24,11 +24,18 @@ class Decision:
 
     node: Node
     blocked: Sequence[Layout]
-    inputs: Sequence[Value]
-    outputs: Sequence[Value]
+    operands: Sequence[Value]
+
+    @property
+    def inputs(self) -> Sequence[Value]:
+        return [value for value in self.operands if value.node is not self.node]
+
+    @property
+    def outputs(self) -> Sequence[Value]:
+        return [value for value in self.operands if value.node is self.node]
 
     def allows(self, layout: Layout) -> bool:
-        return layout in self.blocked and all(fits(value.type, layout) for value in (*self.inputs, *self.outputs))
+        return layout in self.blocked and all(fits(value.type, layout) for value in self.operands)
 
 
 End: TypeAlias = Layout | Decision
@@ -85,13 +92,12 @@ def find_demands(graph: Graph) -> Demands:
 
 
 def _ends(node: Node) -> list[End]:
-    declared, first_output = _declared(node), len(node.inputs)
-    decisions: dict[Choice, Decision] = {}
-    for choice in declared:
-        if isinstance(choice, Choice) and choice not in decisions:
-            inputs = [value for value, entry in zip(node.inputs, declared, strict=False) if entry == choice]
-            outputs = [value for value in node.outputs if declared[first_output + value.index] == choice]
-            decisions[choice] = Decision(node, choice.blocked, inputs, outputs)
+    declared = _declared(node)
+    operands: defaultdict[Choice, list[Value]] = defaultdict(list)
+    for value, entry in zip((*node.inputs, *node.outputs), declared, strict=True):
+        if isinstance(entry, Choice):
+            operands[entry].append(value)
+    decisions = {choice: Decision(node, choice.blocked, values) for choice, values in operands.items()}
     return [decisions[entry] if isinstance(entry, Choice) else Layout(entry) for entry in declared]
 
 

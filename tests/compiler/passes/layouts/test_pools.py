@@ -5,6 +5,9 @@ import pytest
 
 import npulab
 from npulab.compiler.graph import Weight
+from npulab.compiler.graph.registry import OPS
+from npulab.compiler.ops.training import Assignment
+from npulab.simulator.tensors import Layout
 from tests.support.cnns import inputs_of, kernels, network
 from tests.support.formats import laid_out
 from tests.support.onnx_models import LIGHT_NETWORKS, assert_close, floats, runtime_outputs
@@ -156,6 +159,25 @@ def test_an_assignment_reaches_filters_and_not_a_converted_copy(target, shape):
     )
     inputs = {port.name: np.full(port.operand.type.shape, 2, np.float32) for port in model.inputs}
     assert [npulab.run(model, inputs, steps=steps).outputs["y"].max() for steps in (1, 2)] == [6, 12]
+
+
+def test_a_custom_update_that_cannot_reach_its_variable_in_place_is_refused(request):
+    class Halve(Assignment):
+        def infer(self, variable):
+            return variable
+
+        def layouts(self, inputs, outputs):
+            return Layout.FRACTAL_NZ, Layout.FRACTAL_NZ
+
+    request.addfinalizer(lambda: OPS.pop("Halve"))
+    graph = npulab.parse_graph("""
+        w = Variable(initial=f32[6](1), name="w")
+        matrix = Reshape(w, shape=(2, 3))
+        halved = Halve(matrix)
+        return halved
+    """)
+    with pytest.raises(npulab.InputError, match=r"\(Halve\) needs 'matrix' in place as FRACTAL_NZ, but it lies as ND"):
+        npulab.compile(graph)
 
 
 def test_ranks_whose_graphs_keep_a_shared_parameter_in_different_layouts_are_refused():
