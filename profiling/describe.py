@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 import pyarrow.compute as pc
 
 from npulab.compiler.model import Converted, Counts, MemoryUse, Model, Port
+from npulab.profiling.calibration.trust import describe_trust
 from npulab.profiling.checker import Verdict
 from npulab.profiling.run import Run
 from npulab.profiling.summary import policies_of
@@ -31,6 +32,7 @@ def describe_run(run: Run, folder: Path | None = None) -> str:
     title = f"{summary['model']} on {device}, {counted(len(summary['step_ns']), 'step')}"
     sections = [
         ("step time", [_step_time(summary["step_ns"], summary["step_bound_ns"])]),
+        ("timing", [describe_trust(summary["timing"])] if "timing" in summary else []),
         *(_training(run) if "loss" in summary else ()),
         ("memory", _memory(summary["memory"], run.trace.device)),
         ("schedule", _schedule(summary["counts"], summary["policies"])),

@@ -7,6 +7,7 @@ import pyarrow as pa
 from typing_extensions import TypedDict
 
 from npulab.compiler.model import Counts, MemoryUse, Model
+from npulab.profiling.calibration.trust import Trust
 from npulab.profiling.checker import Declared, Verdict
 from npulab.profiling.steps import step_times
 
@@ -28,6 +29,7 @@ class Summary(TypedDict):
     fallback: dict[str, int]
     violations: list[dict[str, Any]]
     wall_s: dict[str, float]
+    timing: NotRequired[Trust]
     loss: NotRequired[list[float | None]]
 
 

@@ -1,18 +1,15 @@
-"""Device descriptions, and the TOML files that hold them."""
+"""Device descriptions. docs/devices.md explains each figure."""
 
-import re
-import tomllib
 from collections.abc import Mapping
 from enum import StrEnum
-from importlib.resources import files
 from os import PathLike
-from pathlib import Path
 from typing import Annotated, Literal
 
 from pydantic import (
     BaseModel,
     ConfigDict,
     Field,
+    NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
@@ -20,11 +17,14 @@ from pydantic import (
     field_validator,
 )
 
+from npulab.simulator.devices import read_figures
 from npulab.simulator.errors import InputError, describe_invalid
+from npulab.simulator.factors import EXCHANGES, CollectiveFactors, FactorTable, KernelFactors, require_known
 from npulab.simulator.units import format_bytes
-from npulab.simulator.work import Engine
+from npulab.simulator.work import Engine, OpClass
 
 Fraction = Annotated[float, Field(gt=0, le=1)]
+COLLECTIVE = "collective"
 
 
 class Pool(StrEnum):
@@ -70,8 +70,16 @@ class Memory(_Section):
     overrun_bytes: NonNegativeInt
 
 
+class Topology(StrEnum):
+    MESH = "mesh"
+    SWITCH = "switch"
+
+
 class Links(_Section):
+    topology: Topology
     ranks_per_server: PositiveInt
+    ranks_per_package: PositiveInt
+    package_gb_s: PositiveFloat
     peer_gb_s: PositiveFloat
     network_gb_s: PositiveFloat
     host_gb_s: PositiveFloat
@@ -87,10 +95,7 @@ class Limits(_Section):
 
 class Costs(_Section):
     kernel_launch_ns: PositiveInt
-    core_start_ns: NonNegativeInt
     vector_tile_bytes: PositiveInt
-    cube_efficiency: Fraction
-    memory_efficiency: Fraction
     cpu_launch_ns: PositiveInt
     cpu_ns_per_element: PositiveFloat
     event_record_ns: NonNegativeInt
@@ -98,20 +103,51 @@ class Costs(_Section):
     model_launch_ns: NonNegativeInt
     host_copy_ns: PositiveInt
     collective_ns: PositiveInt
-    collective_peer_ns: NonNegativeInt
     network_hop_ns: NonNegativeInt
 
 
-class Device(_Section):
-    """One kind of chip. `devices/910B2.toml` explains each figure."""
+class Accuracy(_Section):
+    """How far the fitted factors were from measurements that they were not fitted to, as median relative errors."""
 
-    format: Literal[1]
+    measured_on: str = ""
+    errors: dict[str, Annotated[float, Field(ge=0, strict=True)]] = {}
+    """By op class, and for collectives. What is not listed is uncalibrated."""
+    uncalibrated_error: NonNegativeFloat = 0.5
+
+    @field_validator("errors")
+    @classmethod
+    def _know_classes(cls, errors: dict[str, float]) -> dict[str, float]:
+        if unknown := sorted(errors.keys() - {*OpClass, COLLECTIVE}):
+            raise ValueError(f"{unknown[0]} is none of {', '.join((*OpClass, COLLECTIVE))}")
+        return errors
+
+
+class Device(_Section):
+    """One kind of chip."""
+
+    format: Literal[2]
     name: str
     cores: Cores
     memory: Memory
     links: Links
     limits: Limits
     costs: Costs
+    accuracy: Accuracy = Accuracy()
+    kernel_factors: FactorTable = {}
+    collective_factors: FactorTable = {}
+
+    @field_validator("kernel_factors")
+    @classmethod
+    def _know_kernel_factors(cls, table: FactorTable) -> FactorTable:
+        return require_known(table, KernelFactors._fields, list(OpClass))
+
+    @field_validator("collective_factors")
+    @classmethod
+    def _know_collective_factors(cls, table: FactorTable) -> FactorTable:
+        return require_known(table, CollectiveFactors._fields, EXCHANGES)
+
+    def __hash__(self) -> int:
+        return hash((self.name, self.cores, self.memory))
 
     def shortage(self, need: Mapping[Pool, int]) -> str | None:
         """Why the pools cannot hold `need`, if they cannot. P2P memory is a window of HBM, and counts against both."""
@@ -138,14 +174,8 @@ class Device(_Section):
 
 def load_device(name: str | PathLike[str]) -> Device:
     """A shipped device, with or without `Ascend` and in any case, or else the TOML file at `name`."""
-    shipped = {file.name.removesuffix(".toml"): file for file in (files(__package__) / "devices").iterdir()}
-    wanted = re.sub(r"^ascend[ _-]?", "", str(name).strip().lower())
-    file = next((file for known, file in shipped.items() if known.lower() == wanted), Path(name))
-    if not file.is_file():
-        raise InputError(f"no device or file is named {str(name)!r}; use {', '.join(sorted(shipped))} or a TOML file")
+    figures = read_figures(name).values
     try:
-        return Device.model_validate(tomllib.loads(file.read_text(encoding="utf-8-sig")))
+        return Device.model_validate(figures)
     except ValidationError as error:
         raise InputError(f"{name} does not describe a device: {describe_invalid(error)}") from None
-    except ValueError as error:
-        raise InputError(f"{name} is not a TOML file in UTF-8: {error}") from None

@@ -48,6 +48,12 @@ class Work:
     outputs: tuple[TensorType, ...]
     window: int = 1
     """How many input elements a pooling kernel visits for one output."""
+    causal: bool = False
+    """Whether attention skips the keys that come after each query."""
+    axis: int | None = None
+    """Where it is known: the input axis that a softmax or lookup runs along, or that a transpose puts last."""
+    hf32: bool = False
+    """Whether the cube may round float32 operands, which doubles its rate."""
 
 
 MEMORY = "memory"

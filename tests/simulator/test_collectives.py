@@ -6,6 +6,7 @@ import pytest
 import npulab
 from npulab.simulator.chip import Chip
 from npulab.simulator.device import Pool, load_device
+from npulab.simulator.links import route_of
 from npulab.simulator.replay import Launch, replay
 from npulab.simulator.tasks import Collective, Exchange, Operand, Program, Region, Role
 from npulab.simulator.tensors import TensorType
@@ -197,5 +198,8 @@ def test_a_second_server_makes_a_reduce_longer():
 
 
 def test_a_reduce_moves_twice_the_bytes_of_a_gather():
-    gather = durations((0, 1), exchange=Exchange.ALL_GATHER)[0]
-    assert durations((0, 1))[0] == pytest.approx(2 * gather, rel=0.02)
+    reduce, gather = (
+        route_of(exchange, 1 << 30, (0, 1), 0, load_device("910B2"), {}).needs.link
+        for exchange in (Exchange.ALL_REDUCE, Exchange.ALL_GATHER)
+    )
+    assert reduce == 2 * gather

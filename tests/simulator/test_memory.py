@@ -15,7 +15,7 @@ from npulab.simulator.tasks import Copy, Memset, Record, Signal, Wait
 from tests.support.devices import device_with
 from tests.support.machine import REGION_BYTES, STATE, cell, kernel, load, play
 
-HBM, P2P, HOST = Pool
+HBM, P2P, HOST = Pool.HBM, Pool.P2P, Pool.HOST
 SMALL = device_with(hbm_bytes=4096, p2p_bytes=1024, host_bytes=2048)
 X, Y, RESULT = cell(0, 2), cell(512, 2), cell(0, 2, region=STATE)
 

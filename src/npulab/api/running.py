@@ -12,6 +12,7 @@ from npulab.api.sources import ModelLike, Source, as_list, input_names, open_eac
 from npulab.api.stopwatch import Stopwatch, progress
 from npulab.compiler.frontend.signature import require_known_names
 from npulab.compiler.model import Model
+from npulab.profiling.calibration.trust import trust_in
 from npulab.profiling.checker import check_trace
 from npulab.profiling.models import check_models
 from npulab.profiling.run import Run
@@ -146,6 +147,7 @@ def simulate_and_check(
     with watch.phase("check", "checking the trace"):
         verdict = check_trace(result.trace, declared_by(models))
     summary = summarize(models, step_trace(result.trace.tasks), verdict, watch.seconds, timing_only=how.timing_only)
+    summary["timing"] = trust_in(result.trace.tasks, models[0].device)
     return Run(summary, result.trace, result.outputs)
 
 

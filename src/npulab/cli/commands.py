@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import npulab
-from npulab.cli import flags, runs
+from npulab.cli import flags, runs, timing
 from npulab.cli.accuracy import accuracy
 from npulab.cli.flags import compile_flags, run_flags, taking, training_flags
 from npulab.cli.printing import print_result
@@ -136,7 +136,7 @@ def check(
     raise typer.Exit(0 if verdict.passed else 1)
 
 
-for _command in (runs.report, runs.export, runs.diff, accuracy):
+for _command in (runs.report, runs.export, runs.diff, accuracy, timing.devices, timing.predict, timing.calibrate):
     app.command()(_command)
 
 

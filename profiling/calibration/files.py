@@ -1,0 +1,173 @@
+"""`predict` and `calibrate`, from files to files. Each returns its facts, and the text that says them."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from npulab.compiler.atomic import require_room
+from npulab.profiling.calibration.predict import predict
+from npulab.profiling.calibration.sheets import write_sheet
+from npulab.profiling.calibration.tables import Row, Table, distinct, group_of, read_table
+from npulab.simulator.device import Device, load_device
+from npulab.simulator.devices import shipped_name, shipped_names
+from npulab.simulator.errors import InputError, some
+from npulab.simulator.units import counted
+
+DEFAULT_DEVICE = "910B2"
+Result = tuple[dict[str, Any], str]
+
+
+def predict_table(path: Path, out: Path, device: str | None = None, explain: bool = False) -> Result:
+    """Each row is predicted for `device`; without one, for the device that the row names."""
+    _require_file(out)
+    table, load, predicted = read_table(path), cache(load_device), cache(predict)
+    sheet, added, ratios = table.sheet, list[dict[str, str]](), []
+    for row in table.rows:
+        if not row.subject:
+            added.append({})
+            continue
+        ns, limit, details = predicted(row.subject, load(device or _device_of(row, table)))
+        cells = {"predicted_us": ns / 1000} | ({"limit": limit} | details if explain else {})
+        added.append({name: cell if isinstance(cell, str) else f"{cell:.3f}" for name, cell in cells.items()})
+        if row.measured_ns:
+            ratios.append((group_of(row.subject), ns / row.measured_ns))
+    if sheet.delimiter != "," and sheet.decimal_mark("duration_us") == ",":
+        added = [{name: cell.replace(".", ",") for name, cell in cells.items()} for cells in added]
+    titles = list(next(cells for cells in added if cells))
+    kept = [index for index, title in enumerate(sheet.header) if title not in titles]
+    lines = (
+        [row.line.cells[index] for index in kept] + [cells.get(title, "") for title in titles]
+        for row, cells in zip(table.rows, added, strict=True)
+    )
+    write_sheet(out, [[sheet.header[index] for index in kept] + titles, *lines], sheet.delimiter)
+
+    skipped, errors = added.count({}), errors_by_group(ratios)
+    text = [f"predicted {counted(len(added) - skipped, 'row')} into {out}", *_skipped(skipped)]
+    if errors:
+        text += ["against the table's own durations, which the device may have been fitted to:", *_tabled(errors)]
+    return {"rows": len(added) - skipped, "skipped": skipped, "errors": errors, "file": str(out)}, "\n".join(text)
+
+
+def calibrate_tables(
+    paths: Sequence[Path],
+    out: Path,
+    device: str | None = None,
+    *,
+    start: str | None = None,
+    relatives: Sequence[str] = (),
+    plot: Path | None = None,
+) -> Result:
+    """Fit `device` to its rows and those of `relatives`, beginning with its own factors or with those of `start`."""
+    from npulab.profiling.calibration.calibrate import FEWEST_ROWS, Measurement, borrowing, calibrate
+    from npulab.profiling.calibration.plot import plot_calibration
+    from npulab.profiling.calibration.writing import is_own_file, write_device
+
+    plot = plot or out.with_suffix(".png")
+    for target in (out, plot):
+        _require_file(target)
+    if len({target.resolve() for target in (out, plot)} - {path.resolve() for path in paths}) < 2:
+        raise InputError("the device file, the plot and the tables must be different files")
+    read = [row for path in paths for row in read_table(path).rows]
+    rows = distinct(read)
+    base = device or _only_device(rows)
+    chip, own = load_device(base), _rows_of(rows, base)
+    if len(own) < FEWEST_ROWS:
+        raise InputError(
+            f"{some(paths)}: {counted(len(own), 'distinct row')} of {chip.name} with a duration above 0, "
+            f"and a fit needs {FEWEST_ROWS}; durations go in a column duration_us or Duration(us)"
+        )
+    first = borrowing(chip, load_device(start)) if start else chip
+    if not is_own_file(base, out):
+        first = first.model_copy(update={"name": out.stem})
+
+    def measured_on(each: Device, chosen: Iterable[Row]) -> list[Measurement]:
+        return [Measurement(r.subject, each, r.measured_ns, r.workloads) for r in chosen if r.subject and r.measured_ns]
+
+    others = [each for name in relatives for each in measured_on(load_device(name), _named(rows, name))]
+    found = calibrate(first, measured_on(chip, own), others)
+    write_device(found.device, base, out)
+    plot_calibration(found, plot)
+
+    before, after = (
+        errors_by_group((each.group, ns / each.ns) for each, ns in zip(found.measurements, predicted, strict=True))
+        for predicted in (found.before, found.held_out)
+    )
+    skipped = sum(not row.subject or not row.measured_ns for row in read)
+    facts = {"device": found.device.name, "extends": chip.name, "rows": len(own), "skipped": skipped}
+    text = [
+        f"fitted {chip.name} to {counted(len(own), 'distinct row')}",
+        *_skipped(skipped, "no shapes or no duration"),
+        *(
+            f"left out {counted(count, 'row')} of other devices"
+            for count in [len(rows) - len(own) - len(others)]
+            if count
+        ),
+        f"error on rows that were not fitted (before the fit, the median was {before['all']['median']:.0%}):",
+        *_tabled(after),
+        f"wrote {out} and {plot}; use it with --device {out}",
+    ]
+    return facts | {"before": before, "held_out": after, "file": str(out), "plot": str(plot)}, "\n".join(text)
+
+
+def errors_by_group(ratios: Iterable[tuple[str, float]]) -> dict[str, dict[str, float]]:
+    """From predicted over measured times, the errors of all rows and then of each group."""
+    grouped = defaultdict(list)
+    for group, ratio in ratios:
+        grouped["all"].append(abs(ratio - 1))
+        grouped[group].append(abs(ratio - 1))
+    return {
+        group: {
+            "rows": len(errors),
+            "median": round(float(np.median(errors)), 4),
+            "p90": round(float(np.percentile(errors, 90)), 4),
+        }
+        for group, errors in sorted(grouped.items(), key=lambda item: -len(item[1]))
+    }
+
+
+def _tabled(errors: dict[str, dict[str, float]]) -> list[str]:
+    rows = (f"  {name:<15}{of['rows']:>6,}{of['median']:>8.0%}{of['p90']:>17.0%}" for name, of in errors.items())
+    return [f"  {'':<15}{'rows':>6}{'median':>8}{'90th percentile':>17}", *rows]
+
+
+def _skipped(count: int, lack: str = "no shapes") -> list[str]:
+    return [f"skipped {counted(count, 'row')} with {lack}, or of tasks that are no kernels"] if count else []
+
+
+def _require_file(target: Path) -> None:
+    if target.exists() and not target.is_file():
+        raise InputError(f"{target} is not an ordinary file; name the file to write")
+    require_room(target)
+
+
+def _device_of(row: Row, table: Table) -> str:
+    """A cell can name a shipped device, but never a file."""
+    if name := _shipped(row.device or DEFAULT_DEVICE):
+        return name
+    raise table.sheet.fault(row.line, f"device {row.device!r} is none of {', '.join(shipped_names())}; give --device")
+
+
+_shipped = cache(shipped_name)
+
+
+def _only_device(rows: Sequence[Row]) -> str:
+    names = sorted({_shipped(row.device) or row.device for row in rows if row.device}) or [DEFAULT_DEVICE]
+    if len(names) > 1 or not _shipped(names[0]):
+        raise InputError(f"the rows are of {some(names)}; choose the device to fit with --device")
+    return names[0]
+
+
+def _named(rows: Sequence[Row], device: str) -> list[Row]:
+    wanted = _shipped(device) or load_device(device).name
+    return [row for row in rows if (_shipped(row.device) or row.device) == wanted]
+
+
+def _rows_of(rows: Sequence[Row], device: str) -> list[Row]:
+    """The rows that name `device` or none. A table of one device is taken to be of this one, whatever it calls it."""
+    if len({_shipped(row.device) or row.device for row in rows if row.device}) <= 1:
+        return list(rows)
+    return [*_named(rows, device), *(row for row in rows if not row.device)]

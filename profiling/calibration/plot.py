@@ -1,0 +1,49 @@
+"""The picture of a calibration: predicted against measured."""
+
+from pathlib import Path
+
+import numpy as np
+from matplotlib import colormaps
+from matplotlib.figure import Figure
+from matplotlib.ticker import PercentFormatter
+
+from npulab.compiler.atomic import publish, scratch_beside
+from npulab.profiling.calibration.calibrate import Calibration
+from npulab.profiling.timeline.palette import INK, MUTED
+
+BAND = 1.25
+
+
+def plot_calibration(calibration: Calibration, out: Path) -> None:
+    measured = np.array([each.ns for each in calibration.measurements]) / 1000
+    before, after = np.array(calibration.before) / 1000, np.array(calibration.held_out) / 1000
+    groups = np.array([each.group for each in calibration.measurements])
+    figure = Figure(figsize=(13, 6.5), layout="constrained")
+    scatter, shares = figure.subplots(1, 2, width_ratios=(3, 2))
+    figure.suptitle(
+        f"{calibration.device.name}: each point is predicted by a fit that had not seen it", parse_math=False
+    )
+
+    ends = np.array([min(measured.min(), after.min()) / 1.5, max(measured.max(), after.max()) * 1.5])
+    scatter.fill_between(ends, ends / BAND, ends * BAND, color=MUTED, alpha=0.2, linewidth=0, label="within 1.25×")
+    scatter.plot(ends, ends, color=INK, linewidth=0.6)
+    names, counts = np.unique(groups, return_counts=True)
+    for rank, index in enumerate(np.argsort(-counts, kind="stable")):  # the rare are drawn over the common
+        own = groups == names[index]
+        label = f"{names[index]} ({counts[index]:,}): {np.median(np.abs(after[own] / measured[own] - 1)):.0%}"
+        color, marker = colormaps["tab10"](rank % 10), "o^s"[rank // 10 % 3]
+        scatter.scatter(measured[own], after[own], s=12, color=color, marker=marker, alpha=0.7, lw=0, label=label)
+    scatter.set(xscale="log", yscale="log", xlim=ends, ylim=ends, xlabel="measured, µs", ylabel="predicted, µs")
+    scatter.legend(title="rows, median error", loc="upper left", bbox_to_anchor=(1, 1), frameon=False, markerscale=1.6)
+
+    for label, predicted, line_color in (("before", before, MUTED), ("fitted, held out", after, INK)):
+        errors = np.abs(predicted / measured - 1)
+        shares.ecdf(errors, color=line_color, label=f"{label}: median {np.median(errors):.0%}")
+    shares.set(xlim=(0, 1), xlabel="error", ylabel="share of rows within it")
+    shares.xaxis.set_major_formatter(PercentFormatter(1))
+    shares.yaxis.set_major_formatter(PercentFormatter(1))
+    shares.legend(loc="lower right", frameon=False)
+    shares.grid(alpha=0.3)
+    with scratch_beside(out) as scratch:
+        figure.savefig(scratch / "plot.png", dpi=110)
+        publish(scratch / "plot.png", out)

@@ -1,0 +1,145 @@
+"""Tables of kernels or collectives, in our columns or in a profiler's."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from statistics import median
+from typing import TypeAlias
+
+from npulab.profiling.calibration.kernels import works_of
+from npulab.profiling.calibration.sheets import Line, Sheet, read_sheet
+from npulab.simulator.errors import InputError
+from npulab.simulator.tasks import Exchange
+from npulab.simulator.work import Work
+
+MOST_RANKS = 1 << 16
+_KERNEL_TITLES = {
+    "op_type": ["Type"],
+    "op_class": [],
+    "input_shapes": [],
+    "input_dtypes": ["Input Data Types"],
+    "input_formats": [],
+    "output_shapes": [],
+    "output_dtypes": ["Output Data Types"],
+    "output_formats": [],
+    "attributes": [],
+    "core_type": ["Task Type", "Accelerator Core"],
+    "hf32": ["HF32 Eligible"],
+}
+_TITLES = _KERNEL_TITLES | {
+    "device": [],
+    "duration_us": ["Task Duration(us)"],
+    "workload": [],
+    "op": [],
+    "ranks": [],
+    "bytes": [],
+    "start": ["Start Time(us)", "Task Start Time(us)"],
+}
+_SIGNATURES = (("op_type", "input_shapes", "input_dtypes", "output_shapes", "output_dtypes"), ("op", "ranks", "bytes"))
+_NOT_A_KERNEL = re.compile(r"hccl|communication|dvpp|dsa|memcpy|sdma", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Message:
+    """A collective among the first `ranks` ranks."""
+
+    exchange: Exchange
+    ranks: int
+    nbytes: int
+
+
+Subject: TypeAlias = tuple[Work, ...] | Message
+
+
+@dataclass(frozen=True)
+class Row:
+    line: Line
+    subject: Subject | None
+    """None for a profiler's row that is no kernel, or that has no shapes."""
+    device: str
+    measured_ns: float | None
+    workloads: tuple[str, ...]
+    """Only ever used to choose what to leave out of a fit."""
+
+
+@dataclass(frozen=True)
+class Table:
+    sheet: Sheet
+    rows: list[Row]
+
+
+def group_of(subject: Subject) -> str:
+    """The op class, or the kind of collective."""
+    return subject.exchange.value if isinstance(subject, Message) else subject[0].op_class.value
+
+
+def read_table(path: Path) -> Table:
+    sheet = read_sheet(path, _TITLES, _SIGNATURES)
+    mark, kernels, rows = sheet.decimal_mark("duration_us"), dict[tuple[str, ...], Subject | None](), []
+    for line in sheet.lines:
+        try:
+            if "input_shapes" in sheet.columns:
+                cells = tuple(sheet.text(line, column) for column in _KERNEL_TITLES)
+                if cells not in kernels:  # a profile repeats each kernel many times
+                    kernels[cells] = _kernel(dict(zip(_KERNEL_TITLES, cells, strict=True)), "start" in sheet.columns)
+                subject = kernels[cells]
+            else:
+                subject = _message(sheet, line)
+        except ValueError as error:
+            raise sheet.fault(line, error) from None
+        measured = sheet.number(line, "duration_us", mark)
+        workloads = tuple(filter(None, sheet.text(line, "workload").split("+")))
+        rows.append(Row(line, subject, sheet.text(line, "device"), measured * 1000 if measured else None, workloads))
+    if not any(row.subject for row in rows):
+        hint = "; profile with shapes recorded (record_shapes=True, or profiler level 1)" * bool(rows)
+        raise InputError(f"{path} has no row that describes a kernel or a collective{hint}")
+    return Table(sheet, rows)
+
+
+def distinct(rows: Iterable[Row]) -> list[Row]:
+    """The measured rows, with repeats merged into their median, so that none is both fitted and held out."""
+    repeats = defaultdict(list)
+    for row in rows:
+        if row.subject and row.measured_ns:
+            repeats[row.subject, row.device].append((row, row.measured_ns))
+    return [
+        replace(
+            same[0][0],
+            measured_ns=median(ns for _, ns in same),
+            workloads=tuple(sorted({name for row, _ in same for name in row.workloads})),
+        )
+        for same in repeats.values()
+    ]
+
+
+def _kernel(cells: dict[str, str], is_profile: bool) -> Subject | None:
+    has_shapes = cells["input_shapes"] or cells["output_shapes"]
+    if _NOT_A_KERNEL.search(cells["core_type"]) or (is_profile and not has_shapes):
+        return None
+    if is_profile and "-" in cells["input_shapes"] + cells["output_shapes"]:  # a dimension that was left open
+        return None
+    return works_of(cells)
+
+
+def _message(sheet: Sheet, line: Line) -> Message:
+    kinds = {exchange.replace("_", ""): exchange for exchange in Exchange}
+    op = sheet.text(line, "op")
+    if not (exchange := kinds.get(re.sub(r"^hcom|[^a-z]", "", op.lower()))):
+        raise ValueError(f"op is {op!r}, which is none of {', '.join(Exchange)}")
+    ranks, nbytes = _count(sheet, line, "ranks"), _count(sheet, line, "bytes")
+    if not 1 <= ranks <= MOST_RANKS:
+        raise ValueError(f"ranks is {ranks}, and must lie between 1 and {MOST_RANKS:,}")
+    return Message(exchange, min(ranks, 2) if exchange is Exchange.SEND else ranks, nbytes)
+
+
+def _count(sheet: Sheet, line: Line, column: str) -> int:
+    """A count has no decimals, so marks between groups of three digits can only be thousands."""
+    text = sheet.text(line, column)
+    is_grouped_by_points = re.fullmatch(r"\d{1,3}(\.\d{3})+(,0+)?", text)
+    has_decimal_comma = re.fullmatch(r"\d+,(\d{1,2}|\d+[eE]\+?\d+)", text)
+    number = sheet.number(line, column, "," if is_grouped_by_points or has_decimal_comma else ".")
+    if number is None or not number.is_integer() or number > 1 << 62:
+        raise ValueError(f"{column} is {text!r}, which is no whole number that a device can hold")
+    return int(number)

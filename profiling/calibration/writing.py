@@ -1,0 +1,66 @@
+"""Writing a fitted device as a file that extends another."""
+
+import json
+import os
+import tomllib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from npulab.compiler.atomic import publish, scratch_beside
+from npulab.simulator.device import Accuracy, Device, load_device
+from npulab.simulator.devices import locate, shipped_name
+from npulab.simulator.factors import ALL, FactorTable
+
+MARKER = "# `npulab calibrate` writes all that follows."
+
+
+def write_device(device: Device, base: str, out: Path) -> None:
+    """Write what `device` changes in `base`. If `out` is the file of `base`, its fitted part is replaced."""
+    if is_own_file(base, out):
+        head = out.read_text(encoding="utf-8-sig").partition(MARKER)[0].rstrip()
+        extends = tomllib.loads(head).get("extends")
+        parent = load_device(locate(extends, out.parent)) if extends else None
+    else:
+        extends = shipped_name(base) or Path(os.path.relpath(base, out.parent)).as_posix()
+        head = f"format = {device.format}\nname = {_quoted(device.name)}\nextends = {_quoted(extends)}"
+        parent = load_device(base)
+    lines = [
+        *(head, "", MARKER),
+        *_accuracy(device.accuracy, parent.accuracy if parent else Accuracy()),
+        *_factors("collective_factors", device.collective_factors, parent.collective_factors if parent else {}),
+        *_factors("kernel_factors", device.kernel_factors, parent.kernel_factors if parent else {}),
+    ]
+    with scratch_beside(out) as scratch:
+        (scratch / "device.toml").write_text("\n".join(lines) + "\n", encoding="utf-8")
+        publish(scratch / "device.toml", out)
+
+
+def is_own_file(base: str, out: Path) -> bool:
+    return out.exists() and out.samefile(locate(base, Path()))
+
+
+def _accuracy(own: Accuracy, inherited: Accuracy) -> Iterator[str]:
+    yield "\n[accuracy]"
+    yield f"measured_on = {_quoted(own.measured_on)}  # fitted"
+    if errors := {key: error for key, error in own.errors.items() if inherited.errors.get(key) != error}:
+        yield f"errors = {_inline(errors)}  # fitted: on measurements that were held out"
+
+
+def _factors(section: str, own: FactorTable, inherited: FactorTable) -> Iterator[str]:
+    lines = []
+    for key in sorted(own.keys() | inherited.keys(), key=lambda key: (key != ALL, key)):
+        before = inherited.get(key, {})
+        after = dict.fromkeys(before, 1.0) | own.get(key, {})
+        if changed := {name: factor for name, factor in after.items() if factor != before.get(name, 1)}:
+            lines.append(f"{_quoted(key) if '/' in key else key} = {_inline(changed)}")
+    if lines:
+        yield f"\n[{section}]  # fitted"
+        yield from lines
+
+
+def _inline(figures: Mapping[str, float]) -> str:
+    return "{ " + ", ".join(f"{name} = {figure:g}" for name, figure in sorted(figures.items())) + " }"
+
+
+def _quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)

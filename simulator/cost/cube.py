@@ -1,0 +1,105 @@
+"""What a kernel needs of the cube cores."""
+
+from functools import lru_cache
+from typing import NamedTuple
+
+from npulab.simulator.cost.formula import Needs
+from npulab.simulator.cost.names import steps_of
+from npulab.simulator.cost.products import CUBE_BLOCK, Product
+from npulab.simulator.cost.traffic import moving
+from npulab.simulator.cost.vector import instructions
+from npulab.simulator.cost.walks import BLOCK_BYTES
+from npulab.simulator.device import Cores, Device
+from npulab.simulator.units import ceil_div, round_up
+from npulab.simulator.work import OpClass, Work
+
+TILE_SIDES = (16, 32, 64, 128, 256, 512)
+TILE_CYCLES = 200
+"""What a tile is reckoned to cost beyond its arithmetic, when its size is chosen."""
+LEAST_DEPTH = 256
+"""The depth is split between cores into no smaller pieces."""
+FIRST_TILE_DEPTH = 256
+_CONVOLUTIONS = (OpClass.CONV, OpClass.CONV_GRAD)
+
+
+class Tiling(NamedTuple):
+    height: int
+    width: int
+    depth: int
+    cores: int
+    waves: int
+    """How many tiles the busiest core computes."""
+
+
+def cube_needs(work: Work, product: Product, device: Device) -> Needs:
+    chip, operands = device.cores, (*work.inputs, *work.outputs)
+    traffic = sum(tensor.nbytes for tensor in operands)
+    macs = product.batch * product.rows * product.columns * product.depth
+    if not macs:
+        return moving(traffic, 1, len(operands), device)
+    itemsize, cycle = work.inputs[0].dtype.itemsize, 1000 / chip.clock_mhz
+    rate = chip.cube_macs_per_cycle * {1: 2, 2: 1}.get(itemsize, 0.5 if work.hf32 else 0.25)
+    tiling = tile(*product[:4], product.splits_depth, itemsize, rate, chip)
+    cores, waves = tiling.cores, tiling.waves
+    at_peak = macs / rate / cores * cycle
+    tiled = waves * tiling.height * tiling.width * tiling.depth / rate * cycle
+    # A convolution's patches are cut from an image that is already on the core.
+    patches = product.batch * product.rows * product.depth
+    expansion = max(1, patches / max(work.inputs[0].size, 1)) if work.op_class in _CONVOLUTIONS else 1
+    loaded = waves * (tiling.height / expansion + tiling.width) * tiling.depth * itemsize
+    byte = cycle / chip.load_bytes_per_cycle
+    # Each result takes one step to leave the accumulator, and whatever follows runs on the vector cores.
+    results, passes = _epilogue(work, product)
+    steps = results * (1 + passes * chip.cube / chip.vector) * 4 / chip.vector_bytes_per_cycle
+    is_ragged = work.inputs[0].layout == "ND" and any(side * itemsize % BLOCK_BYTES for side in product[2:4])
+    return moving(traffic, cores, len(operands), device)._replace(
+        weights=product.weight_bytes / traffic,
+        reread=product.weight_bytes * (1 - min(1, 128 / product.rows)) / device.memory.hbm_gb_s,
+        ramp=(tiling.height + tiling.width) * min(tiling.depth, FIRST_TILE_DEPTH) * itemsize * byte,
+        relayout=traffic * (byte / chip.vector + 1 / device.memory.l2_gb_s) + device.costs.kernel_launch_ns
+        if product.is_plain_convolution
+        else 0,
+        cube=at_peak,
+        padding=max(0, tiled - at_peak),
+        zeros=tiled * (product.spread - 1),
+        tiles=waves * cycle,
+        arithmetic=steps / cores * cycle,
+        rows=product.batch * product.rows / cores * cycle if work.op_class is OpClass.ATTENTION else 0,
+        ragged=traffic / BLOCK_BYTES / cores * cycle / 16 if is_ragged else 0,
+        load=(loaded + sum(tensor.nbytes for tensor in (*work.inputs[2:], *work.outputs)) / cores) * byte,
+    )
+
+
+def _epilogue(work: Work, product: Product) -> tuple[int, int]:
+    """How many results leave the accumulator, and the vector instructions for each."""
+    if work.op_class is OpClass.ATTENTION:
+        return product.batch * product.rows * product.columns, instructions("", OpClass.SOFTMAX)
+    return max(tensor.size for tensor in work.outputs), sum(map(instructions, steps_of(work.op_type)[1:]))
+
+
+@lru_cache(maxsize=4096)
+def tile(
+    batch: int, rows: int, columns: int, depth: int, splits_depth: bool, itemsize: int, rate: float, chip: Cores
+) -> Tiling:
+    """Try each output tile that fits the accumulator: small tiles fill more cores, and large ones reload less."""
+    depth, byte = round_up(depth, BLOCK_BYTES // min(itemsize, 4)), itemsize / chip.load_bytes_per_cycle
+    most_splits = max(1, depth // LEAST_DEPTH) if splits_depth else 1
+    cube, area, widths = chip.cube, chip.cube_accumulator_bytes // 4, _sides(columns)
+    best = (float("inf"), 0, 0, 0, 0, 0)
+    for height, down in _sides(rows):
+        for width, across in widths:
+            if height * width > area:
+                break
+            tiles = batch * down * across
+            splits = min(most_splits, cube // tiles) or 1
+            waves, piece = -(-tiles * splits // cube), -(-depth // splits)
+            cycles = waves * (piece * (height * width / rate + (height + width) * byte / 2) + TILE_CYCLES)
+            if cycles < best[0]:
+                best = (cycles, height, width, piece, min(cube, tiles * splits), waves)
+    return Tiling(*best[1:])
+
+
+def _sides(length: int) -> list[tuple[int, int]]:
+    """The tile sides worth trying along an axis, evened out over it, each with the number of tiles."""
+    counts = dict.fromkeys(ceil_div(length, side) for side in TILE_SIDES)
+    return [(round_up(ceil_div(length, count), CUBE_BLOCK), count) for count in counts]

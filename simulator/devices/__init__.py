@@ -1,0 +1,96 @@
+"""Device files: where they are, how one extends another, and where each figure came from."""
+
+import re
+import tomllib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from npulab.simulator.errors import InputError
+
+FOLDER = Path(__file__).parent
+# In CANN, 910B with no digit is the first generation, and no relative of 910B1 to 910B4.
+_ALIASES = {"910b": "910B_gen1", "910b_a2": "910B2", "910_9391": "910_93", "910_9392": "910_93", "310p": "310P3"}
+_HEADING = re.compile(r"\s*\[\s*([\w.]+)\s*\]")
+_FIGURE = re.compile(r"\s*([\w.]+)\s*=")
+_NOTE = re.compile(r"#\s*((?:published|fitted|assumed)\b.*)")
+
+
+@dataclass(frozen=True)
+class Figures:
+    values: dict[str, Any] = field(default_factory=dict)
+    notes: dict[str, str] = field(default_factory=dict)
+    """By dotted key, the comment beside a figure, if it starts with "published", "fitted" or "assumed"."""
+
+
+def shipped_names() -> list[str]:
+    return sorted(file.stem for file in FOLDER.glob("*.toml"))
+
+
+def shipped_name(name: str | PathLike[str]) -> str | None:
+    """The shipped device that `name` means, with or without `Ascend` and in any case."""
+    wanted = re.sub(r"^ascend[ _-]?", "", str(name).strip().lower())
+    return next((known for known in shipped_names() if known.lower() == wanted), _ALIASES.get(wanted))
+
+
+def read_figures(name: str | PathLike[str]) -> Figures:
+    """A file's figures, laid over those of the devices that it extends."""
+    layers: dict[Path, Figures] = {}
+    file: Path | None = locate(name, Path())
+    while file:
+        if file.resolve() in layers:
+            raise InputError(f"{name} does not describe a device: extends: {file.name} ends up extending itself")
+        layers[file.resolve()] = layer = _read(file)
+        file = _parent(file, layer.values.pop("extends", None))
+    merged = Figures()
+    for layer in reversed(layers.values()):
+        merged = Figures(_overlaid(merged.values, layer.values), merged.notes | layer.notes)
+    return merged
+
+
+def locate(name: str | PathLike[str], folder: Path) -> Path:
+    known = shipped_name(name)
+    file = FOLDER / f"{known}.toml" if known else folder / name
+    if not file.is_file():
+        raise InputError(f"no device or file is named {str(name)!r}; use {', '.join(shipped_names())} or a TOML file")
+    return file
+
+
+def _parent(file: Path, extends: object) -> Path | None:
+    if extends is None:
+        return None
+    try:
+        return locate(str(extends), file.parent)
+    except InputError as error:
+        raise InputError(f"{file} does not describe a device: extends: {error}") from None
+
+
+def _read(file: Path) -> Figures:
+    try:
+        text = file.read_text(encoding="utf-8-sig")
+        values = tomllib.loads(text)
+    except ValueError as error:
+        raise InputError(f"{file} is not a TOML file in UTF-8: {error}") from None
+    # A variant must not pass for the device that it extends.
+    return Figures({"name": file.stem} | values, _notes(text))
+
+
+def _notes(text: str) -> dict[str, str]:
+    notes, section = {}, ""
+    for line in text.splitlines():
+        if heading := _HEADING.match(line):
+            section = f"{heading[1]}."
+        elif figure := _FIGURE.match(line):
+            note = _NOTE.search(line)
+            notes[section + figure[1]] = note[1].strip() if note else ""
+    return notes
+
+
+def _overlaid(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    merged = dict(base)
+    for key, value in changes.items():
+        both_tables = isinstance(value, dict) and isinstance(base.get(key), dict)
+        merged[key] = _overlaid(base[key], value) if both_tables else value
+    return merged
