@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 import npulab
 from npulab.compiler.options import ConstantLifetime, MemoryPolicy, StreamPolicy
+from npulab.compiler.passes.fusion import FUSIONS
 from npulab.runtime import execution
 from npulab.runtime.kernels import bind_kernel
 from npulab.simulator.tasks import Kernel
@@ -44,6 +45,7 @@ options = st.fixed_dictionaries(
         "streams": one_of(*StreamPolicy, StreamPolicy.AUTO),
         "memory": one_of(*MemoryPolicy, MemoryPolicy.PACKED),
         "constants": one_of(*ConstantLifetime),
+        "disable_passes": st.just([]) | st.just(["all"]) | st.lists(one_of(*FUSIONS), unique=True),
     }
 )
 
@@ -70,6 +72,8 @@ def test_any_graph_passes_its_check_and_gives_numpys_values_under_jitter(recipe,
     event("streams", min(model.counts["streams"], 5))
     event("ranks", recipe.ranks)
     event("nodes, to the nearest 20", round(model.nodes / 20) * 20)
+    for name in filter(model.rewrites.get, model.rewrites):
+        event("changed by", name)
     assert not wrong
     assert run.summary["violations"] == []
     assert min(run.summary["step_ns"]) >= run.summary["step_bound_ns"]

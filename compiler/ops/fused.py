@@ -81,6 +81,16 @@ class FusedMatMul(WithEpilogue):
     op_class = OpClass.MATMUL
 
 
+class FusedRotary(Fused):
+    """A rotary position embedding. It pairs up the halves of a row, so it is not elementwise."""
+
+    op_class = OpClass.COPY
+
+    @property
+    def type_name(self) -> str:
+        return "RotaryMul"
+
+
 class FusedAttention(Fused):
     """`softmax(q @ k.T) @ v` with whatever scales, masks and moves its heads. The scores never reach memory.
 

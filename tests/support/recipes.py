@@ -10,8 +10,10 @@ from typing import NamedTuple
 import numpy as np
 
 from npulab.compiler.graph import Graph, Origin, Value, Weight, origin
-from npulab.compiler.ops.arithmetic import Mod, Mul, Sum
+from npulab.compiler.ops.activations import Relu
+from npulab.compiler.ops.arithmetic import Mod, Mul, Sub, Sum
 from npulab.compiler.ops.collectives import AllGather, AllReduce, AllToAll, Broadcast, ReduceScatter
+from npulab.compiler.ops.convolution import Conv
 from npulab.compiler.ops.indexing import Gather, GatherGrad
 from npulab.compiler.ops.logic import Cast
 from npulab.compiler.ops.matmul import MatMul
@@ -174,6 +176,39 @@ class _Step:
     @_move
     def matmul(self, x, y, variant):
         return [self.product(x, SIDES[variant % len(SIDES)], on_left=variant % 3 == 2)]
+
+    @_move
+    def dense(self, x, y, variant):
+        """A product, perhaps of a transpose, with a bias and perhaps a residual. Later moves may read any stage."""
+        stages = self.transpose(x, y, variant) if variant % 2 else [x]
+        stages.append(self.product(self.below(stages[-1], PRIME), SIDES[variant % len(SIDES)]))
+        stages.append(self.total([stages[-1], self.constant(self.rng.integers(PRIME, size=(1, stages[-1].shape[1])))]))
+        if variant % 3:
+            stages += self.add(stages[-1], y, variant)
+        return self.offered(stages[1:])
+
+    @_move
+    def convolve(self, x, y, variant):
+        """Rows are channels, mixed by filters of one tap, and then each is scaled and shifted."""
+        x, channels = self.below(self.usual(x), PRIME), SIDES[variant % 3]
+        filters = self.rng.integers(1, 4, (channels, x.shape[0]))
+        scale, shift = self.rng.integers(1, 3, (2, channels, 1))
+        (image,) = self.each(self.node(Reshape((1, x.shape[0], 2, -1)), x), [x.data])
+        for op, operand in (Conv(), filters[..., None]), (Mul(), scale), (Sum(), shift), (Sub(), shift - 1):
+            (image,) = self.each(self.node(op, image, self.constant(operand[..., None])), [None])
+        data, limit = filters @ x.data * scale + 1, 6 * PRIME * x.shape[0] + 1
+        return self.each(self.node(Reshape((channels, -1)), image), [data], limit)
+
+    @_move
+    def fork(self, x, y, variant):
+        """The same op twice, and a sum of both."""
+        twins = [self.each(self.node(Relu(), x), [x.data], x.limit)[0] for _ in range(2)]
+        return self.offered([*twins, self.total(twins)])
+
+    def offered(self, stages):
+        """Only the last must reach an output, so the others may end up inside a fused kernel, or be read later."""
+        self.tensors += stages[:-1]
+        return stages[-1:]
 
     @_move
     def transpose(self, x, y, variant):

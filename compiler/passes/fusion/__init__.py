@@ -10,6 +10,7 @@ from npulab.compiler.passes.fusion.batch_norm import fold_batch_norm
 from npulab.compiler.passes.fusion.elementwise import fuse_chains, fuse_conv_epilogues, fuse_matmul_epilogues
 from npulab.compiler.passes.fusion.gelu import fuse_gelu
 from npulab.compiler.passes.fusion.normalization import fuse_layer_norm, fuse_rms_norm
+from npulab.compiler.passes.fusion.rotary import fuse_rotary
 from npulab.compiler.passes.fusion.subexpressions import merge_subexpressions
 from npulab.compiler.passes.fusion.views import (
     absorb_operand_transposes,
@@ -33,6 +34,7 @@ FUSIONS: Mapping[str, Fusion] = {
     "layer-norm": _applying(fuse_layer_norm),
     "rms-norm": _applying(fuse_rms_norm),
     "gelu": _applying(fuse_gelu),
+    "rotary": _applying(fuse_rotary),
     "attention": fuse_attention,
     "matmul-transposes": _applying(absorb_result_transpose, absorb_operand_transposes),
     "conv-batch-norm": _applying(fold_batch_norm),

@@ -23,6 +23,8 @@ def fuse_attention(graph: Graph, _: BuildOptions) -> tuple[Graph, int]:
 
     def attention(value: Value) -> Value | None:
         match value:
+            case Value(Transpose(), [Value(View(), [context]) as by_head]):
+                return _attention(context, {value.node, by_head.node}, uses)
             case Value(Transpose(), [context]):  # the heads go back side by side
                 return _attention(context, {value.node}, uses)
         return _attention(value, set(), uses)
@@ -39,7 +41,9 @@ def _attention(context: Value, region: set[Node], uses: Uses) -> Value | None:
     if not (softmax := _reach(weights, _is_row_softmax, region, uses)):
         return None
     scores = _reach(softmax.inputs[0], _is_product, region, uses)
-    if not scores or scores.shape[-2:] != weights.shape[-2:] or softmax.shape[-1] != weights.shape[-1]:
+    if not scores or v.node in region:
+        return None
+    if scores.shape[-2:] != weights.shape[-2:] or softmax.shape[-1] != weights.shape[-1]:
         return None
     operands = [_before_moves(operand, region, uses) for operand in (*scores.inputs, v)]
     masks = [each for each in operands_of(region) if each not in operands and is_float(each.dtype) and not each.weight]

@@ -3,6 +3,7 @@
 import heapq
 from collections.abc import Callable, Collection, Iterable, Sequence
 
+from npulab.compiler import ops
 from npulab.compiler.graph import Node, Value
 from npulab.compiler.ops.activations import Unary, UnaryGrad
 from npulab.compiler.ops.arithmetic import Arithmetic, Pow
@@ -20,9 +21,10 @@ def engine_of(node: Node) -> Engine:
 
 
 def is_elementwise(node: Node) -> bool:
-    """A cast is left out: it would fix a dtype that the precision mode has yet to choose."""
+    """A cast would fix a dtype that the precision mode has yet to choose, and a custom op states its own work."""
     return (
         isinstance(node.op, Unary | UnaryGrad | Arithmetic | Pow | Predicate | Where)
+        and type(node.op).__module__.startswith(ops.__name__)
         and node.op.op_class is OpClass.ELEMENTWISE
         and len(node.outputs) == 1
         and not (node.absent or node.op.has_effect)
