@@ -7,8 +7,9 @@ from typing import Annotated, TypeVar, cast
 import numpy as np
 
 from npulab.compiler.graph import Op, ShapeError
+from npulab.compiler.graph.layouts import Layouts, Types
 from npulab.compiler.graph.op import STORED_WITH_ITS_NAME, Narrowing
-from npulab.simulator.tensors import Array, TensorType
+from npulab.simulator.tensors import Array, Layout, TensorType
 from npulab.simulator.work import OpClass, Work
 
 T = TypeVar("T")
@@ -64,6 +65,13 @@ class WithEpilogue(Fused, abstract=True):
         own = len(self.reads[0])
         main = self.ops[0].work(inputs[:own], outputs)
         return replace(main, op_type=self.type_name, inputs=(*main.inputs, *inputs[own:]))
+
+    def layouts(self, inputs: Types, outputs: Types) -> Layouts:
+        """A residual lies as the result does."""
+        own = len(self.reads[0])
+        *main, result = self.ops[0].layouts(inputs[:own], outputs)
+        extra = (result if type.shape == outputs[0].shape else Layout.ND for type in inputs[own:])
+        return [*main, *extra, result]
 
     def narrowing(self) -> Narrowing:
         return Narrowing.GAINS
