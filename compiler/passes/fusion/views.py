@@ -13,7 +13,7 @@ _MAX_VIEWS = 16
 def merge_views(value: Value) -> Value | None:
     """Views in a row are one, or none."""
     match value:
-        case Value(View(), [Value(View())]):
+        case Value(View(), [Value(View())]) if not value.node.after:
             return reshape(_viewed(value), value.shape)
     return None
 

@@ -136,8 +136,9 @@ def test_nodes_that_only_look_alike_stay_apart(lines):
         (["a = Abs(x)", "s = Softmax(e, after=[a])", "y = Add(a, s)"], ["Softmax", "Abs", "Softmax", "Add"]),
         (["t = Transpose(x, after=[e])", "y = MatMul(t, x)"], ["Softmax", "Transpose", "MatMul"]),
         (["a = MatMul(x, x, after=[e])", "y = Neg(a)"], ["Softmax", "MatMul", "Neg"]),
+        (["a = Identity(x, after=[e])", "y = Flatten(a, after=[e])"], ["Softmax", "Identity", "Flatten"]),
     ],
-    ids=["into the first", "into the last", "out of the first", "into a transpose", "into a product"],
+    ids=["into the first", "into the last", "out of the first", "into a transpose", "into a product", "into views"],
 )
 def test_no_kernel_spans_a_control_edge(lines, expected):
     assert op_types(fused(graph("e = Softmax(x)", *lines, "return y"))) == expected
