@@ -98,7 +98,7 @@ def convolution(inputs: Types, outputs: Types) -> Layouts:
 
 def filter_gradient(inputs: Types, outputs: Types) -> Layouts:
     """From two images, to what lies as their convolution's filters do."""
-    if len(inputs) < 2 or not outputs or outputs[0].rank != IMAGE_RANK:
+    if outputs[0].rank != IMAGE_RANK:
         return plain(inputs, outputs)
     (image, result, *extras), filters = inputs, outputs[0].shape
     layout = _filter_layout(filters, image.shape, result.shape)

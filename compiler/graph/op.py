@@ -16,7 +16,6 @@ from npulab.compiler.graph.layouts import (
     Types,
     convolution,
     elementwise,
-    filter_gradient,
     matrix_product,
     plain,
     resampling,
@@ -61,7 +60,6 @@ _LAYOUTS = {
     OpClass.CAST: elementwise,
     OpClass.POOL: resampling,
     OpClass.CONV: convolution,
-    OpClass.CONV_GRAD: convolution,
     OpClass.MATMUL: matrix_product,
 }
 
@@ -141,8 +139,6 @@ class Op(_FrozenFields):
 
     def layouts(self, inputs: Types, outputs: Types) -> Layouts:
         """What the kernel takes on the AI cores, given the operands' plain types. `compute` always sees ND."""
-        if self.op_class is OpClass.CONV_GRAD and "Filter" in self.type_name:  # as the cost model tells them apart
-            return filter_gradient(inputs, outputs)
         return _LAYOUTS.get(self.op_class, plain)(inputs, outputs)
 
     def fold(self, node: Node, types: Sequence[TensorType]) -> Sequence[Weight] | None:

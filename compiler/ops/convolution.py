@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from npulab.compiler.graph import Node, Op, ShapeError, UnsupportedError, Value
+from npulab.compiler.graph.layouts import Layouts, Types, convolution, filter_gradient
 from npulab.compiler.ops.reduction import ReduceSum
 from npulab.compiler.ops.shapes import common_dtype
 from npulab.compiler.ops.windows import Sliding, Windows
@@ -78,6 +79,9 @@ class ConvAdjoint(Op, abstract=True):
 
 
 class ConvInputGrad(ConvAdjoint):
+    def layouts(self, inputs: Types, outputs: Types) -> Layouts:
+        return convolution(inputs, outputs)
+
     def compute(self, grad: Array, w: Array) -> Array:
         groups, windows = self.forward.group, self.forward.windows(self.shape, w.shape[2:])
         filters, padded = _by_group(w, groups).mT, windows.canvas(self.shape[:2], grad.dtype)
@@ -89,6 +93,9 @@ class ConvInputGrad(ConvAdjoint):
 
 
 class ConvFilterGrad(ConvAdjoint):
+    def layouts(self, inputs: Types, outputs: Types) -> Layouts:
+        return filter_gradient(inputs, outputs)
+
     def compute(self, x: Array, grad: Array) -> Array:
         groups, windows = self.forward.group, self.forward.windows(x.shape, self.shape[2:])
         total = np.zeros(self.shape, x.dtype)
@@ -112,6 +119,9 @@ class ConvTranspose(Sliding):
             raise UnsupportedError("the output is a whole stride longer than the filters reach")
         _check_bias(bias, adjoint.shape[1])
         return TensorType(common_dtype(x, w, bias), adjoint.shape)
+
+    def layouts(self, inputs: Types, outputs: Types) -> Layouts:
+        return convolution(inputs, outputs)
 
     def compute(self, x: Array, w: Array, bias: Array | None = None) -> Array:
         return _with_bias(self._adjoint(x.shape, w.shape).compute(x, w), bias)
