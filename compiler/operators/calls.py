@@ -77,7 +77,8 @@ def call(kind: type[Op], inputs: Sequence[Any], keywords: Mapping[str, Any]) -> 
     draft = Draft(signature_of(kind), keywords.pop("name", None))
     after = keywords.pop("after", ())
     with draft.blamed():
-        draft.after = dict.fromkeys(map(control_input, after if isinstance(after, list | tuple | set) else [after]))
+        earlier = after if isinstance(after, Iterable) and not is_source(after) else [after]
+        draft.after = dict.fromkeys(sorted(map(control_input, earlier), key=lambda each: each.serial))
         given = _by_port(draft, inputs, keywords)
         steering = {name: given.pop(name) for name in draft.signature.attributes if name in given}
         given |= {name: source for name, source in steering.items() if is_source(source)}

@@ -3,7 +3,7 @@
 import reprlib
 import warnings
 from collections import deque
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -13,7 +13,8 @@ from npulab.compiler.operators import inference
 from npulab.compiler.operators.draft import Draft, Scope, Tap, explained, running_scope
 from npulab.compiler.operators.operator import Operator, handle_of, tap_of
 from npulab.compiler.ops.control import NoOp
-from npulab.compiler.ops.storage import Constant, Input, Source
+from npulab.compiler.ops.storage import Constant, Input, Source, Variable
+from npulab.compiler.ops.views import Identity
 from npulab.compiler.passes.rewrite import rebuild
 from npulab.simulator.errors import InputError
 
@@ -68,7 +69,7 @@ def collect(inputs: Sequence[Operator], outputs: Any, name: str | None) -> Colle
     if scope is None:
         if not made.outputs and not made.effects:
             raise InputError("the graph has no outputs")
-        made = _with_distinct_weights(made)
+        made = _with_settled_names(made)
     operators = {draft.name: handle_of(draft) for draft in drafts}
     return CollectedGraph(
         made.inputs, made.outputs, made.effects, name or (scope.path if scope else made.name), operators
@@ -146,17 +147,21 @@ def _named_outputs(wanted: Sequence[tuple[str | None, Tap]]) -> dict[str, Value]
     return dict(zip(unique_names(names), values, strict=True))
 
 
-def _with_distinct_weights(made: Graph) -> Graph:
-    """Inlined subgraphs may each have a weight of one name. Training would take them for one."""
+def _with_settled_names(made: Graph) -> Graph:
+    """Inlined subgraphs may reuse a name. Their weights must stay apart, but a variable's name is its identity."""
     weights = {node: node.op for node in made.nodes if isinstance(node.op, Constant) and node.op.name}
     names = dict(zip(weights, unique_names(op.name for op in weights.values()), strict=True))
-    if all(names[node] == op.name for node, op in weights.items()):
+    variables = {node: (node.op.name, node.output.type) for node in made.nodes if isinstance(node.op, Variable)}
+    if all(names[node] == op.name for node, op in weights.items()) and len(set(variables.values())) == len(variables):
         return made
+    first: dict[Hashable, Node] = {}
 
-    def rename(node: Node, copy: Node) -> Node:
-        if node not in weights:
-            return copy
-        with origin(Origin(names[node], (names[node],))):
-            return replace(weights[node], name=names[node]).node(after=copy.after)
+    def settle(node: Node, copy: Node) -> Node:
+        if node in weights:
+            with origin(Origin(names[node], (names[node],))):
+                return replace(weights[node], name=names[node]).node(after=copy.after)
+        if node in variables and first.setdefault(variables[node], copy) is not copy:
+            return Identity().node(first[variables[node]].output, after=copy.after)
+        return copy
 
-    return rebuild(made, rename)
+    return rebuild(made, settle)

@@ -56,6 +56,10 @@ class CustomOp(Op, abstract=True):
             return call(cls, arguments, keywords)  # type: ignore[no-any-return]
         return super().__new__(cls)
 
+    def __call__(self, *arguments: Any, after: Any = ()) -> Any:
+        """`Scale(factor=2)(x)` is `Scale(x, factor=2)`."""
+        return call(type(self), arguments, {**self.attributes, "after": after})
+
     def compute(self, *inputs: Any, **_: Any) -> Any:
         raise ShapeError("it has no kernel; give its class a compute method, or make the run timing-only")
 

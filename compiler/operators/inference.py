@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,9 @@ from npulab.compiler.ops.views import View
 from npulab.simulator.errors import InputError
 from npulab.simulator.tensors import Array, TensorType, is_float
 from npulab.simulator.work import OpClass
+
+
+_signature = cache(inspect.signature)
 
 
 class NotConstantError(InputError):
@@ -106,7 +110,7 @@ def make_nodes(draft: Draft, connected: Mapping[str, Value], after: Sequence[Nod
 def _require_covered(op: Op, arguments: Sequence[Value | None]) -> None:
     """The ports come from ONNX's schema, which may allow more than our kernel does."""
     try:
-        inspect.signature(op.infer).bind(*arguments)
+        _signature(type(op).infer).bind(op, *arguments)
     except TypeError as error:
         raise InputError(f"npulab's kernel does not cover this use of its inputs: {error}") from None
 
@@ -167,6 +171,8 @@ def _dtype_beside(draft: Draft, port: Port, numbers: Any, values: Mapping[str, V
     dtypes = [value.dtype for name, value in values.items() if draft.ports[name].family == port.family]
     if not port.family:  # nothing says that the ports agree, so only a float follows another
         dtypes = [dtype for dtype in dtypes if is_float(dtype) and is_float(numbers_of(numbers).dtype)]
+    if not dtypes and "f32" in port.dtypes and "i64" not in port.dtypes:  # [1, 1] for a scale, say
+        return np.dtype(np.float32)
     return next(iter(dtypes), None)
 
 

@@ -87,16 +87,16 @@ class Signature:
 
 
 def offered_types() -> list[str]:
-    return sorted(
-        name
-        for name, kind in OPS.items()
-        if kind.domain is not None or issubclass(kind, _OFFERED_BEYOND_ONNX) or not is_built_in(kind)
-    )
+    return sorted(name for name, kind in OPS.items() if _is_offered(kind))
+
+
+def _is_offered(kind: type[Op]) -> bool:
+    return kind.domain is not None or issubclass(kind, _OFFERED_BEYOND_ONNX) or not is_built_in(kind)
 
 
 def op_class_named(name: str) -> type[Op]:
-    if name not in (offered := offered_types()):
-        close = "".join(f"; did you mean {match}?" for match in get_close_matches(name, offered, 1))
+    if name not in OPS or not _is_offered(OPS[name]):
+        close = "".join(f"; did you mean {match}?" for match in get_close_matches(name, offered_types(), 1))
         raise InputError(f"there is no operator type {name!r}{close}")
     return OPS[name]
 

@@ -172,6 +172,8 @@ def expand(op: Op, arguments: Sequence[Value | None], after: Sequence[Node] = ()
         op.results(slot, [value.type for value in op.passed_on(inputs)])
         return _inline(op.subgraphs[slot], op.passed_on(inputs), after)
     node = op.node(*arguments, after=after)
+    if op.has_effect and (fixed := [inputs[at] for at in op.overwrites(node) if inputs[at].weight]):
+        raise ShapeError(f"it would change the constant {fixed[0].name!r}; make that a Variable")
     must_run = op.has_effect or not node.outputs or any(body.effects for body in op.subgraphs.values())
     return Expansion(node.outputs, (node,), (node,) if must_run else ())
 

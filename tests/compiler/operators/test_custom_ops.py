@@ -63,6 +63,7 @@ def from_operators(make):
         lambda _: from_onnx(),
         lambda _: from_text(),
         lambda kind: from_operators(lambda x: kind(x, times=2, scale=0.5)),
+        lambda kind: from_operators(kind(times=2, scale=0.5)),
         lambda kind: from_operators(lambda x: ops.Repeat(x=x, times=2, scale=0.5)),
         lambda kind: from_operators(lambda x: ops.Operator(kind).connect("x", x).set(times=2, scale=0.5)["y"]),
     ],

@@ -201,6 +201,15 @@ def test_subgraphs_may_reuse_a_name_and_their_weights_stay_apart():
     assert sgd_step(x) == {"w": 1.84, "w_1": 1.84}
 
 
+def test_a_variable_that_two_subgraphs_name_is_one_variable():
+    def layer(value):
+        return ops.MatMul(value, ops.Variable("w", [[2.0]]))
+
+    x = ops.Input("x", (1, 1))
+    ops.Call(ops.Call(x, body=layer), body=layer)
+    assert sgd_step(x) == {"w": 1.68}
+
+
 def counting_loop(x):
     def body(count, value):
         return ops.Add(count, 1, name="next"), ops.Neg(value, name="flipped")

@@ -209,6 +209,7 @@ def test_a_change_reaches_every_type_downstream():
         (lambda: ops.Sub(1, ops.Input("x", (2,), "i32")), "int32"),
         (lambda: ops.Where(ops.Input("x", (2,), bool), 1.0, [2.0, 3.0]), "float32"),
         (lambda: ops.Where(ops.Input("x", (2,), bool), 0, np.ones(2, np.float16)), "float16"),
+        (lambda: ops.Sqrt([4, 9]), "float32"),
         (lambda: ops.Gather(ops.Input("x", (5,), "bf16"), [0, 3]), "bfloat16"),
     ],
 )
@@ -276,6 +277,7 @@ MISTAKES = {
     "'m' (Concat): its group 'inputs' needs at least one input": lambda b: ops.Concat(axis=0, name="m"),
     "'m' (Reshape): cannot reshape [2, 3] to [4]": lambda b: ops.Reshape(b.x, [4], name="m"),
     "'m' (Add): input 'B': 0.5 does not fit int32": lambda b: ops.Add(np.ones(2, np.int32), 0.5, name="m"),
+    "'m' (Assign): it would change the constant 'c'": lambda b: ops.Assign(ops.Constant(1.0, name="c"), 2.0, name="m"),
     "'m' (Input): attribute 'type': a shape is a list of whole numbers": lambda b: ops.Input("m", (None, 3)),
     "'m' (Input): attribute 'type': the shape [-1] has a negative size": lambda b: ops.Input("m", [-1]),
     "'m' (Input): attribute 'type': 'f31' is not a dtype": lambda b: ops.Input("m", (1,), "f31"),
