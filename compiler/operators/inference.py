@@ -1,28 +1,23 @@
 """Makes the graph's nodes for drafts. That is also how their types and constant values are inferred."""
 
-import inspect
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
-from functools import cache
 from typing import Any
 
 import numpy as np
 
 from npulab.compiler.graph import Node, Op, Origin, Value, origin
 from npulab.compiler.graph.order import topological_order
-from npulab.compiler.graph.registry import is_built_in
 from npulab.compiler.operators.attributes import field_value, is_list, numbers_of, weight_of
 from npulab.compiler.operators.draft import Draft, Inferred, Literal, Tap, explained
 from npulab.compiler.operators.signature import Arity, Port
 from npulab.compiler.ops.control import Argument, Expansion, expand
+from npulab.compiler.ops.random import Dropout
 from npulab.compiler.ops.storage import Constant, Input, Variable
 from npulab.compiler.ops.views import View
 from npulab.simulator.errors import InputError
 from npulab.simulator.tensors import Array, TensorType, is_float
 from npulab.simulator.work import OpClass
-
-
-_signature = cache(inspect.signature)
 
 
 class NotConstantError(InputError):
@@ -99,20 +94,10 @@ def make_nodes(draft: Draft, connected: Mapping[str, Value], after: Sequence[Nod
     while arguments and arguments[-1] is None and not draft.signature.group:
         arguments.pop()
     op = _op(draft, fields)
-    if is_built_in(type(op)) and draft.signature.outputs:
-        _require_covered(op, arguments)
     try:
         return expand(op, arguments, after)
-    except (ArithmeticError, LookupError, ValueError) as error:
+    except (ArithmeticError, LookupError, TypeError, ValueError) as error:
         raise InputError(f"its attributes do not suit its inputs: {error}") from error
-
-
-def _require_covered(op: Op, arguments: Sequence[Value | None]) -> None:
-    """The ports come from ONNX's schema, which may allow more than our kernel does."""
-    try:
-        _signature(type(op).infer).bind(op, *arguments)
-    except TypeError as error:
-        raise InputError(f"npulab's kernel does not cover this use of its inputs: {error}") from None
 
 
 def _op(draft: Draft, fields: dict[str, Any]) -> Op:
@@ -121,6 +106,8 @@ def _op(draft: Draft, fields: dict[str, Any]) -> Op:
         return Argument(draft.constant) if draft.constant else Input(replace(fields["type"], layout="ND"))
     if kind is Variable or (kind is Constant and draft.is_named):
         fields["name"] = draft.name
+    if kind is Dropout and fields.get("training_mode") is False:  # its kernel always drops
+        fields["ratio"] = 0.0
     return kind(**fields)
 
 

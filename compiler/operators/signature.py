@@ -112,7 +112,7 @@ def _read_signature(kind: type[Op]) -> Signature:
         if field.name != "name"  # a weight goes by its operator's name
     }
     if schema:
-        return Signature(kind, tuple(map(_port, schema.inputs)), tuple(map(_port, schema.outputs)), attributes)
+        return Signature(kind, _covered(kind, schema), tuple(map(_port, schema.outputs)), attributes)
     outputs = tuple(map(Port, getattr(kind, "output_names", ())))
     return Signature(kind, _parameters(kind), outputs, attributes)
 
@@ -132,6 +132,19 @@ def _parameters(kind: type[Op]) -> tuple[Port, ...]:
         for each in parameters
         if each.kind is not each.VAR_KEYWORD
     )
+
+
+def _covered(kind: type[Op], schema: onnx.defs.OpSchema) -> tuple[Port, ...]:
+    """The schema's inputs. Where the shape rule takes fewer, position no longer tells which optional one is which."""
+    formal, own = tuple(map(_port, schema.inputs)), _parameters(kind)
+    data = [port for port in formal if not kind.has_attribute(port.name)]
+    if len(own) >= len(data) or any(port.arity is Arity.GROUP for port in own):
+        return formal
+    matched = (
+        port if port.arity is Arity.REQUIRED or mine.name in port.name.lower() else mine
+        for port, mine in zip(data, own, strict=False)
+    )
+    return (*matched, *(port for port in formal if port not in data))
 
 
 def _arity(parameter: inspect.Parameter) -> Arity:

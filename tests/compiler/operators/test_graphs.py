@@ -116,6 +116,13 @@ def test_a_network_built_from_operators_gives_what_onnx_runtime_gives():
     assert_close(npulab.run(ops.graph([x]), inputs).outputs, runtime_outputs(reference, inputs))
 
 
+@pytest.mark.parametrize(("training_mode", "values"), [(True, {0, 2}), (False, {1})])
+def test_dropout_drops_only_in_training_mode(training_mode, values):
+    x = ops.Input("x", (64,))
+    graph = ops.graph([x], ops.Dropout(x, 0.5, training_mode, name="y"))
+    assert set(npulab.run(graph, {"x": np.ones(64, np.float32)}).outputs["y"]) == values
+
+
 def test_training_updates_the_constants_that_have_names():
     x = ops.Input("x", (1, 1))
     ops.Mul(ops.MatMul(x, ops.Constant([[2.0]], name="w")), ops.Constant([[3.0]]))

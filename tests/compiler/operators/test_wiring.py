@@ -84,9 +84,28 @@ def test_every_onnx_op_that_has_a_class_is_offered_with_the_ports_of_its_schema(
     assert len(names) > 80
     assert set(names) < set(dir(ops))
     for name in names:
-        formal = [each.name for each in onnx.defs.get_schema(name).inputs if each.option.name != "Variadic"]
-        assert list(ops.Operator(name).inputs) == formal
+        required = [each.name for each in onnx.defs.get_schema(name).inputs if each.option.name == "Single"]
+        assert [port for port in ops.Operator(name).inputs if port in required] == required
         assert getattr(ops, name).__doc__.startswith(f"{name}(")
+
+
+def test_an_op_that_takes_fewer_inputs_than_its_schema_gives_none_a_wrong_name():
+    class MaxUnpool(ops.CustomOp):
+        domain = ""
+
+        def infer(self, x, indices):
+            return x
+
+    class STFT(ops.CustomOp):
+        domain = ""
+
+        def infer(self, x, step, length=None):
+            return x
+
+    assert (ops.Operator(MaxUnpool).inputs, ops.Operator(STFT).inputs) == (
+        ("X", "I"),
+        ("signal", "frame_step", "length"),
+    )
 
 
 def test_an_unknown_or_internal_type_is_refused_with_the_nearest_name():
