@@ -137,25 +137,22 @@ def test_an_op_may_extend_another(repeat):
 @pytest.mark.parametrize("op_class", ops.OpClass)
 def test_no_class_of_cost_gives_a_wrong_result_or_a_traceback(op_class, precision):
     graph = among_adds(define(op_class=op_class, compute=lambda self, x: x * x))
-    if op_class in ("matmul", "conv", "conv_grad", "attention"):  # each needs more operands than one
-        with pytest.raises(npulab.InputError, match=f"custom op Mine: its work has no cost as a {op_class} kernel"):
-            npulab.compile(graph, precision=precision)
-    else:
-        assert npulab.run(graph, {"x": X}, precision=precision).outputs["y"].tolist() == [[8, 18], [32, 50]]
+    assert npulab.run(graph, {"x": X}, precision=precision).outputs["y"].tolist() == [[8, 18], [32, 50]]
 
 
 def test_its_work_decides_its_engine_and_its_time():
-    def gram(self, inputs, outputs):
-        return ops.Work("Gram", ops.OpClass.MATMUL, ops.Engine.CUBE, inputs * 2, outputs)
+    def timed(depth):
+        def product(self, inputs, outputs):
+            factors = (inputs[0].with_shape((256, depth)), inputs[0].with_shape((depth, 256)))
+            return ops.Work("Mine", ops.OpClass.MATMUL, ops.Engine.CUBE, factors, outputs)
 
-    def timed(make):
         x = ops.Input("x", (256, 256))
-        run = npulab.run(ops.graph([x], make(x)), timing_only=True)
-        return [(row["engine"], row["end_ns"] - row["start_ns"]) for row in run.tasks.to_pylist() if row["name"] == "y"]
+        run = npulab.run(ops.graph([x], define(work=product)(x, name="y")), timing_only=True)
+        (row,) = (row for row in run.tasks.to_pylist() if row["name"] == "y")
+        assert row["engine"] == "cube"
+        return row["end_ns"] - row["start_ns"]
 
-    mine = timed(lambda x: define(work=gram)(x, name="y"))
-    assert [engine for engine, _ in mine] == ["cube"]
-    assert mine == timed(lambda x: ops.MatMul(x, x, name="y"))
+    assert timed(256) < timed(65536)
 
 
 def trained(kind):
@@ -252,6 +249,10 @@ def test_a_result_may_be_wider_than_planned_unless_its_integers_do_not_fit():
         ({"output_names": ("a", "b")}, "its shape rule gives 1 output(s), but it names 2"),
         ({"__post_init__": lambda self: {}["key"]}, "its __post_init__ raised KeyError"),
         ({"work": lambda self, inputs, outputs: 5}, "custom op Mine: its work must be a Work"),
+        (
+            {"work": lambda self, inputs, outputs: ops.Work("Mine", ops.OpClass.NORM, ops.Engine.VECTOR, (5,), (5,))},
+            "custom op Mine: its work has no cost as a norm kernel",
+        ),
         ({"work": lambda self, inputs: 5}, "custom op Mine: its work raised TypeError"),
     ],
 )
