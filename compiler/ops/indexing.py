@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from npulab.compiler.graph import Node, Op, ShapeError, Value
+from npulab.compiler.graph import Node, Op, ShapeError, UnsupportedError, Value
 from npulab.compiler.ops.shapes import axis_of, replaced
 from npulab.compiler.ops.storage import Clear
-from npulab.simulator.tensors import Array, TensorType
+from npulab.simulator.tensors import Array, Shape, TensorType
 from npulab.simulator.work import OpClass
 
 
@@ -18,31 +18,46 @@ def require_in_range(indices: Array, length: int) -> None:
 
 
 class Lookup(Op, abstract=True):
-    """Its second input indexes its first along `axis`."""
+    """Its second input indexes its first."""
 
     op_class = OpClass.INDEX
     widens = False
 
-    axis: int = 0
+    def infer(self, table: TensorType, indices: TensorType) -> TensorType:
+        raise NotImplementedError
 
     def index(self, indices: Array, rank: int) -> tuple[Array | slice, ...]:
         """The NumPy index that does the lookup in an array of `rank` dimensions."""
         raise NotImplementedError
 
+    def checked_index(self, indices: Array, table: Shape) -> tuple[Array | slice, ...]:
+        raise NotImplementedError
+
     def compute(self, table: Array, indices: Array) -> Array:
-        require_in_range(indices, table.shape[self.axis])
-        return table[self.index(indices, table.ndim)]
+        return table[self.checked_index(indices, table.shape)]
+
+
+def _require_signed(indices: TensorType) -> None:
+    if indices.dtype.kind != "i":
+        raise ShapeError(f"indices must be signed integers, got {indices}")
+
+
+class AxisLookup(Lookup, abstract=True):
+    axis: int = 0
+
+    def checked_index(self, indices: Array, table: Shape) -> tuple[Array | slice, ...]:
+        require_in_range(indices, table[self.axis])
+        return self.index(indices, len(table))
 
     def index_limit(self, node: Node, position: int) -> int | None:
         return node.inputs[0].shape[self.axis] if position == 1 else None
 
     def _axis(self, table: TensorType, indices: TensorType) -> int:
-        if indices.dtype.kind != "i":
-            raise ShapeError(f"indices must be signed integers, got {indices}")
+        _require_signed(indices)
         return axis_of(self.axis, table.rank)
 
 
-class Gather(Lookup):
+class Gather(AxisLookup):
     def infer(self, table: TensorType, indices: TensorType) -> TensorType:
         return table.with_shape(replaced(table.shape, self._axis(table, indices), *indices.shape))
 
@@ -54,7 +69,7 @@ class Gather(Lookup):
         return GatherGrad(self)(Clear(table.type)(), indices, grad), None
 
 
-class GatherElements(Lookup):
+class GatherElements(AxisLookup):
     def infer(self, table: TensorType, indices: TensorType) -> TensorType:
         axis = self._axis(table, indices)
         others = zip(replaced(indices.shape, axis), replaced(table.shape, axis), strict=False)
@@ -70,6 +85,38 @@ class GatherElements(Lookup):
     def gradient(self, node: Node, grad: Value) -> Sequence[Value | None]:
         table, indices = node.inputs
         return GatherElementsGrad(self)(Clear(table.type)(), indices, grad), None
+
+
+class GatherND(Lookup):
+    """The last axis of the indices holds a place in as many axes of the table, after those that the two share."""
+
+    batch_dims: int = 0
+
+    def infer(self, table: TensorType, indices: TensorType) -> TensorType:
+        _require_signed(indices)
+        shared = self.batch_dims
+        fits = 0 <= shared < indices.rank and shared + indices.shape[-1] <= table.rank
+        if not fits or indices.shape[:shared] != table.shape[:shared]:
+            raise ShapeError(f"indices {indices} do not fit {table}")
+        if not indices.shape[-1]:
+            raise UnsupportedError("its indices name no axis")
+        return table.with_shape((*indices.shape[:-1], *table.shape[shared + indices.shape[-1] :]))
+
+    def index(self, indices: Array, rank: int) -> tuple[Array | slice, ...]:
+        return (*np.indices(indices.shape[:-1], sparse=True)[: self.batch_dims], *np.moveaxis(indices, -1, 0))
+
+    def checked_index(self, indices: Array, table: Shape) -> tuple[Array | slice, ...]:
+        for along, length in zip(np.moveaxis(indices, -1, 0), table[self.batch_dims :], strict=False):
+            require_in_range(np.asarray(along), length)
+        return self.index(indices, len(table))
+
+    def index_limit(self, node: Node, position: int) -> int | None:
+        table, indices = node.inputs[:2]
+        return min(table.shape[self.batch_dims :][: indices.shape[-1]]) if position == 1 else None
+
+    def gradient(self, node: Node, grad: Value) -> Sequence[Value | None]:
+        table, indices = node.inputs
+        return GatherNDGrad(self)(Clear(table.type)(), indices, grad), None
 
 
 class Accumulation(Op, abstract=True):
@@ -98,3 +145,7 @@ class GatherGrad(Accumulation):
 
 class GatherElementsGrad(Accumulation):
     forward: GatherElements
+
+
+class GatherNDGrad(Accumulation):
+    forward: GatherND

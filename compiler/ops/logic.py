@@ -1,11 +1,12 @@
 """Comparisons, boolean ops, selection and casts."""
 
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import ClassVar, Literal
 
+import ml_dtypes
 import numpy as np
 
-from npulab.compiler.graph import Node, Op, ShapeError, UnsupportedError, Value
+from npulab.compiler.graph import Node, Op, ShapeError, Value
 from npulab.compiler.ops.shapes import broadcast, common_dtype
 from npulab.compiler.ops.storage import scalar
 from npulab.simulator.tensors import Array, DType, TensorType
@@ -64,6 +65,15 @@ class IsNaN(Predicate):
     test = np.isnan
 
 
+class IsInf(Predicate):
+    detect_negative: bool = True
+    detect_positive: bool = True
+
+    def compute(self, *operands: Array) -> Array:
+        (x,) = operands
+        return np.isinf(x) & np.where(x < 0, self.detect_negative, self.detect_positive)
+
+
 class Where(Op):
     def infer(self, condition: TensorType, x: TensorType, y: TensorType) -> TensorType:
         if condition.dtype != bool:
@@ -78,24 +88,27 @@ class Where(Op):
         return None, self(condition, grad, zero), self(condition, zero, grad)
 
 
-def _is_ordinary(dtype: np.dtype[Any]) -> bool:
-    return dtype.name == "bfloat16" or issubclass(dtype.type, np.bool | np.integer | np.floating)
-
-
 class Cast(Op):
     op_class = OpClass.CAST
 
     to: DType
     # These two speak only of 8-bit floats, but exporters write them on any cast.
     saturate: bool = True
-    round_mode: str = "up"
+    round_mode: Literal["up", "down", "nearest"] = "up"
 
     def infer(self, x: TensorType) -> TensorType:
-        if not (_is_ordinary(x.dtype) and _is_ordinary(self.to)):
-            raise UnsupportedError("casts of 8-bit floats and narrower types saturate")
         return x.with_dtype(self.to)
 
     def compute(self, x: Array) -> Array:
+        if x.dtype.kind == "V":  # NumPy converts the integers of 2 and 4 bits only to its own types
+            x = x.astype(np.int8)
+        if self.to.name == "float8_e8m0fnu":
+            from onnx.numpy_helper import to_float8e8m0
+
+            return to_float8e8m0(x, self.saturate, self.round_mode)
+        if self.saturate and self.to.name.startswith("float8"):
+            largest = float(ml_dtypes.finfo(self.to).max)  # type: ignore[no-untyped-call]
+            x = np.clip(x, -largest, largest)
         return x.astype(self.to)
 
     def gradient(self, node: Node, grad: Value) -> Sequence[Value]:

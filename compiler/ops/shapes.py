@@ -25,6 +25,11 @@ def require_broadcasts_to(operand: TensorType, shape: Shape, role: str) -> None:
         raise ShapeError(f"{role} {operand} does not broadcast to {list(shape)}")
 
 
+def require_one_number(operand: TensorType | None, role: str) -> None:
+    if operand and operand.size != 1:
+        raise ShapeError(f"{role} must be one number, got {operand}")
+
+
 def common_dtype(*types: TensorType | None) -> np.dtype[Any]:
     first, *others = (type for type in types if type)
     for other in others:

@@ -97,19 +97,21 @@ def test_a_weight_of_any_type_comes_back_bit_for_bit(weight, tmp_path):
 
 def test_folded_weights_infinite_attributes_and_fallback_nodes_survive(tmp_path):
     source = onnx_model(
-        """g (float[64,64] x) => (float[64,64] y) {
+        """g (float[64,64] x) => (float[64,1,1] y) {
             t = Transpose(w)
             p = Add(x, t)
             c = Clip(p, low, high)
-            y = Atan(c)
+            r = Unsqueeze(c, middle)
+            y = GlobalLpPool(r)
         }""",
         opset=21,
         w=floats(64, 64),
         low=np.float32(-np.inf),
         high=np.float32(1),
+        middle=[1],
     )
     model, inputs = reloaded(source, tmp_path), {"x": floats(64, 64, seed=1)}
-    assert model.fallback == {"Atan": 1}
+    assert model.fallback == {"GlobalLpPool": 1}
     assert_close(npulab.run(model, inputs).outputs, runtime_outputs(source, inputs))
 
 

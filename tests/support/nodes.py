@@ -15,6 +15,8 @@ from tests.support.onnx_models import IR_VERSION, assert_close, runtime_outputs
 OLDEST_OPSET = 9
 NEWEST_OPSET = 28
 """The newest that ONNX Runtime loads."""
+SAME_AS_BEFORE = {("RoiAlign", 22): 16, ("QuantizeLinear", 28): 25, ("DequantizeLinear", 28): 25}
+"""ONNX Runtime has no kernel for these versions, which only add dtypes, so it is asked at the opset before."""
 HALF_PRECISION = 2**-10
 
 _SINCE_VERSIONS = defaultdict(set)
@@ -71,7 +73,7 @@ class Case:
         return npulab.run(self.model(opset), self.feeds, **options)
 
     def assert_matches_onnx_runtime(self, opset, **options):
-        expected = runtime_outputs(self.model(opset), self.feeds)
+        expected = runtime_outputs(self.model(SAME_AS_BEFORE.get((self.op_type, opset), opset)), self.feeds)
         tolerance = HALF_PRECISION if expected["y0"].dtype == np.float16 else 1e-5
         assert_close(self.run(opset, **options).outputs, expected, tolerance)
 

@@ -1,10 +1,16 @@
 """An ONNX node on its way in, with its inputs resolved and its attributes decoded."""
 
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import Any
 
-from npulab.compiler.graph import UnsupportedError, Value, Weight
+import onnx
+from onnx import helper
+
+from npulab.compiler.graph import Node, Origin, UnsupportedError, Value, Weight, origin
 from npulab.compiler.ops.storage import Constant
+from npulab.compiler.ops.views import Identity
 
 MAX_STEERING_ELEMENTS = 1 << 16
 
@@ -22,6 +28,7 @@ class Call:
     used_outputs: int
     """How many of them it takes to cover all that are read."""
     first_output: str
+    origin: Origin
 
     def input(self, position: int) -> Value | None:
         return self.inputs[position] if position < len(self.inputs) else None
@@ -31,6 +38,42 @@ class Call:
         """The first input, which the schema has made sure of."""
         assert self.inputs[0]
         return self.inputs[0]
+
+    def part(self, name: str) -> AbstractContextManager[None]:
+        """Names the nodes of one step, where the call takes several."""
+        return origin(self.origin.derived(name))
+
+    def giving(self, *outputs: Value) -> Sequence[Node]:
+        """A view of each value, under the name of that output of the call."""
+        views = []
+        for value, name in zip(outputs, self.origin.tensors, strict=False):
+            with origin(replace(self.origin, tensors=(name,))):
+                views.append(Identity().node(value))
+        return views
+
+    @property
+    def schema(self) -> onnx.defs.OpSchema:
+        """That which the call follows once it is upgraded."""
+        version = self.version if self.domain else onnx.defs.onnx_opset_version()
+        return onnx.defs.get_schema(self.op_type, version, self.domain)
+
+    def as_node(self) -> onnx.NodeProto:
+        """With its inputs and outputs named by their positions."""
+        inputs = [f"in{position}" if value else "" for position, value in enumerate(self.inputs)]
+        while inputs and not inputs[-1]:
+            inputs.pop()
+        outputs = [f"out{position}" for position in range(self.outputs)]
+        node = helper.make_node(self.op_type, inputs, outputs, domain=self.domain)
+        for key, value in sorted(self.attributes.items()):
+            kind: Any = self.schema.attributes[key].type  # an empty list does not tell its own
+            encoded = onnx.numpy_helper.from_array(value.load()) if isinstance(value, Weight) else value
+            node.attribute.append(helper.make_attribute(key, encoded, attr_type=kind.value))
+        return node
+
+    @property
+    def named_inputs(self) -> dict[str, Value]:
+        """The inputs of `as_node`."""
+        return {f"in{position}": value for position, value in enumerate(self.inputs) if value}
 
     def with_input(self, position: int, value: Value | None) -> "Call":
         padded = [*self.inputs, *[None] * (position + 1 - len(self.inputs))]
@@ -49,6 +92,10 @@ class Call:
 
 def constant(values: Any, dtype: Any) -> Value:
     return Constant(Weight.of(values, dtype))()
+
+
+def type_proto(value: Value) -> onnx.TypeProto:
+    return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(value.dtype), value.shape)
 
 
 def known(value: Value) -> Any:

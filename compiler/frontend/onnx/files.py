@@ -28,6 +28,9 @@ class OnnxSource:
     """The model's file. Its external data lies beside it."""
     name: str = ""
 
+    def __post_init__(self) -> None:
+        _require_readable_names(self.model)
+
     def weight(self, tensor: onnx.TensorProto | onnx.SparseTensorProto) -> Weight:
         if isinstance(tensor, onnx.SparseTensorProto):
             return self._densified(tensor)
@@ -89,10 +92,27 @@ def read_onnx(path: Path) -> OnnxSource:
     raise InputError(f"{path} is not an ONNX model, or is truncated or damaged; export or download it again")
 
 
+def _require_readable_names(model: onnx.ModelProto) -> None:
+    """Protobuf hands over a name that is not UTF-8 as bytes, which ONNX's own functions choke on."""
+    nodes, graphs = _nodes_and_graphs(model)
+    names: list[str | bytes] = [opset.domain for opset in model.opset_import]
+    for graph in graphs:
+        names += [graph.name, *(each.name for each in (*graph.input, *graph.output, *graph.initializer))]
+    for node in nodes:
+        names += [node.name, node.domain, node.op_type, *node.input, *node.output]
+        names += [attribute.name for attribute in node.attribute]
+    if damaged := next((name for name in names if isinstance(name, bytes)), None):
+        raise InputError(f"the model is damaged: the name {damaged!r} is not UTF-8; export or download it again")
+
+
+def _nodes_and_graphs(model: onnx.ModelProto) -> tuple[list[onnx.NodeProto], list[onnx.GraphProto]]:
+    nodes = list(with_nested([*model.graph.node, *(node for function in model.functions for node in function.node)]))
+    return nodes, [model.graph, *(body for node in nodes for body in bodies(node))]
+
+
 def external_files(model: onnx.ModelProto) -> list[str]:
     """Where the model says that its weights are, relative to its own file."""
-    nodes = list(with_nested([*model.graph.node, *(node for function in model.functions for node in function.node)]))
-    graphs = [model.graph, *(body for node in nodes for body in bodies(node))]
+    nodes, graphs = _nodes_and_graphs(model)
     tensors = [tensor for graph in graphs for tensor in graph.initializer]
     tensors += [attribute.t for node in nodes for attribute in node.attribute]
     entries = (entry for tensor in tensors if uses_external_data(tensor) for entry in tensor.external_data)

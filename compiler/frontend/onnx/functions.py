@@ -1,13 +1,14 @@
-"""Replaces each call of a model's own functions by the function's nodes.
+"""Replaces a call by the nodes of its function: one of the model's own, or that by which ONNX defines an op.
 
 `onnx.inliner` will not do: it drops the default values of attributes, and skips functions of another opset.
 """
 
 from collections.abc import Iterable, Mapping
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import onnx
 
+from npulab.compiler.frontend.onnx.calls import Call, type_proto
 from npulab.compiler.frontend.onnx.wiring import bodies, node_name, with_nested
 from npulab.simulator.errors import InputError
 
@@ -24,6 +25,37 @@ def inline_functions(source: onnx.ModelProto) -> onnx.ModelProto:
         _merge_opsets(model, function)
     _inline(model.graph, {(each.domain, each.name, each.overload): each for each in model.functions}, ())
     return model
+
+
+def definition(call: Call) -> onnx.ModelProto | None:
+    """The nodes that ONNX gives as the meaning of the call, reading `call.named_inputs`, if it gives any."""
+    schema: Any = call.schema
+    if not (schema.has_function or schema.has_context_dependent_function):
+        return None
+    node = call.as_node()
+    node.name, node.output[:] = call.origin.name, [f"{call.origin.name}/{name}" for name in node.output]
+    defaults = {name: declared.default_value for name, declared in schema.attributes.items()}
+    if schema.has_context_dependent_function:
+        types = [type_proto(value) if value else onnx.TypeProto() for value in call.inputs]
+        try:
+            data = schema.get_context_dependent_function_with_opset_version(
+                max(schema.context_dependent_function_opset_versions),
+                node.SerializeToString(),
+                [type.SerializeToString() for type in types],
+            )
+        except (ValueError, RuntimeError, onnx.shape_inference.InferenceError):
+            return None  # the fallback's shape inference says what is wrong
+    else:
+        data = schema.get_function_with_opset_version(max(schema.function_opset_versions))
+    function = onnx.FunctionProto.FromString(data)
+    if not function.node:
+        return None
+    function.attribute_proto.extend(default for default in defaults.values() if default.type)
+    body = _body_for(node, function)
+    body.output.extend(map(onnx.helper.make_empty_tensor_value_info, node.output))
+    # The definition of an op of another domain may fail to name the opset of its standard ops. A later entry wins.
+    newest = onnx.helper.make_opsetid("", onnx.defs.onnx_opset_version())
+    return onnx.ModelProto(graph=body, opset_import=[newest, *function.opset_import])
 
 
 def _merge_opsets(model: onnx.ModelProto, function: onnx.FunctionProto) -> None:

@@ -11,8 +11,9 @@ import onnx
 from npulab.compiler.frontend.onnx.calls import Call, known
 from npulab.compiler.frontend.onnx.files import OnnxSource, dtype_of
 from npulab.compiler.frontend.onnx.functions import inline_functions
-from npulab.compiler.frontend.onnx.translate import own_op, translate
-from npulab.compiler.frontend.onnx.upgrades import OLDEST_OPSET, restore_shape, upgrade
+from npulab.compiler.frontend.onnx.own import own_op
+from npulab.compiler.frontend.onnx.translate import translate
+from npulab.compiler.frontend.onnx.upgrades import OLDEST_OPSET, require_upgradable, restore_shape, upgrade
 from npulab.compiler.frontend.onnx.wiring import bodies, needed_nodes, node_name, reads, with_nested
 from npulab.compiler.frontend.signature import UNNAMED, DeclaredInput, bind_inputs
 from npulab.compiler.graph import Graph, Node, Origin, UnsupportedError, Value, origin
@@ -72,15 +73,15 @@ def declared_inputs(graph: onnx.GraphProto) -> list[DeclaredInput]:
 
 
 class _Importer:
-    def __init__(self, source: OnnxSource, model: onnx.ModelProto) -> None:
-        self._source = source
+    def __init__(self, source: OnnxSource, model: onnx.ModelProto, stands_for: tuple[str, ...] = ()) -> None:
+        """`stands_for` names the user's node, if `model` is the function that defines its op."""
+        self._source, self._stands_for = source, stands_for
         self._opsets = {_domain(opset.domain): opset.version for opset in model.opset_import}
         self._context = _checker_context(self._opsets)
         self.effects: list[Node] = []
         newest = onnx.defs.onnx_opset_version()
-        if not OLDEST_OPSET <= (opset := self._opsets.get("", newest)) <= newest:
-            advice = "upgrade the onnx package" if opset > newest else "convert it with onnx.version_converter"
-            raise InputError(f"the model uses opset {opset}, and npulab reads {OLDEST_OPSET} to {newest}; {advice}")
+        if (opset := self._opsets.get("", newest)) > newest:
+            raise InputError(f"the model uses opset {opset}, and npulab reads up to {newest}; upgrade the onnx package")
 
     def refuse_unknown_ops(self, nodes: Iterable[onnx.NodeProto]) -> None:
         counts: Counter[str] = Counter()
@@ -108,16 +109,21 @@ class _Importer:
 
     def add(self, nodes: Iterable[onnx.NodeProto], scope: Scope, read: Collection[str]) -> None:
         for node in nodes:
-            name = node_name(node)
             try:
-                with origin(Origin(name, tuple(node.output), (name,))):
+                with origin(self._origin(node)):
                     results = self._control_flow(node, scope) if bodies(node) else self._compute(node, scope, read)
             except InputError as error:
-                raise InputError(f"node {name!r} ({node.op_type}): {error}") from None
+                kind = UnsupportedError if isinstance(error, UnsupportedError) else InputError
+                raise kind(f"node {node_name(node)!r} ({node.op_type}): {error}") from None
             scope.update((output, value) for output, value in zip(node.output, results, strict=False) if output)
+
+    def _origin(self, node: onnx.NodeProto) -> Origin:
+        return Origin(node_name(node), tuple(node.output), self._stands_for or (node_name(node),))
 
     def _compute(self, node: onnx.NodeProto, scope: Scope, read: Collection[str]) -> Sequence[Value]:
         domain = _domain(node.domain)
+        if not domain:
+            require_upgradable(node.op_type, self._opsets.get("", OLDEST_OPSET))
         self._check_against_schema(node, domain)
         call = Call(
             domain=domain,
@@ -128,10 +134,15 @@ class _Importer:
             outputs=max((count for count, name in enumerate(node.output, 1) if name), default=0),
             used_outputs=max((count for count, name in enumerate(node.output, 1) if name in read), default=0),
             first_output=next(iter(node.output), ""),
+            origin=self._origin(node),
         )
-        made = translate(upgrade(call))
+        made = translate(upgrade(call), self._expand)
         self.effects += [node for node in made if node.op.has_effect]
         return [restore_shape(call, value) for node in made for value in node.outputs]
+
+    def _expand(self, call: Call, function: onnx.ModelProto) -> Sequence[Value]:
+        importer = _Importer(self._source, function, call.origin.nodes)
+        return importer._inline(function.graph, call.named_inputs)
 
     def _control_flow(self, node: onnx.NodeProto, scope: Scope) -> Sequence[Value]:
         """An If whose condition is known is replaced by the branch that it takes."""
@@ -141,10 +152,13 @@ class _Importer:
         if len(node.input) != 1 or branches.keys() != {"then_branch", "else_branch"}:
             raise InputError("it needs one condition, a then_branch and an else_branch")
         branch = branches["then_branch" if np.all(known(_lookup(scope, node.input[0]))) else "else_branch"]
-        results = [output.name for output in branch.output]
-        nodes = needed_nodes(branch, results, _has_effect)
+        return self._inline(branch, scope)
+
+    def _inline(self, body: onnx.GraphProto, scope: Scope) -> Sequence[Value]:
+        results = [output.name for output in body.output]
+        nodes = needed_nodes(body, results, _has_effect)
         read = {name for inner in nodes for name in reads(inner)}.union(results)
-        inner_scope = ChainMap(self.initializers(branch, read), scope)
+        inner_scope = ChainMap(self.initializers(body, read), scope)
         self.add(nodes, inner_scope, read)
         return [_lookup(inner_scope, name) for name in results]
 
@@ -167,6 +181,8 @@ class _Importer:
                 return self._source.weight(value)
             case bytes():
                 return value.decode(errors="replace")
+            case [bytes(), *_]:
+                return [text.decode(errors="replace") for text in value]
         return value
 
 

@@ -1,4 +1,4 @@
-"""Brings a node from any opset since 9 to the newest. Ops that only gained dtypes or attributes need nothing here."""
+"""Brings a node from any opset since 7 to the newest. Ops that only gained dtypes or attributes need nothing here."""
 
 import math
 from collections.abc import Callable
@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import TypeAlias
 
 import numpy as np
+import onnx
 
 from npulab.compiler.frontend.onnx.calls import Call, constant, known
 from npulab.compiler.graph import ShapeError, UnsupportedError, Value
@@ -14,10 +15,21 @@ from npulab.compiler.ops.movement import Tile
 from npulab.compiler.ops.shapes import axis_of
 from npulab.compiler.ops.views import reshape
 
-OLDEST_OPSET = 9
+OLDEST_OPSET = 7
 
 Upgrade: TypeAlias = Callable[[Call], Call]
 UPGRADES: dict[str, list[tuple[int, Upgrade]]] = {}
+
+
+def require_upgradable(op_type: str, opset: int) -> None:
+    """A model may be older still, as long as its ops have not changed between then and the oldest opset."""
+    if opset >= OLDEST_OPSET or not onnx.defs.has(op_type, OLDEST_OPSET):
+        return
+    if onnx.defs.get_schema(op_type, OLDEST_OPSET).since_version > opset:
+        raise UnsupportedError(
+            f"the model uses opset {opset}, and npulab reads this op from {OLDEST_OPSET} on; "
+            "convert it with onnx.version_converter"
+        )
 
 
 def upgrade(call: Call) -> Call:
@@ -72,6 +84,11 @@ def _pads_become_inputs(call: Call) -> Call:
 @_before(11, "Scatter")
 def _scatter_is_renamed(call: Call) -> Call:
     return replace(call, op_type="ScatterElements")
+
+
+@_before(9, "Upsample")
+def _scales_become_an_input(call: Call) -> Call:
+    return call.with_attribute_as_input("scales", 1, np.float32)
 
 
 @_before(10, "Upsample")
@@ -132,6 +149,13 @@ def _trailing_axes_stop_being_merged(call: Call) -> Call:
 def restore_shape(original: Call, result: Value) -> Value:
     merged = any(change is _trailing_axes_stop_being_merged for _, change in UPGRADES.get(original.op_type, ()))
     return reshape(result, original.operand.shape) if merged else result
+
+
+@_before(9, "BatchNormalization")
+def _statistics_are_always_per_channel(call: Call) -> Call:
+    if not call.attributes.get("spatial", 1):
+        raise UnsupportedError("ONNX withdrew statistics for each pixel (spatial=0); export at opset 9 or newer")
+    return call.with_attributes(spatial=None)
 
 
 @_before(14, "BatchNormalization")

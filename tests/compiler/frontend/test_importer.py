@@ -107,8 +107,16 @@ def test_a_graph_that_cannot_run_is_refused_with_the_cause(nodes, reason):
 
 
 @pytest.mark.parametrize(
-    ("opset", "advice"), [(8, "onnx.version_converter"), (onnx.defs.onnx_opset_version() + 1, "upgrade the onnx")]
+    ("opset", "advice"), [(5, "onnx.version_converter"), (onnx.defs.onnx_opset_version() + 1, "upgrade the onnx")]
 )
 def test_an_opset_out_of_range_is_refused_with_advice(opset, advice):
     with pytest.raises(npulab.InputError, match=f"opset {opset}, .*{advice}"):
         npulab.compile(model_of("y = Relu(x)", opset=opset))
+
+
+@pytest.mark.parametrize("name", [b"Softmax", b"axis", b"inner", b"label"])
+def test_a_name_that_is_not_utf8_is_refused_as_damage(tmp_path, name):
+    data = model_of('["label"] inner = Softmax<axis=0>(x)  y = Neg(inner)').SerializeToString()
+    (path := tmp_path / "damaged.onnx").write_bytes(data.replace(name, b"\xe1" + name[1:]))
+    with pytest.raises(npulab.InputError, match=r"damaged: the name .* is not UTF-8"):
+        npulab.compile(path)

@@ -5,7 +5,7 @@ import pytest
 
 import npulab
 from npulab.compiler.frontend.onnx.upgrades import UPGRADES
-from tests.support.nodes import Case, at_each_version, integers, opsets_of
+from tests.support.nodes import OLDEST_OPSET, Case, at_each_version, integers, opsets_of
 from tests.support.onnx_models import floats
 
 X, IMAGE = floats(2, 3, 4), floats(1, 4, 5, 6)
@@ -54,8 +54,26 @@ def test_every_upgrade_has_a_case_for_each_op_that_it_changes():
         last_old = max(opset for opset in opsets_of(op_type) if opset < changed_at)
         return any(case.op_type == op_type and last_old in case.opsets for case in CASES)
 
-    rules = [(op_type, opset) for op_type, changes in UPGRADES.items() for opset, _ in changes]
+    rules = [(op_type, opset) for op_type, changes in UPGRADES.items() for opset, _ in changes if opset > OLDEST_OPSET]
     assert [rule for rule in rules if not is_tested(*rule)] == []
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case("Upsample", IMAGE, scales=[1.0, 1.0, 2.0, 1.5], mode="linear"),
+        Case("BatchNormalization", *BATCH_NORM, spatial=1),
+        Case("Gemm", floats(2, 3), floats(3, 4), floats(4)),
+        Case("MaxPool", IMAGE, kernel_shape=[2, 2]),
+    ],
+    ids=str,
+)
+def test_a_node_of_opset_7_gives_what_onnx_runtime_gives(case):
+    case.assert_matches_onnx_runtime(7, fallback=False)
+
+
+def test_an_older_model_runs_if_its_ops_did_not_change_until_opset_7():
+    assert Case("Not", np.array([True, False])).run(1).outputs["y0"].tolist() == [False, True]
 
 
 def test_negative_indices_of_one_hot_wrap_only_from_opset_11():

@@ -15,13 +15,9 @@ STATISTICS = [np.abs(floats(4, seed=seed)) for seed in range(4)]
 @pytest.mark.parametrize(
     "case",
     [
-        Case("Einsum", X, X, equation="ik,jk->ij"),
-        Case("TopK", X, [2], outputs=2),
-        Case("CumSum", X, [1]),
-        Case("Trilu", X, [-1]),
-        Case("OneHot", np.int64([2, 0]), [3], [0.0, 1.0]),
-        Case("Clip", X, None, np.array(0.5, np.float32)),
-        Case("LayerNormalization", X, floats(4), outputs=3),
+        Case("Det", floats(2, 3, 3)),
+        Case("DFT", floats(1, 4, 2)),
+        Case("GlobalLpPool", floats(1, 2, 3, 4)),
         Case("BatchNormalization", X, *STATISTICS, training_mode=1, outputs=3),
     ],
     ids=str,
@@ -52,6 +48,6 @@ def test_a_node_on_constants_is_folded_and_needs_no_fallback(case, expected):
 
 
 def test_forbidding_the_fallback_lists_every_op_that_needs_it():
-    model = onnx_model("g(float[2] x) => (float[2] y) { a = Tan(x)  b = Tan(a)  y = Cosh(b) }")
-    with pytest.raises(npulab.InputError, match=r"Cosh \(1\), Tan \(2\)"):
+    model = onnx_model("g(float[2,2,2] x) => (float[2] y) { a = DFT(x)  b = DFT(a)  y = Det(b) }")
+    with pytest.raises(npulab.InputError, match=r"DFT \(2\), Det \(1\)"):
         npulab.compile(model, fallback=False)

@@ -22,6 +22,7 @@ def normal(*shape, seed=0):
 
 X, ROW, COLUMN = normal(2, 3, 4), normal(4), normal(3, 1)
 POSITIVE, IMAGE, SIGNAL = np.abs(X) + 0.5, normal(2, 2, 5, 4), normal(2, 4, 5)
+HEADS = normal(1, 4, 2, 3), normal(1, 2, 3, 3), normal(1, 2, 3, 2)
 SMOOTH = "Relu LeakyRelu Elu Sigmoid HardSigmoid HardSwish Swish Softplus Tanh Erf Gelu Exp Abs Neg Sin Cos"
 REDUCTIONS = ["ReduceSum", "ReduceMean", "ReduceL2", "ReduceMax", "ReduceMin"]
 WINDOWS = ["", "strides=(2,3), pads=(1,0,2,1)", "dilations=(2,1)", "auto_pad='SAME_LOWER', strides=(2,1)"]
@@ -39,7 +40,7 @@ MATRICES = [
     ((4,), (4,), ""),
 ]
 
-# A node on the inputs a, b and c, and their values.
+# A node on the inputs a, b, c and d, and their values.
 CASES = [
     *((f"{op}(a)", 3 * X) for op in SMOOTH.split()),
     *((f"{op}(a)", 3 * X) for op in ("Floor", "Ceil", "Round", "Sign")),
@@ -100,8 +101,33 @@ CASES = [
     *(("BatchNormalization(a, b, c, training_mode=True)", x, ROW, normal(4, seed=1)) for x in (SIGNAL, normal(3, 4))),
     *((f"LRN(a, size={size}, alpha=0.5, beta=0.6, bias=2.0)", SIGNAL) for size in (2, 3)),
     ("Dropout(a, ratio=0.4)", X),
+    *((f"{op}(a)", ROW) for op in ("Atan", "Sinh", "Cosh", "Asinh", "Expm1", "Softsign", "Mish")),
+    *((f"{op}(a)", np.tanh(ROW)) for op in ("Tan", "Asin", "Acos", "Atanh", "Log1p")),
+    ("Acosh(a)", POSITIVE + 1),
+    *((f"{op}(a, alpha=0.3)", X) for op in ("Selu", "Celu", "ThresholdedRelu")),
+    ("Mean(a, b, c)", ROW, COLUMN, X),
+    *((f"{op}(a, axes=(-1,0), keepdims=False)", X) for op in ("ReduceL1", "ReduceSumSquare", "ReduceLogSumExp")),
+    ("ReduceLogSum(a, axes=(1,))", POSITIVE),
+    *((f"CumSum(a, b, {flags})", X, np.array(1)) for flags in ("", "exclusive=True, reverse=True")),
+    *((f"LpNormalization(a, axis=1, p={p})", X) for p in (1, 2)),
+    ("GroupNormalization(a, b, c, num_groups=2)", SIGNAL, ROW, normal(4, seed=1)),
+    ("TopK(a, K=2, axis=1)", X),
+    ("Trilu(a, b, upper=False)", X, np.array(1)),
+    ("GatherND(a, b, batch_dims=1)", X, np.array([[[1], [1]], [[-1], [0]]])),
+    ("ScatterND(a, b, c)", X, np.array([[1, -1], [0, 1]]), normal(2, 4)),
+    ("ScatterElements(a, b, c, reduction='add')", ROW, np.array([1, 1, 3]), normal(3)),
+    ("DepthToSpace(a, blocksize=2, mode='CRD')", normal(1, 8, 2, 1)),
+    ("SpaceToDepth(a, blocksize=2)", normal(1, 2, 2, 4)),
+    ("ReverseSequence(a, b)", X, np.array([2, 1, 2])),
+    ("Einsum(a, b, equation='bij,bkj->bik')", X, normal(1, 2, 4)),
+    ("Einsum(a, b, c, equation='...j,k,ij->k')", X, normal(2), COLUMN),
+    *((f"Resize(a, scales=(1,0.7,1.6), mode='{mode}')", X) for mode in ("nearest", "linear", "cubic")),
+    ("Resize(a, sizes=(5,), roi=(0.2,1.4), mode='linear', coordinate_transformation_mode='tf_crop_and_resize')", ROW),
+    ("Attention(a, b, c, is_causal=True, past_length=1)", *HEADS),
+    ("Attention(a, b, c, d, softcap=1.5, scale=0.7)", *HEADS, normal(2, 3)),
+    ("Attention(a, b, c, d)", *HEADS, np.array([[True, False, True], [False, False, False]])),
 ]
-OUTPUTS = {"Split": "_, y, z", "Dropout": "y, mask", "SoftmaxCrossEntropy": "y, slope"}
+OUTPUTS = {"Split": "_, y, z", "Dropout": "y, mask", "SoftmaxCrossEntropy": "y, slope", "TopK": "y, indices"}
 
 
 def op_type(call):
@@ -137,7 +163,7 @@ def central_differences(graph, inputs, directions, name):
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case[0].replace(" ", ""))
 def test_a_gradient_matches_central_differences(case):
-    call, inputs = case[0], dict(zip("abc", case[1:], strict=False))
+    call, inputs = case[0], dict(zip("abcd", case[1:], strict=False))
     graph = graph_of(call, inputs)
     directions = {name: normal(*value.shape, seed=ord(name)) for name, value in graph.outputs.items()}
     found = gradients(graph, inputs, directions)
@@ -150,7 +176,15 @@ def test_a_gradient_matches_central_differences(case):
 def test_every_gradient_rule_has_a_case():
     """Collectives need several ranks, and are tested with those. A Relabel is made after gradients are taken."""
     rules = {name for name, op in OPS.items() if op.gradient is not Op.gradient and not issubclass(op, Communication)}
-    assert rules - {op_type(call) for call, *_ in CASES} == {"Relabel"}
+    assert rules - {op_type(call) for call, *_ in CASES} == {"Relabel", "RotaryEmbedding"}
+
+
+def test_the_gradient_of_a_rotary_embedding_matches_central_differences_and_leaves_its_tables_fixed():
+    inputs = {"a": X, "b": normal(5, 1), "c": normal(5, 1, seed=1), "d": np.array([[4, 0, 2]])}
+    graph, directions = graph_of("RotaryEmbedding(a, b, c, d, num_heads=2)", inputs), {"y": normal(2, 3, 4, seed=1)}
+    found = gradients(graph, inputs, directions)
+    np.testing.assert_allclose(found["a"], central_differences(graph, inputs, directions, "a"), rtol=1e-6)
+    assert not np.any([found["b"], found["c"]])
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ from onnx import TensorProto, numpy_helper
 
 from npulab.compiler.graph.op import OPS
 from npulab.compiler.ops.random import Random
+from tests.support import kernel_cases
 from tests.support.nodes import Case, Fixed, at_each_version, booleans, integers, opsets_of
 from tests.support.onnx_models import floats
 
@@ -274,6 +275,7 @@ NORMALIZATIONS = [
 ]
 
 CASES = UNARY + ELEMENTWISE + SHAPES + MOVEMENT + REDUCTIONS + PRODUCTS + CONVOLUTIONS + POOLS + NORMALIZATIONS
+CASES += kernel_cases.CASES
 
 
 @at_each_version(CASES)

@@ -11,6 +11,7 @@ from tests.support.nodes import Case, booleans, integers
 from tests.support.onnx_models import floats, onnx_model
 
 X, IMAGE = floats(2, 3), floats(1, 4, 5, 5)
+ROUNDED_UP = {"ceil_mode": 1, "count_include_pad": 1}
 
 REFUSALS = [
     (Case("Add", X, floats(2)), "shapes [2, 3] and [2] do not broadcast"),
@@ -55,7 +56,29 @@ REFUSALS = [
     (Case("Dropout", X, 1.0, True), "the ratio must lie in [0, 1)"),
     (Case("Gather", X, np.int64([0, -3])), "index -3 is out of range for 2 entries"),
     (Case("GatherElements", X, np.int64([0])), "do not fit"),
-    (Case("Einsum", X, equation="ijk->i"), ""),
+    (Case("Einsum", X, equation="ijk->i"), "does not fit an input of [2, 3]"),
+    (Case("Einsum", X, X, equation="ij,jk->ik"), "do not broadcast"),
+    (Case("Einsum", X, equation="ij->k"), "must name axes of its inputs"),
+    (Case("TopK", X, [4], outputs=2), "cannot take 4 elements"),
+    (Case("ArgMax", floats(0, 2)), "no elements to choose from"),
+    (Case("CumSum", X, np.array(2)), "axis 2 is out of range"),
+    (Case("Range", 0, 5, 0), "cannot count from 0 to 5 in steps of 0"),
+    (Case("GatherND", X, np.int64([[1, 3]])), "index 3 is out of range for 3 entries"),
+    (Case("ScatterND", X, np.int64([[1]]), floats(1, 2)), "need updates of [1, 3]"),
+    (Case("TensorScatter", floats(1, 3, 2), floats(1, 2, 2), np.int64([2])), "position 3 is outside a cache of 3"),
+    (Case("DepthToSpace", IMAGE, blocksize=3), "do not fill blocks of 3 × 3"),
+    (Case("Resize", IMAGE, None, [2.0, 2.0]), "for each of 4 axes"),
+    (Case("GridSample", IMAGE, floats(1, 2, 2, 3)), "the grid f32[1,2,2,3] does not fit"),
+    (Case("Attention", IMAGE, floats(1, 3, 5, 5), floats(1, 3, 5, 5)), "do not fit each other"),
+    (Case("Attention", *[floats(1, 2, 4)] * 3), "a number of heads that divides the last"),
+    (Case("RotaryEmbedding", floats(1, 1, 2, 4), *[floats(1, 2, 4)] * 2), "need rows of 2 angles"),
+    (Case("GRU", floats(2, 1, 3), floats(1, 6, 4), floats(1, 6, 2)), "the input weights must be [1, 6, 3]"),
+    (Case("RNN", floats(2, 1, 3), floats(1, 2, 3), floats(1, 2, 2), None, np.int32([3])), "does not fit 2 steps"),
+    (Case("QuantizeLinear", X, floats(2)), "needs one scale and zero point, or [3] of them"),
+    (
+        Case("AveragePool", floats(1, 1, 4), kernel_shape=[2], strides=[2], dilations=[2], **ROUNDED_UP),
+        "ONNX's tests and ONNX Runtime disagree",
+    ),
     (Case("Reshape", X, np.int64([3, 2])), "depends on run-time values"),
     (Case("NonZero", X), "only static shapes are supported"),
 ]

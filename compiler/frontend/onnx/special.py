@@ -1,0 +1,163 @@
+"""The ONNX nodes that are not simply one op of ours with the same name and attributes."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from npulab.compiler.frontend.onnx.attention import attention
+from npulab.compiler.frontend.onnx.calls import Call, constant, known
+from npulab.compiler.frontend.onnx.own import attributes_of, own_node, require_legal_dtypes
+from npulab.compiler.graph import Node, ShapeError, UnsupportedError, Value, Weight
+from npulab.compiler.graph.weights import Stored
+from npulab.compiler.ops.activations import Clip, Exp, Log
+from npulab.compiler.ops.arithmetic import Max, Min, Sub
+from npulab.compiler.ops.einsum import Einsum, einsum
+from npulab.compiler.ops.logic import Cast
+from npulab.compiler.ops.pooling import AveragePool, MaxPool, MaxPoolIndices
+from npulab.compiler.ops.random import Dropout
+from npulab.compiler.ops.reduction import LogSoftmax, ReduceMax, ReduceSum
+from npulab.compiler.ops.shapes import common_dtype, require_one_number
+from npulab.compiler.ops.storage import Constant
+from npulab.compiler.ops.views import Identity, reshape
+from npulab.simulator.errors import InputError
+from npulab.simulator.tensors import TensorType, dtype_name, dtype_named
+from npulab.simulator.units import ceil_div
+
+
+def _constant(call: Call) -> Sequence[Node]:
+    match list(call.attributes.items()):
+        case [(_, Weight() as weight)]:
+            return [Constant(weight).node()]
+        case [("value_int" | "value_ints", values)]:
+            return [constant(values, np.int64).node]
+        case [("value_float" | "value_floats", values)]:
+            return [constant(values, np.float32).node]
+    raise UnsupportedError("it needs exactly one numeric value")
+
+
+def _constant_of_shape(call: Call) -> Sequence[Node]:
+    shape, element = (
+        tuple(np.ravel(known(call.operand)).astype(int).tolist()),
+        call.attributes.get("value", Weight.of(0, np.float32)),
+    )
+    if min(shape, default=0) < 0 or element.type.size != 1:
+        raise ShapeError(f"cannot fill a shape of {list(shape)} with a {element.type}")
+    # With a shape that is written out, it declares a weight; with a computed one, it is a mask or the like.
+    name = call.first_output if isinstance(call.operand.op, Constant) else ""
+    return [Constant(Weight.filled(TensorType(element.type.dtype, shape), element.load()), name).node()]
+
+
+def _range(call: Call) -> Sequence[Node]:
+    require_legal_dtypes(call)
+    bounds = list(filter(None, call.inputs))
+    for bound in bounds:
+        require_one_number(bound.type, "each bound")
+    start, limit, delta = (np.ravel(known(bound))[0].item() for bound in bounds)
+    if not delta or not np.isfinite([start, limit, delta]).all():
+        raise ShapeError(f"cannot count from {start} to {limit} in steps of {delta}")
+    length = ceil_div(limit - start, delta) if isinstance(delta, int) else math.ceil((limit - start) / delta)
+    type = TensorType(common_dtype(*(bound.type for bound in bounds)), (max(length, 0),))
+    return [Constant(Weight(type, Stored(lambda: (start + delta * np.arange(type.size)).astype(type.dtype)))).node()]
+
+
+def _eye_like(call: Call) -> Sequence[Node]:
+    x, attributes = call.operand, attributes_of(call)
+    if x.type.rank != 2:
+        raise ShapeError(f"needs a matrix, got {x.type}")
+    type = x.type.with_dtype(dtype_named(attributes["dtype"])) if "dtype" in attributes else x.type
+    rows, columns = type.shape
+    return [Constant(Weight(type, Stored(lambda: np.eye(rows, columns, attributes.get("k", 0), type.dtype)))).node()]
+
+
+def _cast_like(call: Call) -> Sequence[Node]:
+    x, like = filter(None, call.inputs)
+    return [Cast.from_attributes(call.attributes | {"to": dtype_name(like.dtype)}).node(x)]
+
+
+def _clip(call: Call) -> Sequence[Node]:
+    """Bounds that are known only at run time make it a maximum and a minimum."""
+    if all(bound.weight for bound in filter(None, call.inputs[1:])):
+        return [own_node(Clip, call)]
+    require_legal_dtypes(call)
+    x = call.operand
+    for op, bound in ((Max(), call.input(1)), (Min(), call.input(2))):
+        if bound:
+            require_one_number(bound.type, "a bound")
+            with call.part(op.type_name.lower()):
+                x = op(x, reshape(bound, ()))
+    return call.giving(x)
+
+
+def _einsum(call: Call) -> Sequence[Node]:
+    """The cube multiplies two operands at a time, so more become a chain, from the left."""
+    whole = own_node(Einsum, call)
+    assert isinstance(whole.op, Einsum)
+    if len(whole.inputs) < 3:
+        return [whole]
+    (term, *terms), result, _ = whole.op.parsed([value.shape for value in whole.inputs])
+    product, *factors = whole.inputs
+    while len(terms) > 1:
+        pair = term, terms.pop(0)
+        term = "".join(letter for letter in dict.fromkeys("".join(pair)) if letter in "".join([*terms, result]))
+        with call.part("product"):
+            product = einsum(pair, term)(product, factors.pop(0))
+    return [einsum([term, *terms], result).node(product, *factors)]
+
+
+def _subtraction(call: Call) -> Sequence[Node]:
+    """Before opset 29, ONNX spells LogSoftmax out in a way that loses the digits of a near certainty."""
+    node = own_node(Sub, call)
+    match node.inputs:
+        case [
+            Value(Sub(), [x, Value(ReduceMax([axis], True), [peaked])]) as shifted,
+            Value(Log(), [Value(ReduceSum([summed_axis], True), [Value(Exp(), [raised])])]),
+        ] if x is peaked and shifted is raised and axis == summed_axis:
+            return [LogSoftmax(axis).node(x)]
+    return [node]
+
+
+def _average_pool(call: Call) -> Sequence[Node]:
+    node = own_node(AveragePool, call)
+    pool = node.op
+    assert isinstance(pool, AveragePool)
+    if pool.count_include_pad and any(
+        axis.dilation > 1 and axis.padded > axis.before + axis.size + axis.after
+        for axis in pool.over(call.operand.shape).axes
+    ):
+        raise InputError(
+            "ONNX's tests and ONNX Runtime disagree on whether count_include_pad counts what ceil_mode adds to a "
+            "dilated window; pad the input explicitly instead"
+        )
+    return [node]
+
+
+def _dropout(call: Call) -> Sequence[Node]:
+    if (training := call.input(2)) and np.any(known(training)):
+        return [own_node(Dropout, call)]
+    x = call.operand
+    mask = Weight.filled(x.type if call.version < 10 else x.type.with_dtype(bool), 1)
+    return [Identity().node(x), Constant(mask).node()]
+
+
+def _max_pool(call: Call) -> Sequence[Node]:
+    pool = own_node(MaxPool, replace(call, used_outputs=1))
+    assert isinstance(pool.op, MaxPool)
+    return pool, MaxPoolIndices(pool.op).node(call.operand, pool.output)
+
+
+SPECIAL: Mapping[str, Callable[[Call], Sequence[Node]]] = {
+    "Attention": attention,
+    "AveragePool": _average_pool,
+    "CastLike": _cast_like,
+    "Clip": _clip,
+    "Constant": _constant,
+    "ConstantOfShape": _constant_of_shape,
+    "Dropout": _dropout,
+    "Einsum": _einsum,
+    "EyeLike": _eye_like,
+    "MaxPool": _max_pool,
+    "Range": _range,
+    "Sub": _subtraction,
+}

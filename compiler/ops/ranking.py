@@ -1,0 +1,84 @@
+"""Ops that find the largest or smallest elements. Of equal ones, the first wins."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+
+from npulab.compiler.graph import Node, Op, ShapeError, Value
+from npulab.compiler.ops.indexing import GatherElements, GatherElementsGrad
+from npulab.compiler.ops.shapes import axis_of, replaced
+from npulab.compiler.ops.storage import Clear
+from npulab.simulator.tensors import Array, TensorType
+from npulab.simulator.work import OpClass
+
+
+class ArgExtreme(Op, abstract=True):
+    op_class = OpClass.REDUCE
+    find: ClassVar[Callable[..., Any]]
+
+    axis: int = 0
+    keepdims: bool = True
+    select_last_index: bool = False
+
+    def infer(self, x: TensorType) -> TensorType:
+        axis = axis_of(self.axis, x.rank)
+        if not x.shape[axis]:
+            raise ShapeError(f"axis {self.axis} of {x} has no elements to choose from")
+        return TensorType(np.dtype(np.int64), replaced(x.shape, axis, *[1] * self.keepdims))
+
+    def compute(self, x: Array) -> Any:
+        if self.select_last_index:
+            return x.shape[self.axis] - 1 - type(self).find(np.flip(x, self.axis), self.axis, keepdims=self.keepdims)
+        return type(self).find(x, self.axis, keepdims=self.keepdims)
+
+
+class ArgMax(ArgExtreme):
+    find = np.argmax
+
+
+class ArgMin(ArgExtreme):
+    find = np.argmin
+
+
+class Hardmax(Op):
+    op_class = OpClass.REDUCE
+
+    axis: int = -1
+
+    def infer(self, x: TensorType) -> TensorType:
+        axis_of(self.axis, x.rank)
+        return x
+
+    def compute(self, x: Array) -> Array:
+        marks = np.zeros_like(x)
+        np.put_along_axis(marks, x.argmax(self.axis, keepdims=True), 1, self.axis)
+        return marks
+
+
+class TopK(Op):
+    """The values and their indices. They come sorted even where `sorted` leaves the order open."""
+
+    op_class = OpClass.REDUCE
+
+    K: int
+    axis: int = -1
+    largest: bool = True
+    sorted: bool = True
+
+    def infer(self, x: TensorType) -> tuple[TensorType, TensorType]:
+        axis = axis_of(self.axis, x.rank)
+        if not 0 <= self.K <= x.shape[axis]:
+            raise ShapeError(f"cannot take {self.K} elements along axis {self.axis} of {x}")
+        values = x.with_shape(replaced(x.shape, axis, self.K))
+        return values, values.with_dtype(np.int64)
+
+    def compute(self, x: Array) -> tuple[Array, Array]:
+        keys = x
+        if self.largest:
+            keys = -x if x.dtype.kind == "f" else ~x  # negation would wrap unsigned integers and the least signed one
+        indices = np.argsort(keys, self.axis, stable=True).take(np.arange(self.K), self.axis)
+        return np.take_along_axis(x, indices, self.axis), indices
+
+    def gradient(self, node: Node, grad: Value, _: None) -> Sequence[Value]:
+        return [GatherElementsGrad(GatherElements(self.axis))(Clear(node.inputs[0].type)(), node.outputs[1], grad)]
