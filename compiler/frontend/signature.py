@@ -22,6 +22,10 @@ class DeclaredInput:
     dims: tuple[Dim, ...] | None
     """None if even the rank is open."""
 
+    @property
+    def is_fixed(self) -> bool:
+        return self.dims is not None and all(isinstance(dim, int) for dim in self.dims)
+
     def accepts(self, shape: Shape) -> bool:
         if self.dims is None:
             return True

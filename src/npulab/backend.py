@@ -1,0 +1,119 @@
+"""npulab behind ONNX's backend interface, so that `onnx.backend.test.BackendTest(npulab.backend)` can judge it."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import onnx
+from onnx import helper
+from onnx.backend.base import BackendRep, namedtupledict
+
+from npulab import api
+from npulab.api.options import CompileOptions, require_known, shapes_of
+from npulab.compiler.frontend.onnx import declared_inputs
+from npulab.runtime.inputs import as_arrays
+from npulab.simulator.errors import InputError, some
+from npulab.simulator.tensors import Array, Shape
+
+__all__ = ["PreparedModel", "is_compatible", "prepare", "run_model", "run_node", "supports_device"]
+
+HOST = "CPU"
+"""ONNX's name for the place where the simulator itself runs."""
+
+
+class PreparedModel(BackendRep):
+    """A model with fixed shapes is compiled at once, and any other once for each set of shapes that it is run on."""
+
+    def __init__(self, model: onnx.ModelProto, options: CompileOptions) -> None:
+        self._model, self._options = model, options
+        self._inputs = declared_inputs(model.graph)
+        self._compiled: dict[frozenset[tuple[str, Shape]], api.Model] = {}
+        self._runs = 0
+        if all(each.is_fixed for each in self._inputs):
+            self._compile({each.name: tuple(map(int, each.dims or ())) for each in self._inputs})
+
+    def run(self, inputs: Any, **how: Any) -> tuple[Any, ...]:
+        """The outputs, by position or name. `inputs` is a list in the model's order, a mapping, or the one array.
+
+        `how` goes to `npulab.run`. Without a `seed`, random ops draw afresh in each run.
+        """
+        arrays = _by_name([each.name for each in self._inputs], inputs)
+        compiled = self._compile({name: array.shape for name, array in arrays.items()})
+        fed = {port.name: arrays[port.name] for port in compiled.inputs}
+        how.setdefault("seed", self._runs)
+        finished = api.run(compiled, fed, **how)
+        self._runs += 1
+        if violations := finished.summary["violations"]:
+            raise api.ScheduleError(f"the run broke its schedule: {some(violations)}")
+        names = list(finished.outputs) if "outputs" in self._options else [o.name for o in self._model.graph.output]
+        return namedtupledict("Outputs", names)(*(finished.outputs[name] for name in names))
+
+    def _compile(self, shapes: Mapping[str, Shape]) -> api.Model:
+        if (key := frozenset(shapes.items())) not in self._compiled:
+            options = self._options.copy()
+            options["input_shapes"] = {**shapes, **shapes_of(options)}
+            self._compiled[key] = api.compile(self._model, **options)
+        return self._compiled[key]
+
+
+def prepare(model: onnx.ModelProto, device: str = HOST, **options: Any) -> PreparedModel:
+    """`device` is "CPU" for the default chip, or names another. The options are those of `npulab.compile`."""
+    if not isinstance(model, onnx.ModelProto):
+        raise InputError(f"the backend takes an onnx.ModelProto, not a {type(model).__name__}; use onnx.load")
+    # ONNX's test runner hands its own tolerances to the backend too.
+    chosen: Any = {name: value for name, value in options.items() if name not in ("rtol", "atol")}
+    require_known(chosen)
+    if not _is_host(device):
+        chosen["device"] = device
+    return PreparedModel(model, chosen)
+
+
+def run_model(model: onnx.ModelProto, inputs: Any, device: str = HOST, **options: Any) -> tuple[Any, ...]:
+    return prepare(model, device, **options).run(inputs)
+
+
+def run_node(
+    node: onnx.NodeProto,
+    inputs: Any,
+    device: str = HOST,
+    outputs_info: Any = None,
+    opset_version: int | None = None,
+    **options: Any,
+) -> tuple[Any, ...]:
+    """Run one node, by default at the newest opset. The outputs' types are inferred, so `outputs_info` is unused."""
+    arrays = _by_name(list(filter(None, node.input)), inputs)
+    declared = [
+        helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)
+        for name, array in arrays.items()
+    ]
+    outputs = [helper.make_empty_tensor_value_info(name) for name in node.output if name]
+    opset = helper.make_opsetid(node.domain, opset_version or (1 if node.domain else onnx.defs.onnx_opset_version()))
+    model = helper.make_model(helper.make_graph([node], node.op_type, declared, outputs), opset_imports=[opset])
+    return run_model(model, arrays, device, **options)
+
+
+def supports_device(device: str) -> bool:
+    return _is_host(device)
+
+
+def is_compatible(model: onnx.ModelProto, device: str = HOST, **options: Any) -> bool:
+    """Whether `prepare` accepts the model."""
+    try:
+        prepare(model, device, **options)
+    except InputError:
+        return False
+    return True
+
+
+def _is_host(device: str) -> bool:
+    return device.partition(":")[0] == HOST
+
+
+def _by_name(names: Sequence[str], inputs: Any) -> dict[str, Array]:
+    if not isinstance(inputs, Mapping):
+        listed = inputs if isinstance(inputs, list | tuple) else [inputs]
+        if len(listed) != len(names):
+            raise InputError(f"the model takes {len(names)} input(s) ({some(map(repr, names))}), got {len(listed)}")
+        inputs = dict(zip(names, listed, strict=True))
+    if missing := [name for name in names if name not in inputs]:
+        raise InputError(f"no values were given for {some(map(repr, missing))}")
+    return as_arrays(inputs)
