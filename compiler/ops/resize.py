@@ -8,7 +8,6 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from npulab.compiler.graph import Node, Op, ShapeError, Value
-from npulab.compiler.graph.layouts import Layouts, Types, beside_channels
 from npulab.compiler.ops.shapes import axes_of
 from npulab.simulator.tensors import Array, Shape, TensorType
 from npulab.simulator.work import OpClass, Work
@@ -87,9 +86,6 @@ class Resize(Op):
     def work(self, inputs: tuple[TensorType, ...], outputs: tuple[TensorType, ...]) -> Work:
         changed = sum(old != new for old, new in zip(inputs[0].shape, outputs[0].shape, strict=False))
         return replace(super().work(inputs, outputs), window=int(2 * RADIUS[self.mode]) ** changed)
-
-    def layouts(self, inputs: Types, outputs: Types) -> Layouts:
-        return beside_channels(inputs, outputs, (stretch.axis for stretch in self._stretches(inputs[0].shape)))
 
     def gradient(self, node: Node, grad: Value) -> Sequence[Value]:
         return [ResizeGrad(self, node.inputs[0].shape)(grad)]
@@ -190,6 +186,3 @@ class ResizeGrad(Op):
 
     def work(self, inputs: tuple[TensorType, ...], outputs: tuple[TensorType, ...]) -> Work:
         return replace(super().work(inputs, outputs), window=self.forward.work(outputs, inputs).window)
-
-    def layouts(self, inputs: Types, outputs: Types) -> Layouts:
-        return self.forward.layouts(outputs, inputs)

@@ -81,13 +81,12 @@ def _clip(call: Call) -> Sequence[Node]:
     if all(bound.weight for bound in filter(None, call.inputs[1:])):
         return [own_node(Clip, call)]
     require_legal_dtypes(call)
-    x = call.operand
-    for op, bound in ((Max(), call.input(1)), (Min(), call.input(2))):
-        if bound:
-            require_one_number(bound.type, "a bound")
-            with call.part(op.type_name.lower()):
-                x = op(x, reshape(bound, ()))
-    return call.giving(x)
+    for bound in filter(None, call.inputs[1:]):
+        require_one_number(bound.type, "a bound")
+    with call.part("bounds"):
+        low, high = (bound and reshape(bound, ()) for bound in map(call.input, (1, 2)))
+        x = Max()(call.operand, low) if low and high else call.operand
+    return [Min().node(x, high) if high else Max().node(x, low)]
 
 
 def _einsum(call: Call) -> Sequence[Node]:
