@@ -1,19 +1,21 @@
 """Runs loaded programs, one on each rank, for some steps."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import simpy
 
 from npulab.simulator import tasks as t
-from npulab.simulator.chip import LoadedProgram
+from npulab.simulator.chip import Chip, LoadedProgram
 from npulab.simulator.conditions import IDEAL, Conditions
+from npulab.simulator.device import Device
 from npulab.simulator.errors import InputError, ScheduleError
 from npulab.simulator.executor import Executor
 from npulab.simulator.recorder import Recorder
 from npulab.simulator.simulation import Process, Simulation
-from npulab.simulator.sites import Compute, Sites
+from npulab.simulator.sites import Compute, Site, Sites, already_launched, without_launch
 from npulab.simulator.trace import Trace
+from npulab.simulator.work import Demand
 
 
 def _nothing(step: int) -> None:
@@ -42,6 +44,21 @@ def simulate(launches: Sequence[Launch], steps: int = 1, conditions: Conditions 
 
 def replay(launches: Sequence[Launch], steps: int = 1, conditions: Conditions = IDEAL) -> Trace:
     return simulate(launches, steps, conditions).recorder.trace([launch.loaded for launch in launches])
+
+
+def time_streams(streams: Sequence[Sequence[t.Task]], demands: Mapping[str, Demand], device: Device) -> int:
+    """How long one pass over `streams` takes. It needs no addresses, since `demands` says what each task asks for."""
+    simulation = Simulation([0])
+    executor = Executor(simulation, LoadedProgram(Chip(device), t.Program((), ()), ()))
+    launched = {name: without_launch(demands[name], device) for name in already_launched(streams)}
+
+    def site(task: t.Task) -> Site:
+        return Site(task, 0, launched.get(task.name) or demands[task.name] if isinstance(task, t.DataTask) else None)
+
+    for stream, tasks in enumerate(streams):
+        simulation.env.process(executor.run(stream, list(map(site, tasks)), 0))
+    simulation.run()
+    return simulation.recorder.end
 
 
 def rehearse(programs: Sequence[LoadedProgram], steps: int) -> Trace:

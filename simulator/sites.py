@@ -1,9 +1,11 @@
 """Prepares a loaded program's tasks once, so that each step only runs them."""
 
+import math
 from collections import Counter
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from functools import lru_cache
+from itertools import pairwise
 from typing import TypeAlias, assert_never
 
 from npulab.simulator import tasks as t
@@ -48,6 +50,7 @@ class Sites:
         self._entered: Counter[t.Group] = Counter()
         self._kernel_demand = lru_cache(None)(lambda work: kernel_demand(work, self._device))
         program = loaded.program
+        self._launched = already_launched(program.streams)
         self.feed = [self.prepare(t.HOST_STREAM, task) for task in program.feed]
         self.streams = [[self.prepare(stream, task) for task in tasks] for stream, tasks in enumerate(program.streams)]
         self.collect = [self.prepare(t.HOST_STREAM, task) for task in program.collect]
@@ -65,7 +68,8 @@ class Sites:
 
     def _demand(self, task: t.Kernel | t.Copy | t.Memset) -> Demand:
         if isinstance(task, t.Kernel):
-            return self._kernel_demand(task.work)
+            demand = self._kernel_demand(task.work)
+            return without_launch(demand, self._device) if task.name in self._launched else demand
         return transfer_demand(task, self._loaded.program.regions, self._device)
 
     def _prepare_collective(self, stream: int, task: t.Collective) -> Site:
@@ -138,6 +142,23 @@ class Sites:
         read = (Access.of(loaded, operand, port) for port, operand in enumerate(dict.fromkeys(parts)))
         written = (Access.of(loaded, operand, port, True, port in in_place) for port, operand in enumerate(writes))
         return self._recorder.declare(row, (*read, *written))
+
+
+def already_launched(streams: Iterable[Iterable[t.Task]]) -> set[str]:
+    """The kernels that carry on the super kernel of the task before them. Signals and marks do not part two."""
+    return {
+        task.name
+        for stream in streams
+        for earlier, task in pairwise(task for task in stream if isinstance(task, t.DataTask))
+        if isinstance(task, t.Kernel) and task.super_kernel
+        if isinstance(earlier, t.Kernel) and earlier.super_kernel == task.super_kernel
+    }
+
+
+def without_launch(demand: Demand, device: Device) -> Demand:
+    """A later member of a super kernel is spared its launch, but must still move its bytes."""
+    moving = math.ceil(max((time for _, time in demand.loads), default=0))
+    return replace(demand, duration=max(demand.duration - device.costs.kernel_launch_ns, moving, 1))
 
 
 def flag_key(rank: int, task: t.Record | t.Wait) -> tuple[int, t.Signal, int]:

@@ -77,6 +77,8 @@ class DataTask:
 class Kernel(DataTask):
     work: Work
     routine: Routine
+    super_kernel: str = ""
+    """Kernels that follow each other on a stream, and give the same name here, share one launch."""
     kind: Literal["kernel"] = "kernel"
 
 
@@ -256,6 +258,8 @@ class Program:
     """The streams that sleep until they are activated."""
     queued: bool = False
     """Whether the device takes its inputs from a queue, and so goes from step to step without a launch."""
+    logical_streams: tuple[NonNegativeInt, ...] = ()
+    """For each stream, the one that it is a part of: a stream with too many tasks is split into several."""
 
     @property
     def resources(self) -> dict[str, int]:

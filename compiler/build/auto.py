@@ -1,64 +1,154 @@
-"""Chooses the schedule. `auto` drafts several and lets the simulator judge them."""
+"""Chooses the schedule. `auto` searches each section of the graph, and keeps the result if it beats the baselines."""
 
-from collections.abc import Iterator
+import math
+from collections import Counter
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 
-from npulab.compiler.build.bundles import lay_out
+from npulab.compiler.build.engines import engine_streams
 from npulab.compiler.build.events import Schedule, insert_events
 from npulab.compiler.build.jobs import Job, Jobs
-from npulab.compiler.build.lists import critical_path_first, list_schedule
+from npulab.compiler.build.lists import COLLECTIVES
 from npulab.compiler.build.marks import place_marks
-from npulab.compiler.build.streams import StreamPlan, engine_streams, single_stream
-from npulab.compiler.build.tasks import job_task
+from npulab.compiler.build.requests import Requests, read_requests
+from npulab.compiler.build.search import Search
+from npulab.compiler.build.sections import find_sections
+from npulab.compiler.build.streams import MAIN, Seat, StreamPlan, attached, grouped, labelled, single_stream
+from npulab.compiler.build.trials import Trials, priced
 from npulab.compiler.options import BuildOptions, StreamPolicy
-from npulab.simulator.chip import Chip, LoadedProgram
-from npulab.simulator.device import Device, Pool
-from npulab.simulator.memory import Allocation
-from npulab.simulator.replay import Launch, simulate
-from npulab.simulator.tasks import Operand, Program, Region, Role, Task, home_rank
+from npulab.simulator.device import Device
+from npulab.simulator.errors import InputError
+from npulab.simulator.work import Engine
 
-WIDTH = 4
-"""The most streams that a draft uses for kernels."""
-WORTHWHILE = 0.998
-"""A later draft must beat an earlier one by this factor, since more streams cost memory."""
+JOBS_PER_EFFORT = 10_000
+"""One unit of effort simulates about this many jobs, in at least one and at most `MOST_CANDIDATES` candidates."""
+MOST_CANDIDATES = 12
+
+_ON_MAIN = Seat(MAIN, "no other stream would end the step sooner")
+_WAIST = Seat(MAIN, "nothing can run beside it, so it stays on the main stream")
 
 
 def fastest_schedule(jobs: Jobs, device: Device, options: BuildOptions) -> Schedule:
-    if options.streams is StreamPolicy.ENGINE:
-        return insert_events(place_marks(jobs, engine_streams(jobs), options), minimal=False)
-    plans = [single_stream(jobs)]
-    if options.streams is StreamPolicy.AUTO:
-        for plan in _drafts(jobs, device):
-            if any(plan.stream.values()) and plan not in plans:
-                plans.append(plan)
-    best, *others = (insert_events(place_marks(jobs, plan, options)) for plan in plans)
-    if not others:
-        return best
-    trial = _Trial(jobs, device)
-    shortest = trial.duration(best)
-    for schedule in others:
-        fits = not device.excess({"streams": schedule.streams, "events": schedule.events})
-        if fits and (duration := trial.duration(schedule)) < shortest * WORTHWHILE:
-            best, shortest = schedule, duration
-    return best
+    requests = read_requests(jobs, options.directives.streams)
+    if excess := device.excess({"streams": len(set(requests.labels.values()))}):
+        raise InputError(f"the model {excess}; use fewer stream labels")
+    match options.streams:
+        case StreamPolicy.SINGLE:
+            return insert_events(place_marks(jobs, single_stream(jobs, requests), options))
+        case StreamPolicy.ENGINE:
+            plan = engine_streams(jobs, requests, options.directives.streams)
+            return insert_events(place_marks(jobs, plan, options), minimal=False)
+    trials = Trials(jobs, device, options)
+    contest = _Contest(jobs, options, trials)
+    for plan in _plans(jobs, requests, device, options, trials):
+        contest.enter(plan)
+    return contest.winner
 
 
-def _drafts(jobs: Jobs, device: Device) -> Iterator[StreamPlan]:
-    yield engine_streams(jobs)
-    yield list_schedule(jobs, jobs.order, device, WIDTH)
-    yield list_schedule(jobs, critical_path_first(jobs), device, WIDTH)
+class _Contest:
+    """A plan takes the lead if it is no slower, and if what it saves is worth its streams."""
+
+    winner: Schedule
+
+    def __init__(self, jobs: Jobs, options: BuildOptions, trials: Trials) -> None:
+        self._jobs, self._options, self._trials = jobs, options, trials
+        self._last: StreamPlan | None = None
+        self._duration: float | None = None
+
+    def enter(self, plan: StreamPlan) -> None:
+        last, self._last = self._last, plan
+        if last and (last.order, last.stream) == (plan.order, plan.stream):
+            return
+        schedule = insert_events(place_marks(self._jobs, plan, self._options))
+        if last is None:  # it is timed only if it gets a rival
+            self.winner = schedule
+            return
+        to_beat = self._duration = self._duration or self._timed(self.winner)
+        duration = self._timed(schedule)
+        scores = [
+            (priced(time, each.streams), each.events) for time, each in ((duration, schedule), (to_beat, self.winner))
+        ]
+        if duration <= to_beat and duration < math.inf and scores[0] < scores[1]:
+            self.winner, self._duration = schedule, duration
+
+    def _timed(self, schedule: Schedule) -> float:
+        jobs = self._jobs.order
+        if schedule.streams == 1 and not schedule.plan.requests.scopes and all(job.work for job in jobs):
+            return sum(job.demand.duration for job in jobs)
+        return self._trials.duration(schedule)
 
 
-class _Trial:
-    """Times a schedule on one rank whose peers keep pace. No memory is planned yet, so every address is 0."""
+def _plans(
+    jobs: Jobs, requests: Requests, device: Device, options: BuildOptions, trials: Trials
+) -> Iterator[StreamPlan]:
+    """The plainest plan, the baseline's, and then the best that is known after each unit of effort."""
+    wanted = _wanted_seats(requests)
+    yield StreamPlan.of(jobs.order, dict.fromkeys(jobs.order, _ON_MAIN) | wanted, requests)
+    most = options.directives.streams.max_streams
+    baseline = engine_streams(jobs, requests, options.directives.streams)
+    if len({baseline.stream[job] for job in jobs.order if job not in wanted and job.work}) <= most:
+        yield baseline
 
-    def __init__(self, jobs: Jobs, device: Device) -> None:
-        self._tasks: dict[Job, Task] = {
-            job: job_task(job, lambda value: Operand(0, 0, value.type, "")) for job in jobs.order
-        }
-        self._chip = Chip(device, home_rank(self._tasks.values()))
+    lanes = {
+        lane: COLLECTIVES - number for number, lane in enumerate(dict.fromkeys(s.lane for s in wanted.values()), 1)
+    }
+    pinned = {job: lanes[seat.lane] for job, seat in wanted.items()}
+    has_collectives = any(job.demand.engine is Engine.COLLECTIVE for job in jobs.order)
+    width = max(1, min(most, device.limits.streams - len(lanes) - has_collectives))
+    searches: dict[Hashable, Search] = {}
+    sections = []
+    for section in find_sections(jobs, pinned):
+        if (shape := _shape(section, pinned, requests)) not in searches:
+            searches[shape] = Search(section, pinned, _within(section, requests), width, device, trials)
+        sections.append((section, searches[shape]))
 
-    def duration(self, schedule: Schedule) -> float:
-        bundles = lay_out(schedule, lambda entry: [self._tasks[entry]] if isinstance(entry, Job) else [])
-        streams = tuple(tuple(task for bundle in stream for task in bundle) for stream in bundles)
-        program = Program((Region("", Role.ACTIVATIONS, Pool.HBM, 0),), streams)
-        return simulate([Launch(LoadedProgram(self._chip, program, (Allocation(Pool.HBM, 0, 0),)))]).recorder.end
+    searched = sum(len(search.jobs.order) for search in searches.values())
+    candidates = max(1, min(MOST_CANDIDATES, JOBS_PER_EFFORT // max(searched, 1)))
+    for effort in range(options.effort + 1) if searches else ():
+        for search in searches.values():
+            search.advance(candidates if effort else min(2, candidates))
+        yield _assembled(jobs, sections, wanted, requests)
+
+
+def _wanted_seats(requests: Requests) -> dict[Job, Seat]:
+    """The streams that the user chose. A group's collectives have one of their own."""
+    seats = {job: labelled(label) for job, label in requests.labels.items()}
+    seats |= {job: grouped(group, job.demand.engine is Engine.COLLECTIVE) for job, group in requests.groups.items()}
+    return seats | {job: attached(attachment) for job, attachment in requests.attached.items()}
+
+
+def _within(section: Jobs, requests: Requests) -> Requests:
+    """Those of `requests` that bear on a section's time, apart from its lanes."""
+    return Requests(
+        attached={job: requests.attached[job] for job in section.order if job in requests.attached},
+        scopes={job: requests.scopes[job] for job in section.order if job in requests.scopes},
+    )
+
+
+def _shape(section: Jobs, pinned: Mapping[Job, int], requests: Requests) -> Hashable:
+    """Equal for sections that have the same best schedule, as the layers of a network do."""
+    index = {job: position for position, job in enumerate(section.order)}
+    return tuple(
+        (job.demand, tuple(map(index.__getitem__, section.needs[job])), pinned.get(job), requests.scopes.get(job))
+        for job in section.order
+    )
+
+
+def _assembled(
+    jobs: Jobs, sections: Sequence[tuple[Jobs, Search]], wanted: Mapping[Job, Seat], requests: Requests
+) -> StreamPlan:
+    seats = dict.fromkeys(jobs.order, _WAIST)
+    placed_at: dict[Job, Job] = {}
+    for section, search in sections:
+        twin = dict(zip(search.jobs.order, section.order, strict=True))
+        order = [twin[job] for job in search.best.order]
+        placed_at.update(zip(section.order, order, strict=True))
+        seats.update(zip(order, _seats(search.best.lanes), strict=True))
+    return StreamPlan.of([placed_at.get(job, job) for job in jobs.order], seats | dict(wanted), requests)
+
+
+def _seats(lanes: Sequence[int]) -> list[Seat]:
+    """Sections share their side lanes: the busiest of each are one stream, and so on."""
+    seats = {MAIN: _ON_MAIN, COLLECTIVES: Seat(COLLECTIVES, "collectives run beside the kernels")}
+    for number, (lane, _) in enumerate(Counter(lane for lane in lanes if lane > MAIN).most_common(), 1):
+        seats[lane] = Seat(number, "it could start sooner there, beside the main stream")
+    return [seats.get(lane, _ON_MAIN) for lane in lanes]

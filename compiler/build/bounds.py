@@ -4,24 +4,34 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 from npulab.compiler.build.jobs import Job, Jobs
+from npulab.compiler.build.requests import read_requests
+from npulab.compiler.options import BuildOptions
 from npulab.simulator.device import Device
+from npulab.simulator.sites import without_launch
 
 
-def step_bound(jobs: Jobs, device: Device) -> int:
-    """The longer of the critical path and the time for which the busiest resource is needed."""
+def step_bound(jobs: Jobs, device: Device, options: BuildOptions | None = None) -> int:
+    """The longer of the critical path and the time for which the busiest resource is needed.
+
+    Any member of a super kernel that `options` asks for may be spared its launch.
+    """
+    fused = read_requests(jobs, options.directives.streams).scopes if options else {}
+    durations: dict[Job, int] = {}
     busy: defaultdict[str, float] = defaultdict(float)
     for job in jobs.order:
-        demand = job.demand
+        demand = without_launch(job.demand, device) if job in fused else job.demand
+        durations[job] = demand.duration
         if demand.cores:
             busy[demand.engine] += demand.duration * demand.cores / device.cores.count(demand.engine)
         for channel, time in demand.loads:
             busy[channel] += time
-    return int(max([0, *time_to_end(jobs).values(), *busy.values()]))
+    return int(max([0, *time_to_end(jobs, durations).values(), *busy.values()]))
 
 
-def time_to_end(jobs: Jobs) -> Mapping[Job, int]:
-    """The length of the longest path that starts with each job."""
+def time_to_end(jobs: Jobs, durations: Mapping[Job, int] | None = None) -> Mapping[Job, int]:
+    """The length of the longest path that starts with each job. By default a job takes as long as it does alone."""
     remaining: dict[Job, int] = {}
     for job in reversed(jobs.order):
-        remaining[job] = job.demand.duration + max((remaining[later] for later in jobs.needed_by[job]), default=0)
+        own = durations[job] if durations else job.demand.duration
+        remaining[job] = own + max((remaining[later] for later in jobs.needed_by[job]), default=0)
     return remaining

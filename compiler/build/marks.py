@@ -2,10 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import TypeAlias
 
 from npulab.compiler.build.jobs import Job, Jobs
+from npulab.compiler.build.requests import Requests
 from npulab.compiler.build.streams import StreamPlan
 from npulab.compiler.graph import Op, Value
 from npulab.compiler.ops.collectives import AllReduce, Recv
@@ -33,30 +35,44 @@ class MarkedPlan:
     needs: Mapping[Entry, Sequence[Entry]]
     before: Mapping[Entry, Sequence[Mark]]
     after: Mapping[Entry, Sequence[Mark]]
+    reason: Mapping[Job, str] = field(default_factory=dict)
+    requests: Requests = field(default_factory=Requests)
+
+    @cached_property
+    def streams(self) -> int:
+        return 1 + max(self.stream.values())
+
+    def why(self, job: Job) -> str:
+        """In a few plain words, why `job` is on its stream."""
+        return self.reason[job]
 
 
 def place_marks(jobs: Jobs, plan: StreamPlan, options: BuildOptions) -> MarkedPlan:
+    before: defaultdict[Entry, list[Mark]] = defaultdict(list)
+    after: defaultdict[Entry, list[Mark]] = defaultdict(list, {END: [Mark(LogId.MODEL_END, "model end")]})
+    forward, backward = _points(jobs, plan, options)
+    if forward:
+        before[forward].append(FP_START)
+    for job, begin, end in _numbered(plan):
+        before[job].append(begin)
+        after[job].append(end)
+    return replace(enclose(jobs, plan, backward), before=dict(before), after=dict(after))
+
+
+def enclose(jobs: Jobs, plan: StreamPlan, backward: Sequence[Job] = ()) -> MarkedPlan:
+    """Add the marks that are entries: `START`, `END`, and `BP_END` once the jobs in `backward` have ended."""
     order: list[Entry] = [START, *plan.order, END]
     stream: dict[Entry, int] = dict.fromkeys((START, END), 0)
     stream.update(plan.stream.items())
     needs: dict[Entry, Sequence[Entry]] = {START: ()} | {job: jobs.needs[job] or (START,) for job in plan.order}
-    before: defaultdict[Entry, list[Mark]] = defaultdict(list)
-    after: defaultdict[Entry, list[Mark]] = defaultdict(list, {END: [Mark(LogId.MODEL_END, "model end")]})
-
-    forward, backward = _points(jobs, plan, options)
-    if forward:
-        before[forward].append(FP_START)
     if backward:
         order.insert(order.index(backward[-1]) + 1, BP_END)
-        stream[BP_END], needs[BP_END] = stream[backward[-1]], backward
-    for job, begin, end in _numbered(plan):
-        before[job].append(begin)
-        after[job].append(end)
-
+        # With nothing left to run, stream 0 has to wait for the others in any case.
+        stream[BP_END], needs[BP_END] = 0 if order[-2] is BP_END else stream[backward[-1]], backward
     followed = {need for earlier in needs.values() for need in earlier}
     last = {stream[entry]: entry for entry in order[:-1]}
     needs[END] = [entry for entry in last.values() if entry not in followed]
-    return MarkedPlan(tuple(order), stream, needs, dict(before), dict(after))
+    return MarkedPlan(tuple(order), stream, needs, {}, {}, plan.reason, plan.requests)
 
 
 def _points(jobs: Jobs, plan: StreamPlan, options: BuildOptions) -> tuple[Job | None, list[Job]]:

@@ -49,6 +49,7 @@ def generate_program(
     program = Program(
         regions=memory.regions,
         streams=streams.tasks,
+        logical_streams=streams.logical,
         feed=(Produce(tuple(host for _, host, _ in given)), *uploads, Record(Signal.NOTIFY, TO_DEVICE, go)),
         collect=(done,) if queue else (done, *downloads, taking),
         events=streams.events,

@@ -1,0 +1,54 @@
+"""Times schedules on the simulator, before any memory is planned."""
+
+import math
+
+from npulab.compiler.build.events import Schedule
+from npulab.compiler.build.jobs import Job, Jobs
+from npulab.compiler.build.marks import Entry
+from npulab.compiler.build.physical import streams_within_limits
+from npulab.compiler.ops.storage import GetNext
+from npulab.compiler.options import BuildOptions
+from npulab.simulator.device import Device
+from npulab.simulator.replay import time_streams
+from npulab.simulator.tasks import Kernel, Memset, Routine, Task
+from npulab.simulator.work import Demand, Engine
+
+STREAM_PRICE = 0.002
+"""The share of the time that one more stream must save, since streams cost memory."""
+
+_NOTIFYING = Memset(name="", op="")
+"""Stands for the notify that a collective sends its peers, and that GetNext sends the host."""
+
+
+def priced(duration: float, streams: int) -> float:
+    return duration * (1 + STREAM_PRICE * math.log2(max(streams, 1)))
+
+
+class Trials:
+    """Each runs on one rank whose peers keep pace. Tasks are stand-ins, which ask the chip for what their jobs do."""
+
+    def __init__(self, jobs: Jobs, device: Device, options: BuildOptions) -> None:
+        self._device, self._options = device, options
+        self._tasks: dict[Entry, list[Task]] = {job: _stand_ins(job) for job in jobs.order}
+        self._demands = {job.name: job.demand for job in jobs.order}
+        self._demands[_NOTIFYING.name] = Demand(device.costs.notify_record_ns, Engine.COPY)
+
+    def duration(self, schedule: Schedule) -> float:
+        """Infinite if the device has too few streams or signals for it."""
+        plan = schedule.plan
+
+        def tasks_of(entry: Entry) -> list[Task]:
+            tasks = self._tasks[entry] if isinstance(entry, Job) else [entry]
+            return [*plan.before.get(entry, ()), *tasks, *plan.after.get(entry, ())]
+
+        streams, fits = streams_within_limits(schedule, tasks_of, self._device, self._options, loops=False)
+        return time_streams(streams.tasks, self._demands, self._device) if fits else math.inf
+
+
+def _stand_ins(job: Job) -> list[Task]:
+    if job.work:
+        return [Kernel(name=job.name, op="", work=job.work, routine=Routine("", 0, ""))]
+    transfer = Memset(name=job.name, op="")
+    if job.demand.engine is Engine.COLLECTIVE:
+        return [_NOTIFYING, transfer]
+    return [transfer, _NOTIFYING] if isinstance(job.node.op, GetNext) else [transfer]
