@@ -9,11 +9,11 @@ from npulab.compiler.build.events import Schedule, insert_events
 from npulab.compiler.build.jobs import Job, Jobs
 from npulab.compiler.build.lists import COLLECTIVES
 from npulab.compiler.build.marks import place_marks
-from npulab.compiler.build.requests import Requests, read_requests
 from npulab.compiler.build.search import Search
 from npulab.compiler.build.sections import find_sections
 from npulab.compiler.build.streams import MAIN, Seat, StreamPlan, attached, grouped, labelled, single_stream
 from npulab.compiler.build.trials import Trials, priced
+from npulab.compiler.build.wishes import Wishes, read_wishes
 from npulab.compiler.options import BuildOptions, StreamPolicy
 from npulab.simulator.device import Device
 from npulab.simulator.errors import InputError
@@ -28,18 +28,18 @@ _WAIST = Seat(MAIN, "nothing can run beside it, so it stays on the main stream")
 
 
 def fastest_schedule(jobs: Jobs, device: Device, options: BuildOptions) -> Schedule:
-    requests = read_requests(jobs, options.directives.streams)
-    if excess := device.excess({"streams": len(set(requests.labels.values()))}):
+    wishes = read_wishes(jobs, options.directives.streams)
+    if excess := device.excess({"streams": len(set(wishes.labels.values()))}):
         raise InputError(f"the model {excess}; use fewer stream labels")
     match options.streams:
         case StreamPolicy.SINGLE:
-            return insert_events(place_marks(jobs, single_stream(jobs, requests), options))
+            return insert_events(place_marks(jobs, single_stream(jobs, wishes), options))
         case StreamPolicy.ENGINE:
-            plan = engine_streams(jobs, requests, options.directives.streams)
+            plan = engine_streams(jobs, wishes, options.directives.streams)
             return insert_events(place_marks(jobs, plan, options), minimal=False)
     trials = Trials(jobs, device, options)
     contest = _Contest(jobs, options, trials)
-    for plan in _plans(jobs, requests, device, options, trials):
+    for plan in _plans(jobs, wishes, device, options, trials):
         contest.enter(plan)
     return contest.winner
 
@@ -72,19 +72,17 @@ class _Contest:
 
     def _timed(self, schedule: Schedule) -> float:
         jobs = self._jobs.order
-        if schedule.streams == 1 and not schedule.plan.requests.scopes and all(job.work for job in jobs):
+        if schedule.streams == 1 and not schedule.plan.wishes.scopes and all(job.work for job in jobs):
             return sum(job.demand.duration for job in jobs)
         return self._trials.duration(schedule)
 
 
-def _plans(
-    jobs: Jobs, requests: Requests, device: Device, options: BuildOptions, trials: Trials
-) -> Iterator[StreamPlan]:
+def _plans(jobs: Jobs, wishes: Wishes, device: Device, options: BuildOptions, trials: Trials) -> Iterator[StreamPlan]:
     """The plainest plan, the baseline's, and then the best that is known after each unit of effort."""
-    wanted = _wanted_seats(requests)
-    yield StreamPlan.of(jobs.order, dict.fromkeys(jobs.order, _ON_MAIN) | wanted, requests)
+    wanted = _wanted_seats(wishes)
+    yield StreamPlan.of(jobs.order, dict.fromkeys(jobs.order, _ON_MAIN) | wanted, wishes)
     most = options.directives.streams.max_streams
-    baseline = engine_streams(jobs, requests, options.directives.streams)
+    baseline = engine_streams(jobs, wishes, options.directives.streams)
     if len({baseline.stream[job] for job in jobs.order if job not in wanted and job.work}) <= most:
         yield baseline
 
@@ -97,8 +95,8 @@ def _plans(
     searches: dict[Hashable, Search] = {}
     sections = []
     for section in find_sections(jobs, pinned):
-        if (shape := _shape(section, pinned, requests)) not in searches:
-            searches[shape] = Search(section, pinned, _within(section, requests), width, device, trials)
+        if (shape := _shape(section, pinned, wishes)) not in searches:
+            searches[shape] = Search(section, pinned, _within(section, wishes), width, device, trials)
         sections.append((section, searches[shape]))
 
     searched = sum(len(search.jobs.order) for search in searches.values())
@@ -106,35 +104,35 @@ def _plans(
     for effort in range(options.effort + 1) if searches else ():
         for search in searches.values():
             search.advance(candidates if effort else min(2, candidates))
-        yield _assembled(jobs, sections, wanted, requests)
+        yield _assembled(jobs, sections, wanted, wishes)
 
 
-def _wanted_seats(requests: Requests) -> dict[Job, Seat]:
+def _wanted_seats(wishes: Wishes) -> dict[Job, Seat]:
     """The streams that the user chose. A group's collectives have one of their own."""
-    seats = {job: labelled(label) for job, label in requests.labels.items()}
-    seats |= {job: grouped(group, job.demand.engine is Engine.COLLECTIVE) for job, group in requests.groups.items()}
-    return seats | {job: attached(attachment) for job, attachment in requests.attached.items()}
+    seats = {job: labelled(label) for job, label in wishes.labels.items()}
+    seats |= {job: grouped(group, job.demand.engine is Engine.COLLECTIVE) for job, group in wishes.groups.items()}
+    return seats | {job: attached(attachment) for job, attachment in wishes.attached.items()}
 
 
-def _within(section: Jobs, requests: Requests) -> Requests:
-    """Those of `requests` that bear on a section's time, apart from its lanes."""
-    return Requests(
-        attached={job: requests.attached[job] for job in section.order if job in requests.attached},
-        scopes={job: requests.scopes[job] for job in section.order if job in requests.scopes},
+def _within(section: Jobs, wishes: Wishes) -> Wishes:
+    """Those of `wishes` that bear on a section's time, apart from its lanes."""
+    return Wishes(
+        attached={job: wishes.attached[job] for job in section.order if job in wishes.attached},
+        scopes={job: wishes.scopes[job] for job in section.order if job in wishes.scopes},
     )
 
 
-def _shape(section: Jobs, pinned: Mapping[Job, int], requests: Requests) -> Hashable:
+def _shape(section: Jobs, pinned: Mapping[Job, int], wishes: Wishes) -> Hashable:
     """Equal for sections that have the same best schedule, as the layers of a network do."""
     index = {job: position for position, job in enumerate(section.order)}
     return tuple(
-        (job.demand, tuple(map(index.__getitem__, section.needs[job])), pinned.get(job), requests.scopes.get(job))
+        (job.demand, tuple(map(index.__getitem__, section.needs[job])), pinned.get(job), wishes.scopes.get(job))
         for job in section.order
     )
 
 
 def _assembled(
-    jobs: Jobs, sections: Sequence[tuple[Jobs, Search]], wanted: Mapping[Job, Seat], requests: Requests
+    jobs: Jobs, sections: Sequence[tuple[Jobs, Search]], wanted: Mapping[Job, Seat], wishes: Wishes
 ) -> StreamPlan:
     seats = dict.fromkeys(jobs.order, _WAIST)
     placed_at: dict[Job, Job] = {}
@@ -143,7 +141,7 @@ def _assembled(
         order = [twin[job] for job in search.best.order]
         placed_at.update(zip(section.order, order, strict=True))
         seats.update(zip(order, _seats(search.best.lanes), strict=True))
-    return StreamPlan.of([placed_at.get(job, job) for job in jobs.order], seats | dict(wanted), requests)
+    return StreamPlan.of([placed_at.get(job, job) for job in jobs.order], seats | dict(wanted), wishes)
 
 
 def _seats(lanes: Sequence[int]) -> list[Seat]:

@@ -46,17 +46,17 @@ def lay_out(
     schedule: Schedule, tasks_of: Callable[[Entry], Sequence[Task]], signal: Signal, ids: Ids
 ) -> list[list[Bundle]]:
     """Each stream's bundles. Signals are numbered in the order of their waits, those of side streams last."""
-    plan, requests = schedule.plan, schedule.plan.requests
+    plan, wishes = schedule.plan, schedule.plan.wishes
     bundles = {entry: Bundle(list(tasks_of(entry))) for entry in plan.order}
-    for job, name in requests.together.items():
+    for job, name in wishes.together.items():
         if job in bundles:
             bundles[job].together = name
-    for job, scope in requests.scopes.items():
+    for job, scope in wishes.scopes.items():
         if job in bundles:
             _join_super_kernel(bundles[job], scope)
 
     def side_signal(*ends: Entry) -> Signal | None:
-        attachments = (requests.attached.get(end) for end in ends if isinstance(end, Job))
+        attachments = (wishes.attached.get(end) for end in ends if isinstance(end, Job))
         return next((attachment.signal for attachment in attachments if attachment), None)
 
     pairs = [(need, entry, side_signal(entry, need)) for entry in plan.order for need in schedule.waits[entry]]

@@ -6,8 +6,8 @@ from itertools import pairwise
 
 from npulab.compiler.build.jobs import Job, Jobs
 from npulab.compiler.build.partitions import Partition, find_partitions
-from npulab.compiler.build.requests import Requests, engine_of
 from npulab.compiler.build.streams import Seat, StreamPlan, grouped, labelled
+from npulab.compiler.build.wishes import Wishes, engine_of
 from npulab.compiler.directives.streams import StreamDirectives, StreamEngine, StreamsPerEngine
 from npulab.compiler.ops.collectives import AllReduce
 
@@ -15,13 +15,13 @@ _PRIORITY = list(StreamEngine)
 _ATTACHING = (StreamEngine.CPU, StreamEngine.COPY)
 
 
-def engine_streams(jobs: Jobs, requests: Requests, directives: StreamDirectives) -> StreamPlan:
-    seats = _by_partition(find_partitions(jobs, requests.labels), requests.forced, directives.per_engine)
-    for job, group in requests.groups.items():
+def engine_streams(jobs: Jobs, wishes: Wishes, directives: StreamDirectives) -> StreamPlan:
+    seats = _by_partition(find_partitions(jobs, wishes.labels), wishes.forced, directives.per_engine)
+    for job, group in wishes.groups.items():
         seats[job] = grouped(group, seats[job].lane)
-    for job in _after_buckets(jobs, requests.labels) if directives.overlap_all_reduce else ():
+    for job in _after_buckets(jobs, wishes.labels) if directives.overlap_all_reduce else ():
         seats[job] = Seat(("after bucket", seats[job].lane), "it follows an all-reduce, and would block other work")
-    return StreamPlan.of(jobs.order, _without_idle_detours(seats, jobs, requests), requests)
+    return StreamPlan.of(jobs.order, _without_idle_detours(seats, jobs, wishes), wishes)
 
 
 def _by_partition(
@@ -69,15 +69,15 @@ def _after_buckets(jobs: Jobs, labels: Mapping[Job, str]) -> list[Job]:
     return [job for job in reached if not isinstance(job.node.op, AllReduce) and job not in labels]
 
 
-def _without_idle_detours(seats: Mapping[Job, Seat], jobs: Jobs, requests: Requests) -> dict[Job, Seat]:
+def _without_idle_detours(seats: Mapping[Job, Seat], jobs: Jobs, wishes: Wishes) -> dict[Job, Seat]:
     """A lone job between two neighbours on another stream overlaps nothing, so it joins them."""
     seats = dict(seats)
-    stream = StreamPlan.of(jobs.order, seats, requests).stream
-    reserved = {*requests.labels, *requests.attached}
+    stream = StreamPlan.of(jobs.order, seats, wishes).stream
+    reserved = {*wishes.labels, *wishes.attached}
     by_stream = sorted((job for job in jobs.order if job not in reserved), key=stream.__getitem__)
     follower = {job: after for job, after in pairwise(by_stream) if stream[job] == stream[after]}
     for job in jobs.order:
-        if job in requests.labels or job in requests.groups or engine_of(job) is StreamEngine.COLLECTIVE:
+        if job in wishes.labels or job in wishes.groups or engine_of(job) is StreamEngine.COLLECTIVE:
             continue
         earlier, later = jobs.needs[job], set(jobs.needed_by[job])
         is_alone = all(seats[other].lane != seats[job].lane for other in (*earlier, *later))

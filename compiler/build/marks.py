@@ -7,8 +7,8 @@ from functools import cached_property
 from typing import TypeAlias
 
 from npulab.compiler.build.jobs import Job, Jobs
-from npulab.compiler.build.requests import Requests
 from npulab.compiler.build.streams import StreamPlan
+from npulab.compiler.build.wishes import Wishes
 from npulab.compiler.graph import Op, Value
 from npulab.compiler.ops.collectives import AllReduce, Recv
 from npulab.compiler.ops.storage import GetNext
@@ -36,7 +36,7 @@ class MarkedPlan:
     before: Mapping[Entry, Sequence[Mark]]
     after: Mapping[Entry, Sequence[Mark]]
     reason: Mapping[Job, str] = field(default_factory=dict)
-    requests: Requests = field(default_factory=Requests)
+    wishes: Wishes = field(default_factory=Wishes)
 
     @cached_property
     def streams(self) -> int:
@@ -72,7 +72,7 @@ def enclose(jobs: Jobs, plan: StreamPlan, backward: Sequence[Job] = ()) -> Marke
     followed = {need for earlier in needs.values() for need in earlier}
     last = {stream[entry]: entry for entry in order[:-1]}
     needs[END] = [entry for entry in last.values() if entry not in followed]
-    return MarkedPlan(tuple(order), stream, needs, {}, {}, plan.reason, plan.requests)
+    return MarkedPlan(tuple(order), stream, needs, {}, {}, plan.reason, plan.wishes)
 
 
 def _points(jobs: Jobs, plan: StreamPlan, options: BuildOptions) -> tuple[Job | None, list[Job]]:

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from npulab.compiler.build.jobs import Job, Jobs
-from npulab.compiler.build.requests import engine_of
+from npulab.compiler.build.wishes import engine_of
 from npulab.compiler.directives.streams import StreamEngine
 
 

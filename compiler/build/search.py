@@ -11,9 +11,9 @@ from npulab.compiler.build.events import insert_events
 from npulab.compiler.build.jobs import Job, Jobs
 from npulab.compiler.build.lists import COLLECTIVES, Draft, Style, list_schedule
 from npulab.compiler.build.marks import enclose
-from npulab.compiler.build.requests import Requests
 from npulab.compiler.build.streams import MAIN, StreamPlan
 from npulab.compiler.build.trials import Trials, priced
+from npulab.compiler.build.wishes import Wishes
 from npulab.simulator.device import Device
 
 REDRAFT_SHARE = 0.25
@@ -24,18 +24,18 @@ class Search:
     """It tries the same candidates in the same order however long it runs, so a longer search is never worse."""
 
     def __init__(
-        self, jobs: Jobs, pinned: Mapping[Job, int], requests: Requests, width: int, device: Device, trials: Trials
+        self, jobs: Jobs, pinned: Mapping[Job, int], wishes: Wishes, width: int, device: Device, trials: Trials
     ) -> None:
         self.jobs = jobs
         self.best = Draft(jobs.order, tuple(pinned.get(job, MAIN) for job in jobs.order))
         self._pinned, self._width, self._device, self._trials = pinned, width, device, trials
-        self._requests = requests
+        self._wishes = wishes
         self._index = {job: position for position, job in enumerate(jobs.order)}
         self._rng = random.Random(0)
         self._seen = {self._key(self.best)}
         self._candidates = self._propose()
-        self._bound = 0 if requests.scopes else step_bound(jobs, device)
-        is_plain = not (requests.scopes or any(self.best.lanes))
+        self._bound = 0 if wishes.scopes else step_bound(jobs, device)
+        is_plain = not (wishes.scopes or any(self.best.lanes))
         self._score = (sum(job.demand.duration for job in jobs.order), 0) if is_plain else self._judge(self.best)
 
     def advance(self, candidates: int) -> None:
@@ -65,7 +65,7 @@ class Search:
     def _judge(self, draft: Draft) -> tuple[float, int]:
         numbers = {lane: number for number, lane in enumerate(dict.fromkeys((MAIN, *draft.lanes)))}
         stream = {job: numbers[lane] for job, lane in zip(draft.order, draft.lanes, strict=True)}
-        schedule = insert_events(enclose(self.jobs, StreamPlan(draft.order, stream, {}, self._requests)))
+        schedule = insert_events(enclose(self.jobs, StreamPlan(draft.order, stream, {}, self._wishes)))
         return priced(self._trials.duration(schedule), schedule.streams), schedule.events
 
     def _propose(self) -> Iterator[Draft]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from npulab.compiler.build.jobs import Job, Jobs
-from npulab.compiler.build.requests import Requests, engine_of
+from npulab.compiler.build.wishes import Wishes, engine_of
 from npulab.compiler.directives.streams import Attachment, StreamEngine
 from npulab.simulator.errors import InputError
 
@@ -25,26 +25,26 @@ class StreamPlan:
     """A topological order, which each stream follows."""
     stream: Mapping[Job, int]
     reason: Mapping[Job, str]
-    requests: Requests
+    wishes: Wishes
 
     @classmethod
-    def of(cls, order: Sequence[Job], seats: Mapping[Job, Seat], requests: Requests) -> "StreamPlan":
+    def of(cls, order: Sequence[Job], seats: Mapping[Job, Seat], wishes: Wishes) -> "StreamPlan":
         """Number the lanes without gaps, the side streams last. Stream 0 starts and ends the step."""
         seats = dict(seats)
-        for job, attachment in requests.attached.items():
+        for job, attachment in wishes.attached.items():
             seats[job] = attached(attachment)
-        for job, leader in requests.leaders.items():
+        for job, leader in wishes.leaders.items():
             seats[job] = Seat(seats[leader].lane, f"it was asked to stay with its producer {leader.name!r}")
 
         def rank(job: Job) -> tuple[bool, ...]:
             return seats[job].lane in side, seats[job].lane != MAIN, engine_of(job) is not StreamEngine.AI_CORE
 
-        side = {seats[job].lane for job in requests.attached}
+        side = {seats[job].lane for job in wishes.attached}
         numbers: dict[Hashable, int] = {MAIN: 0} if all(seat.lane in side for seat in seats.values()) else {}
         for job in sorted(order, key=rank):
             numbers.setdefault(seats[job].lane, len(numbers))
         stream = {job: numbers[seats[job].lane] for job in order}
-        return cls(tuple(order), stream, {job: seats[job].reason for job in order}, requests)
+        return cls(tuple(order), stream, {job: seats[job].reason for job in order}, wishes)
 
 
 def labelled(label: str) -> Seat:
@@ -60,10 +60,10 @@ def grouped(group: str, lane: Hashable) -> Seat:
     return Seat(("group", group, lane), f"its parallel group {group!r}")
 
 
-def single_stream(jobs: Jobs, requests: Requests) -> StreamPlan:
-    for job, label in requests.labels.items():
+def single_stream(jobs: Jobs, wishes: Wishes) -> StreamPlan:
+    for job, label in wishes.labels.items():
         raise InputError(
             f"{job.name!r} has the stream label {label!r}, but --streams single allows only one stream; "
             "drop the label, or use auto or engine"
         )
-    return StreamPlan.of(jobs.order, dict.fromkeys(jobs.order, Seat(MAIN, "there is only one stream")), requests)
+    return StreamPlan.of(jobs.order, dict.fromkeys(jobs.order, Seat(MAIN, "there is only one stream")), wishes)

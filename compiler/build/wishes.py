@@ -26,7 +26,7 @@ def engine_of(job: Job) -> StreamEngine:
 
 
 @dataclass(frozen=True)
-class Requests:
+class Wishes:
     """A job has at most one of a label, a side stream, a group and a leader, which outrank each other in that order."""
 
     labels: Mapping[Job, str] = field(default_factory=dict)
@@ -40,7 +40,7 @@ class Requests:
     """Those of a super kernel's members that can be fused."""
 
 
-def read_requests(jobs: Jobs, directives: StreamDirectives) -> Requests:
+def read_wishes(jobs: Jobs, directives: StreamDirectives) -> Wishes:
     names = {job: (job.name, *job.node.origin.nodes) for job in jobs.order}
     placed: set[Job] = set()
 
@@ -52,7 +52,7 @@ def read_requests(jobs: Jobs, directives: StreamDirectives) -> Requests:
         placed.update(chosen)
         return chosen
 
-    return Requests(
+    return Wishes(
         labels=claimed(directives.labels, "labels"),
         attached=claimed(directives.attached, "attached"),
         groups=claimed(directives.groups, "groups"),
