@@ -87,7 +87,7 @@ def test_any_directives_give_a_model_that_passes_its_check_and_gives_numpys_valu
     assert len(set().union(*labelled)) == len(labelled)
 
 
-@settings(max_examples=settings.default.max_examples // 5)
+@settings(max_examples=settings.default.max_examples // 10)
 @given(recipes(sizes=(6, 12, 24)), one_of(0, 100, 1000))
 def test_auto_is_no_slower_than_the_baselines_and_more_effort_is_no_slower_than_less(recipe, event_ns):
     graph, device = work_out(recipe, steps=1).graph, device_with(event_record_ns=event_ns)

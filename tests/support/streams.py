@@ -2,15 +2,29 @@
 
 import random
 
+import numpy as np
+
 import npulab
 from npulab.simulator.tasks import Signal, Wait
 from tests.support.builds import unoptimised
+
+X = np.int32([1, 2])
+ALTERNATING = {"*[02468]": "even", "*[13579]": "odd"}
+SIDES = {"a*": "a", "b*": "b"}
 
 
 def compiled(text, policy="auto", device="910B2", effort=1, **streams):
     """A task for each node of `text`, with `streams` as that section of the directives."""
     graph = npulab.parse_graph(text)
     return unoptimised(graph, streams=policy, device=device, effort=effort, directives={"streams": streams})
+
+
+def run_checked(model, multiple, steps=2):
+    """Runs a model whose one output must be that multiple of its input."""
+    run = npulab.run(model, {model.inputs[0].name: X}, steps=steps, jitter=0)
+    assert run.summary["violations"] == []
+    assert [output.tolist() for output in run.outputs.values()] == [(multiple * X).tolist()]
+    return run
 
 
 def step_ns(model):

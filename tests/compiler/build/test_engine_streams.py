@@ -14,7 +14,7 @@ REDUCE_BESIDE_COMPUTE = """
     x = Input(type=f32[64])
     a = Relu(x)
     r = AllReduce(a, groups=((0, 1),), bucket=True)
-    b = Tanh(a)
+    b = Tanh(x, after=a)
     u = Neg(r)
     return b, u
 """
@@ -59,7 +59,7 @@ def test_what_follows_an_all_reduce_that_is_no_bucket_stays_put():
 
 
 def test_the_walk_from_a_bucket_stops_at_a_label():
-    longer = REDUCE_BESIDE_COMPUTE.replace("return b, u", "v = Abs(u)\nw = Erf(v)\nreturn b, w")
+    longer = REDUCE_BESIDE_COMPUTE.replace("return b, u", "v = Abs(u); w = Erf(v); return b, w")
     assert letters(lanes(compiled(longer, "engine", labels={"v": "own"}))) == ["abw", "r", "u", "v"]
 
 

@@ -85,7 +85,7 @@ def test_independent_kernels_that_each_fill_the_chip_gain_nothing_from_streams()
 
 @pytest.fixture
 def whole():
-    return unoptimised(HANDOVER, streams="engine")
+    return unoptimised(HANDOVER, streams="engine", directives={"streams": {"labels": {"cpu": "side"}}})
 
 
 def test_the_checker_names_the_two_tasks_and_the_bytes_that_a_missing_event_leaves_unordered(whole):

@@ -53,7 +53,8 @@ def test_a_chain_reuses_a_block_once_its_reader_is_done(policy, size):
 @pytest.mark.parametrize("policy", MEMORY_POLICIES)
 def test_a_block_that_another_stream_may_still_read_is_not_reused(policy):
     text = CHAIN.replace("b = Tanh", "side = Cast(a, to=f64)\nb = Tanh")
-    apart, in_line = (compiled(text, "return d, side", streams=s, memory=policy) for s in ("engine", "single"))
+    apart = compiled(text, "return d, side", memory=policy, directives={"streams": {"labels": {"side": "side"}}})
+    in_line = compiled(text, "return d, side", streams="single", memory=policy)
     assert lanes(apart) == [["a", "b", "c", "d"], ["side"]]
     assert apart.memory["activations"] == 4608
     assert in_line.memory["activations"] == (4608 if policy == "unshared" else 3072)

@@ -48,7 +48,7 @@ def test_a_label_outranks_engines_and_groups(policy):
 
 @BOTH
 def test_the_members_of_a_group_that_would_share_a_stream_move_to_a_new_one(policy):
-    assert sorted(lanes(compiled(chain(4), policy, groups={"v[13]": "g"}))) == [["v0", "v2"], ["v1", "v3"]]
+    assert sorted(lanes(compiled(chain(4), policy, groups={"v[03]": "g"}))) == [["v0", "v3"], ["v1", "v2"]]
     assert sorted(lanes(compiled(REDUCED, policy, groups={"*": "g"}))) == [["a", "u"], ["r"]]
 
 

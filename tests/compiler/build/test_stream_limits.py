@@ -2,7 +2,6 @@
 
 from itertools import pairwise
 
-import numpy as np
 import pytest
 
 import npulab
@@ -11,21 +10,9 @@ from npulab.compiler.build.splitting import split_streams
 from npulab.simulator.tasks import Mark, Signal, Wait
 from tests.support.builds import lanes
 from tests.support.devices import device_with
-from tests.support.streams import chain, compiled, ladder, waits
+from tests.support.streams import ALTERNATING, SIDES, chain, compiled, ladder, run_checked, waits
 
 BOTH = pytest.mark.parametrize("policy", ["auto", "engine"])
-X = np.int32([1, 2])
-ALTERNATING = {"*[02468]": "even", "*[13579]": "odd"}
-SIDES = {"a*": "a", "b*": "b"}
-LIKE_310P3 = device_with(streams=1024, events=1023, notifies=1024, task_slots=2042)
-
-
-def run_checked(model, multiple, steps=2):
-    """Runs a model whose one output must be that multiple of its input."""
-    run = npulab.run(model, {model.inputs[0].name: X}, steps=steps, jitter=0)
-    assert run.summary["violations"] == []
-    assert [output.tolist() for output in run.outputs.values()] == [(multiple * X).tolist()]
-    return run
 
 
 def sizes(bundles):
@@ -131,23 +118,3 @@ def test_a_producer_is_held_back_if_ids_would_otherwise_run_out(policy, signal, 
 def test_a_limit_that_cannot_be_met_is_reported_as_need_against_limit(policy, limits, directives, message):
     with pytest.raises(npulab.InputError, match=message):
         compiled(chain(80), policy, device_with(**limits), **directives)
-
-
-def test_a_chain_of_twenty_thousand_kernels_runs_on_a_310p3():
-    model = compiled(chain(20_000), device=LIKE_310P3, labels={"v*": "chain"})
-    run_checked(model, 20_001, steps=1)
-    assert model.counts["streams"] >= 10
-    assert set(model.program.logical_streams) == {0}
-
-
-@pytest.mark.parametrize(
-    ("text", "policy", "labels", "multiple"),
-    [
-        pytest.param(chain(3001), "engine", ALTERNATING, 3002, id="to and fro"),
-        pytest.param(ladder(3000), "auto", SIDES, sum(range(3002)), id="one way"),
-    ],
-)
-def test_three_thousand_waits_run_on_the_1023_events_of_a_310p3(text, policy, labels, multiple):
-    model = compiled(text, policy, LIKE_310P3, labels=labels)
-    run = run_checked(model, multiple, steps=1)
-    assert run.tasks["kind"].to_pylist().count("event_wait") > 1023 >= model.counts["events"]

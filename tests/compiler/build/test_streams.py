@@ -1,6 +1,5 @@
 """The events between streams, and what each stream policy does on a small device or a long chain."""
 
-
 import numpy as np
 import pytest
 
