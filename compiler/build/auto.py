@@ -62,23 +62,17 @@ class _Contest:
         if last is None:  # it is timed only if it gets a rival
             self.winner = schedule
             return
-        to_beat = self._duration = self._duration or self._timed(self.winner)
-        duration = self._timed(schedule)
+        to_beat = self._duration = self._duration or self._trials.duration(self.winner)
+        duration = self._trials.duration(schedule)
         scores = [
             (priced(time, each.streams), each.events) for time, each in ((duration, schedule), (to_beat, self.winner))
         ]
         if duration <= to_beat and duration < math.inf and scores[0] < scores[1]:
             self.winner, self._duration = schedule, duration
 
-    def _timed(self, schedule: Schedule) -> float:
-        jobs = self._jobs.order
-        if schedule.streams == 1 and not schedule.plan.wishes.scopes and all(job.work for job in jobs):
-            return sum(job.demand.duration for job in jobs)
-        return self._trials.duration(schedule)
-
 
 def _plans(jobs: Jobs, wishes: Wishes, device: Device, options: BuildOptions, trials: Trials) -> Iterator[StreamPlan]:
-    """The plainest plan, the baseline's, and then the best that is known after each unit of effort."""
+    """The plainest plan, the baseline's, and then each unit of effort's, if it found a better one."""
     wanted = _wanted_seats(wishes)
     yield StreamPlan.of(jobs.order, dict.fromkeys(jobs.order, _ON_MAIN) | wanted, wishes)
     most = options.directives.streams.max_streams
@@ -101,10 +95,12 @@ def _plans(jobs: Jobs, wishes: Wishes, device: Device, options: BuildOptions, tr
 
     searched = sum(len(search.jobs.order) for search in searches.values())
     candidates = max(1, min(MOST_CANDIDATES, JOBS_PER_EFFORT // max(searched, 1)))
-    for effort in range(options.effort + 1) if searches else ():
+    for effort in range(options.effort + 1):
+        known = [search.best for search in searches.values()]
         for search in searches.values():
             search.advance(candidates if effort else min(2, candidates))
-        yield _assembled(jobs, sections, wanted, wishes)
+        if known != [search.best for search in searches.values()]:
+            yield _assembled(jobs, sections, wanted, wishes)
 
 
 def _wanted_seats(wishes: Wishes) -> dict[Job, Seat]:

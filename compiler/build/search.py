@@ -4,7 +4,7 @@ import random
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from itertools import count, islice
+from itertools import count
 
 from npulab.compiler.build.bounds import step_bound
 from npulab.compiler.build.events import insert_events
@@ -35,15 +35,15 @@ class Search:
         self._seen = {self._key(self.best)}
         self._candidates = self._propose()
         self._bound = 0 if wishes.scopes else step_bound(jobs, device)
-        is_plain = not (wishes.scopes or any(self.best.lanes))
-        self._score = (sum(job.demand.duration for job in jobs.order), 0) if is_plain else self._judge(self.best)
+        self._score: tuple[float, int] | None = None
+        """That of `best`, which is timed only once it has a rival."""
 
     def advance(self, candidates: int) -> None:
         """Try some more candidates. Then give up lanes, the least used first, for as long as that loses nothing."""
-        if self._score[0] <= priced(self._bound, 2):
-            return
-        for draft in islice(self._candidates, candidates):
-            self._try(draft)
+        for _ in range(candidates):
+            if self._score and self._score[0] <= priced(self._bound, 2):
+                break
+            self._try(next(self._candidates))
         for _ in range(candidates - 1):
             if not any(map(self._try, self._mergers())):
                 break
@@ -52,6 +52,7 @@ class Search:
         if (key := self._key(draft)) in self._seen:
             return False
         self._seen.add(key)
+        self._score = self._score or self._judge(self.best)
         score = self._judge(draft)
         if is_better := score <= self._score:
             self.best, self._score = draft, score

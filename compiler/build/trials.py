@@ -14,7 +14,7 @@ from npulab.simulator.tasks import Kernel, Memset, Routine, Task
 from npulab.simulator.work import Demand, Engine
 
 STREAM_PRICE = 0.002
-"""The share of the time that one more stream must save, since streams cost memory."""
+"""The share of the time that twice as many streams must save, since streams cost memory."""
 
 _NOTIFYING = Memset(name="", op="")
 """Stands for the notify that a collective sends its peers, and that GetNext sends the host."""
@@ -36,6 +36,9 @@ class Trials:
     def duration(self, schedule: Schedule) -> float:
         """Infinite if the device has too few streams or signals for it."""
         plan = schedule.plan
+        jobs = [entry for entry in plan.order if isinstance(entry, Job)]
+        if schedule.streams == 1 and not plan.wishes.scopes and all(len(self._tasks[job]) == 1 for job in jobs):
+            return sum(job.demand.duration for job in jobs)  # nothing contends, and nothing waits
 
         def tasks_of(entry: Entry) -> list[Task]:
             tasks = self._tasks[entry] if isinstance(entry, Job) else [entry]
