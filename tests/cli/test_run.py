@@ -111,7 +111,7 @@ def test_a_failed_run_leaves_the_earlier_one_as_it_was(cli, listing, monkeypatch
 
 def test_a_race_exits_with_1_and_leaves_the_folder_that_shows_it(cli):
     graph = npulab.parse_graph("x = Input(type=f32[8])\na = Neg(x)\nb = Abs(a)\nc = Cast(a, to=f64)\nreturn b, c")
-    without_event(npulab.compile(graph, streams="engine"), "a -> c").save("racy.npum")
+    without_event(npulab.compile(graph, directives={"streams": {"labels": {"c": "side"}}}), "a -> c").save("racy.npum")
     finished = cli("run", "racy.npum", "--out", "run")
     assert (finished.status, "FAILED" in finished.out) == (1, True)
     assert read_json("run/summary.json")["violations"]

@@ -75,7 +75,8 @@ def test_a_dropped_event_is_reported_once_over_all_steps_by_the_users_nodes(fold
     waits = tasks.filter((pc.field("kind") == "event_wait") & ~pc.match_substring(pc.field("name"), " end"))
     dropped = waits.to_pylist()[0]
     rewrite(folder / "tasks.parquet", lambda tasks: tasks.filter(pc.field("name") != dropped["name"]))
-    race, declaration = npulab.check(folder).violations
+    # Ids are recycled, so the later users of one may have counted on the dropped event too.
+    race, declaration = (found for found in npulab.check(folder).violations if not found.rule.endswith(" signal"))
     assert " -> ".join(site.nodes[0] for site in race.tasks) == dropped["name"]
     assert (race.rule, declaration.rule) == ("race", "wrong declaration")
 
