@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import pairwise
@@ -48,6 +48,7 @@ class Sites:
         self._recorder = recorder
         self._conditions = conditions
         self._entered: Counter[t.Group] = Counter()
+        self._sequences = _sequences(loaded.program, self._rank)
         self._kernel_demand = lru_cache(None)(lambda work: kernel_demand(work, self._device))
         program = loaded.program
         self._launched = already_launched(program.streams)
@@ -74,14 +75,15 @@ class Sites:
 
     def _prepare_collective(self, stream: int, task: t.Collective) -> Site:
         rank, recorder = self._rank, self._recorder
-        group = next((group for group in task.groups if rank in group), None)
+        group = _own_group(task, rank)
         if group is None:
             raise InputError(f"rank {rank} runs {task.name!r}, but is in none of its groups {list(task.groups)}")
         if task.exchange is t.Exchange.SEND and (rank == group[0]) != bool(task.reads):
             raise InputError(
                 f"rank {rank} cannot run {task.op} {task.name!r}, which goes from rank {group[0]} to {group[1]}"
             )
-        number, sequence = recorder.group_id(group), self._entered[group]
+        # One that the host queues by itself is not the program's, and comes after all that went before.
+        number, sequence = recorder.group_id(group), next(self._sequences, self._entered[group])
         self._entered[group] += 1
         demand = collective_demand(
             task.exchange, task.payload.nbytes, group, rank, self._device, self._conditions.slow_links
@@ -142,6 +144,23 @@ class Sites:
         read = (Access.of(loaded, operand, port) for port, operand in enumerate(dict.fromkeys(parts)))
         written = (Access.of(loaded, operand, port, True, port in in_place) for port, operand in enumerate(writes))
         return self._recorder.declare(row, (*read, *written))
+
+
+def _own_group(task: t.Collective, rank: int) -> t.Group | None:
+    return next((group for group in task.groups if rank in group), None)
+
+
+def _sequences(program: t.Program, rank: int) -> Iterator[int]:
+    """For each collective, stream by stream, how many the rank enters before it in the same group."""
+    streams = (program.feed, *program.streams, program.collect)
+    exchanges = [task for stream in streams for task in stream if isinstance(task, t.Collective)]
+    entered: Counter[t.Group | None] = Counter()
+    sequences = [0] * len(exchanges)
+    for index, task in sorted(enumerate(exchanges), key=lambda numbered: numbered[1].turn):
+        group = _own_group(task, rank)
+        sequences[index] = entered[group]
+        entered[group] += 1
+    return iter(sequences)
 
 
 def already_launched(streams: Iterable[Iterable[t.Task]]) -> set[str]:

@@ -110,6 +110,8 @@ class Collective(DataTask):
     groups: tuple[Group, ...]
     root: int = 0
     """The position in the group of the rank that broadcasts, sends or gets the sum."""
+    turn: NonNegativeInt = 0
+    """A rank enters its collectives in rising turn, whatever their streams. Equal turns go stream by stream."""
     kind: Literal["collective"] = "collective"
 
     @property

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import count
 
 from npulab.compiler.build.events import Schedule
 from npulab.compiler.build.jobs import Job
 from npulab.compiler.build.marks import BP_END, Entry
-from npulab.simulator.tasks import Kernel, Record, Signal, Task, Wait
+from npulab.simulator.tasks import Collective, Kernel, Record, Signal, Task, Wait
 
 TO_DEVICE, TO_HOST = HOST_NOTIFIES = range(2)
 """The notifies by which host and device hand each other the inputs' and outputs' buffers."""
@@ -47,7 +48,8 @@ def lay_out(
 ) -> list[list[Bundle]]:
     """Each stream's bundles. Signals are numbered in the order of their waits, those of side streams last."""
     plan, wishes = schedule.plan, schedule.plan.wishes
-    bundles = {entry: Bundle(list(tasks_of(entry))) for entry in plan.order}
+    turns = count()
+    bundles = {entry: Bundle([_in_turn(task, turns) for task in tasks_of(entry)]) for entry in plan.order}
     for job, name in wishes.together.items():
         if job in bundles:
             bundles[job].together = name
@@ -74,6 +76,11 @@ def lay_out(
         else:
             stream.append(bundle)
     return streams
+
+
+def _in_turn(task: Task, turns: Iterator[int]) -> Task:
+    """Peers match their collectives by this order, since each may have put them on other streams."""
+    return replace(task, turn=next(turns)) if isinstance(task, Collective) else task
 
 
 def _join_super_kernel(bundle: Bundle, scope: str) -> None:

@@ -119,7 +119,9 @@ def test_folded_weights_infinite_attributes_and_fallback_nodes_survive(tmp_path)
 def test_a_weight_with_nothing_to_store_takes_no_room(contents, has_values, tmp_path):
     graph = f"x = Input(type=f32[1,4096])\nw = Constant(weight=f32[4096,4096]({contents}))\ny = MatMul(x, w)\nreturn y"
     (weight,) = reloaded(npulab.parse_graph(graph), tmp_path).weights
-    assert (tmp_path / "saved.npum").stat().st_size < 4096
+    _, _, description_start, size, *_ = PREFIX.unpack_from((tmp_path / "saved.npum").read_bytes())
+    assert description_start <= 512  # nothing lies between the prefix and the description
+    assert size < weight.type.nbytes / 10_000
     assert weight.has_values() == has_values
 
 

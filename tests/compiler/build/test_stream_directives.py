@@ -46,6 +46,18 @@ def test_a_label_outranks_engines_and_groups(policy):
     assert lanes(compiled(REDUCED, policy, labels={"[ru]": "p"}, groups={"u": "g"})) == [["a"], ["r", "u"]]
 
 
+def test_ranks_that_put_their_collectives_on_different_streams_still_meet():
+    text = """
+        x = Input(type=f32[64])
+        z = Input(type=f32[8])
+        first = AllReduce(x, groups=((0, 1),))
+        second = AllReduce(z, groups=((0, 1),))
+        return first, second
+    """
+    models = [compiled(text, labels={name: "own"}) for name in ("first", "second")]
+    assert npulab.check(models).violations == ()
+
+
 @BOTH
 def test_the_members_of_a_group_that_would_share_a_stream_move_to_a_new_one(policy):
     assert sorted(lanes(compiled(chain(4), policy, groups={"v[03]": "g"}))) == [["v0", "v3"], ["v1", "v2"]]
