@@ -33,6 +33,14 @@ class ConstantLifetime(StrEnum):
 
 
 @dataclass(frozen=True)
+class MemoryLimit:
+    """For the activations: in bytes, or as a multiple of what they need on one stream. With neither, there is none."""
+
+    size: int | None = None
+    ratio: float | None = None
+
+
+@dataclass(frozen=True)
 class BuildOptions:
     streams: StreamPolicy = StreamPolicy.AUTO
     memory: MemoryPolicy = MemoryPolicy.PACKED
@@ -44,6 +52,8 @@ class BuildOptions:
     keep_dtype: tuple[str, ...] = ()
     """Patterns for the names of nodes that `precision` leaves as they are."""
     disabled_passes: tuple[str, ...] = ()
+    memory_limit: MemoryLimit | None = None
+    """None leaves it to the stream policy."""
     effort: int = 1
     """How much search `auto` and `packed` may do. It counts work, so that builds stay deterministic."""
     directives: Directives = field(default_factory=Directives)

@@ -1,37 +1,65 @@
 """The builder. Each stage takes what it needs and returns a frozen result."""
 
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
 from npulab.compiler.build.aliases import find_aliases
-from npulab.compiler.build.arenas import pack_arena
-from npulab.compiler.build.auto import fastest_schedule
 from npulab.compiler.build.bounds import step_bound
+from npulab.compiler.build.budget import MemoryLimitError, plan_within_limit
 from npulab.compiler.build.copies import isolate_outputs, isolate_writers
-from npulab.compiler.build.fit import require_fit, require_own_kernels, require_within_limits
-from npulab.compiler.build.jobs import make_jobs
-from npulab.compiler.build.memory import activation_buffers, plan_memory
+from npulab.compiler.build.events import Schedule
+from npulab.compiler.build.fit import require_fit, require_own_kernels, require_within_limits, spare_hbm
+from npulab.compiler.build.jobs import Jobs, make_jobs
+from npulab.compiler.build.memory import MemoryPlan, plan_memory
 from npulab.compiler.build.program import generate_program
 from npulab.compiler.graph import Graph
 from npulab.compiler.model import Converted, Model
 from npulab.compiler.ops.conversions import Conversion
-from npulab.compiler.options import BuildOptions
+from npulab.compiler.options import BuildOptions, MemoryLimit, MemoryPolicy
 from npulab.compiler.passes.pipeline import optimise
+from npulab.compiler.stages import Observer, unobserved
 from npulab.simulator.device import Device
 
 
-def build(graph: Graph, device: Device, options: BuildOptions) -> Model:
-    """Lower a graph to the task lists that `device` runs."""
-    optimised = optimise(graph, options)
+@dataclass(frozen=True)
+class Resources:
+    """All that is decided before there are tasks."""
+
+    rewrites: Mapping[str, int]
+    jobs: Jobs
+    schedule: Schedule
+    memory: MemoryPlan
+
+
+def assign_resources(graph: Graph, device: Device, options: BuildOptions, observe: Observer = unobserved) -> Resources:
+    optimised = optimise(graph, options, observe)
     graph = isolate_outputs(isolate_writers(optimised.graph))
+    observe("copies", graph)
     if not options.fallback:
         require_own_kernels(graph)
-    aliases = find_aliases(graph)
-    jobs = make_jobs(graph, aliases, device)
-    schedule = fastest_schedule(jobs, device, options)
-    activations = pack_arena(activation_buffers(jobs, schedule, device, options), schedule, options)
-    memory = plan_memory(jobs, schedule, activations, device, options)
+    jobs = make_jobs(graph, find_aliases(graph), device)
+    observe("engines", jobs)
+    plan = plan_within_limit(jobs, device, options, observe)
+    memory = plan_memory(jobs, plan.schedule, plan.activations, device, options)
+    room = plan.activations.packing.size + spare_hbm(memory, device)
+    if 0 < room < plan.activations.packing.size and options.memory is MemoryPolicy.PACKED:
+        with suppress(MemoryLimitError):  # the device is a limit too, and has its own error
+            plan = plan_within_limit(jobs, device, replace(options, memory_limit=MemoryLimit(room)))
+            memory = plan_memory(jobs, plan.schedule, plan.activations, device, options)
+    resources = Resources(optimised.rewrites, jobs, plan.schedule, memory)
+    observe("memory", resources)
+    return resources
+
+
+def build(graph: Graph, device: Device, options: BuildOptions, observe: Observer = unobserved) -> Model:
+    """Lower a graph to the task lists that `device` runs."""
+    resources = assign_resources(graph, device, options, observe)
+    jobs, memory = resources.jobs, resources.memory
     require_fit(memory, device)
-    program, inputs, outputs = generate_program(jobs, schedule, memory, device, options)
+    program, inputs, outputs = generate_program(jobs, resources.schedule, memory, device, options)
     require_within_limits(program, device)
-    return Model(
+    model = Model(
         name=graph.name,
         device=device,
         options=options,
@@ -41,7 +69,7 @@ def build(graph: Graph, device: Device, options: BuildOptions) -> Model:
         nodes=len(jobs.order),
         step_bound_ns=step_bound(jobs, device),
         activations_bound=memory.peak.size,
-        rewrites=dict(optimised.rewrites),
+        rewrites=dict(resources.rewrites),
         conversions=tuple(
             Converted(job.name, op.type_name, op.why, job.demand.duration)
             for job in jobs.order
@@ -49,3 +77,5 @@ def build(graph: Graph, device: Device, options: BuildOptions) -> Model:
         ),
         weights=tuple(memory.preloaded.values()),
     )
+    observe("tasks", model)
+    return model

@@ -29,7 +29,14 @@ class OutOfMemoryError(InputError):
             )
         if self.by_role.most_common(1)[0][0] in (Role.WEIGHTS, Role.VARIABLE):
             return "\n  ".join([*lines, "try a device with more memory, or split the weights over several ranks"])
-        return "\n  ".join([*lines, "try a smaller batch, or --streams single so that more memory is reused"])
+        return "\n  ".join([*lines, "try a smaller batch, or --precision fp16"])
+
+
+def spare_hbm(memory: MemoryPlan, device: Device) -> int:
+    """Negative if the plan needs more than there is."""
+    return device.memory.hbm_bytes - sum(
+        region.size for region in memory.regions if region.pool in (Pool.HBM, Pool.P2P)
+    )
 
 
 def require_fit(memory: MemoryPlan, device: Device) -> None:

@@ -10,6 +10,7 @@ from npulab.compiler.passes.fusion import FUSIONS
 from npulab.compiler.passes.layouts import set_layouts
 from npulab.compiler.passes.precision import set_precision
 from npulab.compiler.passes.simplify import simplify
+from npulab.compiler.stages import Observer, unobserved
 from npulab.simulator.errors import InputError
 
 LAYOUTS = "layouts"
@@ -23,16 +24,20 @@ class Optimised:
     """How many places each pass changed."""
 
 
-def optimise(graph: Graph, options: BuildOptions) -> Optimised:
+def optimise(graph: Graph, options: BuildOptions, observe: Observer = unobserved) -> Optimised:
     disabled, rewrites = _disabled(options), {}
     shares_constants = options.constants is ConstantLifetime.RUNTIME
     graph = simplify(share_named_constants(graph) if shares_constants else graph)
+    observe("simplify", graph)
     for name, fuse in FUSIONS.items():
         if name not in disabled:
             graph, rewrites[name] = fuse(graph, options)
+            observe(name, graph)
     graph = set_precision(graph, options.precision, options.keep_dtype)
+    observe("precision", graph)
     if LAYOUTS not in disabled:
         graph = set_layouts(graph)
+        observe(LAYOUTS, graph)
     return Optimised(share_small_constants(graph) if shares_constants else graph, rewrites)
 
 

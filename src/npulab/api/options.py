@@ -9,7 +9,16 @@ from typing import Any, TypedDict, TypeVar
 
 from npulab.compiler.directives import read_directives
 from npulab.compiler.frontend.signature import parse_shapes
-from npulab.compiler.options import MAX_EFFORT, BuildOptions, ConstantLifetime, MemoryPolicy, Precision, StreamPolicy
+from npulab.compiler.options import (
+    MAX_EFFORT,
+    BuildOptions,
+    ConstantLifetime,
+    MemoryLimit,
+    MemoryPolicy,
+    Precision,
+    StreamPolicy,
+)
+from npulab.profiling.quantities import BYTES, quantity
 from npulab.simulator.device import Device, load_device
 from npulab.simulator.errors import InputError
 from npulab.simulator.tensors import Shape
@@ -28,6 +37,7 @@ class CompileOptions(TypedDict, total=False):
     fp_point: str
     bp_point: str
     precision: str
+    memory_limit: str | int
     effort: int
     directives: Mapping[str, Any] | str | PathLike[str]
     keep_dtype: Sequence[str] | str
@@ -54,11 +64,25 @@ def build_options(options: CompileOptions, defaults: BuildOptions) -> BuildOptio
         fallback=options.get("fallback", defaults.fallback),
         fp_point=options.get("fp_point", defaults.fp_point) or None,
         bp_point=options.get("bp_point", defaults.bp_point) or None,
+        memory_limit=_memory_limit(options["memory_limit"]) if "memory_limit" in options else defaults.memory_limit,
         effort=_effort(options.get("effort", defaults.effort)),
         directives=read_directives(options.get("directives", defaults.directives)),
         precision=choose(Precision, "precision", options.get("precision", defaults.precision)),
         keep_dtype=tuple(_names(options.get("keep_dtype", defaults.keep_dtype))),
         disabled_passes=tuple(_names(options.get("disable_passes", defaults.disabled_passes))),
+    )
+
+
+def _memory_limit(limit: str | int) -> MemoryLimit:
+    text = str(limit).strip().lower()
+    with suppress(InputError):
+        if text == "none":
+            return MemoryLimit()
+        if text.endswith(("x", "×")):
+            return MemoryLimit(ratio=quantity(text, {"x": 1, "×": 1}))
+        return MemoryLimit(int(text) if text.isdecimal() else int(quantity(text, BYTES)))
+    raise InputError(
+        f"cannot read the memory limit {limit!r}; write a size such as 64MiB, a multiple such as 1.1x, or none"
     )
 
 

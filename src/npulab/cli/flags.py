@@ -34,6 +34,10 @@ DisablePass = Annotated[
 ]
 Streams = Annotated[str | None, _flag(_COMPILE, "POLICY", "auto (the default), engine or single.")]
 Memory = Annotated[str | None, _flag(_COMPILE, "POLICY", "packed (the default), blocks or unshared.")]
+MemoryLimit = Annotated[
+    str | None,
+    _flag(_COMPILE, "SIZE", "For activations: as in 64MiB, 1.1x of one stream's, or none. auto keeps to 1.25x."),
+]
 Effort = Annotated[int | None, _flag(_COMPILE, "N", "How hard auto and packed search: 1 by default, 0 for least.")]
 Directives = Annotated[Path | None, _flag(_COMPILE, "FILE", "A TOML file of stream labels, pools and the like.")]
 NoFallback = Annotated[
@@ -82,6 +86,7 @@ def compile_flags(
     disable_pass: DisablePass = None,
     streams: Streams = None,
     memory: Memory = None,
+    memory_limit: MemoryLimit = None,
     effort: Effort = None,
     directives: Directives = None,
     no_fallback: NoFallback = False,
@@ -102,6 +107,7 @@ def compile_flags(
         "disable_passes": _joined(disable_pass),
         "streams": streams,
         "memory": memory,
+        "memory_limit": memory_limit,
         "effort": effort,
         "directives": directives,
         "fallback": False if no_fallback else None,

@@ -1,0 +1,58 @@
+"""Gives requests their offsets. Two may share bytes only if one precedes the other under every timing."""
+
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, islice
+
+import numpy as np
+
+from npulab.compiler.build.packing.blocks import pack_blocks
+from npulab.compiler.build.packing.gaps import place_in_gaps, promote_misfits
+from npulab.compiler.build.packing.problem import Packing, Request, find_conflicts
+from npulab.compiler.build.packing.search import generations_for, search_order
+from npulab.compiler.options import MemoryPolicy
+
+__all__ = ["Packing", "Request", "pack", "peak_load"]
+
+LARGEST_ARENA = 1 << 62
+LARGEST_SEARCH = 4000
+# What each unit of effort buys: placements of one request, and elements that the search passes over.
+PLACEMENTS = 10_000
+SEARCH_WORK = 200_000_000
+MAX_ROUNDS = 30
+
+
+def pack(requests: Sequence[Request], policy: MemoryPolicy, effort: int, enough: int = 0) -> Packing:
+    """The smallest of the policy's plans. One that meets the lower bound, or is no larger than `enough`, ends it."""
+    *offsets, total = accumulate((request.size for request in requests), initial=0)
+    best, goal = Packing(offsets, total), max(peak_load(requests), enough)
+    if policy is MemoryPolicy.UNSHARED or total <= peak_load(requests):
+        return best
+    for packing in _plans(requests, goal, effort if policy is MemoryPolicy.PACKED and total < LARGEST_ARENA else None):
+        best = min(best, packing, key=lambda plan: plan.size)
+        if best.size <= goal:
+            break
+    return best
+
+
+def peak_load(requests: Sequence[Request]) -> int:
+    """The most bytes that are live at one position. No packing is smaller."""
+    changes = sorted(
+        [*((each.first, each.size) for each in requests), *((each.last + 1, -each.size) for each in requests)]
+    )
+    return max(accumulate(change for _, change in changes), default=0)
+
+
+def _plans(requests: Sequence[Request], goal: int, effort: int | None) -> Iterator[Packing]:
+    """The cheapest first. With no `effort`, only those of whole blocks."""
+    yield pack_blocks(requests, size_class=lambda request: request.size)
+    yield pack_blocks(requests, size_class=lambda request: None)
+    if effort is None or (conflicts := find_conflicts(requests)) is None:
+        return
+    sizes, *lives = np.array([(request.size, request.first, request.last) for request in requests]).T
+    spans, count = lives[1] - lives[0] + 1.0, len(requests)
+    yield from islice(promote_misfits(sizes, conflicts, goal), 1 + min(effort * PLACEMENTS // count, MAX_ROUNDS))
+    for priority in (sizes * spans, spans, np.zeros(count)):
+        yield place_in_gaps(sizes, conflicts, np.argsort(-priority, kind="stable"))
+    if count <= LARGEST_SEARCH and (generations := generations_for(effort * SEARCH_WORK, count)):
+        order = search_order(np.maximum(sizes, 1), np.array(lives), conflicts, goal, generations)
+        yield place_in_gaps(sizes, conflicts, order)
