@@ -1,7 +1,7 @@
 """A compiled model: all that it takes to run, and nothing of the graph."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from os import PathLike
 from typing import Annotated
@@ -13,7 +13,7 @@ from npulab.compiler.graph import Weight
 from npulab.compiler.ops.fallback import Fallback
 from npulab.compiler.options import BuildOptions
 from npulab.simulator.device import Device, Pool
-from npulab.simulator.tasks import Collective, Kernel, Operand, Program, Role, Task, home_rank, members_of
+from npulab.simulator.tasks import Collective, Kernel, Operand, Program, Region, Role, Task, home_rank, members_of
 
 
 class Counts(TypedDict):
@@ -32,6 +32,24 @@ class MemoryUse(TypedDict):
     io: int
     p2p: int
     host: int
+
+
+def memory_use(regions: Iterable[Region], activations_bound: int) -> MemoryUse:
+    by_pool: Counter[Pool] = Counter()
+    in_hbm: Counter[Role] = Counter()
+    for region in regions:
+        by_pool[region.pool] += region.size
+        if region.pool is Pool.HBM:
+            in_hbm[region.role] += region.size
+    return {
+        "activations": in_hbm[Role.ACTIVATIONS],
+        "activations_bound": activations_bound,
+        "weights": in_hbm[Role.WEIGHTS],
+        "variables": in_hbm[Role.VARIABLE],
+        "io": in_hbm[Role.INPUTS] + in_hbm[Role.OUTPUTS],
+        "p2p": by_pool[Pool.P2P],
+        "host": by_pool[Pool.HOST],
+    }
 
 
 @dataclass(frozen=True)
@@ -69,6 +87,8 @@ class Model:
     rewrites: dict[str, int] = field(default_factory=dict)
     """How many places each pass changed."""
     conversions: tuple[Converted, ...] = ()
+    stream_reasons: dict[str, str] = field(default_factory=dict)
+    """Why each task is on its stream."""
     weights: Annotated[tuple[InstanceOf[Weight], ...], Field(exclude=True)] = field(default=())
     """The values of `program.preloaded`."""
 
@@ -102,21 +122,7 @@ class Model:
 
     @property
     def memory(self) -> MemoryUse:
-        by_pool: Counter[Pool] = Counter()
-        in_hbm: Counter[Role] = Counter()
-        for region in self.program.regions:
-            by_pool[region.pool] += region.size
-            if region.pool is Pool.HBM:
-                in_hbm[region.role] += region.size
-        return {
-            "activations": in_hbm[Role.ACTIVATIONS],
-            "activations_bound": self.activations_bound,
-            "weights": in_hbm[Role.WEIGHTS],
-            "variables": in_hbm[Role.VARIABLE],
-            "io": in_hbm[Role.INPUTS] + in_hbm[Role.OUTPUTS],
-            "p2p": by_pool[Pool.P2P],
-            "host": by_pool[Pool.HOST],
-        }
+        return memory_use(self.program.regions, self.activations_bound)
 
     @property
     def fallback(self) -> dict[str, int]:

@@ -15,7 +15,6 @@ from npulab.profiling.run import Run
 from npulab.profiling.summary import policies_of
 from npulab.simulator.device import Device
 from npulab.simulator.errors import some
-from npulab.simulator.tasks import DataTask, Mark, Operand, Record, Task, Wait
 from npulab.simulator.units import counted, format_bytes, format_time
 
 Section: TypeAlias = tuple[str, Sequence[str]]
@@ -59,6 +58,17 @@ def describe_model(model: Model, file: Path | None = None) -> str:
     return _layout(f"{model.name} for {model.device.name}", sections)
 
 
+def describe_estimate(name: str, device: Device, memory: MemoryUse, problem: str | None) -> str:
+    verdict = f"{name} {'does not fit' if problem else 'fits'} {device.name}"
+    return _layout(verdict, [("memory", _memory(memory, device)), ("why", (problem or "").splitlines())])
+
+
+def describe_stages(seconds: Mapping[str, float]) -> str:
+    width = max(map(len, seconds), default=0)
+    stages = [f"{stage:<{width}} {spent:7.3f} s" for stage, spent in seconds.items()]
+    return _layout(f"built in {sum(seconds.values()):.3f} s", [("stages", stages)])
+
+
 def model_facts(model: Model) -> dict[str, Any]:
     def ports(listed: Sequence[Port]) -> dict[str, Any]:
         return {port.name: {"dtype": port.operand.type.dtype.name, "shape": port.operand.type.shape} for port in listed}
@@ -76,32 +86,6 @@ def model_facts(model: Model) -> dict[str, Any]:
         "conversions": list(map(asdict, model.conversions)),
         "fallback": model.fallback,
     }
-
-
-def task_listing(model: Model) -> dict[str, list[str]]:
-    def place(operand: Operand) -> str:
-        region = model.program.regions[operand.region]
-        return f"{operand.tensor} {operand.type} at {region.pool}:{region.role}+{operand.offset}"
-
-    def line(task: Task) -> str:
-        match task:
-            case DataTask():
-                return (
-                    f"{task.op} {task.name!r}"
-                    + "".join(f" -> {place(operand)}" for operand in task.writes[:2])
-                    + " ..." * (len(task.writes) > 2)
-                )
-            case Record() | Wait():
-                return f"{task.kind} {task.signal} {task.id} ({task.name})"
-            case Mark():
-                return f"mark {task.log_id} ({task.name})"
-        return task.kind
-
-    program = model.program
-    streams = {"host": (*program.feed, *program.collect)} | {
-        f"stream {n}": tasks for n, tasks in enumerate(program.streams)
-    }
-    return {name: list(map(line, tasks)) for name, tasks in streams.items()}
 
 
 def describe_verdict(verdict: Verdict) -> str:

@@ -3,6 +3,7 @@
 from npulab.api.checking import check
 from npulab.api.comparing import diff
 from npulab.api.compiling import compile
+from npulab.api.estimating import estimate
 from npulab.api.running import run
 from npulab.api.training import train
 from npulab.compiler.frontend.text import parse_graph
@@ -22,6 +23,7 @@ __all__ = [
     "check",
     "compile",
     "diff",
+    "estimate",
     "parse_graph",
     "run",
     "train",

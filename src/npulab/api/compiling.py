@@ -6,10 +6,12 @@ from typing import Unpack
 
 from npulab.api.options import CompileOptions, build_options, device_of, outputs_of, require_known, shapes_of
 from npulab.api.sources import ModelLike, Source, graph_of, open_model
+from npulab.api.stages import Stages
 from npulab.api.stopwatch import Stopwatch
 from npulab.compiler.build import build
 from npulab.compiler.model import Model
 from npulab.compiler.options import BuildOptions
+from npulab.compiler.stages import Observer, unobserved
 from npulab.profiling.checker import Verdict
 from npulab.profiling.checker.findings import CheckError
 from npulab.profiling.models import check_model
@@ -21,27 +23,39 @@ def compile(model: ModelLike, **options: Unpack[CompileOptions]) -> Model:
     """Compile and check a model: a path, `hf://OWNER/REPO/PATH`, an `onnx.ModelProto` or a `Graph`.
 
     A `.npum` file is opened and checked. The options are those of the command line: `device`, `input_shapes`,
-    `outputs`, `streams`, `memory`, `constants`, `fallback`, `fp_point` and `bp_point`.
+    `outputs`, `precision`, `keep_dtype`, `disable_passes`, `streams`, `memory`, `memory_limit`, `effort`, `directives`,
+    `constants`, `fallback`, `fp_point` and `bp_point`.
     """
+    return compile_observed(model, Stages(), options)
+
+
+def compile_observed(model: ModelLike, observe: Observer, options: CompileOptions) -> Model:
     require_known(options)
     watch = Stopwatch()
     with watch.phase("load", "reading the model"):
         source = open_model(model)
-    compiled = compile_source(source, shapes_of(options), options, watch)
+    compiled = compile_source(source, shapes_of(options), options, watch, observe)
     with watch.phase("check", "checking the schedule"):
         require_pass(check_model(compiled))
+    observe("check", None)
     return compiled
 
 
 def compile_source(
-    source: Source | Model, shapes: Mapping[str, Shape], options: CompileOptions, watch: Stopwatch
+    source: Source | Model,
+    shapes: Mapping[str, Shape],
+    options: CompileOptions,
+    watch: Stopwatch,
+    observe: Observer = unobserved,
 ) -> Model:
     if isinstance(source, Model):
         _require_same_options(source, options)
         return source
     device, chosen = device_of(options), build_options(options, BuildOptions())
     with watch.phase("compile", "compiling"):
-        return build(graph_of(source, shapes, outputs_of(options)), device, chosen)
+        graph = graph_of(source, shapes, outputs_of(options))
+        observe("import", graph)
+        return build(graph, device, chosen, observe)
 
 
 def require_pass(verdict: Verdict) -> None:

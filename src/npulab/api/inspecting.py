@@ -9,7 +9,8 @@ from npulab.api.sources import graph_of, open_model
 from npulab.api.stopwatch import Stopwatch
 from npulab.compiler.model import Model
 from npulab.compiler.passes.simplify import simplify
-from npulab.profiling.describe import describe_model, describe_run, model_facts, task_listing
+from npulab.profiling.describe import describe_model, describe_run, model_facts
+from npulab.profiling.explain import describe_explained, explain, task_listing
 from npulab.profiling.folder import read_run
 from npulab.simulator.errors import InputError
 
@@ -28,6 +29,11 @@ def inspect_model(path: str, with_tasks: bool, **options: Unpack[CompileOptions]
     listing = task_listing(model)
     sections = ["\n  ".join([stream, *lines]) for stream, lines in listing.items()]
     return model_facts(model) | {"tasks": listing}, "\n\n".join([describe_model(model), *sections])
+
+
+def inspect_why(path: str, name: str, **options: Unpack[CompileOptions]) -> Description:
+    found = explain(compile_source(open_model(path), shapes_of(options), options, Stopwatch()), name)
+    return found, "\n\n".join(map(describe_explained, found))
 
 
 def inspect_graph(path: str, **options: Unpack[CompileOptions]) -> Description:

@@ -1,6 +1,5 @@
 """The commands."""
 
-import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -8,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import npulab
-from npulab.cli import flags, runs, timing
+from npulab.cli import flags, models, runs, timing
 from npulab.cli.accuracy import accuracy
 from npulab.cli.flags import compile_flags, run_flags, taking, training_flags
 from npulab.cli.printing import print_result
@@ -64,56 +63,8 @@ def train(
     _run_into(out, as_json, lambda: npulab.train(model, inputs, **options))
 
 
-@app.command()
-@taking(compile_flags)
-def compile(
-    model: flags.ModelPath,
-    file: Annotated[str, typer.Option("--out", "-o", metavar="FILE.npum", help="The compiled model to write.")],
-    as_json: flags.AsJson = False,
-    **options: Any,
-) -> None:
-    """Compile and check a model, and write it as one self-contained file."""
-    from npulab.compiler.atomic import require_room
-    from npulab.compiler.npum import require_replaceable
-    from npulab.profiling.describe import describe_model, model_facts
-
-    if file.endswith(("/", os.sep)):  # a Path would forget the slash, and write a file of the folder's name
-        raise InputError(f"{file} is a folder; name the .npum file to write")
-    out = Path(file)
-    require_replaceable(out)
-    require_room(out)
-    with showing_progress() as report:
-        compiled = npulab.compile(model, **options)
-        report(f"writing {out}")
-        compiled.save(out)
-    print_result(as_json, model_facts(compiled) | {"file": str(out)}, describe_model(compiled, file=out))
-
-
-@app.command()
-@taking(compile_flags)
-def inspect(
-    subject: flags.Subject,
-    tasks: Annotated[bool, typer.Option("--tasks", help="List each stream's tasks.")] = False,
-    graph: Annotated[bool, typer.Option("--graph", help="Print a source model's graph, once simplified.")] = False,
-    as_json: flags.AsJson = False,
-    **options: Any,
-) -> None:
-    """Describe a model or a run folder."""
-    from npulab.api.inspecting import inspect_graph, inspect_model, inspect_run
-
-    is_run = Path(subject).is_dir()
-    if is_run and (options or tasks or graph):
-        raise InputError(f"{subject} is a run folder, to which only --json applies; its tasks are in tasks.parquet")
-    if graph and (tasks or options.keys() - {"input_shapes", "outputs"}):
-        raise InputError("--graph stops before the model is built, so only --input-shape and --outputs apply to it")
-    with showing_progress():
-        if is_run:
-            facts, text = inspect_run(Path(subject))
-        elif graph:
-            facts, text = inspect_graph(subject, **options)
-        else:
-            facts, text = inspect_model(subject, tasks, **options)
-    print_result(as_json, facts, text)
+for _command in (models.compile, models.inspect):
+    app.command()(_command)
 
 
 @app.command()

@@ -1,0 +1,69 @@
+"""Watches a build: how long each stage takes, and on request, what it leaves."""
+
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from npulab.api.stopwatch import progress
+from npulab.compiler.build import Resources
+from npulab.compiler.build.events import Schedule
+from npulab.compiler.build.jobs import Job, Jobs
+from npulab.compiler.graph import Graph
+from npulab.compiler.model import Model
+from npulab.profiling.explain import task_listing
+from npulab.simulator.errors import InputError
+
+_HEADING = "# npulab dump after "
+
+
+class Stages:
+    """An observer of builds. With a `folder`, it writes the graph there after each stage."""
+
+    def __init__(self, folder: Path | None = None) -> None:
+        self.seconds: dict[str, float] = {}
+        self._folder = folder
+        self._graph: Graph | None = None
+        if folder:
+            _clear(folder)
+        self._started = time.perf_counter()
+
+    def __call__(self, stage: str, result: object) -> None:
+        self.seconds[stage] = round(time.perf_counter() - self._started, 4)
+        progress.info("compiling: %s done", stage)
+        self._graph = result if isinstance(result, Graph) else self._graph
+        if self._folder and self._graph and result is not None:
+            # Decisions are no part of the graph, so they follow it as comments, and the file still parses.
+            lines = [_HEADING + stage, str(self._graph), *(f"# {line}" for line in _decisions(result))]
+            file = self._folder / f"{len(self.seconds) - 1:02}-{stage}.txt"
+            self._folder.mkdir(parents=True, exist_ok=True)
+            file.write_text("\n".join(lines) + "\n", encoding="utf-8")
+        self._started = time.perf_counter()
+
+
+def _clear(folder: Path) -> None:
+    """An earlier build may have had other stages."""
+    if folder.is_file():
+        raise InputError(f"{folder} is a file; name a folder for the dumps")
+    earlier = list(folder.glob("[0-9][0-9]-*.txt"))
+    for file in earlier:
+        if not file.read_bytes().startswith(_HEADING.encode()):
+            raise InputError(f"{file} is not a dump, and could be overwritten; name another folder")
+    for file in earlier:
+        file.unlink()
+
+
+def _decisions(result: object) -> Iterator[str]:
+    match result:
+        case Jobs():
+            yield from (f"{job.name!r}: {job.demand.engine}, {job.demand.duration} ns alone" for job in result.order)
+        case Schedule():
+            for entry in result.plan.order:
+                waits = "".join(f", waits for {other.name!r}" for other in result.waits[entry])
+                if isinstance(entry, Job):
+                    yield f"{entry.name!r}: stream {result.plan.stream[entry]}{waits}"
+        case Resources(jobs=jobs, memory=memory):
+            for operand in (memory.operand(value) for job in jobs.order for value in job.node.outputs):
+                region = memory.regions[operand.region]
+                yield f"{operand.tensor!r}: {operand.type.nbytes} bytes at {region.pool}:{region.role}+{operand.offset}"
+        case Model():
+            yield from (f"{stream}: {line}" for stream, lines in task_listing(result).items() for line in lines)

@@ -1,0 +1,109 @@
+"""The commands that build or describe a model without running it."""
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, cast
+
+from typer import Exit, Option
+
+from npulab.cli import flags
+from npulab.cli.flags import compile_flags, taking
+from npulab.cli.printing import print_result
+from npulab.cli.progress import showing_progress
+from npulab.simulator.errors import InputError
+
+if TYPE_CHECKING:
+    from npulab.api.inspecting import Description
+    from npulab.api.options import CompileOptions
+    from npulab.api.stages import Stages
+
+
+@taking(compile_flags)
+def compile(
+    model: flags.ModelPath,
+    file: Annotated[str | None, Option("--out", "-o", metavar="FILE.npum", help="The compiled model to write.")] = None,
+    estimate: Annotated[
+        bool, Option("--estimate", help="Only say if it will fit, with status 1 if not. Nothing is written.")
+    ] = False,
+    timings: Annotated[bool, Option("--timings", help="Print how long each stage took.")] = False,
+    dump: Annotated[Path | None, Option(metavar="DIR", help="Write the graph there after each stage.")] = None,
+    as_json: flags.AsJson = False,
+    **options: Any,
+) -> None:
+    """Compile and check a model, and write it as one self-contained file."""
+    from npulab.api.stages import Stages
+    from npulab.profiling.describe import describe_stages
+
+    out = None if estimate else _writable(file)
+    stages, chosen = Stages(dump), cast("CompileOptions", options)
+    facts, text = _compile_into(out, model, stages, chosen) if out else _estimate(model, stages, chosen)
+    print_result(
+        as_json, facts | {"wall_s": stages.seconds}, f"{text}\n{describe_stages(stages.seconds)}" if timings else text
+    )
+    raise Exit(0 if facts.get("fits", True) else 1)
+
+
+def _writable(file: str | None) -> Path:
+    from npulab.compiler.atomic import require_room
+    from npulab.compiler.npum import require_replaceable
+
+    if file is None:
+        raise InputError("name the file to write with --out FILE.npum, or ask only for an --estimate")
+    if file.endswith(("/", os.sep)):  # a Path would forget the slash, and write a file of the folder's name
+        raise InputError(f"{file} is a folder; name the .npum file to write")
+    require_replaceable(out := Path(file))
+    require_room(out)
+    return out
+
+
+def _compile_into(out: Path, model: str, stages: "Stages", options: "CompileOptions") -> "Description":
+    from npulab.api.compiling import compile_observed
+    from npulab.profiling.describe import describe_model, model_facts
+
+    with showing_progress() as report:
+        compiled = compile_observed(model, stages, options)
+        report(f"writing {out}")
+        compiled.save(out)
+        stages("write", None)
+    return model_facts(compiled) | {"file": str(out)}, describe_model(compiled, file=out)
+
+
+def _estimate(model: str, stages: "Stages", options: "CompileOptions") -> "Description":
+    from npulab.api.estimating import estimate_observed
+    from npulab.profiling.describe import describe_estimate
+
+    with showing_progress():
+        found = estimate_observed(model, stages, options)
+    facts = vars(found) | {"device": found.device.name, "fits": found.fits}
+    return facts, describe_estimate(found.model, found.device, found.memory, found.problem)
+
+
+@taking(compile_flags)
+def inspect(
+    subject: flags.Subject,
+    tasks: Annotated[bool, Option("--tasks", help="List each stream's tasks.")] = False,
+    graph: Annotated[bool, Option("--graph", help="Print a source model's graph, once simplified.")] = False,
+    why: Annotated[str | None, Option(metavar="NAME", help="Explain a node's stream, waits and address.")] = None,
+    as_json: flags.AsJson = False,
+    **options: Any,
+) -> None:
+    """Describe a model or a run folder."""
+    from npulab.api.inspecting import inspect_graph, inspect_model, inspect_run, inspect_why
+
+    is_run = Path(subject).is_dir()
+    if is_run and (options or tasks or graph or why):
+        raise InputError(f"{subject} is a run folder, to which only --json applies; its tasks are in tasks.parquet")
+    if graph and (tasks or why or options.keys() - {"input_shapes", "outputs"}):
+        raise InputError("--graph stops before the model is built, so only --input-shape and --outputs apply to it")
+    if tasks and why:
+        raise InputError("choose --tasks or --why, not both")
+    with showing_progress():
+        if is_run:
+            facts, text = inspect_run(Path(subject))
+        elif graph:
+            facts, text = inspect_graph(subject, **options)
+        elif why:
+            facts, text = inspect_why(subject, why, **options)
+        else:
+            facts, text = inspect_model(subject, tasks, **options)
+    print_result(as_json, facts, text)
