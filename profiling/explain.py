@@ -107,9 +107,9 @@ def _waits(program: Program, number: int, position: int, task: DataTask) -> Iter
         how = how if wait or home == number else f"other events, which already cover stream {home}"
         yield f"for {need!r}, {_edge_reason(source, task)}: by {how}"
     for wait in reversed(waits):
-        source, _, _ = wait.name.partition(" -> ")
-        reason = ", to reuse bytes within the memory limit" * (source in homes)
-        yield f"for {source!r}{reason}: by {wait.signal} {wait.id}"
+        awaited, _, _ = wait.name.partition(" -> ")
+        reason = ", to reuse bytes within the memory limit" * (awaited in homes)
+        yield f"for {awaited!r}{reason}: by {wait.signal} {wait.id}"
 
 
 def _edge_reason(source: DataTask, task: DataTask) -> str:

@@ -24,6 +24,7 @@ _WORK = ("kernel", "copy", "memset", "collective")
 class Operand(NamedTuple):
     dtype: str
     shape: tuple[int, ...]
+    layout: str
 
     @property
     def nbytes(self) -> int:
@@ -32,9 +33,10 @@ class Operand(NamedTuple):
 
 @cache
 def _operand(text: str) -> Operand:
-    """From a type as the trace writes it, such as `f32[1,3]`."""
+    """From a type as the trace writes it, such as `f32[1,3]` or `f16[1,1,8,8,16] NC1HWC0 of [1,3,8,8]`."""
     dtype, _, rest = text.partition("[")
-    return Operand(dtype, tuple(int(size) for size in rest.partition("]")[0].split(",") if size))
+    sizes, _, blocked = rest.partition("]")
+    return Operand(dtype, tuple(int(size) for size in sizes.split(",") if size), next(iter(blocked.split()), "ND"))
 
 
 @dataclass(slots=True)

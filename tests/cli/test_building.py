@@ -45,7 +45,18 @@ def test_each_stage_is_timed_and_dumped_in_order_and_the_model_stays_the_same(cl
     cli(*arguments, "-o", "plain.npum")
     cli("compile", model, "--input-shape", "x:4,8", "-o", "other.npum", "--dump", "dumps")
     stages = list(json.loads(cli(*arguments, "-o", "dumped.npum", "--dump", "dumps", "--json").out)["wall_s"])
-    assert stages == ["import", "simplify", "precision", "copies", "engines", "streams", "memory", "tasks", "check", "write"]
+    assert stages == [
+        "import",
+        "simplify",
+        "precision",
+        "copies",
+        "engines",
+        "streams",
+        "memory",
+        "tasks",
+        "check",
+        "write",
+    ]
     assert (tmp_path / "plain.npum").read_bytes() == (tmp_path / "dumped.npum").read_bytes()
     dumps = sorted((tmp_path / "dumps").iterdir())
     assert [file.stem[3:] for file in dumps] == stages[:-2]

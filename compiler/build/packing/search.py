@@ -10,8 +10,8 @@ import numpy as np
 
 from npulab.simulator.tensors import Array
 
-BROOD = 128
-STEP_WORK = 20_000
+BROOD = 64
+STEP_WORK = 12_000
 """What one step of decoding costs beside its elements, in elements."""
 GRAINS = 1024
 """Sizes are scaled so that the bound is this many, and a bias below 1 does little more than settle ties."""
@@ -31,7 +31,7 @@ def search_order(sizes: Array, lives: Array, conflicts: Sequence[Array], bound: 
     first, last = lives
     # How many requests begin while each is live: a length that does not depend on the unit of time.
     spans = np.searchsorted(first, last, side="right") - np.searchsorted(first, first)
-    kept = int(np.clip(generations // 8, 8, 2 * BROOD))  # a larger population converges later, and lower
+    kept = int(np.clip(generations // 8, 8, 4 * BROOD))  # a larger population converges later, and lower
 
     leanings = rng.random((3, BROOD, 1))
     appeal = 2 * leanings[0] * np.log(spans) + leanings[1] * np.log(sizes)

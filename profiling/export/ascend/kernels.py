@@ -69,7 +69,8 @@ def _described(operands: Sequence[Operand]) -> Sequence[str | None]:
     if not operands:
         return None, None, None
     shapes = ";".join(",".join(map(str, operand.shape)) for operand in operands)
-    return f'"{shapes}"', ";".join(data_type(operand.dtype) for operand in operands), ";".join(["ND"] * len(operands))
+    dtypes = ";".join(data_type(operand.dtype) for operand in operands)
+    return f'"{shapes}"', dtypes, ";".join(operand.layout for operand in operands)
 
 
 def _counters(kernel: Task) -> Sequence[float | None]:

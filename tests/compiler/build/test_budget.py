@@ -87,7 +87,7 @@ def test_any_graph_under_a_limit_keeps_it_and_its_values_or_is_refused(recipe, o
     try:
         model = npulab.compile(worked.graph, memory_limit=limit, **options)
     except npulab.InputError:
-        assert ratio < 1  # noqa: PT017
+        assert ratio < 1
     else:
         assert model.memory["activations"] <= limit
         assert not differences(model, worked, recipe.ranks, steps=2, jitter=0)[1]
