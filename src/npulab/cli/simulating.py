@@ -1,0 +1,70 @@
+"""The commands that run a model, and the one that checks a schedule."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+import npulab
+from npulab.cli import flags
+from npulab.cli.flags import compile_flags, run_flags, taking, training_flags
+from npulab.cli.printing import print_result
+from npulab.cli.progress import showing_progress
+from npulab.simulator.errors import InputError
+
+if TYPE_CHECKING:
+    from npulab.profiling.run import Run
+
+
+@taking(compile_flags, run_flags)
+def run(
+    model: flags.ModelPath, out: flags.Out, inputs: flags.Inputs = None, as_json: flags.AsJson = False, **options: Any
+) -> None:
+    """Compile if needed, simulate, check, write a run folder and print a summary."""
+    _run_into(out, as_json, lambda: npulab.run(model, inputs, **options))
+
+
+@taking(training_flags, compile_flags, run_flags)
+def train(
+    model: flags.ModelPath, out: flags.Out, inputs: flags.Inputs = None, as_json: flags.AsJson = False, **options: Any
+) -> None:
+    """Simulate training steps on one or more ranks, check them, and write a run folder.
+
+    --inputs holds the global batch with a `target`; --input-shape is per rank.
+    """
+    _run_into(out, as_json, lambda: npulab.train(model, inputs, **options))
+
+
+@taking(compile_flags)
+def check(
+    subjects: Annotated[
+        list[str], typer.Argument(metavar="MODEL_OR_RUN...", help="A run folder, a model, or a model for each rank.")
+    ],
+    as_json: flags.AsJson = False,
+    **options: Any,
+) -> None:
+    """Prove that a schedule is right under every timing, or say why it is not."""
+    from npulab.profiling.describe import describe_verdict
+
+    if len(subjects) > 1 and any(Path(subject).is_dir() for subject in subjects):
+        raise InputError("several arguments are the models of several ranks; check run folders one at a time")
+    with showing_progress():
+        verdict = npulab.check(subjects if len(subjects) > 1 else subjects[0], **options)
+    print_result(as_json, verdict.as_json(), describe_verdict(verdict))
+    raise typer.Exit(0 if verdict.passed else 1)
+
+
+def _run_into(out: Path, as_json: bool, simulate: Callable[[], "Run"]) -> None:
+    from npulab.compiler.atomic import require_room
+    from npulab.profiling.describe import describe_run
+    from npulab.profiling.folder import require_writable
+
+    require_writable(out)
+    require_room(out)
+    with showing_progress() as report:
+        result = simulate()
+        report(f"writing {out}")
+        result.save(out)
+    print_result(as_json, result.summary, describe_run(result, out))
+    raise typer.Exit(1 if result.summary["violations"] else 0)
