@@ -25,20 +25,27 @@ class Optimised:
 
 
 def optimise(graph: Graph, options: BuildOptions, observe: Observer = unobserved) -> Optimised:
+    fused = fuse_kernels(graph, options, observe)
+    graph = set_precision(fused.graph, options.precision, options.keep_dtype)
+    observe("precision", graph)
+    if LAYOUTS not in _disabled(options):
+        graph = set_layouts(graph)
+        observe(LAYOUTS, graph)
+    if options.constants is ConstantLifetime.RUNTIME:
+        graph = share_small_constants(graph)
+    return Optimised(graph, fused.rewrites)
+
+
+def fuse_kernels(graph: Graph, options: BuildOptions, observe: Observer = unobserved) -> Optimised:
+    """All that comes before dtypes and layouts are chosen."""
     disabled, rewrites = _disabled(options), {}
-    shares_constants = options.constants is ConstantLifetime.RUNTIME
-    graph = simplify(share_named_constants(graph) if shares_constants else graph)
+    graph = simplify(share_named_constants(graph) if options.constants is ConstantLifetime.RUNTIME else graph)
     observe("simplify", graph)
     for name, fuse in FUSIONS.items():
         if name not in disabled:
             graph, rewrites[name] = fuse(graph, options)
             observe(name, graph)
-    graph = set_precision(graph, options.precision, options.keep_dtype)
-    observe("precision", graph)
-    if LAYOUTS not in disabled:
-        graph = set_layouts(graph)
-        observe(LAYOUTS, graph)
-    return Optimised(share_small_constants(graph) if shares_constants else graph, rewrites)
+    return Optimised(graph, rewrites)
 
 
 def _disabled(options: BuildOptions) -> set[str]:

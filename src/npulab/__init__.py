@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from npulab import backend, ops
     from npulab.api import (
         Graph,
         InputError,
@@ -11,6 +12,7 @@ if TYPE_CHECKING:
         Run,
         Runtime,
         ScheduleError,
+        accuracy,
         check,
         compile,
         diff,
@@ -27,10 +29,13 @@ __all__ = [
     "Run",
     "Runtime",
     "ScheduleError",
+    "accuracy",
+    "backend",
     "check",
     "compile",
     "diff",
     "estimate",
+    "ops",
     "parse_graph",
     "run",
     "train",
@@ -39,6 +44,8 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     """Import on first use, so that `npulab --help` loads nothing heavy."""
+    if name in ("backend", "ops"):
+        return import_module(f"npulab.{name}")
     if name in __all__:
         return getattr(import_module("npulab.api"), name)
     raise AttributeError(f"module 'npulab' has no attribute {name!r}")

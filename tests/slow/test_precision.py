@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 import npulab
-from npulab.api.accuracy import accuracy
+from npulab import accuracy
 from npulab.compiler.frontend.locate import locate
 from tests.support.onnx_models import floats, runtime_outputs
 

@@ -1,5 +1,6 @@
 """The public functions. They join the four layers, and always call the checker."""
 
+from npulab.api.accuracy import accuracy
 from npulab.api.checking import check
 from npulab.api.comparing import diff
 from npulab.api.compiling import compile
@@ -20,6 +21,7 @@ __all__ = [
     "Run",
     "Runtime",
     "ScheduleError",
+    "accuracy",
     "check",
     "compile",
     "diff",

@@ -15,6 +15,7 @@ from npulab.compiler.model import Model
 from npulab.compiler.options import BuildOptions, Precision
 from npulab.compiler.passes.fusion import FUSIONS
 from npulab.compiler.passes.precision import narrowed
+from npulab.compiler.passes.pipeline import fuse_kernels
 from npulab.compiler.passes.simplify import simplify
 from npulab.profiling.accuracy.blame import first_culprit, suspects, tensor_errors, trail
 from npulab.profiling.accuracy.deviation import deviation
@@ -57,7 +58,7 @@ def accuracy(
     wide = build(graph, device, replace(chosen, precision=Precision.KEEP, keep_dtype=()))
     arrays = _inputs(wide, given, seed)
     wide_outputs, wide_ns = _simulate(wide, arrays, seed)
-    fused = _fused(graph, chosen, passes=wide.rewrites)
+    fused = fuse_kernels(graph, chosen).graph
     expected = float32_outputs(fused, arrays, seed) if declares_narrow_floats(fused) else wide_outputs
 
     progress.info("comparing every tensor")
@@ -87,15 +88,6 @@ def _graph(model: ModelLike, given: Mapping[str, Array], options: CompileOptions
         raise InputError("a compiled model has one precision, and no graph to compare it with; give its source model")
     shapes = {name: array.shape for name, array in given.items()} | shapes_of(options)
     return graph_of(source, shapes, outputs_of(options))
-
-
-def _fused(graph: Graph, options: BuildOptions, passes: Collection[str]) -> Graph:
-    """The graph as the precision pass gets it. What is fused depends on the mode, and on the nodes that are kept."""
-    graph = simplify(graph)
-    for name, fuse in FUSIONS.items():
-        if name in passes:
-            graph, _ = fuse(graph, options)
-    return graph
 
 
 def _inputs(model: Model, given: Mapping[str, Array] | None, seed: int) -> Mapping[str, Array]:

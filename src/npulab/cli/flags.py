@@ -68,6 +68,7 @@ Ranks = Annotated[int, _flag(_TRAIN, "N", "How many devices share the batch; 1 b
 Loss = Annotated[str, _flag(_TRAIN, "KIND", "mse (the default) or cross-entropy, taken on the first output.")]
 Optimizer = Annotated[str, _flag(_TRAIN, "KIND", "sgd (the default), momentum or adamw.")]
 LearningRate = Annotated[float | None, _flag(_TRAIN, "RATE", "By default 0.01, or 0.001 for adamw.")]
+LossScale = Annotated[float | None, _flag(_TRAIN, "SCALE", "Multiplies float16 gradients; chosen by default.")]
 BucketMb = Annotated[float, _flag(_TRAIN, "MIB", "Gradients are reduced once this much is ready; 25 by default.")]
 Freeze = Annotated[
     list[str] | None, _flag(_TRAIN, "NAME", "A parameter to leave as it is; * and ? are wildcards. Repeatable.")
@@ -133,12 +134,13 @@ def training_flags(
     loss: Loss = "mse",
     optimizer: Optimizer = "sgd",
     lr: LearningRate = None,
-    bucket_mb: BucketMb = 25,
+    loss_scale: LossScale = None,
+ bucket_mb: BucketMb = 25,
     freeze: Freeze = None,
     input_rate: InputRate = None,
 ) -> dict[str, Any]:
     options = {"ranks": ranks, "loss": loss, "optimizer": optimizer, "lr": lr, "bucket_mb": bucket_mb}
-    return options | {"freeze": freeze or (), "input_rate": input_rate}
+    return options | {"freeze": freeze or (), "input_rate": input_rate, "loss_scale": loss_scale}
 
 
 def taking(*groups: Callable[..., dict[str, Any]]) -> Callable[[Callable[..., None]], Callable[..., None]]:
