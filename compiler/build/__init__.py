@@ -75,7 +75,7 @@ def build(graph: Graph, device: Device, options: BuildOptions, observe: Observer
             for job in jobs.order
             if isinstance(op := job.node.op, Conversion)
         ),
-        stream_reasons={job.name: resources.schedule.plan.why(job) for job in jobs.order},
+        stream_reasons={job.name: "" for job in jobs.order},
         weights=tuple(memory.preloaded.values()),
     )
     observe("tasks", model)

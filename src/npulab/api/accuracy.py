@@ -13,10 +13,8 @@ from npulab.compiler.build import build
 from npulab.compiler.graph import Graph
 from npulab.compiler.model import Model
 from npulab.compiler.options import BuildOptions, Precision
-from npulab.compiler.passes.fusion import FUSIONS
-from npulab.compiler.passes.precision import narrowed
 from npulab.compiler.passes.pipeline import fuse_kernels
-from npulab.compiler.passes.simplify import simplify
+from npulab.compiler.passes.precision import narrowed
 from npulab.profiling.accuracy.blame import first_culprit, suspects, tensor_errors, trail
 from npulab.profiling.accuracy.deviation import deviation
 from npulab.profiling.accuracy.result import Accuracy, Trial

@@ -135,7 +135,7 @@ def training_flags(
     optimizer: Optimizer = "sgd",
     lr: LearningRate = None,
     loss_scale: LossScale = None,
- bucket_mb: BucketMb = 25,
+    bucket_mb: BucketMb = 25,
     freeze: Freeze = None,
     input_rate: InputRate = None,
 ) -> dict[str, Any]:

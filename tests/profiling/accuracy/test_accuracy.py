@@ -9,8 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import npulab
-from npulab import InputError, parse_graph
-from npulab import accuracy
+from npulab import InputError, accuracy, parse_graph
 from npulab.profiling.accuracy.deviation import deviation
 from npulab.profiling.accuracy.search import smallest_keep_list
 from tests.support.onnx_models import assert_close, floats, onnx_model, runtime_outputs
