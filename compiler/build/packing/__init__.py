@@ -15,10 +15,10 @@ __all__ = ["Packing", "Request", "pack", "peak_load"]
 
 LARGEST_ARENA = 1 << 62
 LARGEST_SEARCH = 4000
-# What each unit of effort buys: placements of one request, and elements that the search passes over.
-PLACEMENTS = 10_000
+# What each unit of effort buys: more greedy rounds, elements for the search to pass over, and idle generations.
+ROUNDS = 3
 SEARCH_WORK = 200_000_000
-MAX_ROUNDS = 30
+PATIENCE = 5
 
 
 def pack(requests: Sequence[Request], policy: MemoryPolicy, effort: int, enough: int = 0) -> Packing:
@@ -50,9 +50,9 @@ def _plans(requests: Sequence[Request], goal: int, effort: int | None) -> Iterat
         return
     sizes, *lives = np.array([(request.size, request.first, request.last) for request in requests]).T
     spans, count = lives[1] - lives[0] + 1.0, len(requests)
-    yield from islice(promote_misfits(sizes, conflicts, goal), 1 + min(effort * PLACEMENTS // count, MAX_ROUNDS))
+    yield from islice(promote_misfits(sizes, conflicts, goal), 1 + ROUNDS * min(effort, 10))
     for priority in (sizes * spans, spans, np.zeros(count)):
         yield place_in_gaps(sizes, conflicts, np.argsort(-priority, kind="stable"))
     if count <= LARGEST_SEARCH and (generations := generations_for(effort * SEARCH_WORK, count)):
-        order = search_order(np.maximum(sizes, 1), np.array(lives), conflicts, goal, generations)
+        order = search_order(np.maximum(sizes, 1), np.array(lives), conflicts, goal, generations, effort * PATIENCE)
         yield place_in_gaps(sizes, conflicts, order)

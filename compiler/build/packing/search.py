@@ -25,8 +25,13 @@ def generations_for(work: int, requests: int) -> int:
     return work // (requests * (BROOD * requests + STEP_WORK))
 
 
-def search_order(sizes: Array, lives: Array, conflicts: Sequence[Array], bound: int, generations: int) -> Array:
-    """The requests, from the bottom of the best stack up. `lives` holds the first and the last position of each."""
+def search_order(
+    sizes: Array, lives: Array, conflicts: Sequence[Array], bound: int, generations: int, patience: int
+) -> Array:
+    """The requests, from the bottom of the best stack up. `lives` holds the first and the last position of each.
+
+    It ends early once `patience` generations have brought no gain, since the bound is often out of reach.
+    """
     rng, skyline = np.random.default_rng(0), _Skyline(sizes * (GRAINS / bound), conflicts)
     first, last = lives
     # How many requests begin while each is live: a length that does not depend on the unit of time.
@@ -37,14 +42,19 @@ def search_order(sizes: Array, lives: Array, conflicts: Sequence[Array], bound: 
     appeal = 2 * leanings[0] * np.log(spans) + leanings[1] * np.log(sizes)
     brood = _ranks(-appeal - 0.3 * leanings[2] * rng.standard_normal((BROOD, len(sizes))))
     biases, tops, best = brood[:0], brood[:0], np.full(len(sizes), np.inf)
-    for _ in range(generations):
+    least, gained = np.inf, 0
+    for generation in range(generations):
         new_tops = skyline.tops(brood)
         best = min(best, new_tops[new_tops.max(1).argmin()], key=np.max)
         if best.max() <= GRAINS * (1 + 1e-6):
             break
         # Judged by all that sticks out above the bound, and not by the highest point alone, small gains count.
         biases, tops = np.concatenate([brood, biases]), np.concatenate([new_tops, tops])
-        _, fittest = np.unique((np.maximum(tops - GRAINS, 0) * spans).sum(1), return_index=True)
+        excess, fittest = np.unique((np.maximum(tops - GRAINS, 0) * spans).sum(1), return_index=True)
+        if excess[0] < least:
+            least, gained = excess[0], generation
+        elif generation - gained > patience:
+            break
         biases, tops = biases[fittest[:kept]], tops[fittest[:kept]]
         brood = _breed(biases, tops, rng)
     return np.argsort(best - skyline.sizes, kind="stable")

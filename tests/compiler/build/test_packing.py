@@ -64,10 +64,10 @@ def test_the_search_finds_a_perfect_packing_where_greedy_orders_do_not():
     missed = [requests for requests in problems if pack(requests, PACKED, effort=0).size > 1024]
     assert len(missed) >= 3
     for requests in missed:
-        packing = pack(requests, PACKED, effort=2)
+        packing = pack(requests, PACKED, effort=5)
         assert_apart(requests, packing)
         assert packing.size == 1024
-        assert packing == pack(requests, PACKED, effort=2)
+        assert packing == pack(requests, PACKED, effort=5)
 
 
 @pytest.mark.parametrize("effort", [2, pytest.param(60, marks=pytest.mark.slow)])
