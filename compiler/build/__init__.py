@@ -42,8 +42,8 @@ def assign_resources(graph: Graph, device: Device, options: BuildOptions, observ
     observe("engines", jobs)
     plan = plan_within_limit(jobs, device, options, observe)
     memory = plan_memory(jobs, plan.schedule, plan.activations, device, options)
-    room = plan.activations.packing.size + spare_hbm(memory, device)
-    if 0 < room < plan.activations.packing.size and options.memory is MemoryPolicy.PACKED:
+    room = plan.size + spare_hbm(memory, device)
+    if 0 < room < plan.size and options.memory is MemoryPolicy.PACKED:
         with suppress(MemoryLimitError):  # the device is a limit too, and has its own error
             plan = plan_within_limit(jobs, device, replace(options, memory_limit=MemoryLimit(room)))
             memory = plan_memory(jobs, plan.schedule, plan.activations, device, options)
@@ -75,7 +75,7 @@ def build(graph: Graph, device: Device, options: BuildOptions, observe: Observer
             for job in jobs.order
             if isinstance(op := job.node.op, Conversion)
         ),
-        stream_reasons={job.name: "" for job in jobs.order},
+        stream_reasons={job.name: resources.schedule.plan.why(job) for job in jobs.order},
         weights=tuple(memory.preloaded.values()),
     )
     observe("tasks", model)

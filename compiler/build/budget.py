@@ -7,7 +7,7 @@ used again, which leaves the streams free to run ahead.
 
 from bisect import bisect_left, bisect_right
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -19,6 +19,7 @@ from npulab.compiler.build.lean import depth_first, frees_first
 from npulab.compiler.build.lifetimes import Buffer, Peak, find_peak
 from npulab.compiler.build.memory import activation_buffers
 from npulab.compiler.build.packing import Packing, Request, pack, peak_load
+from npulab.compiler.build.trials import Trials
 from npulab.compiler.options import BuildOptions, MemoryLimit, MemoryPolicy, StreamPolicy
 from npulab.compiler.stages import Observer, unobserved
 from npulab.simulator.device import Device
@@ -28,7 +29,7 @@ from npulab.simulator.units import format_bytes
 DEFAULT_LIMIT = MemoryLimit(ratio=1.25)
 LONGEST_REST = 256
 """In positions of the order. Streams gain little from more, and packing gets harder."""
-LOADS = (1.0, 0.9, 0.75, 0.5, 0.0)
+LOADS = (1.0, 0.9, 0.75, 0.5)
 """How much of the room between an order's peak and the limit resting bytes may fill. No packing is perfect."""
 
 
@@ -36,6 +37,10 @@ LOADS = (1.0, 0.9, 0.75, 0.5, 0.0)
 class Plan:
     schedule: Schedule
     activations: Arena
+
+    @property
+    def size(self) -> int:
+        return self.activations.packing.size
 
 
 @dataclass
@@ -67,13 +72,15 @@ def plan_within_limit(jobs: Jobs, device: Device, options: BuildOptions, observe
         return Plan(schedule, pack_arena(buffers, schedule, options))
 
     plan = Plan(schedule, pack_arena(buffers, schedule, packed))
-    if plan.activations.packing.size > size:
-        plan = min(plan, _squeezed(jobs, plan, size, device, packed), key=lambda each: each.activations.packing.size)
-    if options.memory is not MemoryPolicy.PACKED:
-        plan = replace(plan, activations=pack_arena(plan.activations.buffers, plan.schedule, options))
-    if options.memory_limit and (need := plan.activations.packing.size) > size:
+    squeezed = plan.size > size
+    if squeezed:
+        plan = _squeezed(jobs, plan, size, device, packed)
+    if squeezed or options != packed:
+        afresh = Plan(plan.schedule, pack_arena(plan.activations.buffers, plan.schedule, options))
+        plan = plan if options == packed and plan.size < afresh.size else afresh
+    if options.memory_limit and plan.size > size:
         advice = "try a smaller batch or --precision fp16" if options == packed else "try --memory packed"
-        raise MemoryLimitError(size, need, plan.activations.peak, advice)
+        raise MemoryLimitError(size, plan.size, plan.activations.peak, advice)
     return plan
 
 
@@ -94,7 +101,15 @@ class _Serial:
     def peak(self) -> int:
         return peak_load(self.requests)
 
-    def rested(self, load: float) -> list[Request]:
+    def pack(self, size: int, effort: int) -> Packing:
+        """With as much rest as still fits in `size`."""
+        for share in LOADS if self.peak < size else ():
+            packing = pack(self._rested(self.peak + share * (size - self.peak)), MemoryPolicy.PACKED, 0, enough=size)
+            if packing.size <= size:
+                return packing
+        return pack(self.requests, MemoryPolicy.PACKED, effort, enough=size)
+
+    def _rested(self, load: float) -> list[Request]:
         """Each request goes on after its last use until its bytes are wanted, the longest at rest being taken first."""
         requests, held = list(self.requests), 0
         by_death = deque(sorted(range(len(requests)), key=lambda index: requests[index].last))
@@ -114,36 +129,43 @@ class _Serial:
 
 
 def _squeezed(jobs: Jobs, fastest: Plan, size: int, device: Device, options: BuildOptions) -> Plan:
-    """A plan of at most `size` bytes, or else the smallest that was found."""
-    tried = []
-    for serial, packing in _serial_packings(jobs, fastest, size, options.effort):
-        tried.append((serial, packing))
-        if packing.size <= size:
-            break
-    serial, packing = min(tried, key=lambda pair: pair[1].size)
+    """The fastest plan of at most `size` bytes, or else the smallest that was found."""
+    plans = [
+        fastest,
+        *(_keeping(jobs, *found, device, options) for found in _serial_packings(jobs, fastest, size, options)),
+    ]
+    if options.streams is StreamPolicy.AUTO:
+        baseline = fastest_schedule(jobs, device, replace(options, streams=StreamPolicy.ENGINE))
+        plans.append(Plan(baseline, pack_arena(activation_buffers(jobs, baseline, device, options), baseline, options)))
+    if fitting := [plan for plan in plans if plan.size <= size]:
+        trials = Trials(jobs, device, options)
+        return min(fitting, key=lambda plan: (trials.duration(plan.schedule), plan.schedule.streams))
+    return min(plans, key=lambda plan: plan.size)
+
+
+def _serial_packings(jobs: Jobs, fastest: Plan, size: int, options: BuildOptions) -> list[tuple[_Serial, Packing]]:
+    """Of the fastest schedule's order and the graph's own, those that fit. Failing both, of an order made for memory."""
+    buffers = fastest.activations.buffers
+    orders = dict.fromkeys(
+        [tuple(entry for entry in fastest.schedule.plan.order if isinstance(entry, Job)), jobs.order]
+    )
+    given = [_Serial(order, buffers) for order in orders]
+    packed = [(serial, serial.pack(size, options.effort)) for serial in given if serial.peak <= size]
+    if fitting := [(serial, packing) for serial, packing in packed if packing.size <= size]:
+        return fitting
+    lean = (_Serial(frees_first(jobs, buffers, order), buffers) for order in (jobs.order, depth_first(jobs, buffers)))
+    leanest = min(*given, *lean, key=lambda serial: serial.peak)
+    return [(leanest, leanest.pack(size, options.effort))]
+
+
+def _keeping(jobs: Jobs, serial: _Serial, packing: Packing, device: Device, options: BuildOptions) -> Plan:
+    """The fastest plan under which `packing` holds."""
     ordered = replace(jobs, order=tuple(serial.order), needs=_with_reuse_edges(jobs, serial, packing))
     schedule = fastest_schedule(ordered, device, options)
     buffers = activation_buffers(jobs, schedule, device, options)
-    offset_of = {
-        next(iter(buffer.parts)): offset for buffer, offset in zip(serial.buffers, packing.offsets, strict=True)
-    }
+    offset_of = {next(iter(each.parts)): offset for each, offset in zip(serial.buffers, packing.offsets, strict=True)}
     kept = Packing([offset_of[next(iter(buffer.parts))] for buffer in buffers], packing.size)
-    arenas = pack_arena(buffers, schedule, options), Arena(buffers, kept, find_peak(buffers, schedule))
-    return Plan(schedule, min(arenas, key=lambda arena: arena.packing.size))
-
-
-def _serial_packings(jobs: Jobs, fastest: Plan, size: int, effort: int) -> Iterator[tuple[_Serial, Packing]]:
-    """Those that cost the least time first: orders made for speed or given by the user, then those made for memory."""
-    buffers = fastest.activations.buffers
-    given = [[entry for entry in fastest.schedule.plan.order if isinstance(entry, Job)], jobs.order]
-    lean = (frees_first(jobs, buffers, order) for order in (jobs.order, depth_first(jobs, buffers)))
-    leanest = [
-        min((_Serial(order, buffers) for order in orders), key=lambda each: each.peak) for orders in (given, lean)
-    ]
-    for serial in [each for each in leanest if each.peak <= size] or [min(leanest, key=lambda each: each.peak)]:
-        for share in LOADS if serial.peak < size else [0]:
-            requests = serial.rested(serial.peak + share * (size - serial.peak)) if share else serial.requests
-            yield serial, pack(requests, MemoryPolicy.PACKED, 0 if share else effort, enough=size)
+    return Plan(schedule, Arena(buffers, kept, find_peak(buffers, schedule)))
 
 
 def _with_reuse_edges(jobs: Jobs, serial: _Serial, packing: Packing) -> dict[Job, tuple[Job, ...]]:

@@ -7,6 +7,7 @@ import pytest
 
 import npulab
 from tests.support.onnx_models import floats, onnx_model
+from tests.support.runs import TWO_BRANCHES
 
 PLAIN = ("--disable-pass", "all")
 
@@ -68,3 +69,16 @@ def test_a_dump_never_replaces_a_users_file(cli, model, tmp_path):
     (tmp_path / "00-import.txt").write_text("mine")
     assert cli("compile", model, "--estimate", "--input-shape", "x:4,8", "--dump", ".").status == 2
     assert (tmp_path / "00-import.txt").read_text() == "mine"
+
+
+def test_why_explains_a_nodes_stream_waits_and_address_from_the_compiled_file(cli):
+    directives = {"streams": {"labels": {"right*": "side"}}}
+    npulab.compile(npulab.parse_graph(TWO_BRANCHES), disable_passes="all", directives=directives).save("m.npum")
+    assert "'side'" in cli("inspect", "m.npum", "--why", "right").out
+    (joined,) = json.loads(cli("inspect", "m.npum", "--why", "joined", "--json").out)
+    by_order, by_event = sorted(joined["waits"])
+    assert by_order == "for 'left_again', which writes 'left_again': by stream order"
+    assert by_event.startswith("for 'right_again', which writes 'right_again': by event")
+    assert joined["addresses"][0].startswith("joined f32[256,1024] at hbm:activations+")
+    assert "the caller's output buffer" in cli("inspect", "m.npum", "--why", "y").out
+    assert "did you mean 'joined'" in cli("inspect", "m.npum", "--why", "joind").err

@@ -48,10 +48,20 @@ def test_outputs_do_not_change_with_jitter_or_any_policy(source):
 @settings(max_examples=20)
 @given(source=tangled_models())
 def test_no_step_beats_its_bound_and_auto_is_never_slower_than_the_baselines(source, device):
-    runs = (npulab.run(source, streams=policy, device=device, timing_only=True) for policy in STREAM_POLICIES)
+    options = {"device": device, "memory_limit": "none", "timing_only": True}
+    runs = (npulab.run(source, streams=policy, **options) for policy in STREAM_POLICIES)
     auto, engine, single = summaries = [run.summary for run in runs]
     (bound,) = {summary["step_bound_ns"] for summary in summaries}
     assert 0 < bound <= auto["step_ns"][0] <= min(engine["step_ns"][0], single["step_ns"][0])
+    # Under its own limit, it may lose only to a baseline that breaks the limit.
+    limited = npulab.run(source, device=device, timing_only=True).summary
+    within = [
+        each
+        for each in (engine, single)
+        if each["memory"]["activations"] <= 1.25 * single["memory"]["activations_bound"]
+    ]
+    assert all(limited["step_ns"][0] <= each["step_ns"][0] for each in within)
+    assert limited["memory"]["activations"] <= 1.25 * single["memory"]["activations"]
 
 
 @settings(max_examples=20)
