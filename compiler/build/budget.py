@@ -77,7 +77,7 @@ def plan_within_limit(jobs: Jobs, device: Device, options: BuildOptions, observe
         plan = _squeezed(jobs, plan, size, device, packed)
     if squeezed or options != packed:
         afresh = Plan(plan.schedule, pack_arena(plan.activations.buffers, plan.schedule, options))
-        plan = plan if options == packed and plan.size < afresh.size else afresh
+        plan = plan if options == packed and plan.size <= afresh.size else afresh
     if options.memory_limit and plan.size > size:
         advice = "try a smaller batch or --precision fp16" if options == packed else "try --memory packed"
         raise MemoryLimitError(size, plan.size, plan.activations.peak, advice)
@@ -144,7 +144,7 @@ def _squeezed(jobs: Jobs, fastest: Plan, size: int, device: Device, options: Bui
 
 
 def _serial_packings(jobs: Jobs, fastest: Plan, size: int, options: BuildOptions) -> list[tuple[_Serial, Packing]]:
-    """Of the fastest schedule's order and the graph's own, those that fit. Failing both, of an order made for memory."""
+    """In the fastest schedule's order and in the graph's, where they fit. Failing both, in one made for memory."""
     buffers = fastest.activations.buffers
     orders = dict.fromkeys(
         [tuple(entry for entry in fastest.schedule.plan.order if isinstance(entry, Job)), jobs.order]

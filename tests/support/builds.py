@@ -14,8 +14,8 @@ MEMORY_POLICIES = ("packed", "blocks", "unshared")
 
 
 def unoptimised(source, **options):
-    """Compiled with a task for each node, to test the builder alone."""
-    return npulab.compile(source, disable_passes="all", **options)
+    """Compiled with a task for each node and no trade of time for memory, to test streams and memory alone."""
+    return npulab.compile(source, disable_passes="all", **{"memory_limit": "none"} | options)
 
 
 def branching_model(rows=4):

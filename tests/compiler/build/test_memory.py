@@ -79,12 +79,12 @@ def test_packing_lets_a_tensor_span_two_free_blocks():
         b = Tanh(x)
         small = Concat(a, b, axis=0)
         tiny = ReduceSum(small)
-        large = Expand(tiny, shape=(1400,))
+        large = Expand(tiny, shape=(1000,))
         y = ReduceSum(large)
         return y
     """
     packed, blocks = (compiled(text, streams="single", memory=policy).memory for policy in ("packed", "blocks"))
-    assert packed["activations"] == packed["activations_bound"] == 512 + 5632
+    assert packed["activations"] == packed["activations_bound"] == 1536 + 1536 + 2048
     assert blocks["activations"] > packed["activations"]
 
 

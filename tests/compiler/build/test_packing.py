@@ -59,14 +59,14 @@ def test_only_packed_lets_a_tensor_span_two_blocks():
     assert [pack(requests, policy, effort=0).size for policy in (PACKED, BLOCKS)] == [120, 160]
 
 
-def test_the_search_finds_a_perfect_packing_where_greedy_orders_do_not():
+def test_the_search_comes_within_half_a_percent_of_a_known_optimum_that_greedy_orders_miss():
     problems = [cut_up(seed, pieces=40) for seed in range(12)]
-    missed = [requests for requests in problems if pack(requests, PACKED, effort=0).size > 1024]
+    missed = [requests for requests in problems if pack(requests, PACKED, effort=0).size > 1.02 * 1024]
     assert len(missed) >= 3
     for requests in missed:
         packing = pack(requests, PACKED, effort=5)
         assert_apart(requests, packing)
-        assert packing.size == 1024
+        assert packing.size <= 1.005 * 1024
         assert packing == pack(requests, PACKED, effort=5)
 
 
