@@ -2,16 +2,13 @@
 
 import pytest
 
-from tests.support.devices import device_with
 from tests.support.streams import ALTERNATING, SIDES, chain, compiled, ladder, run_checked
 
 pytestmark = pytest.mark.slow
 
-LIKE_310P3 = device_with(streams=1024, events=1023, notifies=1024, task_slots=2042)
-
 
 def test_a_chain_of_twenty_thousand_kernels_runs_on_a_310p3():
-    model = compiled(chain(20_000), device=LIKE_310P3, labels={"v*": "chain"})
+    model = compiled(chain(20_000), device="310P3", labels={"v*": "chain"})
     run_checked(model, 20_001, steps=1)
     assert model.counts["streams"] >= 10
     assert set(model.program.logical_streams) == {0}
@@ -25,6 +22,6 @@ def test_a_chain_of_twenty_thousand_kernels_runs_on_a_310p3():
     ],
 )
 def test_three_thousand_waits_run_on_the_1023_events_of_a_310p3(text, policy, labels, multiple):
-    model = compiled(text, policy, LIKE_310P3, labels=labels)
+    model = compiled(text, policy, "310P3", labels=labels)
     run = run_checked(model, multiple, steps=1)
     assert run.tasks["kind"].to_pylist().count("event_wait") > 1023 >= model.counts["events"]
