@@ -9,6 +9,7 @@ from npulab.compiler.build.marks import MarkedPlan
 from npulab.simulator.tasks import Record, Signal, Wait
 from tests.support.builds import lanes, unoptimised
 from tests.support.devices import device_with
+from tests.support.streams import wide
 
 REDUCE_BESIDE_COMPUTE = """
     x = Input(type=f32[64])
@@ -17,15 +18,6 @@ REDUCE_BESIDE_COMPUTE = """
     b = Tanh(x, after=a)
     u = Neg(r)
     return b, u
-"""
-CUBE_BESIDE_VECTOR = """
-    x = Input(type=f16[1024,1024])
-    m = MatMul(x, x)
-    v = Erf(x)
-    n = MatMul(m, x)
-    w = Erf(v)
-    y = Add(n, w)
-    return y
 """
 
 
@@ -58,9 +50,7 @@ def test_an_event_stays_only_if_no_other_implies_it(streams, edges, baseline, ou
     assert kept_events(streams, edges, minimal=True) == ours
 
 
-@pytest.mark.parametrize(
-    "text", [REDUCE_BESIDE_COMPUTE.format(bucket=True), CUBE_BESIDE_VECTOR], ids=["reduce", "cube"]
-)
+@pytest.mark.parametrize("text", [REDUCE_BESIDE_COMPUTE.format(bucket=True), wide(4, 8)], ids=["reduce", "wide"])
 def test_the_single_policy_needs_no_event(text):
     counts = compiled(text, streams="single").counts
     assert (counts["streams"], counts["events"]) == (1, 0)
