@@ -1,6 +1,9 @@
 """Fit the shipped devices again, in place. The same measurements give the same files.
 
-Usage: python -m benchmarks.calibrate [FOLDER_FOR_PLOTS]
+The 910 family is fitted to kernels and collectives, by what `npulab calibrate` runs. The 310 family is then fitted to
+whole models, which takes some minutes; fit it again whenever the compiler fuses or lays out models differently.
+
+Usage: python -m benchmarks.calibrate [910] [310]
 """
 
 import sys
@@ -8,8 +11,9 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.hardware import STEPS, TABLES, require_measurements
+from benchmarks.models import Family, print_table
 from npulab.profiling.calibration.files import calibrate_tables
-from npulab.profiling.calibration.writing import MARKER
+from npulab.profiling.calibration.writing import MARKER, write_device
 from npulab.simulator.devices import FOLDER
 
 
@@ -19,12 +23,26 @@ def forget_fit(name):
     return file
 
 
-def main():
-    require_measurements()
-    plots = Path(sys.argv[1] if len(sys.argv) > 1 else tempfile.mkdtemp(prefix="npulab-plots-"))
+def fit_910_family():
+    plots = Path(tempfile.mkdtemp(prefix="npulab-plots-"))
     for device, _, start, relatives in STEPS:
         file, plot = forget_fit(device), plots / f"{device}.png"
         print(calibrate_tables(TABLES, file, device, start=start, relatives=relatives, plot=plot)[1], end="\n\n")
+
+
+def fit_310_family():
+    family = Family()
+    for chip in family.starts:
+        ratios = family.held_out(chip)
+        print_table(chip, ratios)
+        write_device(family.calibrated(chip, ratios), chip, FOLDER / f"{chip}.toml")
+
+
+def main():
+    require_measurements()
+    for family, fit in (("910", fit_910_family), ("310", fit_310_family)):
+        if family in (sys.argv[1:] or [family]):
+            fit()
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Device descriptions. docs/devices.md explains each figure."""
 
 from collections.abc import Mapping
+from difflib import get_close_matches
 from enum import StrEnum
 from os import PathLike
 from typing import Annotated, Literal
@@ -106,6 +107,16 @@ class Costs(_Section):
     network_hop_ns: NonNegativeInt
 
 
+SECTIONS: dict[str, type[BaseModel]] = {
+    "cores": Cores,
+    "memory": Memory,
+    "links": Links,
+    "limits": Limits,
+    "costs": Costs,
+}
+"""The data sheet, as against what is fitted."""
+
+
 class Accuracy(_Section):
     """How far the fitted factors were from measurements that they were not fitted to, as median relative errors."""
 
@@ -178,4 +189,13 @@ def load_device(name: str | PathLike[str]) -> Device:
     try:
         return Device.model_validate(figures)
     except ValidationError as error:
-        raise InputError(f"{name} does not describe a device: {describe_invalid(error)}") from None
+        raise InputError(f"{name} does not describe a device: {describe_invalid(error)}{_hint(error)}") from None
+
+
+def _hint(error: ValidationError) -> str:
+    """For a key that is misspelt, or in the wrong section."""
+    keys = {key: f"{name}.{key}" for name, section in SECTIONS.items() for key in section.model_fields}
+    keys |= {key: key for key in ("extends", *Device.model_fields)}
+    unknown = (str(fault["loc"][-1]) for fault in error.errors() if fault["type"] == "extra_forbidden")
+    near = [keys[match] for key in unknown for match in get_close_matches(key, keys, n=1)]
+    return f"; did you mean {', '.join(near)}?" if near else ""

@@ -25,6 +25,8 @@ class KernelFactors(NamedTuple):
     """Nanoseconds for each operand."""
     ramp: float = 1.0
     """Times that a core loads its first tile, while it has nothing to compute."""
+    conversions: float = 4.0
+    """The launch of each kernel that converts a plain convolution's operand, as a multiple of the shortest."""
     relayout: float = 2.0
     """Passes that convert a convolution's plain operands to blocks and back."""
     cube: float = 0.15
@@ -35,6 +37,10 @@ class KernelFactors(NamedTuple):
     """The share paid of the zeros that a strided convolution's gradient is spread over."""
     tiles: float = 200.0
     """Cycles to start and finish a cube tile."""
+    drain: float = 2.0
+    """Passes that take a cube tile's results out of the accumulator."""
+    epilogue: float = 1.0
+    """Scales the vector instructions of the ops that are fused after a cube op."""
     arithmetic: float = 1.0
     """Scales the vector instructions that an op is reckoned to take."""
     rows: float = 10.0
@@ -43,11 +49,13 @@ class KernelFactors(NamedTuple):
     """More cycles for a run that does not fill whole 32-byte blocks."""
     shuffle: float = 0.1
     """Cycles for an element that is reached across the innermost axis."""
+    sifting: float = 0.5
+    """Cycles for an element of a run that is shorter than a block."""
     integers: float = 0.05
     """Cycles for an element of a wide integer type, for which the vector unit has few instructions."""
     load: float = 0.5
     """Excess over the rate at which one core loads and stores."""
-    imbalance: float = 0.3
+    imbalance: float = 0.05
     """The share paid of the wait for the busiest core, where work is split by image or by row."""
     l2: float = 0.5
     """Excess over L2's rate."""

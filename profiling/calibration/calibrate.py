@@ -4,7 +4,6 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from statistics import median
 
 import numpy as np
 
@@ -30,7 +29,7 @@ COLLECTIVES = Formula(
     CollectiveFactors()._asdict(),
 )
 # What an op does with its elements sets these, far more than the chip does.
-_OWN_TO_AN_OP = ("arithmetic", "rows", "ragged", "shuffle", "integers", "launch", "unaligned")
+_OWN_TO_AN_OP = ("arithmetic", "drain", "rows", "ragged", "shuffle", "sifting", "integers", "unaligned")
 _OWN_TO_THE_CHIP = ("l2", "hbm", "eviction", "serial")
 
 
@@ -105,7 +104,10 @@ def borrowing(chip: Device, lender: Device) -> Device:
 def class_errors(
     measurements: Sequence[Measurement], predicted: Mapping[int, float], shared_only: bool = False
 ) -> dict[str, float]:
-    """The median error of each class that has enough rows; with `shared_only`, enough in several workloads."""
+    """The median error of each class that has enough rows; with `shared_only`, enough in several workloads.
+
+    The median of a few rows may be low by luck, so this is the upper end of its one-sided 95% confidence interval.
+    """
     errors, workloads = defaultdict(list), defaultdict[str, Counter[tuple[str, ...]]](Counter)
     for index, ns in predicted.items():
         each = measurements[index]
@@ -113,7 +115,7 @@ def class_errors(
         errors[key].append(abs(ns / each.ns - 1))
         workloads[key][each.workloads] += 1
     return {
-        key: round(median(found), 2)
+        key: round(float(np.quantile(found, min(1, 0.5 + 0.82 / len(found) ** 0.5))), 2)
         for key, found in errors.items()
         if len(found) >= FEWEST_ROWS and (not shared_only or max(workloads[key].values()) <= 0.8 * len(found))
     }
@@ -121,6 +123,11 @@ def class_errors(
 
 def freedom(key: str, factor: str) -> float:
     is_op = "/" in key
+    # How well one compiler fused ops or split their work must not pass to the devices that borrow its classes.
+    if factor == "epilogue":
+        return 1.5 if "+" in key else 0
+    if factor == "imbalance":
+        return 1.0 if is_op or key == ALL else 0
     if factor in _OWN_TO_AN_OP:
         return 1.0 if is_op else 1.5
     if factor in _OWN_TO_THE_CHIP and key != ALL:

@@ -3,12 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-from npulab.simulator.device import COLLECTIVE, Device, load_device
+from npulab.simulator.device import COLLECTIVE, SECTIONS, Device, load_device
 from npulab.simulator.devices import read_figures, shipped_names
 from npulab.simulator.units import counted, format_bytes
 from npulab.simulator.work import OpClass
-
-_SECTIONS = ("cores", "memory", "links", "limits", "costs")
 
 
 def list_devices() -> tuple[list[dict[str, Any]], str]:
@@ -32,7 +30,7 @@ def list_devices() -> tuple[list[dict[str, Any]], str]:
 def show_device(name: str) -> tuple[dict[str, Any], str]:
     device, notes = load_device(name), read_figures(name).notes
     dumped, figures = device.model_dump(mode="json"), {}
-    for section in _SECTIONS:
+    for section in SECTIONS:
         for key, value in dumped[section].items():
             provenance, _, note = (notes.get(f"{section}.{key}") or "assumed: not marked in its file").partition(":")
             figures[f"{section}.{key}"] = {"value": value, "provenance": provenance, "note": note.strip()}

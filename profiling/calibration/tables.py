@@ -80,7 +80,9 @@ def read_table(path: Path) -> Table:
     mark, kernels, rows = sheet.decimal_mark("duration_us"), dict[tuple[str, ...], Subject | None](), []
     for line in sheet.lines:
         try:
-            if "input_shapes" in sheet.columns:
+            if not any(sheet.text(line, column) for column in ("op_type", "input_shapes", "op")):
+                subject = None  # such as a row of totals
+            elif "input_shapes" in sheet.columns:
                 cells = tuple(sheet.text(line, column) for column in _KERNEL_TITLES)
                 if cells not in kernels:  # a profile repeats each kernel many times
                     kernels[cells] = _kernel(dict(zip(_KERNEL_TITLES, cells, strict=True)), "start" in sheet.columns)

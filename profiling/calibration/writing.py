@@ -9,6 +9,7 @@ from pathlib import Path
 from npulab.compiler.atomic import publish, scratch_beside
 from npulab.simulator.device import Accuracy, Device, load_device
 from npulab.simulator.devices import locate, shipped_name
+from npulab.simulator.errors import InputError
 from npulab.simulator.factors import ALL, FactorTable
 
 MARKER = "# `npulab calibrate` writes all that follows."
@@ -18,7 +19,10 @@ def write_device(device: Device, base: str, out: Path) -> None:
     """Write what `device` changes in `base`. If `out` is the file of `base`, its fitted part is replaced."""
     if is_own_file(base, out):
         head = out.read_text(encoding="utf-8-sig").partition(MARKER)[0].rstrip()
-        extends = tomllib.loads(head).get("extends")
+        stated = tomllib.loads(head)
+        if clashes := sorted(stated.keys() & {"accuracy", "kernel_factors", "collective_factors"}):
+            raise InputError(f"{out} sets {clashes[0]} itself, which a fit would replace; name another file to write")
+        extends = stated.get("extends")
         parent = load_device(locate(extends, out.parent)) if extends else None
     else:
         extends = shipped_name(base) or Path(os.path.relpath(base, out.parent)).as_posix()
@@ -42,6 +46,8 @@ def is_own_file(base: str, out: Path) -> bool:
 def _accuracy(own: Accuracy, inherited: Accuracy) -> Iterator[str]:
     yield "\n[accuracy]"
     yield f"measured_on = {_quoted(own.measured_on)}  # fitted"
+    if own.uncalibrated_error != inherited.uncalibrated_error:
+        yield f"uncalibrated_error = {own.uncalibrated_error:g}  # assumed"
     if errors := {key: error for key, error in own.errors.items() if inherited.errors.get(key) != error}:
         yield f"errors = {_inline(errors)}  # fitted: on measurements that were held out"
 

@@ -7,7 +7,7 @@ from npulab.simulator.cost.formula import Needs
 from npulab.simulator.cost.names import steps_of
 from npulab.simulator.cost.products import CUBE_BLOCK, Product
 from npulab.simulator.cost.traffic import moving
-from npulab.simulator.cost.vector import instructions
+from npulab.simulator.cost.vector import instructions, lane_bytes
 from npulab.simulator.cost.walks import BLOCK_BYTES
 from npulab.simulator.device import Cores, Device
 from npulab.simulator.units import ceil_div, round_up
@@ -19,6 +19,11 @@ TILE_CYCLES = 200
 LEAST_DEPTH = 256
 """The depth is split between cores into no smaller pieces."""
 FIRST_TILE_DEPTH = 256
+ACCUMULATOR_ITEMSIZE = 4
+RESIDENT_ROWS = 128
+"""With more rows than this, weights are read more than once."""
+CONVERTED = 3
+"""A plain convolution converts its image, its filter and its result."""
 _CONVOLUTIONS = (OpClass.CONV, OpClass.CONV_GRAD)
 
 
@@ -48,33 +53,28 @@ def cube_needs(work: Work, product: Product, device: Device) -> Needs:
     expansion = max(1, patches / max(work.inputs[0].size, 1)) if work.op_class in _CONVOLUTIONS else 1
     loaded = waves * (tiling.height / expansion + tiling.width) * tiling.depth * itemsize
     byte = cycle / chip.load_bytes_per_cycle
-    # Each result takes one step to leave the accumulator, and whatever follows runs on the vector cores.
-    results, passes = _epilogue(work, product)
-    steps = results * (1 + passes * chip.cube / chip.vector) * 4 / chip.vector_bytes_per_cycle
+    result = max(work.outputs, key=lambda tensor: tensor.size)
+    # One vector instruction on one byte, spread over the vector cores that go with the kernel's cube cores.
+    lane = cycle / chip.vector_bytes_per_cycle / (cores * chip.vector / chip.cube)
+    queries = product.batch * product.rows if work.op_class is OpClass.ATTENTION else 0
     is_ragged = work.inputs[0].layout == "ND" and any(side * itemsize % BLOCK_BYTES for side in product[2:4])
     return moving(traffic, cores, len(operands), device)._replace(
         weights=product.weight_bytes / traffic,
-        reread=product.weight_bytes * (1 - min(1, 128 / product.rows)) / device.memory.hbm_gb_s,
+        reread=product.weight_bytes * (1 - min(1, RESIDENT_ROWS / product.rows)) / device.memory.hbm_gb_s,
         ramp=(tiling.height + tiling.width) * min(tiling.depth, FIRST_TILE_DEPTH) * itemsize * byte,
-        relayout=traffic * (byte / chip.vector + 1 / device.memory.l2_gb_s) + device.costs.kernel_launch_ns
-        if product.is_plain_convolution
-        else 0,
+        conversions=CONVERTED * device.costs.kernel_launch_ns if product.is_plain_convolution else 0,
+        relayout=traffic * (byte / chip.vector + 1 / device.memory.l2_gb_s) if product.is_plain_convolution else 0,
         cube=at_peak,
         padding=max(0, tiled - at_peak),
         zeros=tiled * (product.spread - 1),
         tiles=waves * cycle,
-        arithmetic=steps / cores * cycle,
-        rows=product.batch * product.rows / cores * cycle if work.op_class is OpClass.ATTENTION else 0,
+        drain=result.size * ACCUMULATOR_ITEMSIZE / chip.vector_bytes_per_cycle / cores * cycle,
+        epilogue=result.size * lane_bytes(result) * sum(map(instructions, steps_of(work.op_type)[1:])) * lane,
+        arithmetic=queries * product.columns * ACCUMULATOR_ITEMSIZE * instructions("", OpClass.SOFTMAX) * lane,
+        rows=queries / cores * cycle,
         ragged=traffic / BLOCK_BYTES / cores * cycle / 16 if is_ragged else 0,
         load=(loaded + sum(tensor.nbytes for tensor in (*work.inputs[2:], *work.outputs)) / cores) * byte,
     )
-
-
-def _epilogue(work: Work, product: Product) -> tuple[int, int]:
-    """How many results leave the accumulator, and the vector instructions for each."""
-    if work.op_class is OpClass.ATTENTION:
-        return product.batch * product.rows * product.columns, instructions("", OpClass.SOFTMAX)
-    return max(tensor.size for tensor in work.outputs), sum(map(instructions, steps_of(work.op_type)[1:]))
 
 
 @lru_cache(maxsize=4096)
@@ -84,7 +84,7 @@ def tile(
     """Try each output tile that fits the accumulator: small tiles fill more cores, and large ones reload less."""
     depth, byte = round_up(depth, BLOCK_BYTES // min(itemsize, 4)), itemsize / chip.load_bytes_per_cycle
     most_splits = max(1, depth // LEAST_DEPTH) if splits_depth else 1
-    cube, area, widths = chip.cube, chip.cube_accumulator_bytes // 4, _sides(columns)
+    cube, area, widths = chip.cube, chip.cube_accumulator_bytes // ACCUMULATOR_ITEMSIZE, _sides(columns)
     best = (float("inf"), 0, 0, 0, 0, 0)
     for height, down in _sides(rows):
         for width, across in widths:

@@ -30,17 +30,21 @@ class Needs(NamedTuple):
     """The share of those bytes that are weights."""
     reread: float = 0
     ramp: float = 0
+    conversions: float = 0
     relayout: float = 0
     cube: float = 0
     padding: float = 0
     zeros: float = 0
     tiles: float = 0
+    drain: float = 0
+    epilogue: float = 0
     vector: float = 0
     """One vector instruction for each element."""
     arithmetic: float = 0
     rows: float = 0
     ragged: float = 0
     shuffle: float = 0
+    sifting: float = 0
     integers: float = 0
     load: float = 0
     imbalance: float = 0
@@ -64,6 +68,7 @@ def kernel_times(needs: Needs, paid: KernelFactors) -> Times:
         + needs.cores * paid.core_start
         + needs.operands * paid.operands
         + needs.ramp * paid.ramp
+        + needs.conversions * paid.conversions
     )
     uneven = 1 + needs.imbalance * paid.imbalance
     cube = (
@@ -74,10 +79,13 @@ def kernel_times(needs: Needs, paid: KernelFactors) -> Times:
     )
     vector = uneven * (
         needs.vector
+        + needs.drain * paid.drain
+        + needs.epilogue * paid.epilogue
         + needs.arithmetic * paid.arithmetic
         + needs.rows * paid.rows
         + needs.ragged * paid.ragged
         + needs.shuffle * paid.shuffle
+        + needs.sifting * paid.sifting
         + needs.integers * paid.integers
     )
     load = uneven * needs.load * (1 + paid.load)

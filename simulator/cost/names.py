@@ -31,7 +31,6 @@ _SPELLINGS = {
     "matmul": "gemm batchmatmul",
     "matmulinteger": "quantbatchmatmul qlinearmatmul",
     "max": "maximum",
-    "maxpool": "maxpoolwithargmax",
     "maxpoolgrad": "maxpoolgradwithargmax",
     "min": "minimum",
     "normalizationgrad": "layernormxbackprop",

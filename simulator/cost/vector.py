@@ -55,6 +55,7 @@ def vector_needs(work: Work, device: Device) -> Needs:
         rows=runs,
         ragged=runs if walk.is_ragged else 0,
         shuffle=walk.shuffled * cycle,
+        sifting=walk.sifted * cycle,
         integers=largest.nbytes / 4 * cycle if is_wide_integer else 0,
         load=traffic / chip.load_bytes_per_cycle * cycle,
         imbalance=_imbalance(work, largest, cores),

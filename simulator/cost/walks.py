@@ -19,6 +19,8 @@ class Walk(NamedTuple):
     """Whether they end within a block."""
     shuffled: float = 0
     """How many elements it combines or moves across the innermost axis."""
+    sifted: float = 0
+    """How many elements it goes through for runs that are too short to take one by one."""
 
 
 def walk_of(work: Work, largest: TensorType) -> Walk:
@@ -30,9 +32,9 @@ def walk_of(work: Work, largest: TensorType) -> Walk:
         size = min(source.size, work.outputs[0].size)  # padding is not moved
     if run >= size:
         return Walk()
-    if run < per_block and work.op_class is not OpClass.INDEX:  # such runs are not taken one by one
+    if run < per_block and work.op_class is not OpClass.INDEX:
         is_slice = work.op_class is OpClass.COPY and source.size > size
-        return Walk(size / per_block, True, min(source.size, size / max(run, 1) * LONGEST_SKIP) if is_slice else size)
+        return Walk(sifted=min(source.size, size / max(run, 1) * LONGEST_SKIP) if is_slice else size)
     return Walk(size / max(run, 1), bool(run % per_block), size if across else 0)
 
 

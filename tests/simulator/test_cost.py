@@ -1,9 +1,16 @@
 """What must hold of the cost model however it is calibrated."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
-from npulab.simulator.cost import copy_demand, host_copy_demand, kernel_demand
+from npulab.simulator.cost import copy_demand, estimate, host_copy_demand, kernel_demand
+from npulab.simulator.cost.products import product_of
+from npulab.simulator.device import load_device
+from npulab.simulator.devices import shipped_names
 from npulab.simulator.tensors import TensorType
 from npulab.simulator.work import Engine, OpClass, Work
 from tests.support.devices import device_with
@@ -12,8 +19,8 @@ DEVICE = device_with()
 SIDES = [1, 16, 64, 256, 1024, 4096, 16384]
 
 
-def tensor(*shape, dtype="float16"):
-    return TensorType(np.dtype(dtype), shape)
+def tensor(*shape, dtype="float16", layout="ND"):
+    return TensorType(np.dtype(dtype), shape, layout)
 
 
 def matmul(side, dtype="float16"):
@@ -120,3 +127,152 @@ def test_a_lookup_costs_what_it_yields_and_not_what_its_table_holds():
 def test_a_copy_takes_time_and_never_beats_its_channel(nbytes):
     assert copy_demand(nbytes, DEVICE).duration > nbytes / DEVICE.memory.l2_gb_s
     assert host_copy_demand(nbytes, DEVICE).duration > nbytes / DEVICE.links.host_gb_s
+
+
+SHIPPED = [load_device(name) for name in shipped_names()]
+each_device = pytest.mark.parametrize("device", SHIPPED, ids=shipped_names())
+
+
+def cube(op, op_class, *tensors):
+    return Work(op, op_class, Engine.CUBE, tensors[:-1], tensors[-1:])
+
+
+def image(*shape):
+    return tensor(*shape, 16, layout="NC1HWC0")
+
+
+def fractal(*shape, layout="FRACTAL_Z"):
+    return tensor(*shape, 16, 16, layout=layout)
+
+
+def nz(*shape):
+    return fractal(*shape, layout="FRACTAL_NZ")
+
+
+# 8 images of 28x28 with 32 channels, and 64 filters of 3x3.
+X, W, Y = image(8, 2, 28, 28), fractal(18, 4), image(8, 4, 28, 28)
+PLAIN_X, PLAIN_W, PLAIN_Y = tensor(8, 32, 28, 28), tensor(64, 32, 3, 3), tensor(8, 64, 28, 28)
+PIXELS = 8 * 28 * 28
+
+
+@pytest.mark.parametrize(
+    ("work", "product"),
+    [
+        (cube("MatMul", OpClass.MATMUL, tensor(5, 7), tensor(7, 9), tensor(5, 9)), (1, 5, 9, 7)),
+        (cube("MatMul", OpClass.MATMUL, tensor(7, 5), tensor(9, 7), tensor(5, 9)), (1, 5, 9, 7)),
+        (cube("MatMul", OpClass.MATMUL, tensor(3, 5, 7), tensor(7, 9), tensor(3, 5, 9)), (1, 15, 9, 7)),
+        (cube("BatchMatMul", OpClass.MATMUL, tensor(3, 5, 7), tensor(3, 7, 9), tensor(3, 5, 9)), (3, 5, 9, 7)),
+        (cube("MatMul", OpClass.MATMUL, nz(4, 2), nz(3, 4), nz(3, 2)), (1, 32, 48, 64)),
+        (cube("MatMul", OpClass.MATMUL, tensor(30, 64), nz(3, 4), tensor(30, 48)), (1, 30, 48, 64)),
+        (cube("Conv", OpClass.CONV, X, W, Y), (1, PIXELS, 64, 288)),
+        (cube("Conv", OpClass.CONV, PLAIN_X, PLAIN_W, PLAIN_Y), (1, PIXELS, 64, 288)),
+        (cube("Conv", OpClass.CONV, X, fractal(2, 3, 3, 1, layout="C1HWNCoC0"), X), (2, PIXELS, 16, 144)),
+        (cube("Conv", OpClass.CONV, PLAIN_X, tensor(32, 1, 3, 3), PLAIN_X), (2, PIXELS, 16, 144)),
+        (cube("ConvInputGrad", OpClass.CONV_GRAD, PLAIN_Y, PLAIN_W, PLAIN_X), (1, PIXELS, 32, 576)),
+        (cube("Conv2DBackpropInputD", OpClass.CONV_GRAD, W, Y, X), (1, PIXELS, 32, 576)),
+        (cube("ConvFilterGrad", OpClass.CONV_GRAD, PLAIN_X, PLAIN_Y, PLAIN_W), (1, 288, 64, PIXELS)),
+        (cube("Conv2DBackpropFilter", OpClass.CONV_GRAD, Y, X, W), (1, 288, 64, PIXELS)),
+        (cube("Attention", OpClass.ATTENTION, *[tensor(2, 4, 100, 64)] * 4), (8, 100, 100, 128)),
+    ],
+)
+def test_a_cube_kernel_is_the_same_products_in_any_layout_and_order_of_operands(work, product):
+    assert product_of(work)[:4] == product
+
+
+@each_device
+@pytest.mark.parametrize(
+    ("work", "profiled"),
+    [
+        (unary("Div", OpClass.ELEMENTWISE)(1024), "RealDiv"),
+        (unary("Softmax", OpClass.SOFTMAX)(1024), "SoftmaxV2"),
+        (unary("LayerNormalization", OpClass.NORM)(1024), "LayerNormV3"),
+        (unary("ReduceSum", OpClass.REDUCE)(1024), "ReduceSumD"),
+        (replace(matmul(1024), op_type="Gemm"), "MatMulV2"),
+        (cube("FusionOp_Conv_Relu", OpClass.CONV, X, W, Y), "FusionOp_Conv2D_ReLUV2"),
+        (cube("ConvFilterGrad", OpClass.CONV_GRAD, X, Y, W), "Conv2DBackpropFilterD"),
+    ],
+)
+def test_an_op_costs_the_same_under_its_onnx_name_and_the_profilers(work, profiled, device):
+    assert kernel_demand(work, device) == kernel_demand(replace(work, op_type=profiled), device)
+
+
+@pytest.mark.parametrize(
+    ("work", "figures", "limit"),
+    [
+        (KERNELS["relu"](1), {}, "launch"),
+        (matmul(4096), {}, "cube"),
+        (matmul(4096), {"hbm_gb_s": 10}, "memory"),
+        (matmul(4096), {"load_bytes_per_cycle": 4}, "load"),
+        (KERNELS["relu"](16384), {}, "memory"),
+        (KERNELS["softmax"](4096), {"vector_bytes_per_cycle": 16}, "vector"),
+        (KERNELS["cpu"](4096), {}, "cpu"),
+    ],
+)
+def test_an_estimate_names_the_limit_that_binds(work, figures, limit):
+    assert estimate(work, device_with(**figures)).limit == limit
+
+
+@each_device
+@pytest.mark.parametrize("side", SIDES)
+@pytest.mark.parametrize("ops", [("Add", "Relu"), ("Max", "Sigmoid", "Mul"), ("Gelu", "Mish", "Tanh", "Neg")])
+def test_a_fused_chain_costs_no_more_than_its_ops_apart(ops, side, device):
+    fused, *apart = (unary(op, OpClass.ELEMENTWISE)(side) for op in ("_".join(["FusionOp", *ops]), *ops))
+    assert kernel_demand(fused, device).duration <= sum(kernel_demand(work, device).duration for work in apart)
+
+
+@pytest.mark.parametrize("side", SIDES)
+@pytest.mark.parametrize("op", ["Relu", "Gelu"])
+def test_an_activation_costs_something_after_a_matmul_but_less_than_on_its_own(op, side):
+    alone, fused = duration(matmul(side)), duration(replace(matmul(side), op_type=f"FusionOp_MatMul_{op}"))
+    assert alone <= fused < alone + duration(unary(op, OpClass.ELEMENTWISE)(side))
+
+
+def test_a_plain_convolution_pays_for_converting_its_operands():
+    assert duration(cube("Conv", OpClass.CONV, PLAIN_X, PLAIN_W, PLAIN_Y)) > duration(
+        cube("Conv", OpClass.CONV, X, W, Y)
+    )
+
+
+def test_causal_attention_skips_nearly_half_of_a_long_sequence():
+    work = cube("Attention", OpClass.ATTENTION, *[tensor(1, 32, 16384, 128)] * 4)
+    assert 0.5 < duration(replace(work, causal=True)) / duration(work) < 0.65
+
+
+any_tensors = st.lists(
+    st.builds(
+        TensorType,
+        st.sampled_from(["float16", "float32", "bfloat16", "int8", "uint16", "int64", "bool"]).map(np.dtype),
+        st.lists(st.sampled_from([0, 1, 1, 2, 3, 16, 16, 100, 4096]), max_size=6).map(tuple),
+        st.sampled_from(["ND", "ND", "NCHW", "NHWC", "HWCN", "NC1HWC0", "FRACTAL_Z", "FRACTAL_NZ", "C1HWNCoC0"]),
+    ),
+    max_size=4,
+).map(tuple)
+any_work = st.builds(
+    Work,
+    st.sampled_from(["", "Novel", "Gather", "GatherGrad", "ConvFilterGrad", "Tile", "FusionOp_", "FusionOp_Add_Exp"]),
+    st.sampled_from(OpClass),
+    st.sampled_from([Engine.CUBE, Engine.VECTOR, Engine.CPU]),
+    any_tensors,
+    any_tensors,
+    axis=st.none() | st.integers(-7, 7),
+    causal=st.booleans(),
+)
+
+
+@settings(max_examples=300)
+@given(any_work, st.sampled_from(SHIPPED))
+def test_any_operands_get_a_time_that_the_chip_could_keep(work, device):
+    demand = kernel_demand(work, device)
+    assert demand.duration >= device.costs.kernel_launch_ns
+    assert 1 <= demand.cores <= device.cores.count(work.engine)
+    assert all(0 <= busy <= demand.duration for _, busy in demand.loads)
+
+
+@each_device
+@pytest.mark.parametrize("name", ["matmul", "conv", "relu", "softmax", "transpose"])
+def test_half_the_bandwidth_never_helps_and_at_most_doubles_a_kernel(name, device):
+    halved = device.model_copy(
+        update={"memory": device.memory.model_copy(update={"hbm_gb_s": device.memory.hbm_gb_s / 2})}
+    )
+    for work in map(KERNELS[name], SIDES):
+        assert 1 <= kernel_demand(work, halved).duration / kernel_demand(work, device).duration <= 2

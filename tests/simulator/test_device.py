@@ -6,6 +6,7 @@ from importlib.resources import files
 import pytest
 
 from npulab.simulator.device import load_device
+from npulab.simulator.devices import read_figures, shipped_names
 from npulab.simulator.errors import InputError
 
 SHIPPED = (files("npulab.simulator") / "devices" / "910B2.toml").read_text(encoding="utf-8")
@@ -81,3 +82,66 @@ def test_a_wrong_figure_is_named_by_its_key(saved, key, line, message):
 def test_a_file_that_is_not_toml_is_refused_with_the_cause(saved, text, encoding, cause):
     with pytest.raises(InputError, match=f"is not a TOML file in UTF-8: .*{cause}"):
         load_device(saved(text, encoding))
+
+
+@pytest.mark.parametrize(
+    ("name", "cube", "mhz", "l2_mib"),
+    [
+        ("Ascend310", 2, 680, 8),
+        ("310B1", 1, 1224, 4),
+        ("310P3", 8, 1060, 16),
+        ("910A", 32, 1000, 32),
+        ("Ascend910B", 30, 900, 32),
+        ("910B1", 24, 1850, 192),
+        ("910B3", 20, 1800, 192),
+        ("910B4", 20, 1650, 96),
+        ("Ascend910_9391", 24, 1850, 192),
+    ],
+)
+def test_a_shipped_device_has_its_published_figures(name, cube, mhz, l2_mib):
+    device = load_device(name)
+    assert (device.cores.cube, device.cores.clock_mhz, device.memory.l2_bytes) == (cube, mhz, l2_mib << 20)
+
+
+@pytest.mark.parametrize("name", shipped_names())
+def test_every_shipped_figure_says_where_it_came_from(name):
+    figures = read_figures(name)
+    sections = ("cores", "memory", "links", "limits", "costs")
+    assert [
+        key for section in sections for key in figures.values[section] if not figures.notes[f"{section}.{key}"]
+    ] == []
+
+
+def test_a_file_changes_only_what_it_states_in_the_device_that_it_extends(saved):
+    device, base = load_device(saved('extends = "Ascend910B2"\n[memory]\nhbm_gb_s = 800')), load_device("910B2")
+    assert (device.name, device.memory.hbm_gb_s) == ("mine", 800)
+    assert device.memory.l2_bytes == base.memory.l2_bytes
+    assert device.model_copy(update={"name": base.name, "memory": base.memory}) == base
+
+
+def test_a_file_extends_another_by_a_path_from_its_own_folder(saved, tmp_path):
+    saved('extends = "910B4"\ncores.cube = 10\nkernel_factors.matmul.cube = 3')
+    (tmp_path / "more").mkdir()
+    (file := tmp_path / "more" / "slow.toml").write_text('extends = "../mine.toml"\ncores.clock_mhz = 100')
+    device = load_device(file)
+    assert (device.cores.cube, device.cores.vector, device.cores.clock_mhz) == (10, 40, 100)
+    assert device.kernel_factors["matmul"] == load_device("910B4").kernel_factors["matmul"] | {"cube": 3}
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('extends = "910Z"', "extends: no device or file is named '910Z'"),
+        ('extends = "mine.toml"', "extends: mine.toml ends up extending itself"),
+        ('extends = "910B2"\nhbm_gb_s = 800', r"hbm_gb_s: .*did you mean memory\.hbm_gb_s"),
+        ('extends = "910B2"\n[memory]\nhbm_gbs = 800', r"memory\.hbm_gbs: .*did you mean memory\.hbm_gb_s"),
+        ('extends = "910B2"\nlinks.topology = "torus"', "links.topology: .*'mesh' or 'switch'"),
+        ('extends = "910B2"\nkernel_factors.matmul.cube = -1', "kernel_factors.matmul.cube: "),
+        ('extends = "910B2"\nkernel_factors.matmul.speed = 2', "kernel_factors: .*matmul.speed is no factor"),
+        ('extends = "910B2"\nkernel_factors.gemm.cube = 2', "kernel_factors: .*gemm is none of"),
+        ('extends = "910B2"\naccuracy.errors.gemm = 0.1', "accuracy.errors: .*gemm is none of"),
+    ],
+)
+def test_a_mistake_in_a_file_that_extends_another_is_named_by_its_key(saved, text, message):
+    with pytest.raises(InputError, match=rf"mine\.toml does not describe a device: {message}"):
+        load_device(saved(text))
