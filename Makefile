@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-slow lint
+.PHONY: demo test test-slow fuzz lint
 
 demo: $(VENV)/.base
 	$(BIN)/python examples/transformer.py demo/transformer.onnx
@@ -14,6 +14,9 @@ test: $(VENV)/.dev
 
 test-slow: $(VENV)/.slow
 	$(BIN)/pytest -m slow
+
+fuzz: $(VENV)/.dev
+	$(BIN)/pytest tests/test_random_graphs.py -k test_any_graph --hypothesis-profile long --hypothesis-show-statistics
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

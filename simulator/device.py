@@ -136,7 +136,7 @@ class Accuracy(_Section):
 class Device(_Section):
     """One kind of chip."""
 
-    format: Literal[2]
+    format: Literal[1]
     name: str
     cores: Cores
     memory: Memory

@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from npulab.testing.expectations import Expectations
-from tests.support.runs import timed, trained, without_event
+from tests.support.runs import on_two_streams, timed, trained, without_event
 
 PROJECT = """
 import pytest
@@ -12,13 +12,13 @@ from tests.support.runs import timed
 
 @pytest.mark.parametrize("label", ["a/b", "a b"])
 def test_model(expect, label):
-    expect(timed({options})).no_violations().matches_snapshot()
+    expect(timed(memory_limit="none", {options})).no_violations().matches_snapshot()
 """
 
 
 @pytest.fixture(scope="module")
 def runs():
-    return {"two streams": timed(), "one stream": timed(streams="single"), "training": trained()}
+    return {"two streams": on_two_streams(), "one stream": timed(streams="single"), "training": trained()}
 
 
 @pytest.fixture

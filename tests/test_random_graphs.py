@@ -97,3 +97,15 @@ def test_garbage_in_any_one_kernel_reaches_a_compared_value(recipe):
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(execution, "bind_kernel", spoil)
             assert differences(model, worked, recipe.ranks, steps=1)[1], victim.name
+
+
+@pytest.mark.parametrize(
+    "moves",
+    [
+        (Move("scale", 2), Move("bucket", 0, 1), Move("bucket", 2, 1)),
+        (Move("scale", 1), Move("bucket", 2, 0), Move("broadcast", 2), Move("bucket", 2, 1)),
+    ],
+)
+def test_a_part_that_was_copied_into_one_bucket_is_copied_again_for_the_next(moves):
+    worked = work_out(Recipe(moves, inputs=2, ranks=2), steps=1)
+    assert not differences(npulab.compile(worked.graph), worked, ranks=2, steps=1)[1]

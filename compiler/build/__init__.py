@@ -67,7 +67,7 @@ def build(graph: Graph, device: Device, options: BuildOptions, observe: Observer
         inputs=inputs,
         outputs=outputs,
         nodes=len(jobs.order),
-        step_bound_ns=step_bound(jobs, device),
+        step_bound_ns=step_bound(jobs, device, options),
         activations_bound=memory.peak.size,
         rewrites=dict(resources.rewrites),
         conversions=tuple(

@@ -22,6 +22,7 @@ def facts(finished):
 def test_a_compiled_file_is_described_as_its_source_is(cli):
     compiled = facts(cli("compile", "towers.onnx", "-o", "out/towers.npum", "--memory", "blocks", "--json"))
     assert compiled.pop("file") == os.path.normpath("out/towers.npum")
+    del compiled["wall_s"]
     assert compiled == facts(cli("inspect", "out/towers.npum", "--json"))
     assert compiled == facts(cli("inspect", "towers.onnx", "--memory", "blocks", "--json"))
     assert compiled["inputs"] == {"x": {"dtype": "float32", "shape": [4, 64]}}

@@ -11,7 +11,7 @@ from npulab.profiling.diff.outline import outline
 from npulab.profiling.diff.snapshot import format_snapshot, read_snapshot
 from npulab.profiling.quantities import BYTES, TIME, Allowance
 from tests.support.onnx_models import LIGHT_NETWORKS
-from tests.support.runs import TWO_BRANCHES, timed, trained, with_column
+from tests.support.runs import TWO_BRANCHES, on_two_streams, timed, trained, with_column
 
 GATE = {"max_step": "2%", "max_memory": "0"}
 TRANSPOSED = TWO_BRANCHES.replace("flipped = Neg(squashed)", "turned = Transpose(squashed)\n    flipped = Neg(turned)")
@@ -55,10 +55,9 @@ def test_the_time_put_down_to_an_added_task_is_that_tasks():
 
 
 def test_it_says_what_moved_and_which_waits_went():
-    changes = npulab.diff(timed(), timed(streams="single")).changes
-    assert len(changes["moved"]) == 2
-    assert all(move.startswith(("'left", "'right")) and "to the stream of" in move for move in changes["moved"])
-    assert changes["dropped waits"] in (["'joined' for 'left_again'"], ["'joined' for 'right_again'"])
+    changes = npulab.diff(on_two_streams(), timed(streams="single")).changes
+    assert changes["moved"] == ["'right' to the stream of 'left'", "'right_again' to the stream of 'left'"]
+    assert changes["dropped waits"] == ["'joined' for 'right_again'"]
     assert "new waits" not in changes
 
 

@@ -10,7 +10,7 @@ from playwright.sync_api import sync_playwright
 import npulab
 from npulab.profiling.report import scope
 from tests.support.onnx_models import onnx_model
-from tests.support.runs import timed, trained, without_event
+from tests.support.runs import on_two_streams, timed, trained, without_event
 
 HOSTILE = '</script><img src=x onerror="document.title=1"><b>{{ 7 * 7 }}</b> $x$ &amp;'
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
@@ -107,7 +107,7 @@ def test_the_op_table_sorts_searches_and_finds_a_task(opened):
 
 
 def test_a_finding_leads_the_page_and_is_outlined_on_the_timeline(opened):
-    run = timed()
+    run = on_two_streams()
     (event,) = {name for name in run.tasks["name"].to_pylist() if name.endswith("-> joined")}
     page = opened(without_event(run, event))
     assert page.inner_text("#verdict").startswith("Check failed")

@@ -66,7 +66,7 @@ def test_an_edited_figure_is_read(saved):
         ("hbm_gb_s", "hbm_gb_s = true", "memory.hbm_gb_s: .*true or false"),
         ("efficiency", "efficiency = 62", "links.efficiency: .*less than or equal to 1"),
         ("task_slots", "task_slots = 3", "limits.task_slots: "),
-        ("format", "format = 1", "format: "),
+        ("format", "format = 2", "format: "),
     ],
 )
 def test_a_wrong_figure_is_named_by_its_key(saved, key, line, message):

@@ -26,6 +26,11 @@ def timed(text=TWO_BRANCHES, **options):
     return npulab.run(npulab.parse_graph(text), timing_only=True, disable_passes="all", **options)
 
 
+def on_two_streams():
+    """The right branch has a stream of its own, which `joined` waits for."""
+    return timed(directives={"streams": {"labels": {"right*": "side"}}}, memory_limit="none")
+
+
 def trained(ranks=2, layers=6, **options):
     """An MLP whose buckets are each one layer's weights."""
     lines = ["h0 = Input(type=f32[4096,2048])"]

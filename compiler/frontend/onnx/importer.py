@@ -95,7 +95,8 @@ class _Importer:
         if counts:
             listed = "".join(f"\n  {op}: {count} node(s), first {first[op]!r}" for op, count in counts.items())
             raise InputError(
-                f"the model has unknown ops:{listed}\n  export it with standard ops, or cut them off with --outputs"
+                f"the model has unknown ops:{listed}\n  export it with standard ops, cut them off with --outputs, "
+                "or load custom ops of that name and domain with --ops FILE.py"
             )
 
     def initializers(self, graph: onnx.GraphProto, read: Collection[str]) -> dict[str, Value]:

@@ -20,7 +20,9 @@ Subject = Annotated[str, Argument(metavar="MODEL_OR_RUN", help="A model, or a ru
 Out = Annotated[Path, Option("--out", "-o", metavar="DIR", help="The run folder to write.")]
 AsJson = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 
-Device = Annotated[str | None, _flag(_COMPILE, "NAME", "910B2 (the default), or a TOML file.")]
+Device = Annotated[
+    str | None, _flag(_COMPILE, "NAME", "910B2 (the default), another of `npulab devices`, or a TOML file.")
+]
 InputShape = Annotated[
     list[str] | None, _flag(_COMPILE, "SHAPES", 'Fixes open dimensions, as in "ids:1,128;mask:1,128".')
 ]
