@@ -18,7 +18,7 @@ from npulab.compiler.build.packing import Request, pack, peak_load
 from npulab.compiler.options import MemoryPolicy
 
 PROBLEMS = Path(os.environ.get("NPULAB_SHARED", Path(__file__).resolve().parents[2] / "shared")) / "packing"
-EFFORT = 180
+EFFORT = 220
 
 
 def read_problem(path):

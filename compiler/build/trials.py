@@ -15,13 +15,15 @@ from npulab.simulator.work import Demand, Engine
 
 STREAM_PRICE = 0.002
 """The share of the time that twice as many streams must save, since streams cost memory."""
+FEW_STREAMS, CROWD_PRICE = 4, 0.004
+"""Beyond a few, each must save this share too, or a trifle would be spread over dozens."""
 
 _NOTIFYING = Memset(name="", op="")
 """Stands for the notify that a collective sends its peers, and that GetNext sends the host."""
 
 
 def priced(duration: float, streams: int) -> float:
-    return duration * (1 + STREAM_PRICE * math.log2(max(streams, 1)))
+    return duration * (1 + STREAM_PRICE * math.log2(max(streams, 1)) + CROWD_PRICE * max(streams - FEW_STREAMS, 0))
 
 
 class Trials:

@@ -109,7 +109,9 @@ class _Charts:
                 f"{task.op} on {task.engine}{cores}; {format_time(task.solo_ns or task.duration)} alone",
                 _types(task),
             ]
-        return self._bar(start, end, color_of(task), task.op or task.overhead, "\n".join(lines) + more)
+        return self._bar(
+            start, end, color_of(task), (task.op or task.overhead).removeprefix("FusionOp_"), "\n".join(lines) + more
+        )
 
     def _gap_bar(self, gap: Gap) -> Row:
         culprit = f"\nwaits for {gap.culprit.name} (rank {gap.culprit.rank})" if gap.culprit else ""

@@ -1,6 +1,7 @@
 """The timeline as a picture: phases and streams above, memory below."""
 
 import warnings
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,7 +27,7 @@ from npulab.simulator.units import byte_unit, counted, format_bytes, format_time
 WIDTH_INCHES = 14
 MAX_STEPS = 3
 READABLE_TASKS = 500
-MAX_LANES = 16
+MAX_LANES = 10
 MAX_ARROWS = 400
 _STYLE: dict[Any, Any] = {
     "font.size": 9,
@@ -58,8 +59,8 @@ def draw_timeline(run: Run, file: Path | BinaryIO) -> None:
     rank = _busiest_rank(run)
     window, uses = _window(run, rank), list(pool_uses(run.trace, rank))
     tracks = list(dict.fromkeys(band.track for step in window.steps for band in bands(step)))
-    streams = sorted({task["stream"] for task in window.tasks})[:MAX_LANES]
-    heights = [0.45 * (len(tracks) + len(streams)) + 0.1, *(1.5 if use.pool == "hbm" else 0.8 for use in uses)]
+    lanes = _lanes(window)
+    heights = [0.45 * (len(tracks) + len(lanes)) + 0.1, *(1.5 if use.pool == "hbm" else 0.8 for use in uses)]
     with mpl.rc_context(_STYLE), warnings.catch_warnings(action="ignore"):  # a name may lack glyphs in the font
         figure = Figure(
             (WIDTH_INCHES, sum(heights) + 2 + 0.3 * len(uses)),
@@ -68,8 +69,9 @@ def draw_timeline(run: Run, file: Path | BinaryIO) -> None:
         )
         top, *below = figure.subplots(len(heights), sharex=True, height_ratios=heights, squeeze=False)[:, 0]
         _draw_bands(top, window, tracks)
-        handles = list(_draw_streams(top, window, {stream: len(tracks) + lane for lane, stream in enumerate(streams)}))
-        labels = [*tracks, *("host" if stream == HOST_STREAM else f"stream {stream}" for stream in streams)]
+        labels = [*tracks, *lanes]
+        rows = {stream: labels.index(label) for label, streams in lanes.items() for stream in streams}
+        handles = list(_draw_streams(top, window, rows))
         top.set_yticks(range(len(labels)), labels)
         top.set(ylim=(len(labels) - 0.45, -0.55), xlim=(window.x(window.start), window.x(window.end)))
         top.tick_params(left=False)
@@ -110,6 +112,17 @@ def _window(run: Run, rank: int) -> _Window:
     return _Window(steps, tasks.filter(pc.field("end_ns") >= start).to_pylist(), start, pc.max(own["end_ns"]).as_py())
 
 
+def _lanes(window: _Window) -> dict[str, list[int]]:
+    """The streams that each lane draws, by its label. Where there are too many, the least busy share the last."""
+    busy: Counter[int] = Counter()
+    for task in window.tasks:
+        busy[task["stream"]] += (task["end_ns"] - task["start_ns"]) * bool(task["op"])
+    streams = [stream for stream, _ in busy.most_common() if stream != HOST_STREAM]
+    apart = len(streams) if len(streams) <= MAX_LANES else MAX_LANES - 1
+    lanes = {"host": [HOST_STREAM]} | {f"stream {stream}": [stream] for stream in sorted(streams[:apart])}
+    return lanes | ({f"{len(streams) - apart} others": streams[apart:]} if streams[apart:] else {})
+
+
 def _title(run: Run, rank: int, window: _Window) -> tuple[str, str]:
     summary = run.summary
     where = f"rank {rank} of {summary['ranks']} × {summary['device']}" if summary["ranks"] > 1 else summary["device"]
@@ -146,14 +159,13 @@ def _draw_bands(axes: Axes, window: _Window, tracks: Sequence[str]) -> None:
 
 def _draw_streams(axes: Axes, window: _Window, lanes: Mapping[int, int]) -> Iterator[Patch | Line2D]:
     """Yields what the legend should show."""
-    tasks = [task for task in window.tasks if task["stream"] in lanes]
-    drawn = set()
-    for stream, lane in lanes.items():
+    tasks, drawn = window.tasks, set()
+    for lane in sorted(set(lanes.values())):
         axes.axhspan(lane - 0.38, lane + 0.38, color="#f3f5f7", zorder=0)
         working = [
             (task, work)
             for task in tasks
-            if task["stream"] == stream and (work := kind_of_work(task["kind"], task["engine"], task["op_class"]))
+            if lanes[task["stream"]] == lane and (work := kind_of_work(task["kind"], task["engine"], task["op_class"]))
         ]
         spans = [(window.x(task["start_ns"]), window.x(task["end_ns"] - task["start_ns"])) for task, _ in working]
         colors = [WORK_COLORS[work] for _, work in working]
@@ -163,7 +175,7 @@ def _draw_streams(axes: Axes, window: _Window, lanes: Mapping[int, int]) -> Iter
         drawn |= {work for _, work in working}
         for task, _ in working:
             start = max(task["start_ns"], window.start)
-            label = task["name"].split()[0] if stream == HOST_STREAM else task["op"]
+            label = task["name"].split()[0] if task["stream"] == HOST_STREAM else task["op"].removeprefix("FusionOp_")
             if window.fits(label, start, task["end_ns"]):
                 axes.text(
                     window.x((start + task["end_ns"]) / 2),

@@ -8,17 +8,15 @@ import numpy as np
 from npulab.compiler.build.packing.blocks import pack_blocks
 from npulab.compiler.build.packing.gaps import place_in_gaps, promote_misfits
 from npulab.compiler.build.packing.problem import Packing, Request, find_conflicts
-from npulab.compiler.build.packing.search import generations_for, search_order
+from npulab.compiler.build.packing.search import search_orders
 from npulab.compiler.options import MemoryPolicy
 
 __all__ = ["Packing", "Request", "pack", "peak_load"]
 
 LARGEST_ARENA = 1 << 62
 LARGEST_SEARCH = 4000
-# What each unit of effort buys: more greedy rounds, elements for the search to pass over, and idle generations.
 ROUNDS = 3
-SEARCH_WORK = 200_000_000
-PATIENCE = 5
+"""How many more greedy rounds each of the first ten units of effort buys."""
 
 
 def pack(requests: Sequence[Request], policy: MemoryPolicy, effort: int, enough: int = 0) -> Packing:
@@ -53,6 +51,6 @@ def _plans(requests: Sequence[Request], goal: int, effort: int | None) -> Iterat
     yield from islice(promote_misfits(sizes, conflicts, goal), 1 + ROUNDS * min(effort, 10))
     for priority in (sizes * spans, spans, np.zeros(count)):
         yield place_in_gaps(sizes, conflicts, np.argsort(-priority, kind="stable"))
-    if count <= LARGEST_SEARCH and (generations := generations_for(effort * SEARCH_WORK, count)):
-        order = search_order(np.maximum(sizes, 1), np.array(lives), conflicts, goal, generations, effort * PATIENCE)
-        yield place_in_gaps(sizes, conflicts, order)
+    if count <= LARGEST_SEARCH:
+        for order in search_orders(np.maximum(sizes, 1), np.array(lives), conflicts, goal, effort):
+            yield place_in_gaps(sizes, conflicts, order)

@@ -4,12 +4,18 @@ A candidate is a bias for each request. It is decoded like a skyline: the reques
 the bias settles ties, or if it is large, holds a request back. NumPy decodes a whole brood at once.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import islice
 
 import numpy as np
 
 from npulab.simulator.tensors import Array
 
+WORK = 200_000_000
+"""How many elements each unit of effort lets the decoder pass over."""
+PATIENCE = 5
+PROGRESS = 0.002
+EFFORT_OF_A_RESTART = 12
 BROOD = 64
 STEP_WORK = 12_000
 """What one step of decoding costs beside its elements, in elements."""
@@ -21,43 +27,45 @@ MIRRORING = 0.03
 HOLDING_BACK = 0.03
 
 
-def generations_for(work: int, requests: int) -> int:
-    return work // (requests * (BROOD * requests + STEP_WORK))
-
-
-def search_order(
-    sizes: Array, lives: Array, conflicts: Sequence[Array], bound: int, generations: int, patience: int
-) -> Array:
-    """The requests, from the bottom of the best stack up. `lives` holds the first and the last position of each.
-
-    It ends early once `patience` generations have brought no gain, since the bound is often out of reach.
-    """
+def search_orders(sizes: Array, lives: Array, conflicts: Sequence[Array], bound: int, effort: int) -> Iterator[Array]:
+    """The requests from the bottom of a stack up, for each population's best. `lives` holds their firsts and lasts."""
+    generations = effort * WORK // (len(sizes) * (BROOD * len(sizes) + STEP_WORK))
+    if not generations:
+        return
     rng, skyline = np.random.default_rng(0), _Skyline(sizes * (GRAINS / bound), conflicts)
     first, last = lives
     # How many requests begin while each is live: a length that does not depend on the unit of time.
     spans = np.searchsorted(first, last, side="right") - np.searchsorted(first, first)
-    kept = int(np.clip(generations // 8, 8, 4 * BROOD))  # a larger population converges later, and lower
+    kept = int(np.clip(generations // 8, 8, 2 * BROOD))  # a larger population converges later, and lower
+    # A population that has stopped gaining gives way to another. With little effort that ends the search, since the
+    # bound is often out of reach.
+    for _ in range(1 + effort // EFFORT_OF_A_RESTART):
+        best, least, gained = np.full(len(sizes), np.inf), np.inf, 0
+        for generation, (tops, excess) in enumerate(islice(_evolve(skyline, spans, kept, rng), generations)):
+            best, generations = min(best, tops, key=np.max), generations - 1
+            if excess < least * (1 - PROGRESS):
+                least, gained = excess, generation
+            if generation - gained > min(effort, EFFORT_OF_A_RESTART) * PATIENCE or excess < 1e-2:
+                break
+        yield np.argsort(best - skyline.sizes, kind="stable")
+        if not generations:
+            return
 
+
+def _evolve(skyline: "_Skyline", spans: Array, kept: int, rng: np.random.Generator) -> Iterator[tuple[Array, float]]:
+    """For each generation, the tops of its lowest stack, and the least excess so far."""
     leanings = rng.random((3, BROOD, 1))
-    appeal = 2 * leanings[0] * np.log(spans) + leanings[1] * np.log(sizes)
-    brood = _ranks(-appeal - 0.3 * leanings[2] * rng.standard_normal((BROOD, len(sizes))))
-    biases, tops, best = brood[:0], brood[:0], np.full(len(sizes), np.inf)
-    least, gained = np.inf, 0
-    for generation in range(generations):
+    appeal = 2 * leanings[0] * np.log(spans) + leanings[1] * np.log(skyline.sizes)
+    brood = _ranks(-appeal - 0.3 * leanings[2] * rng.standard_normal((BROOD, len(spans))))
+    biases, tops = brood[:0], brood[:0]
+    while True:
         new_tops = skyline.tops(brood)
-        best = min(best, new_tops[new_tops.max(1).argmin()], key=np.max)
-        if best.max() <= GRAINS * (1 + 1e-6):
-            break
         # Judged by all that sticks out above the bound, and not by the highest point alone, small gains count.
         biases, tops = np.concatenate([brood, biases]), np.concatenate([new_tops, tops])
         excess, fittest = np.unique((np.maximum(tops - GRAINS, 0) * spans).sum(1), return_index=True)
-        if excess[0] < least:
-            least, gained = excess[0], generation
-        elif generation - gained > patience:
-            break
         biases, tops = biases[fittest[:kept]], tops[fittest[:kept]]
+        yield new_tops[new_tops.max(1).argmin()], excess[0]
         brood = _breed(biases, tops, rng)
-    return np.argsort(best - skyline.sizes, kind="stable")
 
 
 class _Skyline:
