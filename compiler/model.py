@@ -32,6 +32,7 @@ class MemoryUse(TypedDict):
     io: int
     p2p: int
     host: int
+    svm: int
 
 
 def memory_use(regions: Iterable[Region], activations_bound: int) -> MemoryUse:
@@ -46,9 +47,10 @@ def memory_use(regions: Iterable[Region], activations_bound: int) -> MemoryUse:
         "activations_bound": activations_bound,
         "weights": in_hbm[Role.WEIGHTS],
         "variables": in_hbm[Role.VARIABLE],
-        "io": in_hbm[Role.INPUTS] + in_hbm[Role.OUTPUTS],
+        "io": in_hbm[Role.INPUTS] + in_hbm[Role.OUTPUTS] + in_hbm[Role.BORROWED],
         "p2p": by_pool[Pool.P2P],
         "host": by_pool[Pool.HOST],
+        "svm": by_pool[Pool.SVM],
     }
 
 

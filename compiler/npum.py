@@ -11,9 +11,11 @@ import numpy as np
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from npulab.compiler.atomic import publish, scratch_beside
+from npulab.compiler.directives.memory import WeightFiles
 from npulab.compiler.graph import Weight
 from npulab.compiler.graph.weights import Fill, Stored
 from npulab.compiler.model import Model
+from npulab.compiler.weight_files import External, WeightReader, WeightWriter
 from npulab.simulator.errors import InputError, describe_invalid
 from npulab.simulator.tensors import Array, TensorType
 
@@ -38,6 +40,8 @@ class _WeightEntry:
     source: Literal["file", "fill", "none"]
     offset: int = 0
     element: bytes = b""
+    external: External | None = None
+    """Set if the file is not the model's own."""
 
 
 @dataclass(frozen=True)
@@ -70,16 +74,19 @@ def write_model(model: Model, path: str | PathLike[str]) -> None:
     target = Path(path)
     require_replaceable(target)
     with scratch_beside(target) as scratch:
-        draft = scratch / "model"
+        draft, mode = scratch / "model", model.options.directives.memory.weight_files
+        beside = None if mode is WeightFiles.NONE else WeightWriter(target, scratch, mode)
         with draft.open("w+b") as file:
             file.write(bytes(_PREFIX.size))
-            entries = tuple(_write_weight(file, weight) for weight in model.weights)
+            entries = tuple(_write_weight(file, weight, beside) for weight in model.weights)
             start = file.tell()
             description = zlib.compress(_DESCRIPTION.dump_json(_Description(model, entries)))
             file.write(description)
             checksums = _weights_crc(file, start), zlib.crc32(description)
             file.seek(0)
             file.write(_PREFIX.pack(MAGIC, FORMAT, start, start + len(description), *checksums))
+        if beside:
+            beside.publish()
         publish(draft, target)
 
 
@@ -101,17 +108,26 @@ def read_model(path: Path, *, verify_weights: bool = True) -> Model:
     except ValidationError as error:
         raise _damaged(path, describe_invalid(error)) from None
     entries = zip(description.weights, description.model.program.preloaded, strict=True)
-    return replace(description.model, weights=tuple(_weight(entry, operand.type, mapped) for entry, operand in entries))
+    beside = WeightReader(path, verify=verify_weights)
+    weights = (
+        beside.weight(entry.external, operand.tensor, operand.type)
+        if entry.external
+        else _weight(entry, operand.type, mapped)
+        for entry, operand in entries
+    )
+    return replace(description.model, weights=tuple(weights))
 
 
-def _write_weight(file: BinaryIO, weight: Weight) -> _WeightEntry:
+def _write_weight(file: BinaryIO, weight: Weight, beside: WeightWriter | None) -> _WeightEntry:
     if isinstance(weight.source, Fill):
         return _WeightEntry("fill", element=weight.source.element)
     if not weight.has_values():
         return _WeightEntry("none")
+    if beside and weight.type.nbytes:
+        return _WeightEntry("file", external=beside.add(weight))
     file.write(bytes(-file.tell() % WEIGHT_ALIGNMENT))
     entry = _WeightEntry("file", file.tell())
-    file.write(weight.load().ravel().view(np.uint8).data)
+    file.write(weight.content())
     return entry
 
 

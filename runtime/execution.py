@@ -101,9 +101,15 @@ def _copy_weights(loaded: LoadedModel) -> None:
         return
     for rank, (model, program) in enumerate(zip(loaded.models, loaded.programs, strict=True)):
         for operand, weight in zip(model.program.preloaded, model.weights, strict=True):
+            region = model.program.regions[operand.region]
+            if operand.region in program.lent:
+                continue
+            if region.role is Role.BORROWED:
+                raise InputError(
+                    f"input {region.name!r} is the caller's to hold; give Runtime.load a buffer, or try --timing-only"
+                )
             if not weight.has_values():
                 raise InputError(f"weight {operand.tensor!r} has no values, so the model serves only for --timing-only")
-            region = model.program.regions[operand.region]
             if region.role is Role.VARIABLE:
                 loaded.runtime.variables(rank).view(region.name)
             else:

@@ -1,12 +1,13 @@
 """Devices that outlive a run, and the models loaded on them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from os import PathLike
 from typing import Any
 
 from npulab.compiler.model import Model
+from npulab.runtime.buffers import DeviceBuffer, require_fitting
 from npulab.runtime.variables import Variables
 from npulab.simulator.chip import Chip, LoadedProgram
 from npulab.simulator.device import Device, load_device
@@ -27,30 +28,54 @@ class Runtime:
     def variables(self, rank: int = 0) -> Variables:
         return self._variables[rank]
 
-    def load(self, model: Model | Sequence[Model]) -> "LoadedModel":
-        """Load one model on every rank, or a model on each. Nothing is read or copied until a full run needs it."""
+    def buffer(self, values: Any) -> DeviceBuffer:
+        """Put `values` in device memory that stays the caller's."""
+        return DeviceBuffer(self.chips, values)
+
+    def load(self, model: Model | Sequence[Model], buffers: Mapping[str, DeviceBuffer] | None = None) -> "LoadedModel":
+        """Load one model on every rank, or a model on each. Nothing is read or copied until a full run needs it.
+
+        `buffers` holds the inputs that the model was compiled to find in the caller's memory.
+        """
         models: tuple[Any, ...] = tuple(model) if isinstance(model, list | tuple) else (model,) * len(self.chips)
         if len(models) != len(self.chips):
             raise InputError(f"{len(self.chips)} rank(s) need one model each, got {len(models)}")
         for each in {id(each): each for each in models}.values():
             self._require_loadable(each)
+        buffers = buffers or {}
+        require_fitting(buffers, models)
         programs = []
         with ExitStack() as undo:
             for chip, variables, each in zip(self.chips, self._variables, models, strict=True):
                 variables.require_compatible(each)
-                programs.append(chip.load(each.program))
+                programs.append(chip.load(each.program, {name: lent.on(chip) for name, lent in buffers.items()}))
                 undo.callback(chip.unload, programs[-1])
                 variables.declare(each)
             undo.pop_all()
-        return LoadedModel(self, models, tuple(programs))
+        for lent in buffers.values():
+            lent.borrowers += 1
+        return LoadedModel(self, models, tuple(programs), tuple(buffers.values()))
+
+    def move(self, loaded: "LoadedModel") -> None:
+        """Give the model's activations, inputs and outputs other addresses, as a framework may between runs."""
+        self._require_own(loaded)
+        programs = list(loaded.programs)
+        for rank, program in enumerate(programs):
+            programs[rank] = program.chip.move(program)
+            loaded.programs = tuple(programs)
 
     def unload(self, loaded: "LoadedModel") -> None:
         """Give back the model's memory, streams and events. Its variables stay."""
-        if loaded.runtime is not self:
-            raise InputError(f"{loaded.models[0].name!r} was loaded by another runtime")
+        self._require_own(loaded)
         for program in loaded.programs:
             program.chip.unload(program)
-        loaded.programs = ()
+        for lent in loaded.buffers:
+            lent.borrowers -= 1
+        loaded.programs, loaded.buffers = (), ()
+
+    def _require_own(self, loaded: "LoadedModel") -> None:
+        if loaded.runtime is not self:
+            raise InputError(f"{loaded.models[0].name!r} was loaded by another runtime")
 
     def _require_loadable(self, model: object) -> None:
         if not isinstance(model, Model):
@@ -70,6 +95,7 @@ class LoadedModel:
     runtime: Runtime
     models: tuple[Model, ...]
     programs: tuple[LoadedProgram, ...]
+    buffers: tuple[DeviceBuffer, ...] = ()
     has_weights: bool = False
 
     def __enter__(self) -> "LoadedModel":

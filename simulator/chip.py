@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from npulab.simulator.device import Device
 from npulab.simulator.errors import InputError
@@ -28,21 +28,40 @@ class Chip:
     def release(self, resources: Mapping[str, int]) -> None:
         self.reserved -= Counter(resources)
 
-    def load(self, program: Program) -> "LoadedProgram":
-        """Reserve all that `program` needs, or nothing."""
+    def load(self, program: Program, lent: Mapping[str, Allocation] | None = None) -> "LoadedProgram":
+        """Reserve all that `program` needs, or nothing. A borrowed region that is not `lent` gets a stand-in."""
+        borrowed = {
+            index: lent[region.name]
+            for index, region in enumerate(program.regions)
+            if region.role is Role.BORROWED and lent and region.name in lent
+        }
         with ExitStack() as undo:
             self.reserve(program.resources)
             undo.callback(self.release, program.resources)
-            allocations = tuple(self._place(region, undo) for region in program.regions)
+            regions = enumerate(program.regions)
+            allocations = tuple(borrowed.get(index) or self._place(region, undo) for index, region in regions)
             undo.pop_all()
-        return LoadedProgram(self, program, allocations)
+        return LoadedProgram(self, program, allocations, frozenset(borrowed))
 
     def unload(self, loaded: "LoadedProgram") -> None:
-        """Give back all but the variables, which outlive their programs."""
+        """Give back all but the variables and the caller's buffers, which outlive their programs."""
         self.release(loaded.program.resources)
-        for region, allocation in zip(loaded.program.regions, loaded.allocations, strict=True):
-            if region.role is not Role.VARIABLE:
+        for index, (region, allocation) in enumerate(zip(loaded.program.regions, loaded.allocations, strict=True)):
+            if region.role is not Role.VARIABLE and index not in loaded.lent:
                 self.pools.free(allocation)
+
+    def move(self, loaded: "LoadedProgram") -> "LoadedProgram":
+        """Give other addresses to the regions that hold nothing between steps, unless they are fixed."""
+        with ExitStack() as undo:
+            moved = {
+                index: self._place(region, undo)
+                for index, region in enumerate(loaded.program.regions)
+                if region.role in (Role.ACTIVATIONS, Role.INPUTS, Role.OUTPUTS) and not region.fixed
+            }
+            undo.pop_all()
+        for index in moved:
+            self.pools.free(loaded.allocations[index])
+        return replace(loaded, allocations=tuple(moved.get(index, old) for index, old in enumerate(loaded.allocations)))
 
     def _place(self, region: Region, undo: ExitStack) -> Allocation:
         if region.role is Role.VARIABLE and region.name in self.variables:
@@ -60,6 +79,8 @@ class LoadedProgram:
     chip: Chip
     program: Program
     allocations: tuple[Allocation, ...]
+    lent: frozenset[int] = frozenset()
+    """The regions whose allocations are the caller's."""
 
     def view(self, operand: Operand) -> Array:
         return self.allocations[operand.region].view(operand.offset, operand.type)

@@ -22,6 +22,8 @@ class Role(StrEnum):
     INPUTS = "inputs"
     OUTPUTS = "outputs"
     STAGING = "staging"
+    BORROWED = "borrowed"
+    """A buffer of the caller's, which outlives the program."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +34,8 @@ class Region:
     role: Role
     pool: Pool
     size: NonNegativeInt
+    fixed: bool = False
+    """Whether it keeps its address when the program's other memory for a step moves."""
 
 
 @dataclass(frozen=True, slots=True)

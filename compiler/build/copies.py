@@ -1,41 +1,93 @@
 """Inserts a copy wherever one buffer cannot meet two demands."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
-from npulab.compiler.build.aliases import Aliases, find_aliases
+from npulab.compiler.build.aliases import find_aliases
+from npulab.compiler.build.constraints import find_constraints, is_group
+from npulab.compiler.build.requests import find_requests
+from npulab.compiler.directives.memory import MemoryDirectives
 from npulab.compiler.graph import Graph, Node, Origin, Value, origin
-from npulab.compiler.ops.collectives import Communication
-from npulab.compiler.ops.storage import Copy, Source, Variable
+from npulab.compiler.ops.storage import Copy, Input, Source, Variable
 from npulab.compiler.ops.training import Assignment
 from npulab.compiler.passes.rewrite import rebuild
+from npulab.simulator.device import Pool
+
+NO_DIRECTIVES = MemoryDirectives()
 
 
-def isolate_writers(graph: Graph) -> Graph:
-    """An op may overwrite only what nobody else reads, and a collective needs memory that can be moved to P2P."""
-    aliases = find_aliases(graph)
-    returned = {aliases.root[value] for value in graph.outputs.values()}
-    # In-place results whose memory cannot move: it is a variable's, or has its place in a contiguous group.
-    updated: set[Value] = set()
-    grouped: set[Value] = set()
+@dataclass
+class _Memory:
+    """What the nodes so far have settled about some bytes."""
 
-    def needs_copy(node: Node, position: int, overwritten: bool) -> bool:
-        root = aliases.root[node.inputs[position]]
-        if isinstance(root.op, Variable) or root in updated:
-            return not isinstance(node.op, Assignment)  # an update is meant to be seen
-        is_wanted = len(aliases.readers[root]) > 1 or root in returned
-        return isinstance(root.op, Source) or (overwritten and is_wanted) or (is_group(node) and root in grouped)
+    pool: Pool | None = None
+    is_source: bool = False
+    is_callers: bool = False
+    persists: bool = False
+    """Whether it outlives the step, so that an update of it is meant to be seen."""
+    can_grow: bool = True
+    has_grown: bool = False
+    is_grouped: bool = False
+
+
+class _Claims:
+    """Goes through the nodes in order. The first to ask something of a buffer gets it, and later ones a copy."""
+
+    def __init__(self, graph: Graph, directives: MemoryDirectives) -> None:
+        self._aliases = find_aliases(graph)
+        self._requests = find_requests(graph, directives)
+        self._returned = {self._aliases.root[value] for value in graph.outputs.values()}
+        self._memory: dict[Value, _Memory] = {}
+
+    def inputs_to_copy(self, node: Node) -> set[int]:
+        request, copied = self._requests.of(node), set()
+        results = dict(zip(node.op.overwrites(node), node.outputs, strict=False))
+        for position, value in enumerate(node.inputs):
+            pool, nbytes = request.input_pool, request.input_bytes or 0
+            if position in results:
+                pool, nbytes = pool or request.output_pool, max(nbytes, request.output_bytes or 0)
+            memory, grows = self._memory[self._aliases.root[value]], nbytes > value.type.nbytes
+            if position in results and memory.persists and isinstance(node.op, Assignment):
+                self._memory[results[position]] = memory
+                continue
+            if (position in results and self._is_wanted(value, memory)) or self._clashes(node, memory, pool, grows):
+                copied.add(position)
+                memory = _Memory()
+            memory.pool, memory.has_grown = pool or memory.pool, grows or memory.has_grown
+            memory.is_grouped |= is_group(node)
+            if position in results:
+                self._memory[results[position]] = memory
+        for value in node.outputs:
+            if value not in self._memory:
+                self._memory[value] = self._new_memory(value)
+        return copied
+
+    def _is_wanted(self, value: Value, memory: _Memory) -> bool:
+        root = self._aliases.root[value]
+        return memory.is_source or len(self._aliases.readers[root]) > 1 or root in self._returned
+
+    def _clashes(self, node: Node, memory: _Memory, pool: Pool | None, grows: bool) -> bool:
+        return (
+            (pool is not None and memory.pool not in (None, pool))
+            or (grows and (memory.is_grouped or not memory.can_grow))
+            or (is_group(node) and (memory.is_grouped or memory.has_grown))
+            or (memory.is_callers and self._requests.of(node).fixed)
+        )
+
+    def _new_memory(self, value: Value) -> _Memory:
+        if not isinstance(value.op, Source):
+            request = self._requests.of(value.node)
+            return _Memory(request.output_pool, has_grown=(request.output_bytes or 0) > value.type.nbytes)
+        is_input = isinstance(value.op, Input)
+        persists = isinstance(value.op, Variable) or value in self._requests.caller_owned
+        return _Memory(Pool.HBM, True, is_callers=is_input, persists=persists, can_grow=is_input and not persists)
+
+
+def isolate_writers(graph: Graph, directives: MemoryDirectives = NO_DIRECTIVES) -> Graph:
+    """An op may overwrite only what nobody else reads, and gets a copy of what cannot lie where it needs it."""
+    claims = _Claims(graph, directives)
 
     def isolate(node: Node, copy: Node) -> Node:
-        overwritten = dict(zip(node.op.overwrites(node), node.outputs, strict=False))
-        constrained = range(len(node.inputs)) if isinstance(node.op, Communication) else overwritten
-        copied = {position for position in constrained if needs_copy(node, position, position in overwritten)}
-        for position, result in overwritten.items():
-            beneath = result if position in copied else aliases.root[node.inputs[position]]
-            if isinstance(beneath.op, Variable) or beneath in updated:
-                updated.add(result)
-            if is_group(node) or beneath in grouped:
-                grouped.add(result)
-        if not copied:
+        if not (copied := claims.inputs_to_copy(node)):
             return copy
         inputs = [_copy(value, node) if position in copied else value for position, value in enumerate(copy.inputs)]
         return copy.with_inputs(inputs, copy.after)
@@ -43,30 +95,20 @@ def isolate_writers(graph: Graph) -> Graph:
     return rebuild(graph, isolate)
 
 
-def is_group(node: Node) -> bool:
-    """Whether its inputs must lie side by side, for one transfer to cover them all."""
-    return isinstance(node.op, Communication) and len(node.inputs) > 1
-
-
-def isolate_outputs(graph: Graph) -> Graph:
+def isolate_outputs(graph: Graph, directives: MemoryDirectives = NO_DIRECTIVES) -> Graph:
     """Kernels write each output straight into the caller's buffer, unless its bytes must be somewhere else."""
     aliases = find_aliases(graph)
-    taken = shared_with_peers(graph, aliases)
+    constraints = find_constraints(graph, aliases, find_requests(graph, directives))
+    taken = set(constraints.fixed)
     outputs = {}
     for name, value in graph.outputs.items():
         owner = aliases.owner[value]
         outputs[name] = value
-        if isinstance(owner.op, Source) or owner in taken:
+        if isinstance(owner.op, Source) or owner in taken or constraints.pool(owner) is not Pool.HBM:
             with origin(Origin(f"{name}/copy", (name,), value.node.origin.nodes)):
                 outputs[name] = Copy()(value)
         taken.add(owner)
     return replace(graph, outputs=outputs)
-
-
-def shared_with_peers(graph: Graph, aliases: Aliases) -> set[Value]:
-    """The owners that live in the P2P pool."""
-    exchanges = (node for node in graph.nodes if isinstance(node.op, Communication))
-    return {aliases.owner[value] for node in exchanges for value in (*node.inputs, *node.outputs)}
 
 
 def _copy(value: Value, reader: Node) -> Value:

@@ -1,10 +1,14 @@
 """Engine assignment: the nodes that become tasks, what each asks of the chip, and the order that they must keep."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cache, cached_property
 
 from npulab.compiler.build.aliases import Aliases
+from npulab.compiler.build.constraints import Constraints, find_constraints
+from npulab.compiler.build.requests import find_requests
+from npulab.compiler.build.workspaces import Workspace, declared_sizes, make_workspaces
+from npulab.compiler.directives.memory import MemoryDirectives
 from npulab.compiler.graph import Graph, Node, Value
 from npulab.compiler.graph.names import unique_names
 from npulab.compiler.graph.order import a_cycle, topological_order
@@ -26,6 +30,17 @@ class Job:
     demand: Demand
     work: Work | None
     """Set for a kernel."""
+    workspaces: tuple[Workspace, ...] = ()
+    appended: tuple[Workspace, ...] = ()
+    """The workspaces that get their place after the activations are packed."""
+
+
+@dataclass(frozen=True)
+class Handovers:
+    home: Mapping[Value, Value] = field(default_factory=dict)
+    """For an owner that takes over the bytes of another, the one that they were set aside for."""
+    in_place: Collection[Job] = ()
+    """The jobs that thereby store their first output over an input."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +51,13 @@ class Jobs:
     """The graph's order, wherever `needs` allows it."""
     needs: Mapping[Job, tuple[Job, ...]]
     """The jobs that must end before each one starts."""
+    constraints: Constraints
+    handovers: Handovers = field(default_factory=Handovers)
+
+    @cached_property
+    def sent(self) -> Sequence[Value]:
+        """The inputs that the host sends in each step."""
+        return [value for value in self.graph.inputs if value not in self.constraints.requests.caller_owned]
 
     @cached_property
     def needed_by(self) -> Mapping[Job, list[Job]]:
@@ -50,28 +72,35 @@ class Jobs:
         return {job.node: job for job in self.order}
 
     def producer(self, value: Value) -> Job | None:
-        return self.of_node.get(self.aliases.root[value].node)
+        """For a joined tensor, that of the part which the graph makes last."""
+        root = self.aliases.root[value]
+        nodes = [part.node for part, _ in self.aliases.parts.get(root, [(root, 0)])]
+        return self.of_node.get(max(nodes, key=lambda node: node.serial))
 
 
-def make_jobs(graph: Graph, aliases: Aliases, device: Device) -> Jobs:
-    nodes = [node for node in graph.nodes if not isinstance(node.op, Source | View)]
+def make_jobs(graph: Graph, aliases: Aliases, device: Device, constraints: Constraints | None = None) -> Jobs:
+    constraints = constraints or find_constraints(graph, aliases, find_requests(graph, MemoryDirectives()))
+    nodes = [node for node in graph.nodes if not (isinstance(node.op, Source | View) or node in aliases.taskless)]
     # Of the nodes that stand for one of the user's, the last gives its result and so keeps its name.
     names = unique_names(node.name for node in reversed(nodes))[::-1]
     demand_of = cache(lambda work: kernel_demand(work, device))
     jobs = []
     for node, name in zip(nodes, names, strict=True):
-        if isinstance(node.op, Transfer | Communication):
-            jobs.append(Job(node, name, _transfer_demand(node, device), None))
-        else:
-            work = node.op.work(*(tuple(value.type for value in side) for side in (node.inputs, node.outputs)))
-            jobs.append(Job(node, name, demand_of(work), work))
+        inputs, outputs = (tuple(value.type for value in side) for side in (node.inputs, node.outputs))
+        work = None if isinstance(node.op, Transfer | Communication) else node.op.work(inputs, outputs)
+        request = constraints.requests.of(node)
+        workspaces = make_workspaces(node, (*declared_sizes(node, inputs, outputs), *request.workspaces))
+        appended = make_workspaces(node, request.appended_workspaces, len(workspaces))
+        jobs.append(
+            Job(node, name, demand_of(work) if work else _transfer_demand(node, device), work, workspaces, appended)
+        )
     needs = _needs(graph, aliases, {node: index for index, node in enumerate(nodes)})
     order = topological_order(needs)
     if len(order) < len(jobs):
         cycle = some((repr(jobs[index].name) for index in a_cycle(needs, order)), " -> ")
         raise InputError(f"a variable's old value is read after its update, through {cycle}; read the updated value")
     by_job = {job: tuple(jobs[index] for index in sorted(earlier)) for job, earlier in zip(jobs, needs, strict=True)}
-    return Jobs(graph, aliases, tuple(jobs[index] for index in order), by_job)
+    return Jobs(graph, aliases, tuple(jobs[index] for index in order), by_job, constraints)
 
 
 def _needs(graph: Graph, aliases: Aliases, index_of: Mapping[Node, int]) -> list[set[int]]:

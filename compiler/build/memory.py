@@ -1,147 +1,147 @@
 """Memory planning: a region and an offset for every value."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from itertools import accumulate
-from typing import NamedTuple
 
-from npulab.compiler.build.aliases import Aliases
 from npulab.compiler.build.arenas import Arena, pack_arena
-from npulab.compiler.build.copies import shared_with_peers
+from npulab.compiler.build.blocks import Area, Block, block_size, find_blocks, lodgers
+from npulab.compiler.build.constants import store_constants
 from npulab.compiler.build.events import Schedule
-from npulab.compiler.build.jobs import Jobs
-from npulab.compiler.build.lifetimes import Buffer, Peak, block_size, find_buffers
+from npulab.compiler.build.jobs import Handovers, Job, Jobs
+from npulab.compiler.build.lifetimes import Buffer, find_buffers
+from npulab.compiler.build.operands import MemoryPlan as MemoryPlan
+from npulab.compiler.build.operands import Place
 from npulab.compiler.graph import Value, Weight
-from npulab.compiler.graph.names import unique_names
-from npulab.compiler.ops.storage import Constant, Source, Variable
-from npulab.compiler.options import BuildOptions
+from npulab.compiler.ops.storage import Constant, Variable
+from npulab.compiler.options import BuildOptions, MemoryPolicy
 from npulab.simulator.device import Device, Pool
 from npulab.simulator.errors import InputError
 from npulab.simulator.memory import ALIGNMENT
-from npulab.simulator.tasks import Operand, Region, Role
+from npulab.simulator.tasks import Region, Role
 from npulab.simulator.units import round_up
 
 VARIABLE_GUARD_BYTES = 1024
-
-
-class Place(NamedTuple):
-    region: int
-    offset: int
-
-
-@dataclass(frozen=True)
-class MemoryPlan:
-    aliases: Aliases
-    regions: tuple[Region, ...]
-    places: Mapping[Value, Place]
-    """Where each owner lives."""
-    staged: tuple[Place, ...]
-    """The host's buffer for each input, and then for each output."""
-    preloaded: Mapping[Value, Weight]
-    stands_for: Mapping[Value, Value]
-    """For a constant that is stored once for several nodes, the one that names it."""
-    peak: Peak
-
-    def operand(self, value: Value) -> Operand:
-        root, owner = self.aliases.root[value], self.aliases.owner[value]
-        place = self.places[owner]
-        if isinstance(owner.op, Variable):
-            return Operand(*place, value.type, self._names[owner], self.aliases.version[value], self._updates[owner])
-        stride = 0 if isinstance(owner.op, Constant) else 1
-        return Operand(*place, value.type, self._names[self.stands_for.get(root, root)], stride=stride)
-
-    @cached_property
-    def _names(self) -> Mapping[Value, str]:
-        """Inputs and weights keep their names. Among other values of one name, the last is the user's."""
-        roots = sorted(self.aliases.readers, key=lambda root: (not _is_declared(root), -root.node.serial))
-        wanted = (root.op.name if isinstance(root.op, Variable) else root.name for root in roots)
-        return dict(zip(roots, unique_names(wanted), strict=True))
-
-    @cached_property
-    def _updates(self) -> Mapping[Value, int]:
-        updates: defaultdict[Value, int] = defaultdict(int)
-        for value, version in self.aliases.version.items():
-            owner = self.aliases.owner[value]
-            updates[owner] = max(updates[owner], version)
-        return updates
+MAIN_AREA = Area()
 
 
 def activation_buffers(jobs: Jobs, schedule: Schedule, device: Device, options: BuildOptions) -> list[Buffer]:
     """The buffers that share HBM. Every schedule of the same jobs has the same ones, with other lifetimes."""
-    graph, aliases = jobs.graph, jobs.aliases
-    elsewhere = shared_with_peers(graph, aliases).union(aliases.owner[value] for value in graph.outputs.values())
-    owners = dict.fromkeys(aliases.owner.values())
-    return find_buffers(
-        [owner for owner in owners if not (isinstance(owner.op, Source) or owner in elsewhere)], jobs, schedule, device
-    )
+    blocks = find_blocks(jobs, _handovers(jobs, options), device)
+    return find_buffers([block for block in blocks if block.area == MAIN_AREA], schedule)
+
+
+def reserved_bytes(jobs: Jobs, schedule: Schedule, device: Device, options: BuildOptions) -> int:
+    """The activations in HBM beside `activation_buffers`: those that are fixed, never shared or appended."""
+    layout = _Layout()
+    _add_other_areas(layout, find_blocks(jobs, _handovers(jobs, options), device), schedule, options)
+    _add_appended(layout, schedule)
+    return sum(region.size for region in layout.regions if region.pool is Pool.HBM)
 
 
 def plan_memory(
     jobs: Jobs, schedule: Schedule, activations: Arena, device: Device, options: BuildOptions
 ) -> MemoryPlan:
-    graph, aliases = jobs.graph, jobs.aliases
-    regions: list[Region] = []
-    places: dict[Value, Place] = {}
+    """The caller's buffers come after all that the model keeps in HBM for a step."""
+    layout, handovers = _Layout(), _handovers(jobs, options)
+    layout.add_arena(MAIN_AREA, activations)
+    aside = _add_other_areas(layout, find_blocks(jobs, handovers, device), schedule, options)
+    aside += _add_appended(layout, schedule)
+    staged = _add_ports(layout, jobs, device)
+    layout.places |= {
+        guest: Place(layout.places[host].region, layout.places[host].offset + offset)
+        for guest, (host, offset) in lodgers(jobs, handovers).items()
+    }
 
-    def add_region(name: str, role: Role, pool: Pool, size: int, offsets: Iterable[tuple[Value, int]]) -> None:
-        places.update((owner, Place(len(regions), offset)) for owner, offset in offsets)
-        regions.append(Region(name, role, pool, size))
-
-    def side_by_side(values: Sequence[Value]) -> tuple[list[int], int]:
-        *offsets, size = accumulate((block_size(value.type.nbytes, device) for value in values), initial=0)
-        return offsets, size
-
-    def add_arena(pool: Pool, arena: Arena) -> None:
-        placed = zip(arena.buffers, arena.packing.offsets, strict=True)
-        offsets = ((owner, start + offset) for buffer, start in placed for owner, offset in buffer.parts.items())
-        add_region("activations", Role.ACTIVATIONS, pool, arena.packing.size, offsets)
-
-    owners = list(dict.fromkeys(aliases.owner.values()))
-    outputs = [aliases.owner[value] for value in graph.outputs.values()]
-    exchanged = shared_with_peers(graph, aliases)
-    add_arena(Pool.HBM, activations)
-    p2p = find_buffers([owner for owner in owners if owner in exchanged], jobs, schedule, device)
-    add_arena(Pool.P2P, pack_arena(p2p, schedule, options))
-
-    for role, values in ((Role.INPUTS, graph.inputs), (Role.OUTPUTS, outputs)):
-        offsets, size = side_by_side(values)
-        add_region(role.value, role, Pool.HBM, size, zip(values, offsets, strict=True))
-    offsets, size = side_by_side([*graph.inputs, *outputs])
-    staged = tuple(Place(len(regions), offset) for offset in offsets)
-    add_region("staging", Role.STAGING, Pool.HOST, size, ())
-
-    stands_for = _stored_once(owners)
-    preloaded = {constant: constant.weight for constant in stands_for.values() if constant.weight}
-    # The first and last blocks stay empty, so that a kernel that overruns a weight is still inside.
-    *offsets, end = accumulate(
-        (round_up(weight.type.nbytes, ALIGNMENT) for weight in preloaded.values()), initial=ALIGNMENT
-    )
-    offset_of = dict(zip(preloaded, offsets, strict=True))
-    stored = ((constant, offset_of[first]) for constant, first in stands_for.items())
-    add_region("weights", Role.WEIGHTS, Pool.HBM, end + ALIGNMENT if preloaded else 0, stored)
+    owners = dict.fromkeys(jobs.aliases.owner.values())
+    constants = {owner: owner.op.weight for owner in owners if isinstance(owner.op, Constant)}
+    weights = store_constants(constants, compare=options.directives.memory.compare_weights)
+    stored = ((constant, weights.offsets[first]) for constant, first in weights.stands_for.items())
+    layout.add(Region("weights", Role.WEIGHTS, Pool.HBM, weights.size), stored)
+    preloaded = {constant: constants[constant] for constant in weights.offsets}
 
     for owner, variable in _variables(owners).items():
         size = block_size(owner.type.nbytes, device) + VARIABLE_GUARD_BYTES
-        add_region(variable.name, Role.VARIABLE, Pool.HBM, size, [(owner, 0)])
+        layout.add(Region(variable.name, Role.VARIABLE, Pool.HBM, size), [(owner, 0)])
         preloaded[owner] = variable.initial
-    return MemoryPlan(aliases, tuple(regions), places, staged, preloaded, stands_for, activations.peak)
+    for owner in jobs.constraints.requests.caller_owned:
+        layout.add(Region(owner.name, Role.BORROWED, Pool.HBM, block_size(owner.type.nbytes, device)), [(owner, 0)])
+        preloaded[owner] = Weight(owner.type)
+    peak = replace(activations.peak, size=activations.peak.size + aside)
+    return MemoryPlan(
+        jobs, handovers, tuple(layout.regions), layout.places, staged, preloaded, weights.stands_for, peak
+    )
 
 
-def _is_declared(value: Value) -> bool:
-    return bool(value.op.name) if isinstance(value.op, Constant) else isinstance(value.op, Source)
+class _Layout:
+    def __init__(self) -> None:
+        self.regions: list[Region] = []
+        self.places: dict[Value, Place] = {}
+
+    def add(self, region: Region, offsets: Iterable[tuple[Value, int]]) -> None:
+        self.places.update((owner, Place(len(self.regions), offset)) for owner, offset in offsets)
+        self.regions.append(region)
+
+    def add_arena(self, area: Area, arena: Arena) -> None:
+        """Peers know the addresses of P2P memory, so those are fixed too."""
+        name = "fixed " * area.fixed + "unshared " * (not area.shared) + "activations"
+        region = Region(name, Role.ACTIVATIONS, area.pool, arena.packing.size, area.fixed or area.pool is Pool.P2P)
+        placed = zip(arena.buffers, arena.packing.offsets, strict=True)
+        self.add(region, ((owner, start + at) for buffer, start in placed for owner, at in buffer.parts.items()))
 
 
-def _stored_once(owners: Iterable[Value]) -> dict[Value, Value]:
-    """For each constant, the first with the same values. Large ones are told apart by their source, and never read."""
-    first: dict[Hashable, Value] = {}
-    stands_for = {}
-    for owner in owners:
-        if isinstance(owner.op, Constant):
-            content = owner.op.weight.small_content()
-            stands_for[owner] = first.setdefault(owner.op.weight if content is None else (owner.type, content), owner)
-    return stands_for
+def _handovers(jobs: Jobs, options: BuildOptions) -> Handovers:
+    return Handovers() if options.memory is MemoryPolicy.UNSHARED else jobs.handovers
+
+
+def _add_other_areas(layout: _Layout, blocks: Iterable[Block], schedule: Schedule, options: BuildOptions) -> int:
+    """Returns the least HBM that they can take."""
+    by_area: defaultdict[Area, list[Block]] = defaultdict(list)
+    for block in blocks:
+        by_area[block.area].append(block)
+    least = 0
+    for area in sorted(by_area.keys() - {MAIN_AREA}):
+        packing = options if area.shared else replace(options, memory=MemoryPolicy.UNSHARED)
+        arena = pack_arena(find_buffers(by_area[area], schedule), schedule, packing)
+        layout.add_arena(area, arena)
+        if area.pool is Pool.HBM:
+            least += arena.peak.size if area.shared else arena.packing.size
+    return least
+
+
+def _add_appended(layout: _Layout, schedule: Schedule) -> int:
+    """The jobs of one stream never overlap in time, so each starts at its stream's share. Returns the size in all."""
+    need = [0] * schedule.streams
+    within: list[tuple[Value, int, int]] = []
+    for job in schedule.plan.order:
+        if isinstance(job, Job) and job.appended:
+            stream = schedule.plan.stream[job]
+            *offsets, size = accumulate((round_up(space.type.nbytes, ALIGNMENT) for space in job.appended), initial=0)
+            within += [(space, stream, offset) for space, offset in zip(job.appended, offsets, strict=True)]
+            need[stream] = max(need[stream], size)
+    *starts, total = accumulate(need, initial=0)
+    if total:
+        region = Region("appended workspaces", Role.ACTIVATIONS, Pool.HBM, total, fixed=True)
+        layout.add(region, ((space, starts[stream] + offset) for space, stream, offset in within))
+    return total
+
+
+def _add_ports(layout: _Layout, jobs: Jobs, device: Device) -> tuple[Place, ...]:
+    """Returns their places in the host's memory."""
+
+    def side_by_side(owners: Sequence[Value]) -> tuple[list[int], int]:
+        *offsets, size = accumulate((block_size(jobs.constraints.nbytes(each), device) for each in owners), initial=0)
+        return offsets, size
+
+    outputs = [jobs.aliases.owner[value] for value in jobs.graph.outputs.values()]
+    for role, owners in ((Role.INPUTS, jobs.sent), (Role.OUTPUTS, outputs)):
+        offsets, size = side_by_side(owners)
+        layout.add(Region(role.value, role, Pool.HBM, size), zip(owners, offsets, strict=True))
+    offsets, size = side_by_side([*jobs.sent, *outputs])
+    staged = tuple(Place(len(layout.regions), offset) for offset in offsets)
+    layout.add(Region("staging", Role.STAGING, Pool.HOST, size), ())
+    return staged
 
 
 def _variables(owners: Iterable[Value]) -> dict[Value, Variable]:

@@ -25,12 +25,12 @@ def generate_program(
     opens, closes = (queue, queue) if queue else (START, END)
     go, back = ("batch ready", "batch taken") if queue else ("launch", "done")
 
-    ports = [*((value.name, value) for value in graph.inputs), *graph.outputs.items()]
+    ports = [*((value.name, value) for value in jobs.sent), *graph.outputs.items()]
     sides = []
     for (name, value), place in zip(ports, memory.staged, strict=True):
         held = memory.operand(value)
-        sides.append((name, replace(held, region=place.region, offset=place.offset), held))
-    given, returned = sides[: len(graph.inputs)], sides[len(graph.inputs) :]
+        sides.append((name, replace(held, region=place.region, offset=place.offset, parts=()), held))
+    given, returned = sides[: len(jobs.sent)], sides[len(jobs.sent) :]
     uploads = [_host_copy(f"upload {name}", host, held) for name, host, held in given]
     downloads = [_host_copy(f"download {name}", held, host) for name, host, held in returned]
     # A queued model does not stop between steps, so its outputs are taken where they lie, as each step ends.
@@ -38,7 +38,7 @@ def generate_program(
     taking = Consume(tuple(port.operand for port in outputs))
 
     def tasks_of(entry: Entry) -> list[Task]:
-        tasks = [job_task(entry, memory.operand) if isinstance(entry, Job) else entry]
+        tasks = [_placed_task(entry, memory) if isinstance(entry, Job) else entry]
         before, after = plan.before.get(entry, ()), plan.after.get(entry, ())
         wait = [Wait(Signal.NOTIFY, TO_DEVICE, go)] if entry == opens else []
         record = [Record(Signal.NOTIFY, TO_HOST, back)] if entry == closes else []
@@ -59,14 +59,18 @@ def generate_program(
         queued=bool(queue),
     )
     limits = index_limits(graph)
-    inputs = (Port(name, host, limits.get(value)) for (name, host, _), value in zip(given, graph.inputs, strict=True))
+    inputs = (Port(name, host, limits.get(value)) for (name, host, _), value in zip(given, jobs.sent, strict=True))
     return program, tuple(inputs), outputs
+
+
+def _placed_task(job: Job, memory: MemoryPlan) -> Task:
+    return job_task(job, memory.operand, tuple(memory.scratch(job)), in_place=job in memory.handovers.in_place)
 
 
 def _queue(jobs: Jobs) -> Job | None:
     """The job that takes the inputs from the host's queue, if they come that way."""
     takers = [job for job in jobs.order if isinstance(job.node.op, GetNext)]
-    readers = {reader for value in jobs.graph.inputs for reader in jobs.aliases.readers[value]}
+    readers = {reader for value in jobs.sent for reader in jobs.aliases.readers[value]}
     if takers and (len(takers) > 1 or readers - {takers[0].node}):
         raise InputError("a graph may have one GetNext, and nothing else may then read its inputs")
     return takers[0] if takers else None

@@ -9,7 +9,10 @@ from npulab.compiler.ops.collectives import Communication
 from npulab.simulator.tasks import Collective, Copy, Kernel, Memset, Operand, Task
 
 
-def job_task(job: Job, operand: Callable[[Value], Operand]) -> Task:
+def job_task(
+    job: Job, operand: Callable[[Value], Operand], workspaces: tuple[Operand, ...] = (), *, in_place: bool = False
+) -> Task:
+    """With `in_place`, the plan stores the first output over an input although the op does not insist on it."""
     node, op = job.node, job.node.op
     common: dict[str, Any] = {
         "name": job.name,
@@ -17,7 +20,8 @@ def job_task(job: Job, operand: Callable[[Value], Operand]) -> Task:
         "nodes": node.origin.nodes,
         "reads": tuple(map(operand, node.inputs)),
         "writes": tuple(map(operand, node.outputs)),
-        "in_place": tuple(range(len(op.overwrites(node)))),
+        "in_place": (0,) if in_place else tuple(range(len(op.overwrites(node)))),
+        "workspaces": workspaces,
     }
     if job.work:
         return Kernel(work=job.work, routine=op.routine(node.absent), **common)

@@ -112,6 +112,10 @@ class Op(_FrozenFields):
     def work(self, inputs: tuple[TensorType, ...], outputs: tuple[TensorType, ...]) -> Work:
         return Work(self.type_name, self.op_class, self.engine((*inputs, *outputs)), inputs, outputs)
 
+    def workspaces(self, inputs: Types, outputs: Types) -> Sequence[int]:
+        """The sizes, in bytes, of the scratch memory that the kernel needs while it runs."""
+        return ()
+
     def gradient(self, *node_and_gradients: Any, **_: Any) -> Sequence[Value | None]:
         """From a node and its outputs' gradients, one for each input. Each may still have the broadcast shape."""
         raise UnsupportedError(f"{self.type_name} has no gradient")

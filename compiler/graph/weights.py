@@ -82,6 +82,10 @@ class Weight:
             return self.load().tobytes()
         return None
 
+    def content(self) -> memoryview:
+        """The values as the bytes that the device holds."""
+        return self.load().ravel().view(np.uint8).data
+
     def load(self) -> Array:
         """The values, which the caller must not change. Intermediate results are dropped after their last use."""
         order = self._operands_first()

@@ -17,6 +17,7 @@ _MEMORY_KEYS = {
     "variable": "variables",
     "inputs": "io",
     "outputs": "io",
+    "borrowed": "io",
 }
 
 
@@ -87,4 +88,4 @@ def _planned_memory(rows: Rows) -> dict[str, int]:
     sizes: defaultdict[str, Counter[int]] = defaultdict(Counter)
     for rank, pool, role, size in records(rows.trace.regions, "rank", "pool", "role", "size"):
         sizes[_MEMORY_KEYS.get(role, role) if pool == Pool.HBM else pool][rank] += size
-    return {key: max(sizes[key].values(), default=0) for key in (*_MEMORY_KEYS.values(), "p2p", "host")}
+    return {key: max(sizes[key].values(), default=0) for key in (*_MEMORY_KEYS.values(), "p2p", "host", "svm")}

@@ -18,7 +18,7 @@ def check_layout(rows: Rows) -> Iterator[Finding]:
     for row, accesses in rows.accesses_of.items():
         yield from _self_overlaps(rows, accesses)
         if rows.kind[row] == "collective":
-            yield from _broken_group(rows, accesses)
+            yield from _broken_group(rows, _without_workspaces(rows, row, accesses))
 
 
 def _finding(rows: Rows, rule: str, access: Access, fault: str, mend: str) -> Finding:
@@ -73,6 +73,14 @@ def _in_place(one: Access, other: Access) -> bool:
     """A trace that declares nothing is believed where the two cover the very same bytes."""
     write, read = (one, other) if one.write else (other, one)
     return not read.write and (write.bytes == read.bytes if write.in_place is None else write.in_place)
+
+
+def _without_workspaces(rows: Rows, row: int, accesses: Sequence[Access]) -> Sequence[Access]:
+    """They are the writes whose ports come after those of the outputs, if the row lists its operands."""
+    inputs, outputs = (rows.table[side][row].as_py() or () for side in ("input_types", "output_types"))
+    if not inputs and not outputs:
+        return accesses
+    return [access for access in accesses if not access.write or (access.port or 0) < len(outputs)]
 
 
 def _broken_group(rows: Rows, accesses: Sequence[Access]) -> Iterator[Finding]:

@@ -83,7 +83,10 @@ class _Machine:
         """A kernel streams its operands, so unless it is made to work in place it would read its own output."""
         during = self.stored(memory, [(rank, touch) for touch in task.touches if touch.write and not touch.in_place])
         reads = (touch for touch in task.touches if not touch.write)
-        return all(during[cell] == (read.tensor, read.address) for read in reads for cell in self.cells[rank, read])
+        wanted = (
+            (cell, (read.tensor, read.address - read.within)) for read in reads for cell in self.cells[rank, read]
+        )
+        return all(during[cell] == writer for cell, writer in wanted)
 
     def stored(self, memory, writes):
         cells = list(memory)

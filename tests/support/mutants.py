@@ -34,6 +34,7 @@ def judged_mutants(seed):
     while True:
         trace = _small_trace(rng)
         original = [{stream: _unmarked(tasks) for stream, tasks in step.items()} for step in steps_of(trace)]
+        _note_slices(original, trace)
         seen = [original]
         for _ in range(MUTANTS_OF_ONE_SCHEDULE):
             name, choices, changed = rng.choice(list(MUTATIONS)), rng.random(), rng.choice([{0, 1}] * 4 + [{0}, {1}])
@@ -64,6 +65,16 @@ def _small_trace(rng):
 
 def _unmarked(tasks):
     return [task for task in tasks if task.kind != "mark"]
+
+
+def _note_slices(steps, trace):
+    """So that the search knows which bytes of its tensor each read wants, wherever a mutation puts them."""
+    starts = {(row["rank"], row["pool"], row["tensor"]): row["address"] for row in trace.preloaded.to_pylist()}
+    lanes = [(rank, tasks) for step in steps for (rank, _), tasks in step.items()]
+    for rank, tasks in lanes:
+        starts |= {(rank, t.pool, t.tensor): t.address for task in tasks for t in task.touches if t.write}
+    for rank, tasks in lanes:
+        _retouch([tasks], lambda t, rank=rank: replace(t, within=t.address - starts[rank, t.pool, t.tensor]))
 
 
 def _harm(steps, trace):
@@ -136,14 +147,18 @@ def _shift(streams, rng, trace):
     room = range(region.start, region.stop - write.size + 1, ALIGNMENT)
     address = rng.choice(rng.choice([room, [near for near in room if abs(near - write.address) <= 4 * ALIGNMENT]]))
     sides = rng.choice([(True, False)] * 4 + [(True,), (False,)])
-    _retouch(streams, lambda t: replace(t, address=address) if _same(t, write) and t.write in sides else t)
+    _retouch(streams, lambda t: replace(t, address=address + t.within) if _same(t, write) and t.write in sides else t)
 
 
 @_mutation("shrink a buffer")
 def _shrink(streams, rng, trace):
     write, _ = _buffer(streams, rng, trace)
     size, sides = rng.choice(range(4, write.size, 4)), rng.choice([(True, False), (True,), (False,)])
-    _retouch(streams, lambda t: replace(t, size=size) if _same(t, write) and t.write in sides else t)
+
+    def shrunk(touch):
+        return replace(touch, size=max(0, min(touch.size, size - touch.within)))
+
+    _retouch(streams, lambda t: shrunk(t) if _same(t, write) and t.write in sides else t)
 
 
 def _same(touch, write):

@@ -20,6 +20,8 @@ class Touch:
     tensor: str
     in_place: bool = False
     port: int = 0
+    within: int = 0
+    """For a read of a slice, where that starts in its tensor. No table holds it."""
 
 
 @dataclass(frozen=True)

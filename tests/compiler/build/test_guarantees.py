@@ -69,7 +69,7 @@ def test_no_step_beats_its_bound_and_auto_is_never_slower_than_the_baselines(sou
 def test_no_plan_beats_its_bound_and_packing_is_never_larger_than_the_baselines(source):
     plans = [unoptimised(source, memory=policy, device=CHEAP_EVENTS).memory for policy in MEMORY_POLICIES]
     packed, blocks, unshared = (plan["activations"] for plan in plans)
-    (bound,) = {plan["activations_bound"] for plan in plans}
+    (bound,) = {plan["activations_bound"] for plan in plans[:2]}  # unshared does nothing in place
     assert bound <= packed <= blocks <= unshared
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import npulab
-from npulab.compiler.build.lifetimes import block_size
+from npulab.compiler.build.blocks import block_size
 from npulab.simulator.device import Pool
 from npulab.simulator.tasks import Role
 from tests.support.builds import MEMORY_POLICIES, data_tasks, lanes, unoptimised
@@ -19,8 +19,10 @@ CHAIN = """
 """
 
 
-def compiled(*lines, **options):
-    return unoptimised(npulab.parse_graph("\n".join(map(str.strip, "\n".join(lines).splitlines()))), **options)
+def compiled(*lines, directives=None, **options):
+    """With nothing in place, so that each tensor needs a block."""
+    graph = npulab.parse_graph("\n".join(map(str.strip, "\n".join(lines).splitlines())))
+    return unoptimised(graph, directives={"memory": {"in_place": False}} | (directives or {}), **options)
 
 
 def place(model, name):

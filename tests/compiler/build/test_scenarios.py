@@ -142,11 +142,11 @@ def test_one_result_on_two_outputs_is_written_in_place_once_and_copied_once(prov
 def test_a_result_that_is_read_on_two_streams_is_freed_only_after_both_readers(proven):
     text = """a = Add(x, z)
               side = Cast(a, to=f64)
-              b = Relu(a)
-              c = Neg(b)
-              d = Abs(c)
-              y = Neg(d)
+              b = Slice(a, starts=(-1,), ends=(-9,), steps=(-1,))
+              c = Slice(b, starts=(-1,), ends=(-9,), steps=(-1,))
+              d = Slice(c, starts=(-1,), ends=(-9,), steps=(-1,))
+              y = Slice(d, starts=(-1,), ends=(-9,), steps=(-1,))
               return y, side"""
-    model = proven(graph(text), lambda x, z: {"y": -np.maximum(x + z, 0), "side": (x + z).astype(np.float64)})
+    model = proven(graph(text), lambda x, z: {"y": x + z, "side": (x + z).astype(np.float64)})
     shared, *later = (data_tasks(model)[name].writes[0].offset for name in "abcd")
     assert (shared in later) == (model.counts["streams"] == 1)

@@ -1,0 +1,30 @@
+"""From the optimised graph to its jobs, with all that memory decides before there is a schedule."""
+
+from dataclasses import replace
+
+from npulab.compiler.build.aliases import find_aliases
+from npulab.compiler.build.clears import gather_clears
+from npulab.compiler.build.constraints import find_constraints
+from npulab.compiler.build.copies import isolate_outputs, isolate_writers
+from npulab.compiler.build.handovers import find_handovers
+from npulab.compiler.build.jobs import Jobs, make_jobs
+from npulab.compiler.build.joins import find_taskless
+from npulab.compiler.build.requests import find_requests
+from npulab.compiler.directives.memory import MemoryDirectives
+from npulab.compiler.graph import Graph
+from npulab.simulator.device import Device
+
+
+def prepare_graph(graph: Graph, directives: MemoryDirectives) -> Graph:
+    """With the copies that conflicts call for, and its clears gathered."""
+    return gather_clears(isolate_outputs(isolate_writers(graph, directives), directives), directives)
+
+
+def prepare_jobs(graph: Graph, device: Device, directives: MemoryDirectives) -> Jobs:
+    """No stream or memory policy has a say, so all are judged on the same jobs."""
+    aliases = find_aliases(graph)
+    constraints = find_constraints(graph, aliases, find_requests(graph, directives))
+    if directives.join and (taskless := find_taskless(graph, aliases, constraints)):
+        aliases = find_aliases(graph, taskless)
+    jobs = make_jobs(graph, aliases, device, constraints)
+    return replace(jobs, handovers=find_handovers(jobs, directives))

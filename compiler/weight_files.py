@@ -1,0 +1,83 @@
+"""Weights that a compiled model keeps in files beside it. Each is known by its SHA-256, and is stored once."""
+
+import hashlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+import numpy as np
+from pydantic import Field, NonNegativeInt
+
+from npulab.compiler.atomic import publish
+from npulab.compiler.directives.memory import WeightFiles
+from npulab.compiler.graph.weights import FileRange, Stored, Weight
+from npulab.simulator.errors import InputError
+from npulab.simulator.memory import ALIGNMENT
+from npulab.simulator.tensors import Array, TensorType
+
+FOLDER = "weight"
+
+
+@dataclass(frozen=True)
+class External:
+    location: Annotated[str, Field(pattern=rf"^({FOLDER}/weight_[0-9a-f]{{64}}|[^/\\]*_weight_combined)$")]
+    """Relative to the model's folder, which it cannot leave."""
+    offset: NonNegativeInt
+    sha256: str
+
+
+class WeightWriter:
+    """Writes to a scratch folder, so that nothing appears beside `target` until all is ready."""
+
+    def __init__(self, target: Path, scratch: Path, mode: WeightFiles) -> None:
+        self._folder, self._scratch = target.parent, scratch
+        self._combined = f"{target.stem}_weight_combined" if mode is WeightFiles.COMBINED else None
+        self._written: dict[str, External] = {}
+
+    def add(self, weight: Weight) -> External:
+        data = weight.content()
+        digest = hashlib.sha256(data).hexdigest()
+        if digest not in self._written:
+            location = self._combined or f"{FOLDER}/weight_{digest}"
+            with self._draft(location).open("ab") as file:
+                file.write(bytes(-file.tell() % ALIGNMENT))
+                self._written[digest] = External(location, file.tell(), digest)
+                file.write(data)
+        return self._written[digest]
+
+    def publish(self) -> None:
+        for location in dict.fromkeys(entry.location for entry in self._written.values()):
+            try:
+                publish(self._draft(location), self._folder / location)
+            except OSError as error:
+                raise InputError(f"cannot write the weights to {self._folder / location}: {error.strerror}") from None
+
+    def _draft(self, location: str) -> Path:
+        return self._scratch / Path(location).name
+
+
+class WeightReader:
+    def __init__(self, model: Path, *, verify: bool) -> None:
+        self._model, self._verify = model, verify
+        self._mapped: dict[Path, Array] = {}
+
+    def weight(self, entry: External, name: str, type: TensorType) -> Weight:
+        """Its file must be there now, but is read only to `verify` it."""
+        path = self._model.absolute().parent / entry.location
+        what = f"{self._model} keeps weight {name!r} in {entry.location}"
+        if not path.is_file():
+            raise InputError(f"{what}, which is missing; put it beside the model")
+        if path.stat().st_size < entry.offset + type.nbytes:
+            raise InputError(f"{what}, which is too short; it may be truncated")
+        is_own = entry.location.startswith(f"{FOLDER}/")
+        weight = Weight(type, FileRange(path, entry.offset) if is_own else self._slice(path, entry.offset, type))
+        if self._verify and hashlib.sha256(weight.content()).hexdigest() != entry.sha256:
+            raise InputError(f"{what}, which holds other values; it is damaged, or belongs to another build")
+        return weight
+
+    def _slice(self, path: Path, offset: int, type: TensorType) -> Stored:
+        """A later build may replace a combined file, so it is mapped now."""
+        if path not in self._mapped:
+            self._mapped[path] = np.asarray(np.memmap(path, np.uint8, "r"))
+        data = self._mapped[path][offset : offset + type.nbytes]
+        return Stored(lambda: data.view(type.dtype).reshape(type.shape))

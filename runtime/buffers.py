@@ -1,0 +1,90 @@
+"""Device memory that belongs to the caller, who may lend it to models."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from npulab.compiler.build.blocks import block_size
+from npulab.compiler.model import Model
+from npulab.runtime.inputs import as_arrays
+from npulab.simulator.chip import Chip
+from npulab.simulator.device import Pool
+from npulab.simulator.errors import InputError, some
+from npulab.simulator.memory import Allocation
+from npulab.simulator.tasks import Role
+from npulab.simulator.tensors import Array, TensorType, is_numeric
+
+
+class DeviceBuffer:
+    """One tensor on each rank. Models use it where it lies, and never free it."""
+
+    def __init__(self, chips: tuple[Chip, ...], values: Any) -> None:
+        array = _numbers(values)
+        self.type = TensorType.of(array)
+        self.borrowers = 0
+        """How many loaded models use it."""
+        self._held: dict[Chip, Allocation] = {}
+        try:
+            for chip in chips:
+                self._held[chip] = chip.pools.allocate(Pool.HBM, block_size(self.type.nbytes, chip.device))
+        except InputError:
+            self.free()
+            raise
+        self.write(array)
+
+    def read(self, rank: int = 0) -> Array:
+        return self._views()[rank].copy()
+
+    def write(self, values: Any, rank: int | None = None) -> None:
+        """On every rank, unless one is named."""
+        array, views = _numbers(values), self._views()
+        if TensorType.of(array) != self.type:
+            raise InputError(f"cannot write a {TensorType.of(array)} to a buffer that holds a {self.type}")
+        for view in views if rank is None else [views[rank]]:
+            np.copyto(view, array)
+
+    def free(self) -> None:
+        if self.borrowers:
+            raise InputError("a loaded model still uses this buffer; unload it first")
+        while self._held:
+            chip, allocation = self._held.popitem()
+            chip.pools.free(allocation)
+
+    def on(self, chip: Chip) -> Allocation:
+        if chip not in self._held:
+            raise InputError("a buffer has been freed, or belongs to another runtime")
+        return self._held[chip]
+
+    def _views(self) -> list[Array]:
+        if not self._held:
+            raise InputError("this buffer has been freed")
+        return [allocation.view(0, self.type) for allocation in self._held.values()]
+
+
+def borrowed_inputs(model: Model) -> dict[str, TensorType]:
+    regions = model.program.regions
+    held = ((regions[operand.region], operand.type) for operand in model.program.preloaded)
+    return {region.name: type for region, type in held if region.role is Role.BORROWED}
+
+
+def require_fitting(buffers: Mapping[str, DeviceBuffer], models: tuple[Model, ...]) -> None:
+    wanted = [entry for model in dict.fromkeys(models) for entry in borrowed_inputs(model).items()]
+    if unknown := buffers.keys() - dict(wanted).keys():
+        raise InputError(f"memory.caller_owned does not list {some(map(repr, sorted(unknown)))}, so it takes no buffer")
+    for name, type in wanted:
+        if name in buffers and not isinstance(buffers[name], DeviceBuffer):
+            raise InputError(
+                f"input {name!r} needs a buffer from Runtime.buffer, not a {buffers[name].__class__.__name__}"
+            )
+        if name in buffers and buffers[name].type != type:
+            raise InputError(f"input {name!r} is a {type}, but its buffer holds a {buffers[name].type}")
+    if len(set(buffers.values())) < len(buffers):
+        raise InputError("one buffer is lent for two inputs, which the model takes to be apart")
+
+
+def _numbers(values: Any) -> Array:
+    (array,) = as_arrays({"the buffer": values}).values()
+    if not is_numeric(array.dtype):
+        raise InputError(f"a buffer holds numbers, not {array.dtype.name}")
+    return array
