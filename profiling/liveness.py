@@ -46,9 +46,12 @@ def tensor_lives(tasks: pa.Table, accesses: pa.Table, rank: int, pool: str, with
         inside |= (address >= addresses.start) & (address < addresses.stop)
     times = tasks.filter(pc.field("rank") == rank).select(["task", "start_ns", "end_ns"])
     touches = accesses.filter((pc.field("pool") == pool) & inside).join(times, "task", join_type="inner")
-    lives = touches.group_by(["address", "tensor"]).aggregate([("size", "max"), ("start_ns", "min"), ("end_ns", "max")])
-    lives = lives.sort_by([(key, "ascending") for key in ("address", "start_ns_min", "end_ns_max", "tensor")])
-    place, size, born, dead = (lives[name].to_numpy() for name in ("address", "size_max", "start_ns_min", "end_ns_max"))
+    # A slice is read under the name of the whole, at an address of its own.
+    extremes = {"address": "min", "size": "max", "start_ns": "min", "end_ns": "max"}
+    columns = [f"{name}_{extreme}" for name, extreme in extremes.items()]
+    lives = touches.group_by("tensor").aggregate(list(extremes.items()))
+    lives = lives.sort_by([(key, "ascending") for key in ("address_min", "start_ns_min", "end_ns_max", "tensor")])
+    place, size, born, dead = (lives[name].to_numpy() for name in columns)
 
     # An in-place result takes over its input's bytes, which must not count twice while the task runs.
     handed_over = np.where(place[1:] == place[:-1], dead[:-1], 0)

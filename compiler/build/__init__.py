@@ -4,14 +4,13 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from npulab.compiler.build.aliases import find_aliases
 from npulab.compiler.build.bounds import step_bound
 from npulab.compiler.build.budget import MemoryLimitError, plan_within_limit
-from npulab.compiler.build.copies import isolate_outputs, isolate_writers
 from npulab.compiler.build.events import Schedule
 from npulab.compiler.build.fit import require_fit, require_own_kernels, require_within_limits, spare_hbm
-from npulab.compiler.build.jobs import Jobs, make_jobs
-from npulab.compiler.build.memory import MemoryPlan, plan_memory
+from npulab.compiler.build.jobs import Jobs
+from npulab.compiler.build.memory import MemoryPlan, plan_memory, reserved_bytes
+from npulab.compiler.build.prepare import prepare_graph, prepare_jobs
 from npulab.compiler.build.program import generate_program
 from npulab.compiler.graph import Graph
 from npulab.compiler.model import Converted, Model
@@ -34,18 +33,19 @@ class Resources:
 
 def assign_resources(graph: Graph, device: Device, options: BuildOptions, observe: Observer = unobserved) -> Resources:
     optimised = optimise(graph, options, observe)
-    graph = isolate_outputs(isolate_writers(optimised.graph))
+    graph = prepare_graph(optimised.graph, options.directives.memory)
     observe("copies", graph)
     if not options.fallback:
         require_own_kernels(graph)
-    jobs = make_jobs(graph, find_aliases(graph), device)
+    jobs = prepare_jobs(graph, device, options.directives.memory)
     observe("engines", jobs)
     plan = plan_within_limit(jobs, device, options, observe)
     memory = plan_memory(jobs, plan.schedule, plan.activations, device, options)
     room = plan.size + spare_hbm(memory, device)
     if 0 < room < plan.size and options.memory is MemoryPolicy.PACKED:
         with suppress(MemoryLimitError):  # the device is a limit too, and has its own error
-            plan = plan_within_limit(jobs, device, replace(options, memory_limit=MemoryLimit(room)))
+            limit = MemoryLimit(room + reserved_bytes(jobs, plan.schedule, device, options))
+            plan = plan_within_limit(jobs, device, replace(options, memory_limit=limit))
             memory = plan_memory(jobs, plan.schedule, plan.activations, device, options)
     resources = Resources(optimised.rewrites, jobs, plan.schedule, memory)
     observe("memory", resources)

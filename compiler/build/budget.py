@@ -17,7 +17,7 @@ from npulab.compiler.build.events import Schedule
 from npulab.compiler.build.jobs import Job, Jobs
 from npulab.compiler.build.lean import depth_first, frees_first
 from npulab.compiler.build.lifetimes import Buffer, Peak, find_peak
-from npulab.compiler.build.memory import activation_buffers
+from npulab.compiler.build.memory import activation_buffers, reserved_bytes
 from npulab.compiler.build.packing import Packing, Request, pack, peak_load
 from npulab.compiler.build.trials import Trials
 from npulab.compiler.options import BuildOptions, MemoryLimit, MemoryPolicy, StreamPolicy
@@ -66,21 +66,26 @@ def plan_within_limit(jobs: Jobs, device: Device, options: BuildOptions, observe
     packed = replace(options, memory=MemoryPolicy.PACKED)
     schedule = fastest_schedule(jobs, device, options)
     observe("streams", schedule)
-    buffers = activation_buffers(jobs, schedule, device, options)
-    size = limit.size if limit.ratio is None else int(limit.ratio * _Serial(jobs.order, buffers).peak)
-    if size is None:
-        return Plan(schedule, pack_arena(buffers, schedule, options))
+    if limit.size is None and limit.ratio is None:
+        return Plan(schedule, pack_arena(activation_buffers(jobs, schedule, device, options), schedule, options))
+    buffers, reserved = (
+        activation_buffers(jobs, schedule, device, packed),
+        reserved_bytes(jobs, schedule, device, packed),
+    )
+    most = (limit.size or 0) if limit.ratio is None else int(limit.ratio * _Serial(jobs.order, buffers).peak) + reserved
+    size = max(0, most - reserved)
 
     plan = Plan(schedule, pack_arena(buffers, schedule, packed))
     squeezed = plan.size > size
     if squeezed:
         plan = _squeezed(jobs, plan, size, device, packed)
     if squeezed or options != packed:
-        afresh = Plan(plan.schedule, pack_arena(plan.activations.buffers, plan.schedule, options))
+        buffers = activation_buffers(jobs, plan.schedule, device, options)  # unshared does nothing in place
+        afresh = Plan(plan.schedule, pack_arena(buffers, plan.schedule, options))
         plan = plan if options == packed and plan.size <= afresh.size else afresh
-    if options.memory_limit and plan.size > size:
+    if options.memory_limit and (need := plan.size + reserved_bytes(jobs, plan.schedule, device, options)) > most:
         advice = "try a smaller batch or --precision fp16" if options == packed else "try --memory packed"
-        raise MemoryLimitError(size, plan.size, plan.activations.peak, advice)
+        raise MemoryLimitError(most, need, plan.activations.peak, advice)
     return plan
 
 

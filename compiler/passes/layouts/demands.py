@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeAlias
 from npulab.compiler.graph import Graph, Node, Value
 from npulab.compiler.graph.layouts import Choice, Layouts, plain
 from npulab.compiler.ops.collectives import Communication
-from npulab.compiler.ops.storage import Constant, Variable
+from npulab.compiler.ops.storage import Constant, Input, Variable
 from npulab.compiler.ops.training import Assignment, Update
 from npulab.compiler.ops.views import View
 from npulab.simulator.errors import InputError
@@ -119,7 +119,7 @@ def _ties(graph: Graph) -> Iterator[Tie]:
     """An update of a converted copy would be lost. A gradient is also reduced in the layout that it is applied in."""
     in_variables: set[Value] = set()
     for node in graph.nodes:
-        if isinstance(node.op, Variable) or (isinstance(node.op, View) and node.inputs[0] in in_variables):
+        if isinstance(node.op, Variable | Input) or (isinstance(node.op, View) and node.inputs[0] in in_variables):
             in_variables.add(node.output)
         elif isinstance(node.op, Assignment):
             for result, position in zip(node.outputs, node.op.overwrites(node), strict=False):
