@@ -13,7 +13,8 @@ from npulab.profiling.models import check_model
 from tests.support.onnx_models import LIGHT_NETWORKS
 from tests.support.recipes import Move, Recipe, work_out
 
-REPEATS = 3
+REPEATS = 2
+REACHES = {"chain": 0, "wide": 200}
 
 
 def seconds(action):
@@ -35,7 +36,7 @@ def random_graph(moves, reach):
 
 def measure(name, source):
     """`npulab.compile` checks too, so that time is taken off."""
-    whole, model = seconds(lambda: npulab.compile(source))
+    whole, model = seconds(lambda: npulab.compile(source, disable_passes="all" if name in REACHES else ()))
     of_model, _ = seconds(lambda: check_model(model))
     trace = npulab.run(model, timing_only=True).trace
     of_run, _ = seconds(lambda: check_trace(trace))
@@ -49,8 +50,8 @@ def main():
     for name in ("resnet50", "inception_v1", "densenet121"):
         measure(name, LIGHT_NETWORKS / f"light_{name}.onnx")
     growth = {}
-    for name, reach in (("chain", 0), ("wide", 200)):
-        small, large = (measure(name, random_graph(moves, reach)) for moves in (4000, 40_000))
+    for name, reach in REACHES.items():
+        small, large = (measure(name, random_graph(moves, reach)) for moves in (2000, 20_000))
         growth[name] = [after / before for before, after in zip(small, large, strict=True)]
     print("\n| graph | tasks | model check | run check |\n|---|---|---|---|")
     for name, factors in growth.items():

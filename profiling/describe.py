@@ -12,7 +12,7 @@ from npulab.compiler.model import Converted, Counts, MemoryUse, Model, Port
 from npulab.profiling.calibration.trust import describe_trust
 from npulab.profiling.checker import Verdict
 from npulab.profiling.run import Run
-from npulab.profiling.summary import policies_of
+from npulab.profiling.summary import device_memory, policies_of
 from npulab.simulator.device import Device
 from npulab.simulator.errors import some
 from npulab.simulator.units import counted, format_bytes, format_time
@@ -82,6 +82,8 @@ def model_facts(model: Model) -> dict[str, Any]:
         "counts": model.counts,
         "step_bound_ns": model.step_bound_ns,
         "memory": model.memory,
+        "regions": list(map(asdict, model.program.regions)),
+        "logical_streams": model.program.logical_streams,
         "passes": model.rewrites,
         "conversions": list(map(asdict, model.conversions)),
         "fallback": model.fallback,
@@ -178,12 +180,13 @@ def _memory(memory: MemoryUse, device: Device | None) -> list[str]:
         "inputs and outputs": memory["io"],
         "P2P": memory["p2p"],
     }
-    total = activations + sum(others.values())
+    total = device_memory(memory)
+    svm = f", SVM {format_bytes(memory['svm'])}" if memory["svm"] else ""
     capacity = f" of {format_bytes(device.memory.hbm_bytes)} ({total / device.memory.hbm_bytes:.1%})" if device else ""
     return [
         f"activations {format_bytes(activations)}, {_against(activations, bound, format_bytes(bound))}",
         ", ".join(f"{name} {format_bytes(size)}" for name, size in others.items() if size),
-        f"HBM in all {format_bytes(total)}{capacity}; host {format_bytes(memory['host'])}",
+        f"HBM in all {format_bytes(total)}{capacity}; host {format_bytes(memory['host'])}{svm}",
     ]
 
 
