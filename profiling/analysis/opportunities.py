@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
+from npulab.compiler.graph.op import CUBE_CLASSES
 from npulab.profiling.analysis.history import Cause, Task
 from npulab.profiling.analysis.path import CriticalPath, Segment
 from npulab.profiling.run import Run
@@ -81,24 +82,27 @@ def _in_the_work(run: Run, path: CriticalPath) -> Iterator[Opportunity]:
         "Each makes a pass over memory that fusing it into its neighbour would save.",
         lambda task: task.op_class == "elementwise",
     )
-    for op in _costliest(left):
-        yield from claim(f"{op} kernels", _to_shorten(run.summary), _is_op(op))
+    for op, op_class in _costliest(left):
+        yield from claim(f"{op} kernels", _to_shorten(run.summary, op_class), _is_op(op))
 
 
-def _to_shorten(summary: Summary) -> str:
-    if summary["policies"].get("precision") == "keep":
+def _to_shorten(summary: Summary, op_class: str | None) -> str:
+    if op_class == "optimizer":
+        return "Each parameter has an update of its own: freeze some, or take a simpler optimiser."
+    if summary["policies"].get("precision") == "keep" and op_class in CUBE_CLASSES:
         return "Narrower floats shorten them: try --precision mixed."
-    return "Only smaller shapes shorten them."
+    return "Smaller shapes shorten them."
 
 
 def _is_op(op: str | None) -> Callable[[Task], bool]:
     return lambda task: task.op == op
 
 
-def _costliest(segments: Sequence[Segment]) -> list[str | None]:
-    by_op: Counter[str | None] = Counter()
+def _costliest(segments: Sequence[Segment]) -> list[tuple[str | None, str | None]]:
+    """Ops, each with its class."""
+    by_op: Counter[tuple[str | None, str | None]] = Counter()
     for segment in segments:
-        by_op[segment.task.op] += _alone(segment)
+        by_op[segment.task.op, segment.task.op_class] += _alone(segment)
     return [op for op, _ in by_op.most_common(3)]
 
 

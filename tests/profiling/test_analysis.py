@@ -123,3 +123,10 @@ def test_no_more_communication_is_at_stake_than_is_exposed():
     (found,) = (each for each in opportunities(run, path) if each.title == "Exposed communication")
     assert path.step["hidden_ns"] > 0
     assert found.share * path.step["iteration_ns"] <= path.step["exposed_ns"] + 1
+
+
+def test_a_precision_mode_is_advised_only_for_kernels_that_it_narrows():
+    run = trained(optimizer="adamw")
+    advice = {each.title: each.advice for each in opportunities(run, last_path(run))}
+    assert "simpler optimiser" in advice["ApplyAdamW kernels"]
+    assert all("MatMul" in title for title, text in advice.items() if "--precision" in text)
