@@ -5,8 +5,6 @@ from dataclasses import dataclass, field, replace
 
 from npulab.simulator.errors import InputError, some
 
-MAX_TRIPS = 10_000
-
 
 @dataclass(frozen=True)
 class Conditions:
@@ -20,15 +18,6 @@ class Conditions:
     """How long the host takes to make a batch."""
     lost_notifies: frozenset[tuple[int, str]] = frozenset()
     """The (rank, name) of each notify whose records never arrive."""
-    max_trips: int = MAX_TRIPS
-    """A loop that would go round more often than this, from one entry, stops the run."""
-
-    def require_trips(self, loop: str, trips: int) -> None:
-        if trips > self.max_trips:
-            raise InputError(
-                f"the loop {loop!r} has not ended after {self.max_trips:,} trips; "
-                "if it is meant to go on, raise --max-trips"
-            )
 
 
 IDEAL = Conditions()

@@ -1,7 +1,7 @@
 """Values known at compile time. A weight is a type and a source, and is read only when someone needs its bytes."""
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -43,8 +43,6 @@ class Expression:
     evaluate: Callable[[Sequence[Array]], Sequence[Array]]
     operands: tuple["Weight", ...]
     index: int
-    recipe: Hashable
-    """Equal for two expressions that `evaluate` alike."""
 
 
 Source: TypeAlias = Stored | FileRange | Fill | Expression | None
@@ -73,11 +71,7 @@ class Weight:
             return self
         if isinstance(self.source, Fill | None):
             return Weight(wanted, self.source)
-
-        def repack(operands: Sequence[Array]) -> list[Array]:
-            return [pack(unpack(operands[0], held), wanted)]
-
-        return Weight(wanted, Expression(repack, (self,), 0, "repack"))
+        return Weight(wanted, Expression(lambda operands: [pack(unpack(operands[0], held), wanted)], (self,), 0))
 
     def has_values(self) -> bool:
         return all(weight.source for weight in self._operands_first())
@@ -141,7 +135,7 @@ class Weight:
             case Fill(element):
                 filled = np.broadcast_to(np.frombuffer(element, dtype).reshape(()), self.type.plain.shape)
                 return pack(filled, self.type)
-            case Expression(evaluate, _, index, _):
+            case Expression(evaluate, _, index):
                 return evaluate(operands)[index]
             case None:
                 raise InputError(f"a weight of type {self.type} has no values, so only a timing-only run is possible")
