@@ -22,6 +22,7 @@ class OpClass(StrEnum):
     CONV = "conv"
     CONV_GRAD = "conv_grad"
     ATTENTION = "attention"
+    RECURRENT = "recurrent"
     ELEMENTWISE = "elementwise"
     CAST = "cast"
     REDUCE = "reduce"
@@ -35,6 +36,9 @@ class OpClass(StrEnum):
     FILL = "fill"
     OPTIMIZER = "optimizer"
     OTHER = "other"
+
+
+CUBE_CLASSES = (OpClass.MATMUL, OpClass.CONV, OpClass.CONV_GRAD, OpClass.ATTENTION, OpClass.RECURRENT)
 
 
 @dataclass(frozen=True, slots=True)

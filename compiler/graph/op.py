@@ -28,14 +28,13 @@ from npulab.simulator.errors import InputError, describe_invalid
 from npulab.simulator.layouts import line_up, pack, unpack
 from npulab.simulator.tasks import Routine
 from npulab.simulator.tensors import Array, TensorType, is_float
-from npulab.simulator.work import Engine, OpClass, Work
+from npulab.simulator.work import CUBE_CLASSES, Engine, OpClass, Work
 
 if TYPE_CHECKING:
     from npulab.compiler.graph.graph import Graph
 
 DEVICE_DOMAIN = "npulab"
 """The ONNX domain of the ops that the device adds to ONNX's own."""
-CUBE_CLASSES = (OpClass.MATMUL, OpClass.CONV, OpClass.CONV_GRAD, OpClass.ATTENTION)
 
 
 class Narrowing(Enum):

@@ -37,7 +37,7 @@ class Recurrent(Op, abstract=True):
     The outputs are the hidden state at every step, which is zero after a sample's end, and then the last states.
     """
 
-    op_class = OpClass.MATMUL
+    op_class = OpClass.RECURRENT
     gates: ClassVar[int]
     states: ClassVar[int] = 1
     usual_activations: ClassVar[tuple[str, ...]]

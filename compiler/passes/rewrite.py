@@ -4,11 +4,11 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 from npulab.compiler.graph import Graph, Node, Origin, Value, origin
-from npulab.compiler.graph.op import CUBE_CLASSES
 from npulab.compiler.ops.movement import Transpose
 from npulab.compiler.ops.storage import Constant
 from npulab.compiler.ops.training import Assignment
 from npulab.compiler.ops.views import View
+from npulab.simulator.work import CUBE_CLASSES
 
 Rule: TypeAlias = Callable[[Value], Value | None]
 """Gives a value that equals its argument and is simpler, or None."""

@@ -4,12 +4,12 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from npulab.compiler.graph.op import CUBE_CLASSES
 from npulab.profiling.analysis.history import Cause, Task
 from npulab.profiling.analysis.path import CriticalPath, Segment
 from npulab.profiling.run import Run
 from npulab.profiling.summary import Summary, device_memory
 from npulab.simulator.units import counted, format_bytes, format_time
+from npulab.simulator.work import CUBE_CLASSES
 
 MOVEMENT = ("transpose", "transdata", "copy", "cast")
 NEGLIGIBLE = 0.005
@@ -90,7 +90,7 @@ def _to_shorten(summary: Summary, op_class: str | None) -> str:
     if op_class == "optimizer":
         return "Each parameter has an update of its own: freeze some, or take a simpler optimiser."
     if summary["policies"].get("precision") == "keep" and op_class in CUBE_CLASSES:
-        return "Narrower floats shorten them: try --precision mixed."
+        return "Narrower floats shorten them, though casts take time too: compare --precision mixed."
     return "Smaller shapes shorten them."
 
 

@@ -12,10 +12,12 @@ from npulab.compiler.atomic import require_room
 from npulab.profiling.calibration.predict import predict
 from npulab.profiling.calibration.sheets import write_sheet
 from npulab.profiling.calibration.tables import Row, Table, distinct, group_of, read_table
+from npulab.simulator.cost import factor_keys
 from npulab.simulator.device import Device, load_device
 from npulab.simulator.devices import shipped_name, shipped_names
 from npulab.simulator.errors import InputError, some
 from npulab.simulator.units import counted
+from npulab.simulator.work import OpClass
 
 DEFAULT_DEVICE = "910B2"
 Result = tuple[dict[str, Any], str]
@@ -47,9 +49,18 @@ def predict_table(path: Path, out: Path, device: str | None = None, explain: boo
 
     skipped, errors = added.count({}), errors_by_group(ratios)
     text = [f"predicted {counted(len(added) - skipped, 'row')} into {out}", *_skipped(skipped)]
+    if unknown := _unknown_ops(table, load(device or DEFAULT_DEVICE)):
+        text.append(f"costed as elementwise, for want of an op_class or a fit of their own: {some(unknown)}")
     if errors:
         text += ["against the table's own durations, which the device may have been fitted to:", *_tabled(errors)]
     return {"rows": len(added) - skipped, "skipped": skipped, "errors": errors, "file": str(out)}, "\n".join(text)
+
+
+def _unknown_ops(table: Table, device: Device) -> list[str]:
+    unclassed = (row.subject for row in table.rows if not table.sheet.text(row.line, "op_class"))
+    works = {subject[0] for subject in unclassed if isinstance(subject, tuple)}
+    guessed = (work for work in works if work.op_class is OpClass.ELEMENTWISE)
+    return sorted({work.op_type for work in guessed if factor_keys(work)[-1] not in device.kernel_factors})
 
 
 def calibrate_tables(

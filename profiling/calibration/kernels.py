@@ -11,11 +11,10 @@ import numpy as np
 
 from npulab.simulator.cost.names import steps_of
 from npulab.simulator.tensors import TensorType, dtype_named
-from npulab.simulator.work import Engine, OpClass, Work
+from npulab.simulator.work import CUBE_CLASSES, Engine, OpClass, Work
 
 MOST_ELEMENTS = 1 << 62
 MOST_HELPERS = 100
-_CUBE_CLASSES = (OpClass.MATMUL, OpClass.CONV, OpClass.CONV_GRAD, OpClass.ATTENTION)
 _DTYPES = {"float": "f32", "double": "f64", "half": "f16", "int4": "i8", "uint1": "u8", "hifloat8": "i8", "fp8": "i8"}
 _LAYOUTS = {"FRACTALNZ": "FRACTAL_NZ", "NZ": "FRACTAL_NZ", "FRACTAL_Z_3D": "FRACTAL_Z", "C1HWNCOC0": "C1HWNCoC0"}
 _RANKS = {"NC1HWC0": 5, "FRACTAL_Z": 4, "FRACTAL_NZ": 4, "C1HWNCoC0": 6}
@@ -24,7 +23,7 @@ _CLASS_PATTERNS = {
     OpClass.ATTENTION: "attention",
     OpClass.CONV_GRAD: "conv.*(grad|backprop)|deconv|dbndw",
     OpClass.CONV: "conv(?!ert)",
-    OpClass.MATMUL: "matmul|fullyconnection",
+    OpClass.MATMUL: "matmul|fullyconnect|^(linear|dense|addmm|baddbmm|bmm|mm)$",
     OpClass.OPTIMIZER: "apply|adam",
     OpClass.SOFTMAX: "softmax",
     OpClass.REDUCE: "^reduce|^arg|squaresum|biasaddgrad|^cum",
@@ -48,7 +47,7 @@ def works_of(cells: Mapping[str, str]) -> tuple[Work, ...]:
     op_class = _class_of(op_type, cells["op_class"])
     if op_class is OpClass.ATTENTION:
         inputs, outputs = (tuple(_by_head(each, attributes) for each in side) for side in (inputs, outputs))
-    engine = Engine.CUBE if op_class in _CUBE_CLASSES else Engine.VECTOR
+    engine = Engine.CUBE if op_class in CUBE_CLASSES else Engine.VECTOR
     if cells["core_type"].upper().replace("_", "") == "AICPU":
         engine = Engine.CPU
     axes = _integers(attributes, "perm") or _integers(attributes, "dim") or _integers(attributes, "axis")

@@ -46,5 +46,5 @@ def trust_in(tasks: pa.Table, device: Device) -> Trust:
 def describe_trust(trust: Trust) -> str:
     basis = f"by measurements of {trust['measured_on']}" if trust["measured_on"] else "a guess, with no measurements"
     share = f"{trust['uncalibrated_share']:.0%} of the time is uncalibrated"
-    classes = f" ({', '.join(trust['uncalibrated'][:4])})" if trust["uncalibrated"] else ""
+    classes = f" ({', '.join(trust['uncalibrated'][:4])})" if round(trust["uncalibrated_share"], 2) else ""
     return f"expected error {trust['expected_error']:.0%}, {basis}; {share}{classes}"

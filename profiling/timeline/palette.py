@@ -1,5 +1,7 @@
 """The colours that every drawing of a run shares."""
 
+from npulab.simulator.work import CUBE_CLASSES
+
 INK, MUTED = "#1f2933", "#7b8794"
 WORK_COLORS = {
     "matrix (cube)": "#2f6fb3",
@@ -15,7 +17,7 @@ WORK_COLORS = {
 BAND_COLORS = {"data wait": "#f6d7a7", "fp to bp": "#cfe0f3", "refresh": "#e3d9f0", "reduce": "#f3c6cc"}
 POOL_COLORS = {"hbm": "#2f6fb3", "p2p": "#d1495b", "host": "#52606d", "svm": "#4fa66b"}
 _WORK_OF_CLASS: dict[str | None, str] = {
-    **dict.fromkeys(("matmul", "conv", "conv_grad", "attention"), "matrix (cube)"),
+    **dict.fromkeys(CUBE_CLASSES, "matrix (cube)"),
     **dict.fromkeys(("norm", "softmax", "reduce"), "norm, softmax, reduce"),
     **dict.fromkeys(("transpose", "transdata", "cast", "copy", "index"), "data movement"),
     "pool": "pooling",

@@ -39,13 +39,13 @@ class Tiling(NamedTuple):
 def cube_needs(work: Work, product: Product, device: Device) -> Needs:
     chip, operands = device.cores, (*work.inputs, *work.outputs)
     traffic = sum(tensor.nbytes for tensor in operands)
-    macs = product.batch * product.rows * product.columns * product.depth
+    macs = product.turns * product.batch * product.rows * product.columns * product.depth
     if not macs:
         return moving(traffic, 1, len(operands), device)
     itemsize, cycle = work.inputs[0].dtype.itemsize, 1000 / chip.clock_mhz
     rate = chip.cube_macs_per_cycle * {1: 2, 2: 1}.get(itemsize, 0.5 if work.hf32 else 0.25)
     tiling = tile(*product[:4], product.splits_depth, itemsize, rate, chip)
-    cores, waves = tiling.cores, tiling.waves
+    cores, waves = tiling.cores, tiling.waves * product.turns
     at_peak = macs / rate / cores * cycle
     tiled = waves * tiling.height * tiling.width * tiling.depth / rate * cycle
     # A convolution's patches are cut from an image that is already on the core.
@@ -61,7 +61,7 @@ def cube_needs(work: Work, product: Product, device: Device) -> Needs:
     return moving(traffic, cores, len(operands), device)._replace(
         weights=product.weight_bytes / traffic,
         reread=product.weight_bytes * (1 - min(1, RESIDENT_ROWS / product.rows)) / device.memory.hbm_gb_s,
-        ramp=(tiling.height + tiling.width) * min(tiling.depth, FIRST_TILE_DEPTH) * itemsize * byte,
+        ramp=product.turns * (tiling.height + tiling.width) * min(tiling.depth, FIRST_TILE_DEPTH) * itemsize * byte,
         conversions=CONVERTED * device.costs.kernel_launch_ns if product.is_plain_convolution else 0,
         relayout=traffic * (byte / chip.vector + 1 / device.memory.l2_gb_s) if product.is_plain_convolution else 0,
         cube=at_peak,

@@ -25,6 +25,8 @@ class Product(NamedTuple):
     """How many times as many rows there are once a strided gradient is spread out with zeros."""
     splits_depth: bool = False
     is_plain_convolution: bool = False
+    turns: int = 1
+    """How many times they are computed, each time from the last results."""
 
 
 def product_of(work: Work) -> Product | None:
@@ -35,6 +37,9 @@ def product_of(work: Work) -> Product | None:
         return _attention(work)
     if work.op_class in (OpClass.CONV, OpClass.CONV_GRAD):
         return _convolution(work)
+    if work.op_class is OpClass.RECURRENT and work.inputs[0].rank == work.outputs[0].rank == 4:
+        steps, directions, rows, depth = work.inputs[0].shape
+        return Product(directions, rows, work.outputs[0].shape[-1], depth, work.inputs[1].nbytes, turns=steps)
     return _matmul(work)
 
 

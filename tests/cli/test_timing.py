@@ -57,6 +57,25 @@ def test_predict_gives_the_time_that_the_simulator_gives(cli):
     assert predicted(cli, HEADER + product(512, 256, 128)) == [(kernel["end_ns"] - kernel["start_ns"]) / 1000]
 
 
+def test_predict_knows_a_frameworks_name_for_a_product_and_names_the_ops_that_it_guessed(cli):
+    rows = [f",{op},,512x256;256x128,fp16;fp16,512x128,fp16,,,\n" for op in ("Linear", "Frob", "Add")]
+    finished = cli("predict", written("in.csv", HEADER + "".join(rows)), "--out", "out.csv", "--explain")
+    assert [float(row["cube_us"]) > 0 for row in read("out.csv")] == [True, False, False]
+    assert finished.out.rstrip().endswith("a fit of their own: Frob")
+
+
+def test_the_steps_of_a_recurrent_layer_take_turns_and_count_as_uncalibrated():
+    def summary(steps, batch):
+        inputs = f"float[{steps},{batch},64] x, float[1,256,64] w, float[1,256,64] r"
+        model = onnx_model(f"g ({inputs}) => (y) {{ y = LSTM<hidden_size=64>(x, w, r) }}")
+        return npulab.run(model, timing_only=True).summary
+
+    (short,), (long,), (wide,) = (summary(*sizes)["step_ns"] for sizes in ((1000, 1), (2000, 1), (1, 1000)))
+    assert long == pytest.approx(2 * short, rel=0.05)
+    assert short > 10 * wide
+    assert summary(1000, 1)["timing"]["uncalibrated"] == ["recurrent"]
+
+
 def test_what_was_measured_is_no_input_to_a_prediction(cli):
     bare, measured = predicted(cli, HEADER + product(64, 64, 64) + product(64, 64, 64, tail="1,9999,bert"))
     assert bare == measured
