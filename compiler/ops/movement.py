@@ -6,7 +6,7 @@ from typing import Literal
 
 import numpy as np
 
-from npulab.compiler.graph import Node, Op, ShapeError, UnsupportedError, Value
+from npulab.compiler.graph import Node, Op, ShapeError, Value, Weight
 from npulab.compiler.graph.layouts import (
     ANY_IMAGE,
     CHANNELS,
@@ -18,9 +18,10 @@ from npulab.compiler.graph.layouts import (
     images,
     plain,
 )
+from npulab.compiler.ops.indexing import Gather, GatherGrad
 from npulab.compiler.ops.reduction import ReduceSum
 from npulab.compiler.ops.shapes import axes_of, axis_of, common_dtype, replaced
-from npulab.compiler.ops.storage import zeros
+from npulab.compiler.ops.storage import Clear, Constant, zeros
 from npulab.compiler.ops.views import reshape
 from npulab.simulator.layouts import c0_of
 from npulab.simulator.tensors import Array, Layout, Shape, TensorType
@@ -205,9 +206,15 @@ class Pad(Movement):
         return beside_channels(inputs, outputs, (axis for axis, margin in enumerate(margins) if any(margin)))
 
     def gradient(self, node: Node, grad: Value) -> Sequence[Value]:
-        if self.mode != "constant":
-            raise UnsupportedError(f"Pad has no gradient in {self.mode} mode")
-        return [Pad(tuple(-pad for pad in self.pads), axes=self.axes)(grad)]
+        if self.mode == "constant":
+            return [Pad(tuple(-pad for pad in self.pads), axes=self.axes)(grad)]
+        shape = node.inputs[0].shape
+        for axis, margin in enumerate(self._margins(len(shape))):
+            if any(margin):  # along one axis, these modes look up the elements that they repeat
+                sources = Constant(Weight.of(Pad(margin, self.mode).compute(np.arange(shape[axis])), np.int64))()
+                total = Clear(grad.type.with_shape(replaced(grad.shape, axis, shape[axis])))()
+                grad = GatherGrad(Gather(axis))(total, sources, grad)
+        return [grad]
 
     def _margins(self, rank: int) -> list[tuple[int, int]]:
         axes = axes_of(self.axes or range(rank), rank)

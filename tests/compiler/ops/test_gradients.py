@@ -93,6 +93,9 @@ CASES = [
     ("Slice(a, starts=(-1,1), ends=(-9,9), axes=(2,1), steps=(-2,1))", X),
     ("Pad(a, pads=(1,-1,0,2), axes=(0,-1), constant_value=3.0)", X),
     ("Pad(a, pads=(5,-2))", ROW),
+    ("Pad(a, pads=(1,2,0,1), axes=(0,-1), mode='reflect')", X),
+    ("Pad(a, pads=(2,-1,3,2), axes=(0,-1), mode='edge')", X),
+    ("Pad(a, pads=(7,2), mode='wrap')", ROW),
     ("Tile(a, repeats=(2,1,3))", X),
     ("LayerNormalization(a, b, c)", X, ROW, normal(4, seed=1)),
     ("LayerNormalization(a, b, axis=1, epsilon=0.1)", X, COLUMN),
@@ -209,11 +212,7 @@ def test_the_gradient_of_a_cast_has_the_dtype_of_its_input():
     np.testing.assert_array_equal(found["a"], np.float16([3, 4]), strict=True)
 
 
-@pytest.mark.parametrize(
-    ("call", "reason"),
-    [("ReduceProd(a)", "ReduceProd has no gradient"), ("Pad(a, pads=(1,1), mode='edge')", "no gradient in edge mode")],
-)
-def test_an_op_without_a_rule_is_named(call, reason):
-    graph = graph_of(call, {"a": ROW})
-    with pytest.raises(npulab.InputError, match=f"node 'y': .*{reason}"):
+def test_an_op_without_a_rule_is_named():
+    graph = graph_of("ReduceProd(a)", {"a": ROW})
+    with pytest.raises(npulab.InputError, match="node 'y': ReduceProd has no gradient"):
         gradients(graph, {"a": ROW}, {"y": np.ones(graph.outputs["y"].shape)})
