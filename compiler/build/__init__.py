@@ -1,7 +1,6 @@
 """The builder. Each stage takes what it needs and returns a frozen result."""
 
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from npulab.compiler.build.bounds import step_bound
@@ -29,6 +28,12 @@ class Resources:
     jobs: Jobs
     schedule: Schedule
     memory: MemoryPlan
+    shortfall: MemoryLimitError | None
+
+    def require_fit(self, device: Device) -> None:
+        if self.shortfall:
+            raise self.shortfall
+        require_fit(self.memory, device)
 
 
 def assign_resources(graph: Graph, device: Device, options: BuildOptions, observe: Observer = unobserved) -> Resources:
@@ -42,12 +47,12 @@ def assign_resources(graph: Graph, device: Device, options: BuildOptions, observ
     plan = plan_within_limit(jobs, device, options, observe)
     memory = plan_memory(jobs, plan.schedule, plan.activations, device, options)
     room = plan.size + spare_hbm(memory, device)
-    if 0 < room < plan.size and options.memory is MemoryPolicy.PACKED:
-        with suppress(MemoryLimitError):  # the device is a limit too, and has its own error
-            limit = MemoryLimit(room + reserved_bytes(jobs, plan.schedule, device, options))
-            plan = plan_within_limit(jobs, device, replace(options, memory_limit=limit))
-            memory = plan_memory(jobs, plan.schedule, plan.activations, device, options)
-    resources = Resources(optimised.rewrites, jobs, plan.schedule, memory)
+    if 0 < room < plan.size and options.memory is MemoryPolicy.PACKED and not plan.shortfall:
+        limit = MemoryLimit(room + reserved_bytes(jobs, plan.schedule, device, options))
+        smaller = plan_within_limit(jobs, device, replace(options, memory_limit=limit))
+        if not smaller.shortfall:  # the device is a limit too, and has its own error
+            plan, memory = smaller, plan_memory(jobs, smaller.schedule, smaller.activations, device, options)
+    resources = Resources(optimised.rewrites, jobs, plan.schedule, memory, plan.shortfall)
     observe("memory", resources)
     return resources
 
@@ -56,7 +61,7 @@ def build(graph: Graph, device: Device, options: BuildOptions, observe: Observer
     """Lower a graph to the task lists that `device` runs."""
     resources = assign_resources(graph, device, options, observe)
     jobs, memory = resources.jobs, resources.memory
-    require_fit(memory, device)
+    resources.require_fit(device)
     program, inputs, outputs = generate_program(jobs, resources.schedule, memory, device, options)
     require_within_limits(program, device)
     model = Model(

@@ -33,16 +33,6 @@ LOADS = (1.0, 0.9, 0.75, 0.5)
 """How much of the room between an order's peak and the limit resting bytes may fill. No packing is perfect."""
 
 
-@dataclass(frozen=True)
-class Plan:
-    schedule: Schedule
-    activations: Arena
-
-    @property
-    def size(self) -> int:
-        return self.activations.packing.size
-
-
 @dataclass
 class MemoryLimitError(InputError):
     limit: int
@@ -58,6 +48,18 @@ class MemoryLimitError(InputError):
             f"more than the limit of {format_bytes(self.limit)}\n"
             f"  live at their peak, at node {self.peak.node!r}:\n    {listed}\n  {self.advice}"
         )
+
+
+@dataclass(frozen=True)
+class Plan:
+    schedule: Schedule
+    activations: Arena
+    shortfall: MemoryLimitError | None = None
+    """Set if no plan keeps to the user's limit. This one is then the smallest that was found."""
+
+    @property
+    def size(self) -> int:
+        return self.activations.packing.size
 
 
 def plan_within_limit(jobs: Jobs, device: Device, options: BuildOptions, observe: Observer = unobserved) -> Plan:
@@ -85,7 +87,7 @@ def plan_within_limit(jobs: Jobs, device: Device, options: BuildOptions, observe
         plan = plan if options == packed and plan.size <= afresh.size else afresh
     if options.memory_limit and (need := plan.size + reserved_bytes(jobs, plan.schedule, device, options)) > most:
         advice = "try a smaller batch or --precision fp16" if options == packed else "try --memory packed"
-        raise MemoryLimitError(most, need, plan.activations.peak, advice)
+        return replace(plan, shortfall=MemoryLimitError(most, need, plan.activations.peak, advice))
     return plan
 
 

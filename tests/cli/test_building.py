@@ -35,6 +35,12 @@ def test_an_estimate_says_by_how_much_a_model_does_not_fit(cli, model):
     assert not npulab.estimate(model, input_shapes="x:4000000000,8").fits
 
 
+def test_an_estimate_fails_in_the_same_way_under_a_memory_limit(cli, model):
+    estimated = cli("compile", model, "--estimate", "--input-shape", "x:4000,8", "--memory-limit", "1KiB", *PLAIN)
+    assert (estimated.status, estimated.out.splitlines()[0]) == (1, "m does not fit 910B2")
+    assert "more than the limit of 1.00 KiB" in estimated.out
+
+
 def test_compile_needs_a_file_unless_it_estimates(cli, model):
     refused = cli("compile", model)
     assert (refused.status, "--out FILE.npum" in refused.err) == (2, True)

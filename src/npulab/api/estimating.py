@@ -7,7 +7,8 @@ from npulab.api.options import CompileOptions, build_options, device_of, outputs
 from npulab.api.sources import ModelLike, graph_of, open_model
 from npulab.api.stages import Stages
 from npulab.compiler.build import assign_resources
-from npulab.compiler.build.fit import OutOfMemoryError, require_fit
+from npulab.compiler.build.budget import MemoryLimitError
+from npulab.compiler.build.fit import OutOfMemoryError
 from npulab.compiler.model import MemoryUse, Model, memory_use
 from npulab.compiler.options import BuildOptions
 from npulab.simulator.device import Device
@@ -42,10 +43,11 @@ def estimate_observed(model: ModelLike, observe: Stages, options: CompileOptions
         raise InputError(f"{source.name!r} is already compiled, so it fits; `npulab inspect` gives its memory")
     graph = graph_of(source, shapes_of(options), outputs_of(options))
     observe("import", graph)
-    memory, problem = assign_resources(graph, device, chosen, observe).memory, None
+    resources = assign_resources(graph, device, chosen, observe)
+    memory, problem = resources.memory, None
     try:
-        require_fit(memory, device)
-    except OutOfMemoryError as error:
+        resources.require_fit(device)
+    except (MemoryLimitError, OutOfMemoryError) as error:
         problem = str(error)
     total = sum(region.size for region in memory.regions if region.role is not Role.VARIABLE)
     return Estimate(graph.name, device, memory_use(memory.regions, memory.peak.size), total, problem)
