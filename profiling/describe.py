@@ -6,6 +6,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, TypeAlias
 
+import numpy as np
 import pyarrow.compute as pc
 
 from npulab.compiler.model import Converted, Counts, MemoryUse, Model, Port
@@ -15,6 +16,7 @@ from npulab.profiling.run import Run
 from npulab.profiling.summary import device_memory, policies_of
 from npulab.simulator.device import Device
 from npulab.simulator.errors import some
+from npulab.simulator.tensors import is_float
 from npulab.simulator.units import counted, format_bytes, format_time
 
 Section: TypeAlias = tuple[str, Sequence[str]]
@@ -37,6 +39,7 @@ def describe_run(run: Run, folder: Path | None = None) -> str:
         ("schedule", _schedule(summary["counts"], summary["policies"])),
         ("costliest", list(_costliest(run))),
         ("fallback", _fallback(summary["fallback"])),
+        ("outputs", _not_finite(run)),
         ("check", _violations(summary["violations"], folder)),
         ("files", _files(folder) if folder else []),
     ]
@@ -124,18 +127,18 @@ def _step_time(steps: Sequence[int], bound: int) -> str:
 
 
 def _training(run: Run) -> list[Section]:
-    """The last step, on the rank where it took longest."""
+    """The last step, on the rank that the picture shows."""
     steps = run.steps.to_pylist()
-    last = [step for step in steps if step["step"] == steps[-1]["step"]]
-    slowest = max(last, key=lambda step: step["iteration_ns"])
-    first = next(step for step in steps if step["rank"] == slowest["rank"])
-    phases = _phases(slowest)
-    if any(step["iteration_ns"] < slowest["iteration_ns"] for step in last):
-        phases += f" (rank {slowest['rank']}, the slowest)"
+    own = [step for step in steps if step["rank"] == run.busiest_rank]
+    first, last, trained = own[0], own[-1], run.summary.get("trained", [])
+    phases = _phases(last)
+    if any(_phases(step) != phases for step in steps if step["step"] == last["step"]):
+        phases += f" (rank {last['rank']}, the busiest)"
     return [
-        ("phases", [phases, *_starvation(slowest, first)]),
-        ("all-reduce", _reduces(slowest, run)),
+        ("phases", [phases, *_starvation(last, first)]),
+        ("all-reduce", _reduces(last, run)),
         ("loss", _losses(run.summary["loss"])),
+        ("trained", [f"{counted(len(trained), 'parameter')}: {some(trained, limit=3)}"] if trained else []),
     ]
 
 
@@ -217,8 +220,8 @@ def _conversions(conversions: Sequence[Converted]) -> list[str]:
 
 
 def _costliest(run: Run) -> Iterator[str]:
-    """By op type, on the first rank in the last step."""
-    last = (pc.field("step") == pc.max(run.tasks["step"])) & (pc.field("rank") == pc.min(run.tasks["rank"]))
+    """By op type, on the busiest rank in the last step."""
+    last = (pc.field("step") == pc.max(run.tasks["step"])) & (pc.field("rank") == run.busiest_rank)
     tasks = run.tasks.filter(last & (pc.field("stream") >= 0) & pc.field("op").is_valid())
     tasks = tasks.append_column("ns", pc.subtract(tasks["end_ns"], tasks["start_ns"])).sort_by([("ns", "descending")])
     by_op = tasks.group_by("op", use_threads=False).aggregate(
@@ -235,6 +238,16 @@ def _costliest(run: Run) -> Iterator[str]:
 def _fallback(counts: Mapping[str, int]) -> list[str]:
     listed = ", ".join(f"{op} × {count}" for op, count in counts.items())
     return [f"{listed}, run on the CPU engine by onnx.reference"] if counts else []
+
+
+def _not_finite(run: Run) -> list[str]:
+    floats = ((name, array) for name, array in run.outputs.items() if is_float(array.dtype))
+    spoilt = [
+        f"{name!r} ({count:,} of {array.size:,})" for name, array in floats if (count := np.sum(~np.isfinite(array)))
+    ]
+    is_narrowed = run.summary["policies"].get("precision", "keep") != "keep"
+    advice = "; `npulab accuracy` finds the node that overflows" * is_narrowed
+    return [f"NaN or infinite values in {some(spoilt)}{advice}"] if spoilt else []
 
 
 def _violations(violations: Sequence[Mapping[str, Any]], folder: Path | None) -> list[str]:

@@ -7,7 +7,9 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from npulab.profiling.steps import step_trace
 from npulab.profiling.summary import Summary
@@ -42,6 +44,13 @@ class Run:
     @cached_property
     def steps(self) -> pa.Table:
         return step_trace(self.tasks)
+
+    @cached_property
+    def busiest_rank(self) -> int:
+        """The rank whose kernels take longest in all. Step times hide a straggler, as its peers wait for it."""
+        kernels = self.tasks.filter(pc.field("kind") == "kernel")
+        lengths = pc.subtract(kernels["end_ns"], kernels["start_ns"])
+        return int(np.bincount(kernels["rank"].to_numpy(), lengths.to_numpy(), 1).argmax())
 
     @staticmethod
     def load(folder: str | PathLike[str]) -> "Run":

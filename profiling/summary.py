@@ -31,6 +31,7 @@ class Summary(TypedDict):
     wall_s: dict[str, float]
     timing: NotRequired[Trust]
     loss: NotRequired[list[float | None]]
+    trained: NotRequired[list[str]]
 
 
 def device_memory(memory: MemoryUse) -> int:

@@ -1,7 +1,6 @@
 """Device descriptions. docs/devices.md explains each figure."""
 
 from collections.abc import Mapping
-from difflib import get_close_matches
 from enum import StrEnum
 from os import PathLike
 from typing import Annotated, Literal
@@ -19,7 +18,7 @@ from pydantic import (
 )
 
 from npulab.simulator.devices import read_figures
-from npulab.simulator.errors import InputError, describe_invalid
+from npulab.simulator.errors import InputError, describe_invalid, suggest_keys
 from npulab.simulator.factors import EXCHANGES, CollectiveFactors, FactorTable, KernelFactors, require_known
 from npulab.simulator.units import format_bytes
 from npulab.simulator.work import Engine, OpClass
@@ -193,9 +192,7 @@ def load_device(name: str | PathLike[str]) -> Device:
 
 
 def _hint(error: ValidationError) -> str:
-    """For a key that is misspelt, or in the wrong section."""
-    keys = {key: f"{name}.{key}" for name, section in SECTIONS.items() for key in section.model_fields}
-    keys |= {key: key for key in ("extends", *Device.model_fields)}
-    unknown = (str(fault["loc"][-1]) for fault in error.errors() if fault["type"] == "extra_forbidden")
-    near = [keys[match] for key in unknown for match in get_close_matches(key, keys, n=1)]
-    return f"; did you mean {', '.join(near)}?" if near else ""
+    places = {key: f"{name}.{key}" for name, section in SECTIONS.items() for key in section.model_fields}
+    places |= {key: key for key in ("extends", *Device.model_fields)}
+    is_partial = any(fault["type"] == "missing" for fault in error.errors())
+    return suggest_keys(error, places) or '; to change only some figures, start with extends = "910B2"' * is_partial

@@ -1,6 +1,7 @@
 """The two kinds of failure that users meet. Every layer raises these; only the command line prints them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from difflib import get_close_matches
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -22,6 +23,13 @@ class ScheduleError(NpulabError):
 def describe_invalid(error: "ValidationError") -> str:
     """What is wrong with a validated file, key by key."""
     return some((f"{'.'.join(map(str, fault['loc'])) or 'file'}: {fault['msg']}" for fault in error.errors()), "; ")
+
+
+def suggest_keys(error: "ValidationError", places: Mapping[str, str]) -> str:
+    """For keys that are misspelt, or in the wrong section. `places` gives each known key with its section."""
+    unknown = (str(fault["loc"][-1]) for fault in error.errors() if fault["type"] == "extra_forbidden")
+    near = [places[match] for key in unknown for match in get_close_matches(key, places, n=1)]
+    return f"; did you mean {', '.join(near)}?" if near else ""
 
 
 def some(items: Iterable[object], separator: str = ", ", limit: int = 8) -> str:

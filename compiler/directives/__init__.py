@@ -8,15 +8,24 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from npulab.compiler.directives.memory import MemoryDirectives
+from npulab.compiler.directives.memory import MemoryDirectives, NodeMemory
 from npulab.compiler.directives.section import Section
 from npulab.compiler.directives.streams import StreamDirectives
-from npulab.simulator.errors import InputError, describe_invalid
+from npulab.simulator.errors import InputError, describe_invalid, suggest_keys
 
 
 class Directives(Section):
     streams: StreamDirectives = StreamDirectives()
     memory: MemoryDirectives = MemoryDirectives()
+
+
+_SECTIONS: dict[str, type[Section]] = {
+    "memory.nodes.PATTERN.": NodeMemory,
+    "memory.": MemoryDirectives,
+    "streams.": StreamDirectives,
+    "": Directives,
+}
+_PLACES = {key: prefix + key for prefix, section in _SECTIONS.items() for key in section.model_fields}
 
 
 def read_directives(given: Directives | Mapping[str, Any] | str | PathLike[str]) -> Directives:
@@ -27,6 +36,7 @@ def read_directives(given: Directives | Mapping[str, Any] | str | PathLike[str])
         )
         return Directives.model_validate(table)
     except ValidationError as error:
-        raise InputError(f"the directives{f' in {given}' * is_file} are wrong: {describe_invalid(error)}") from None
+        faults = describe_invalid(error) + suggest_keys(error, _PLACES)
+        raise InputError(f"the directives{f' in {given}' * is_file} are wrong: {faults}") from None
     except (OSError, ValueError) as error:
         raise InputError(f"cannot read the directives in {given} as TOML in UTF-8: {error}") from None

@@ -1,5 +1,6 @@
 """Reverse-mode differentiation. Each op knows its own rule; this joins them up."""
 
+import shlex
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 
@@ -8,8 +9,10 @@ from npulab.compiler.ops.arithmetic import Sum
 from npulab.compiler.ops.collectives import Communication, Recv
 from npulab.compiler.ops.reduction import sum_to_shape
 from npulab.compiler.ops.storage import zeros
-from npulab.simulator.errors import InputError
+from npulab.simulator.errors import InputError, some
 from npulab.simulator.tensors import is_float
+
+MOST_FLAGS = 40
 
 
 def backpropagate(
@@ -24,12 +27,16 @@ def backpropagate(
     unvisited = Counter(value for node in graph.nodes for value in node.inputs if value in sources)
     exchanges: list[Node] = []
     missing: dict[str, str] = {}
+    cut_off: set[Value] = set()
     for node in reversed(graph.nodes):
+        if not cut_off.isdisjoint(node.outputs):
+            cut_off.update(node.inputs)
         with origin(node.origin.derived("grad")):
             try:
                 grads = _input_gradients(node, terms, varying, exchanges)
             except UnsupportedError as error:
                 missing[str(error)] = node.name
+                cut_off.update(node.inputs)
                 grads = [zeros(value.type) for value in node.inputs]  # go on, so as to list every such op
             for value, grad in zip(node.inputs, grads, strict=False):
                 if grad and value in varying:
@@ -39,11 +46,15 @@ def backpropagate(
                 if not unvisited[value] and terms[value]:
                     deliver(value, _total(terms.pop(value)))
     if missing:
-        listed = "".join(f"\n  node {name!r}: {reason}" for reason, name in missing.items())
-        raise InputError(
-            f"cannot train this model:{listed}\n  freeze the parameters before them, or cut them off with --outputs"
-        )
+        raise _no_gradient(missing, [value.name for value in sources if value in cut_off])
     return exchanges
+
+
+def _no_gradient(nodes: Mapping[str, str], parameters: Sequence[str]) -> InputError:
+    listed = "".join(f"\n  node {name!r}: {reason}" for reason, name in nodes.items())
+    flags = some((f"--freeze {shlex.quote(name)}" for name in parameters), " ", MOST_FLAGS)
+    freezing = f", or freeze the parameters before them: {flags}" if parameters else ""
+    return InputError(f"cannot train this model:{listed}\n  cut them off with --outputs{freezing}")
 
 
 def _varying(graph: Graph, sources: Collection[Value]) -> set[Value]:

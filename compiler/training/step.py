@@ -1,6 +1,6 @@
 """One training step: take a batch, run the model, take the loss, go back, reduce the gradients, and update."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -37,9 +37,15 @@ def training_steps(models: Sequence[Graph], options: TrainingOptions) -> dict[Gr
         raise InputError("there is nothing to train: no rank's model has an output to take the loss of")
     scale = loss_scale(models, options)
     steps = {model: _step(model, found, options, losses, scale) for model, found in weights.items()}
-    if not any(isinstance(node.op, Update) for step in steps.values() for node in step.effects):
+    if not trained_in(steps.values()):
         raise InputError("there is nothing to train: the loss depends on no float weight that is not frozen")
     return steps
+
+
+def trained_in(steps: Iterable[Graph]) -> list[str]:
+    """The names of the parameters that are updated."""
+    updates = (node for step in steps for node in step.effects if isinstance(node.op, Update))
+    return sorted({node.inputs[0].name for node in updates})
 
 
 def _step(model: Graph, weights: Weights, options: TrainingOptions, losses: int, scale: float | None) -> Graph:

@@ -56,7 +56,7 @@ class _Window:
 
 
 def draw_timeline(run: Run, file: Path | BinaryIO) -> None:
-    rank = _busiest_rank(run)
+    rank = run.busiest_rank
     window, uses = _window(run, rank), list(pool_uses(run.trace, rank))
     tracks = list(dict.fromkeys(band.track for step in window.steps for band in bands(step)))
     lanes = _lanes(window)
@@ -95,12 +95,6 @@ def draw_timeline(run: Run, file: Path | BinaryIO) -> None:
             title, (0, 1), (0, 44), xycoords="axes fraction", textcoords="offset points", size=13, weight="bold"
         )
         figure.savefig(file, format="png")
-
-
-def _busiest_rank(run: Run) -> int:
-    kernels = run.tasks.filter(pc.field("kind") == "kernel")
-    busy = np.bincount(kernels["rank"].to_numpy(), pc.subtract(kernels["end_ns"], kernels["start_ns"]).to_numpy(), 1)
-    return int(busy.argmax())
 
 
 def _window(run: Run, rank: int) -> _Window:

@@ -4,12 +4,13 @@ import json
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pyarrow.parquet as pq
 
 import npulab
 from npulab.cli import progress
 from tests.support.builds import without_event
-from tests.support.onnx_models import assert_close, floats, runtime_outputs
+from tests.support.onnx_models import assert_close, floats, onnx_model, runtime_outputs
 
 TASK_COLUMNS = {
     "task",
@@ -127,3 +128,11 @@ def test_a_deadlock_exits_with_1_and_writes_nothing(cli, listing):
     assert "deadlock" in finished.err
     assert "host waits for notify 1 (done)" in finished.err
     assert listing() == before
+
+
+def test_outputs_that_overflow_are_pointed_out(cli):
+    onnx.save(onnx_model("g (float[3] x) => (float[3] y) { y = Exp(x) }"), "exp.onnx")
+    np.savez("x.npz", x=np.float32([1, 12, 13]))
+    arguments = "run", "exp.onnx", "--inputs", "x.npz", "--out", "run"
+    assert "infinite" not in cli(*arguments).out
+    assert "NaN or infinite values in 'y' (2 of 3); `npulab accuracy`" in cli(*arguments, "--precision", "fp16").out

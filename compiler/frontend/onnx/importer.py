@@ -40,12 +40,17 @@ def import_onnx(source: OnnxSource, input_shapes: Mapping[str, Shape], outputs: 
         inputs.append(scope[name])
     importer.add(nodes, scope, read)
     if missing := [name for name in results if name not in scope]:
-        declared = some(repr(output.name) for output in graph.output)
-        raise InputError(f"nothing in the model gives {some(map(repr, missing))}; its outputs are {declared}")
+        raise InputError(f"nothing in the model gives {some(map(repr, missing))}; {_in_place_of(missing[0], graph)}")
     if not results and not importer.effects:
         raise InputError("the model has no outputs")
     name = source.name or graph.name
     return Graph(tuple(inputs), {name: scope[name] for name in results}, tuple(importer.effects), name or "model")
+
+
+def _in_place_of(missing: str, graph: onnx.GraphProto) -> str:
+    if node := next((node for node in graph.node if node.name == missing), None):
+        return f"{missing!r} is a node, which gives {some(map(repr, node.output))}"
+    return f"its outputs are {some(repr(output.name) for output in graph.output)}"
 
 
 def _domain(name: str) -> str:

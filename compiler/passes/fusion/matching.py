@@ -8,7 +8,7 @@ import numpy as np
 from npulab.compiler.graph import Node, Op, Value, Weight
 from npulab.compiler.graph.weights import SMALL_BYTES, Expression, Fill, Stored
 from npulab.compiler.ops.arithmetic import Div, Mul
-from npulab.compiler.options import BuildOptions
+from npulab.compiler.options import BuildOptions, Precision
 from npulab.compiler.training.parameters import matches
 from npulab.simulator.tensors import Array
 
@@ -18,7 +18,7 @@ _TYPED_DIGITS = 1e-5
 
 
 def is_kept(node: Node, options: BuildOptions) -> bool:
-    patterns = options.keep_dtype
+    patterns = () if options.precision is Precision.KEEP else options.keep_dtype
     return bool(patterns) and any(matches(name, *patterns) for name in (node.name, *node.origin.nodes))
 
 

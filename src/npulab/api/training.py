@@ -19,7 +19,7 @@ from npulab.compiler.options import BuildOptions, ConstantLifetime
 from npulab.compiler.training.options import DEFAULT_LEARNING_RATES, Loss, Optimizer, TrainingOptions
 from npulab.compiler.training.parameters import find_weights
 from npulab.compiler.training.precision import options_for_each
-from npulab.compiler.training.step import LOSS, TARGET, training_steps
+from npulab.compiler.training.step import LOSS, TARGET, trained_in, training_steps
 from npulab.profiling.run import Run
 from npulab.runtime.execution import require_host_memory
 from npulab.runtime.inputs import bind, made_up, shard
@@ -94,6 +94,7 @@ def train(
     runtime = runtime or Runtime(device, len(models))
     with runtime.load(models) as loaded:
         run = _simulate(loaded, inputs, how, watch)
+    run.summary["trained"] = trained_in(step_of.values())
     return run if timing_only else replace(run, weights=only(find_weights(graphs[0]).names, runtime.variables()))
 
 
@@ -153,6 +154,11 @@ def _inputs(models: Sequence[Model], batch: Batch | None, training: TrainingOpti
     if batch is None:
         require_host_memory(models)  # the batch alone may be too much
         batch = made_up([port for model in dict.fromkeys(models) for port in model.inputs], seed, training.shards)
+    elif training.loss is Loss.MSE and TARGET in batch and batch[TARGET].dtype.kind in "iu":
+        raise InputError(
+            f"{TARGET!r} holds integers, but the mse loss takes floats in the output's shape and dtype; "
+            "if they are classes, use --loss cross-entropy"
+        )
     parts = [shard(batch, index, training.shards) for index in range(training.shards)]
     part_of = {rank: part for group in training.data_parallel for rank, part in zip(group, parts, strict=True)}
     return [

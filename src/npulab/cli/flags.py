@@ -15,6 +15,7 @@ def _flag(panel: str, metavar: str, help: str, *names: str) -> Any:
     return Option(*names, metavar=metavar, help=help, rich_help_panel=panel, show_default=False)
 
 
+SourcePath = Annotated[str, Argument(metavar="MODEL", help="An .onnx file, or hf://OWNER/REPO/PATH.")]
 ModelPath = Annotated[str, Argument(metavar="MODEL", help="An .onnx or .npum file, or hf://OWNER/REPO/PATH.")]
 Subject = Annotated[str, Argument(metavar="MODEL_OR_RUN", help="A model, or a run folder.")]
 Out = Annotated[Path, Option("--out", "-o", metavar="DIR", help="The run folder to write.")]
@@ -76,7 +77,8 @@ Freeze = Annotated[
     list[str] | None, _flag(_TRAIN, "NAME", "A parameter to leave as it is; * and ? are wildcards. Repeatable.")
 ]
 InputRate = Annotated[
-    float | None, _flag(_TRAIN, "RATE", "Batches a second that each host can make; unlimited by default.")
+    float | None,
+    _flag(_TRAIN, "RATE", "Batches a second that a host makes after its first; unlimited by default."),
 ]
 
 

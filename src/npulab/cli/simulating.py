@@ -27,7 +27,7 @@ def run(
 
 @taking(training_flags, compile_flags, run_flags)
 def train(
-    model: flags.ModelPath, out: flags.Out, inputs: flags.Inputs = None, as_json: flags.AsJson = False, **options: Any
+    model: flags.SourcePath, out: flags.Out, inputs: flags.Inputs = None, as_json: flags.AsJson = False, **options: Any
 ) -> None:
     """Simulate training steps on one or more ranks, check them, and write a run folder.
 

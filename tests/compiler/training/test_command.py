@@ -42,6 +42,25 @@ def test_the_summary_tells_of_a_slow_input(train):
     assert "input-bound" in train("--steps", 2, "--input-rate", 10, "--timing-only").out
 
 
+def test_the_summary_lists_what_was_trained(train, tmp_path):
+    assert "3 parameters: b1, w0, w1" in train("--freeze", "b0", "--timing-only").out
+    assert json.loads((tmp_path / "run/summary.json").read_text())["trained"] == ["b1", "w0", "w1"]
+
+
+def test_the_summary_shows_a_straggler_and_not_a_peer_that_waits_for_it(train):
+    assert "busiest" not in train("--ranks", 4, "--timing-only").out
+    assert "(rank 2, the busiest)" in train("--ranks", 4, "--timing-only", "--fault", "slow-rank:2:3").out
+
+
+def test_a_missing_gradient_comes_with_the_flags_that_get_round_it(cli):
+    weights = {"first": floats(4, 4), "second": floats(4), "last": floats(2, 1)}
+    body = "h = MatMul(x, first) g = Add(h, second) p = ReduceProd<axes=[1]>(g) y = Mul(p, last)"
+    onnx.save(onnx_model(f"g (float[2,4] x) => (float[2,1] y) {{ {body} }}", opset=13, **weights), "m.onnx")
+    flags = cli("train", "m.onnx", "--out", "run").err.rpartition(": ")[2].split()
+    assert flags == ["--freeze", "first", "--freeze", "second"]
+    assert "1 parameter: last" in cli("train", "m.onnx", "--out", "run", *flags).out
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
@@ -75,6 +94,7 @@ def test_a_bad_flag_is_a_short_error_and_writes_nothing(train, tmp_path, flags, 
     ("batch", "loss", "message"),
     [
         ({"x": floats(8, 8)}, "mse", "no values were given for 'target'"),
+        (batch_of() | {"target": np.full(8, 1)}, "mse", "use --loss cross-entropy"),
         (batch_of(rows=0), "mse", "is an empty f32[0,8]"),
         (batch_of() | {"label": floats(8)}, "mse", "no input 'label'"),
         (batch_of() | {"target": floats(8)}, "cross-entropy", "has dtype float32, but the model takes int64"),

@@ -169,6 +169,7 @@ DENSE = graph("m = MatMul(x, x)", "a = Relu(m)", "b = Exp(a)", "c = Log(b)", "y 
         ({}, ["FusionOp_MatMul_Relu_Exp_Log_Neg"]),
         ({"precision": "fp16"}, ["FusionOp_MatMul_Relu_Exp_Log_Neg"]),
         ({"precision": "mixed"}, ["FusionOp_MatMul_Relu", "FusionOp_Exp_Log", "Neg"]),
+        ({"keep_dtype": "b"}, ["FusionOp_MatMul_Relu_Exp_Log_Neg"]),
         ({"precision": "fp16", "keep_dtype": "b"}, ["FusionOp_MatMul_Relu", "Exp", "FusionOp_Log_Neg"]),
         ({"precision": "fp16", "keep_dtype": "m*"}, ["MatMul", "FusionOp_Relu_Exp_Log_Neg"]),
         ({"disable_passes": "matmul-epilogue"}, ["MatMul", "FusionOp_Relu_Exp_Log_Neg"]),
