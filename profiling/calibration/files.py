@@ -11,7 +11,7 @@ import numpy as np
 from npulab.compiler.atomic import require_room
 from npulab.profiling.calibration.predict import predict
 from npulab.profiling.calibration.sheets import write_sheet
-from npulab.profiling.calibration.tables import Row, Table, distinct, group_of, read_table
+from npulab.profiling.calibration.tables import Message, Row, Subject, Table, distinct, group_of, read_table
 from npulab.simulator.cost import factor_keys
 from npulab.simulator.device import Device, load_device
 from npulab.simulator.devices import shipped_name, shipped_names
@@ -27,12 +27,15 @@ def predict_table(path: Path, out: Path, device: str | None = None, explain: boo
     """Each row is predicted for `device`; without one, for the device that the row names."""
     _require_file(out)
     table, load, predicted = read_table(path), cache(load_device), cache(predict)
-    sheet, added, ratios = table.sheet, list[dict[str, str]](), []
+    sheet, added, ratios, unknown = table.sheet, list[dict[str, str]](), [], set[str]()
     for row in table.rows:
         if not row.subject:
             added.append({})
             continue
-        ns, limit, details = predicted(row.subject, load(device or _device_of(row, table)))
+        chip = load(device or _device_of(row, table))
+        ns, limit, details = predicted(row.subject, chip)
+        if not sheet.text(row.line, "op_class") and (op := _unknown_op(row.subject, chip)):
+            unknown.add(op)
         cells = {"predicted_us": ns / 1000} | ({"limit": limit} | details if explain else {})
         added.append({name: cell if isinstance(cell, str) else f"{cell:.3f}" for name, cell in cells.items()})
         if row.measured_ns:
@@ -49,18 +52,17 @@ def predict_table(path: Path, out: Path, device: str | None = None, explain: boo
 
     skipped, errors = added.count({}), errors_by_group(ratios)
     text = [f"predicted {counted(len(added) - skipped, 'row')} into {out}", *_skipped(skipped)]
-    if unknown := _unknown_ops(table, load(device or DEFAULT_DEVICE)):
-        text.append(f"costed as elementwise, for want of an op_class or a fit of their own: {some(unknown)}")
+    if unknown:
+        text.append(f"costed as elementwise, for want of an op_class or a fit of their own: {some(sorted(unknown))}")
     if errors:
         text += ["against the table's own durations, which the device may have been fitted to:", *_tabled(errors)]
     return {"rows": len(added) - skipped, "skipped": skipped, "errors": errors, "file": str(out)}, "\n".join(text)
 
 
-def _unknown_ops(table: Table, device: Device) -> list[str]:
-    unclassed = (row.subject for row in table.rows if not table.sheet.text(row.line, "op_class"))
-    works = {subject[0] for subject in unclassed if isinstance(subject, tuple)}
-    guessed = (work for work in works if work.op_class is OpClass.ELEMENTWISE)
-    return sorted({work.op_type for work in guessed if factor_keys(work)[-1] not in device.kernel_factors})
+def _unknown_op(subject: Subject, device: Device) -> str | None:
+    if isinstance(subject, Message) or subject[0].op_class is not OpClass.ELEMENTWISE:
+        return None
+    return None if factor_keys(subject[0])[-1] in device.kernel_factors else subject[0].op_type
 
 
 def calibrate_tables(
