@@ -6,17 +6,15 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, TypeAlias
 
-import numpy as np
 import pyarrow.compute as pc
 
 from npulab.compiler.model import Converted, Counts, MemoryUse, Model, Port
 from npulab.profiling.calibration.trust import describe_trust
 from npulab.profiling.checker import Verdict
 from npulab.profiling.run import Run
-from npulab.profiling.summary import device_memory, policies_of
+from npulab.profiling.summary import Summary, device_memory, policies_of
 from npulab.simulator.device import Device
 from npulab.simulator.errors import some
-from npulab.simulator.tensors import is_float
 from npulab.simulator.units import counted, format_bytes, format_time
 
 Section: TypeAlias = tuple[str, Sequence[str]]
@@ -39,7 +37,7 @@ def describe_run(run: Run, folder: Path | None = None) -> str:
         ("schedule", _schedule(summary["counts"], summary["policies"])),
         ("costliest", list(_costliest(run))),
         ("fallback", _fallback(summary["fallback"])),
-        ("outputs", _not_finite(run)),
+        ("outputs", _not_finite(summary)),
         ("check", _violations(summary["violations"], folder)),
         ("files", _files(folder) if folder else []),
     ]
@@ -240,12 +238,9 @@ def _fallback(counts: Mapping[str, int]) -> list[str]:
     return [f"{listed}, run on the CPU engine by onnx.reference"] if counts else []
 
 
-def _not_finite(run: Run) -> list[str]:
-    floats = ((name, array) for name, array in run.outputs.items() if is_float(array.dtype))
-    spoilt = [
-        f"{name!r} ({count:,} of {array.size:,})" for name, array in floats if (count := np.sum(~np.isfinite(array)))
-    ]
-    is_narrowed = run.summary["policies"].get("precision", "keep") != "keep"
+def _not_finite(summary: Summary) -> list[str]:
+    spoilt = [f"{name!r} ({count:,} of {size:,})" for name, (count, size) in summary.get("not_finite", {}).items()]
+    is_narrowed = summary["policies"].get("precision", "keep") != "keep"
     advice = "; `npulab accuracy` finds the node that overflows" * is_narrowed
     return [f"NaN or infinite values in {some(spoilt)}{advice}"] if spoilt else []
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NotRequired, cast
 
+import numpy as np
 import pyarrow as pa
 from typing_extensions import TypedDict
 
@@ -10,6 +11,7 @@ from npulab.compiler.model import Counts, MemoryUse, Model
 from npulab.profiling.calibration.trust import Trust
 from npulab.profiling.checker import Declared, Verdict
 from npulab.profiling.steps import step_times
+from npulab.simulator.tensors import Array, is_float
 
 FORMAT = 1
 PHASES = ("load", "compile", "simulate", "check", "write")
@@ -30,6 +32,7 @@ class Summary(TypedDict):
     violations: list[dict[str, Any]]
     wall_s: dict[str, float]
     timing: NotRequired[Trust]
+    not_finite: NotRequired[dict[str, list[int]]]
     loss: NotRequired[list[float | None]]
     trained: NotRequired[list[str]]
 
@@ -68,6 +71,12 @@ def summarize(
         "violations": [finding.as_json() for finding in verdict.violations],
         "wall_s": {phase: round(wall_s.get(phase, 0.0), 4) for phase in PHASES},
     }
+
+
+def not_finite(outputs: Mapping[str, Array]) -> dict[str, list[int]]:
+    """For each output with NaN or infinite values: how many, and of how many."""
+    counts = {name: int(np.sum(~np.isfinite(array))) for name, array in outputs.items() if is_float(array.dtype)}
+    return {name: [count, outputs[name].size] for name, count in counts.items() if count}
 
 
 def _most(figures: Sequence[Mapping[str, Any]]) -> dict[str, int]:

@@ -136,3 +136,5 @@ def test_outputs_that_overflow_are_pointed_out(cli):
     arguments = "run", "exp.onnx", "--inputs", "x.npz", "--out", "run"
     assert "infinite" not in cli(*arguments).out
     assert "NaN or infinite values in 'y' (2 of 3); `npulab accuracy`" in cli(*arguments, "--precision", "fp16").out
+    Path("run/outputs.npz").unlink()  # inspecting must not need them
+    assert "'y' (2 of 3)" in cli("inspect", "run").out

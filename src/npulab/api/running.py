@@ -17,7 +17,7 @@ from npulab.profiling.checker import check_trace
 from npulab.profiling.models import check_models
 from npulab.profiling.run import Run
 from npulab.profiling.steps import step_trace
-from npulab.profiling.summary import declared_by, summarize
+from npulab.profiling.summary import declared_by, not_finite, summarize
 from npulab.runtime.execution import MAX_STEPS, execute, require_host_memory
 from npulab.runtime.inputs import as_arrays, bind, made_up, read_inputs
 from npulab.runtime.runtime import LoadedModel, Runtime
@@ -148,6 +148,8 @@ def simulate_and_check(
         verdict = check_trace(result.trace, declared_by(models))
     summary = summarize(models, step_trace(result.trace.tasks), verdict, watch.seconds, timing_only=how.timing_only)
     summary["timing"] = trust_in(result.trace.tasks, models[0].device)
+    if result.outputs and (spoilt := not_finite(result.outputs[0])):
+        summary["not_finite"] = spoilt
     return Run(summary, result.trace, result.outputs)
 
 

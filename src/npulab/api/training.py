@@ -179,4 +179,5 @@ def _simulate(loaded: LoadedModel, inputs: Sequence[Batch], how: RunOptions, wat
     # Ranks end a step in any order, which must not change how the mean rounds.
     means = (sum(sorted(each)) / len(each) for each in losses.values())
     run.summary["loss"] = [mean if math.isfinite(mean) else None for mean in means]
+    run.summary.pop("not_finite", None)  # the only output is the loss, which says so itself
     return replace(run, rank_outputs=())
