@@ -66,7 +66,10 @@ class Gather(AxisLookup):
 
     def gradient(self, node: Node, grad: Value) -> Sequence[Value | None]:
         table, indices = node.inputs
-        return GatherGrad(self)(Clear(table.type)(), indices, grad), None
+        return self.table_gradient(table.type, indices, grad), None
+
+    def table_gradient(self, table: TensorType, indices: Value, grad: Value) -> Value:
+        return GatherGrad(self)(Clear(table)(), indices, grad)
 
 
 class GatherElements(AxisLookup):

@@ -6,7 +6,7 @@ from typing import Literal
 
 import numpy as np
 
-from npulab.compiler.graph import Node, Op, ShapeError, Value, Weight
+from npulab.compiler.graph import Node, Op, ShapeError, Value
 from npulab.compiler.graph.layouts import (
     ANY_IMAGE,
     CHANNELS,
@@ -18,10 +18,10 @@ from npulab.compiler.graph.layouts import (
     images,
     plain,
 )
-from npulab.compiler.ops.indexing import Gather, GatherGrad
+from npulab.compiler.ops.indexing import Gather
 from npulab.compiler.ops.reduction import ReduceSum
 from npulab.compiler.ops.shapes import axes_of, axis_of, common_dtype, replaced
-from npulab.compiler.ops.storage import Clear, Constant, zeros
+from npulab.compiler.ops.storage import constant, zeros
 from npulab.compiler.ops.views import reshape
 from npulab.simulator.layouts import c0_of
 from npulab.simulator.tensors import Array, Layout, Shape, TensorType
@@ -211,9 +211,9 @@ class Pad(Movement):
         shape = node.inputs[0].shape
         for axis, margin in enumerate(self._margins(len(shape))):
             if any(margin):  # along one axis, these modes look up the elements that they repeat
-                sources = Constant(Weight.of(Pad(margin, self.mode).compute(np.arange(shape[axis])), np.int64))()
-                total = Clear(grad.type.with_shape(replaced(grad.shape, axis, shape[axis])))()
-                grad = GatherGrad(Gather(axis))(total, sources, grad)
+                sources = constant(Pad(margin, self.mode).compute(np.arange(shape[axis])), np.int64)
+                unpadded = grad.type.with_shape(replaced(grad.shape, axis, shape[axis]))
+                grad = Gather(axis).table_gradient(unpadded, sources, grad)
         return [grad]
 
     def _margins(self, rank: int) -> list[tuple[int, int]]:

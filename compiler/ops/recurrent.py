@@ -6,7 +6,6 @@ from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias
 import numpy as np
 
 from npulab.compiler.graph import Op, ShapeError, UnsupportedError
-from npulab.compiler.graph.layouts import Layouts, Types, plain
 from npulab.compiler.ops.activations import Elu, HardSigmoid, LeakyRelu, Relu, Sigmoid, Softplus, Tanh, Unary
 from npulab.compiler.ops.elementary import Softsign, ThresholdedRelu
 from npulab.compiler.ops.patterns import reversed_in_time
@@ -100,9 +99,6 @@ class Recurrent(Op, abstract=True):
         y = np.stack(histories, 1)
         last_states = (np.stack(state, self.layout) for state in zip(*lasts, strict=True))
         return y.transpose(2, 0, 1, 3) if self.layout else y, *last_states
-
-    def layouts(self, inputs: Types, outputs: Types) -> Layouts:
-        return plain(inputs, outputs)
 
     def work(self, inputs: tuple[TensorType, ...], outputs: tuple[TensorType, ...]) -> Work:
         """A product for each step and direction, of the input and state side by side with both weights."""

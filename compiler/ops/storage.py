@@ -51,8 +51,12 @@ class Variable(Source):
         return [Choice()]
 
 
+def constant(values: Any, dtype: Any) -> Value:
+    return Constant(Weight.of(values, dtype))()
+
+
 def scalar(number: Any, like: Value) -> Value:
-    return Constant(Weight.of(number, like.dtype))()
+    return constant(number, like.dtype)
 
 
 def zeros(type: TensorType) -> Value:

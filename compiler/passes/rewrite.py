@@ -1,6 +1,6 @@
 """The one driver behind all rewrites: it owns traversal, names, control edges and the check that types are kept."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 from npulab.compiler.graph import Graph, Node, Origin, Value, origin
@@ -121,14 +121,15 @@ def fuse(uses: Uses, *rules: Rule) -> tuple[Graph, int]:
 
 
 def _match(root: Node, result: Value, known: Collection[Node]) -> _Match:
-    made = _ancestors(result, stop=lambda value: value.node in known)
+    made = ancestors([result], stop=lambda value: value.node in known)
     operands = {result, *(value for node in made for value in node.inputs)}
-    return _Match(result, made, _ancestors(root.output, stop=operands.__contains__))
+    return _Match(result, made, ancestors([root.output], stop=operands.__contains__))
 
 
-def _ancestors(last: Value, stop: Callable[[Value], bool]) -> list[Node]:
+def ancestors(last: Iterable[Value], stop: Callable[[Value], bool] = lambda _: False) -> list[Node]:
+    """The nodes that `last` is computed by, back to the values at which to `stop`."""
     found: set[Node] = set()
-    pending = [last]
+    pending = list(last)
     while pending:
         if not stop(value := pending.pop()) and value.node not in found:
             found.add(value.node)

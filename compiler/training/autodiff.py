@@ -9,6 +9,7 @@ from npulab.compiler.ops.arithmetic import Sum
 from npulab.compiler.ops.collectives import Communication, Recv
 from npulab.compiler.ops.reduction import sum_to_shape
 from npulab.compiler.ops.storage import zeros
+from npulab.compiler.passes.rewrite import ancestors
 from npulab.simulator.errors import InputError, some
 from npulab.simulator.tensors import is_float
 
@@ -27,16 +28,14 @@ def backpropagate(
     unvisited = Counter(value for node in graph.nodes for value in node.inputs if value in sources)
     exchanges: list[Node] = []
     missing: dict[str, str] = {}
-    cut_off: set[Value] = set()
+    cut_off: list[Value] = []
     for node in reversed(graph.nodes):
-        if not cut_off.isdisjoint(node.outputs):
-            cut_off.update(node.inputs)
         with origin(node.origin.derived("grad")):
             try:
                 grads = _input_gradients(node, terms, varying, exchanges)
             except UnsupportedError as error:
                 missing[str(error)] = node.name
-                cut_off.update(node.inputs)
+                cut_off += node.inputs
                 grads = [zeros(value.type) for value in node.inputs]  # go on, so as to list every such op
             for value, grad in zip(node.inputs, grads, strict=False):
                 if grad and value in varying:
@@ -46,7 +45,8 @@ def backpropagate(
                 if not unvisited[value] and terms[value]:
                     deliver(value, _total(terms.pop(value)))
     if missing:
-        raise _no_gradient(missing, [value.name for value in sources if value in cut_off])
+        unreached = set(ancestors(cut_off))
+        raise _no_gradient(missing, [value.name for value in sources if value.node in unreached])
     return exchanges
 
 

@@ -9,7 +9,7 @@ import onnx
 from onnx import helper
 
 from npulab.compiler.graph import Node, Origin, UnsupportedError, Value, Weight, origin
-from npulab.compiler.ops.storage import Constant
+from npulab.compiler.ops.storage import constant
 from npulab.compiler.ops.views import Identity
 
 MAX_STEERING_ELEMENTS = 1 << 16
@@ -88,10 +88,6 @@ class Call:
         if name not in self.attributes:
             return self
         return self.with_input(position, constant(self.attributes[name], dtype)).with_attributes(**{name: None})
-
-
-def constant(values: Any, dtype: Any) -> Value:
-    return Constant(Weight.of(values, dtype))()
 
 
 def type_proto(value: Value) -> onnx.TypeProto:

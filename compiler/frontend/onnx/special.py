@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from npulab.compiler.frontend.onnx.attention import attention
-from npulab.compiler.frontend.onnx.calls import Call, constant, known
+from npulab.compiler.frontend.onnx.calls import Call, known
 from npulab.compiler.frontend.onnx.own import attributes_of, own_node, require_legal_dtypes
 from npulab.compiler.graph import Node, ShapeError, UnsupportedError, Value, Weight
 from npulab.compiler.graph.weights import Stored
@@ -19,7 +19,7 @@ from npulab.compiler.ops.pooling import AveragePool, MaxPool, MaxPoolIndices
 from npulab.compiler.ops.random import Dropout
 from npulab.compiler.ops.reduction import LogSoftmax, ReduceMax, ReduceSum
 from npulab.compiler.ops.shapes import common_dtype, require_one_number
-from npulab.compiler.ops.storage import Constant
+from npulab.compiler.ops.storage import Constant, constant
 from npulab.compiler.ops.views import Identity, reshape
 from npulab.simulator.errors import InputError
 from npulab.simulator.tensors import TensorType, dtype_name, dtype_named

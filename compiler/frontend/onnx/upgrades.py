@@ -8,11 +8,12 @@ from typing import TypeAlias
 import numpy as np
 import onnx
 
-from npulab.compiler.frontend.onnx.calls import Call, constant, known
+from npulab.compiler.frontend.onnx.calls import Call, known
 from npulab.compiler.graph import ShapeError, UnsupportedError, Value
 from npulab.compiler.ops.logic import Less, Where
 from npulab.compiler.ops.movement import Tile
 from npulab.compiler.ops.shapes import axis_of
+from npulab.compiler.ops.storage import constant
 from npulab.compiler.ops.views import reshape
 
 OLDEST_OPSET = 7
