@@ -14,7 +14,9 @@ from npulab.simulator.chip import LoadedProgram
 from npulab.simulator.conditions import Conditions
 from npulab.simulator.errors import InputError
 from npulab.simulator.replay import Launch, replay
-from npulab.simulator.tasks import Collective, Group, Role
+from npulab.simulator.sites import Compute
+from npulab.simulator.small_values import SmallValues
+from npulab.simulator.tasks import Activate, Collective, Group, Jump, Kernel, Role
 from npulab.simulator.tensors import Array, TensorType
 from npulab.simulator.trace import Trace
 from npulab.simulator.units import format_bytes
@@ -31,21 +33,25 @@ class Execution:
 
 def execute(
     loaded: LoadedModel,
-    inputs: Sequence[Mapping[str, Array]] | None,
+    inputs: Sequence[Mapping[str, Array]],
     *,
+    timing_only: bool,
     steps: int,
     seed: int,
     conditions: Conditions,
     on_step: Callable[[int, int, Mapping[str, Array]], None],
 ) -> Execution:
-    """`inputs` holds each rank's, or is None for a timing-only run. `on_step` gets the rank, step and outputs."""
+    """`inputs` holds each rank's, or may be empty in a timing-only run. `on_step` gets the rank, step and outputs."""
     if not loaded.programs:
         raise InputError(f"{loaded.models[0].name!r} has been unloaded; load it again")
     outputs: tuple[dict[str, Array], ...] = tuple({} for _ in loaded.programs)
 
     def launch(rank: int, model: Model, program: LoadedProgram) -> Launch:
-        if inputs is None:
-            return Launch(program, after_step=lambda step: on_step(rank, step, {}))
+        kernels = partial(bind_kernel, seed=seed, rank=rank)
+        if timing_only:
+            is_steered = any(isinstance(task, Jump | Activate) for task in model.tasks())
+            small = _small_values(model, inputs[rank] if inputs else {}, kernels) if is_steered else None
+            return Launch(program, after_step=lambda step: on_step(rank, step, {}), small=small)
 
         def put_inputs(step: int) -> None:
             for port in model.inputs:
@@ -55,16 +61,26 @@ def execute(
             outputs[rank].update({port.name: program.view(port.operand).copy() for port in model.outputs})
             on_step(rank, step, outputs[rank])
 
-        return Launch(program, partial(bind_kernel, seed=seed, rank=rank), put_inputs, take_outputs)
+        return Launch(program, kernels, put_inputs, take_outputs)
 
     _require_same_layouts(loaded.models)
     for rank, model in enumerate(loaded.models):
         loaded.runtime.variables(rank).arrange_for(model)
-    if inputs is not None:
+    if not timing_only:
         require_host_memory(loaded.models)
         _copy_weights(loaded)
     launches = [launch(rank, *pair) for rank, pair in enumerate(zip(loaded.models, loaded.programs, strict=True))]
     return Execution(replay(launches, steps, conditions), outputs)
+
+
+def _small_values(model: Model, inputs: Mapping[str, Array], kernels: Callable[[Kernel], Compute]) -> SmallValues:
+    small = SmallValues(kernels)
+    for port in model.inputs:
+        small.put(port.operand, inputs.get(port.name))
+    for operand, weight in zip(model.program.preloaded, model.weights, strict=True):
+        if weight.is_small:
+            small.put(operand, weight.load())
+    return small
 
 
 def require_host_memory(models: Sequence[Model]) -> None:

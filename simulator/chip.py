@@ -1,7 +1,7 @@
 """A device as it persists between runs: its memory, its variables, and the programs loaded on it."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
@@ -78,7 +78,8 @@ class Chip:
 class LoadedProgram:
     chip: Chip
     program: Program
-    allocations: tuple[Allocation, ...]
+    allocations: Sequence[Allocation]
+    """One for each region. A host that queues tasks itself adds those that it makes on the way."""
     lent: frozenset[int] = frozenset()
     """The regions whose allocations are the caller's."""
 

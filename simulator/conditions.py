@@ -1,9 +1,16 @@
 """What makes one run differ from the ideal one: jitter, a slow source of input, and faults that can be replayed."""
 
+import json
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
 
 from npulab.simulator.errors import InputError, some
+from npulab.simulator.tensors import Array, TensorType
+
+MAX_TRIPS = 10_000
 
 
 @dataclass(frozen=True)
@@ -18,6 +25,31 @@ class Conditions:
     """How long the host takes to make a batch."""
     lost_notifies: frozenset[tuple[int, str]] = frozenset()
     """The (rank, name) of each notify whose records never arrive."""
+    max_trips: int = MAX_TRIPS
+    """A loop that would go round more often than this, from one entry, stops the run."""
+    assumed: Mapping[str, Any] = field(default_factory=dict)
+    """By the user's name of a tensor, what a timing-only run takes its values to be where it cannot know them."""
+
+    def assumption(self, tensor: str, type: TensorType, need: str) -> Array:
+        """`need` says what depends on the tensor, such as "the loop 'decode'"."""
+        if tensor not in self.assumed:
+            example = np.ones(type.shape, int).tolist() if type.size <= 8 else 1
+            raise InputError(
+                f"{need} needs the value of {tensor!r} ({type}), which a timing-only run does not have\n"
+                f'  supply it with --assume "{tensor}={example}", or run without --timing-only; '
+                "if it follows from small inputs, --inputs will do"
+            )
+        try:
+            return np.broadcast_to(np.array(self.assumed[tensor]).astype(type.dtype), type.shape)
+        except (ValueError, TypeError, OverflowError):
+            raise InputError(f"{tensor!r} is {type}, and cannot be assumed to be {self.assumed[tensor]!r}") from None
+
+    def require_trips(self, loop: str, trips: int) -> None:
+        if trips > self.max_trips:
+            raise InputError(
+                f"the loop {loop!r} has not ended after {self.max_trips:,} trips; "
+                "if it is meant to go on, raise --max-trips"
+            )
 
 
 IDEAL = Conditions()
@@ -35,6 +67,22 @@ def input_interval(rate: float | None) -> int:
     if not rate >= MIN_INPUT_RATE:
         raise InputError(f"the input rate must be at least {MIN_INPUT_RATE} batches a second, got {rate}")
     return round(1e9 / rate)
+
+
+def read_assumptions(given: Mapping[str, Any] | Sequence[str] | str) -> Mapping[str, Any]:
+    """From a mapping, or from entries such as `done=false` and `shape=[2,3]`."""
+    if isinstance(given, Mapping):
+        return given
+    assumed = {}
+    for entry in [given] if isinstance(given, str) else given:
+        name, _, value = entry.rpartition("=")
+        try:
+            assumed[name.strip()] = json.loads(value.lower())
+        except ValueError:
+            name = ""
+        if not name:
+            raise InputError(f'cannot read the assumption {entry!r}; write it as in "count=3" or "shape=[2,3]"')
+    return assumed
 
 
 def with_faults(conditions: Conditions, faults: Iterable[str], notifies: Sequence[Collection[str]]) -> Conditions:

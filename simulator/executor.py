@@ -13,10 +13,11 @@ from npulab.simulator import tasks as t
 from npulab.simulator.bandwidth import Bandwidth
 from npulab.simulator.chip import LoadedProgram
 from npulab.simulator.collectives import Meeting
-from npulab.simulator.errors import InputError, ScheduleError, some
+from npulab.simulator.errors import ScheduleError, some
 from npulab.simulator.memory import POISON
 from npulab.simulator.simulation import Process, Simulation, stream_name
 from npulab.simulator.sites import Compute, Site, Sites, flag_key
+from npulab.simulator.small_values import SmallValues
 from npulab.simulator.tensors import Array
 from npulab.simulator.work import CORE_ENGINES, Demand
 
@@ -25,9 +26,13 @@ MAX_JUMPS = 1_000_000
 
 class Executor:
     def __init__(
-        self, simulation: Simulation, loaded: LoadedProgram, kernels: Callable[[t.Kernel], Compute] | None = None
+        self,
+        simulation: Simulation,
+        loaded: LoadedProgram,
+        kernels: Callable[[t.Kernel], Compute] | None = None,
+        small: SmallValues | None = None,
     ) -> None:
-        """Without `kernels` the run is timing-only, and no byte of memory is touched."""
+        """Without `kernels` the run is timing-only, and no byte of memory is touched. It then knows only `small`."""
         self.simulation = simulation
         self.loaded = loaded
         self.rank = loaded.chip.rank
@@ -35,7 +40,7 @@ class Executor:
         self.awake: dict[int, simpy.Process] = {}
         self._env = env = simulation.env
         self._log = simulation.recorder.log
-        self._kernels = kernels
+        self._kernels, self._small = kernels, small
         self._costs, cores = loaded.chip.device.costs, loaded.chip.device.cores
         self._cores = {engine: simpy.Container(env, init=cores.count(engine)) for engine in CORE_ENGINES}
         self._bandwidth = Bandwidth(env)
@@ -84,6 +89,12 @@ class Executor:
                     assert_never(task)
             self._log(site.row, step, start, env.now)
 
+    def value(self, operand: t.Operand) -> Array | None:
+        """What lies there now, unless the run is timing-only and does not know."""
+        if self._kernels:
+            return self.loaded.view(operand)
+        return self._small.get(operand) if self._small else None
+
     def _work(self, site: Site, task: t.Kernel | t.Copy | t.Memset, step: int) -> Process:
         demand = site.demand
         assert demand is not None
@@ -107,6 +118,8 @@ class Executor:
 
     def _compute(self, task: t.Kernel | t.Copy | t.Memset, step: int) -> Sequence[Array] | None:
         if self._kernels is None:
+            if self._small:
+                self._small.follow(task, step)
             return None
         if isinstance(task, t.Memset):
             return [np.zeros((), operand.type.dtype) for operand in task.writes]
@@ -137,6 +150,8 @@ class Executor:
         yield self._occupy(site.demand)
         yield meeting.finish()
         self._store(task, received)
+        if self._small:
+            self._small.follow(task, step)
         self._log(site.row, step, start, env.now)
 
     def _record_cost(self, stream: int, task: t.Record) -> int:
@@ -175,9 +190,10 @@ class Executor:
         self.start(task.stream, step)
 
     def _scalar(self, operand: t.Operand) -> int | float:
-        if self._kernels is None:
-            raise InputError(f"a branch depends on the value of {operand.tensor!r}, which a timing-only run lacks")
-        value: int | float = self.loaded.view(operand).item()
+        values = self.value(operand)
+        if values is None:
+            values = self.simulation.conditions.assumption(operand.tensor, operand.type, "a branch")
+        value: int | float = values.item()
         return value
 
 

@@ -14,6 +14,7 @@ from npulab.simulator.executor import Executor
 from npulab.simulator.recorder import Recorder
 from npulab.simulator.simulation import Process, Simulation
 from npulab.simulator.sites import Compute, Site, Sites, already_launched, without_launch
+from npulab.simulator.small_values import SmallValues
 from npulab.simulator.trace import Trace
 from npulab.simulator.work import Demand
 
@@ -30,6 +31,7 @@ class Launch:
     kernels: Callable[[t.Kernel], Compute] | None = None
     before_step: Callable[[int], None] = _nothing
     after_step: Callable[[int], None] = _nothing
+    small: SmallValues | None = None
 
 
 def simulate(launches: Sequence[Launch], steps: int = 1, conditions: Conditions = IDEAL) -> Simulation:
@@ -37,7 +39,7 @@ def simulate(launches: Sequence[Launch], steps: int = 1, conditions: Conditions 
     for launch in launches:
         if launch.kernels:
             _refuse_undeclared_overlaps(launch.loaded.program)
-        simulation.env.process(_host(Executor(simulation, launch.loaded, launch.kernels), launch, steps))
+        simulation.env.process(_host(Executor(simulation, launch.loaded, launch.kernels, launch.small), launch, steps))
     simulation.run()
     return simulation
 

@@ -62,12 +62,15 @@ class Simulation:
         yield until
         del self._stalled[rank, stream]
 
-    def run(self) -> None:
-        """Run until nothing is left to do. A stream that is still waiting then will wait for ever."""
+    def run_until(self, event: simpy.Event | None) -> None:
         try:
-            self.env.run()
+            self.env.run(event)
         except Exception as error:
             raise _as_first_raised(error) from None
+
+    def run(self) -> None:
+        """Run until nothing is left to do. A stream that is still waiting then will wait for ever."""
+        self.run_until(None)
         if self._stalled:
             raise DeadlockError([Stall(*stream, str(self._stalled[stream])) for stream in sorted(self._stalled)])
 

@@ -16,6 +16,7 @@ from npulab.simulator.cost import copy_demand, host_copy_demand, kernel_demand
 from npulab.simulator.device import Device, Pool
 from npulab.simulator.errors import InputError
 from npulab.simulator.links import collective_demand
+from npulab.simulator.memory import Allocation
 from npulab.simulator.recorder import Access, Recorder, Row
 from npulab.simulator.tensors import Array
 from npulab.simulator.work import MEMORY, Demand
@@ -71,7 +72,7 @@ class Sites:
         if isinstance(task, t.Kernel):
             demand = self._kernel_demand(task.work)
             return without_launch(demand, self._device) if task.name in self._launched else demand
-        return transfer_demand(task, self._loaded.program.regions, self._device)
+        return _transfer_demand(task, self._loaded.allocations, self._device)
 
     def _prepare_collective(self, stream: int, task: t.Collective) -> Site:
         rank, recorder = self._rank, self._recorder
@@ -185,7 +186,7 @@ def flag_key(rank: int, task: t.Record | t.Wait) -> tuple[int, t.Signal, int]:
     return owner, task.signal, task.id
 
 
-def transfer_demand(task: t.Copy | t.Memset, regions: Sequence[t.Region], device: Device) -> Demand:
+def _transfer_demand(task: t.Copy | t.Memset, regions: Sequence[Allocation], device: Device) -> Demand:
     operands = (*task.reads, *task.writes)
     if any(regions[operand.region].pool is Pool.HOST for operand in operands):
         return host_copy_demand(sum(operand.type.nbytes for operand in task.writes), device)

@@ -1,7 +1,7 @@
 """The tasks that a stream can run, and the program that lists them. All are plain data with logical addresses."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import Annotated, Literal, TypeAlias
 
@@ -230,6 +230,29 @@ def accesses(task: Task) -> tuple[tuple[Operand, ...], tuple[Operand, ...]]:
         case Activate(condition=Comparison(left, _, right)):
             return (left, right), ()
     return (), ()
+
+
+def relocated(task: Task, move: Callable[[Operand], Operand]) -> Task:
+    """The same task on the operands that `move` gives for its own, and for their parts."""
+
+    def one(operand: Operand) -> Operand:
+        return replace(move(operand), parts=each(operand.parts)) if operand.parts else move(operand)
+
+    def each(operands: tuple[Operand, ...]) -> tuple[Operand, ...]:
+        return tuple(map(one, operands))
+
+    match task:
+        case DataTask():
+            return replace(task, reads=each(task.reads), writes=each(task.writes), workspaces=each(task.workspaces))
+        case Produce():
+            return replace(task, writes=each(task.writes))
+        case Consume():
+            return replace(task, reads=each(task.reads))
+        case Jump(index=Operand() as index):
+            return replace(task, index=one(index))
+        case Activate(condition=Comparison(left, relation, right)):
+            return replace(task, condition=Comparison(one(left), relation, one(right)))
+    return task
 
 
 def members_of(tasks: Iterable[Task]) -> list[set[int]]:

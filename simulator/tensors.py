@@ -14,6 +14,9 @@ from pydantic import PlainSerializer, PlainValidator
 Array: TypeAlias = NDArray[Any]
 Shape: TypeAlias = tuple[int, ...]
 
+SMALL_BYTES = 4096
+"""Values up to this size may be evaluated while compiling, on the host, and in a timing-only run."""
+
 _SHORT_NAMES = {
     **{f"float{bits}": f"f{bits}" for bits in (16, 32, 64)},
     **{f"int{bits}": f"i{bits}" for bits in (8, 16, 32, 64)},

@@ -2,7 +2,18 @@
 
 from npulab.compiler.graph.graph import Graph
 from npulab.compiler.graph.nodes import Node, Origin, Value, origin
-from npulab.compiler.graph.op import Op, ShapeError, UnsupportedError
+from npulab.compiler.graph.op import DynamicError, Op, ShapeError, UnsupportedError
 from npulab.compiler.graph.weights import Weight
 
-__all__ = ["Graph", "Node", "Op", "Origin", "ShapeError", "UnsupportedError", "Value", "Weight", "origin"]
+__all__ = [
+    "DynamicError",
+    "Graph",
+    "Node",
+    "Op",
+    "Origin",
+    "ShapeError",
+    "UnsupportedError",
+    "Value",
+    "Weight",
+    "origin",
+]

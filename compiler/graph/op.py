@@ -71,6 +71,10 @@ class UnsupportedError(InputError):
     """A legal use of an op that its kernel does not cover."""
 
 
+class DynamicError(UnsupportedError):
+    """Only the host can run it, since its shapes are not known when it is compiled."""
+
+
 @dataclass_transform(frozen_default=True)
 class _FrozenFields:
     def __init_subclass__(cls) -> None:
@@ -150,7 +154,8 @@ class Op(_FrozenFields):
         if self.has_effect or len(operands) < len(node.inputs) or self.overwrites(node):
             return None
         evaluate = partial(self.evaluate_stored, node.name, node.absent, [value.type for value in node.inputs], types)
-        return [Weight(type, Expression(evaluate, operands, index)) for index, type in enumerate(types)]
+        recipe = self, node.absent
+        return [Weight(type, Expression(evaluate, operands, index, recipe)) for index, type in enumerate(types)]
 
     @property
     def type_name(self) -> str:

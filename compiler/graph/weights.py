@@ -1,7 +1,7 @@
 """Values known at compile time. A weight is a type and a source, and is read only when someone needs its bytes."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -10,10 +10,7 @@ import numpy as np
 
 from npulab.simulator.errors import InputError
 from npulab.simulator.layouts import pack, stored_as, unpack
-from npulab.simulator.tensors import Array, Layout, TensorType
-
-SMALL_BYTES = 4096
-"""Values up to this size may be evaluated while compiling, and are remembered once they are."""
+from npulab.simulator.tensors import SMALL_BYTES, Array, Layout, TensorType
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,6 +40,8 @@ class Expression:
     evaluate: Callable[[Sequence[Array]], Sequence[Array]]
     operands: tuple["Weight", ...]
     index: int
+    recipe: Hashable
+    """Equal for two expressions that `evaluate` alike."""
 
 
 Source: TypeAlias = Stored | FileRange | Fill | Expression | None
@@ -71,10 +70,19 @@ class Weight:
             return self
         if isinstance(self.source, Fill | None):
             return Weight(wanted, self.source)
-        return Weight(wanted, Expression(lambda operands: [pack(unpack(operands[0], held), wanted)], (self,), 0))
+
+        def repack(operands: Sequence[Array]) -> list[Array]:
+            return [pack(unpack(operands[0], held), wanted)]
+
+        return Weight(wanted, Expression(repack, (self,), 0, "repack"))
 
     def has_values(self) -> bool:
         return all(weight.source for weight in self._operands_first())
+
+    @property
+    def is_small(self) -> bool:
+        """Whether its values can be had without reading anything large."""
+        return all(weight.source and weight.type.nbytes <= SMALL_BYTES for weight in self._operands_first())
 
     def small_content(self) -> bytes | None:
         """The bytes of a small weight that stands by itself, so that equal ones can be told without much reading."""
@@ -135,7 +143,7 @@ class Weight:
             case Fill(element):
                 filled = np.broadcast_to(np.frombuffer(element, dtype).reshape(()), self.type.plain.shape)
                 return pack(filled, self.type)
-            case Expression(evaluate, _, index):
+            case Expression(evaluate, _, index, _):
                 return evaluate(operands)[index]
             case None:
                 raise InputError(f"a weight of type {self.type} has no values, so only a timing-only run is possible")

@@ -8,10 +8,9 @@ import numpy as np
 
 from npulab.compiler.graph import Node, Op, ShapeError, Weight
 from npulab.compiler.graph.op import Narrowing
-from npulab.compiler.graph.weights import SMALL_BYTES
 from npulab.compiler.ops.logic import Cast
 from npulab.compiler.ops.shapes import axis_of, floating, replaced
-from npulab.simulator.tensors import Array, DType, TensorType, dtype_name, is_float
+from npulab.simulator.tensors import SMALL_BYTES, Array, DType, TensorType, dtype_name, is_float
 from npulab.simulator.units import ceil_div
 from npulab.simulator.work import OpClass
 

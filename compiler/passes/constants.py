@@ -3,10 +3,9 @@
 import hashlib
 
 from npulab.compiler.graph import Graph, Node, Weight
-from npulab.compiler.graph.weights import SMALL_BYTES
 from npulab.compiler.ops.storage import Constant, Variable
 from npulab.compiler.passes.rewrite import rebuild
-from npulab.simulator.tensors import is_float
+from npulab.simulator.tensors import SMALL_BYTES, is_float
 
 
 def share_named_constants(graph: Graph) -> Graph:

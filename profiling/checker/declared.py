@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from npulab.profiling.checker.findings import Finding
-from npulab.profiling.checker.rows import Rows, records
+from npulab.profiling.checker.rows import Rows, records, values
 from npulab.simulator.device import Pool
 from npulab.simulator.simulation import stream_name
 
@@ -52,7 +52,14 @@ def task_slots(rows: Rows) -> Counter[tuple[int, int, int]]:
     places = list(zip(rows.rank, rows.step, rows.stream, strict=True))
     slots = Counter(place for place in places if place[2] >= 0)
     slots.update(place for place, kind in zip(places, rows.kind, strict=True) if kind == "event_wait" and place[2] >= 0)
+    for row in _host_queued(rows):
+        del slots[places[row]]
     return slots
+
+
+def _host_queued(rows: Rows) -> set[int]:
+    """The rows by which the host feeds a stream one task at a time. They hold no signal, and the stream no list."""
+    return {row for row, engine in enumerate(values(rows.table, "engine")) if engine == "host"}
 
 
 def check_declared(rows: Rows, declared: Declared) -> Iterator[Finding]:
@@ -76,9 +83,10 @@ def _used_counts(rows: Rows) -> dict[str, int]:
     for lane in rows.lanes:
         if rows.stream[lane[0]] >= 0:
             used["streams"][rows.rank[lane[0]], 0].add(rows.stream[lane[0]])
+    queued = _host_queued(rows)
     for row, kind in enumerate(rows.kind):
         # The notify that a rank posts for a collective belongs to the peer that waits for it.
-        if kind in _RESOURCES and (rows.group[row] is None or kind == "notify_wait"):
+        if kind in _RESOURCES and row not in queued and (rows.group[row] is None or kind == "notify_wait"):
             used[_RESOURCES[kind]][rows.rank[row], rows.step[row]].add(rows.sync_id[row])
     tasks = max(Counter(zip(rows.rank, rows.step, strict=True)).values(), default=0)
     return {"tasks": tasks} | {key: max(map(len, sets.values()), default=0) for key, sets in used.items()}

@@ -43,7 +43,7 @@ def test_a_jump_cannot_leave_its_stream():
 
 @pytest.mark.parametrize("branch", [Jump((0,), LEFT), Activate(1, Comparison(LEFT, "eq", RIGHT))])
 def test_a_timing_only_run_stops_at_a_branch_and_names_the_value(branch):
-    with pytest.raises(InputError, match="depends on the value of 'at 0'"):
+    with pytest.raises(InputError, match="needs the value of 'at 0'"):
         play(load([branch, Label(0)], [], dormant=(1,)))
 
 

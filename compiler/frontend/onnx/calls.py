@@ -1,9 +1,9 @@
 """An ONNX node on its way in, with its inputs resolved and its attributes decoded."""
 
-from collections.abc import Sequence
+from collections.abc import MutableMapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeAlias
 
 import onnx
 from onnx import helper
@@ -11,8 +11,10 @@ from onnx import helper
 from npulab.compiler.graph import Node, Origin, UnsupportedError, Value, Weight, origin
 from npulab.compiler.ops.storage import constant
 from npulab.compiler.ops.views import Identity
+from npulab.simulator.errors import InputError
 
 MAX_STEERING_ELEMENTS = 1 << 16
+Scope: TypeAlias = MutableMapping[str, Value]
 
 
 @dataclass(frozen=True)
@@ -88,6 +90,12 @@ class Call:
         if name not in self.attributes:
             return self
         return self.with_input(position, constant(self.attributes[name], dtype)).with_attributes(**{name: None})
+
+
+def lookup(scope: Scope, name: str) -> Value:
+    if name not in scope:
+        raise InputError(f"it reads {name!r}, which no node, input or weight gives")
+    return scope[name]
 
 
 def type_proto(value: Value) -> onnx.TypeProto:

@@ -2,13 +2,13 @@
 
 import copy
 from collections import ChainMap, Counter
-from collections.abc import Collection, Iterable, Mapping, MutableMapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import onnx
 
-from npulab.compiler.frontend.onnx.calls import Call, known
+from npulab.compiler.frontend.onnx.calls import Call, Scope, lookup
+from npulab.compiler.frontend.onnx.control import Imported, import_control_flow
 from npulab.compiler.frontend.onnx.files import OnnxSource, dtype_of
 from npulab.compiler.frontend.onnx.functions import inline_functions
 from npulab.compiler.frontend.onnx.own import own_op
@@ -16,12 +16,10 @@ from npulab.compiler.frontend.onnx.translate import translate
 from npulab.compiler.frontend.onnx.upgrades import OLDEST_OPSET, require_upgradable, restore_shape, upgrade
 from npulab.compiler.frontend.onnx.wiring import bodies, needed_nodes, node_name, reads, with_nested
 from npulab.compiler.frontend.signature import UNNAMED, DeclaredInput, bind_inputs
-from npulab.compiler.graph import Graph, Node, Origin, UnsupportedError, Value, origin
+from npulab.compiler.graph import DynamicError, Graph, Node, Origin, UnsupportedError, Value, origin
 from npulab.compiler.ops.storage import Constant, Input
 from npulab.simulator.errors import InputError, some
 from npulab.simulator.tensors import Shape
-
-Scope = MutableMapping[str, Value]
 
 
 def import_onnx(source: OnnxSource, input_shapes: Mapping[str, Shape], outputs: Sequence[str] = ()) -> Graph:
@@ -117,9 +115,9 @@ class _Importer:
         for node in nodes:
             try:
                 with origin(self._origin(node)):
-                    results = self._control_flow(node, scope) if bodies(node) else self._compute(node, scope, read)
+                    results = self._with_bodies(node, scope) if bodies(node) else self._compute(node, scope, read)
             except InputError as error:
-                kind = UnsupportedError if isinstance(error, UnsupportedError) else InputError
+                kind = next(kind for kind in (DynamicError, UnsupportedError, InputError) if isinstance(error, kind))
                 raise kind(f"node {node_name(node)!r} ({node.op_type}): {error}") from None
             scope.update((output, value) for output, value in zip(node.output, results, strict=False) if output)
 
@@ -135,7 +133,7 @@ class _Importer:
             domain=domain,
             op_type=node.op_type,
             version=self._opsets.get(domain, 1),
-            inputs=tuple(_lookup(scope, name) if name else None for name in node.input),
+            inputs=tuple(lookup(scope, name) if name else None for name in node.input),
             attributes={attribute.name: self._decoded(attribute) for attribute in node.attribute},
             outputs=max((count for count, name in enumerate(node.output, 1) if name), default=0),
             used_outputs=max((count for count, name in enumerate(node.output, 1) if name in read), default=0),
@@ -150,15 +148,15 @@ class _Importer:
         importer = _Importer(self._source, function, call.origin.nodes)
         return importer._inline(function.graph, call.named_inputs)
 
-    def _control_flow(self, node: onnx.NodeProto, scope: Scope) -> Sequence[Value]:
-        """An If whose condition is known is replaced by the branch that it takes."""
-        branches = {attribute.name: attribute.g for attribute in node.attribute}
-        if node.op_type != "If":
-            raise UnsupportedError("loops and other subgraphs are not supported; export the model with them unrolled")
-        if len(node.input) != 1 or branches.keys() != {"then_branch", "else_branch"}:
-            raise InputError("it needs one condition, a then_branch and an else_branch")
-        branch = branches["then_branch" if np.all(known(_lookup(scope, node.input[0]))) else "else_branch"]
-        return self._inline(branch, scope)
+    def _with_bodies(self, node: onnx.NodeProto, scope: Scope) -> Sequence[Value]:
+        values, effects = import_control_flow(node, self._opsets.get("", OLDEST_OPSET), scope, self._body)
+        self.effects += effects
+        return values
+
+    def _body(self, body: onnx.GraphProto, scope: Scope) -> Imported:
+        importer = copy.copy(self)
+        importer.effects = []
+        return Imported(importer._inline(body, scope), importer.effects)
 
     def _inline(self, body: onnx.GraphProto, scope: Scope) -> Sequence[Value]:
         results = [output.name for output in body.output]
@@ -166,7 +164,7 @@ class _Importer:
         read = {name for inner in nodes for name in reads(inner)}.union(results)
         inner_scope = ChainMap(self.initializers(body, read), scope)
         self.add(nodes, inner_scope, read)
-        return [_lookup(inner_scope, name) for name in results]
+        return [lookup(inner_scope, name) for name in results]
 
     def _check_against_schema(self, node: onnx.NodeProto, domain: str) -> None:
         """Constants are left to their translation, since checking one would read its data."""
@@ -196,9 +194,3 @@ def _checker_context(opsets: dict[str, int]) -> onnx.checker.C.CheckerContext:
     context = onnx.checker.C.CheckerContext()
     context.ir_version, context.opset_imports = onnx.IR_VERSION, opsets
     return context
-
-
-def _lookup(scope: Scope, name: str) -> Value:
-    if name not in scope:
-        raise InputError(f"it reads {name!r}, which no node, input or weight gives")
-    return scope[name]

@@ -32,12 +32,15 @@ def fold_batch_norm(value: Value) -> Value | None:
     constants = tuple(each.weight for _, operands in steps for each in operands if each.weight)
     if not (w.weight and all(each.weight for each in bias) and is_float(w.dtype)):
         return None
-    affine = partial(_compose, [(op, len(operands)) for op, operands in steps], value.shape[1])
-    vector = w.type.with_shape(value.shape[1:2])
+    recipe = tuple((op, len(operands)) for op, operands in steps)
+    affine, vector = partial(_compose, recipe, value.shape[1]), w.type.with_shape(value.shape[1:2])
     if any(not isinstance(op, Add) for op, _ in steps):
-        scale = Weight(vector.with_dtype(np.float64), Expression(affine, constants, 0))
-        w = _constant("filters", Weight(w.type, Expression(partial(_scale_filters, conv), (w.weight, scale), 0)))
-    shift = Weight(vector, Expression(lambda arrays: [affine(arrays)[1].astype(vector.dtype)], constants, 0))
+        scale = Weight(vector.with_dtype(np.float64), Expression(affine, constants, 0, recipe))
+        scaled = Expression(partial(_scale_filters, conv), (w.weight, scale), 0, ("scale filters", conv))
+        w = _constant("filters", Weight(w.type, scaled))
+    shift = Weight(
+        vector, Expression(lambda arrays: [affine(arrays)[1].astype(vector.dtype)], constants, 0, ("shift", recipe))
+    )
     return conv(x, w, _constant("bias", shift))
 
 

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 import numpy as np
 
 from npulab.compiler.graph import Node, Op, Value, Weight
-from npulab.compiler.graph.weights import SMALL_BYTES, Expression, Fill, Stored
+from npulab.compiler.graph.weights import Expression, Fill, Stored
 from npulab.compiler.ops.arithmetic import Div, Mul
 from npulab.compiler.options import BuildOptions, Precision
 from npulab.compiler.training.parameters import matches
-from npulab.simulator.tensors import Array
+from npulab.simulator.tensors import SMALL_BYTES, Array
 
 _MAX_FOLDED_OPS = 64
 _TYPED_DIGITS = 1e-5

@@ -98,7 +98,9 @@ def _inputs(model: Model, given: Mapping[str, Array] | None, seed: int) -> Mappi
 def _simulate(model: Model, inputs: Mapping[str, Array], seed: int) -> tuple[Mapping[str, Array], int]:
     """The outputs and the time of one step."""
     with Runtime(model.device).load(model) as loaded:
-        result = execute(loaded, [inputs], steps=1, seed=seed, conditions=Conditions(), on_step=lambda *_: None)
+        result = execute(
+            loaded, [inputs], timing_only=False, steps=1, seed=seed, conditions=Conditions(), on_step=lambda *_: None
+        )
     return result.outputs[0], step_times(step_trace(result.trace.tasks))[0]
 
 

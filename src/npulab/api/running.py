@@ -21,7 +21,7 @@ from npulab.profiling.summary import declared_by, not_finite, summarize
 from npulab.runtime.execution import MAX_STEPS, execute, require_host_memory
 from npulab.runtime.inputs import as_arrays, bind, made_up, read_inputs
 from npulab.runtime.runtime import LoadedModel, Runtime
-from npulab.simulator.conditions import Conditions, with_faults
+from npulab.simulator.conditions import MAX_TRIPS, Conditions, read_assumptions, with_faults
 from npulab.simulator.errors import InputError
 from npulab.simulator.tasks import Collective, Record, Signal
 from npulab.simulator.tensors import Array
@@ -44,6 +44,10 @@ class RunOptions:
             raise InputError(f"steps must lie between 1 and {MAX_STEPS:,}, got {self.steps}")
         if self.seed < 0:
             raise InputError(f"the seed must not be negative, got {self.seed}")
+        if self.conditions.max_trips < 1:
+            raise InputError(f"max_trips must be at least 1, got {self.conditions.max_trips}")
+        if self.conditions.assumed and not self.timing_only:
+            raise InputError("a full run computes every value, so --assume applies only with --timing-only")
 
 
 def run(
@@ -55,15 +59,21 @@ def run(
     seed: int = 0,
     jitter: int | None = None,
     faults: Sequence[str] = (),
+    max_trips: int = MAX_TRIPS,
+    assume: Mapping[str, Any] | Sequence[str] | str = (),
     **options: Unpack[CompileOptions],
 ) -> Run:
     """Compile `model` if need be, simulate it and check the trace. What the check finds is in `summary["violations"]`.
 
     `inputs` maps names to arrays, or is an `.npz` file; without it, valid ones are made up from `seed`. For several
     ranks, `model` and `inputs` may each be a list with an entry for each rank.
+
+    A loop stops the run after `max_trips` trips. `assume` gives a timing-only run, by name, the values of tensors that
+    steer a branch, a loop or a shape.
     """
     require_known(options)
-    how, watch = RunOptions(steps, timing_only, seed, Conditions(jitter), as_list(faults)), Stopwatch()
+    conditions = Conditions(jitter, max_trips=max_trips, assumed=read_assumptions(assume))
+    how, watch = RunOptions(steps, timing_only, seed, conditions, as_list(faults)), Stopwatch()
     with watch.phase("load", "reading the model"):
         listed = model.models if isinstance(model, LoadedModel) else as_list(model)
         sources = open_each(listed, verify_weights=not timing_only)
@@ -138,7 +148,8 @@ def simulate_and_check(
     with watch.phase("simulate", f"simulating step 1 of {how.steps}"):
         result = execute(
             loaded,
-            None if how.timing_only else inputs,
+            inputs,
+            timing_only=how.timing_only,
             steps=how.steps,
             seed=how.seed,
             conditions=conditions,

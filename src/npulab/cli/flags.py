@@ -67,6 +67,11 @@ Faults = Annotated[
     ),
 ]
 
+MaxTrips = Annotated[int | None, _flag(_RUN, "N", "Stop at a loop that goes round more often; 10,000 by default.")]
+Assume = Annotated[
+    list[str] | None, _flag(_RUN, "NAME=VALUE", "A value that steers a timing-only run, as in count=3. Repeatable.")
+]
+
 Ranks = Annotated[int, _flag(_TRAIN, "N", "How many devices share the batch; 1 by default.")]
 Loss = Annotated[str, _flag(_TRAIN, "KIND", "mse (the default) or cross-entropy, taken on the first output.")]
 Optimizer = Annotated[str, _flag(_TRAIN, "KIND", "sgd (the default), momentum or adamw.")]
@@ -131,6 +136,10 @@ def run_flags(
     steps: Steps = 1, timing_only: TimingOnly = False, seed: Seed = 0, jitter: Jitter = None, faults: Faults = None
 ) -> dict[str, Any]:
     return {"steps": steps, "timing_only": timing_only, "seed": seed, "jitter": jitter, "faults": faults or ()}
+
+
+def steering_flags(max_trips: MaxTrips = None, assume: Assume = None) -> dict[str, Any]:
+    return {"assume": assume or ()} | ({} if max_trips is None else {"max_trips": max_trips})
 
 
 def training_flags(

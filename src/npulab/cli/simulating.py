@@ -8,7 +8,7 @@ import typer
 
 import npulab
 from npulab.cli import flags
-from npulab.cli.flags import compile_flags, run_flags, taking, training_flags
+from npulab.cli.flags import compile_flags, run_flags, steering_flags, taking, training_flags
 from npulab.cli.printing import print_result
 from npulab.cli.progress import showing_progress
 from npulab.simulator.errors import InputError
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from npulab.profiling.run import Run
 
 
-@taking(compile_flags, run_flags)
+@taking(compile_flags, run_flags, steering_flags)
 def run(
     model: flags.ModelPath, out: flags.Out, inputs: flags.Inputs = None, as_json: flags.AsJson = False, **options: Any
 ) -> None:
