@@ -14,12 +14,11 @@ import onnx
 from npulab.compiler.graph import Graph, Op
 from npulab.compiler.graph.registry import OPS, is_built_in
 from npulab.compiler.ops.control import ControlFlow, NoOp
-from npulab.compiler.ops.storage import Constant, Input, Variable
-from npulab.compiler.ops.training import Assign
+from npulab.compiler.ops.storage import Constant, Input
 from npulab.simulator.errors import InputError, some
 from npulab.simulator.tensors import TensorType, dtype_name, dtype_named
 
-_OFFERED_BEYOND_ONNX = (Input, Constant, Variable, Assign, NoOp, ControlFlow)
+_OFFERED_BEYOND_ONNX = (Input, Constant, NoOp, ControlFlow)
 """The other ops with no ONNX domain are the compiler's own business."""
 
 

@@ -5,13 +5,14 @@ from typing import Any, ClassVar
 
 from npulab.compiler.graph import Node, Op, Value, Weight
 from npulab.compiler.graph.layouts import Choice, Layouts, Types, pairwise, plain
+from npulab.compiler.graph.op import DEVICE_DOMAIN
 from npulab.simulator.tensors import Array, TensorType
 
 
 class Source(Op, abstract=True):
     """A value that is in memory before any kernel of the step runs."""
 
-    domain = None
+    domain: ClassVar[str | None] = None
 
     def fold(self, node: Node, types: Sequence[TensorType]) -> Sequence[Weight] | None:
         return None
@@ -40,6 +41,8 @@ class Constant(Source):
 
 class Variable(Source):
     """Lives on the device by its name, from the first model that declares it until the runtime ends."""
+
+    domain = DEVICE_DOMAIN
 
     initial: Weight
     name: str

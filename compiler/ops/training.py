@@ -1,12 +1,13 @@
 """The device's ops for training: a fused loss, and updates that write variables in place."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from npulab.compiler.graph import Node, Op, ShapeError, Value
 from npulab.compiler.graph.layouts import Layouts, Types, elementwise, images
+from npulab.compiler.graph.op import DEVICE_DOMAIN
 from npulab.compiler.ops.arithmetic import mul
 from npulab.compiler.ops.reduction import LogSoftmax
 from npulab.compiler.ops.shapes import floating
@@ -44,7 +45,7 @@ class SoftmaxCrossEntropy(Op):
 class Assignment(Op, abstract=True):
     """Its outputs are new values of its first inputs, stored in their place."""
 
-    domain = None
+    domain: ClassVar[str | None] = None
     op_class = OpClass.OPTIMIZER
     has_effect = True
 
@@ -56,6 +57,7 @@ class Assignment(Op, abstract=True):
 
 
 class Assign(Assignment):
+    domain = DEVICE_DOMAIN
     op_class = OpClass.COPY
 
     def infer(self, variable: TensorType, value: TensorType) -> TensorType:

@@ -10,6 +10,7 @@ from npulab.compiler.frontend.onnx.attention import attention
 from npulab.compiler.frontend.onnx.calls import Call, known
 from npulab.compiler.frontend.onnx.own import attributes_of, own_node, require_legal_dtypes
 from npulab.compiler.graph import Node, ShapeError, UnsupportedError, Value, Weight
+from npulab.compiler.graph.op import DEVICE_DOMAIN
 from npulab.compiler.graph.weights import Stored
 from npulab.compiler.ops.activations import Clip, Exp, Log
 from npulab.compiler.ops.arithmetic import Max, Min, Sub
@@ -19,7 +20,7 @@ from npulab.compiler.ops.pooling import AveragePool, MaxPool, MaxPoolIndices
 from npulab.compiler.ops.random import Dropout
 from npulab.compiler.ops.reduction import LogSoftmax, ReduceMax, ReduceSum
 from npulab.compiler.ops.shapes import common_dtype, require_one_number
-from npulab.compiler.ops.storage import Constant, constant
+from npulab.compiler.ops.storage import Constant, Variable, constant
 from npulab.compiler.ops.views import Identity, reshape
 from npulab.simulator.errors import InputError
 from npulab.simulator.tensors import TensorType, dtype_name, dtype_named
@@ -146,6 +147,13 @@ def _max_pool(call: Call) -> Sequence[Node]:
     return pool, MaxPoolIndices(pool.op).node(call.operand, pool.output)
 
 
+def _variable(call: Call) -> Sequence[Node]:
+    match {"name": call.first_output} | call.attributes:
+        case {"name": str(name), "initial": Weight() as initial, **others} if name and not (others or call.inputs):
+            return [Variable(initial, name).node()]
+    raise ShapeError("it takes no inputs, a tensor as `initial`, and if you wish a string as `name`")
+
+
 SPECIAL: Mapping[str, Callable[[Call], Sequence[Node]]] = {
     "Attention": attention,
     "AveragePool": _average_pool,
@@ -159,4 +167,6 @@ SPECIAL: Mapping[str, Callable[[Call], Sequence[Node]]] = {
     "MaxPool": _max_pool,
     "Range": _range,
     "Sub": _subtraction,
+    f"{DEVICE_DOMAIN}.Variable": _variable,
 }
+"""By op type, which outside ONNX's own domain follows the domain's name."""

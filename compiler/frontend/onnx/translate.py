@@ -21,8 +21,8 @@ def translate(call: Call, expand: Callable[[Call, onnx.ModelProto], Sequence[Val
     """The nodes whose outputs, taken in order, are the call's. `expand` imports a function's body."""
     kind = own_op(call.domain, call.op_type)
     try:
-        if not call.domain and call.op_type in SPECIAL:
-            return SPECIAL[call.op_type](call)
+        if special := SPECIAL.get(f"{call.domain}.{call.op_type}".lstrip(".")):
+            return special(call)
         if kind:
             return [own_node(kind, call)]
     except UnsupportedError:
