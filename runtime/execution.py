@@ -47,7 +47,7 @@ def execute(
     outputs: tuple[dict[str, Array], ...] = tuple({} for _ in loaded.programs)
 
     def launch(rank: int, model: Model, program: LoadedProgram) -> Launch:
-        kernels = partial(bind_kernel, seed=seed, rank=rank)
+        kernels = partial(bind_kernel, seed=seed, rank=rank, overflow=None if timing_only else program.chip.overflow)
         if timing_only:
             is_steered = any(isinstance(task, Jump | Activate) for task in model.tasks())
             small = _small_values(model, inputs[rank] if inputs else {}, kernels) if is_steered else None

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from npulab.simulator.device import Device
 from npulab.simulator.errors import InputError
 from npulab.simulator.memory import Allocation, Pools
+from npulab.simulator.overflow import OverflowFlag
 from npulab.simulator.tasks import Operand, Program, Region, Role
 from npulab.simulator.tensors import Array
 
@@ -19,6 +20,7 @@ class Chip:
         self.pools = Pools(device)
         self.variables: dict[str, Allocation] = {}
         self.reserved: Counter[str] = Counter()
+        self.overflow = OverflowFlag()
 
     def reserve(self, resources: Mapping[str, int]) -> None:
         if excess := self.device.excess(self.reserved + Counter(resources)):

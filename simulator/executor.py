@@ -43,6 +43,7 @@ class Executor:
         self._kernels, self._small = kernels, small
         self._costs, cores = loaded.chip.device.costs, loaded.chip.device.cores
         self._cores = {engine: simpy.Container(env, init=cores.count(engine)) for engine in CORE_ENGINES}
+        self._all_cores = {engine: count for engine in CORE_ENGINES if (count := cores.count(engine))}
         self._bandwidth = Bandwidth(env)
         jitter = simulation.conditions.jitter
         self._jitter = None if jitter is None else random.Random(f"{jitter} {self.rank}")
@@ -98,14 +99,15 @@ class Executor:
     def _work(self, site: Site, task: t.Kernel | t.Copy | t.Memset, step: int) -> Process:
         demand = site.demand
         assert demand is not None
-        if demand.cores:
-            yield self._cores[demand.engine].get(demand.cores)
+        held = self._all_cores if demand.blocking else {demand.engine: demand.cores} if demand.cores else {}
+        for engine, cores in held.items():
+            yield self._cores[engine].get(cores)
         start = self._env.now
         results = self._compute(task, step)
         yield self._occupy(demand, self._slowdown if demand.cores else 1.0)
         self._store(task, results)
-        if demand.cores:
-            self._cores[demand.engine].put(demand.cores)
+        for engine, cores in held.items():
+            self._cores[engine].put(cores)
         self._log(site.row, step, start, self._env.now)
 
     def _occupy(self, demand: Demand, slowdown: float = 1.0) -> simpy.Event:

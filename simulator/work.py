@@ -58,6 +58,10 @@ class Work:
     """Where it is known: the input axis that a softmax or lookup runs along, or that a transpose puts last."""
     hf32: bool = False
     """Whether the cube may round float32 operands, which doubles its rate."""
+    deterministic: bool = False
+    """Whether its result may not depend on which core finishes first."""
+    blocking: bool = False
+    """Whether it keeps every other kernel off the chip."""
 
 
 MEMORY = "memory"
@@ -72,3 +76,5 @@ class Demand:
     cores: int = 0
     loads: tuple[tuple[str, float], ...] = ()
     """For each shared channel (memory, a link), the time that the task's bytes would take at its full rate."""
+    blocking: bool = False
+    """Whether it holds every core of every engine, and not only the `cores` that it uses."""

@@ -42,7 +42,7 @@ def assign_resources(graph: Graph, device: Device, options: BuildOptions, observ
     observe("copies", graph)
     if not options.fallback:
         require_own_kernels(graph)
-    jobs = prepare_jobs(graph, device, options.directives.memory)
+    jobs = prepare_jobs(graph, device, options.directives.memory, options.directives.kernels)
     observe("engines", jobs)
     plan = plan_within_limit(jobs, device, options, observe)
     memory = plan_memory(jobs, plan.schedule, plan.activations, device, options)

@@ -6,14 +6,16 @@ from functools import cache, cached_property
 
 from npulab.compiler.build.aliases import Aliases
 from npulab.compiler.build.constraints import Constraints, find_constraints
+from npulab.compiler.build.kernels import kernel_work
 from npulab.compiler.build.requests import find_requests
 from npulab.compiler.build.workspaces import Workspace, declared_sizes, make_workspaces
+from npulab.compiler.directives.kernels import KernelDirectives
 from npulab.compiler.directives.memory import MemoryDirectives
 from npulab.compiler.graph import Graph, Node, Value
 from npulab.compiler.graph.names import unique_names
 from npulab.compiler.graph.order import a_cycle, topological_order
 from npulab.compiler.ops.collectives import Communication
-from npulab.compiler.ops.storage import Source, Transfer
+from npulab.compiler.ops.storage import Source
 from npulab.compiler.ops.views import View
 from npulab.simulator.cost import copy_demand, kernel_demand
 from npulab.simulator.device import Device
@@ -78,17 +80,22 @@ class Jobs:
         return self.of_node.get(max(nodes, key=lambda node: node.serial))
 
 
-def make_jobs(graph: Graph, aliases: Aliases, device: Device, constraints: Constraints | None = None) -> Jobs:
+def make_jobs(
+    graph: Graph,
+    aliases: Aliases,
+    device: Device,
+    constraints: Constraints | None = None,
+    kernels: KernelDirectives | None = None,
+) -> Jobs:
     constraints = constraints or find_constraints(graph, aliases, find_requests(graph, MemoryDirectives()))
     nodes = [node for node in graph.nodes if not (isinstance(node.op, Source | View) or node in aliases.taskless)]
     # Of the nodes that stand for one of the user's, the last gives its result and so keeps its name.
     names = unique_names(node.name for node in reversed(nodes))[::-1]
     demand_of = cache(lambda work: kernel_demand(work, device))
-    jobs = []
+    works, jobs = kernel_work(nodes, kernels or KernelDirectives()), []
     for node, name in zip(nodes, names, strict=True):
         inputs, outputs = (tuple(value.type for value in side) for side in (node.inputs, node.outputs))
-        work = None if isinstance(node.op, Transfer | Communication) else node.op.work(inputs, outputs)
-        request = constraints.requests.of(node)
+        work, request = works.get(node), constraints.requests.of(node)
         workspaces = make_workspaces(node, (*declared_sizes(node, inputs, outputs), *request.workspaces))
         appended = make_workspaces(node, request.appended_workspaces, len(workspaces))
         jobs.append(

@@ -10,6 +10,7 @@ from npulab.compiler.build.handovers import find_handovers
 from npulab.compiler.build.jobs import Jobs, make_jobs
 from npulab.compiler.build.joins import find_taskless
 from npulab.compiler.build.requests import find_requests
+from npulab.compiler.directives.kernels import KernelDirectives
 from npulab.compiler.directives.memory import MemoryDirectives
 from npulab.compiler.graph import Graph
 from npulab.simulator.device import Device
@@ -20,11 +21,13 @@ def prepare_graph(graph: Graph, directives: MemoryDirectives) -> Graph:
     return gather_clears(isolate_outputs(isolate_writers(graph, directives), directives), directives)
 
 
-def prepare_jobs(graph: Graph, device: Device, directives: MemoryDirectives) -> Jobs:
+def prepare_jobs(
+    graph: Graph, device: Device, directives: MemoryDirectives, kernels: KernelDirectives | None = None
+) -> Jobs:
     """No stream or memory policy has a say, so all are judged on the same jobs."""
     aliases = find_aliases(graph)
     constraints = find_constraints(graph, aliases, find_requests(graph, directives))
     if directives.join and (taskless := find_taskless(graph, aliases, constraints)):
         aliases = find_aliases(graph, taskless)
-    jobs = make_jobs(graph, aliases, device, constraints)
+    jobs = make_jobs(graph, aliases, device, constraints, kernels)
     return replace(jobs, handovers=find_handovers(jobs, directives))

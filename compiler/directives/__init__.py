@@ -8,6 +8,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from npulab.compiler.directives.kernels import KernelDirectives
 from npulab.compiler.directives.memory import MemoryDirectives, NodeMemory
 from npulab.compiler.directives.section import Section
 from npulab.compiler.directives.streams import StreamDirectives
@@ -17,12 +18,14 @@ from npulab.simulator.errors import InputError, describe_invalid, suggest_keys
 class Directives(Section):
     streams: StreamDirectives = StreamDirectives()
     memory: MemoryDirectives = MemoryDirectives()
+    kernels: KernelDirectives = KernelDirectives()
 
 
 _SECTIONS: dict[str, type[Section]] = {
     "memory.nodes.PATTERN.": NodeMemory,
     "memory.": MemoryDirectives,
     "streams.": StreamDirectives,
+    "kernels.": KernelDirectives,
     "": Directives,
 }
 _PLACES = {key: prefix + key for prefix, section in _SECTIONS.items() for key in section.model_fields}

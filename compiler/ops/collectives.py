@@ -1,7 +1,7 @@
 """Exchanges between ranks. Those that cut or join a tensor do so along its first axis."""
 
 from collections.abc import Sequence
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, TypeAlias
 
 import numpy as np
 from pydantic import BeforeValidator
@@ -17,6 +17,9 @@ from npulab.simulator.tensors import DType, TensorType
 def _as_groups(groups: Any) -> Any:
     """An ONNX attribute can list one group flat."""
     return [groups] if groups and isinstance(groups[0], int) else groups
+
+
+Groups: TypeAlias = Annotated[tuple[Group, ...], BeforeValidator(_as_groups)]
 
 
 def require_groups(groups: Sequence[Group]) -> None:
@@ -47,7 +50,7 @@ class Communication(Op, abstract=True):
 
 
 class Collective(Communication, abstract=True):
-    groups: Annotated[tuple[Group, ...], BeforeValidator(_as_groups)]
+    groups: Groups
     """Each rank exchanges within the group that holds it."""
 
     @property

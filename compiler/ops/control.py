@@ -1,12 +1,11 @@
 """Ops that only order others, or that own subgraphs. The device runs none of them: `expand` resolves what it can."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from npulab.compiler.graph import Graph, Node, Op, Origin, ShapeError, UnsupportedError, Value, Weight, origin
 from npulab.compiler.graph.nodes import current_origin, with_gaps
 from npulab.compiler.ops.storage import Source
-from npulab.compiler.ops.training import Assignment
 from npulab.compiler.ops.views import Identity
 from npulab.simulator.tensors import TensorType
 from npulab.simulator.work import OpClass, Work
@@ -36,7 +35,7 @@ class Argument(Source):
 class ControlFlow(Op, abstract=True):
     """Its inputs, after any selector, are each subgraph's inputs, in order."""
 
-    domain = None
+    domain: ClassVar[str | None] = None
     op_class = OpClass.OTHER
 
     @classmethod
@@ -173,8 +172,6 @@ def expand(op: Op, arguments: Sequence[Value | None], after: Sequence[Node] = ()
         op.results(slot, [value.type for value in op.passed_on(inputs)])
         return _inline(op.subgraphs[slot], op.passed_on(inputs), after)
     node = op.node(*arguments, after=after)
-    if isinstance(op, Assignment) and (fixed := [inputs[at] for at in op.overwrites(node) if inputs[at].weight]):
-        raise ShapeError(f"it would change the constant {fixed[0].name!r}; make that a Variable")
     must_run = op.has_effect or not node.outputs or any(body.effects for body in op.subgraphs.values())
     return Expansion(node.outputs, (node,), (node,) if must_run else ())
 

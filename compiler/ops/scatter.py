@@ -1,4 +1,4 @@
-"""Writes by index, each into a copy of its first input."""
+"""Writes by index."""
 
 from collections.abc import Sequence
 from typing import Any, Literal
@@ -7,7 +7,7 @@ import numpy as np
 
 from npulab.compiler.graph import Node, Op, ShapeError, UnsupportedError, Value
 from npulab.compiler.graph.op import Narrowing
-from npulab.compiler.ops.indexing import GatherElements, GatherND, Lookup
+from npulab.compiler.ops.indexing import Accumulation, GatherElements, GatherND, Lookup
 from npulab.compiler.ops.shapes import axis_of, common_dtype, replaced
 from npulab.compiler.ops.storage import zeros
 from npulab.simulator.tensors import Array, TensorType
@@ -17,7 +17,7 @@ _COMBINE: dict[str, np.ufunc] = {"add": np.add, "mul": np.multiply, "max": np.ma
 
 
 class Scattering(Op, abstract=True):
-    """Puts each update where `lookup` would have found it."""
+    """Puts each update where `lookup` would have found it, in a copy of the table."""
 
     op_class = OpClass.INDEX
 
@@ -78,6 +78,22 @@ class ScatterND(Scattering):
     @property
     def lookup(self) -> Lookup:
         return GatherND()
+
+
+class ScatterAdd(Accumulation):
+    """The kernel of a ScatterSum."""
+
+    forward: GatherND
+
+    def compute(self, total: Array, indices: Array, grad: Array) -> Array:
+        self.forward.checked_index(indices, total.shape)
+        return super().compute(total, indices, grad)
+
+    def gradient(self, node: Node, grad: Value) -> Sequence[Value | None]:
+        return None, None, self.forward(grad, node.inputs[1])
+
+    def index_limit(self, node: Node, position: int) -> int | None:
+        return self.forward.index_limit(node, position)
 
 
 class TensorScatter(Op):

@@ -49,6 +49,12 @@ class Assignment(Op, abstract=True):
     op_class = OpClass.OPTIMIZER
     has_effect = True
 
+    def node(self, *arguments: Value | None, after: Sequence[Node] = ()) -> Node:
+        node = super().node(*arguments, after=after)
+        if fixed := [node.inputs[at] for at in self.overwrites(node) if node.inputs[at].weight]:
+            raise ShapeError(f"it would change the constant {fixed[0].name!r}; make that a Variable")
+        return node
+
     def overwrites(self, node: Node) -> Sequence[int]:
         return range(len(node.outputs))
 

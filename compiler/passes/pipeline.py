@@ -8,6 +8,8 @@ from npulab.compiler.options import BuildOptions, ConstantLifetime
 from npulab.compiler.passes.constants import share_named_constants, share_small_constants
 from npulab.compiler.passes.fusion import FUSIONS
 from npulab.compiler.passes.layouts import set_layouts
+from npulab.compiler.passes.lowering import lower_composites
+from npulab.compiler.passes.overflow import order_around_overflow_ops
 from npulab.compiler.passes.precision import set_precision
 from npulab.compiler.passes.simplify import simplify
 from npulab.compiler.stages import Observer, unobserved
@@ -33,12 +35,13 @@ def optimise(graph: Graph, options: BuildOptions, observe: Observer = unobserved
         observe(LAYOUTS, graph)
     if options.constants is ConstantLifetime.RUNTIME:
         graph = share_small_constants(graph)
-    return Optimised(graph, fused.rewrites)
+    return Optimised(order_around_overflow_ops(graph), fused.rewrites)  # again, for the conversions that were added
 
 
 def fuse_kernels(graph: Graph, options: BuildOptions, observe: Observer = unobserved) -> Optimised:
     """All that comes before dtypes and layouts are chosen."""
     disabled, rewrites = _disabled(options), {}
+    graph = order_around_overflow_ops(lower_composites(graph))
     graph = simplify(share_named_constants(graph) if options.constants is ConstantLifetime.RUNTIME else graph)
     observe("simplify", graph)
     for name, fuse in FUSIONS.items():

@@ -10,6 +10,7 @@ from npulab.compiler.ops.arithmetic import mul, sub
 from npulab.compiler.ops.reduction import ReduceMean
 from npulab.compiler.ops.storage import GetNext, Input, Variable, scalar
 from npulab.compiler.ops.training import ApplyAdamW, ApplyMomentum, ApplySGD, SoftmaxCrossEntropy, Update
+from npulab.compiler.passes.lowering import lower_composites
 from npulab.compiler.passes.rewrite import rebuild
 from npulab.compiler.passes.simplify import simplify
 from npulab.compiler.training.autodiff import backpropagate
@@ -49,7 +50,7 @@ def trained_in(steps: Iterable[Graph]) -> list[str]:
 
 
 def _step(model: Graph, weights: Weights, options: TrainingOptions, losses: int, scale: float | None) -> Graph:
-    forward = _fed_by_queue(_with_loss(simplify(in_training_mode(model, weights)), options.loss))
+    forward = _fed_by_queue(_with_loss(simplify(lower_composites(in_training_mode(model, weights))), options.loss))
     variables = {node.op.name: node.output for node in forward.nodes if isinstance(node.op, Variable)}
     trained = {variables[name]: name for name in weights.parameters if not matches(name, *options.frozen)}
     # Seeding with the mean's weight lets every reduce be a plain sum.

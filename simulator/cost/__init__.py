@@ -35,7 +35,7 @@ def estimate(work: Work, device: Device) -> Estimate:
 
 def kernel_demand(work: Work, device: Device) -> Demand:
     times, cores, _ = estimate(work, device)
-    return Demand(math.ceil(times.total), work.engine, cores, ((MEMORY, times.memory),))
+    return Demand(math.ceil(times.total), work.engine, cores, ((MEMORY, times.memory),), work.blocking)
 
 
 def copy_demand(nbytes: int, device: Device) -> Demand:

@@ -1,5 +1,7 @@
 """What a kernel needs of the vector cores."""
 
+import re
+
 from npulab.simulator.cost.formula import Needs
 from npulab.simulator.cost.names import steps_of
 from npulab.simulator.cost.traffic import moving, touched
@@ -10,6 +12,8 @@ from npulab.simulator.units import ceil_div
 from npulab.simulator.work import OpClass, Work
 
 FIRST_TILE_BYTES = 32 << 10
+_RACING = re.compile(r"scatter.*|gather.*grad")
+"""The kernels whose cores may write to one place, in whichever order they get there."""
 
 # Vector instructions an element, from the usual way to compute each op. Calibration scales them.
 _CLASS_PASSES = {OpClass.SOFTMAX: 8, OpClass.NORM: 6, OpClass.OPTIMIZER: 4, OpClass.OTHER: 4, OpClass.REDUCE: 2}
@@ -39,8 +43,10 @@ def vector_needs(work: Work, device: Device) -> Needs:
         return moving(0, 1, len(operands), device)
     largest = max(operands, key=lambda tensor: tensor.nbytes)
     cores = min(chip.vector, ceil_div(largest.nbytes, device.costs.vector_tile_bytes))
-    cycle = 1000 / chip.clock_mhz / cores
     first, *fused = steps_of(work.op_type)
+    if work.deterministic and _RACING.fullmatch(first):
+        cores = 1
+    cycle = 1000 / chip.clock_mhz / cores
     passes: float = instructions(first, work.op_class) + sum(map(instructions, fused))
     if work.op_class is OpClass.POOL:
         passes *= _visits(work, largest)

@@ -12,11 +12,13 @@ from npulab.compiler.frontend.onnx.control import Imported, import_control_flow
 from npulab.compiler.frontend.onnx.files import OnnxSource, dtype_of
 from npulab.compiler.frontend.onnx.functions import inline_functions
 from npulab.compiler.frontend.onnx.own import own_op
+from npulab.compiler.frontend.onnx.prefused import import_fuse
 from npulab.compiler.frontend.onnx.translate import translate
 from npulab.compiler.frontend.onnx.upgrades import OLDEST_OPSET, require_upgradable, restore_shape, upgrade
 from npulab.compiler.frontend.onnx.wiring import bodies, needed_nodes, node_name, reads, with_nested
 from npulab.compiler.frontend.signature import UNNAMED, DeclaredInput, bind_inputs
 from npulab.compiler.graph import DynamicError, Graph, Node, Origin, UnsupportedError, Value, origin
+from npulab.compiler.ops.prefused import Fuse
 from npulab.compiler.ops.storage import Constant, Input
 from npulab.simulator.errors import InputError, some
 from npulab.simulator.tensors import Shape
@@ -149,6 +151,8 @@ class _Importer:
         return importer._inline(function.graph, call.named_inputs)
 
     def _with_bodies(self, node: onnx.NodeProto, scope: Scope) -> Sequence[Value]:
+        if own_op(node.domain, node.op_type) is Fuse:
+            return [import_fuse(node, scope, self._body)]
         values, effects = import_control_flow(node, self._opsets.get("", OLDEST_OPSET), scope, self._body)
         self.effects += effects
         return values

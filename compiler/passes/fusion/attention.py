@@ -4,13 +4,13 @@ from collections.abc import Callable
 
 from npulab.compiler.graph import Graph, Node, Value
 from npulab.compiler.ops.arithmetic import Div, Expand, Mul
-from npulab.compiler.ops.fused import FusedAttention
+from npulab.compiler.ops.fused import FusedAttention, as_kernel, engine_of, is_elementwise, operands_of
 from npulab.compiler.ops.matmul import MatMul
 from npulab.compiler.ops.movement import Transpose
 from npulab.compiler.ops.reduction import Softmax
 from npulab.compiler.ops.views import View
 from npulab.compiler.options import BuildOptions
-from npulab.compiler.passes.fusion.regions import as_kernel, engine_of, grow, is_elementwise, operands_of
+from npulab.compiler.passes.fusion.regions import grow
 from npulab.compiler.passes.rewrite import Uses, fuse
 from npulab.simulator.tensors import is_float
 from npulab.simulator.work import Engine

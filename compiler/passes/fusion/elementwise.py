@@ -6,13 +6,23 @@ from collections.abc import Mapping
 from npulab.compiler.graph import Graph, Node, Value
 from npulab.compiler.graph.op import Narrowing
 from npulab.compiler.ops.convolution import Conv, ConvInputGrad, ConvTranspose
-from npulab.compiler.ops.fused import Fused, FusedConv, FusedConvGrad, FusedMatMul, WithEpilogue
+from npulab.compiler.ops.fused import (
+    MAX_OPS,
+    Fused,
+    FusedConv,
+    FusedConvGrad,
+    FusedMatMul,
+    WithEpilogue,
+    as_kernel,
+    engine_of,
+    is_elementwise,
+)
 from npulab.compiler.ops.matmul import Gemm, MatMul
 from npulab.compiler.ops.storage import Source
 from npulab.compiler.ops.views import View
 from npulab.compiler.options import BuildOptions, Precision
 from npulab.compiler.passes.fusion.matching import is_kept
-from npulab.compiler.passes.fusion.regions import MAX_OPS, as_kernel, engine_of, grow, is_elementwise
+from npulab.compiler.passes.fusion.regions import grow
 from npulab.compiler.passes.rewrite import Uses, fuse
 from npulab.simulator.work import Engine
 

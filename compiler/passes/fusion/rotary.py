@@ -3,10 +3,9 @@
 from npulab.compiler.graph import Value
 from npulab.compiler.ops.activations import Neg
 from npulab.compiler.ops.arithmetic import Add, Mul
-from npulab.compiler.ops.fused import FusedRotary
+from npulab.compiler.ops.fused import FusedRotary, as_kernel
 from npulab.compiler.ops.movement import Concat, Slice
 from npulab.compiler.passes.fusion.matching import either_order
-from npulab.compiler.passes.fusion.regions import as_kernel
 
 
 def fuse_rotary(value: Value) -> Value | None:

@@ -12,6 +12,7 @@ from npulab.compiler.ops.logic import Cast, Where
 from npulab.compiler.ops.normalization import ChannelNormalization
 from npulab.compiler.ops.precision import Unscale
 from npulab.compiler.ops.reduction import Normalizer
+from npulab.compiler.ops.status import Prefetch
 from npulab.compiler.ops.training import UpdateStatistics
 from npulab.compiler.ops.views import View
 from npulab.compiler.options import Precision
@@ -39,7 +40,7 @@ def narrowable_inputs(node: Node) -> list[int]:
 
 def takes_any_float(node: Node) -> bool:
     """Whether its results are the same for a narrow input as for that input widened, so that it needs no cast."""
-    return isinstance(node.op, Cast | Unscale | UpdateStatistics)
+    return isinstance(node.op, Cast | Prefetch | Unscale | UpdateStatistics)
 
 
 def only_moves(node: Node) -> bool:

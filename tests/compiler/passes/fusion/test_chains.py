@@ -7,9 +7,8 @@ import npulab
 from npulab.compiler.graph import Graph, ShapeError
 from npulab.compiler.graph.op import Narrowing
 from npulab.compiler.ops.activations import Abs, Neg
-from npulab.compiler.ops.fused import Fused
+from npulab.compiler.ops.fused import MAX_OPS, Fused
 from npulab.compiler.options import Precision
-from npulab.compiler.passes.fusion.regions import MAX_OPS
 from tests.support.builds import data_tasks
 from tests.support.fusing import assert_agrees_with_onnx_runtime, assert_fuses, fused, model_of, op_types, outline
 from tests.support.onnx_models import assert_close, floats

@@ -1,0 +1,10 @@
+"""The directives' `[kernels]` section. Each list holds patterns for the names or op types of nodes."""
+
+from npulab.compiler.directives.section import Section
+
+
+class KernelDirectives(Section):
+    deterministic: tuple[str, ...] = ()
+    """Kernels whose results may not depend on which core finishes first."""
+    blocking: tuple[str, ...] = ()
+    """Kernels beside which no other may run."""

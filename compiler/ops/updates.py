@@ -1,0 +1,71 @@
+"""Updates of a part of a variable, or of an input that the caller owns. The rest of it is not touched."""
+
+from typing import Any
+
+import numpy as np
+
+from npulab.compiler.graph import Node, ShapeError
+from npulab.compiler.graph.layouts import Layouts, Types, plain
+from npulab.compiler.graph.op import DEVICE_DOMAIN
+from npulab.compiler.ops.shapes import axis_of, common_dtype, replaced
+from npulab.compiler.ops.training import Assignment
+from npulab.simulator.tensors import Array, TensorType
+from npulab.simulator.work import OpClass, Work
+
+
+class PartialAssignment(Assignment, abstract=True):
+    """Its inputs are the variable, the new values, and where they go."""
+
+    domain = DEVICE_DOMAIN
+    op_class = OpClass.COPY
+    widens = False
+
+    def work(self, inputs: tuple[TensorType, ...], outputs: tuple[TensorType, ...]) -> Work:
+        return super().work(inputs[1:], inputs[1:2])
+
+    def layouts(self, inputs: Types, outputs: Types) -> Layouts:
+        return plain(inputs, outputs)
+
+
+class AssignSlice(PartialAssignment):
+    """Stores `value` in the block of `variable` that begins at `starts`, which has a position for each axis."""
+
+    def infer(self, variable: TensorType, value: TensorType, starts: TensorType) -> TensorType:
+        if value.rank != variable.rank or any(np.greater(value.shape, variable.shape)):
+            raise ShapeError(f"{value} does not fit in {variable}")
+        if starts.dtype.kind not in "iu" or starts.shape != (variable.rank,):
+            raise ShapeError(f"needs an integer start for each axis of {variable}, got {starts}")
+        return variable.with_dtype(common_dtype(variable, value))
+
+    def compute(self, variable: Array, value: Array, starts: Array) -> Array:
+        block = [slice(start, start + size) for start, size in zip(starts.tolist(), value.shape, strict=True)]
+        if any(cut.start < 0 or cut.stop > size for cut, size in zip(block, variable.shape, strict=True)):
+            raise ShapeError(f"a block of {list(value.shape)} at {starts.tolist()} leaves {list(variable.shape)}")
+        result = variable.copy()
+        result[tuple(block)] = value
+        return result
+
+    def index_limit(self, node: Node, position: int) -> int | None:
+        variable, value, _ = node.inputs
+        return 1 + int(min(np.subtract(variable.shape, value.shape), default=0)) if position == 2 else None
+
+
+class AssignWindow(PartialAssignment):
+    """Keeps the latest entries of a sequence: `value` goes along `axis` from `position`, and wraps round at the end."""
+
+    axis: int = 0
+
+    def infer(self, variable: TensorType, value: TensorType, position: TensorType) -> TensorType:
+        axis = axis_of(self.axis, variable.rank)
+        fits = value.rank == variable.rank and value.shape[axis] <= variable.shape[axis]
+        if not fits or replaced(value.shape, axis) != replaced(variable.shape, axis):
+            raise ShapeError(f"{value} does not fit in {variable} along axis {self.axis}")
+        if position.dtype.kind not in "iu" or position.size != 1:
+            raise ShapeError(f"the position must be one integer, got {position}")
+        return variable.with_dtype(common_dtype(variable, value))
+
+    def compute(self, variable: Array, value: Array, position: Array) -> Any:
+        length, result = variable.shape[self.axis], variable.copy()
+        places = [(position.item() + entry) % length for entry in range(value.shape[self.axis])]
+        np.moveaxis(result, self.axis, 0)[places] = np.moveaxis(value, self.axis, 0)
+        return result
