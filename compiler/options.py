@@ -1,6 +1,6 @@
 """The choices that a user makes for a build."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 
 from npulab.compiler.directives import Directives
@@ -57,3 +57,9 @@ class BuildOptions:
     effort: int = 1
     """How much search `auto` and `packed` may do. It counts work, so that builds stay deterministic."""
     directives: Directives = field(default_factory=Directives)
+
+
+def for_part(options: BuildOptions) -> BuildOptions:
+    """For a part of a model that is built by itself, without what only makes sense for the whole."""
+    limit = options.memory_limit
+    return replace(options, fp_point=None, bp_point=None, memory_limit=None if limit and limit.size else limit)

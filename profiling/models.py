@@ -8,7 +8,7 @@ from npulab.profiling.garbage import collector_paused
 from npulab.profiling.summary import declared_by
 from npulab.runtime.runtime import Runtime
 from npulab.simulator.chip import Chip
-from npulab.simulator.replay import rehearse
+from npulab.simulator.rehearsal import rehearse
 
 STEPS = 2
 """Every step is the same, so two show all that can go wrong between any two."""

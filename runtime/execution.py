@@ -3,12 +3,11 @@
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 
 from npulab.compiler.model import Model
-from npulab.runtime.kernels import bind_kernel
+from npulab.runtime.kernels import Kernels
 from npulab.runtime.runtime import LoadedModel
 from npulab.simulator.chip import LoadedProgram
 from npulab.simulator.conditions import Conditions
@@ -47,7 +46,7 @@ def execute(
     outputs: tuple[dict[str, Array], ...] = tuple({} for _ in loaded.programs)
 
     def launch(rank: int, model: Model, program: LoadedProgram) -> Launch:
-        kernels = partial(bind_kernel, seed=seed, rank=rank, overflow=None if timing_only else program.chip.overflow)
+        kernels = Kernels(seed, rank, None if timing_only else program.chip.overflow)
         if timing_only:
             is_steered = any(isinstance(task, Jump | Activate) for task in model.tasks())
             small = _small_values(model, inputs[rank] if inputs else {}, kernels) if is_steered else None

@@ -1,13 +1,15 @@
 """Finds the arithmetic for a model's kernel tasks."""
 
 import zlib
+from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from npulab.compiler.graph.op import op_of
+from npulab.compiler.graph.op import Op, op_of
 from npulab.compiler.ops.random import Random
 from npulab.compiler.ops.status import OverflowAccess
 from npulab.simulator.overflow import OverflowFlag
@@ -16,22 +18,34 @@ from npulab.simulator.tasks import Kernel
 from npulab.simulator.tensors import Array
 
 
-def bind_kernel(task: Kernel, *, seed: int, rank: int, overflow: OverflowFlag | None = None) -> Compute:
-    """A timing-only run has no `overflow`, since it leaves out the kernels that might raise it."""
-    op = op_of(task.routine)
-    reads, writes = ([operand.type for operand in side] for side in (task.reads, task.writes))
-    name = task.nodes[0] if task.nodes else task.name
-    evaluate = partial(op.evaluate_stored, name, task.routine.absent, reads, writes)
+@dataclass
+class Kernels:
+    """For one rank in one run. A timing-only run has no `overflow`, as it skips the kernels that might raise it."""
 
-    def context(step: int) -> dict[str, Any]:
+    seed: int
+    rank: int
+    overflow: OverflowFlag | None = None
+    _draws: Counter[tuple[str, int]] = field(default_factory=Counter)
+    """How often each random kernel has run in each step."""
+
+    def __call__(self, task: Kernel) -> Compute:
+        op = op_of(task.routine)
+        reads, writes = ([operand.type for operand in side] for side in (task.reads, task.writes))
+        name = task.nodes[0] if task.nodes else task.name
+        evaluate = partial(op.evaluate_stored, name, task.routine.absent, reads, writes)
+
+        def compute(operands: Sequence[Array], step: int) -> Sequence[Array]:
+            results = evaluate(operands, **self._context(op, task.name, step))
+            if self.overflow:
+                self.overflow.watch(results)
+            return results
+
+        return compute
+
+    def _context(self, op: Op, name: str, step: int) -> dict[str, Any]:
         if isinstance(op, Random):
-            return {"rng": np.random.default_rng([seed, zlib.crc32(f"{task.name} {op.seed}".encode()), rank, step])}
-        return {"flag": overflow or OverflowFlag()} if isinstance(op, OverflowAccess) else {}
-
-    def compute(operands: Sequence[Array], step: int) -> Sequence[Array]:
-        results = evaluate(operands, **context(step))
-        if overflow:
-            overflow.watch(results)
-        return results
-
-    return compute
+            trip = self._draws[name, step]
+            self._draws[name, step] += 1
+            key = [self.seed, zlib.crc32(f"{name} {op.seed}".encode()), self.rank, step, *[trip] * bool(trip)]
+            return {"rng": np.random.default_rng(key)}
+        return {"flag": self.overflow or OverflowFlag()} if isinstance(op, OverflowAccess) else {}

@@ -11,6 +11,7 @@ from npulab.simulator.errors import InputError, some
 from npulab.simulator.tensors import Array, TensorType
 
 MAX_TRIPS = 10_000
+COUNT = TensorType(np.dtype(np.int64), ())
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,10 @@ class Conditions:
             return np.broadcast_to(np.array(self.assumed[tensor]).astype(type.dtype), type.shape)
         except (ValueError, TypeError, OverflowError):
             raise InputError(f"{tensor!r} is {type}, and cannot be assumed to be {self.assumed[tensor]!r}") from None
+
+    def goes_on(self, loop: str, trips: int) -> bool:
+        """For a loop that has made `trips`, and whose condition a timing-only run does not have."""
+        return bool(trips < self.assumption(f"{loop}.trips", COUNT, f"the loop {loop!r}"))
 
     def require_trips(self, loop: str, trips: int) -> None:
         if trips > self.max_trips:

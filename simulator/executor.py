@@ -2,6 +2,7 @@
 
 import operator
 import random
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import assert_never
@@ -16,12 +17,10 @@ from npulab.simulator.collectives import Meeting
 from npulab.simulator.errors import ScheduleError, some
 from npulab.simulator.memory import POISON
 from npulab.simulator.simulation import Process, Simulation, stream_name
-from npulab.simulator.sites import Compute, Site, Sites, flag_key
+from npulab.simulator.sites import Compute, Site, Sites, flag_key, label_positions
 from npulab.simulator.small_values import SmallValues
 from npulab.simulator.tensors import Array
 from npulab.simulator.work import CORE_ENGINES, Demand
-
-MAX_JUMPS = 1_000_000
 
 
 class Executor:
@@ -49,14 +48,14 @@ class Executor:
         self._jitter = None if jitter is None else random.Random(f"{jitter} {self.rank}")
         self._slowdown = simulation.conditions.slow_ranks.get(self.rank, 1.0)
         self._next_batch: float = 0
+        self._trips: Counter[int] = Counter()
 
     def start(self, stream: int, step: int) -> None:
         """Replay one of the program's streams from its top."""
         self.awake[stream] = self._env.process(self.run(stream, self.sites.streams[stream], step))
 
     def run(self, stream: int, sites: Sequence[Site], step: int) -> Process:
-        env, position, jumps = self._env, 0, 0
-        labels = {site.task.label: index for index, site in enumerate(sites) if isinstance(site.task, t.Label)}
+        env, position, labels = self._env, 0, label_positions(sites)
         while position < len(sites):
             site, start = sites[position], env.now
             position += 1
@@ -77,14 +76,17 @@ class Executor:
                     yield env.timeout(max(0, self._next_batch - start))
                     self._next_batch = env.now + self.simulation.conditions.input_interval_ns
                 case t.Jump():
-                    position, jumps = self._jump(labels, task), jumps + 1
-                    if jumps > MAX_JUMPS:
-                        raise ScheduleError(f"{stream_name(self.rank, stream)} still loops after {MAX_JUMPS:,} jumps")
+                    position = self._jump(labels, site, task)
+                    if task.index:
+                        yield env.timeout(self._costs.event_record_ns)
+                case t.Label():
+                    if self._small:
+                        self._small.follow(task, step)
                 case t.Activate():
                     if task.condition and not self._holds(task.condition):
                         continue
                     self._activate(stream, task, step)
-                case t.Mark() | t.Label() | t.Consume():
+                case t.Mark() | t.Consume():
                     pass
                 case _:
                     assert_never(task)
@@ -172,12 +174,21 @@ class Executor:
             raise ScheduleError(f"{where} records an event of rank {task.rank}; only a notify can link two devices")
         flag.record()
 
-    def _jump(self, labels: Mapping[int, int], task: t.Jump) -> int:
-        index = -1 if task.index is None else int(self._scalar(task.index))
+    def _jump(self, labels: Mapping[int, int], site: Site, task: t.Jump) -> int:
+        index = -1 if task.index is None else self._index(site, task, task.index)
         label = task.labels[index if 0 <= index < len(task.labels) else -1]
         if label not in labels:
             raise ScheduleError(f"a jump to label {label}, which is not on its stream")
         return labels[label]
+
+    def _index(self, site: Site, task: t.Jump, operand: t.Operand) -> int:
+        if not task.loop:
+            return int(self._scalar(operand, f"the branch {task.name!r}"))
+        conditions, trips, values = self.simulation.conditions, self._trips.pop(site.row, 0), self.value(operand)
+        if goes_on := conditions.goes_on(task.name, trips) if values is None else bool(values.item()):
+            conditions.require_trips(task.name, trips + 1)
+            self._trips[site.row] = trips + 1
+        return int(goes_on)
 
     def _holds(self, test: t.Comparison) -> bool:
         return bool(getattr(operator, test.relation)(self._scalar(test.left), self._scalar(test.right)))
@@ -191,10 +202,10 @@ class Executor:
         self._log(self.sites.wakings[task.stream], step, self._env.now, self._env.now)
         self.start(task.stream, step)
 
-    def _scalar(self, operand: t.Operand) -> int | float:
+    def _scalar(self, operand: t.Operand, need: str = "a branch") -> int | float:
         values = self.value(operand)
         if values is None:
-            values = self.simulation.conditions.assumption(operand.tensor, operand.type, "a branch")
+            values = self.simulation.conditions.assumption(operand.tensor, operand.type, need)
         value: int | float = values.item()
         return value
 

@@ -13,6 +13,9 @@ from npulab.simulator.tasks import Group, Operand
 from npulab.simulator.tensors import Array
 from npulab.simulator.trace import SCHEMAS, Trace
 
+STEPS = -1
+"""Stands for the counter of an operand that has none."""
+
 
 class Row(NamedTuple):
     rank: int
@@ -46,6 +49,7 @@ class Access(NamedTuple):
     port: int
     version: int
     stride: int
+    counter: int
 
     @classmethod
     def of(
@@ -53,7 +57,8 @@ class Access(NamedTuple):
     ) -> "Access":
         allocation = loaded.allocations[operand.region]
         place = allocation.pool.value, allocation.address + operand.offset, operand.type.nbytes
-        return cls(*place, operand.tensor, write, in_place, port, operand.version, operand.stride)
+        counter = STEPS if operand.counter is None else operand.counter
+        return cls(*place, operand.tensor, write, in_place, port, operand.version, operand.stride, counter)
 
 
 class Recorder:
@@ -64,6 +69,8 @@ class Recorder:
         self._log = array("q")
         self._sync_ids: dict[Hashable, int] = {}
         self._groups: dict[Group, int] = {}
+        self.label_rows: dict[tuple[int, int], int] = {}
+        """By rank and label."""
 
     def sync_id(self, signal: Hashable) -> int:
         return self._sync_ids.setdefault(signal, len(self._sync_ids))
@@ -128,12 +135,22 @@ class Recorder:
         tasks = np.repeat(np.arange(len(rows)), counts)
         picked = np.arange(counts.sum()) + np.repeat(first[rows] - (counts.cumsum() - counts), counts)
         static = _columns(Access._fields, self._accesses)
-        version, stride = (np.array(static.pop(name), np.int64)[picked] for name in ("version", "stride"))
+        version, stride, counter = (np.array(static.pop(name), np.int64)[picked] for name in Access._fields[-3:])
         columns = {name: pa.array(values, schema.field(name).type).take(picked) for name, values in static.items()}
-        versions = version + stride * steps[tasks]
+        versions = version + stride * self._counts(rows, steps, tasks, counter)
         versioned = pc.binary_join_element_wise(columns["tensor"], pa.array(versions).cast(pa.string()), "@")
         columns |= {"task": tasks, "tensor": pc.if_else(versions > 0, versioned, columns["tensor"])}
         return pa.Table.from_pydict(columns, schema)
+
+    def _counts(self, rows: Array, steps: Array, tasks: Array, counters: Array) -> Array:
+        """For an access of each of `tasks`: its step, or how often its counter's label has been passed, less one."""
+        counts, counted = steps[tasks], np.flatnonzero(counters != STEPS)
+        if counted.size:
+            wanted = zip(rows[tasks[counted]].tolist(), counters[counted].tolist(), strict=True)
+            labels = np.array([self.label_rows[self._rows[row].rank, label] for row, label in wanted]) * len(rows)
+            passes = np.sort(rows * len(rows) + np.arange(len(rows)))
+            counts[counted] = passes.searchsorted(labels + tasks[counted], "right") - passes.searchsorted(labels) - 1
+        return counts
 
 
 def _columns(names: Sequence[str], rows: Sequence[tuple[Any, ...]]) -> dict[str, list[Any]]:

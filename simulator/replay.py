@@ -9,11 +9,10 @@ from npulab.simulator import tasks as t
 from npulab.simulator.chip import Chip, LoadedProgram
 from npulab.simulator.conditions import IDEAL, Conditions
 from npulab.simulator.device import Device
-from npulab.simulator.errors import InputError, ScheduleError
+from npulab.simulator.errors import ScheduleError
 from npulab.simulator.executor import Executor
-from npulab.simulator.recorder import Recorder
 from npulab.simulator.simulation import Process, Simulation
-from npulab.simulator.sites import Compute, Site, Sites, already_launched, without_launch
+from npulab.simulator.sites import Compute, Site, already_launched, without_launch
 from npulab.simulator.small_values import SmallValues
 from npulab.simulator.trace import Trace
 from npulab.simulator.work import Demand
@@ -61,21 +60,6 @@ def time_streams(streams: Sequence[Sequence[t.Task]], demands: Mapping[str, Dema
         simulation.env.process(executor.run(stream, list(map(site, tasks)), 0))
     simulation.run()
     return simulation.recorder.end
-
-
-def rehearse(programs: Sequence[LoadedProgram], steps: int) -> Trace:
-    """The rows that running `programs` would give, with no times, and whether or not they could run."""
-    recorder = Recorder()
-    for loaded in programs:
-        sites = Sites(loaded, recorder, IDEAL)
-        in_order = [site for stream in (sites.feed, *sites.streams, sites.collect) for site in stream]
-        if any(isinstance(site.task, t.Jump | t.Activate) for site in in_order):
-            raise InputError("a program that branches has no single path to check; run it, and check the run")
-        for step in range(steps):
-            for site in in_order:
-                for row in (*site.meeting_rows, site.row):
-                    recorder.log(row, step, 0, 0)
-    return recorder.trace(programs)
 
 
 def _host(executor: Executor, launch: Launch, steps: int) -> Process:

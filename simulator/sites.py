@@ -66,7 +66,10 @@ class Sites:
         if isinstance(task, t.DataTask):
             demand = self._demand(task)
             return Site(task, self._declare(self._data_row(stream, task, demand), task), demand)
-        return Site(task, self._declare(self._control_row(stream, task), task))
+        row = self._declare(self._control_row(stream, task), task)
+        if isinstance(task, t.Label):
+            self._recorder.label_rows[self._rank, task.label] = row
+        return Site(task, row)
 
     def _demand(self, task: t.Kernel | t.Copy | t.Memset) -> Demand:
         if isinstance(task, t.Kernel):
@@ -128,8 +131,10 @@ class Sites:
                 return Row(rank, stream, task.kind, "inputs")
             case t.Consume():
                 return Row(rank, stream, task.kind, "outputs")
-            case t.Label() | t.Jump():
-                return Row(rank, stream, task.kind, task.kind)
+            case t.Label():
+                return Row(rank, stream, task.kind, task.name or task.kind)
+            case t.Jump():
+                return Row(rank, stream, task.kind, task.name or task.kind, nodes=task.nodes)
             case _:
                 assert_never(task)
 
@@ -139,12 +144,22 @@ class Sites:
 
     def _declare(self, row: Row, task: t.Task) -> int:
         reads, writes = t.accesses(task)
-        in_place = set(task.in_place) if isinstance(task, t.DataTask) else set()
+        in_place = (
+            set(task.in_place)
+            if isinstance(task, t.DataTask)
+            else range(len(writes))
+            if isinstance(task, t.Label)
+            else ()
+        )
         loaded = self._loaded
         parts = (part for operand in reads for part in operand.parts or (operand,))
         read = (Access.of(loaded, operand, port) for port, operand in enumerate(dict.fromkeys(parts)))
         written = (Access.of(loaded, operand, port, True, port in in_place) for port, operand in enumerate(writes))
         return self._recorder.declare(row, (*read, *written))
+
+
+def label_positions(sites: Sequence[Site]) -> dict[int, int]:
+    return {site.task.label: position for position, site in enumerate(sites) if isinstance(site.task, t.Label)}
 
 
 def _own_group(task: t.Collective, rank: int) -> t.Group | None:

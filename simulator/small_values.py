@@ -32,8 +32,8 @@ class SmallValues:
         start = operand.offset - found[0]
         return found[1][start : start + operand.type.nbytes].view(operand.type.dtype).reshape(operand.type.shape)
 
-    def follow(self, task: t.DataTask, step: int) -> None:
-        results = self._results(task, step)
+    def follow(self, task: t.DataTask | t.Label, step: int) -> None:
+        results = list(map(self.get, task.reads)) if isinstance(task, t.Copy | t.Label) else self._results(task, step)
         for position, operand in enumerate(task.writes):
             self.put(operand, results[position] if results else None)
 
@@ -44,8 +44,6 @@ class SmallValues:
         match task:
             case t.Memset():
                 return [np.zeros(()) for _ in task.writes]
-            case t.Copy():
-                return operands
             case t.Kernel():
                 try:
                     return list(self._kernels(task)(operands, step))

@@ -50,6 +50,8 @@ class Operand:
     stride: int = 1
     parts: tuple["Operand", ...] = ()
     """Set for a tensor that no task wrote as a whole: the tensors that lie in its bytes."""
+    counter: int | None = None
+    """Inside a branch or loop, n counts the passes of this label from 0, and not the steps."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -181,7 +183,12 @@ class Mark:
 
 @dataclass(frozen=True, slots=True)
 class Label:
+    """A jump's target. It moves no byte, but from here on each of `reads` goes by the name of its match in `writes`."""
+
     label: int
+    name: str = ""
+    reads: tuple[Operand, ...] = ()
+    writes: tuple[Operand, ...] = ()
     kind: Literal["label"] = "label"
 
 
@@ -191,6 +198,10 @@ class Jump:
 
     labels: tuple[int, ...]
     index: Operand | None = None
+    name: str = ""
+    nodes: tuple[str, ...] = ()
+    loop: bool = False
+    """Whether its first label leaves a loop, and its last starts another trip."""
     kind: Literal["jump"] = "jump"
 
 
@@ -221,6 +232,8 @@ def accesses(task: Task) -> tuple[tuple[Operand, ...], tuple[Operand, ...]]:
     match task:
         case DataTask():
             return task.reads, (*task.writes, *task.workspaces)
+        case Label():
+            return task.reads, task.writes
         case Produce():
             return (), task.writes
         case Consume():
@@ -244,6 +257,8 @@ def relocated(task: Task, move: Callable[[Operand], Operand]) -> Task:
     match task:
         case DataTask():
             return replace(task, reads=each(task.reads), writes=each(task.writes), workspaces=each(task.workspaces))
+        case Label():
+            return replace(task, reads=each(task.reads), writes=each(task.writes))
         case Produce():
             return replace(task, writes=each(task.writes))
         case Consume():
@@ -292,6 +307,7 @@ class Program:
 
     @property
     def resources(self) -> dict[str, int]:
-        """What loading reserves. Each collective has a notify of its own for meeting its peers."""
+        """What loading reserves. A collective has a notify to meet its peers, and a dormant stream one to wake it."""
         meetings = sum(isinstance(task, Collective) for stream in self.streams for task in stream)
-        return {"streams": len(self.streams), "events": self.events, "notifies": self.notifies + meetings}
+        notifies = self.notifies + meetings + len(self.dormant)
+        return {"streams": len(self.streams), "events": self.events, "notifies": notifies}

@@ -8,8 +8,7 @@ from hypothesis import strategies as st
 import npulab
 from npulab.compiler.options import ConstantLifetime, MemoryPolicy, StreamPolicy
 from npulab.compiler.passes.fusion import FUSIONS
-from npulab.runtime import execution
-from npulab.runtime.kernels import bind_kernel
+from npulab.runtime.kernels import Kernels
 from npulab.simulator.tasks import Kernel
 from tests.support.devices import device_with
 from tests.support.recipes import COLLECTIVES, LOCAL_MOVES, Move, Recipe, work_out
@@ -20,10 +19,10 @@ def one_of(*choices):
 
 
 @st.composite
-def recipes(draw, sizes=(3, 6, 12, 24, 48), control_edges=True):
+def recipes(draw, sizes=(3, 6, 12, 24, 48), control_edges=True, steered=False):
     ranks, size = draw(one_of(1, 1, 2, 4)), draw(one_of(*sizes))
     operands = st.integers(0, draw(one_of(1, 5, 100)))  # a short reach makes a deep graph, and a long one a wide graph
-    kinds = one_of(None, *LOCAL_MOVES, "add", "add", "matmul", *COLLECTIVES * (ranks > 1))
+    kinds = one_of(None, *LOCAL_MOVES, "add", "add", "matmul", *COLLECTIVES * (ranks > 1), *["steer"] * steered)
     after = one_of(*[None] * 24, *range(6 * control_edges))
     drawn = [draw(st.builds(Move, kinds, operands, operands, st.integers(0, 11), after)) for _ in range(size)]
     moves = tuple(move for move in drawn if move.kind)  # so that a failing recipe shrinks to the moves that matter
@@ -64,7 +63,7 @@ def differences(model, worked, ranks, steps, jitter=None):
     }
 
 
-@given(recipes(), options, st.integers(1, 3), st.integers(0, 1000))
+@given(recipes(steered=True), options, st.integers(1, 3), st.integers(0, 1000))
 def test_any_graph_passes_its_check_and_gives_numpys_values_under_jitter(recipe, options, steps, jitter):
     worked = work_out(recipe, steps)
     model = npulab.compile(worked.graph, **options)
@@ -80,6 +79,14 @@ def test_any_graph_passes_its_check_and_gives_numpys_values_under_jitter(recipe,
     assert model.memory["activations"] >= model.memory["activations_bound"]
 
 
+@settings(max_examples=30)
+@given(st.lists(st.integers(0, 1000), min_size=1, max_size=2), options, st.integers(0, 1000))
+def test_any_graph_of_branches_and_loops_passes_its_check_and_gives_numpys_values(variants, options, jitter):
+    worked = work_out(Recipe(tuple(Move("steer", 0, 1, variant) for variant in variants), inputs=2), steps=2)
+    run, wrong = differences(npulab.compile(worked.graph, **options), worked, 1, 2, jitter)
+    assert (wrong, run.summary["violations"]) == (set(), [])
+
+
 @settings(max_examples=25)
 @given(recipes(sizes=(6, 16), control_edges=False))
 def test_garbage_in_any_one_kernel_reaches_a_compared_value(recipe):
@@ -87,15 +94,15 @@ def test_garbage_in_any_one_kernel_reaches_a_compared_value(recipe):
     model = npulab.compile(worked.graph)
     for victim in (task for task in model.tasks() if isinstance(task, Kernel)):
 
-        def spoil(task, victim=victim, **context):
-            compute = bind_kernel(task, **context)
-            noise = np.random.default_rng(context["rank"]).integers
+        def spoil(kernels, task, victim=victim, bind=Kernels.__call__):
+            compute = bind(kernels, task)
+            noise = np.random.default_rng(kernels.rank).integers
             if task is not victim:
                 return compute
             return lambda *arguments: [result + noise(1, 100, result.shape) for result in compute(*arguments)]
 
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(execution, "bind_kernel", spoil)
+            patch.setattr(Kernels, "__call__", spoil)
             assert differences(model, worked, recipe.ranks, steps=1)[1], victim.name
 
 

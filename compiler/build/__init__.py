@@ -1,8 +1,10 @@
 """The builder. Each stage takes what it needs and returns a frozen result."""
 
+import glob
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+from npulab.compiler.build.bodies import Body
 from npulab.compiler.build.bounds import step_bound
 from npulab.compiler.build.budget import MemoryLimitError, plan_within_limit
 from npulab.compiler.build.events import Schedule
@@ -10,12 +12,15 @@ from npulab.compiler.build.fit import require_fit, require_own_kernels, require_
 from npulab.compiler.build.jobs import Jobs
 from npulab.compiler.build.memory import MemoryPlan, plan_memory, reserved_bytes
 from npulab.compiler.build.prepare import prepare_graph, prepare_jobs
-from npulab.compiler.build.program import generate_program
+from npulab.compiler.build.program import generate_body, generate_program
+from npulab.compiler.directives import Directives
+from npulab.compiler.directives.memory import MemoryDirectives
 from npulab.compiler.graph import Graph
 from npulab.compiler.model import Converted, Model
 from npulab.compiler.ops.conversions import Conversion
-from npulab.compiler.options import BuildOptions, MemoryLimit, MemoryPolicy
-from npulab.compiler.passes.pipeline import optimise
+from npulab.compiler.ops.steered import Steered
+from npulab.compiler.options import BuildOptions, MemoryLimit, MemoryPolicy, for_part
+from npulab.compiler.passes.pipeline import Optimised, optimise
 from npulab.compiler.stages import Observer, unobserved
 from npulab.simulator.device import Device
 
@@ -37,12 +42,22 @@ class Resources:
 
 
 def assign_resources(graph: Graph, device: Device, options: BuildOptions, observe: Observer = unobserved) -> Resources:
-    optimised = optimise(graph, options, observe)
+    return _resources(optimise(graph, options, observe), device, options, observe)
+
+
+def _resources(
+    optimised: Optimised, device: Device, options: BuildOptions, observe: Observer = unobserved
+) -> Resources:
     graph = prepare_graph(optimised.graph, options.directives.memory)
     observe("copies", graph)
     if not options.fallback:
         require_own_kernels(graph)
-    jobs = prepare_jobs(graph, device, options.directives.memory, options.directives.kernels)
+    bodies = {
+        node: [_build_body(body, node.op.state, device, options) for body in node.op.bodies]
+        for node in graph.nodes
+        if isinstance(node.op, Steered)
+    }
+    jobs = prepare_jobs(graph, device, options.directives.memory, options.directives.kernels, bodies)
     observe("engines", jobs)
     plan = plan_within_limit(jobs, device, options, observe)
     memory = plan_memory(jobs, plan.schedule, plan.activations, device, options)
@@ -55,6 +70,37 @@ def assign_resources(graph: Graph, device: Device, options: BuildOptions, observ
     resources = Resources(optimised.rewrites, jobs, plan.schedule, memory, plan.shortfall)
     observe("memory", resources)
     return resources
+
+
+def _build_body(graph: Graph, state: int, device: Device, options: BuildOptions) -> Body:
+    """Its inputs and outputs lie where its parent has them, so none can be joined or split in place."""
+    own = options.directives.memory
+    memory = MemoryDirectives(
+        in_place=own.in_place,
+        join=False,
+        clears=own.clears,
+        caller_owned=tuple(glob.escape(v.name) for v in graph.inputs[:state]),
+    )
+    options = replace(for_part(options), directives=Directives(memory=memory))
+    resources = _resources(Optimised(graph, {}), device, options)
+    jobs, operand = resources.jobs, resources.memory.operand
+    return Body(
+        generate_body(jobs, resources.schedule, resources.memory, device, options),
+        inputs=tuple(map(operand, jobs.graph.inputs)),
+        outputs=tuple(map(operand, jobs.graph.outputs.values())),
+        nodes=jobs.count,
+        bound_ns=step_bound(jobs, device),
+        reasons=_stream_reasons(resources),
+    )
+
+
+def _stream_reasons(resources: Resources) -> dict[str, str]:
+    reasons = {}
+    for job in resources.jobs.order:
+        reasons[job.name] = resources.schedule.plan.why(job)
+        for slot, body in zip(job.node.op.subgraphs, job.bodies, strict=False):
+            reasons |= {f"{job.name}/{slot}/{name}": reason for name, reason in body.reasons.items()}
+    return reasons
 
 
 def build(graph: Graph, device: Device, options: BuildOptions, observe: Observer = unobserved) -> Model:
@@ -71,7 +117,7 @@ def build(graph: Graph, device: Device, options: BuildOptions, observe: Observer
         program=program,
         inputs=inputs,
         outputs=outputs,
-        nodes=len(jobs.order),
+        nodes=jobs.count,
         step_bound_ns=step_bound(jobs, device, options),
         activations_bound=memory.peak.size,
         rewrites=dict(resources.rewrites),
@@ -80,7 +126,7 @@ def build(graph: Graph, device: Device, options: BuildOptions, observe: Observer
             for job in jobs.order
             if isinstance(op := job.node.op, Conversion)
         ),
-        stream_reasons={job.name: resources.schedule.plan.why(job) for job in jobs.order},
+        stream_reasons=_stream_reasons(resources),
         weights=tuple(memory.preloaded.values()),
     )
     observe("tasks", model)

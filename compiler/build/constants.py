@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 from npulab.compiler.graph import Value, Weight
-from npulab.compiler.graph.weights import FileRange, Fill
+from npulab.compiler.graph.weight_keys import WeightKeys
 from npulab.simulator.memory import ALIGNMENT
 from npulab.simulator.units import round_up
 
@@ -25,20 +25,17 @@ def store_constants(constants: Mapping[Value, Weight], *, compare: bool) -> Weig
     """Large weights are told apart by their source, and read only to `compare` those of one type."""
     types = Counter(weight.type for weight in constants.values())
     first: dict[Hashable, Value] = {}
+    keys = WeightKeys()
     stands_for = {}
     for constant, weight in constants.items():
         is_read = compare and types[weight.type] > 1 and weight.has_values()
-        stands_for[constant] = first.setdefault((weight.type, _digest(weight) if is_read else _key(weight)), constant)
+        stands_for[constant] = first.setdefault(
+            (weight.type, _digest(weight) if is_read else keys.of(weight)), constant
+        )
     stored: Sequence[Value] = list(first.values())
     # The first and last blocks stay empty, so that a kernel that overruns a weight is still inside.
     *offsets, end = accumulate((round_up(value.type.nbytes, ALIGNMENT) for value in stored), initial=ALIGNMENT)
     return WeightBuffer(stands_for, dict(zip(stored, offsets, strict=True)), end + ALIGNMENT if stored else 0)
-
-
-def _key(weight: Weight) -> Hashable:
-    if (content := weight.small_content()) is not None:
-        return content
-    return weight.source if isinstance(weight.source, Fill | FileRange) else weight
 
 
 def _digest(weight: Weight) -> str:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import cache, cached_property
 
 from npulab.compiler.build.aliases import Aliases
+from npulab.compiler.build.bodies import Body
 from npulab.compiler.build.constraints import Constraints, find_constraints
 from npulab.compiler.build.kernels import kernel_work
 from npulab.compiler.build.requests import find_requests
@@ -15,13 +16,15 @@ from npulab.compiler.graph import Graph, Node, Value
 from npulab.compiler.graph.names import unique_names
 from npulab.compiler.graph.order import a_cycle, topological_order
 from npulab.compiler.ops.collectives import Communication
+from npulab.compiler.ops.steered import Steered
 from npulab.compiler.ops.storage import Source
 from npulab.compiler.ops.views import View
 from npulab.simulator.cost import copy_demand, kernel_demand
 from npulab.simulator.device import Device
 from npulab.simulator.errors import InputError, some
 from npulab.simulator.links import collective_demand
-from npulab.simulator.work import Demand, Work
+from npulab.simulator.memory import ALIGNMENT
+from npulab.simulator.work import Demand, Engine, Work
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -35,6 +38,8 @@ class Job:
     workspaces: tuple[Workspace, ...] = ()
     appended: tuple[Workspace, ...] = ()
     """The workspaces that get their place after the activations are packed."""
+    bodies: Sequence[Body] = ()
+    """Set for a branch or loop."""
 
 
 @dataclass(frozen=True)
@@ -73,6 +78,11 @@ class Jobs:
     def of_node(self) -> Mapping[Node, Job]:
         return {job.node: job for job in self.order}
 
+    @property
+    def count(self) -> int:
+        """With those in branches and loops."""
+        return len(self.order) + sum(body.nodes for job in self.order for body in job.bodies)
+
     def producer(self, value: Value) -> Job | None:
         """For a joined tensor, that of the part which the graph makes last."""
         root = self.aliases.root[value]
@@ -86,6 +96,7 @@ def make_jobs(
     device: Device,
     constraints: Constraints | None = None,
     kernels: KernelDirectives | None = None,
+    bodies: Mapping[Node, Sequence[Body]] | None = None,
 ) -> Jobs:
     constraints = constraints or find_constraints(graph, aliases, find_requests(graph, MemoryDirectives()))
     nodes = [node for node in graph.nodes if not (isinstance(node.op, Source | View) or node in aliases.taskless)]
@@ -94,6 +105,9 @@ def make_jobs(
     demand_of = cache(lambda work: kernel_demand(work, device))
     works, jobs = kernel_work(nodes, kernels or KernelDirectives()), []
     for node, name in zip(nodes, names, strict=True):
+        if bodies and node in bodies:
+            jobs.append(_steered_job(node, name, bodies[node], device))
+            continue
         inputs, outputs = (tuple(value.type for value in side) for side in (node.inputs, node.outputs))
         work, request = works.get(node), constraints.requests.of(node)
         workspaces = make_workspaces(node, (*declared_sizes(node, inputs, outputs), *request.workspaces))
@@ -108,6 +122,15 @@ def make_jobs(
         raise InputError(f"a variable's old value is read after its update, through {cycle}; read the updated value")
     by_job = {job: tuple(jobs[index] for index in sorted(earlier)) for job, earlier in zip(jobs, needs, strict=True)}
     return Jobs(graph, aliases, tuple(jobs[index] for index in order), by_job, constraints)
+
+
+def _steered_job(node: Node, name: str, bodies: Sequence[Body], device: Device) -> Job:
+    """It is planned as its quickest way through. A loop keeps its condition in a workspace of its own."""
+    is_loop = isinstance(node.op, Steered) and node.op.is_loop
+    least = bodies[0].bound_ns if is_loop else min(body.bound_ns for body in bodies)
+    sizes = [max(1, *(body.scratch_bytes for body in bodies)), *[ALIGNMENT] * is_loop]
+    demand = Demand(least + device.costs.event_record_ns, Engine.VECTOR)
+    return Job(node, name, demand, None, make_workspaces(node, sizes), bodies=bodies)
 
 
 def _needs(graph: Graph, aliases: Aliases, index_of: Mapping[Node, int]) -> list[set[int]]:

@@ -7,6 +7,7 @@ from npulab.compiler.directives.kernels import KernelDirectives
 from npulab.compiler.directives.section import assign
 from npulab.compiler.graph import Node
 from npulab.compiler.ops.collectives import Communication
+from npulab.compiler.ops.steered import Steered
 from npulab.compiler.ops.storage import Transfer
 from npulab.simulator.work import Work
 
@@ -16,7 +17,7 @@ def kernel_work(nodes: Iterable[Node], directives: KernelDirectives) -> dict[Nod
     works = {
         node: node.op.work(tuple(value.type for value in node.inputs), tuple(value.type for value in node.outputs))
         for node in nodes
-        if not isinstance(node.op, Transfer | Communication)
+        if not isinstance(node.op, Transfer | Communication | Steered)
     }
     names = {node: (node.name, *node.origin.nodes, node.op.type_name) for node in works}
     for node in assign(dict.fromkeys(directives.deterministic), names, "kernels.deterministic"):

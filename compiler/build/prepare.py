@@ -1,8 +1,10 @@
 """From the optimised graph to its jobs, with all that memory decides before there is a schedule."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from npulab.compiler.build.aliases import find_aliases
+from npulab.compiler.build.bodies import Body
 from npulab.compiler.build.clears import gather_clears
 from npulab.compiler.build.constraints import find_constraints
 from npulab.compiler.build.copies import isolate_outputs, isolate_writers
@@ -12,7 +14,7 @@ from npulab.compiler.build.joins import find_taskless
 from npulab.compiler.build.requests import find_requests
 from npulab.compiler.directives.kernels import KernelDirectives
 from npulab.compiler.directives.memory import MemoryDirectives
-from npulab.compiler.graph import Graph
+from npulab.compiler.graph import Graph, Node
 from npulab.simulator.device import Device
 
 
@@ -22,12 +24,16 @@ def prepare_graph(graph: Graph, directives: MemoryDirectives) -> Graph:
 
 
 def prepare_jobs(
-    graph: Graph, device: Device, directives: MemoryDirectives, kernels: KernelDirectives | None = None
+    graph: Graph,
+    device: Device,
+    directives: MemoryDirectives,
+    kernels: KernelDirectives | None = None,
+    bodies: Mapping[Node, Sequence[Body]] | None = None,
 ) -> Jobs:
     """No stream or memory policy has a say, so all are judged on the same jobs."""
     aliases = find_aliases(graph)
     constraints = find_constraints(graph, aliases, find_requests(graph, directives))
     if directives.join and (taskless := find_taskless(graph, aliases, constraints)):
         aliases = find_aliases(graph, taskless)
-    jobs = make_jobs(graph, aliases, device, constraints, kernels)
+    jobs = make_jobs(graph, aliases, device, constraints, kernels, bodies)
     return replace(jobs, handovers=find_handovers(jobs, directives))

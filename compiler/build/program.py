@@ -5,6 +5,7 @@ from dataclasses import replace
 from npulab.compiler.build.events import Schedule
 from npulab.compiler.build.indices import index_limits
 from npulab.compiler.build.jobs import Job, Jobs
+from npulab.compiler.build.linking import Linker
 from npulab.compiler.build.marks import END, START, Entry
 from npulab.compiler.build.memory import MemoryPlan
 from npulab.compiler.build.physical import TO_DEVICE, TO_HOST, physical_streams
@@ -14,7 +15,7 @@ from npulab.compiler.ops.storage import GetNext
 from npulab.compiler.options import BuildOptions
 from npulab.simulator.device import Device
 from npulab.simulator.errors import InputError
-from npulab.simulator.tasks import Consume, Copy, Operand, Produce, Program, Record, Signal, Task, Wait
+from npulab.simulator.tasks import Activate, Consume, Copy, Operand, Produce, Program, Record, Signal, Task, Wait
 
 
 def generate_program(
@@ -37,14 +38,16 @@ def generate_program(
     outputs = tuple(Port(name, held if queue else host) for name, host, held in returned)
     taking = Consume(tuple(port.operand for port in outputs))
 
+    linker = Linker(jobs, memory, device)
+
     def tasks_of(entry: Entry) -> list[Task]:
-        tasks = [_placed_task(entry, memory) if isinstance(entry, Job) else entry]
+        tasks = _placed_tasks(entry, linker) if isinstance(entry, Job) else [entry]
         before, after = plan.before.get(entry, ()), plan.after.get(entry, ())
         wait = [Wait(Signal.NOTIFY, TO_DEVICE, go)] if entry == opens else []
         record = [Record(Signal.NOTIFY, TO_HOST, back)] if entry == closes else []
         return [*before, *wait, *tasks, *after, *record, *([taking] if queue and entry == END else [])]
 
-    streams = physical_streams(schedule, tasks_of, device, options, loops=bool(queue))
+    streams, dormant = linker.finish(physical_streams(schedule, tasks_of, device, options, loops=bool(queue)))
     done = Wait(Signal.NOTIFY, TO_HOST, back)
     program = Program(
         regions=memory.regions,
@@ -55,7 +58,8 @@ def generate_program(
         events=streams.events,
         notifies=streams.notifies,
         preloaded=tuple(map(memory.operand, memory.preloaded)),
-        edges=tuple((need.name, job.name) for job in jobs.order for need in jobs.needs[job]),
+        edges=linker.edges,
+        dormant=dormant,
         queued=bool(queue),
     )
     limits = index_limits(graph)
@@ -63,8 +67,25 @@ def generate_program(
     return program, tuple(inputs), outputs
 
 
-def _placed_task(job: Job, memory: MemoryPlan) -> Task:
-    return job_task(job, memory.operand, tuple(memory.scratch(job)), in_place=job in memory.handovers.in_place)
+def generate_body(jobs: Jobs, schedule: Schedule, memory: MemoryPlan, device: Device, options: BuildOptions) -> Program:
+    """Its stream 0 wakes the others, so they need no event to start. All have ended when it ends."""
+    linker = Linker(jobs, memory, device)
+    waits = {entry: [need for need in needs if need != START] for entry, needs in schedule.waits.items()}
+
+    def tasks_of(entry: Entry) -> list[Task]:
+        return _placed_tasks(entry, linker) if isinstance(entry, Job) else []
+
+    own = physical_streams(replace(schedule, waits=waits), tasks_of, device, options, loops=True)
+    streams, _ = linker.finish(own)
+    main = (*map(Activate, range(1, len(own.tasks))), *streams.tasks[0])
+    return Program(memory.regions, (main, *streams.tasks[1:]), events=streams.events, edges=linker.edges)
+
+
+def _placed_tasks(job: Job, linker: Linker) -> list[Task]:
+    if job.bodies:
+        return linker.tasks(job)
+    memory = linker.memory
+    return [job_task(job, memory.operand, tuple(memory.scratch(job)), in_place=job in memory.handovers.in_place)]
 
 
 def _queue(jobs: Jobs) -> Job | None:

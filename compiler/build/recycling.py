@@ -92,6 +92,8 @@ def _uses(streams: Sequence[Sequence[Task]]) -> Iterator[_Use]:
             task = streams[stream][position]
             if not isinstance(task, Record | Wait) or (task.signal is Signal.NOTIFY and task.id in HOST_NOTIFIES):
                 continue
+            if task.id < 0:  # it belongs to a branch or loop
+                continue
             key, here = (task.signal, task.id), _Place(stream, position)
             clock[stream] = position
             if isinstance(task, Record):

@@ -37,7 +37,7 @@ def split_streams(
             used += slots
         if loops and first == 0 and current != first:  # the step must end on the stream that starts the next
             closing = bundles[-1].tasks
-            del physical[current][-len(closing) :]
+            del physical[current][len(physical[current]) - len(closing) :]
             link(current, first)
             physical[first] += closing
     return physical, origins

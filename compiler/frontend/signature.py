@@ -1,63 +1,94 @@
 """A source model's inputs, whose dimensions may be open, and how the user's shapes close them."""
 
-import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
-import numpy as np
-
+from npulab.compiler.frontend.shapes import ANY, OpenShape, Span, fixed, format_dims
 from npulab.simulator.errors import InputError, some
-from npulab.simulator.tensors import Shape, TensorType, dtype_name
+from npulab.simulator.tensors import DType, TensorType, dtype_name
 
 Dim: TypeAlias = int | str
 """A size, or the name of an open one. Inputs share a size that they name alike, unless that name is `UNNAMED`."""
+
 UNNAMED = "?"
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """An input as a compiled model takes it."""
+
+    name: str
+    dtype: DType | None
+    """None for what is no numeric tensor, and so stays with the host."""
+    shape: OpenShape
+    kind: str = "tensor"
+    """Or `strings`, `sequence`, `optional sequence` and the like."""
+
+    @property
+    def type(self) -> TensorType | None:
+        """Set if the input always has the same one."""
+        sizes = fixed(self.shape)
+        return None if self.dtype is None or sizes is None else TensorType(self.dtype, sizes)
+
+    def __str__(self) -> str:
+        return self.kind if self.dtype is None else f"{dtype_name(self.dtype)}[{format_dims(self.shape)}]"
 
 
 @dataclass(frozen=True)
 class DeclaredInput:
     name: str
-    dtype: np.dtype[Any]
+    dtype: DType | None
     dims: tuple[Dim, ...] | None
     """None if even the rank is open."""
+    kind: str = "tensor"
 
     @property
     def is_fixed(self) -> bool:
-        return self.dims is not None and all(isinstance(dim, int) for dim in self.dims)
+        return self.dtype is None or fixed(self.open_shape({})) is not None
 
-    def accepts(self, shape: Shape) -> bool:
+    def open_shape(self, named: Mapping[Dim, int | Span]) -> OpenShape:
         if self.dims is None:
-            return True
-        sizes = zip(self.dims, shape, strict=False)
-        return len(shape) == len(self.dims) and all(isinstance(dim, str) or dim == size for dim, size in sizes)
+            return None
+        return tuple(dim if isinstance(dim, int) else named.get(dim, ANY) for dim in self.dims)
+
+    def narrowed(self, shape: OpenShape) -> OpenShape:
+        """`shape`, with the sizes that the model itself fixes."""
+        if self.dims is None or shape is None:
+            return self.open_shape({}) if shape is None else shape
+        pairs = list(zip(self.dims, shape, strict=False))
+        if len(shape) != len(self.dims) or any(isinstance(dim, int) and dim != size for dim, size in pairs):
+            sizes = format_dims(shape).replace(",", ", ")
+            raise InputError(f"input {self.name!r} is {self}, which the shape [{sizes}] does not fit")
+        return shape
 
     def __str__(self) -> str:
+        if self.dtype is None:
+            return self.kind
         return f"{dtype_name(self.dtype)}[{'...' if self.dims is None else ','.join(map(str, self.dims))}]"
 
 
 def bind_inputs(
-    inputs: Sequence[DeclaredInput], shapes: Mapping[str, Shape], needed: Collection[str]
-) -> dict[str, TensorType]:
-    """The inputs' types. One that stays open is an error if it is `needed`, and is dropped if not."""
+    inputs: Sequence[DeclaredInput], shapes: Mapping[str, OpenShape], needed: Collection[str]
+) -> list[Parameter]:
+    """Unless the user leaves some shape open, an input that stays open is an error if `needed`, or is dropped."""
     require_known_names(shapes, [declared.name for declared in inputs])
-    named_sizes: dict[Dim, int] = {}
+    given = {each.name: each.narrowed(shapes[each.name]) for each in inputs if each.name in shapes}
+    named: dict[Dim, int | Span] = {}
     for declared in inputs:
-        if (shape := shapes.get(declared.name)) is not None:
-            if not declared.accepts(shape):
-                raise InputError(f"input {declared.name!r} is {declared}, which the shape {list(shape)} does not fit")
-            named_sizes |= {dim: size for dim, size in zip(declared.dims or (), shape, strict=False) if dim != UNNAMED}
-    types, still_open = {}, []
+        sizes = zip(declared.dims or (), given.get(declared.name) or (), strict=False)
+        named |= {dim: size for dim, size in sizes if dim != UNNAMED}
+    may_stay_open = any(fixed(shape) is None for shape in shapes.values())
+    parameters, still_open = [], []
     for declared in inputs:
-        dims = shapes.get(declared.name, declared.dims)
-        sizes = [dim if isinstance(dim, int) else named_sizes.get(dim) for dim in dims or ()]
-        if dims is not None and None not in sizes:
-            types[declared.name] = TensorType(declared.dtype, tuple(size or 0 for size in sizes))
+        shape = given.get(declared.name, declared.open_shape(named))
+        if declared.dtype is None or may_stay_open or fixed(shape) is not None:
+            parameters.append(Parameter(declared.name, declared.dtype, shape, declared.kind))
         elif declared.name in needed:
             still_open.append(declared)
     if still_open:
         raise InputError(_describe_open(still_open))
-    return types
+    return parameters
 
 
 def require_known_names(given: Collection[str], known: Collection[str]) -> None:
@@ -73,18 +104,7 @@ def _describe_open(inputs: Sequence[DeclaredInput]) -> str:
         f"{declared.name}:{','.join(str(dim) if isinstance(dim, int) else '1' for dim in declared.dims or [1])}"
         for declared in inputs
     )
-    return f'the model has open dimensions:\n  {listed}\n  fix them with --inputs, or with --input-shape "{example}"'
-
-
-def parse_shapes(text: str) -> dict[str, Shape]:
-    """Read `name:1,128;other:1x3x8x8`. A name may hold colons, and one with no sizes is a scalar."""
-    shapes = {}
-    for entry in filter(None, map(str.strip, text.split(";"))):
-        name, _, sizes = (part.strip() for part in entry.rpartition(":"))
-        words = re.split(r"\s*[,xX×]\s*|\s+", sizes.strip("[]() ")) if sizes.strip("[]() ") else []
-        if not name or not all(re.fullmatch(r"[0-9]{1,18}", word) for word in words):
-            raise InputError(f'cannot read the shape {entry!r}; give whole, fixed sizes, as in "ids:1,128;mask:1,128"')
-        if name in shapes:
-            raise InputError(f"the shape of {name!r} is given twice")
-        shapes[name] = tuple(map(int, words))
-    return shapes
+    return (
+        f'the model has open dimensions:\n  {listed}\n  fix them with --inputs, or with --input-shape "{example}"; '
+        "-1 or a range such as 1~8 there keeps one open"
+    )

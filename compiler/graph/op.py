@@ -154,8 +154,12 @@ class Op(_FrozenFields):
         if self.has_effect or len(operands) < len(node.inputs) or self.overwrites(node):
             return None
         evaluate = partial(self.evaluate_stored, node.name, node.absent, [value.type for value in node.inputs], types)
-        recipe = self, node.absent
+        recipe = partial(self.recipe, node.absent)
         return [Weight(type, Expression(evaluate, operands, index, recipe)) for index, type in enumerate(types)]
+
+    def recipe(self, absent: tuple[int, ...]) -> Routine:
+        """Equal for two ops that compute alike."""
+        return self.routine(absent)
 
     @property
     def type_name(self) -> str:

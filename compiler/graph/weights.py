@@ -1,7 +1,7 @@
 """Values known at compile time. A weight is a type and a source, and is read only when someone needs its bytes."""
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -18,6 +18,10 @@ class Stored:
     """Bytes that the process already holds or maps, in a form that `read` turns into an array."""
 
     read: Callable[[], Array]
+
+
+class Computed(Stored):
+    """What the host has worked out in one step of a dynamic model."""
 
 
 @dataclass(frozen=True)
@@ -40,8 +44,8 @@ class Expression:
     evaluate: Callable[[Sequence[Array]], Sequence[Array]]
     operands: tuple["Weight", ...]
     index: int
-    recipe: Hashable
-    """Equal for two expressions that `evaluate` alike."""
+    recipe: Callable[[], object]
+    """Gives what is equal, and prints alike, for two expressions that `evaluate` alike."""
 
 
 Source: TypeAlias = Stored | FileRange | Fill | Expression | None
@@ -74,10 +78,14 @@ class Weight:
         def repack(operands: Sequence[Array]) -> list[Array]:
             return [pack(unpack(operands[0], held), wanted)]
 
-        return Weight(wanted, Expression(repack, (self,), 0, "repack"))
+        return Weight(wanted, Expression(repack, (self,), 0, lambda: "repack"))
 
     def has_values(self) -> bool:
         return all(weight.source for weight in self._operands_first())
+
+    @property
+    def operands(self) -> tuple["Weight", ...]:
+        return self.source.operands if isinstance(self.source, Expression) else ()
 
     @property
     def is_small(self) -> bool:
@@ -109,7 +117,7 @@ class Weight:
         return values[self]
 
     def _pending_operands(self) -> tuple["Weight", ...]:
-        return self.source.operands if isinstance(self.source, Expression) and not self._remembered else ()
+        return () if self._remembered else self.operands
 
     def _operands_first(self) -> list["Weight"]:
         order: list[Weight] = []

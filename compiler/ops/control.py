@@ -1,14 +1,18 @@
-"""Ops that only order others, or that own subgraphs. The device runs none of them: `expand` resolves what it can."""
+"""Ops that only order others, or that own subgraphs. `expand` resolves what it can, and a pass lowers the rest."""
 
 from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple
 
-from npulab.compiler.graph import Graph, Node, Op, Origin, ShapeError, UnsupportedError, Value, Weight, origin
+import numpy as np
+
+from npulab.compiler.graph import Graph, Node, Op, Origin, ShapeError, Value, Weight, origin
 from npulab.compiler.graph.nodes import current_origin, with_gaps
+from npulab.compiler.graph.op import DEVICE_DOMAIN
+from npulab.compiler.ops.shapes import require_one_number
 from npulab.compiler.ops.storage import Source
 from npulab.compiler.ops.views import Identity
 from npulab.simulator.tensors import TensorType
-from npulab.simulator.work import OpClass, Work
+from npulab.simulator.work import OpClass
 
 
 class NoOp(Op):
@@ -55,13 +59,6 @@ class ControlFlow(Op, abstract=True):
     def fold(self, node: Node, types: Sequence[TensorType]) -> None:
         return None
 
-    def work(self, inputs: tuple[TensorType, ...], outputs: tuple[TensorType, ...]) -> Work:
-        bodies = " and ".join(repr(body.name) for body in self.subgraphs.values())
-        raise UnsupportedError(
-            f"the {self.type_name} over {bodies} is decided at run time, and the device runs no control flow\n"
-            "  unroll a loop, choose between results with Where, or give a branch a constant selector"
-        )
-
 
 class Call(ControlFlow):
     """Runs `body` on its inputs."""
@@ -84,7 +81,7 @@ class Branching(ControlFlow, abstract=True):
         raise NotImplementedError
 
     def require_selector(self, selector: TensorType) -> None:
-        raise NotImplementedError
+        pass
 
     def taken(self, inputs: Sequence[Value]) -> str | None:
         self.require_selector(inputs[0].type)
@@ -101,7 +98,10 @@ class Branching(ControlFlow, abstract=True):
 
 
 class If(Branching):
-    """Runs `then_branch` on its inputs if `cond` is not zero, and otherwise `else_branch`."""
+    """Runs `then_branch` on its inputs if `cond` holds, and otherwise `else_branch`.
+
+    One value holds if it is not zero, and any other tensor if it is not empty.
+    """
 
     then_branch: Graph
     else_branch: Graph
@@ -109,9 +109,8 @@ class If(Branching):
     def infer(self, cond: TensorType, *inputs: TensorType) -> tuple[TensorType, ...]:
         return self.common_results(cond, inputs)
 
-    def require_selector(self, selector: TensorType) -> None:
-        if selector.size != 1:
-            raise ShapeError(f"its input 'cond' must be one value, got {selector}")
+    def taken(self, inputs: Sequence[Value]) -> str | None:
+        return super().taken(inputs) if (size := inputs[0].type.size) == 1 else self.slot_for(size)
 
     def slot_for(self, selector: Any) -> str:
         return "then_branch" if selector else "else_branch"
@@ -149,6 +148,31 @@ class While(ControlFlow):
         if (carried := self.results("body", inputs)) != inputs:
             raise ShapeError(f"its body must give what it takes, {_listed(inputs)}, but gives {_listed(carried)}")
         return inputs
+
+
+class Gate(Op, abstract=True):
+    domain = DEVICE_DOMAIN
+    op_class = OpClass.OTHER
+
+    def fold(self, node: Node, types: Sequence[TensorType]) -> None:
+        return None
+
+
+class Switch(Gate):
+    """Passes `data` to its first output if `pred` is false, or else to its second. Nothing on the other side runs."""
+
+    def infer(self, data: TensorType, pred: TensorType) -> tuple[TensorType, TensorType]:
+        require_one_number(pred, "its input 'pred'")
+        return data, data
+
+
+class Merge(Gate):
+    """Whichever of its inputs has come, from the two sides of a Switch, and that input's position."""
+
+    def infer(self, first: TensorType, second: TensorType) -> tuple[TensorType, TensorType]:
+        if first != second:
+            raise ShapeError(f"its inputs must have one type, got {first} and {second}")
+        return first, TensorType(np.dtype(np.int32), ())
 
 
 class Expansion(NamedTuple):

@@ -1,4 +1,4 @@
-"""Random ops. The runtime hands each a generator that depends only on the seed, node, rank and step."""
+"""Random ops. The runtime hands each a generator that depends only on the seed, node, rank, step and trip."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
-from npulab.compiler.graph import Node, Op, Value, Weight
+from npulab.compiler.graph import Node, Op, Origin, Value, Weight, origin
 from npulab.compiler.graph.layouts import Choice, Layouts, Types, pairwise, plain
 from npulab.compiler.graph.op import DEVICE_DOMAIN
 from npulab.simulator.tensors import Array, TensorType
@@ -52,6 +52,11 @@ class Variable(Source):
 
     def layouts(self, inputs: Types, outputs: Types) -> Layouts:
         return [Choice()]
+
+
+def named_input(name: str, type: TensorType) -> Value:
+    with origin(Origin(name, (name,))):
+        return Input(type)()
 
 
 def constant(values: Any, dtype: Any) -> Value:

@@ -1,16 +1,19 @@
 """From the user's graph to the one that the device runs."""
 
+from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from npulab.compiler.graph import Graph
 from npulab.compiler.options import BuildOptions, ConstantLifetime
 from npulab.compiler.passes.constants import share_named_constants, share_small_constants
+from npulab.compiler.passes.control import lower_control, optimise_bodies
 from npulab.compiler.passes.fusion import FUSIONS
 from npulab.compiler.passes.layouts import set_layouts
 from npulab.compiler.passes.lowering import lower_composites
 from npulab.compiler.passes.overflow import order_around_overflow_ops
 from npulab.compiler.passes.precision import set_precision
+from npulab.compiler.passes.precision.keeping import matching, node_names
 from npulab.compiler.passes.simplify import simplify
 from npulab.compiler.stages import Observer, unobserved
 from npulab.simulator.errors import InputError
@@ -26,22 +29,36 @@ class Optimised:
     """How many places each pass changed."""
 
 
-def optimise(graph: Graph, options: BuildOptions, observe: Observer = unobserved) -> Optimised:
+def optimise(
+    graph: Graph, options: BuildOptions, observe: Observer = unobserved, *, is_part: bool = False
+) -> Optimised:
+    """In a part of a model, such as a loop's body, a pattern of `keep_dtype` may match nothing."""
     fused = fuse_kernels(graph, options, observe)
-    graph = set_precision(fused.graph, options.precision, options.keep_dtype)
+    keep, rewrites = options.keep_dtype, Counter(fused.rewrites)
+    if is_part and keep:
+        names = node_names([fused.graph])
+        keep = tuple(pattern for pattern in keep if matching(pattern, names))
+    graph = set_precision(fused.graph, options.precision, keep)
     observe("precision", graph)
     if LAYOUTS not in _disabled(options):
         graph = set_layouts(graph)
         observe(LAYOUTS, graph)
     if options.constants is ConstantLifetime.RUNTIME:
         graph = share_small_constants(graph)
-    return Optimised(order_around_overflow_ops(graph), fused.rewrites)  # again, for the conversions that were added
+
+    def optimise_body(body: Graph) -> Graph:
+        done = optimise(body, replace(options, constants=ConstantLifetime.MODEL), is_part=True)
+        rewrites.update(done.rewrites)
+        return done.graph
+
+    graph = optimise_bodies(graph, optimise_body)
+    return Optimised(order_around_overflow_ops(graph), dict(rewrites))  # again, for the conversions that were added
 
 
 def fuse_kernels(graph: Graph, options: BuildOptions, observe: Observer = unobserved) -> Optimised:
     """All that comes before dtypes and layouts are chosen."""
     disabled, rewrites = _disabled(options), {}
-    graph = order_around_overflow_ops(lower_composites(graph))
+    graph = order_around_overflow_ops(lower_composites(lower_control(graph)))
     graph = simplify(share_named_constants(graph) if options.constants is ConstantLifetime.RUNTIME else graph)
     observe("simplify", graph)
     for name, fuse in FUSIONS.items():

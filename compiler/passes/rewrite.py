@@ -1,6 +1,7 @@
 """The one driver behind all rewrites: it owns traversal, names, control edges and the check that types are kept."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 from npulab.compiler.graph import Graph, Node, Origin, Value, origin
@@ -14,7 +15,15 @@ Rule: TypeAlias = Callable[[Value], Value | None]
 """Gives a value that equals its argument and is simpler, or None."""
 
 
-def rebuild(graph: Graph, replace: Callable[[Node, Node], Node | Sequence[Value]]) -> Graph:
+@dataclass(frozen=True)
+class Standing:
+    """A node that stands for another in the graph's order, though not output for output."""
+
+    node: Node
+    outputs: Sequence[Value]
+
+
+def rebuild(graph: Graph, replace: Callable[[Node, Node], Node | Standing | Sequence[Value]]) -> Graph:
     """Copy `graph` node by node. `replace` gets each node and its copy, and returns what stands for it."""
     values: dict[Value, Value] = {}
     # What a control edge from each node must now follow. A node that is gone hands on its own control inputs.
@@ -24,10 +33,11 @@ def rebuild(graph: Graph, replace: Callable[[Node, Node], Node | Sequence[Value]
         copy = node.with_inputs([values[value] for value in node.inputs], list(after))
         with origin(node.origin):
             result = replace(node, copy)
-        outputs = result.outputs if isinstance(result, Node) else result
+        outputs = result.outputs if isinstance(result, Node | Standing) else result
         for old, new in zip(node.outputs, outputs, strict=True):
             assert old.type == new.type, f"a rewrite of {node} turned {old.type} into {new.type}"
             values[old] = new
+        result = result.node if isinstance(result, Standing) else result
         stand_ins[node] = (result,) if isinstance(result, Node) else (*(value.node for value in outputs), *after)
     return Graph(
         inputs=tuple(values[value] for value in graph.inputs),

@@ -50,8 +50,11 @@ def check_limits(rows: Rows) -> Iterator[Finding]:
 def task_slots(rows: Rows) -> Counter[tuple[int, int, int]]:
     """By rank, step and device stream. An event's wait takes two: it waits, and then resets."""
     places = list(zip(rows.rank, rows.step, rows.stream, strict=True))
-    slots = Counter(place for place in places if place[2] >= 0)
-    slots.update(place for place, kind in zip(places, rows.kind, strict=True) if kind == "event_wait" and place[2] >= 0)
+    listed = list(zip(places, rows.kind, rows.name, rows.sync_id, strict=True))
+    if "jump" in rows.kind:  # a task takes its slots once, however often it runs
+        listed = list(set(listed))
+    slots = Counter(place for place, *_ in listed if place[2] >= 0)
+    slots.update(place for place, kind, *_ in listed if kind == "event_wait" and place[2] >= 0)
     for row in _host_queued(rows):
         del slots[places[row]]
     return slots
@@ -63,7 +66,10 @@ def _host_queued(rows: Rows) -> set[int]:
 
 
 def check_declared(rows: Rows, declared: Declared) -> Iterator[Finding]:
-    sections = [("counts", declared.counts, _used_counts(rows))]
+    used = _used_counts(rows)
+    if rows.is_steered:  # a path need not use all that there is, and may run a task many times
+        used = {key: count for key, count in used.items() if key != "tasks" and count > declared.counts.get(key, count)}
+    sections = [("counts", declared.counts, used)]
     if rows.trace.regions is not None:
         sections.append(("memory", declared.memory, _planned_memory(rows)))
     differences = [

@@ -92,6 +92,11 @@ class Rows:
                 raise InputError(f"task {task} has a sync_id, but its kind {kind!r} is none of {', '.join(SIGNALS)}")
 
     @cached_property
+    def is_steered(self) -> bool:
+        """Whether data, or the host, decided which tasks ran."""
+        return "jump" in self.kind or "host" in self.kind
+
+    @cached_property
     def preloaded_tensors(self) -> set[str]:
         return {tensor for (tensor,) in records(self.trace.preloaded, "tensor")}
 

@@ -10,6 +10,7 @@ from onnx.backend.base import BackendRep, namedtupledict
 from npulab import api
 from npulab.api.options import CompileOptions, require_known, shapes_of
 from npulab.compiler.frontend.onnx import declared_inputs
+from npulab.compiler.frontend.shapes import format_shapes
 from npulab.runtime.inputs import as_arrays
 from npulab.simulator.errors import InputError, some
 from npulab.simulator.tensors import Array, Shape
@@ -50,7 +51,7 @@ class PreparedModel(BackendRep):
     def _compile(self, shapes: Mapping[str, Shape]) -> api.Model:
         if (key := frozenset(shapes.items())) not in self._compiled:
             options = self._options.copy()
-            options["input_shapes"] = {**shapes, **shapes_of(options)}
+            options["input_shapes"] = format_shapes({**shapes, **shapes_of(options)})
             self._compiled[key] = api.compile(self._model, **options)
         return self._compiled[key]
 

@@ -2,7 +2,6 @@
 
 import pytest
 
-from npulab.simulator import executor
 from npulab.simulator.errors import InputError, ScheduleError
 from npulab.simulator.tasks import Activate, Comparison, Jump, Label
 from tests.support.machine import STATE, cell, kernel, kernels_run, load, play, spans
@@ -30,10 +29,10 @@ def test_a_backward_jump_loops_until_its_counter_runs_out(trips):
     assert kernels_run(play(loaded, arithmetic={"count down": lambda n: [n - 1]})) == ["count down"] * trips
 
 
-def test_a_loop_that_never_ends_is_stopped(monkeypatch):
-    monkeypatch.setattr(executor, "MAX_JUMPS", 100)
-    with pytest.raises(ScheduleError, match="stream 0 still loops after 100 jumps"):
-        play(load([Label(0), Jump((0,))]))
+def test_a_loop_that_never_ends_is_stopped():
+    loaded = holding(load([Label(0), Jump((1, 0), LEFT, "spin", loop=True), Label(1)]), 1)
+    with pytest.raises(InputError, match="the loop 'spin' has not ended after 10,000 trips"):
+        play(loaded, arithmetic=NO_ARITHMETIC)
 
 
 def test_a_jump_cannot_leave_its_stream():

@@ -15,7 +15,7 @@ MEMORY_POLICIES = ("packed", "blocks", "unshared")
 
 def unoptimised(source, **options):
     """Compiled with a task for each node and no trade of time for memory, to test streams and memory alone."""
-    return npulab.compile(source, disable_passes="all", **{"memory_limit": "none"} | options)
+    return npulab.compile(source, **{"disable_passes": "all", "memory_limit": "none"} | options)
 
 
 def branching_model(rows=4):
@@ -87,8 +87,16 @@ def events(model):
 
 def without_event(model, name, kinds=(Record, Wait)):
     assert name in events(model)
-    streams = tuple(
-        tuple(task for task in stream if not (isinstance(task, kinds) and task.name == name))
-        for stream in model.program.streams
-    )
+    return with_tasks(model, lambda task: None if isinstance(task, kinds) and task.name == name else task)
+
+
+def with_tasks(model, change):
+    """With what `change` gives for each of the device's tasks, if anything."""
+    streams = tuple(tuple(filter(None, map(change, stream))) for stream in model.program.streams)
     return replace(model, program=replace(model.program, streams=streams))
+
+
+def ran(run, kind=None, **columns):
+    """The names of a run's tasks that have those values."""
+    wanted = (columns | {"kind": kind}) if kind else columns
+    return [task["name"] for task in run.tasks.to_pylist() if wanted.items() <= task.items()]

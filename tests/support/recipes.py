@@ -22,8 +22,8 @@ from npulab.compiler.ops.storage import Clear, Constant, Copy, GetNext, Input, V
 from npulab.compiler.ops.training import ApplySGD, Assign
 from npulab.compiler.ops.views import Identity, Reshape
 from npulab.simulator.tensors import TensorType
+from tests.support.steering import PRIME, routine
 
-PRIME = 4093
 EXACT = 1 << 24
 SIDES = (4, 8, 32, 128)
 MOVES = {}
@@ -290,6 +290,15 @@ class _Step:
         self.outputs[f"y{len(self.outputs)}"] = x
         return []
 
+    @_move
+    def steer(self, x, y, variant):
+        """A branch or a loop, with others in it. Each rank goes its own way."""
+        x = self.usual(x)
+        pair = self.below(x, PRIME), self.below(self.fitted(y, x.shape), PRIME)
+        chosen, copies = routine(np.random.default_rng([variant, *x.shape]), 1 + variant % 3), self.node(Copy(), *pair)
+        results = zip(*map(chosen.evaluate, pair[0].data, pair[1].data), strict=True)
+        return [_Tensor(*each) for each in zip(chosen.build(*copies.outputs), map(np.stack, results), strict=True)]
+
     def exchange(self, kind, operands, variant, deliver, **attributes):
         """`deliver` takes one group's data to what each member gets."""
         groups = np.arange(self.recipe.ranks).reshape(2 if self.recipe.ranks == 4 and variant % 3 else 1, -1)
@@ -331,4 +340,4 @@ class _Step:
 
 
 COLLECTIVES = ("all_reduce", "bucket", "all_gather", "reduce_scatter", "all_to_all", "broadcast")
-LOCAL_MOVES = tuple(kind for kind in MOVES if kind not in COLLECTIVES)
+LOCAL_MOVES = tuple(kind for kind in MOVES if kind not in (*COLLECTIVES, "steer"))

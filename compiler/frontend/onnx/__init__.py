@@ -1,6 +1,7 @@
 """ONNX import: read the file, order its nodes, upgrade each to the newest opset, and translate it to one of our ops."""
 
 from npulab.compiler.frontend.onnx.files import OnnxSource, read_onnx
-from npulab.compiler.frontend.onnx.importer import declared_inputs, import_onnx
+from npulab.compiler.frontend.onnx.interface import declared_inputs
+from npulab.compiler.frontend.onnx.selection import Selection, import_onnx
 
-__all__ = ["OnnxSource", "declared_inputs", "import_onnx", "read_onnx"]
+__all__ = ["OnnxSource", "Selection", "declared_inputs", "import_onnx", "read_onnx"]

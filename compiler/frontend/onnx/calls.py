@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import onnx
 from onnx import helper
 
-from npulab.compiler.graph import Node, Origin, UnsupportedError, Value, Weight, origin
+from npulab.compiler.graph import DynamicError, Node, Origin, Value, Weight, origin
 from npulab.compiler.ops.storage import constant
 from npulab.compiler.ops.views import Identity
 from npulab.simulator.errors import InputError
@@ -31,6 +31,8 @@ class Call:
     """How many of them it takes to cover all that are read."""
     first_output: str
     origin: Origin
+    for_host: bool = False
+    """Whether a host is at hand to fetch the values that are known only at run time."""
 
     def input(self, position: int) -> Value | None:
         return self.inputs[position] if position < len(self.inputs) else None
@@ -102,8 +104,14 @@ def type_proto(value: Value) -> onnx.TypeProto:
     return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(value.dtype), value.shape)
 
 
+class RunTimeValueError(DynamicError):
+    def __init__(self, message: str, values: Sequence[Value] = ()) -> None:
+        super().__init__(message)
+        self.values = values
+
+
 def known(value: Value) -> Any:
     """The elements of a value that steers an op, as a Python number or list."""
     if value.weight is None or value.type.size > MAX_STEERING_ELEMENTS:
-        raise UnsupportedError(f"it depends on {value.name!r}, which is known only at run time")
+        raise RunTimeValueError(f"it depends on {value.name!r}, which is known only at run time", [value])
     return value.weight.load().tolist()

@@ -1,6 +1,6 @@
 """ONNX files, and the tensors in and beside them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,7 @@ from google.protobuf.message import DecodeError
 from onnx.external_data_helper import ExternalDataInfo, uses_external_data
 
 from npulab.compiler.frontend.onnx.wiring import bodies, with_nested
-from npulab.compiler.graph import Weight
+from npulab.compiler.graph import DynamicError, Weight
 from npulab.compiler.graph.weights import FileRange, Stored
 from npulab.simulator.errors import InputError
 from npulab.simulator.tensors import Array, TensorType, is_numeric
@@ -21,17 +21,28 @@ PACKED_BITS = {"int2": 2, "uint2": 2, "int4": 4, "uint4": 4, "float4_e2m1fn": 4,
 """A file packs these elements, while NumPy gives each a byte."""
 
 
+class NotNumericError(DynamicError):
+    """Strings, sequences, optionals and maps, which only the host can hold."""
+
+
 @dataclass(frozen=True, eq=False)
 class OnnxSource:
     model: onnx.ModelProto
     path: Path | None = None
     """The model's file. Its external data lies beside it."""
     name: str = ""
+    _weights: dict[int, tuple[object, Weight]] = field(default_factory=dict, init=False, repr=False)
 
     def __post_init__(self) -> None:
         _require_readable_names(self.model)
 
     def weight(self, tensor: onnx.TensorProto | onnx.SparseTensorProto) -> Weight:
+        """The same each time, so that several builds of one model can share it. Holding the tensor keeps its id."""
+        if id(tensor) not in self._weights:
+            self._weights[id(tensor)] = tensor, self._weight(tensor)
+        return self._weights[id(tensor)][1]
+
+    def _weight(self, tensor: onnx.TensorProto | onnx.SparseTensorProto) -> Weight:
         if isinstance(tensor, onnx.SparseTensorProto):
             return self._densified(tensor)
         if min(tensor.dims, default=0) < 0:
@@ -123,10 +134,10 @@ def external_files(model: onnx.ModelProto) -> list[str]:
 
 def dtype_of(element_type: int, what: str) -> np.dtype[Any]:
     if element_type not in onnx.helper.get_all_tensor_dtypes():
-        raise InputError(f"{what} is not a tensor of a known type; sequences, maps and optionals are not supported")
+        raise NotNumericError(f"{what} is not a tensor of a known type")
     dtype = onnx.helper.tensor_dtype_to_np_dtype(element_type)
     if not is_numeric(dtype):
-        raise InputError(f"{what} holds strings, which are not supported")
+        raise NotNumericError(f"{what} holds strings")
     return dtype
 
 

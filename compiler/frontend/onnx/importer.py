@@ -1,98 +1,59 @@
-"""Walks an ONNX model and builds its graph."""
+"""Turns ONNX nodes into ours, one by one."""
 
 import copy
 from collections import ChainMap, Counter
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import onnx
 
-from npulab.compiler.frontend.onnx.calls import Call, Scope, lookup
+from npulab.compiler.frontend.onnx.calls import Call, Scope, known, lookup
 from npulab.compiler.frontend.onnx.control import Imported, import_control_flow
-from npulab.compiler.frontend.onnx.files import OnnxSource, dtype_of
-from npulab.compiler.frontend.onnx.functions import inline_functions
+from npulab.compiler.frontend.onnx.files import OnnxSource
 from npulab.compiler.frontend.onnx.own import own_op
 from npulab.compiler.frontend.onnx.prefused import import_fuse
 from npulab.compiler.frontend.onnx.translate import translate
 from npulab.compiler.frontend.onnx.upgrades import OLDEST_OPSET, require_upgradable, restore_shape, upgrade
 from npulab.compiler.frontend.onnx.wiring import bodies, needed_nodes, node_name, reads, with_nested
-from npulab.compiler.frontend.signature import UNNAMED, DeclaredInput, bind_inputs
-from npulab.compiler.graph import DynamicError, Graph, Node, Origin, UnsupportedError, Value, origin
+from npulab.compiler.graph import DynamicError, Node, Origin, Value, origin
 from npulab.compiler.ops.prefused import Fuse
-from npulab.compiler.ops.storage import Constant, Input
-from npulab.simulator.errors import InputError, some
-from npulab.simulator.tensors import Shape
+from npulab.compiler.ops.storage import Constant
+from npulab.simulator.errors import InputError
 
 
-def import_onnx(source: OnnxSource, input_shapes: Mapping[str, Shape], outputs: Sequence[str] = ()) -> Graph:
-    """The graph for `input_shapes`. `outputs` may name any tensors of the model in place of its own outputs."""
-    model = inline_functions(source.model)
-    graph, importer = model.graph, _Importer(source, model)
-    results = list(outputs) or [output.name for output in graph.output]
-    nodes = needed_nodes(graph, results, _has_effect)
-    importer.refuse_unknown_ops(nodes)
-    read = {name for node in nodes for name in reads(node)}.union(results)
-    scope = importer.initializers(graph, read)
-    inputs = []
-    for name, type in bind_inputs(declared_inputs(graph), input_shapes, read).items():
-        with origin(Origin(name, (name,))):
-            scope[name] = Input(type)()
-        inputs.append(scope[name])
-    importer.add(nodes, scope, read)
-    if missing := [name for name in results if name not in scope]:
-        raise InputError(f"nothing in the model gives {some(map(repr, missing))}; {_in_place_of(missing[0], graph)}")
-    if not results and not importer.effects:
-        raise InputError("the model has no outputs")
-    name = source.name or graph.name
-    return Graph(tuple(inputs), {name: scope[name] for name in results}, tuple(importer.effects), name or "model")
+def domain_of(node: onnx.NodeProto | onnx.OperatorSetIdProto) -> str:
+    return "" if node.domain == "ai.onnx" else node.domain
 
 
-def _in_place_of(missing: str, graph: onnx.GraphProto) -> str:
-    if node := next((node for node in graph.node if node.name == missing), None):
-        return f"{missing!r} is a node, which gives {some(map(repr, node.output))}"
-    return f"its outputs are {some(repr(output.name) for output in graph.output)}"
+def opsets_of(model: onnx.ModelProto) -> dict[str, int]:
+    return {domain_of(opset): opset.version for opset in model.opset_import}
 
 
-def _domain(name: str) -> str:
-    return "" if name == "ai.onnx" else name
+def has_effect(node: onnx.NodeProto) -> bool:
+    kinds = (own_op(domain_of(inner), inner.op_type) for inner in with_nested([node]))
+    return any(kind.has_effect for kind in kinds if kind)
 
 
-def _has_effect(node: onnx.NodeProto) -> bool:
-    kind = own_op(_domain(node.domain), node.op_type)
-    return bool(kind and kind.has_effect)
+class Importer:
+    def __init__(
+        self, source: OnnxSource, opsets: dict[str, int], stands_for: tuple[str, ...] = (), *, for_host: bool = False
+    ) -> None:
+        """`stands_for` names the user's node, if the nodes are the function that defines its op.
 
-
-def declared_inputs(graph: onnx.GraphProto) -> list[DeclaredInput]:
-    """Old models list their weights as inputs too."""
-    weights = {tensor.name for tensor in (*graph.initializer, *(each.values for each in graph.sparse_initializer))}
-    declared = []
-    for value in (value for value in graph.input if value.name not in weights):
-        tensor = value.type.tensor_type
-        dims = tuple(
-            dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param or UNNAMED
-            for dim in tensor.shape.dim
-        )
-        dtype = dtype_of(tensor.elem_type, f"input {value.name!r}")
-        declared.append(DeclaredInput(value.name, dtype, dims if tensor.HasField("shape") else None))
-    return declared
-
-
-class _Importer:
-    def __init__(self, source: OnnxSource, model: onnx.ModelProto, stands_for: tuple[str, ...] = ()) -> None:
-        """`stands_for` names the user's node, if `model` is the function that defines its op."""
-        self._source, self._stands_for = source, stands_for
-        self._opsets = {_domain(opset.domain): opset.version for opset in model.opset_import}
-        self._context = _checker_context(self._opsets)
+        `for_host` asks for a run-time value where a static build would work around it or leave it to the device.
+        """
+        self._source, self._opsets, self._stands_for, self._for_host = source, opsets, stands_for, for_host
+        self._context = _checker_context(opsets)
         self.effects: list[Node] = []
         newest = onnx.defs.onnx_opset_version()
-        if (opset := self._opsets.get("", newest)) > newest:
+        if (opset := opsets.get("", newest)) > newest:
             raise InputError(f"the model uses opset {opset}, and npulab reads up to {newest}; upgrade the onnx package")
 
     def refuse_unknown_ops(self, nodes: Iterable[onnx.NodeProto]) -> None:
         counts: Counter[str] = Counter()
         first: dict[str, str] = {}
         for node in with_nested(nodes):
-            domain = _domain(node.domain)
+            domain = domain_of(node)
             if not (own_op(domain, node.op_type) or onnx.defs.has(node.op_type, domain)):
                 op = f"{domain}.{node.op_type}".lstrip(".")
                 counts[op] += 1
@@ -119,15 +80,15 @@ class _Importer:
                 with origin(self._origin(node)):
                     results = self._with_bodies(node, scope) if bodies(node) else self._compute(node, scope, read)
             except InputError as error:
-                kind = next(kind for kind in (DynamicError, UnsupportedError, InputError) if isinstance(error, kind))
-                raise kind(f"node {node_name(node)!r} ({node.op_type}): {error}") from None
+                error.args = (f"node {node_name(node)!r} ({node.op_type}): {error}",)
+                raise
             scope.update((output, value) for output, value in zip(node.output, results, strict=False) if output)
 
     def _origin(self, node: onnx.NodeProto) -> Origin:
         return Origin(node_name(node), tuple(node.output), self._stands_for or (node_name(node),))
 
     def _compute(self, node: onnx.NodeProto, scope: Scope, read: Collection[str]) -> Sequence[Value]:
-        domain = _domain(node.domain)
+        domain = domain_of(node)
         if not domain:
             require_upgradable(node.op_type, self._opsets.get("", OLDEST_OPSET))
         self._check_against_schema(node, domain)
@@ -141,18 +102,23 @@ class _Importer:
             used_outputs=max((count for count, name in enumerate(node.output, 1) if name in read), default=0),
             first_output=next(iter(node.output), ""),
             origin=self._origin(node),
+            for_host=self._for_host,
         )
         made = translate(upgrade(call), self._expand)
         self.effects += [node for node in made if node.op.has_effect]
         return [restore_shape(call, value) for node in made for value in node.outputs]
 
     def _expand(self, call: Call, function: onnx.ModelProto) -> Sequence[Value]:
-        importer = _Importer(self._source, function, call.origin.nodes)
+        importer = Importer(self._source, opsets_of(function), call.origin.nodes, for_host=self._for_host)
         return importer._inline(function.graph, call.named_inputs)
 
     def _with_bodies(self, node: onnx.NodeProto, scope: Scope) -> Sequence[Value]:
         if own_op(node.domain, node.op_type) is Fuse:
             return [import_fuse(node, scope, self._body)]
+        if self._for_host:
+            if node.op_type != "If":
+                raise DynamicError("the host steers the loops of a dynamic model")
+            known(lookup(scope, next(iter(node.input), "")))
         values, effects = import_control_flow(node, self._opsets.get("", OLDEST_OPSET), scope, self._body)
         self.effects += effects
         return values
@@ -164,7 +130,7 @@ class _Importer:
 
     def _inline(self, body: onnx.GraphProto, scope: Scope) -> Sequence[Value]:
         results = [output.name for output in body.output]
-        nodes = needed_nodes(body, results, _has_effect)
+        nodes = needed_nodes(body, results, has_effect)
         read = {name for inner in nodes for name in reads(inner)}.union(results)
         inner_scope = ChainMap(self.initializers(body, read), scope)
         self.add(nodes, inner_scope, read)

@@ -3,7 +3,7 @@
 import onnx
 from onnx import helper
 
-from npulab.compiler.frontend.onnx.calls import MAX_STEERING_ELEMENTS, Call, type_proto
+from npulab.compiler.frontend.onnx.calls import MAX_STEERING_ELEMENTS, Call, RunTimeValueError, type_proto
 from npulab.compiler.frontend.onnx.files import dtype_of
 from npulab.compiler.graph import Node, ShapeError, UnsupportedError, Value
 from npulab.compiler.ops.fallback import Fallback
@@ -41,15 +41,15 @@ def _inferred(model: onnx.ModelProto, inputs: dict[str, Value]) -> tuple[TensorT
             informed.graph.initializer.append(onnx.numpy_helper.from_array(value.weight.load(), name))
     if types := _static_outputs(informed):
         return types
-    unknown = [repr(value.name) for value in inputs.values() if not value.weight]
+    unknown = [value for value in inputs.values() if not value.weight]
     if not unknown:
         probe = Fallback(model.graph.name, model.SerializeToString(), ())
         return tuple(
             map(TensorType.of, probe.compute(*(value.weight.load() for value in inputs.values() if value.weight)))
         )
-    raise UnsupportedError(
-        f"its output's shape depends on run-time values (it reads {some(unknown)}); only static shapes are supported"
-    )
+    steering = [value for value in unknown if value.type.rank <= 1]
+    names = some(repr(value.name) for value in unknown)
+    raise RunTimeValueError(f"its output's shape depends on run-time values (it reads {names})", steering or unknown)
 
 
 def _static_outputs(model: onnx.ModelProto) -> tuple[TensorType, ...] | None:

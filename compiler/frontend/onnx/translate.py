@@ -1,17 +1,17 @@
 """Turns an upgraded ONNX node into our ops: a kernel of ours, the function that defines it, or the fallback."""
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 
 import onnx
 
-from npulab.compiler.frontend.onnx.calls import Call
+from npulab.compiler.frontend.onnx.calls import Call, RunTimeValueError
 from npulab.compiler.frontend.onnx.functions import definition
 from npulab.compiler.frontend.onnx.own import own_node, own_op
 from npulab.compiler.frontend.onnx.reference import fall_back
 from npulab.compiler.frontend.onnx.special import SPECIAL
 from npulab.compiler.graph import Node, UnsupportedError, Value
 from npulab.compiler.ops.random import Random
+from npulab.compiler.ops.sized import SIZED
 
 NEVER_FALL_BACK = ("Constant", "ConstantOfShape", "MaxPool")
 """The reference library's indices of a MaxPool are often wrong, and it can add nothing for constants."""
@@ -23,13 +23,24 @@ def translate(call: Call, expand: Callable[[Call, onnx.ModelProto], Sequence[Val
     try:
         if special := SPECIAL.get(f"{call.domain}.{call.op_type}".lstrip(".")):
             return special(call)
+        if call.for_host and not call.domain and call.op_type in SIZED:
+            return [own_node(SIZED[call.op_type], call)]
         if kind:
             return [own_node(kind, call)]
-    except UnsupportedError:
+    except UnsupportedError as error:
+        _leave_to_host(call, error)
         is_random = kind and issubclass(kind, Random)  # the reference library's draws cannot be repeated
         if call.domain or is_random or call.op_type in NEVER_FALL_BACK:
             raise
     if body := definition(call):
-        with suppress(UnsupportedError):  # it has a loop, say
+        try:
             return call.giving(*expand(call, body))
+        except UnsupportedError as error:
+            _leave_to_host(call, error)
     return [fall_back(call)]
+
+
+def _leave_to_host(call: Call, error: UnsupportedError) -> None:
+    """Fetching a value beats falling back."""
+    if call.for_host and isinstance(error, RunTimeValueError):
+        raise error

@@ -27,7 +27,11 @@ def with_nested(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
 
 def reads(node: onnx.NodeProto) -> list[str]:
     """The names that a node reads, with those that its subgraphs take from outside."""
-    names = list(filter(None, node.input))
+    return [*filter(None, node.input), *captured(node)]
+
+
+def captured(node: onnx.NodeProto) -> list[str]:
+    names = []
     for body in bodies(node):
         own = {name for inner in body.node for name in inner.output}
         own.update((value.name for value in body.input), (tensor.name for tensor in body.initializer))

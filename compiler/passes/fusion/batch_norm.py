@@ -35,13 +35,11 @@ def fold_batch_norm(value: Value) -> Value | None:
     recipe = tuple((op, len(operands)) for op, operands in steps)
     affine, vector = partial(_compose, recipe, value.shape[1]), w.type.with_shape(value.shape[1:2])
     if any(not isinstance(op, Add) for op, _ in steps):
-        scale = Weight(vector.with_dtype(np.float64), Expression(affine, constants, 0, recipe))
-        scaled = Expression(partial(_scale_filters, conv), (w.weight, scale), 0, ("scale filters", conv))
+        scale = Weight(vector.with_dtype(np.float64), Expression(affine, constants, 0, lambda: recipe))
+        scaled = Expression(partial(_scale_filters, conv), (w.weight, scale), 0, lambda: ("scale filters", conv))
         w = _constant("filters", Weight(w.type, scaled))
-    shift = Weight(
-        vector, Expression(lambda arrays: [affine(arrays)[1].astype(vector.dtype)], constants, 0, ("shift", recipe))
-    )
-    return conv(x, w, _constant("bias", shift))
+    shift = Expression(lambda arrays: [affine(arrays)[1].astype(vector.dtype)], constants, 0, lambda: ("shift", recipe))
+    return conv(x, w, _constant("bias", Weight(vector, shift)))
 
 
 def _by_channel(value: Value) -> Sequence[Value]:

@@ -17,7 +17,8 @@ def kept_nodes(graph: Graph, patterns: Sequence[str]) -> set[Node]:
 
 
 def node_names(graphs: Iterable[Graph]) -> Collection[str]:
-    return dict.fromkeys(name for graph in graphs for node in graph.nodes for name in node.origin.nodes)
+    nested = (each for graph in graphs for each in (graph, *(inner.graph for inner in graph.subgraphs.values())))
+    return dict.fromkeys(name for graph in nested for node in graph.nodes for name in node.origin.nodes)
 
 
 def matching(pattern: str, names: Collection[str]) -> list[str]:

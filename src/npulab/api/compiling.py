@@ -9,6 +9,7 @@ from npulab.api.sources import ModelLike, Source, graph_of, open_model
 from npulab.api.stages import Stages
 from npulab.api.stopwatch import Stopwatch
 from npulab.compiler.build import build
+from npulab.compiler.frontend.shapes import OpenShape
 from npulab.compiler.model import Model
 from npulab.compiler.options import BuildOptions
 from npulab.compiler.stages import Observer, unobserved
@@ -16,7 +17,6 @@ from npulab.profiling.checker import Verdict
 from npulab.profiling.checker.findings import CheckError
 from npulab.profiling.models import check_model
 from npulab.simulator.errors import InputError
-from npulab.simulator.tensors import Shape
 
 
 def compile(model: ModelLike, **options: Unpack[CompileOptions]) -> Model:
@@ -43,7 +43,7 @@ def compile_observed(model: ModelLike, observe: Observer, options: CompileOption
 
 def compile_source(
     source: Source | Model,
-    shapes: Mapping[str, Shape],
+    shapes: Mapping[str, OpenShape],
     options: CompileOptions,
     watch: Stopwatch,
     observe: Observer = unobserved,

@@ -1,6 +1,5 @@
 """The keyword arguments that several public functions share, and their checks."""
 
-import operator
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from enum import StrEnum
@@ -8,7 +7,7 @@ from os import PathLike
 from typing import Any, TypedDict, TypeVar
 
 from npulab.compiler.directives import read_directives
-from npulab.compiler.frontend.signature import parse_shapes
+from npulab.compiler.frontend.shapes import OpenShape, parse_shapes, read_shape
 from npulab.compiler.options import (
     MAX_EFFORT,
     BuildOptions,
@@ -21,14 +20,13 @@ from npulab.compiler.options import (
 from npulab.profiling.quantities import BYTES, quantity
 from npulab.simulator.device import Device, load_device
 from npulab.simulator.errors import InputError
-from npulab.simulator.tensors import Shape
 
 Choice = TypeVar("Choice", bound=StrEnum)
 
 
 class CompileOptions(TypedDict, total=False):
     device: str | PathLike[str] | Device
-    input_shapes: Mapping[str, Sequence[int]] | str
+    input_shapes: Mapping[str, Sequence[int | str | tuple[int, int]]] | str
     outputs: Sequence[str] | str
     streams: str
     memory: str
@@ -97,21 +95,13 @@ def device_of(options: CompileOptions, default: str | Device = "910B2") -> Devic
     return device if isinstance(device, Device) else load_device(device)
 
 
-def shapes_of(options: CompileOptions) -> dict[str, Shape]:
+def shapes_of(options: CompileOptions) -> dict[str, OpenShape]:
     shapes = options.get("input_shapes") or {}
     if isinstance(shapes, str):
         return parse_shapes(shapes)
     if not isinstance(shapes, Mapping):
         raise InputError(f"input_shapes must map each input's name to its shape, got {shapes!r}")
-    return {name: _shape(name, dims) for name, dims in shapes.items()}
-
-
-def _shape(name: str, dims: Any) -> Shape:
-    with suppress(TypeError):
-        shape = tuple(map(operator.index, dims))
-        if all(size >= 0 for size in shape):
-            return shape
-    raise InputError(f"the shape of {name!r} must be whole, fixed sizes, got {dims!r}")
+    return {name: read_shape(name, dims) for name, dims in shapes.items()}
 
 
 def outputs_of(options: CompileOptions) -> list[str]:

@@ -9,12 +9,12 @@ import onnx
 
 from npulab.compiler.frontend.locate import locate, model_name
 from npulab.compiler.frontend.onnx import OnnxSource, declared_inputs, import_onnx, read_onnx
+from npulab.compiler.frontend.shapes import OpenShape, require_fixed
 from npulab.compiler.frontend.signature import DeclaredInput, bind_inputs
 from npulab.compiler.graph import Graph
 from npulab.compiler.model import Model
 from npulab.compiler.npum import is_compiled, read_model
 from npulab.simulator.errors import InputError, some
-from npulab.simulator.tensors import Shape
 
 ModelLike: TypeAlias = str | PathLike[str] | onnx.ModelProto | Graph | Model
 Source: TypeAlias = OnnxSource | Graph
@@ -48,7 +48,8 @@ def input_names(source: Source | Model) -> list[str]:
     return [each.name for each in inputs]
 
 
-def graph_of(source: Source, shapes: Mapping[str, Shape], outputs: Sequence[str]) -> Graph:
+def graph_of(source: Source, given: Mapping[str, OpenShape], outputs: Sequence[str]) -> Graph:
+    shapes = require_fixed(given, "this")
     if isinstance(source, OnnxSource):
         return import_onnx(source, shapes, outputs)
     bind_inputs([DeclaredInput(value.name, value.dtype, value.shape) for value in source.inputs], shapes, ())

@@ -34,9 +34,9 @@ def test_the_kernels_of_an_expanded_op_are_named_after_its_node():
     assert all(name.startswith("it/") for name in names)
 
 
-def test_an_op_whose_definition_has_a_loop_falls_back_as_a_whole():
+def test_an_op_whose_definition_has_a_loop_runs_it_on_the_device():
     run = Case("LogCumSumExp", np.float32([0, 0]), axis=0).run(29)
-    assert run.summary["fallback"] == {"LogCumSumExp": 1}
+    assert run.summary["fallback"] == {}
     assert run.outputs["y0"] == pytest.approx([0, math.log(2)])
 
 

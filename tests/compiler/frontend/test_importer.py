@@ -96,9 +96,8 @@ def test_a_branch_may_name_its_result_as_the_if_does():
         ('["one"] y = Neg(x)  ["two"] y = Relu(x)', "nodes 'one' and 'two' both give 'y'"),
         ("y = Add(x, ghost)", "node 'y' .*reads 'ghost', which no node, input or weight gives"),
         ("z = Neg(x)", "nothing in the model gives 'y'"),
-        (f"n = Neg(x)  c = IsNaN(x)  {branching('c')}", "'c', which is known only at run time"),
-        ("y = Scan<num_scan_inputs=1, body=b(float i) => (float o) { o = Neg(i) }>(x)", "export .* unrolled"),
-        ("s = SequenceConstruct(x)  y = ConcatFromSequence<axis=0>(s)", "sequences, maps and optionals"),
+        (f"n = Neg(x)  c = IsNaN(x)  {branching('c')}", r"its condition must be one value, got bool\[2\]"),
+        ("y = Scan<num_scan_inputs=2, body=b(float i) => (float o) { o = Neg(i) }>(x)", "num_scan_inputs elements"),
     ],
 )
 def test_a_graph_that_cannot_run_is_refused_with_the_cause(nodes, reason):

@@ -6,7 +6,7 @@ import pytest
 
 import npulab
 from npulab.compiler.frontend.onnx import OnnxSource, import_onnx
-from npulab.compiler.frontend.signature import parse_shapes
+from npulab.compiler.frontend.shapes import ANY, Span, parse_shapes
 from tests.support.onnx_models import onnx_model
 
 
@@ -55,14 +55,18 @@ def test_shapes_that_are_missing_or_do_not_fit_are_refused(inputs, given, reason
         ("input:0:1,2", {"input:0": (1, 2)}),
         ("rate:", {"rate": ()}),
         ("", {}),
+        ("x:-1,1 ~ 8,4~-1,3~3", {"x": (ANY, Span(1, 8), Span(4), 3)}),
+        ("x:-2", {"x": None}),
     ],
 )
 def test_shapes_are_read_as_people_write_them(text, shapes):
     assert parse_shapes(text) == shapes
 
 
-@pytest.mark.parametrize("text", ["1,128", "x", ":1", "x:-1,3", "x:1,,2", "x:1.5", "x:batch,3", "x:" + "9" * 30])
-def test_a_shape_needs_a_name_and_whole_fixed_sizes(text):
+@pytest.mark.parametrize(
+    "text", ["1,128", "x", ":1", "x:-2,3", "x:8~1", "x:1~", "x:1,,2", "x:1.5", "x:batch,3", "x:" + "9" * 30]
+)
+def test_a_shape_needs_a_name_and_whole_sizes_or_rising_ranges(text):
     with pytest.raises(npulab.InputError, match="cannot read the shape"):
         parse_shapes(text)
 

@@ -252,11 +252,10 @@ def only_assigns(x):
         lambda x: ops.Case(ops.Input("index", (), "i32"), x, branches=[ops.Neg], name="it"),
     ],
 )
-def test_compiling_it_is_refused_by_name(make, options):
+def test_what_is_decided_at_run_time_compiles_to_a_jump_of_its_name(make, options):
     x = ops.Input("x", (2,))
-    graph = ops.graph([x], make(x))
-    with pytest.raises(npulab.InputError, match=r"over 'it/.* is decided at run time"):
-        npulab.compile(graph, **options)
+    model = npulab.compile(ops.graph([x], make(x)), **options)
+    assert [task.name for task in model.tasks() if task.kind == "jump" and task.index] == ["it"]
 
 
 MISTAKES = {
@@ -275,9 +274,6 @@ MISTAKES = {
     ),
     "its then_branch gives (f32[2]), but its else_branch gives (i64[1])": lambda x, flag: ops.If(
         flag, x, then_branch=ops.Neg, else_branch=ops.Shape
-    ),
-    "its input 'cond' must be one value, got f32[2]": lambda x, flag: ops.If(
-        x, x, then_branch=ops.Neg, else_branch=ops.Neg
     ),
     "its input 'index' must be one integer, got bool[]": lambda x, flag: ops.Case(flag, x, branches=[ops.Neg]),
     "its cond must give one value, but gives (f32[2])": lambda x, flag: ops.While(x, cond=ops.Neg, body=ops.Neg),

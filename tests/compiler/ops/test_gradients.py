@@ -179,7 +179,13 @@ def test_a_gradient_matches_central_differences(case):
 def test_every_gradient_rule_has_a_case():
     """Collectives need several ranks, and are tested with those. A Relabel is made after gradients are taken."""
     rules = {name for name, op in OPS.items() if op.gradient is not Op.gradient and not issubclass(op, Communication)}
-    assert rules - {op_type(call) for call, *_ in CASES} == {"Relabel", "RotaryEmbedding"}
+    assert rules - {op_type(call) for call, *_ in CASES} == {"Relabel", "RotaryEmbedding", "ScatterAdd"}
+
+
+def test_each_update_of_a_scattered_sum_gets_the_gradient_of_its_place():
+    inputs = {"a": np.zeros(3), "b": np.array([[2], [0], [2]]), "c": normal(3)}
+    found = gradients(graph_of("ScatterAdd(a, b, c, forward=GatherND())", inputs), inputs, {"y": np.array([5.0, 6, 7])})
+    assert found["c"].tolist() == [7, 5, 7]
 
 
 def test_the_gradient_of_a_rotary_embedding_matches_central_differences_and_leaves_its_tables_fixed():

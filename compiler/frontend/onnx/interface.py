@@ -1,0 +1,35 @@
+"""What an ONNX graph declares of its inputs."""
+
+import onnx
+
+from npulab.compiler.frontend.onnx.files import dtype_of
+from npulab.compiler.frontend.signature import UNNAMED, DeclaredInput
+
+
+def declared_inputs(graph: onnx.GraphProto) -> list[DeclaredInput]:
+    """Old models list their weights as inputs too."""
+    weights = {tensor.name for tensor in (*graph.initializer, *(each.values for each in graph.sparse_initializer))}
+    return [declared(value) for value in graph.input if value.name not in weights]
+
+
+def declared(value: onnx.ValueInfoProto) -> DeclaredInput:
+    if (kind := _kind(value.type)) != "tensor":
+        return DeclaredInput(value.name, None, None, kind)
+    tensor = value.type.tensor_type
+    dims = tuple(
+        dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param or UNNAMED
+        for dim in tensor.shape.dim
+    )
+    dtype = dtype_of(tensor.elem_type, f"input {value.name!r}")
+    return DeclaredInput(value.name, dtype, dims if tensor.HasField("shape") else None)
+
+
+def _kind(type: onnx.TypeProto) -> str:
+    match type.WhichOneof("value"):
+        case "optional_type":
+            return f"optional {_kind(type.optional_type.elem_type)}"
+        case "sequence_type":
+            return "sequence"
+        case "map_type":
+            return "map"
+    return "strings" if type.tensor_type.elem_type == onnx.TensorProto.STRING else "tensor"

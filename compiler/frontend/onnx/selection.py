@@ -1,0 +1,69 @@
+"""The part of an ONNX model that gives the wanted outputs, and its graph for fixed shapes."""
+
+from collections.abc import Mapping, Sequence
+
+import onnx
+
+from npulab.compiler.frontend.onnx.files import NotNumericError, OnnxSource
+from npulab.compiler.frontend.onnx.functions import inline_functions
+from npulab.compiler.frontend.onnx.importer import Importer, has_effect, opsets_of
+from npulab.compiler.frontend.onnx.interface import declared_inputs
+from npulab.compiler.frontend.onnx.wiring import needed_nodes, reads
+from npulab.compiler.frontend.shapes import OpenShape
+from npulab.compiler.frontend.signature import Parameter, bind_inputs
+from npulab.compiler.graph import Graph
+from npulab.compiler.ops.storage import named_input
+from npulab.simulator.errors import InputError, some
+from npulab.simulator.tensors import Shape
+
+
+class Selection:
+    def __init__(self, source: OnnxSource, outputs: Sequence[str] = ()) -> None:
+        """`outputs` may name any tensors of the model in place of its own outputs."""
+        model = inline_functions(source.model)
+        self.source, self.proto, self.opsets = source, model.graph, opsets_of(model)
+        self.name = source.name or model.graph.name or "model"
+        self.inputs = declared_inputs(model.graph)
+        self.results = list(outputs) or [output.name for output in model.graph.output]
+        self.nodes = needed_nodes(model.graph, self.results, has_effect)
+        self.read = {name for node in self.nodes for name in reads(node)}.union(self.results)
+        self.importer().refuse_unknown_ops(self.nodes)
+        self._require_results()
+
+    def importer(self, *, for_host: bool = False) -> Importer:
+        return Importer(self.source, self.opsets, for_host=for_host)
+
+    def parameters(self, shapes: Mapping[str, OpenShape]) -> list[Parameter]:
+        return bind_inputs(self.inputs, shapes, self.read)
+
+    def graph(self, shapes: Mapping[str, Shape]) -> Graph:
+        importer, inputs = self.importer(), {}
+        for parameter in self.parameters(shapes):
+            if not parameter.type:
+                raise NotNumericError(f"input {parameter.name!r} is no numeric tensor ({parameter.kind})")
+            inputs[parameter.name] = named_input(parameter.name, parameter.type)
+        scope = importer.initializers(self.proto, self.read) | inputs
+        importer.add(self.nodes, scope, self.read)
+        outputs = {name: scope[name] for name in self.results}
+        return Graph(tuple(inputs.values()), outputs, tuple(importer.effects), self.name)
+
+    def _require_results(self) -> None:
+        graph = self.proto
+        given = {each.name for each in (*graph.input, *graph.initializer)}
+        given.update((each.values.name for each in graph.sparse_initializer), *(node.output for node in self.nodes))
+        if missing := [name for name in self.results if name not in given]:
+            raise InputError(
+                f"nothing in the model gives {some(map(repr, missing))}; {_in_place_of(missing[0], graph)}"
+            )
+        if not self.results and not self.nodes:
+            raise InputError("the model has no outputs")
+
+
+def import_onnx(source: OnnxSource, input_shapes: Mapping[str, Shape], outputs: Sequence[str] = ()) -> Graph:
+    return Selection(source, outputs).graph(input_shapes)
+
+
+def _in_place_of(missing: str, graph: onnx.GraphProto) -> str:
+    if node := next((node for node in graph.node if node.name == missing), None):
+        return f"{missing!r} is a node, which gives {some(map(repr, node.output))}"
+    return f"its outputs are {some(repr(output.name) for output in graph.output)}"

@@ -1,0 +1,117 @@
+"""Shapes as a user gives them. A dimension may be left open, within a range or without one."""
+
+import operator
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from npulab.simulator.errors import InputError, some
+from npulab.simulator.tensors import Shape
+
+UNKNOWN_RANK = -2
+
+
+@dataclass(frozen=True)
+class Span:
+    """The sizes that an open dimension may take."""
+
+    low: int = 0
+    high: int | None = None
+
+    def __contains__(self, size: int) -> bool:
+        return self.low <= size and (self.high is None or size <= self.high)
+
+    def __str__(self) -> str:
+        return "-1" if self == ANY else f"{self.low}~{-1 if self.high is None else self.high}"
+
+
+ANY = Span()
+OpenShape: TypeAlias = tuple[int | Span, ...] | None
+"""None if even the rank is open."""
+
+
+def fixed(shape: OpenShape) -> Shape | None:
+    sizes = tuple(dim for dim in shape or () if isinstance(dim, int))
+    return sizes if sizes == shape else None
+
+
+def require_fixed(shapes: Mapping[str, OpenShape], what: str) -> dict[str, Shape]:
+    closed = {name: sizes for name, shape in shapes.items() if (sizes := fixed(shape)) is not None}
+    if still_open := [f"{name!r} is [{format_dims(shapes[name])}]" for name in shapes if name not in closed]:
+        raise InputError(f"{what} needs fixed shapes, but {some(still_open)}")
+    return closed
+
+
+def fits(shape: Shape, allowed: OpenShape) -> bool:
+    if allowed is None:
+        return True
+    dims = zip(shape, allowed, strict=False)
+    return len(shape) == len(allowed) and all(
+        size in dim if isinstance(dim, Span) else size == dim for size, dim in dims
+    )
+
+
+def format_dims(shape: OpenShape) -> str:
+    return ",".join(map(str, (UNKNOWN_RANK,) if shape is None else shape))
+
+
+def format_shapes(shapes: Mapping[str, OpenShape]) -> str:
+    """The inverse of `parse_shapes`."""
+    return ";".join(f"{name}:{format_dims(shape)}" for name, shape in shapes.items())
+
+
+def parse_shapes(text: str) -> dict[str, OpenShape]:
+    """Read `name:1~8,-1;other:1x3x8x8`. A name may hold colons, and one with no sizes is a scalar."""
+    shapes = {}
+    for entry in filter(None, map(str.strip, text.split(";"))):
+        name, _, sizes = (part.strip() for part in entry.rpartition(":"))
+        if name in shapes:
+            raise InputError(f"the shape of {name!r} is given twice")
+        try:
+            if not name:
+                raise ValueError(entry)
+            shapes[name] = _open_shape(words_of(sizes))
+        except ValueError:
+            raise InputError(
+                f'cannot read the shape {entry!r}; give whole sizes, -1 or rising ranges, as in "ids:1~8,-1;mask:1,128"'
+            ) from None
+    return shapes
+
+
+def words_of(sizes: str) -> list[str]:
+    bare = re.sub(r"\s*~\s*", "~", sizes.strip("[]() "))
+    return re.split(r"\s*[,xX×]\s*|\s+", bare) if bare else []
+
+
+def read_shape(name: str, dims: Any) -> OpenShape:
+    """From Python, where a range is `"1~8"` or `(1, 8)`."""
+    try:
+        if isinstance(dims, str):
+            raise TypeError(dims)
+        return _open_shape([_word(dim) for dim in dims])
+    except (TypeError, ValueError):
+        raise InputError(
+            f'the shape of {name!r} must be whole sizes, -1 or ranges such as "1~8", got {dims!r}'
+        ) from None
+
+
+def _word(dim: Any) -> str:
+    if isinstance(dim, tuple | list):
+        return "~".join(map(_word, dim))
+    return dim if isinstance(dim, str) else str(operator.index(dim))
+
+
+def _open_shape(words: list[str]) -> OpenShape:
+    return None if words == [str(UNKNOWN_RANK)] else tuple(map(_dim, words))
+
+
+def _dim(word: str) -> int | Span:
+    if word == "-1":
+        return ANY
+    if not (found := re.fullmatch(r"([0-9]{1,18})(?:~([0-9]{1,18}|-1))?", word)):
+        raise ValueError(word)
+    low, high = int(found[1]), int(found[2] or found[1])
+    if 0 <= high < low:
+        raise ValueError(word)
+    return low if low == high else Span(low, None if high < 0 else high)
