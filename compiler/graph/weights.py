@@ -35,6 +35,8 @@ class Fill:
     """One value throughout, apart from the padding of a blocked layout."""
 
     element: bytes
+    stands_for: str = ""
+    """A model without its weights declares them as fills. Equal ones still need their own memory."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,8 +66,8 @@ class Weight:
         return cls(TensorType.of(array), Stored(lambda: array))
 
     @classmethod
-    def filled(cls, type: TensorType, element: Any) -> "Weight":
-        return cls(type, Fill(np.asarray(element, type.dtype).tobytes()))
+    def filled(cls, type: TensorType, element: Any, stands_for: str = "") -> "Weight":
+        return cls(type, Fill(np.asarray(element, type.dtype).tobytes(), stands_for))
 
     def in_layout(self, layout: Layout) -> "Weight":
         """The same values in `layout`. Nothing is read, and a fill stays a fill."""

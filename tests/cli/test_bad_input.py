@@ -82,7 +82,7 @@ BAD_MODELS = [
     ("rare.onnx --no-fallback", "no kernel for Det", "allow it"),
     ("towers.onnx --input-shape y:4,64", "no input 'y'", "its inputs are 'x'"),
     ("towers.onnx --input-shape x:5,64", "[5, 64] does not fit", "f32[4,64]"),
-    ("open.onnx --input-shape a:-1,2", "cannot read the shape 'a:-1,2'", "as in"),
+    ("open.onnx --input-shape a:8~1,2", "cannot read the shape 'a:8~1,2'", "as in"),
     ("open.onnx --input-shape a:1,2 --input-shape a:2,2", "'a'", "given twice"),
     ("towers.onnx --outputs nothing", "nothing in the model gives 'nothing'", "its outputs are 'y'"),
     ("towers.onnx --device tiny.toml", "does not fit", "try a device with more memory"),

@@ -120,8 +120,8 @@ def test_an_unloaded_model_does_not_run(model):
         (lambda model: npulab.run(42), "a model is a path, .* not a int"),
         (lambda model: npulab.run(model, streams="single"), "already compiled; to change its streams"),
         (lambda model: npulab.compile(SOURCE, input_shapes=(4, 64)), "must map each input's name to its shape"),
-        (lambda model: npulab.compile(SOURCE, input_shapes={"x": (-1, 64)}), "whole, fixed sizes"),
-        (lambda model: npulab.compile(SOURCE, input_shapes={"x": (None, 64)}), "whole, fixed sizes"),
+        (lambda model: npulab.compile(SOURCE, input_shapes={"x": (-3, 64)}), "whole sizes, -1 or ranges"),
+        (lambda model: npulab.compile(SOURCE, input_shapes={"x": (None, 64)}), "whole sizes, -1 or ranges"),
     ],
 )
 def test_misuse_is_refused_with_its_cause(model, misuse, message):

@@ -38,11 +38,12 @@ class Selection:
 
     def graph(self, shapes: Mapping[str, Shape]) -> Graph:
         importer, inputs = self.importer(), {}
+        scope = importer.initializers(self.proto, self.read)
         for parameter in self.parameters(shapes):
             if not parameter.type:
                 raise NotNumericError(f"input {parameter.name!r} is no numeric tensor ({parameter.kind})")
             inputs[parameter.name] = named_input(parameter.name, parameter.type)
-        scope = importer.initializers(self.proto, self.read) | inputs
+        scope |= inputs
         importer.add(self.nodes, scope, self.read)
         outputs = {name: scope[name] for name in self.results}
         return Graph(tuple(inputs.values()), outputs, tuple(importer.effects), self.name)

@@ -47,7 +47,7 @@ def _constant_of_shape(call: Call) -> Sequence[Node]:
         raise ShapeError(f"cannot fill a shape of {list(shape)} with a {element.type}")
     # With a shape that is written out, it declares a weight; with a computed one, it is a mask or the like.
     name = call.first_output if isinstance(call.operand.op, Constant) else ""
-    return [Constant(Weight.filled(TensorType(element.type.dtype, shape), element.load()), name).node()]
+    return [Constant(Weight.filled(TensorType(element.type.dtype, shape), element.load(), name), name).node()]
 
 
 def _range(call: Call) -> Sequence[Node]:

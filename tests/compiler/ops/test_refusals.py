@@ -80,7 +80,6 @@ REFUSALS = [
         "ONNX's tests and ONNX Runtime disagree",
     ),
     (Case("Reshape", X, np.int64([3, 2])), "depends on run-time values"),
-    (Case("NonZero", X), "only static shapes are supported"),
 ]
 
 
