@@ -56,7 +56,7 @@ def judge(case):
 def _compare(case, success):
     prepared = npulab.backend.prepare(case.model, fallback=success is Outcome.FALLBACK)
     for inputs, outputs in case.data_sets:
-        found, expected = prepared.run(_arrays(inputs)), _arrays(outputs)
+        found, expected = _tensors(prepared.run(_arrays(inputs))), _tensors(_arrays(outputs))
         try:
             BackendTest.assert_similar_outputs(expected, found, case.rtol, case.atol)
         except AssertionError:
@@ -80,6 +80,12 @@ def _relative_error(found, expected):
         return np.inf
     difference = np.abs(found[finite] - expected[finite]).max(initial=0)
     return difference and difference / np.abs(expected[finite]).max()
+
+
+def _tensors(values):
+    """A sequence's length, and then its items. ONNX's runner cannot compare a scalar inside one."""
+    nested = ([np.int64([len(value)]), *value] if isinstance(value, list) else [value] for value in values)
+    return [tensor for tensors in nested for tensor in tensors]
 
 
 def _arrays(values):

@@ -1,19 +1,22 @@
 """A compiled model: all that it takes to run, and nothing of the graph."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from os import PathLike
-from typing import Annotated
+from typing import Annotated, TypeGuard
 
 from pydantic import Field, InstanceOf
 from typing_extensions import TypedDict
 
+from npulab.compiler.frontend.signature import Parameter
 from npulab.compiler.graph import Weight
+from npulab.compiler.host_plan import HostPlan
 from npulab.compiler.ops.fallback import Fallback
 from npulab.compiler.options import BuildOptions
 from npulab.simulator.device import Device, Pool
 from npulab.simulator.tasks import Collective, Kernel, Operand, Program, Region, Role, Task, home_rank, members_of
+from npulab.simulator.tensors import TensorType
 
 
 class Counts(TypedDict):
@@ -91,6 +94,10 @@ class Model:
     conversions: tuple[Converted, ...] = ()
     stream_reasons: dict[str, str] = field(default_factory=dict)
     """Why each task is on its stream."""
+    gears: tuple["Model", ...] = ()
+    submodels: tuple["Model", ...] = ()
+    host: HostPlan | None = None
+    """With gears or a plan for the host, `program` has no tasks. It holds all that they share."""
     weights: Annotated[tuple[InstanceOf[Weight], ...], Field(exclude=True)] = field(default=())
     """The values of `program.preloaded`."""
 
@@ -100,9 +107,32 @@ class Model:
 
         write_model(self, path)
 
+    @property
+    def variants(self) -> Sequence["Model"]:
+        """The static models that have its tasks."""
+        return (*self.gears, *self.submodels) if self.gears or self.host else (self,)
+
     def tasks(self) -> Iterator[Task]:
-        for stream in (self.program.feed, *self.program.streams, self.program.collect):
-            yield from stream
+        for program in (variant.program for variant in self.variants):
+            for stream in (program.feed, *program.streams, program.collect):
+                yield from stream
+
+    def preloads(self) -> Iterator[tuple[Region, Operand, Weight]]:
+        for operand, weight in zip(self.program.preloaded, self.weights, strict=True):
+            yield self.program.regions[operand.region], operand, weight
+
+    @property
+    def parameters(self) -> Sequence[Parameter]:
+        """Its inputs. With gears and nothing else, those of the largest."""
+        if self.host:
+            return self.host.parameters
+        return [Parameter(port.name, port.operand.type.dtype, port.operand.type.shape) for port in self.inputs]
+
+    @property
+    def input_types(self) -> dict[str, TensorType]:
+        """Of a static model, with the inputs that it finds in the caller's buffers."""
+        borrowed = {region.name: held.type for region, held, _ in self.preloads() if region.role is Role.BORROWED}
+        return {port.name: port.operand.type for port in self.inputs} | borrowed
 
     @property
     def ranks(self) -> int:
@@ -116,7 +146,9 @@ class Model:
     @property
     def counts(self) -> Counts:
         """For one step on one rank. A collective is three tasks: it posts a notify, waits for its peers', and runs."""
-        tasks = sum(3 if isinstance(task, Collective) else 1 for task in self.tasks())
+        tasks = max(
+            sum(3 if isinstance(task, Collective) else 1 for task in model.tasks()) for model in self.gears or [self]
+        )
         held = self.program.resources
         return Counts(
             nodes=self.nodes, tasks=tasks, streams=held["streams"], events=held["events"], notifies=held["notifies"]
@@ -129,8 +161,19 @@ class Model:
     @property
     def fallback(self) -> dict[str, int]:
         """How many kernels of each op type `onnx.reference` runs."""
-        kernels = (task for task in self.tasks() if isinstance(task, Kernel))
-        return dict(sorted(Counter(task.op for task in kernels if task.routine.op == Fallback.__name__).items()))
+        if self.gears:
+            return by_size(self.gears)[0].fallback
+        counts = Counter(task.op for task in self.tasks() if falls_back(task))
+        return dict(sorted((counts + Counter(self.host.fallback if self.host else {})).items()))
 
     def __repr__(self) -> str:
         return f"<Model {self.name!r} for {self.device.name}: {self.counts}>"
+
+
+def by_size(gears: Sequence[Model]) -> list[Model]:
+    """The one with the largest inputs first."""
+    return sorted(gears, key=lambda gear: -sum(type.size for type in gear.input_types.values()))
+
+
+def falls_back(task: Task) -> TypeGuard[Kernel]:
+    return isinstance(task, Kernel) and task.routine.op == Fallback.__name__

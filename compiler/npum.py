@@ -2,7 +2,9 @@
 
 import struct
 import zlib
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import BinaryIO, Literal, NamedTuple
@@ -13,11 +15,12 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError
 from npulab.compiler.atomic import publish, scratch_beside
 from npulab.compiler.directives.memory import WeightFiles
 from npulab.compiler.graph import Weight
-from npulab.compiler.graph.weights import Fill, Stored
+from npulab.compiler.graph.weight_keys import WeightKey, WeightKeys
+from npulab.compiler.graph.weights import Fill, Repacked, Stored
 from npulab.compiler.model import Model
 from npulab.compiler.weight_files import External, WeightReader, WeightWriter
 from npulab.simulator.errors import InputError, describe_invalid
-from npulab.simulator.tensors import Array, TensorType
+from npulab.simulator.tensors import Array, Layout, TensorType
 
 MAGIC = b"NPULABM\n"
 FORMAT = 1
@@ -37,8 +40,9 @@ class _Prefix(NamedTuple):
 
 @dataclass(frozen=True)
 class _WeightEntry:
-    source: Literal["file", "fill", "none"]
+    source: Literal["file", "fill", "none", "repacked"]
     offset: int = 0
+    """If it is `repacked`, which of the host's weights has its values."""
     element: bytes = b""
     external: External | None = None
     """Set if the file is not the model's own."""
@@ -50,6 +54,9 @@ class _Description:
 
     model: Model
     weights: tuple[_WeightEntry, ...]
+    variants: tuple[tuple[_WeightEntry, ...], ...] = ()
+    """For each gear, and then for each submodel."""
+    host: tuple[tuple[TensorType, _WeightEntry], ...] = ()
 
 
 _DESCRIPTION = TypeAdapter(_Description)
@@ -78,9 +85,9 @@ def write_model(model: Model, path: str | PathLike[str]) -> None:
         beside = None if mode is WeightFiles.NONE else WeightWriter(target, scratch, mode)
         with draft.open("w+b") as file:
             file.write(bytes(_PREFIX.size))
-            entries = tuple(_write_weight(file, weight, beside) for weight in model.weights)
+            described = _describe(model, partial(_write_weight, file, beside))
             start = file.tell()
-            description = zlib.compress(_DESCRIPTION.dump_json(_Description(model, entries)))
+            description = zlib.compress(_DESCRIPTION.dump_json(described))
             file.write(description)
             checksums = _weights_crc(file, start), zlib.crc32(description)
             file.seek(0)
@@ -107,18 +114,49 @@ def read_model(path: Path, *, verify_weights: bool = True) -> Model:
         raise _damaged(path, str(error)) from None
     except ValidationError as error:
         raise _damaged(path, describe_invalid(error)) from None
-    entries = zip(description.weights, description.model.program.preloaded, strict=True)
-    beside = WeightReader(path, verify=verify_weights)
-    weights = (
-        beside.weight(entry.external, operand.tensor, operand.type)
-        if entry.external
-        else _weight(entry, operand.type, mapped)
-        for entry, operand in entries
-    )
-    return replace(description.model, weights=tuple(weights))
+    return _with_weights(description, mapped, WeightReader(path, verify=verify_weights))
 
 
-def _write_weight(file: BinaryIO, weight: Weight, beside: WeightWriter | None) -> _WeightEntry:
+def _describe(model: Model, write: Callable[[Weight], _WeightEntry]) -> _Description:
+    """A weight is written once, however many gears have it, and in one layout if the host has it too."""
+    keys, written = WeightKeys(), dict[WeightKey, _WeightEntry]()
+    of_host = model.host.weights if model.host else ()
+    positions = {keys.of(weight): position for position, weight in enumerate(of_host)}
+
+    def entry(weight: Weight) -> _WeightEntry:
+        if isinstance(weight.source, Repacked) and (plain := keys.of(weight.operands[0])) in positions:
+            return _WeightEntry("repacked", positions[plain])
+        if (key := keys.of(weight)) not in written:
+            written[key] = write(weight)
+        return written[key]
+
+    own, *variants = (tuple(map(entry, each.weights)) for each in (model, *model.gears, *model.submodels))
+    return _Description(model, own, tuple(variants), tuple((weight.type, entry(weight)) for weight in of_host))
+
+
+def _with_weights(description: _Description, mapped: Array, beside: WeightReader) -> Model:
+    read: dict[tuple[TensorType, _WeightEntry], Weight] = {}
+
+    def weight(type: TensorType, entry: _WeightEntry, name: str = "") -> Weight:
+        if entry.source == "repacked":
+            return weight(*description.host[entry.offset]).in_layout(Layout(type.layout))
+        if (type, entry) not in read:
+            stored = entry.external and beside.weight(entry.external, name, type)
+            read[type, entry] = stored or _weight(entry, type, mapped)
+        return read[type, entry]
+
+    def filled(model: Model, entries: Sequence[_WeightEntry]) -> Model:
+        pairs = zip(model.program.preloaded, entries, strict=True)
+        return replace(model, weights=tuple(weight(held.type, entry, held.tensor) for held, entry in pairs))
+
+    model = filled(description.model, description.weights)
+    variants = [filled(*pair) for pair in zip((*model.gears, *model.submodels), description.variants, strict=True)]
+    host = model.host and replace(model.host, weights=tuple(weight(*pair) for pair in description.host))
+    gears = len(model.gears)
+    return replace(model, gears=tuple(variants[:gears]), submodels=tuple(variants[gears:]), host=host)
+
+
+def _write_weight(file: BinaryIO, beside: WeightWriter | None, weight: Weight) -> _WeightEntry:
     if isinstance(weight.source, Fill):
         return _WeightEntry("fill", element=weight.source.element)
     if not weight.has_values():

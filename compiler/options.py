@@ -1,11 +1,17 @@
 """The choices that a user makes for a build."""
 
+import glob
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 
 from npulab.compiler.directives import Directives
+from npulab.compiler.directives.memory import MemoryDirectives
+from npulab.compiler.directives.shapes import ShapeDirectives
+from npulab.simulator.errors import InputError
 
 MAX_EFFORT = 1000
+MAX_GEARS = 100
 
 
 class StreamPolicy(StrEnum):
@@ -30,6 +36,23 @@ class Precision(StrEnum):
 class ConstantLifetime(StrEnum):
     MODEL = "model"
     RUNTIME = "runtime"
+
+
+class GearKind(StrEnum):
+    BATCH = "dynamic_batch_size"
+    IMAGE = "dynamic_image_size"
+    DIMS = "dynamic_dims"
+
+    @property
+    def flag(self) -> str:
+        return "--" + self.replace("_", "-")
+
+
+@dataclass(frozen=True)
+class Gearing:
+    kind: GearKind
+    values: tuple[tuple[int, ...], ...]
+    """For each gear, the sizes that fill the open dimensions."""
 
 
 @dataclass(frozen=True)
@@ -57,9 +80,36 @@ class BuildOptions:
     effort: int = 1
     """How much search `auto` and `packed` may do. It counts work, so that builds stay deterministic."""
     directives: Directives = field(default_factory=Directives)
+    gearing: Gearing | None = None
+    hybrid: bool = False
+    """Whether shapes that match no gear run dynamically."""
+    static_ops: int = 4
+    """The fewest nodes for which a known part of a dynamic model is built ahead. With -1, every node is dynamic."""
+
+    @property
+    def asks_for_host(self) -> bool:
+        return self.static_ops < 0 or self.directives.shapes != ShapeDirectives()
 
 
-def for_part(options: BuildOptions) -> BuildOptions:
-    """For a part of a model that is built by itself, without what only makes sense for the whole."""
-    limit = options.memory_limit
-    return replace(options, fp_point=None, bp_point=None, memory_limit=None if limit and limit.size else limit)
+def for_part(options: BuildOptions, lasting: Iterable[str] = ()) -> BuildOptions:
+    """For a part of a model that is built by itself, and that updates the inputs named `lasting` where they lie.
+
+    Its inputs and outputs lie where its parent has them, so none can be joined or split in place.
+    """
+    limit, own = options.memory_limit, options.directives.memory
+    owned = tuple(map(glob.escape, lasting))
+    memory = MemoryDirectives(in_place=own.in_place, join=False, clears=own.clears, caller_owned=owned)
+    return replace(
+        options,
+        fp_point=None,
+        bp_point=None,
+        memory_limit=None if limit and limit.size else limit,
+        directives=Directives(memory=memory),
+    )
+
+
+def require_gear_count(gears: Sequence[Hashable], what: str) -> None:
+    if not 2 <= len(gears) <= MAX_GEARS:
+        raise InputError(f"{what} needs 2 to {MAX_GEARS} gears, got {len(gears)}")
+    if len(set(gears)) < len(gears):
+        raise InputError(f"{what} lists a gear twice")

@@ -11,10 +11,13 @@ import pyarrow.compute as pc
 from npulab.compiler.model import Converted, Counts, MemoryUse, Model, Port
 from npulab.profiling.calibration.trust import describe_trust
 from npulab.profiling.checker import Verdict
+from npulab.profiling.checker.rows import records
 from npulab.profiling.run import Run
-from npulab.profiling.summary import Summary, device_memory, policies_of
+from npulab.profiling.summary import ShapesRun, Summary, device_memory, policies_of
+from npulab.profiling.variants import describe_dynamic_nodes, describe_gears, describe_submodels, host_facts
 from npulab.simulator.device import Device
 from npulab.simulator.errors import some
+from npulab.simulator.host import HOST_ENGINE
 from npulab.simulator.units import counted, format_bytes, format_time
 
 Section: TypeAlias = tuple[str, Sequence[str]]
@@ -23,6 +26,7 @@ Step: TypeAlias = Mapping[str, Any]
 INPUT_BOUND_SHARE = 0.1
 COSTLIEST = 5
 MAX_FINDINGS = 10
+_GROWS = "a run adds the weights and the activations of the dynamic nodes"
 
 
 def describe_run(run: Run, folder: Path | None = None) -> str:
@@ -30,7 +34,9 @@ def describe_run(run: Run, folder: Path | None = None) -> str:
     device = f"{summary['ranks']} × {summary['device']}" if summary["ranks"] > 1 else summary["device"]
     title = f"{summary['model']} on {device}, {counted(len(summary['step_ns']), 'step')}"
     sections = [
+        ("shapes", _shapes(summary["shapes"]) if "shapes" in summary else []),
         ("step time", [_step_time(summary["step_ns"], summary["step_bound_ns"])]),
+        ("host", _host(run)),
         ("timing", [describe_trust(summary["timing"])] if "timing" in summary else []),
         *(_training(run) if "loss" in summary else ()),
         ("memory", _memory(summary["memory"], run.trace.device)),
@@ -46,10 +52,13 @@ def describe_run(run: Run, folder: Path | None = None) -> str:
 
 def describe_model(model: Model, file: Path | None = None) -> str:
     sections = [
-        ("inputs", [f"{port.name}: {port.operand.type}" for port in model.inputs]),
-        ("outputs", [f"{port.name}: {port.operand.type}" for port in model.outputs]),
-        ("step time", [f"at least {format_time(model.step_bound_ns)}"]),
-        ("memory", _memory(model.memory, model.device)),
+        ("inputs", [f"{each.name}: {each}" for each in model.parameters]),
+        ("outputs", _outputs(model)),
+        ("step time", [] if model.gears or model.host else [f"at least {format_time(model.step_bound_ns)}"]),
+        ("gears", describe_gears(model)),
+        ("submodels", describe_submodels(model)),
+        ("dynamic", describe_dynamic_nodes(model)),
+        ("memory", _memory(model.memory, model.device) + [_GROWS] * bool(model.host)),
         ("schedule", _schedule(model.counts, policies_of(model))),
         ("passes", _passes(model)),
         ("conversions", _conversions(model.conversions)),
@@ -88,6 +97,12 @@ def model_facts(model: Model) -> dict[str, Any]:
         "passes": model.rewrites,
         "conversions": list(map(asdict, model.conversions)),
         "fallback": model.fallback,
+        **{
+            kind: list(map(model_facts, getattr(model, kind)))
+            for kind in ("gears", "submodels")
+            if getattr(model, kind)
+        },
+        **host_facts(model),
     }
 
 
@@ -101,6 +116,8 @@ def describe_verdict(verdict: Verdict) -> str:
     for heading, findings in (("", verdict.violations), ("advice: ", verdict.advice)):
         if findings:
             lines.append(some((f"{heading}{finding}" for finding in findings), "\n", MAX_FINDINGS))
+    if verdict.left_to_runs:
+        lines.append(f"{counted(verdict.left_to_runs, 'dynamic node')} get their tasks in a run, which checks them")
     if verdict.unchecked:
         lines.append(f"not checked, for want of its table: {'; '.join(verdict.unchecked)}")
     return "\n".join(lines)
@@ -122,6 +139,37 @@ def _step_time(steps: Sequence[int], bound: int) -> str:
         f" in the last step ({format_time(min(steps))} to {format_time(max(steps))})" if len(set(steps)) > 1 else ""
     )
     return f"{format_time(steps[-1])}{spread}, {_against(steps[-1], bound, format_time(bound))}"
+
+
+def _outputs(model: Model) -> list[str]:
+    if model.host:
+        return [some(model.host.body.outputs, limit=20)]
+    return [f"{port.name}: {port.operand.type}" for port in model.outputs]
+
+
+def _shapes(shapes: ShapesRun) -> list[str]:
+    inputs, outputs = (some(f"{name} {type}" for name, type in shapes[side].items()) for side in ("inputs", "outputs"))
+    how = "dynamic" if shapes["gear"] is None else f"gear {shapes['gear']}"
+    return [f"{how}: {inputs}", f"gives {outputs}"]
+
+
+def _host(run: Run) -> list[str]:
+    """What the host of a dynamic model did in the last step."""
+    step = run.steps.to_pylist()[-1]
+    within = (pc.field("end_ns") > step["start_ns"]) & (pc.field("start_ns") < step["end_ns"])
+    own = run.tasks.filter(within & (pc.field("stream") < 0) & (pc.field("engine") == HOST_ENGINE))
+    spans = records(own, "kind", "name", "start_ns", "end_ns")
+    if not spans:
+        return []
+    waits = [(name, end - start) for kind, name, start, end in spans if kind == "event_wait" and name != "done"]
+    busy = sum(end - start for kind, _, start, end in spans if kind != "event_wait")
+    launches = counted(sum(kind == "notify_record" for kind, *_ in spans), "launch", "launches")
+    lines = [f"busy for {format_time(busy)} ({busy / step['iteration_ns']:.0%} of the step), with {launches}"]
+    if waits:
+        name, longest = max(waits, key=lambda wait: wait[1])
+        total = f"{counted(len(waits), 'wait')} for the device, {format_time(sum(ns for _, ns in waits))} in all"
+        lines.append(f"{total}; the longest is for the {name} ({format_time(longest)})")
+    return lines
 
 
 def _training(run: Run) -> list[Section]:

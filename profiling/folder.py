@@ -21,6 +21,7 @@ from npulab.profiling.run import Run
 from npulab.profiling.steps import step_times
 from npulab.profiling.summary import FORMAT, Summary
 from npulab.runtime.inputs import read_inputs
+from npulab.runtime.outputs import flattened
 from npulab.simulator.device import Device
 from npulab.simulator.errors import InputError, describe_invalid, some
 from npulab.simulator.tensors import Array, is_float
@@ -77,7 +78,7 @@ def write_run(run: Run, folder: str | PathLike[str]) -> None:
             (draft / "device.json").write_text(run.trace.device.model_dump_json(indent=2), encoding="utf-8")
         for name, arrays in (("outputs", run.outputs), ("weights", run.weights)):
             if arrays:
-                _write_arrays(draft / f"{name}.npz", arrays)
+                _write_arrays(draft / f"{name}.npz", flattened(arrays))
         write_chrome_trace(run, draft / "timeline.json")
         draw_timeline(run, draft / "timeline.png")
         run.summary["wall_s"]["write"] = round(time.perf_counter() - started, 4)
@@ -101,9 +102,8 @@ def _write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
     """`numpy.savez` cannot take every name. Dtypes that NumPy alone cannot read back are widened, which is exact."""
     with zipfile.ZipFile(path, "w") as archive:
         for name, array in arrays.items():
-            native = (
-                array if array.dtype.isbuiltin == 1 else array.astype(np.float32 if is_float(array.dtype) else np.int8)
-            )
+            is_native = array.dtype.isbuiltin == 1 or array.dtype.kind == "U"
+            native = array if is_native else array.astype(np.float32 if is_float(array.dtype) else np.int8)
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.lib.format.write_array(member, native, allow_pickle=False)
 

@@ -1,13 +1,15 @@
 """Checks compiled models without running them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from npulab.compiler.model import Model
-from npulab.profiling.checker import Verdict, check_trace
+from npulab.profiling.checker import Finding, Verdict, check_trace
 from npulab.profiling.garbage import collector_paused
 from npulab.profiling.summary import declared_by
 from npulab.runtime.runtime import Runtime
-from npulab.simulator.chip import Chip
+from npulab.simulator.chip import Chip, LoadedProgram
+from npulab.simulator.errors import InputError
 from npulab.simulator.rehearsal import rehearse
 
 STEPS = 2
@@ -16,13 +18,40 @@ STEPS = 2
 
 @collector_paused()
 def check_models(models: Sequence[Model], *, with_advice: bool = False) -> Verdict:
-    """Check the models of all ranks together."""
-    programs = Runtime(models[0].device, len(models)).load(models).programs
-    return check_trace(rehearse(programs, STEPS), declared_by(models), endless=True, with_advice=with_advice)
+    """Check the models of all ranks together, gear by gear."""
+    if len({len(model.variants) for model in models}) > 1 or any(model.host for model in models):
+        raise InputError("ranks are checked together only if each has the same number of gears, and none is dynamic")
+    verdicts = {}
+    for number, variants in enumerate(zip(*(model.variants for model in models), strict=True)):
+        programs = Runtime(models[0].device, len(models)).load(variants).programs
+        verdicts[_title(models[0], number)] = _check(programs, variants, with_advice)
+    return _together(verdicts)
 
 
 @collector_paused()
 def check_model(model: Model, *, with_advice: bool = False) -> Verdict:
     """Check one model by itself, on a rank that is in all its groups. Its peers are taken to enter what it enters."""
-    loaded = Chip(model.device, model.home_rank).load(model.program)
-    return check_trace(rehearse([loaded], STEPS), declared_by([model]), endless=True, with_advice=with_advice)
+    verdicts = {
+        _title(model, number): _check([Chip(model.device, model.home_rank).load(each.program)], [each], with_advice)
+        for number, each in enumerate(model.variants)
+    }
+    return replace(_together(verdicts), left_to_runs=len(model.host.nodes) if model.host else 0)
+
+
+def _check(programs: Sequence[LoadedProgram], models: Sequence[Model], with_advice: bool) -> Verdict:
+    return check_trace(rehearse(programs, STEPS), declared_by(models), endless=True, with_advice=with_advice)
+
+
+def _title(model: Model, number: int) -> str:
+    if number < len(model.gears):
+        return f"gear {number}: "
+    return f"{model.variants[number].name}: " if model.host else ""
+
+
+def _together(verdicts: Mapping[str, Verdict]) -> Verdict:
+    def titled(kind: str) -> tuple[Finding, ...]:
+        found = ((title, each) for title, verdict in verdicts.items() for each in getattr(verdict, kind))
+        return tuple(replace(each, message=title + each.message) for title, each in found)
+
+    tasks, accesses = (sum(getattr(each, size) for each in verdicts.values()) for size in ("tasks", "accesses"))
+    return Verdict(titled("violations"), titled("advice"), (), tasks=tasks, accesses=accesses)

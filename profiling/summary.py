@@ -4,17 +4,29 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NotRequired, cast
 
 import numpy as np
-import pyarrow as pa
+import pyarrow.compute as pc
 from typing_extensions import TypedDict
 
 from npulab.compiler.model import Counts, MemoryUse, Model
+from npulab.profiling.bounds import path_bound
 from npulab.profiling.calibration.trust import Trust
 from npulab.profiling.checker import Declared, Verdict
-from npulab.profiling.steps import step_times
-from npulab.simulator.tensors import Array, is_float
+from npulab.profiling.steps import step_times, step_trace
+from npulab.runtime.execution import Execution
+from npulab.runtime.feeds import Feed
+from npulab.runtime.outputs import flattened
+from npulab.simulator.tensors import is_float
 
 FORMAT = 1
 PHASES = ("load", "compile", "simulate", "check", "write")
+
+
+class ShapesRun(TypedDict):
+    """Of a model that serves more than one set of shapes, on rank 0."""
+
+    gear: int | None
+    inputs: dict[str, str]
+    outputs: dict[str, str]
 
 
 class Summary(TypedDict):
@@ -31,6 +43,7 @@ class Summary(TypedDict):
     fallback: dict[str, int]
     violations: list[dict[str, Any]]
     wall_s: dict[str, float]
+    shapes: NotRequired[ShapesRun]
     timing: NotRequired[Trust]
     not_finite: NotRequired[dict[str, list[int]]]
     loss: NotRequired[list[float | None]]
@@ -51,11 +64,20 @@ def declared_by(models: Sequence[Model]) -> Declared:
     return Declared(_most([model.counts for model in distinct]), _most([model.memory for model in distinct]))
 
 
-def summarize(
-    models: Sequence[Model], steps: pa.Table, verdict: Verdict, wall_s: Mapping[str, float], *, timing_only: bool
-) -> Summary:
+def summarize(execution: Execution, verdict: Verdict, wall_s: Mapping[str, float], *, timing_only: bool) -> Summary:
     """Where ranks run different models, each figure is that of the rank with the most."""
-    first, declared = models[0], declared_by(models)
+    models, tasks = execution.models, execution.trace.tasks
+    first, declared, bound = models[0], declared_by(models), max(model.step_bound_ns for model in models)
+    counts = dict(declared.counts)
+    if first.host:
+        last = tasks.filter(pc.field("step") == pc.max(tasks["step"]))
+        computing = last.filter(pc.field("op").is_valid() & (pc.field("stream") >= 0))
+        counts |= {"nodes": len(computing), "tasks": len(last)}
+    if first.host or pc.any(pc.equal(tasks["kind"], "jump")).as_py():
+        bound = max(0 if first.host else bound, path_bound(execution.trace))
+    fallback = (
+        [model.fallback for model in dict.fromkeys(models)] if execution.fallback is None else [execution.fallback]
+    )
     return {
         "format": FORMAT,
         "model": first.name,
@@ -63,18 +85,25 @@ def summarize(
         "ranks": len(models),
         "policies": policies_of(first),
         "timing_only": timing_only,
-        "counts": cast(Counts, declared.counts),
-        "step_ns": step_times(steps),
-        "step_bound_ns": max(model.step_bound_ns for model in models),
+        "counts": cast(Counts, counts),
+        "step_ns": step_times(step_trace(tasks)),
+        "step_bound_ns": bound,
         "memory": cast(MemoryUse, declared.memory),
-        "fallback": _most([model.fallback for model in dict.fromkeys(models)]),
+        "fallback": _most(fallback),
         "violations": [finding.as_json() for finding in verdict.violations],
         "wall_s": {phase: round(wall_s.get(phase, 0.0), 4) for phase in PHASES},
     }
 
 
-def not_finite(outputs: Mapping[str, Array]) -> dict[str, list[int]]:
+def shapes_run(model: Model, feed: Feed, execution: Execution) -> ShapesRun:
+    gear = model.gears.index(feed.model) if feed.model in model.gears else None
+    inputs = {name: str(type) for name, type in feed.types.items()}
+    return ShapesRun(gear=gear, inputs=inputs, outputs=dict(execution.output_types))
+
+
+def not_finite(given: Mapping[str, Any]) -> dict[str, list[int]]:
     """For each output with NaN or infinite values: how many, and of how many."""
+    outputs = flattened(given)
     counts = {name: int(np.sum(~np.isfinite(array))) for name, array in outputs.items() if is_float(array.dtype)}
     return {name: [count, outputs[name].size] for name, count in counts.items() if count}
 

@@ -63,21 +63,20 @@ class DeviceBuffer:
 
 
 def borrowed_inputs(model: Model) -> dict[str, TensorType]:
-    regions = model.program.regions
-    held = ((regions[operand.region], operand.type) for operand in model.program.preloaded)
-    return {region.name: type for region, type in held if region.role is Role.BORROWED}
+    return {region.name: held.type for region, held, _ in model.preloads() if region.role is Role.BORROWED}
 
 
 def require_fitting(buffers: Mapping[str, DeviceBuffer], models: tuple[Model, ...]) -> None:
     wanted = [entry for model in dict.fromkeys(models) for entry in borrowed_inputs(model).items()]
     if unknown := buffers.keys() - dict(wanted).keys():
         raise InputError(f"memory.caller_owned does not list {some(map(repr, sorted(unknown)))}, so it takes no buffer")
+    geared = {entry for model in models for gear in model.gears for entry in borrowed_inputs(gear).items()}
     for name, type in wanted:
         if name in buffers and not isinstance(buffers[name], DeviceBuffer):
             raise InputError(
                 f"input {name!r} needs a buffer from Runtime.buffer, not a {buffers[name].__class__.__name__}"
             )
-        if name in buffers and buffers[name].type != type:
+        if name in buffers and buffers[name].type != type and (name, buffers[name].type) not in geared:
             raise InputError(f"input {name!r} is a {type}, but its buffer holds a {buffers[name].type}")
     if len(set(buffers.values())) < len(buffers):
         raise InputError("one buffer is lent for two inputs, which the model takes to be apart")

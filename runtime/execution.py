@@ -1,24 +1,29 @@
 """Runs a loaded model for some steps."""
 
-import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
 import numpy as np
 
 from npulab.compiler.model import Model
+from npulab.runtime.dynamic import DynamicRun
+from npulab.runtime.feeds import Feed
+from npulab.runtime.gears import in_gear
 from npulab.runtime.kernels import Kernels
+from npulab.runtime.limits import require_host_memory
 from npulab.runtime.runtime import LoadedModel
 from npulab.simulator.chip import LoadedProgram
 from npulab.simulator.conditions import Conditions
 from npulab.simulator.errors import InputError
+from npulab.simulator.executor import Executor
 from npulab.simulator.replay import Launch, replay
-from npulab.simulator.sites import Compute
+from npulab.simulator.simulation import Simulation
 from npulab.simulator.small_values import SmallValues
-from npulab.simulator.tasks import Activate, Collective, Group, Jump, Kernel, Role
+from npulab.simulator.tasks import Activate, Collective, Group, Jump, Role
 from npulab.simulator.tensors import Array, TensorType
 from npulab.simulator.trace import Trace
-from npulab.simulator.units import format_bytes
 
 MAX_STEPS = 100_000
 
@@ -26,70 +31,103 @@ MAX_STEPS = 100_000
 @dataclass(frozen=True)
 class Execution:
     trace: Trace
-    outputs: tuple[dict[str, Array], ...]
+    outputs: tuple[dict[str, Any], ...]
     """Each rank's outputs in the last step. A timing-only run has none."""
+    models: Sequence[Model]
+    """What each rank ran, with the memory that it had."""
+    output_types: Mapping[str, str]
+    fallback: Mapping[str, int] | None = None
+    """Set for a dynamic run, where only the run can tell."""
 
 
 def execute(
     loaded: LoadedModel,
-    inputs: Sequence[Mapping[str, Array]],
+    feeds: Sequence[Feed],
     *,
     timing_only: bool,
     steps: int,
     seed: int,
     conditions: Conditions,
-    on_step: Callable[[int, int, Mapping[str, Array]], None],
+    on_step: Callable[[int, int, Mapping[str, Any]], None],
 ) -> Execution:
-    """`inputs` holds each rank's, or may be empty in a timing-only run. `on_step` gets the rank, step and outputs."""
+    """`feeds` holds each rank's. `on_step` gets the rank, step and outputs."""
     if not loaded.programs:
         raise InputError(f"{loaded.models[0].name!r} has been unloaded; load it again")
-    outputs: tuple[dict[str, Array], ...] = tuple({} for _ in loaded.programs)
-
-    def launch(rank: int, model: Model, program: LoadedProgram) -> Launch:
-        kernels = Kernels(seed, rank, None if timing_only else program.chip.overflow)
-        if timing_only:
-            is_steered = any(isinstance(task, Jump | Activate) for task in model.tasks())
-            small = _small_values(model, inputs[rank] if inputs else {}, kernels) if is_steered else None
-            return Launch(program, after_step=lambda step: on_step(rank, step, {}), small=small)
-
-        def put_inputs(step: int) -> None:
-            for port in model.inputs:
-                np.copyto(program.view(port.operand), inputs[rank][port.name])
-
-        def take_outputs(step: int) -> None:
-            outputs[rank].update({port.name: program.view(port.operand).copy() for port in model.outputs})
-            on_step(rank, step, outputs[rank])
-
-        return Launch(program, kernels, put_inputs, take_outputs)
-
-    _require_same_layouts(loaded.models)
-    for rank, model in enumerate(loaded.models):
+    models = [feed.model for feed in feeds]
+    if len(models) > 1 and any(model.host for model in models):
+        raise InputError("a dynamic model runs on one rank; give it fixed shapes, or gears")
+    _require_same_layouts(models)
+    for rank, model in enumerate(models):
         loaded.runtime.variables(rank).arrange_for(model)
     if not timing_only:
         require_host_memory(loaded.models)
         _copy_weights(loaded)
-    launches = [launch(rank, *pair) for rank, pair in enumerate(zip(loaded.models, loaded.programs, strict=True))]
-    return Execution(replay(launches, steps, conditions), outputs)
+    outputs: tuple[dict[str, Any], ...] = tuple({} for _ in feeds)
+
+    def after_step(rank: int, step: int, results: Mapping[str, Any]) -> None:
+        outputs[rank].update(results)
+        on_step(rank, step, results)
+
+    launches = [
+        _launch(feed, program, Kernels(seed, rank), partial(after_step, rank), timing_only=timing_only)
+        for rank, (feed, program) in enumerate(zip(feeds, loaded.programs, strict=True))
+    ]
+    if plan := models[0].host:
+        launch = launches[0]
+        run = DynamicRun(
+            models[0], plan, Executor(Simulation([0], conditions), launch.loaded, launch.kernels, launch.small)
+        )
+        for step in range(steps):
+            after_step(0, step, run.step(step, feeds[0]))
+        ran = replace(_as_loaded(models[0], launch.loaded), activations_bound=run.activations_bound)
+        return Execution(run.trace(), outputs, [ran], run.output_types, run.fallback)
+    ran_as = [
+        _as_loaded(model, launch.loaded) if whole.gears else model
+        for whole, model, launch in zip(loaded.models, models, launches, strict=True)
+    ]
+    types = {port.name: str(port.operand.type) for port in models[0].outputs}
+    return Execution(replay(launches, steps, conditions), outputs, ran_as, types)
 
 
-def _small_values(model: Model, inputs: Mapping[str, Array], kernels: Callable[[Kernel], Compute]) -> SmallValues:
+def _launch(
+    feed: Feed,
+    shared: LoadedProgram,
+    kernels: Kernels,
+    after_step: Callable[[int, Mapping[str, Array]], None],
+    *,
+    timing_only: bool,
+) -> Launch:
+    model = feed.model
+    program = shared if model.program is shared.program else in_gear(shared, model)
+    if timing_only:
+        is_steered = model.host or any(isinstance(task, Jump | Activate) for task in model.tasks())
+        small = _small_values(feed, kernels) if is_steered else None
+        return Launch(program, after_step=lambda step: after_step(step, {}), small=small)
+
+    def put_inputs(step: int) -> None:
+        for port in model.inputs:
+            np.copyto(program.view(port.operand), feed.values[port.name])
+
+    def take_outputs(step: int) -> None:
+        after_step(step, {port.name: program.view(port.operand).copy() for port in model.outputs})
+
+    return Launch(program, replace(kernels, overflow=program.chip.overflow), put_inputs, take_outputs)
+
+
+def _small_values(feed: Feed, kernels: Kernels) -> SmallValues:
     small = SmallValues(kernels)
-    for port in model.inputs:
-        small.put(port.operand, inputs.get(port.name))
-    for operand, weight in zip(model.program.preloaded, model.weights, strict=True):
+    for port in () if feed.model.host else feed.model.inputs:
+        small.put(port.operand, feed.values.get(port.name))
+    for _, operand, weight in feed.model.preloads():
         if weight.is_small:
             small.put(operand, weight.load())
     return small
 
 
-def require_host_memory(models: Sequence[Model]) -> None:
-    """Refuse a full run of `models`, one on each rank, that could only end with the process killed."""
-    need = sum(region.size for model in models for region in model.program.regions)
-    if hasattr(os, "sysconf") and need > (have := os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")):
-        raise InputError(
-            f"a full run keeps {format_bytes(need)} of device memory in this computer's {format_bytes(have)}; "
-            "try --timing-only, which keeps none"
-        )
+def _as_loaded(model: Model, loaded: LoadedProgram) -> Model:
+    pairs = zip(model.program.regions, loaded.allocations, strict=True)
+    regions = tuple(replace(region, size=allocation.size) for region, allocation in pairs)
+    return replace(model, program=replace(model.program, regions=regions))
 
 
 def _require_same_layouts(models: Sequence[Model]) -> None:
@@ -115,8 +153,7 @@ def _copy_weights(loaded: LoadedModel) -> None:
     if loaded.has_weights:
         return
     for rank, (model, program) in enumerate(zip(loaded.models, loaded.programs, strict=True)):
-        for operand, weight in zip(model.program.preloaded, model.weights, strict=True):
-            region = model.program.regions[operand.region]
+        for region, operand, weight in model.preloads():
             if operand.region in program.lent:
                 continue
             if region.role is Role.BORROWED:

@@ -1,7 +1,7 @@
 """A run's inputs: read from a file, checked against the model, or made up."""
 
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -28,10 +28,10 @@ def read_inputs(path: str | PathLike[str]) -> dict[str, Array]:
         raise InputError(f"{path} is not an .npz file of numeric arrays; {how_to}") from None
 
 
-def as_arrays(inputs: Mapping[str, Any]) -> dict[str, Array]:
+def as_arrays(inputs: Mapping[str, Any], untouched: Collection[str] = ()) -> dict[str, Array]:
     if not isinstance(inputs, Mapping):
         raise InputError(f"inputs must map each input's name to an array, got a {type(inputs).__name__}")
-    return {name: _as_array(name, values) for name, values in inputs.items()}
+    return {name: values if name in untouched else _as_array(name, values) for name, values in inputs.items()}
 
 
 def _as_array(name: str, values: Any) -> Array:

@@ -54,7 +54,7 @@ class Runtime:
             undo.pop_all()
         for lent in buffers.values():
             lent.borrowers += 1
-        return LoadedModel(self, models, tuple(programs), tuple(buffers.values()))
+        return LoadedModel(self, models, tuple(programs), dict(buffers))
 
     def move(self, loaded: "LoadedModel") -> None:
         """Give the model's activations, inputs and outputs other addresses, as a framework may between runs."""
@@ -69,9 +69,9 @@ class Runtime:
         self._require_own(loaded)
         for program in loaded.programs:
             program.chip.unload(program)
-        for lent in loaded.buffers:
+        for lent in loaded.buffers.values():
             lent.borrowers -= 1
-        loaded.programs, loaded.buffers = (), ()
+        loaded.programs, loaded.buffers = (), {}
 
     def _require_own(self, loaded: "LoadedModel") -> None:
         if loaded.runtime is not self:
@@ -95,7 +95,7 @@ class LoadedModel:
     runtime: Runtime
     models: tuple[Model, ...]
     programs: tuple[LoadedProgram, ...]
-    buffers: tuple[DeviceBuffer, ...] = ()
+    buffers: Mapping[str, DeviceBuffer]
     has_weights: bool = False
 
     def __enter__(self) -> "LoadedModel":

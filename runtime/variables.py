@@ -39,8 +39,7 @@ class Variables(Mapping[str, Array]):
 
     def arrange_for(self, model: Model) -> None:
         """Repack the variables that `model` keeps in another layout than the last model to use them did."""
-        for operand in model.program.preloaded:
-            region = model.program.regions[operand.region]
+        for region, operand, _ in model.preloads():
             if region.role is Role.VARIABLE and self._held[region.name] != operand.type:
                 values = self[region.name] if region.name in self._filled else None
                 self._chip.pools.resize(self._chip.variables[region.name], region.size)
@@ -71,6 +70,4 @@ class Variables(Mapping[str, Array]):
 
 
 def declared_variables(model: Model) -> dict[str, Weight]:
-    regions = (model.program.regions[operand.region] for operand in model.program.preloaded)
-    pairs = zip(regions, model.weights, strict=True)
-    return {region.name: weight for region, weight in pairs if region.role is Role.VARIABLE}
+    return {region.name: weight for region, _, weight in model.preloads() if region.role is Role.VARIABLE}

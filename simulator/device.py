@@ -101,6 +101,9 @@ class Costs(_Section):
     event_record_ns: NonNegativeInt
     notify_record_ns: NonNegativeInt
     model_launch_ns: NonNegativeInt
+    host_prepare_ns: NonNegativeInt
+    host_launch_ns: PositiveInt
+    host_op_ns: NonNegativeInt
     host_copy_ns: PositiveInt
     collective_ns: PositiveInt
     network_hop_ns: NonNegativeInt

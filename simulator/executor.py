@@ -92,6 +92,16 @@ class Executor:
                     assert_never(task)
             self._log(site.row, step, start, env.now)
 
+    @property
+    def is_full(self) -> bool:
+        return self._kernels is not None
+
+    def put(self, operand: t.Operand, values: Array) -> None:
+        if self._kernels:
+            np.copyto(self.loaded.view(operand), values)
+        elif self._small:
+            self._small.put(operand, values)
+
     def value(self, operand: t.Operand) -> Array | None:
         """What lies there now, unless the run is timing-only and does not know."""
         if self._kernels:

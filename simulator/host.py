@@ -1,14 +1,18 @@
 """The calls with which a host queues work itself, one task at a time, instead of replaying a program."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import simpy
 
 from npulab.simulator.errors import InputError
 from npulab.simulator.executor import Executor
-from npulab.simulator.recorder import Row
+from npulab.simulator.recorder import Access, Row
 from npulab.simulator.simulation import Process
-from npulab.simulator.tasks import HOST_STREAM, Task
+from npulab.simulator.tasks import HOST_STREAM, Operand, Task
+
+HOST_ENGINE = "host"
+"""Marks the rows of the host's own work, and of the signals that it sets up on the way."""
 
 
 @dataclass(eq=False)
@@ -54,6 +58,7 @@ class Stream:
     id: int
     drained: simpy.Event
     destroyed: bool = False
+    idle_since: float = 0
 
     def __str__(self) -> str:
         return f"stream {self.id}"
@@ -68,6 +73,9 @@ class Host:
         self._env = executor.simulation.env
         self._chip = executor.loaded.chip
         self._next_stream = len(executor.loaded.program.streams)
+        self.streams = [Stream(number, self._env.event().succeed()) for number in range(self._next_stream)]
+        """Those that the loaded program has reserved."""
+        self.step = 0
 
     def create_stream(self) -> Stream:
         self._chip.reserve({"streams": 1})
@@ -88,9 +96,33 @@ class Host:
         event.destroyed = True
         self._chip.release({"events": 1})
 
-    def launch(self, stream: Stream, task: Task, step: int = 0) -> None:
+    def launch(self, stream: Stream, task: Task) -> None:
         self._require_usable(stream)
-        self._queue(stream, self._executor.run(stream.id, [self._executor.sites.prepare(stream.id, task)], step))
+        self._queue(stream, self._executor.run(stream.id, [self._executor.sites.prepare(stream.id, task)], self.step))
+
+    def ring(self, stream: Stream, name: str, ns: int) -> Process:
+        """The call that hands work to `stream`. The trace shows how long the stream had been left without any."""
+        start, call = self._env.now, object()
+        yield self._env.timeout(ns)
+        self._log(HOST_STREAM, "notify_record", name, call, start)
+
+        def answer() -> Process:
+            yield from ()
+            self._log(stream.id, "notify_wait", name, call, stream.idle_since)
+
+        self._queue(stream, answer())
+
+    def perform(self, tasks: Sequence[Task]) -> Process:
+        sites = [self._executor.sites.prepare(HOST_STREAM, task) for task in tasks]
+        yield from self._executor.run(HOST_STREAM, sites, self.step)
+
+    def work(self, name: str, op: str, ns: int, nodes: Sequence[str], writes: Sequence[Operand]) -> Process:
+        """Time that the host spends by itself."""
+        start, recorder = self._env.now, self._simulation.recorder
+        yield self._env.timeout(ns)
+        row = Row(self._chip.rank, HOST_STREAM, "host", name, op, HOST_ENGINE, nodes=tuple(nodes))
+        accesses = (Access.of(self._executor.loaded, operand, port, True) for port, operand in enumerate(writes))
+        recorder.log(recorder.declare(row, accesses), self.step, start, self._env.now)
 
     def record(self, stream: Stream, event: Event) -> None:
         """Replace the event's capture. Waits that were issued before keep the old one."""
@@ -102,7 +134,7 @@ class Host:
             yield self._env.timeout(self._chip.device.costs.event_record_ns)
             capture.fired.succeed()
             capture.time = self._env.now
-            self._log(stream.id, "event_record", event, capture, start)
+            self._log(stream.id, "event_record", event.name, capture, start)
 
         self._queue(stream, fire())
 
@@ -136,12 +168,13 @@ class Host:
     def _await(self, stream: int, event: Event, capture: _Capture) -> Process:
         start = self._env.now
         yield from self._simulation.stall(self._chip.rank, stream, capture.fired, event)
-        self._log(stream, "event_wait", event, capture, start)
+        self._log(stream, "event_wait", event.name, capture, start)
 
     def _queue(self, stream: Stream, work: Process) -> None:
         def in_turn(previous: simpy.Event) -> Process:
             yield previous
             yield from work
+            stream.idle_since = self._env.now
 
         stream.drained = self._env.process(in_turn(stream.drained))
 
@@ -152,7 +185,7 @@ class Host:
             if isinstance(handle, Event) and handle.rank != self._chip.rank:
                 raise InputError(f"{handle} belongs to rank {handle.rank}; only a notify can link two devices")
 
-    def _log(self, stream: int, kind: str, event: Event, capture: _Capture, start: float) -> None:
+    def _log(self, stream: int, kind: str, name: str, signal: object, start: float) -> None:
         recorder = self._simulation.recorder
-        row = Row(self._chip.rank, stream, kind, event.name, sync_id=recorder.sync_id(capture))
-        recorder.log(recorder.declare(row), 0, start, self._env.now)
+        row = Row(self._chip.rank, stream, kind, name, engine=HOST_ENGINE, sync_id=recorder.sync_id(signal))
+        recorder.log(recorder.declare(row), self.step, start, self._env.now)

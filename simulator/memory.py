@@ -1,8 +1,7 @@
 """A chip's pools. They hand out addresses freely, and back an allocation with real bytes when it is first touched."""
 
 from bisect import insort
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -20,10 +19,21 @@ class Allocation:
     pool: Pool
     address: int
     size: int
+    _backing: Array = field(default_factory=lambda: np.empty(0, np.uint8), repr=False)
+    _touched: int = 0
 
-    @cached_property
+    @property
     def bytes(self) -> Array:
-        return np.full(self.size, POISON, np.uint8)
+        if self._touched < self.size:
+            if len(self._backing) < self.size:  # room that is not touched takes no memory
+                held, self._backing = self._backing, np.empty(max(self.size, 2 * len(self._backing)), np.uint8)
+                self._backing[: self._touched] = held[: self._touched]
+            self._backing[self._touched : self.size] = POISON
+            self._touched = self.size
+        return self._backing[: self.size]
+
+    def forget(self) -> None:
+        self._touched = 0
 
     def view(self, offset: int, type: TensorType) -> Array:
         if offset + type.nbytes > self.size:
@@ -55,11 +65,15 @@ class Pools:
 
     def resize(self, allocation: Allocation, size: int) -> None:
         """Give `allocation` another size, and perhaps another address, for all that hold it. Its bytes are lost."""
+        self.grow(allocation, size)
+        allocation.forget()
+
+    def grow(self, allocation: Allocation, size: int) -> None:
+        """It keeps its bytes, but may move, so a trace takes its address only at the end."""
         size, pool = round_up(size, ALIGNMENT), allocation.pool
         self._require_room(pool, size - allocation.size)
         self.free(allocation)
         allocation.address, allocation.size = self._first_gap(pool, size), size
-        vars(allocation).pop("bytes", None)
         self._place(allocation)
 
     def _require_room(self, pool: Pool, size: int) -> None:

@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from npulab.simulator.chip import LoadedProgram
+from npulab.simulator.memory import Allocation
 from npulab.simulator.tasks import Group, Operand
 from npulab.simulator.tensors import Array
 from npulab.simulator.trace import SCHEMAS, Trace
@@ -40,8 +41,8 @@ class Row(NamedTuple):
 
 
 class Access(NamedTuple):
-    pool: str
-    address: int
+    allocation: Allocation
+    offset: int
     size: int
     tensor: str
     write: bool
@@ -55,8 +56,7 @@ class Access(NamedTuple):
     def of(
         cls, loaded: LoadedProgram, operand: Operand, port: int = 0, write: bool = False, in_place: bool = False
     ) -> "Access":
-        allocation = loaded.allocations[operand.region]
-        place = allocation.pool.value, allocation.address + operand.offset, operand.type.nbytes
+        place = loaded.allocations[operand.region], operand.offset, operand.type.nbytes
         counter = STEPS if operand.counter is None else operand.counter
         return cls(*place, operand.tensor, write, in_place, port, operand.version, operand.stride, counter)
 
@@ -103,7 +103,10 @@ class Recorder:
             for region, allocation in zip(loaded.program.regions, loaded.allocations, strict=True)
         ]
         preloaded = [
-            (rank, *Access.of(loaded, held)[:4]) for rank, loaded in ranks for held in loaded.program.preloaded
+            (rank, home.pool.value, home.address + held.offset, held.type.nbytes, held.tensor)
+            for rank, loaded in ranks
+            for held in loaded.program.preloaded
+            for home in [loaded.allocations[held.region]]
         ]
         return Trace(
             tasks=self._task_table(rows, steps, starts, ends),
@@ -135,6 +138,9 @@ class Recorder:
         tasks = np.repeat(np.arange(len(rows)), counts)
         picked = np.arange(counts.sum()) + np.repeat(first[rows] - (counts.cumsum() - counts), counts)
         static = _columns(Access._fields, self._accesses)
+        homes, offsets = static.pop("allocation"), static.pop("offset")
+        static["pool"] = [home.pool.value for home in homes]
+        static["address"] = [home.address + offset for home, offset in zip(homes, offsets, strict=True)]
         version, stride, counter = (np.array(static.pop(name), np.int64)[picked] for name in Access._fields[-3:])
         columns = {name: pa.array(values, schema.field(name).type).take(picked) for name, values in static.items()}
         versions = version + stride * self._counts(rows, steps, tasks, counter)

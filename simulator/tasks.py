@@ -37,6 +37,11 @@ class Region:
     fixed: bool = False
     """Whether it keeps its address when the program's other memory for a step moves."""
 
+    @property
+    def key(self) -> tuple[str, Role, Pool]:
+        """Programs that never run together can share the regions that agree in this."""
+        return self.name, self.role, self.pool
+
 
 @dataclass(frozen=True, slots=True)
 class Operand:

@@ -1,6 +1,5 @@
 """The builder. Each stage takes what it needs and returns a frozen result."""
 
-import glob
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
@@ -13,8 +12,6 @@ from npulab.compiler.build.jobs import Jobs
 from npulab.compiler.build.memory import MemoryPlan, plan_memory, reserved_bytes
 from npulab.compiler.build.prepare import prepare_graph, prepare_jobs
 from npulab.compiler.build.program import generate_body, generate_program
-from npulab.compiler.directives import Directives
-from npulab.compiler.directives.memory import MemoryDirectives
 from npulab.compiler.graph import Graph
 from npulab.compiler.model import Converted, Model
 from npulab.compiler.ops.conversions import Conversion
@@ -41,8 +38,10 @@ class Resources:
         require_fit(self.memory, device)
 
 
-def assign_resources(graph: Graph, device: Device, options: BuildOptions, observe: Observer = unobserved) -> Resources:
-    return _resources(optimise(graph, options, observe), device, options, observe)
+def assign_resources(
+    graph: Graph, device: Device, options: BuildOptions, observe: Observer = unobserved, *, is_part: bool = False
+) -> Resources:
+    return _resources(optimise(graph, options, observe, is_part=is_part), device, options, observe)
 
 
 def _resources(
@@ -73,15 +72,7 @@ def _resources(
 
 
 def _build_body(graph: Graph, state: int, device: Device, options: BuildOptions) -> Body:
-    """Its inputs and outputs lie where its parent has them, so none can be joined or split in place."""
-    own = options.directives.memory
-    memory = MemoryDirectives(
-        in_place=own.in_place,
-        join=False,
-        clears=own.clears,
-        caller_owned=tuple(glob.escape(v.name) for v in graph.inputs[:state]),
-    )
-    options = replace(for_part(options), directives=Directives(memory=memory))
+    options = for_part(options, (value.name for value in graph.inputs[:state]))
     resources = _resources(Optimised(graph, {}), device, options)
     jobs, operand = resources.jobs, resources.memory.operand
     return Body(
@@ -103,9 +94,11 @@ def _stream_reasons(resources: Resources) -> dict[str, str]:
     return reasons
 
 
-def build(graph: Graph, device: Device, options: BuildOptions, observe: Observer = unobserved) -> Model:
+def build(
+    graph: Graph, device: Device, options: BuildOptions, observe: Observer = unobserved, *, is_part: bool = False
+) -> Model:
     """Lower a graph to the task lists that `device` runs."""
-    resources = assign_resources(graph, device, options, observe)
+    resources = assign_resources(graph, device, options, observe, is_part=is_part)
     jobs, memory = resources.jobs, resources.memory
     resources.require_fit(device)
     program, inputs, outputs = generate_program(jobs, resources.schedule, memory, device, options)

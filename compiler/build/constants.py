@@ -2,13 +2,14 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
 from npulab.compiler.graph import Value, Weight
 from npulab.compiler.graph.weight_keys import WeightKeys
 from npulab.simulator.memory import ALIGNMENT
+from npulab.simulator.tensors import TensorType
 from npulab.simulator.units import round_up
 
 
@@ -33,9 +34,14 @@ def store_constants(constants: Mapping[Value, Weight], *, compare: bool) -> Weig
             (weight.type, _digest(weight) if is_read else keys.of(weight)), constant
         )
     stored: Sequence[Value] = list(first.values())
-    # The first and last blocks stay empty, so that a kernel that overruns a weight is still inside.
-    *offsets, end = accumulate((round_up(value.type.nbytes, ALIGNMENT) for value in stored), initial=ALIGNMENT)
-    return WeightBuffer(stands_for, dict(zip(stored, offsets, strict=True)), end + ALIGNMENT if stored else 0)
+    offsets, size = lay_out_weights(value.type for value in stored)
+    return WeightBuffer(stands_for, dict(zip(stored, offsets, strict=True)), size)
+
+
+def lay_out_weights(types: Iterable[TensorType]) -> tuple[list[int], int]:
+    """The first and last blocks stay empty, so that a kernel that overruns a weight is still inside."""
+    *offsets, end = accumulate((round_up(type.nbytes, ALIGNMENT) for type in types), initial=ALIGNMENT)
+    return offsets, end + ALIGNMENT if offsets else 0
 
 
 def _digest(weight: Weight) -> str:

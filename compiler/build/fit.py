@@ -1,6 +1,7 @@
 """Refuses a model that its device, or its user, cannot take."""
 
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from npulab.compiler.build.lifetimes import Peak
@@ -55,7 +56,11 @@ def require_within_limits(program: Program, device: Device) -> None:
 
 
 def require_own_kernels(graph: Graph) -> None:
-    if counts := Counter(node.op.type_name for node in graph.nodes if isinstance(node.op, Fallback)):
+    require_no_fallback(Counter(node.op.type_name for node in graph.nodes if isinstance(node.op, Fallback)))
+
+
+def require_no_fallback(counts: Mapping[str, int]) -> None:
+    if counts:
         listed = ", ".join(f"{op} ({count})" for op, count in sorted(counts.items()))
         raise InputError(
             f"fallback is forbidden, and npulab has no kernel for {listed}; allow it to run them on the CPU"

@@ -24,6 +24,7 @@ START = Mark(LogId.MODEL_START, "model start")
 FP_START = Mark(LogId.FP_START, "fp start")
 BP_END = Mark(LogId.BP_END, "bp end")
 END = Mark(LogId.ITERATION_END, "iteration end")
+MODEL_END = Mark(LogId.MODEL_END, "model end")
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ class MarkedPlan:
 
 def place_marks(jobs: Jobs, plan: StreamPlan, options: BuildOptions) -> MarkedPlan:
     before: defaultdict[Entry, list[Mark]] = defaultdict(list)
-    after: defaultdict[Entry, list[Mark]] = defaultdict(list, {END: [Mark(LogId.MODEL_END, "model end")]})
+    after: defaultdict[Entry, list[Mark]] = defaultdict(list, {END: [MODEL_END]})
     forward, backward = _points(jobs, plan, options)
     if forward:
         before[forward].append(FP_START)

@@ -20,6 +20,7 @@ from npulab.simulator.device import Device, Pool
 from npulab.simulator.errors import InputError
 from npulab.simulator.memory import ALIGNMENT
 from npulab.simulator.tasks import Region, Role
+from npulab.simulator.tensors import TensorType
 from npulab.simulator.units import round_up
 
 VARIABLE_GUARD_BYTES = 1024
@@ -62,16 +63,21 @@ def plan_memory(
     preloaded = {constant: constants[constant] for constant in weights.offsets}
 
     for owner, variable in _variables(owners).items():
-        size = block_size(owner.type.nbytes, device) + VARIABLE_GUARD_BYTES
-        layout.add(Region(variable.name, Role.VARIABLE, Pool.HBM, size), [(owner, 0)])
+        layout.add(lasting_region(Role.VARIABLE, variable.name, owner.type, device), [(owner, 0)])
         preloaded[owner] = variable.initial
     for owner in jobs.constraints.requests.caller_owned:
-        layout.add(Region(owner.name, Role.BORROWED, Pool.HBM, block_size(owner.type.nbytes, device)), [(owner, 0)])
+        layout.add(lasting_region(Role.BORROWED, owner.name, owner.type, device), [(owner, 0)])
         preloaded[owner] = Weight(owner.type)
     peak = replace(activations.peak, size=activations.peak.size + aside)
     return MemoryPlan(
         jobs, handovers, tuple(layout.regions), layout.places, staged, preloaded, weights.stands_for, peak
     )
+
+
+def lasting_region(role: Role, name: str, type: TensorType, device: Device) -> Region:
+    """For a variable, or a buffer of the caller's."""
+    guard = VARIABLE_GUARD_BYTES if role is Role.VARIABLE else 0
+    return Region(name, role, Pool.HBM, block_size(type.nbytes, device) + guard)
 
 
 class _Layout:

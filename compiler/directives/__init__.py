@@ -11,6 +11,7 @@ from pydantic import ValidationError
 from npulab.compiler.directives.kernels import KernelDirectives
 from npulab.compiler.directives.memory import MemoryDirectives, NodeMemory
 from npulab.compiler.directives.section import Section
+from npulab.compiler.directives.shapes import ShapeDirectives
 from npulab.compiler.directives.streams import StreamDirectives
 from npulab.simulator.errors import InputError, describe_invalid, suggest_keys
 
@@ -19,6 +20,7 @@ class Directives(Section):
     streams: StreamDirectives = StreamDirectives()
     memory: MemoryDirectives = MemoryDirectives()
     kernels: KernelDirectives = KernelDirectives()
+    shapes: ShapeDirectives = ShapeDirectives()
 
 
 _SECTIONS: dict[str, type[Section]] = {
@@ -26,6 +28,7 @@ _SECTIONS: dict[str, type[Section]] = {
     "memory.": MemoryDirectives,
     "streams.": StreamDirectives,
     "kernels.": KernelDirectives,
+    "shapes.": ShapeDirectives,
     "": Directives,
 }
 _PLACES = {key: prefix + key for prefix, section in _SECTIONS.items() for key in section.model_fields}

@@ -96,6 +96,20 @@ def read_shape(name: str, dims: Any) -> OpenShape:
         ) from None
 
 
+def read_gears(given: Any, what: str, *, one_each: bool) -> tuple[Shape, ...]:
+    """From `"1,16;2,32"` or lists. Gears with `one_each` size may be listed as `"1,2,4"`."""
+    try:
+        rows = [words_of(row) for row in given.split(";") if row.strip()] if isinstance(given, str) else list(given)
+        words = [[_word(size) for size in (row if isinstance(row, list | tuple) else [row])] for row in rows]
+        gears = tuple(tuple(map(int, row)) for row in words)
+        if min((size for gear in gears for size in gear), default=1) < 1:
+            raise ValueError(given)
+    except (TypeError, ValueError):
+        example = "1,2,4" if one_each else "1,16;2,32"
+        raise InputError(f'cannot read {what} {given!r}; give whole sizes from 1 up, as in "{example}"') from None
+    return tuple((size,) for gear in gears for size in gear) if one_each else gears
+
+
 def _word(dim: Any) -> str:
     if isinstance(dim, tuple | list):
         return "~".join(map(_word, dim))

@@ -50,6 +50,10 @@ class Expression:
     """Gives what is equal, and prints alike, for two expressions that `evaluate` alike."""
 
 
+class Repacked(Expression):
+    """Its one operand, in another layout."""
+
+
 Source: TypeAlias = Stored | FileRange | Fill | Expression | None
 
 
@@ -80,7 +84,7 @@ class Weight:
         def repack(operands: Sequence[Array]) -> list[Array]:
             return [pack(unpack(operands[0], held), wanted)]
 
-        return Weight(wanted, Expression(repack, (self,), 0, lambda: "repack"))
+        return Weight(wanted, Repacked(repack, (self,), 0, lambda: "repack"))
 
     def has_values(self) -> bool:
         return all(weight.source for weight in self._operands_first())

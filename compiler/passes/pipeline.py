@@ -40,7 +40,7 @@ def optimise(
         keep = tuple(pattern for pattern in keep if matching(pattern, names))
     graph = set_precision(fused.graph, options.precision, keep)
     observe("precision", graph)
-    if LAYOUTS not in _disabled(options):
+    if LAYOUTS not in disabled_passes(options):
         graph = set_layouts(graph)
         observe(LAYOUTS, graph)
     if options.constants is ConstantLifetime.RUNTIME:
@@ -57,7 +57,7 @@ def optimise(
 
 def fuse_kernels(graph: Graph, options: BuildOptions, observe: Observer = unobserved) -> Optimised:
     """All that comes before dtypes and layouts are chosen."""
-    disabled, rewrites = _disabled(options), {}
+    disabled, rewrites = disabled_passes(options), {}
     graph = order_around_overflow_ops(lower_composites(lower_control(graph)))
     graph = simplify(share_named_constants(graph) if options.constants is ConstantLifetime.RUNTIME else graph)
     observe("simplify", graph)
@@ -68,7 +68,7 @@ def fuse_kernels(graph: Graph, options: BuildOptions, observe: Observer = unobse
     return Optimised(graph, rewrites)
 
 
-def _disabled(options: BuildOptions) -> set[str]:
+def disabled_passes(options: BuildOptions) -> set[str]:
     names = {name for given in options.disabled_passes for name in GROUPS.get(given, [given])}
     if unknown := names.difference(GROUPS["all"]):
         raise InputError(f"no pass is named {min(unknown)!r}; name {', '.join([*GROUPS['all'], *GROUPS])}")

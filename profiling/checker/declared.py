@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from npulab.profiling.checker.findings import Finding
-from npulab.profiling.checker.rows import Rows, records, values
+from npulab.profiling.checker.rows import Rows, records
 from npulab.simulator.device import Pool
 from npulab.simulator.simulation import stream_name
 
@@ -55,14 +55,9 @@ def task_slots(rows: Rows) -> Counter[tuple[int, int, int]]:
         listed = list(set(listed))
     slots = Counter(place for place, *_ in listed if place[2] >= 0)
     slots.update(place for place, kind, *_ in listed if kind == "event_wait" and place[2] >= 0)
-    for row in _host_queued(rows):
+    for row in rows.host_queued:
         del slots[places[row]]
     return slots
-
-
-def _host_queued(rows: Rows) -> set[int]:
-    """The rows by which the host feeds a stream one task at a time. They hold no signal, and the stream no list."""
-    return {row for row, engine in enumerate(values(rows.table, "engine")) if engine == "host"}
 
 
 def check_declared(rows: Rows, declared: Declared) -> Iterator[Finding]:
@@ -89,7 +84,7 @@ def _used_counts(rows: Rows) -> dict[str, int]:
     for lane in rows.lanes:
         if rows.stream[lane[0]] >= 0:
             used["streams"][rows.rank[lane[0]], 0].add(rows.stream[lane[0]])
-    queued = _host_queued(rows)
+    queued = rows.host_queued
     for row, kind in enumerate(rows.kind):
         # The notify that a rank posts for a collective belongs to the peer that waits for it.
         if kind in _RESOURCES and row not in queued and (rows.group[row] is None or kind == "notify_wait"):

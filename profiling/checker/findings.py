@@ -70,6 +70,8 @@ class Verdict:
     """What could not be checked, because a trace from another tool lacks a table."""
     tasks: int
     accesses: int
+    left_to_runs: int = 0
+    """The nodes of a dynamic model that have no tasks yet. Each run checks those that it makes."""
 
     @property
     def passed(self) -> bool:
@@ -83,6 +85,7 @@ class Verdict:
             "unchecked": list(self.unchecked),
             "tasks": self.tasks,
             "accesses": self.accesses,
+            "left_to_runs": self.left_to_runs,
         }
 
 

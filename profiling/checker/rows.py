@@ -94,7 +94,12 @@ class Rows:
     @cached_property
     def is_steered(self) -> bool:
         """Whether data, or the host, decided which tasks ran."""
-        return "jump" in self.kind or "host" in self.kind
+        return "jump" in self.kind or bool(self.host_queued)
+
+    @cached_property
+    def host_queued(self) -> set[int]:
+        """The rows by which the host feeds a stream one task at a time. They hold no signal, and the stream no list."""
+        return {row for row, engine in enumerate(values(self.table, "engine")) if engine == "host"}
 
     @cached_property
     def preloaded_tensors(self) -> set[str]:

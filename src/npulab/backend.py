@@ -13,7 +13,7 @@ from npulab.compiler.frontend.onnx import declared_inputs
 from npulab.compiler.frontend.shapes import format_shapes
 from npulab.runtime.inputs import as_arrays
 from npulab.simulator.errors import InputError, some
-from npulab.simulator.tensors import Array, Shape
+from npulab.simulator.tensors import Shape
 
 __all__ = ["PreparedModel", "is_compatible", "prepare", "run_model", "run_node", "supports_device"]
 
@@ -27,19 +27,21 @@ class PreparedModel(BackendRep):
     def __init__(self, model: onnx.ModelProto, options: CompileOptions) -> None:
         self._model, self._options = model, options
         self._inputs = declared_inputs(model.graph)
+        self._tensors = {each.name: each for each in self._inputs if each.dtype is not None}
         self._compiled: dict[frozenset[tuple[str, Shape]], api.Model] = {}
         self._runs = 0
         if all(each.is_fixed for each in self._inputs):
-            self._compile({each.name: tuple(map(int, each.dims or ())) for each in self._inputs})
+            self._compile({name: tuple(map(int, each.dims or ())) for name, each in self._tensors.items()})
 
     def run(self, inputs: Any, **how: Any) -> tuple[Any, ...]:
         """The outputs, by position or name. `inputs` is a list in the model's order, a mapping, or the one array.
 
         `how` goes to `npulab.run`. Without a `seed`, random ops draw afresh in each run.
         """
-        arrays = _by_name([each.name for each in self._inputs], inputs)
+        given = _by_name([each.name for each in self._inputs], inputs)
+        arrays = as_arrays({name: given[name] for name in self._tensors})
         compiled = self._compile({name: array.shape for name, array in arrays.items()})
-        fed = {port.name: arrays[port.name] for port in compiled.inputs}
+        fed = {each.name: given[each.name] for each in compiled.parameters}
         how.setdefault("seed", self._runs)
         finished = api.run(compiled, fed, **how)
         self._runs += 1
@@ -81,7 +83,7 @@ def run_node(
     **options: Any,
 ) -> tuple[Any, ...]:
     """Run one node, by default at the newest opset. The outputs' types are inferred, so `outputs_info` is unused."""
-    arrays = _by_name(list(filter(None, node.input)), inputs)
+    arrays = as_arrays(_by_name(list(filter(None, node.input)), inputs))
     declared = [
         helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)
         for name, array in arrays.items()
@@ -109,7 +111,7 @@ def _is_host(device: str) -> bool:
     return device.partition(":")[0] == HOST
 
 
-def _by_name(names: Sequence[str], inputs: Any) -> dict[str, Array]:
+def _by_name(names: Sequence[str], inputs: Any) -> Mapping[str, Any]:
     if not isinstance(inputs, Mapping):
         listed = inputs if isinstance(inputs, list | tuple) else [inputs]
         if len(listed) != len(names):
@@ -117,4 +119,4 @@ def _by_name(names: Sequence[str], inputs: Any) -> dict[str, Array]:
         inputs = dict(zip(names, listed, strict=True))
     if missing := [name for name in names if name not in inputs]:
         raise InputError(f"no values were given for {some(map(repr, missing))}")
-    return as_arrays(inputs)
+    return dict(inputs)

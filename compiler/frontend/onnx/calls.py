@@ -1,9 +1,9 @@
 """An ONNX node on its way in, with its inputs resolved and its attributes decoded."""
 
-from collections.abc import MutableMapping, Sequence
+from collections.abc import Mapping, MutableMapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import onnx
 from onnx import helper
@@ -13,6 +13,7 @@ from npulab.compiler.ops.storage import constant
 from npulab.compiler.ops.views import Identity
 from npulab.simulator.errors import InputError
 
+T = TypeVar("T")
 MAX_STEERING_ELEMENTS = 1 << 16
 Scope: TypeAlias = MutableMapping[str, Value]
 
@@ -94,7 +95,7 @@ class Call:
         return self.with_input(position, constant(self.attributes[name], dtype)).with_attributes(**{name: None})
 
 
-def lookup(scope: Scope, name: str) -> Value:
+def lookup(scope: Mapping[str, T], name: str) -> T:
     if name not in scope:
         raise InputError(f"it reads {name!r}, which no node, input or weight gives")
     return scope[name]

@@ -2,7 +2,8 @@
 
 import copy
 from collections import ChainMap, Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import onnx
@@ -10,19 +11,16 @@ import onnx
 from npulab.compiler.frontend.onnx.calls import Call, Scope, known, lookup
 from npulab.compiler.frontend.onnx.control import Imported, import_control_flow
 from npulab.compiler.frontend.onnx.files import OnnxSource
+from npulab.compiler.frontend.onnx.loops import is_steered
 from npulab.compiler.frontend.onnx.own import own_op
 from npulab.compiler.frontend.onnx.prefused import import_fuse
 from npulab.compiler.frontend.onnx.translate import translate
 from npulab.compiler.frontend.onnx.upgrades import OLDEST_OPSET, require_upgradable, restore_shape, upgrade
-from npulab.compiler.frontend.onnx.wiring import bodies, needed_nodes, node_name, reads, with_nested
+from npulab.compiler.frontend.onnx.wiring import bodies, domain_of, needed_nodes, node_name, reads, with_nested
 from npulab.compiler.graph import DynamicError, Node, Origin, Value, origin
 from npulab.compiler.ops.prefused import Fuse
 from npulab.compiler.ops.storage import Constant
 from npulab.simulator.errors import InputError
-
-
-def domain_of(node: onnx.NodeProto | onnx.OperatorSetIdProto) -> str:
-    return "" if node.domain == "ai.onnx" else node.domain
 
 
 def opsets_of(model: onnx.ModelProto) -> dict[str, int]:
@@ -32,6 +30,15 @@ def opsets_of(model: onnx.ModelProto) -> dict[str, int]:
 def has_effect(node: onnx.NodeProto) -> bool:
     kinds = (own_op(domain_of(inner), inner.op_type) for inner in with_nested([node]))
     return any(kind.has_effect for kind in kinds if kind)
+
+
+@contextmanager
+def blaming(node: onnx.NodeProto) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        error.args = (f"node {node_name(node)!r} ({node.op_type}): {error}",)
+        raise
 
 
 class Importer:
@@ -76,12 +83,8 @@ class Importer:
 
     def add(self, nodes: Iterable[onnx.NodeProto], scope: Scope, read: Collection[str]) -> None:
         for node in nodes:
-            try:
-                with origin(self._origin(node)):
-                    results = self._with_bodies(node, scope) if bodies(node) else self._compute(node, scope, read)
-            except InputError as error:
-                error.args = (f"node {node_name(node)!r} ({node.op_type}): {error}",)
-                raise
+            with blaming(node), origin(self._origin(node)):
+                results = self._steer(node, scope) if is_steered(node) else self._compute(node, scope, read)
             scope.update((output, value) for output, value in zip(node.output, results, strict=False) if output)
 
     def _origin(self, node: onnx.NodeProto) -> Origin:
@@ -89,6 +92,8 @@ class Importer:
 
     def _compute(self, node: onnx.NodeProto, scope: Scope, read: Collection[str]) -> Sequence[Value]:
         domain = domain_of(node)
+        if bodies(node) and own_op(domain, node.op_type) is Fuse:
+            return [import_fuse(node, scope, self._body)]
         if not domain:
             require_upgradable(node.op_type, self._opsets.get("", OLDEST_OPSET))
         self._check_against_schema(node, domain)
@@ -112,9 +117,7 @@ class Importer:
         importer = Importer(self._source, opsets_of(function), call.origin.nodes, for_host=self._for_host)
         return importer._inline(function.graph, call.named_inputs)
 
-    def _with_bodies(self, node: onnx.NodeProto, scope: Scope) -> Sequence[Value]:
-        if own_op(node.domain, node.op_type) is Fuse:
-            return [import_fuse(node, scope, self._body)]
+    def _steer(self, node: onnx.NodeProto, scope: Scope) -> Sequence[Value]:
         if self._for_host:
             if node.op_type != "If":
                 raise DynamicError("the host steers the loops of a dynamic model")

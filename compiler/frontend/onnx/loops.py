@@ -6,11 +6,22 @@ from typing import Any
 
 import onnx
 
-from npulab.compiler.frontend.onnx.wiring import bodies
+from npulab.compiler.frontend.onnx.wiring import bodies, domain_of
 from npulab.compiler.graph import ShapeError
 from npulab.compiler.ops.shapes import axis_of
 from npulab.simulator.errors import InputError
 from npulab.simulator.tensors import Shape
+
+
+def is_steered(node: onnx.NodeProto) -> bool:
+    """Whether it has subgraphs that it may run any number of times."""
+    return node.op_type in ("If", "Loop", "Scan", "SequenceMap") and not domain_of(node)
+
+
+def require_form(node: onnx.NodeProto, opset: int) -> None:
+    if node.op_type == "Scan" and opset < 9:
+        raise InputError("the Scan of opset 8 is not supported; convert the model to a later opset")
+    {"If": require_branches, "Loop": loop_body, "Scan": ScanForm.of}.get(node.op_type, _only_body)(node)
 
 
 def require_branches(node: onnx.NodeProto) -> dict[str, onnx.GraphProto]:

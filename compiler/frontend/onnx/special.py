@@ -8,6 +8,7 @@ import numpy as np
 
 from npulab.compiler.frontend.onnx.attention import attention
 from npulab.compiler.frontend.onnx.calls import Call, known
+from npulab.compiler.frontend.onnx.files import NotNumericError
 from npulab.compiler.frontend.onnx.own import attributes_of, own_node, require_legal_dtypes
 from npulab.compiler.graph import Node, ShapeError, UnsupportedError, Value, Weight
 from npulab.compiler.graph.op import DEVICE_DOMAIN
@@ -35,6 +36,8 @@ def _constant(call: Call) -> Sequence[Node]:
             return [constant(values, np.int64).node]
         case [("value_float" | "value_floats", values)]:
             return [constant(values, np.float32).node]
+        case [("value_string" | "value_strings", _)]:
+            raise NotNumericError("it holds strings")
     raise UnsupportedError("it needs exactly one numeric value")
 
 

@@ -1,6 +1,7 @@
 """Turns an upgraded ONNX node into our ops: a kernel of ours, the function that defines it, or the fallback."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import onnx
 
@@ -9,6 +10,8 @@ from npulab.compiler.frontend.onnx.functions import definition
 from npulab.compiler.frontend.onnx.own import own_node, own_op
 from npulab.compiler.frontend.onnx.reference import fall_back
 from npulab.compiler.frontend.onnx.special import SPECIAL
+from npulab.compiler.frontend.onnx.upgrades import RENAMED
+from npulab.compiler.frontend.onnx.wiring import domain_of
 from npulab.compiler.graph import Node, UnsupportedError, Value
 from npulab.compiler.ops.random import Random
 from npulab.compiler.ops.sized import SIZED
@@ -38,6 +41,15 @@ def translate(call: Call, expand: Callable[[Call, onnx.ModelProto], Sequence[Val
         except UnsupportedError as error:
             _leave_to_host(call, error)
     return [fall_back(call)]
+
+
+def has_translation(node: onnx.NodeProto) -> bool:
+    """Whether the op can do without the fallback, at least in its usual forms."""
+    domain = domain_of(node)
+    if own_op(domain, node.op_type) or node.op_type in (*SPECIAL, *SIZED, *RENAMED):
+        return True
+    schema: Any = onnx.defs.get_schema(node.op_type, domain)
+    return bool(schema.has_function or schema.has_context_dependent_function)
 
 
 def _leave_to_host(call: Call, error: UnsupportedError) -> None:

@@ -17,6 +17,7 @@ from npulab.compiler.ops.storage import constant
 from npulab.compiler.ops.views import reshape
 
 OLDEST_OPSET = 7
+RENAMED = ("Scatter", "Upsample")
 
 Upgrade: TypeAlias = Callable[[Call], Call]
 UPGRADES: dict[str, list[tuple[int, Upgrade]]] = {}

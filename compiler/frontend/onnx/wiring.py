@@ -13,6 +13,10 @@ def node_name(node: onnx.NodeProto) -> str:
     return node.name or next(filter(None, node.output), node.op_type)
 
 
+def domain_of(node: onnx.NodeProto | onnx.OperatorSetIdProto) -> str:
+    return "" if node.domain == "ai.onnx" else node.domain
+
+
 def bodies(node: onnx.NodeProto) -> list[onnx.GraphProto]:
     return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
 

@@ -5,9 +5,9 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Unpack
 
-from npulab.api.options import CompileOptions, build_options, device_of, outputs_of, require_known, shapes_of
+from npulab.api.options import CompileOptions, build_options, device_of, require_known, shapes_of
 from npulab.api.running import Inputs, arrays_of
-from npulab.api.sources import ModelLike, graph_of, open_model
+from npulab.api.sources import ModelLike, open_model, static_graph
 from npulab.api.stopwatch import progress
 from npulab.compiler.build import build
 from npulab.compiler.graph import Graph
@@ -21,8 +21,10 @@ from npulab.profiling.accuracy.result import Accuracy, Trial
 from npulab.profiling.accuracy.search import smallest_keep_list
 from npulab.profiling.accuracy.tensors import compare_tensors, declares_narrow_floats, float32_outputs
 from npulab.profiling.steps import step_times, step_trace
-from npulab.runtime.execution import execute, require_host_memory
+from npulab.runtime.execution import execute
+from npulab.runtime.feeds import Feed
 from npulab.runtime.inputs import bind, made_up
+from npulab.runtime.limits import require_host_memory
 from npulab.runtime.runtime import Runtime
 from npulab.simulator.conditions import Conditions
 from npulab.simulator.device import Device
@@ -85,7 +87,7 @@ def _graph(model: ModelLike, given: Mapping[str, Array], options: CompileOptions
     if isinstance(source, Model):
         raise InputError("a compiled model has one precision, and no graph to compare it with; give its source model")
     shapes = {name: array.shape for name, array in given.items()} | shapes_of(options)
-    return graph_of(source, shapes, outputs_of(options))
+    return static_graph(source, shapes, options, "accuracy")
 
 
 def _inputs(model: Model, given: Mapping[str, Array] | None, seed: int) -> Mapping[str, Array]:
@@ -99,7 +101,13 @@ def _simulate(model: Model, inputs: Mapping[str, Array], seed: int) -> tuple[Map
     """The outputs and the time of one step."""
     with Runtime(model.device).load(model) as loaded:
         result = execute(
-            loaded, [inputs], timing_only=False, steps=1, seed=seed, conditions=Conditions(), on_step=lambda *_: None
+            loaded,
+            [Feed(model, inputs)],
+            timing_only=False,
+            steps=1,
+            seed=seed,
+            conditions=Conditions(),
+            on_step=lambda *_: None,
         )
     return result.outputs[0], step_times(step_trace(result.trace.tasks))[0]
 

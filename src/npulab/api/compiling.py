@@ -5,11 +5,13 @@ from dataclasses import asdict
 from typing import Unpack
 
 from npulab.api.options import CompileOptions, build_options, device_of, outputs_of, require_known, shapes_of
-from npulab.api.sources import ModelLike, Source, graph_of, open_model
+from npulab.api.sources import ModelLike, Source, open_model, static_graph
 from npulab.api.stages import Stages
 from npulab.api.stopwatch import Stopwatch
 from npulab.compiler.build import build
-from npulab.compiler.frontend.shapes import OpenShape
+from npulab.compiler.dynamic import build_for_shapes
+from npulab.compiler.frontend.onnx import OnnxSource, Selection
+from npulab.compiler.frontend.shapes import OpenShape, fixed
 from npulab.compiler.model import Model
 from npulab.compiler.options import BuildOptions
 from npulab.compiler.stages import Observer, unobserved
@@ -24,7 +26,8 @@ def compile(model: ModelLike, **options: Unpack[CompileOptions]) -> Model:
 
     A `.npum` file is opened and checked. The options are those of the command line: `device`, `input_shapes`,
     `outputs`, `precision`, `keep_dtype`, `disable_passes`, `streams`, `memory`, `memory_limit`, `effort`, `directives`,
-    `constants`, `fallback`, `fp_point` and `bp_point`.
+    `constants`, `fallback`, `fp_point`, `bp_point`, `dynamic_batch_size`, `dynamic_image_size`, `dynamic_dims`,
+    `hybrid` and `static_ops`.
     """
     return compile_observed(model, Stages(), options)
 
@@ -53,7 +56,9 @@ def compile_source(
         return source
     device, chosen = device_of(options), build_options(options, BuildOptions())
     with watch.phase("compile", "compiling"):
-        graph = graph_of(source, shapes, outputs_of(options))
+        if isinstance(source, OnnxSource):
+            return build_for_shapes(Selection(source, outputs_of(options)), shapes, device, chosen, observe)
+        graph = static_graph(source, shapes, options, "a graph that is not an ONNX model")
         observe("import", graph)
         return build(graph, device, chosen, observe)
 
@@ -65,13 +70,16 @@ def require_pass(verdict: Verdict) -> None:
 
 def _require_same_options(model: Model, options: CompileOptions) -> None:
     """Options cannot change a compiled model, and are never ignored."""
-    wanted, fixed = asdict(build_options(options, model.options)), asdict(model.options)
-    inputs = {port.name: port.operand.type.shape for port in model.inputs}
-    differs = {name: wanted[name] != fixed[name] for name in wanted} | {
+    wanted, built = asdict(build_options(options, model.options)), asdict(model.options)
+    inputs, shapes = {each.name: each.shape for each in model.parameters}, shapes_of(options)
+    if model.gears or model.host:  # a fixed shape chooses what to run
+        shapes = {name: shape for name, shape in shapes.items() if name not in inputs or fixed(shape) is None}
+    outputs = model.host.body.outputs if model.host else [port.name for port in model.outputs]
+    differs = {name: wanted[name] != built[name] for name in wanted} | {
         "fallback": not wanted["fallback"] and bool(model.fallback),
         "device": device_of(options, model.device) != model.device,
-        "input shapes": any(inputs.get(name) != shape for name, shape in shapes_of(options).items()),
-        "outputs": outputs_of(options) not in ([], [port.name for port in model.outputs]),
+        "input shapes": any(inputs.get(name) != shape for name, shape in shapes.items()),
+        "outputs": outputs_of(options) not in ([], list(outputs)),
     }
     if changed := [name.replace("_", " ") for name, different in differs.items() if different]:
         raise InputError(

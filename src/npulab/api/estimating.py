@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Unpack
 
-from npulab.api.options import CompileOptions, build_options, device_of, outputs_of, require_known, shapes_of
-from npulab.api.sources import ModelLike, graph_of, open_model
+from npulab.api.options import CompileOptions, build_options, device_of, require_known, shapes_of
+from npulab.api.sources import ModelLike, open_model, static_graph
 from npulab.api.stages import Stages
 from npulab.compiler.build import assign_resources
 from npulab.compiler.build.budget import MemoryLimitError
@@ -41,7 +41,7 @@ def estimate_observed(model: ModelLike, observe: Stages, options: CompileOptions
     device, chosen, source = device_of(options), build_options(options, BuildOptions()), open_model(model)
     if isinstance(source, Model):
         raise InputError(f"{source.name!r} is already compiled, so it fits; `npulab inspect` gives its memory")
-    graph = graph_of(source, shapes_of(options), outputs_of(options))
+    graph = static_graph(source, shapes_of(options), options, "an estimate")
     observe("import", graph)
     resources = assign_resources(graph, device, chosen, observe)
     memory, problem = resources.memory, None

@@ -4,8 +4,8 @@ from pathlib import Path
 from typing import Any, TypeAlias, Unpack
 
 from npulab.api.compiling import compile_source
-from npulab.api.options import CompileOptions, outputs_of, shapes_of
-from npulab.api.sources import graph_of, open_model
+from npulab.api.options import CompileOptions, shapes_of
+from npulab.api.sources import open_model, static_graph
 from npulab.api.stopwatch import Stopwatch
 from npulab.compiler.model import Model
 from npulab.compiler.passes.simplify import simplify
@@ -40,5 +40,5 @@ def inspect_graph(path: str, **options: Unpack[CompileOptions]) -> Description:
     source = open_model(path)
     if isinstance(source, Model):
         raise InputError(f"{path} is compiled, and holds tasks but no graph; try --tasks")
-    text = str(simplify(graph_of(source, shapes_of(options), outputs_of(options))))
+    text = str(simplify(static_graph(source, shapes_of(options), options, "--graph")))
     return {"graph": text}, text

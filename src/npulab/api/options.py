@@ -7,21 +7,25 @@ from os import PathLike
 from typing import Any, TypedDict, TypeVar
 
 from npulab.compiler.directives import read_directives
-from npulab.compiler.frontend.shapes import OpenShape, parse_shapes, read_shape
+from npulab.compiler.frontend.shapes import OpenShape, parse_shapes, read_gears, read_shape
 from npulab.compiler.options import (
     MAX_EFFORT,
     BuildOptions,
     ConstantLifetime,
+    Gearing,
+    GearKind,
     MemoryLimit,
     MemoryPolicy,
     Precision,
     StreamPolicy,
+    require_gear_count,
 )
 from npulab.profiling.quantities import BYTES, quantity
 from npulab.simulator.device import Device, load_device
 from npulab.simulator.errors import InputError
 
 Choice = TypeVar("Choice", bound=StrEnum)
+_GEAR_FLAGS = ", ".join(kind.flag for kind in GearKind)
 
 
 class CompileOptions(TypedDict, total=False):
@@ -40,6 +44,11 @@ class CompileOptions(TypedDict, total=False):
     directives: Mapping[str, Any] | str | PathLike[str]
     keep_dtype: Sequence[str] | str
     disable_passes: Sequence[str] | str
+    dynamic_batch_size: Sequence[int] | str
+    dynamic_image_size: Sequence[Sequence[int]] | str
+    dynamic_dims: Sequence[Sequence[int]] | str
+    hybrid: bool
+    static_ops: int
 
 
 def choose(kind: type[Choice], option: str, text: str) -> Choice:
@@ -55,7 +64,13 @@ def require_known(options: CompileOptions) -> None:
 
 
 def build_options(options: CompileOptions, defaults: BuildOptions) -> BuildOptions:
+    gearing, hybrid = _gearing(options) or defaults.gearing, options.get("hybrid", defaults.hybrid)
+    if hybrid and not gearing:
+        raise InputError(f"--hybrid serves the shapes that match no gear, so it needs one of {_GEAR_FLAGS}")
     return BuildOptions(
+        gearing=gearing,
+        hybrid=hybrid,
+        static_ops=_static_ops(options.get("static_ops", defaults.static_ops)),
         streams=choose(StreamPolicy, "streams", options.get("streams", defaults.streams)),
         memory=choose(MemoryPolicy, "memory", options.get("memory", defaults.memory)),
         constants=choose(ConstantLifetime, "constants", options.get("constants", defaults.constants)),
@@ -69,6 +84,23 @@ def build_options(options: CompileOptions, defaults: BuildOptions) -> BuildOptio
         keep_dtype=tuple(_names(options.get("keep_dtype", defaults.keep_dtype))),
         disabled_passes=tuple(_names(options.get("disable_passes", defaults.disabled_passes))),
     )
+
+
+def _gearing(options: Mapping[str, Any]) -> Gearing | None:
+    kinds = [kind for kind in GearKind if options.get(kind) is not None]
+    if len(kinds) > 1:
+        raise InputError(f"give only one of {_GEAR_FLAGS}")
+    for kind in kinds:
+        values = read_gears(options[kind], kind.flag, one_each=kind is GearKind.BATCH)
+        require_gear_count(values, kind.flag)
+        return Gearing(kind, values)
+    return None
+
+
+def _static_ops(count: int) -> int:
+    if not isinstance(count, int) or count < -1:
+        raise InputError(f"--static-ops must be a whole number from -1 up, got {count!r}")
+    return count
 
 
 def _memory_limit(limit: str | int) -> MemoryLimit:

@@ -1,6 +1,6 @@
 """`npulab.run`."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from os import PathLike
@@ -8,18 +8,21 @@ from typing import Any, TypeAlias, TypeVar, Unpack
 
 from npulab.api.compiling import compile_source, require_pass
 from npulab.api.options import CompileOptions, require_known, shapes_of
-from npulab.api.sources import ModelLike, Source, as_list, input_names, open_each
+from npulab.api.sources import ModelLike, Source, as_list, input_names, inputs_of, open_each
 from npulab.api.stopwatch import Stopwatch, progress
+from npulab.compiler.frontend.shapes import fixed
 from npulab.compiler.frontend.signature import require_known_names
 from npulab.compiler.model import Model
+from npulab.compiler.options import GearKind
 from npulab.profiling.calibration.trust import trust_in
 from npulab.profiling.checker import check_trace
 from npulab.profiling.models import check_models
 from npulab.profiling.run import Run
-from npulab.profiling.steps import step_trace
-from npulab.profiling.summary import declared_by, not_finite, summarize
-from npulab.runtime.execution import MAX_STEPS, execute, require_host_memory
-from npulab.runtime.inputs import as_arrays, bind, made_up, read_inputs
+from npulab.profiling.summary import declared_by, not_finite, shapes_run, summarize
+from npulab.runtime.execution import MAX_STEPS, execute
+from npulab.runtime.feeds import Feed, feed_for
+from npulab.runtime.inputs import as_arrays, read_inputs
+from npulab.runtime.limits import require_host_memory
 from npulab.runtime.runtime import LoadedModel, Runtime
 from npulab.simulator.conditions import MAX_TRIPS, Conditions, read_assumptions, with_faults
 from npulab.simulator.errors import InputError
@@ -77,24 +80,26 @@ def run(
     with watch.phase("load", "reading the model"):
         listed = model.models if isinstance(model, LoadedModel) else as_list(model)
         sources = open_each(listed, verify_weights=not timing_only)
-        given = [] if inputs is None else [arrays_of(each) for each in as_list(inputs)]
+        others = [each.name for source in dict.fromkeys(sources) for each in inputs_of(source) if each.dtype is None]
+        given = [] if inputs is None else [arrays_of(each, others) for each in as_list(inputs)]
     if len(sources) == 1 and not isinstance(model, LoadedModel):
         sources *= max(1, len(given))
     models = _compile_each(sources, _one_for_each_rank(given, len(sources)), options, watch)
     if len(models) == 1:
         models *= models[0].ranks
 
-    if given:
-        bound = list(map(_bind_own, models, _one_for_each_rank(given, len(models))))
-    elif timing_only:
-        bound = []
-    else:
+    if not (given or timing_only):
         require_host_memory(models)  # the inputs alone may be too much
-        bound = [made_up(each.inputs, seed + rank) for rank, each in enumerate(models)]
+    shapes = {name: sizes for name, shape in shapes_of(options).items() if (sizes := fixed(shape)) is not None}
+    shapes |= {name: lent.type.shape for name, lent in model.buffers.items()} if isinstance(model, LoadedModel) else {}
+    feeds = [
+        feed_for(each, own if given else None, shapes, None if timing_only else seed + rank)
+        for rank, (each, own) in enumerate(zip(models, _one_for_each_rank(given, len(models)), strict=True))
+    ]
     if isinstance(model, LoadedModel):
-        return simulate_and_check(model, bound, how, watch)
+        return simulate_and_check(model, feeds, how, watch)
     with Runtime(models[0].device, len(models)).load(models) as loaded:
-        return simulate_and_check(loaded, bound, how, watch)
+        return simulate_and_check(loaded, feeds, how, watch)
 
 
 def _one_for_each_rank(given: Sequence[Arrays], ranks: int) -> Sequence[Arrays]:
@@ -113,26 +118,24 @@ def _compile_each(
     shapes, names = shapes_of(options), {source: input_names(source) for source in dict.fromkeys(sources)}
     known = dict.fromkeys(name for own in names.values() for name in own)
     require_known_names(dict.fromkeys(chain(shapes, *given)), known)
+    stay_open = any(kind in options for kind in GearKind) or None in map(fixed, shapes.values())
     compiled: dict[Source | Model, Model] = {}
     for source, arrays in zip(sources, given, strict=True):
         if source not in compiled:
-            fixed = {name: array.shape for name, array in arrays.items()} | shapes
-            compiled[source] = compile_source(source, only(names[source], fixed), options, watch)
+            numeric = () if stay_open else [each.name for each in inputs_of(source) if each.dtype is not None]
+            passed = {name: array.shape for name, array in only(numeric, arrays).items()}
+            compiled[source] = compile_source(source, only(names[source], passed | shapes), options, watch)
     return [compiled[source] for source in sources]
-
-
-def _bind_own(model: Model, arrays: Arrays) -> Arrays:
-    return bind(model.inputs, only((port.name for port in model.inputs), arrays))
 
 
 def simulate_and_check(
     loaded: LoadedModel,
-    inputs: Sequence[Arrays],
+    feeds: Sequence[Feed],
     how: RunOptions,
     watch: Stopwatch,
     on_outputs: Callable[[int, Arrays], None] | None = None,
 ) -> Run:
-    models, conditions = loaded.models, how.conditions
+    models, conditions = [feed.model for feed in feeds], how.conditions
     if how.faults:
         conditions = with_faults(conditions, how.faults, [_notifies(model) for model in models])
     if len(set(models)) > 1:  # only the checker can say why ranks would wait for each other
@@ -148,7 +151,7 @@ def simulate_and_check(
     with watch.phase("simulate", f"simulating step 1 of {how.steps}"):
         result = execute(
             loaded,
-            inputs,
+            feeds,
             timing_only=how.timing_only,
             steps=how.steps,
             seed=how.seed,
@@ -156,8 +159,10 @@ def simulate_and_check(
             on_step=on_step,
         )
     with watch.phase("check", "checking the trace"):
-        verdict = check_trace(result.trace, declared_by(models))
-    summary = summarize(models, step_trace(result.trace.tasks), verdict, watch.seconds, timing_only=how.timing_only)
+        verdict = check_trace(result.trace, declared_by(result.models))
+    summary = summarize(result, verdict, watch.seconds, timing_only=how.timing_only)
+    if (whole := loaded.models[0]).gears or whole.host:
+        summary["shapes"] = shapes_run(whole, feeds[0], result)
     summary["timing"] = trust_in(result.trace.tasks, models[0].device)
     if result.outputs and (spoilt := not_finite(result.outputs[0])):
         summary["not_finite"] = spoilt
@@ -172,8 +177,8 @@ def _notifies(model: Model) -> list[str]:
     ]
 
 
-def arrays_of(inputs: Inputs) -> dict[str, Array]:
-    return read_inputs(inputs) if isinstance(inputs, str | PathLike) else as_arrays(inputs)
+def arrays_of(inputs: Inputs, untouched: Collection[str] = ()) -> dict[str, Array]:
+    return read_inputs(inputs) if isinstance(inputs, str | PathLike) else as_arrays(inputs, untouched)
 
 
 def only(names: Iterable[str], entries: Mapping[str, T]) -> dict[str, T]:

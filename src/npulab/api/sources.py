@@ -7,14 +7,17 @@ from typing import Any, TypeAlias
 
 import onnx
 
+from npulab.api.options import CompileOptions, build_options, outputs_of
 from npulab.compiler.frontend.locate import locate, model_name
 from npulab.compiler.frontend.onnx import OnnxSource, declared_inputs, import_onnx, read_onnx
 from npulab.compiler.frontend.shapes import OpenShape, require_fixed
-from npulab.compiler.frontend.signature import DeclaredInput, bind_inputs
-from npulab.compiler.graph import Graph
+from npulab.compiler.frontend.signature import DeclaredInput, Parameter, bind_inputs
+from npulab.compiler.graph import DynamicError, Graph, Value
 from npulab.compiler.model import Model
 from npulab.compiler.npum import is_compiled, read_model
+from npulab.compiler.options import BuildOptions
 from npulab.simulator.errors import InputError, some
+from npulab.simulator.tensors import Shape
 
 ModelLike: TypeAlias = str | PathLike[str] | onnx.ModelProto | Graph | Model
 Source: TypeAlias = OnnxSource | Graph
@@ -43,13 +46,28 @@ def open_each(models: Sequence[ModelLike], *, verify_weights: bool = True) -> li
     return [opened[key] for key in keys]
 
 
+def inputs_of(source: Source | Model) -> Sequence[DeclaredInput | Parameter | Value]:
+    if isinstance(source, OnnxSource):
+        return declared_inputs(source.model.graph)
+    return source.parameters if isinstance(source, Model) else source.inputs
+
+
 def input_names(source: Source | Model) -> list[str]:
-    inputs = declared_inputs(source.model.graph) if isinstance(source, OnnxSource) else source.inputs
-    return [each.name for each in inputs]
+    return [each.name for each in inputs_of(source)]
 
 
-def graph_of(source: Source, given: Mapping[str, OpenShape], outputs: Sequence[str]) -> Graph:
-    shapes = require_fixed(given, "this")
+def static_graph(source: Source, shapes: Mapping[str, OpenShape], options: CompileOptions, what: str) -> Graph:
+    """For `what` knows no gears, and no dynamic execution."""
+    chosen = build_options(options, BuildOptions())
+    if chosen.gearing or chosen.asks_for_host:
+        raise InputError(f"{what} needs fixed shapes, and takes no options for gears or dynamic execution")
+    try:
+        return graph_of(source, require_fixed(shapes, what), outputs_of(options))
+    except DynamicError as error:
+        raise InputError(f"{what} needs a model whose shapes are all known, but {error}") from None
+
+
+def graph_of(source: Source, shapes: Mapping[str, Shape], outputs: Sequence[str]) -> Graph:
     if isinstance(source, OnnxSource):
         return import_onnx(source, shapes, outputs)
     bind_inputs([DeclaredInput(value.name, value.dtype, value.shape) for value in source.inputs], shapes, ())

@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TypeAlias, Unpack
 
-from npulab.api.options import CompileOptions, build_options, choose, device_of, outputs_of, require_known, shapes_of
+from npulab.api.options import CompileOptions, build_options, choose, device_of, require_known, shapes_of
 from npulab.api.running import Inputs, RunOptions, arrays_of, only, simulate_and_check
-from npulab.api.sources import ModelLike, Source, as_list, graph_of, input_names, open_each
+from npulab.api.sources import ModelLike, Source, as_list, input_names, open_each, static_graph
 from npulab.api.stopwatch import Stopwatch
 from npulab.compiler.build import build
 from npulab.compiler.frontend.onnx import OnnxSource, declared_inputs
@@ -21,8 +21,9 @@ from npulab.compiler.training.parameters import find_weights
 from npulab.compiler.training.precision import options_for_each
 from npulab.compiler.training.step import LOSS, TARGET, trained_in, training_steps
 from npulab.profiling.run import Run
-from npulab.runtime.execution import require_host_memory
+from npulab.runtime.feeds import Feed
 from npulab.runtime.inputs import bind, made_up, shard
+from npulab.runtime.limits import require_host_memory
 from npulab.runtime.runtime import LoadedModel, Runtime, require_ranks
 from npulab.simulator.conditions import Conditions, input_interval
 from npulab.simulator.errors import InputError
@@ -134,7 +135,7 @@ def _graphs(sources: Sequence[Source], batch: Batch, shards: int, options: Compi
     require_known_names(shapes, dict.fromkeys([*(name for own in names.values() for name in own), TARGET]))
     for source in names:
         _require_whole_batch(source, batch, shards)
-    graphs = {source: graph_of(source, only(own, shapes), outputs_of(options)) for source, own in names.items()}
+    graphs = {source: static_graph(source, only(own, shapes), options, "training") for source, own in names.items()}
     return [graphs[source] for source in sources]
 
 
@@ -175,7 +176,8 @@ def _simulate(loaded: LoadedModel, inputs: Sequence[Batch], how: RunOptions, wat
         if LOSS in outputs:
             losses[step].append(float(outputs[LOSS]))
 
-    run = simulate_and_check(loaded, inputs, how, watch, note_loss)
+    feeds = [Feed(model, inputs[rank] if inputs else {}) for rank, model in enumerate(loaded.models)]
+    run = simulate_and_check(loaded, feeds, how, watch, note_loss)
     # Ranks end a step in any order, which must not change how the mean rounds.
     means = (sum(sorted(each)) / len(each) for each in losses.values())
     run.summary["loss"] = [mean if math.isfinite(mean) else None for mean in means]

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-_COMPILE, _RUN, _TRAIN = "Compile options", "Run options", "Training options"
+_COMPILE, _SHAPES, _RUN, _TRAIN = "Compile options", "Changing shapes", "Run options", "Training options"
 
 
 def _flag(panel: str, metavar: str, help: str, *names: str) -> Any:
@@ -25,7 +25,14 @@ Device = Annotated[
     str | None, _flag(_COMPILE, "NAME", "910B2 (the default), another of `npulab devices`, or a TOML file.")
 ]
 InputShape = Annotated[
-    list[str] | None, _flag(_COMPILE, "SHAPES", 'Fixes open dimensions, as in "ids:1,128;mask:1,128".')
+    list[str] | None, _flag(_COMPILE, "SHAPES", 'As in "ids:1,128;mask:1,128". A -1 or a range such as 1~8 stays open.')
+]
+BatchGears = Annotated[str | None, _flag(_SHAPES, "SIZES", 'Gears for a leading -1, as in "1,2,4".')]
+ImageGears = Annotated[str | None, _flag(_SHAPES, "SIZES", 'Gears for height and width, as in "416,416;832,832".')]
+DimGears = Annotated[str | None, _flag(_SHAPES, "SIZES", 'Gears for every -1 in turn, as in "1,16;2,32".')]
+Hybrid = Annotated[bool, Option("--hybrid", help="Run shapes that match no gear dynamically.", rich_help_panel=_SHAPES)]
+StaticOps = Annotated[
+    int | None, _flag(_SHAPES, "N", "The smallest known part to build ahead: 4 nodes by default, -1 for none.")
 ]
 Outputs = Annotated[list[str] | None, _flag(_COMPILE, "NAMES", 'Tensors to give as the outputs, as in "a;b".')]
 Precision = Annotated[str | None, _flag(_COMPILE, "MODE", "keep (the default), fp16, bf16 or mixed.")]
@@ -123,6 +130,23 @@ def compile_flags(
         "fallback": False if no_fallback else None,
         "fp_point": fp_point,
         "bp_point": bp_point,
+    }
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def shape_flags(
+    dynamic_batch_size: BatchGears = None,
+    dynamic_image_size: ImageGears = None,
+    dynamic_dims: DimGears = None,
+    hybrid: Hybrid = False,
+    static_ops: StaticOps = None,
+) -> dict[str, Any]:
+    options = {
+        "dynamic_batch_size": dynamic_batch_size,
+        "dynamic_image_size": dynamic_image_size,
+        "dynamic_dims": dynamic_dims,
+        "hybrid": hybrid or None,
+        "static_ops": static_ops,
     }
     return {name: value for name, value in options.items() if value is not None}
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, cast
 from typer import Exit, Option
 
 from npulab.cli import flags
-from npulab.cli.flags import compile_flags, taking
+from npulab.cli.flags import compile_flags, shape_flags, taking
 from npulab.cli.printing import print_result
 from npulab.cli.progress import showing_progress
 from npulab.simulator.errors import InputError
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from npulab.api.stages import Stages
 
 
-@taking(compile_flags)
+@taking(compile_flags, shape_flags)
 def compile(
     model: flags.ModelPath,
     file: Annotated[str | None, Option("--out", "-o", metavar="FILE.npum", help="The compiled model to write.")] = None,
@@ -78,7 +78,7 @@ def _estimate(model: str, stages: "Stages", options: "CompileOptions") -> "Descr
     return facts, describe_estimate(found.model, found.device, found.memory, found.problem)
 
 
-@taking(compile_flags)
+@taking(compile_flags, shape_flags)
 def inspect(
     subject: flags.Subject,
     tasks: Annotated[bool, Option("--tasks", help="List each stream's tasks.")] = False,

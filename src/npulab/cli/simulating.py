@@ -8,7 +8,7 @@ import typer
 
 import npulab
 from npulab.cli import flags
-from npulab.cli.flags import compile_flags, run_flags, steering_flags, taking, training_flags
+from npulab.cli.flags import compile_flags, run_flags, shape_flags, steering_flags, taking, training_flags
 from npulab.cli.printing import print_result
 from npulab.cli.progress import showing_progress
 from npulab.simulator.errors import InputError
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from npulab.profiling.run import Run
 
 
-@taking(compile_flags, run_flags, steering_flags)
+@taking(compile_flags, shape_flags, run_flags, steering_flags)
 def run(
     model: flags.ModelPath, out: flags.Out, inputs: flags.Inputs = None, as_json: flags.AsJson = False, **options: Any
 ) -> None:
@@ -36,7 +36,7 @@ def train(
     _run_into(out, as_json, lambda: npulab.train(model, inputs, **options))
 
 
-@taking(compile_flags)
+@taking(compile_flags, shape_flags)
 def check(
     subjects: Annotated[
         list[str], typer.Argument(metavar="MODEL_OR_RUN...", help="A run folder, a model, or a model for each rank.")

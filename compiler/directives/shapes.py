@@ -1,0 +1,16 @@
+"""The directives' `[shapes]` section, which says what runs dynamically."""
+
+from npulab.compiler.directives.section import Section
+
+
+class PartGears(Section):
+    nodes: tuple[str, ...]
+    """Patterns for the names of the nodes that make up the part."""
+    shapes: tuple[str, ...]
+    """For each gear, the shapes of the part's open inputs, as in `a:1,3;b:2,8`."""
+
+
+class ShapeDirectives(Section):
+    dynamic: tuple[str, ...] = ()
+    """Patterns for the names or op types of nodes that the host launches even if their shapes are known."""
+    gears: tuple[PartGears, ...] = ()

@@ -1,0 +1,47 @@
+"""Models for more than one set of shapes: a static model for each gear, a plan for the host, or both."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+
+from npulab.compiler.build import build
+from npulab.compiler.dynamic.gears import build_gears, open_slots
+from npulab.compiler.dynamic.planning import plan_for_host
+from npulab.compiler.dynamic.sharing import share_memory
+from npulab.compiler.frontend.onnx import Selection
+from npulab.compiler.frontend.shapes import OpenShape, fixed
+from npulab.compiler.graph import DynamicError
+from npulab.compiler.model import Model
+from npulab.compiler.options import BuildOptions
+from npulab.compiler.stages import Observer, unobserved
+from npulab.simulator.device import Device
+
+
+def build_for_shapes(
+    selection: Selection,
+    shapes: Mapping[str, OpenShape],
+    device: Device,
+    options: BuildOptions,
+    observe: Observer = unobserved,
+) -> Model:
+    """A plain static model wherever one will do."""
+    gears = []
+    if options.gearing:
+        shapes = open_slots(selection, shapes)
+        gears = build_gears(selection, shapes, options.gearing, device, options, observe)
+    elif not options.asks_for_host and (static := _static(selection, shapes, device, options, observe)):
+        return static
+    planned = None if gears and not options.hybrid else plan_for_host(selection, shapes, device, options)
+    model = share_memory(selection.name, device, options, gears, planned)
+    observe("sharing", None)
+    return model
+
+
+def _static(
+    selection: Selection, shapes: Mapping[str, OpenShape], device: Device, options: BuildOptions, observe: Observer
+) -> Model | None:
+    closed = {name: sizes for name, shape in shapes.items() if (sizes := fixed(shape)) is not None}
+    if len(closed) == len(shapes):
+        with suppress(DynamicError):
+            observe("import", graph := selection.graph(closed))
+            return build(graph, device, options, observe)
+    return None

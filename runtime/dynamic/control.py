@@ -1,0 +1,122 @@
+"""Branches and loops that the host steers. It reads each condition, and waits if that is on the device."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import count
+from typing import TypeAlias
+
+import numpy as np
+import onnx
+
+from npulab.compiler.frontend.onnx.importer import blaming
+from npulab.compiler.frontend.onnx.interface import declared
+from npulab.compiler.frontend.onnx.loops import ScanForm, loop_body
+from npulab.compiler.frontend.onnx.wiring import node_name
+from npulab.compiler.graph import ShapeError, Value
+from npulab.compiler.ops.indexing import Gather
+from npulab.runtime.dynamic.sequences import joined, tensors_only
+from npulab.runtime.dynamic.stretch import Stretch
+from npulab.runtime.dynamic.tensors import Held, Tensor
+from npulab.simulator.conditions import Conditions
+
+RunBody: TypeAlias = Callable[[str, list[Held]], list[Held]]
+"""Runs the body in that attribute. It empties the list of arguments, so that each can go after its last use."""
+
+
+@dataclass(frozen=True)
+class Steering:
+    node: onnx.NodeProto
+    stretch: Stretch
+    conditions: Conditions
+    run_body: RunBody
+
+    def run(self, inputs: Sequence[Held]) -> Sequence[Held]:
+        ways = {"If": self._if, "Loop": self._loop, "Scan": self._scan, "SequenceMap": self._map}
+        return ways[self.node.op_type](inputs)
+
+    def _if(self, inputs: Sequence[Held]) -> Sequence[Held]:
+        holds = self.stretch.contents(self._one(inputs[0]), f"the branch {node_name(self.node)!r}")
+        self.stretch.note(self.node)
+        return self.run_body("then_branch" if holds.item() else "else_branch", [])
+
+    def _loop(self, inputs: Sequence[Held]) -> Sequence[Held]:
+        (limit, cond, *carried), name, body = inputs, node_name(self.node), loop_body(self.node)
+        most = None if limit is None else self.stretch.contents(self._one(limit), f"the loop {name!r}").item()
+        state = [Tensor.on_host(body.input[1].name, True) if cond is None else cond, *carried]
+        scanned: list[Sequence[Held]] = []
+        for trip in count():
+            if most is not None and trip >= most:
+                break
+            holds = self.stretch.peek(self._one(state[0]))
+            if not (self.conditions.goes_on(name, trip) if holds is None else holds.item()):
+                break
+            self.conditions.require_trips(name, trip + 1)
+            state.insert(0, Tensor.on_host(body.input[0].name, np.int64(trip)))
+            state = self._trip(state, 1 + len(carried), scanned)
+        return [*state[1:], *self._stacked(scanned, body.output[len(state) :], len(carried))]
+
+    def _scan(self, inputs: Sequence[Held]) -> Sequence[Held]:
+        form = ScanForm.of(self.node)
+        state, sequences = list(inputs[: form.states]), tensors_only(self.node, inputs[form.states :])
+        with blaming(self.node):
+            length = form.length([each.type.shape for each in sequences])
+        scanned: list[Sequence[Held]] = []
+        for trip in range(length):
+            formals = form.body.input[form.states :]
+            for whole, formal, (axis, is_reversed) in zip(sequences, formals, form.inputs, strict=True):
+                place = Tensor.on_host("trip", np.int64(length - 1 - trip if is_reversed else trip))
+                state += self.stretch.apply(self.node, _element(axis), [whole, place], formal.name)
+            state = self._trip(state, form.states, scanned)
+        return [*state, *self._stacked(scanned, form.body.output[form.states :], form.states, form.outputs)]
+
+    def _map(self, inputs: Sequence[Held]) -> Sequence[Held]:
+        lengths = {len(each) for each in inputs if isinstance(each, tuple)}
+        with blaming(self.node):
+            if len(lengths) != 1:
+                raise ShapeError(f"it needs sequences of one length, got {sorted(lengths)}")
+        mapped: list[Sequence[Held]] = []
+        for at in range(lengths.pop()):
+            self._trip([each[at] if isinstance(each, tuple) else each for each in inputs], 0, mapped)
+        return [tuple(results[at] for results in mapped) for at in range(len(self.node.output))]
+
+    def _trip(self, arguments: list[Held], carried: int, scanned: list[Sequence[Held]]) -> list[Held]:
+        self.stretch.note(self.node)
+        results = self.run_body("body", arguments)
+        self.stretch.flush()
+        scanned.append(results[carried:])
+        return results[:carried]
+
+    def _stacked(
+        self,
+        scanned: Sequence[Sequence[Held]],
+        formals: Sequence[onnx.ValueInfoProto],
+        first: int,
+        ways: Sequence[tuple[int, bool]] = (),
+    ) -> list[Held]:
+        stacks = []
+        for at, (name, formal) in enumerate(zip(self.node.output[first:], formals, strict=False)):
+            axis, is_reversed = ways[at] if ways else (0, False)
+            items = [trip[at] for trip in scanned][:: -1 if is_reversed else 1]
+            stacks.append(
+                joined(self.stretch, self.node, name, items, axis, stack=True) if items else _none(formal, axis)
+            )
+        return stacks
+
+    def _one(self, held: Held) -> Tensor:
+        (tensor,) = tensors_only(self.node, [held])
+        with blaming(self.node):
+            if tensor.type.size != 1:
+                raise ShapeError(f"{tensor.name!r} steers it, and must be one value, but is {tensor.type}")
+        return tensor
+
+
+def _element(axis: int) -> Callable[[Value, Value], Sequence[Value]]:
+    return lambda whole, place: [Gather(axis)(whole, place)]
+
+
+def _none(formal: onnx.ValueInfoProto, axis: int) -> Tensor:
+    """With no trip to tell, the type of a stack is what the body declares."""
+    known = declared(formal) if formal.type.tensor_type.elem_type else None
+    shape = [dim if isinstance(dim, int) else 0 for dim in (known.dims or () if known else ())]
+    shape.insert(axis % (len(shape) + 1), 0)
+    return Tensor.on_host(formal.name, np.empty(shape, known.dtype if known else np.float32))

@@ -1,0 +1,116 @@
+"""Walks a dynamic model's plan, as the host does in each step."""
+
+from collections import ChainMap
+from collections.abc import Mapping, MutableMapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+import onnx
+
+from npulab.compiler.build.fit import require_no_fallback
+from npulab.compiler.frontend.onnx.files import NotNumericError
+from npulab.compiler.frontend.onnx.importer import blaming
+from npulab.compiler.frontend.onnx.wiring import node_name, reads
+from npulab.compiler.graph import ShapeError
+from npulab.compiler.host_plan import SEQUENCE_OPS, Body, HostNode, SubmodelCall
+from npulab.runtime.dynamic.control import Steering
+from npulab.runtime.dynamic.launcher import Launcher
+from npulab.runtime.dynamic.sequences import sequence_op
+from npulab.runtime.dynamic.stretch import Stretch
+from npulab.runtime.dynamic.submodels import call_submodel
+from npulab.runtime.dynamic.tensors import Held, Tensor, computed
+from npulab.simulator.conditions import Conditions
+from npulab.simulator.tensors import TensorType, is_numeric
+
+Scope: TypeAlias = MutableMapping[str, Held]
+
+
+@dataclass(frozen=True)
+class Interpreter:
+    launcher: Launcher
+    stretch: Stretch
+    opsets: Mapping[str, int]
+    conditions: Conditions
+
+    def run(self, body: Body, arguments: list[Held], outer: Scope) -> list[Held]:
+        """It empties `arguments`, so that each can go after its last use."""
+        memory, own = self.launcher.memory, dict(zip(body.inputs, arguments, strict=True))
+        arguments.clear()
+        for name, index in body.weights.items():
+            own[name] = Tensor(name, memory.weights[index].type, memory.weights[index], is_constant=True)
+        for name, region in body.variables.items():
+            own[name] = Tensor(name, memory.variables[region].operand.type, placed=memory.variables[region])
+        scope = ChainMap(own, outer)
+        for step in body.steps:
+            own.update(self._node(step, scope) if isinstance(step, HostNode) else self._call(step, scope))
+            for name in step.frees:
+                own.pop(name, None)
+        return [scope[name] for name in body.outputs]
+
+    def _call(self, call: SubmodelCall, scope: Scope) -> Mapping[str, Held]:
+        self.stretch.flush()
+        inputs = {name: held for name in call.inputs if isinstance(held := scope[name], Tensor)}
+        return call_submodel(self.launcher, call, inputs)
+
+    def _node(self, step: HostNode, scope: Scope) -> Mapping[str, Held]:
+        node = step.node
+        inputs = [scope[name] if name else None for name in node.input]
+        results: Sequence[Held]
+        if step.bodies:
+            steering = Steering(
+                node, self.stretch, self.conditions, lambda slot, given: self.run(step.bodies[slot], given, scope)
+            )
+            results = steering.run(inputs)
+        elif node.op_type in SEQUENCE_OPS:
+            results = [sequence_op(self.stretch, node, inputs)]
+        elif node.op_type == "Identity" and not (isinstance(first := inputs[0], Tensor) and first.is_variable):
+            results = inputs
+        elif (made := self._on_device(step, scope)) is not None:
+            return made
+        else:
+            results = self._on_host(node, inputs)
+        return dict(zip(node.output, results, strict=False))
+
+    def _on_device(self, step: HostNode, scope: Scope) -> Mapping[str, Held] | None:
+        names = dict.fromkeys(reads(step.node))
+        tensors = {name: held for name in names if isinstance(held := scope[name], Tensor)}
+        if len(tensors) < len(names):
+            return None
+        try:
+            return self.stretch.add(step.node, tensors, set(step.node.output).difference(step.frees))
+        except NotNumericError:
+            return None
+
+    def _on_host(self, node: onnx.NodeProto, inputs: Sequence[Held]) -> list[Held]:
+        """For a node that takes or gives strings or maps."""
+        from onnx.reference import ReferenceEvaluator
+
+        if node.op_type != "Constant":
+            self.launcher.fallback[node.op_type] += 1
+            if not self.launcher.model.options.fallback:
+                require_no_fallback({node.op_type: 1})
+        need = f"node {node_name(node)!r}"
+        feeds = {name: self.plain(held, need) for name, held in zip(node.input, inputs, strict=True) if name}
+        self.stretch.note(node)
+        with blaming(node):
+            try:
+                results = ReferenceEvaluator(node, opsets=dict(self.opsets)).run(None, feeds)
+            except Exception as error:
+                raise ShapeError(f"onnx.reference failed: {error.__cause__ or error}") from None
+        return [held_of(name, result) for name, result in zip(node.output, results, strict=False)]
+
+    def plain(self, held: Held, need: str) -> Any:
+        """With arrays for tensors, and lists for sequences."""
+        if isinstance(held, tuple):
+            return [self.plain(item, need) for item in held]
+        return np.array(self.stretch.contents(held, need)) if isinstance(held, Tensor) else held
+
+
+def held_of(name: str, plain: Any) -> Held:
+    if isinstance(plain, list | tuple):
+        return tuple(held_of(name, item) for item in plain)
+    if plain is None or isinstance(plain, dict):
+        return plain
+    array = np.asarray(plain)
+    return Tensor(name, TensorType.of(array), computed(array)) if is_numeric(array.dtype) else array.astype(object)

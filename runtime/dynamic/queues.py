@@ -1,0 +1,80 @@
+"""The host and the streams that it feeds, with what each knows of the others' progress."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple, TypeAlias
+
+from npulab.simulator.executor import Executor
+from npulab.simulator.host import Event, Host
+from npulab.simulator.simulation import Process
+from npulab.simulator.tasks import HOST_STREAM, Operand, Task
+
+HOST, MAIN = HOST_STREAM, 0
+Clock: TypeAlias = Counter[int]
+"""For each stream, a count of what was queued on it."""
+
+
+class Ticket(NamedTuple):
+    stream: int
+    turn: int
+
+
+class Queues:
+    """Simulated time passes only inside its methods, so the host's own logic is plain Python."""
+
+    def __init__(self, executor: Executor) -> None:
+        self._executor, self._host = executor, Host(executor)
+        self._clocks: defaultdict[int, Clock] = defaultdict(Counter)
+        """What has ended for sure before the next task of each stream starts."""
+
+    def begin_step(self, step: int) -> None:
+        self._host.step = step
+
+    def clock(self, stream: int) -> Clock:
+        """For the next task of `stream`, which the host launches after all that it has done itself."""
+        return self._clocks[stream] | self._clocks[HOST]
+
+    def last(self, stream: int) -> Ticket:
+        return Ticket(stream, self._clocks[stream][stream])
+
+    def think(self, name: str, op: str, ns: int, nodes: Sequence[str] = (), writes: Sequence[Operand] = ()) -> Ticket:
+        self._pass(self._host.work(name, op, ns, nodes, writes))
+        return self._issue(HOST)
+
+    def launch(self, stream: int, name: str, tasks: Sequence[Task], ns: int) -> Ticket:
+        """The call takes the host `ns`. Tasks for the host itself are over when it returns."""
+        if stream == HOST:
+            self._pass(self._host.perform(tasks))
+        else:
+            self._pass(self._host.ring(self._host.streams[stream], name, ns))
+            self._clocks[stream] |= self._clocks[HOST]
+            self.append(stream, tasks)
+        return self._issue(stream)
+
+    def append(self, stream: int, tasks: Sequence[Task]) -> None:
+        """With no call from the host, as for the other streams of a model that it has launched."""
+        for task in tasks:
+            self._host.launch(self._host.streams[stream], task)
+
+    def order(self, stream: int, ticket: Ticket | None, name: str) -> None:
+        """Make `stream` wait for `ticket`, unless that is sure to be over."""
+        if ticket and self.clock(stream)[ticket.stream] < ticket.turn:
+            self.join(stream, ticket.stream, name)
+
+    def join(self, stream: int, other: int, name: str) -> None:
+        """Make `stream` wait for all that `other` has been given."""
+        event = Event(self._executor.rank, name, reusable=False)
+        self._host.record(self._host.streams[other], event)
+        if stream == HOST:
+            self._pass(self._host.synchronize_event(event))
+        else:
+            self._host.wait(self._host.streams[stream], event)
+        self._clocks[stream] |= self._clocks[other]
+
+    def _issue(self, stream: int) -> Ticket:
+        self._clocks[stream][stream] += 1
+        return self.last(stream)
+
+    def _pass(self, blocking: Process) -> None:
+        simulation = self._executor.simulation
+        simulation.run_until(simulation.env.process(blocking))

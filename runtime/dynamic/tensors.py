@@ -1,0 +1,53 @@
+"""The values of a dynamic run. Device memory is released when the last reference to it goes."""
+
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from npulab.compiler.graph import Value, Weight
+from npulab.compiler.graph.weights import Computed
+from npulab.runtime.dynamic.cache import Lease
+from npulab.simulator.tasks import Operand
+from npulab.simulator.tensors import Array, TensorType
+
+
+@dataclass(eq=False)
+class Placed:
+    operand: Operand
+    lease: Lease
+    is_variable: bool = False
+    """Whether it is updated where it lies, so that `operand` changes its name."""
+
+    def seen_as(self, type: TensorType) -> "Placed":
+        return self if type == self.operand.type else Placed(replace(self.operand, type=type), self.lease)
+
+
+@dataclass(eq=False)
+class Tensor:
+    name: str
+    type: TensorType
+    weight: Weight | None = None
+    """Its values, if the host has them."""
+    placed: Placed | None = None
+    pending: Value | None = None
+    """Set until the kernel that makes it is launched."""
+    is_constant: bool = False
+    """Whether ops are to be specialised for its values."""
+
+    @property
+    def is_variable(self) -> bool:
+        return bool(self.placed and self.placed.is_variable)
+
+    @classmethod
+    def on_host(cls, name: str, values: Any) -> "Tensor":
+        weight = computed(np.asarray(values))
+        return cls(name, weight.type, weight, is_constant=weight.is_small)
+
+
+Held: TypeAlias = Tensor | tuple["Held", ...] | Array | dict[Any, Any] | None
+"""A tensor, a sequence, strings, a map, or an optional with nothing in it."""
+
+
+def computed(array: Array) -> Weight:
+    return Weight(TensorType.of(array), Computed(lambda: array))

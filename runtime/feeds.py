@@ -1,0 +1,75 @@
+"""What one rank runs, and on which inputs: the shapes choose the gear, and are checked before anything is launched."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from npulab.compiler.frontend.shapes import Span, fits
+from npulab.compiler.frontend.signature import UNNAMED, Dim, Parameter
+from npulab.compiler.host_plan import HostPlan
+from npulab.compiler.model import Model, Port
+from npulab.runtime.gears import choose_gear
+from npulab.runtime.inputs import bind, made_up
+from npulab.runtime.limits import require_room
+from npulab.simulator.errors import InputError
+from npulab.simulator.tasks import Operand
+from npulab.simulator.tensors import Shape, TensorType
+
+
+@dataclass(frozen=True)
+class Feed:
+    model: Model
+    """The loaded model, or one of its gears."""
+    values: Mapping[str, Any] = field(default_factory=dict)
+    """A timing-only run may have none."""
+    types: Mapping[str, TensorType] = field(default_factory=dict)
+    """Of a dynamic model's numeric inputs."""
+
+
+def feed_for(model: Model, given: Mapping[str, Any] | None, shapes: Mapping[str, Shape], seed: int | None) -> Feed:
+    """With nothing `given`, inputs are made up from `seed` if there is one. `shapes` sizes those that are not given."""
+    numeric = {each.name for each in model.parameters if each.dtype is not None}
+    passed = {name: values.shape for name, values in (given or {}).items() if name in numeric}
+    if clash := next((name for name in passed if shapes.get(name, passed[name]) != passed[name]), None):
+        raise InputError(
+            f"input {clash!r} has shape {list(passed[clash])}, but --input-shape says {list(shapes[clash])}"
+        )
+    chosen = choose_gear(model, {**shapes, **passed})
+    ports = _ports(chosen.host, {**shapes, **passed}) if chosen.host else chosen.inputs
+    values: dict[str, Any] = {}
+    if given is not None:
+        values = bind(ports, {name: values for name, values in given.items() if name in numeric})
+    elif seed is not None:
+        require_room(sum(port.operand.type.nbytes for port in ports))
+        values = made_up(ports, seed)
+    for other in (each for each in model.parameters if each.dtype is None):
+        if other.name not in (given or {}) and not other.kind.startswith("optional"):
+            raise InputError(
+                f"input {other.name!r} is no numeric tensor ({other.kind}), so it cannot be made up; give it"
+            )
+        values[other.name] = (given or {}).get(other.name)
+    return Feed(chosen, values, {port.name: port.operand.type for port in ports})
+
+
+def _ports(plan: HostPlan, shapes: Mapping[str, Shape]) -> list[Port]:
+    """An input with no given shape takes the sizes that the model names alike, and otherwise its largest."""
+    declared = {each.name: each.dims or () for each in plan.declared}
+    named = {dim: size for name in shapes for dim, size in zip(declared.get(name, ()), shapes[name], strict=False)}
+    named.pop(UNNAMED, None)
+    ports = []
+    for each in plan.parameters:
+        if each.dtype is not None:
+            shape = shapes[each.name] if each.name in shapes else _usual_shape(each, declared[each.name], named)
+            if not fits(shape, each.shape):
+                raise InputError(f"input {each.name!r} has shape {list(shape)}, but the model was compiled for {each}")
+            ports.append(Port(each.name, Operand(0, 0, TensorType(each.dtype, shape), each.name)))
+    return ports
+
+
+def _usual_shape(parameter: Parameter, names: tuple[Dim, ...], named: Mapping[Dim, int]) -> Shape:
+    if parameter.shape is None:
+        raise InputError(f"input {parameter.name!r} may have any rank; give it with --inputs or --input-shape")
+    return tuple(
+        named.get(name, dim.high or max(dim.low, 1)) if isinstance(dim, Span) else dim
+        for dim, name in zip(parameter.shape, names or [UNNAMED] * len(parameter.shape), strict=True)
+    )

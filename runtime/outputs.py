@@ -1,0 +1,20 @@
+"""Outputs that are not one numeric tensor, as plain arrays."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from npulab.simulator.tensors import Array
+
+
+def flattened(outputs: Mapping[Any, Any], prefix: str = "") -> dict[str, Array]:
+    """An item of a sequence or a map is named `NAME/KEY`, strings are Unicode, and an empty optional is left out."""
+    arrays: dict[str, Array] = {}
+    for name, value in outputs.items():
+        if isinstance(value, list | dict):
+            arrays |= flattened(dict(enumerate(value)) if isinstance(value, list) else value, f"{prefix}{name}/")
+        elif value is not None:
+            array = np.asarray(value)
+            arrays[f"{prefix}{name}"] = array.astype(str) if array.dtype == object else array
+    return arrays
