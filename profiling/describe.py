@@ -14,7 +14,7 @@ from npulab.profiling.checker import Verdict
 from npulab.profiling.checker.rows import records
 from npulab.profiling.run import Run
 from npulab.profiling.summary import ShapesRun, Summary, device_memory, policies_of
-from npulab.profiling.variants import describe_dynamic_nodes, describe_gears, describe_submodels, host_facts
+from npulab.profiling.variants import describe_dynamic_nodes, describe_gears, describe_growth, describe_submodels, host_facts
 from npulab.simulator.device import Device
 from npulab.simulator.errors import some
 from npulab.simulator.host import HOST_ENGINE
@@ -26,7 +26,6 @@ Step: TypeAlias = Mapping[str, Any]
 INPUT_BOUND_SHARE = 0.1
 COSTLIEST = 5
 MAX_FINDINGS = 10
-_GROWS = "a run adds the weights and the activations of the dynamic nodes"
 
 
 def describe_run(run: Run, folder: Path | None = None) -> str:
@@ -58,7 +57,7 @@ def describe_model(model: Model, file: Path | None = None) -> str:
         ("gears", describe_gears(model)),
         ("submodels", describe_submodels(model)),
         ("dynamic", describe_dynamic_nodes(model)),
-        ("memory", _memory(model.memory, model.device) + [_GROWS] * bool(model.host)),
+        ("memory", _memory(model.memory, model.device) + describe_growth(model)),
         ("schedule", _schedule(model.counts, policies_of(model))),
         ("passes", _passes(model)),
         ("conversions", _conversions(model.conversions)),
@@ -234,7 +233,7 @@ def _memory(memory: MemoryUse, device: Device | None) -> list[str]:
     capacity = f" of {format_bytes(device.memory.hbm_bytes)} ({total / device.memory.hbm_bytes:.1%})" if device else ""
     return [
         f"activations {format_bytes(activations)}, {_against(activations, bound, format_bytes(bound))}",
-        ", ".join(f"{name} {format_bytes(size)}" for name, size in others.items() if size),
+        *filter(None, [", ".join(f"{name} {format_bytes(size)}" for name, size in others.items() if size)]),
         f"HBM in all {format_bytes(total)}{capacity}; host {format_bytes(memory['host'])}{svm}",
     ]
 

@@ -46,6 +46,14 @@ def describe_dynamic_nodes(model: Model) -> list[str]:
     ]
 
 
+def describe_growth(model: Model) -> list[str]:
+    if not model.host:
+        return []
+    weights = format_bytes(sum(weight.type.nbytes for weight in model.host.weights))
+    shared = ", as far as no gear holds them" * bool(model.gears)
+    return [f"a run adds the dynamic nodes' activations, and their weights ({weights} as stored{shared})"]
+
+
 def host_facts(model: Model) -> dict[str, Any]:
     if not model.host:
         return {}

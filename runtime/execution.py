@@ -79,10 +79,10 @@ def execute(
         )
         for step in range(steps):
             after_step(0, step, run.step(step, feeds[0]))
-        ran = replace(_as_loaded(models[0], launch.loaded), activations_bound=run.activations_bound)
+        ran = _as_loaded(models[0], launch.loaded, run.activations_bound)
         return Execution(run.trace(), outputs, [ran], run.output_types, run.fallback)
     ran_as = [
-        _as_loaded(model, launch.loaded) if whole.gears else model
+        _as_loaded(model, launch.loaded, whole.activations_bound) if whole.gears else model
         for whole, model, launch in zip(loaded.models, models, launches, strict=True)
     ]
     types = {port.name: str(port.operand.type) for port in models[0].outputs}
@@ -124,10 +124,10 @@ def _small_values(feed: Feed, kernels: Kernels) -> SmallValues:
     return small
 
 
-def _as_loaded(model: Model, loaded: LoadedProgram) -> Model:
+def _as_loaded(model: Model, loaded: LoadedProgram, activations_bound: int) -> Model:
     pairs = zip(model.program.regions, loaded.allocations, strict=True)
     regions = tuple(replace(region, size=allocation.size) for region, allocation in pairs)
-    return replace(model, program=replace(model.program, regions=regions))
+    return replace(model, program=replace(model.program, regions=regions), activations_bound=activations_bound)
 
 
 def _require_same_layouts(models: Sequence[Model]) -> None:

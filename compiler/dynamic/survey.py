@@ -43,14 +43,14 @@ class Survey:
         if values and all(value.weight for value in values.values()):
             facts.update((name, Fact.of(value)) for name, value in values.items())
             return ""
-        if host_cause := _host_cause(node, inputs):
-            reason, cause = f"the host works it out from {host_cause}", host_cause
-        elif not values and not still_open:
+        if not still_open:
             cause = next((fact.cause for fact in inputs.values() if fact.on_host), cause)
+        if on_host := _is_for_host(node, inputs.values()):
+            reason = f"the host works it out, from sizes that depend on {cause}"
         types = {} if values or is_steered(node) else inferred(node, self._selection.opsets, facts)
         for name in filter(None, node.output):
             type = Fact.of(values[name]).type if name in values else types.get(name)
-            facts[name] = Fact.typed(name, type, cause, on_host=bool(host_cause))
+            facts[name] = Fact.typed(name, type, cause, on_host=on_host)
         if reason and not (is_steered(node) or node.op_type in SEQUENCE_OPS or has_translation(node)):
             self.fallback[node.op_type] += 1
         return reason or "the directives ask for it" * (node_name(node) in self._forced)
@@ -96,10 +96,8 @@ def steered_outputs(node: onnx.NodeProto, results: Sequence[Sequence[Fact]]) -> 
     return {name: Fact.typed(name, type, cause) for name, type in zip(node.output, types, strict=False) if name}
 
 
-def _host_cause(node: onnx.NodeProto, inputs: Mapping[str, Fact]) -> str:
-    """If the node is arithmetic on shapes and counters, which."""
-    if node.op_type in _SHAPE_QUERIES:
-        return next((f"the shape of {name!r}" for name in inputs), "")
-    if is_steered(node) or not all(fact.on_host or (fact.weight and fact.weight.is_small) for fact in inputs.values()):
-        return ""
-    return next((fact.cause for fact in inputs.values() if fact.on_host), "")
+def _is_for_host(node: onnx.NodeProto, inputs: Collection[Fact]) -> bool:
+    """Whether the node is arithmetic on shapes and counters."""
+    others = [fact.weight for fact in inputs if not fact.on_host]
+    is_arithmetic = len(others) < len(inputs) and all(weight and weight.is_small for weight in others)
+    return node.op_type in _SHAPE_QUERIES or (is_arithmetic and not is_steered(node))

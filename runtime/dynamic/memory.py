@@ -102,6 +102,7 @@ class Memory:
         """The host waits for the value. A timing-only run may still not know it."""
         if not source.operand.type.size:
             return np.empty(source.operand.type.shape, source.operand.type.dtype)
+        self._queues.order(HOST, source.lease.written, f"value of {name}")
         staged = self._staged(replace(source.operand, tensor=self.fresh(f"{name} on the host")))
         self._copy(HOST, f"download {name}", source, staged)
         values = self._executor.value(staged.operand)
