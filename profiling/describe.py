@@ -14,7 +14,13 @@ from npulab.profiling.checker import Verdict
 from npulab.profiling.checker.rows import records
 from npulab.profiling.run import Run
 from npulab.profiling.summary import ShapesRun, Summary, device_memory, policies_of
-from npulab.profiling.variants import describe_dynamic_nodes, describe_gears, describe_growth, describe_submodels, host_facts
+from npulab.profiling.variants import (
+    describe_dynamic_nodes,
+    describe_gears,
+    describe_growth,
+    describe_submodels,
+    host_facts,
+)
 from npulab.simulator.device import Device
 from npulab.simulator.errors import some
 from npulab.simulator.host import HOST_ENGINE

@@ -69,7 +69,7 @@ class _Addresses:
         }
         size = sum(region.size for region in self._regions if region.role is Role.OUTPUTS)
         self._outputs, self.lease = self._memory.take(MAIN, size)
-        self._name = cache(lambda tensor, version: self._memory.fresh(tensor))
+        self._name = cache(lambda tensor, version: launcher.memory.fresh(tensor))
         self._versions: dict[str, int] = {}
 
     def of(self, operand: Operand) -> Operand:

@@ -31,15 +31,15 @@ def translate(call: Call, expand: Callable[[Call, onnx.ModelProto], Sequence[Val
         if kind:
             return [own_node(kind, call)]
     except UnsupportedError as error:
-        _leave_to_host(call, error)
         is_random = kind and issubclass(kind, Random)  # the reference library's draws cannot be repeated
-        if call.domain or is_random or call.op_type in NEVER_FALL_BACK:
+        if call.domain or is_random or call.op_type in NEVER_FALL_BACK or _is_left_to_host(call, error):
             raise
     if body := definition(call):
         try:
             return call.giving(*expand(call, body))
         except UnsupportedError as error:
-            _leave_to_host(call, error)
+            if _is_left_to_host(call, error):
+                raise
     return [fall_back(call)]
 
 
@@ -52,7 +52,6 @@ def has_translation(node: onnx.NodeProto) -> bool:
     return bool(schema.has_function or schema.has_context_dependent_function)
 
 
-def _leave_to_host(call: Call, error: UnsupportedError) -> None:
+def _is_left_to_host(call: Call, error: UnsupportedError) -> bool:
     """Fetching a value beats falling back."""
-    if call.for_host and isinstance(error, RunTimeValueError):
-        raise error
+    return call.for_host and isinstance(error, RunTimeValueError)
