@@ -75,6 +75,14 @@ def data_tasks(model):
     return {task.name: task for stream in model.program.streams for task in stream if isinstance(task, DataTask)}
 
 
+def op_types(model):
+    return [task.op for task in data_tasks(model).values()]
+
+
+def stream_of(model):
+    return {name: stream for stream, names in enumerate(lanes(model)) for name in names}
+
+
 def lanes(model):
     """The names of the data tasks on each stream."""
     return [[task.name for task in stream if isinstance(task, DataTask)] for stream in model.program.streams]
@@ -88,6 +96,12 @@ def events(model):
 def without_event(model, name, kinds=(Record, Wait)):
     assert name in events(model)
     return with_tasks(model, lambda task: None if isinstance(task, kinds) and task.name == name else task)
+
+
+def spans(run, *names):
+    """The nanoseconds in which each of those data tasks last ran."""
+    found = {task["name"]: range(task["start_ns"], task["end_ns"]) for task in run.tasks.to_pylist() if task["op"]}
+    return [found[name] for name in names]
 
 
 def with_tasks(model, change):

@@ -20,6 +20,16 @@ def onnx_model(text, opset=21, **weights):
     return model
 
 
+def of_x_and_z(nodes, outputs="float[2,3] y", **weights):
+    return onnx_model(f"g (float[2,3] x, float[2,3] z) => ({outputs}) {{ {nodes} }}", **weights)
+
+
+def with_weight_files(model, folder):
+    """The path of the saved model. Each weight of at least 1 KiB lies beside it, in a file of the weight's name."""
+    onnx.save(model, folder / "model.onnx", save_as_external_data=True, all_tensors_to_one_file=False)
+    return folder / "model.onnx"
+
+
 def floats(*shape, seed=0):
     return np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32)
 

@@ -78,7 +78,8 @@ class Importer:
         for node in nodes:
             try:
                 with origin(self._origin(node)):
-                    results = self._with_bodies(node, scope) if bodies(node) else self._compute(node, scope, read)
+                    has_bodies = bodies(node) or own_op(node.domain, node.op_type) is Fuse
+                    results = self._with_bodies(node, scope) if has_bodies else self._compute(node, scope, read)
             except InputError as error:
                 error.args = (f"node {node_name(node)!r} ({node.op_type}): {error}",)
                 raise
