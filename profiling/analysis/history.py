@@ -22,6 +22,8 @@ class Cause(StrEnum):
     INPUT = "input"
     PEER = "peer"
     FINISHED = "finished"
+    JUMP = "jumps"
+    DORMANT = "dormant"
 
 
 @dataclass(eq=False, slots=True)
@@ -65,10 +67,17 @@ class Task:
         return self.kind.endswith("_wait")
 
     @property
+    def is_waking(self) -> bool:
+        """Whether a dormant stream starts with it. It takes no time, since that stream was not waiting."""
+        return self.is_wait and self.name == f"activate stream {self.stream}"
+
+    @property
     def overhead(self) -> Cause:
         """What the time of a task that is not work is spent on."""
         if self.kind == "produce":
             return Cause.INPUT
+        if self.kind == "jump":
+            return Cause.JUMP
         if self.kind.startswith("event"):
             return Cause.EVENT
         return Cause.HOST if self.group is None else Cause.PEER
@@ -102,7 +111,7 @@ class History:
 
     def held_up_by(self, task: Task) -> Task | None:
         """The task whose end let this one start, or for a wait, end."""
-        if task.is_wait and task.duration and task in self.record_of:
+        if task.is_wait and (task.duration or task.is_waking) and task in self.record_of:
             return self.record_of[task]
         before = self.previous.get(task)
         if before and before.end_ns == task.start_ns:

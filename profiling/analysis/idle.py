@@ -16,16 +16,16 @@ class Gap(NamedTuple):
 
 def idle_gaps(history: History, stream: Sequence[Task], start: int, end: int) -> list[Gap]:
     """With the work among `stream`, they fill the time from `start` to `end`."""
-    gaps = []
+    gaps, resting = [], Cause.DORMANT if stream and stream[0].is_waking else Cause.FINISHED
     for task in stream:
         if task.kind == "kernel" and task.start_ns > start:
             gaps.append(Gap(Cause.CORES, start, task.start_ns, history.held_up_by(task)))
         else:
-            gaps.append(Gap(Cause.FINISHED, start, task.start_ns))
+            gaps.append(Gap(resting, start, task.start_ns))
         if not task.is_work:
             gaps.extend(_during(history, task))
         start = task.end_ns
-    return [gap for gap in (*gaps, Gap(Cause.FINISHED, start, end)) if gap.start < gap.end]
+    return [gap for gap in (*gaps, Gap(resting, start, end)) if gap.start < gap.end]
 
 
 def _during(history: History, task: Task) -> Iterator[Gap]:

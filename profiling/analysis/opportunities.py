@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from npulab.profiling.analysis.history import Cause, Task
 from npulab.profiling.analysis.path import CriticalPath, Segment
+from npulab.profiling.control import has_control_flow
 from npulab.profiling.run import Run
 from npulab.profiling.summary import Summary, device_memory
 from npulab.simulator.units import counted, format_bytes, format_time
@@ -31,7 +32,7 @@ class Opportunity:
 
 def opportunities(run: Run, path: CriticalPath) -> list[Opportunity]:
     """The largest first. Each stretch of the critical path counts toward one of them at most."""
-    found = [*_in_the_work(run, path), *_in_the_schedule(run.summary, path), *_in_memory(run.summary)]
+    found = [*_in_the_work(run, path), *_in_the_schedule(run, path), *_in_memory(run.summary)]
     return sorted((each for each in found if each.share >= NEGLIGIBLE), key=lambda each: -each.share)
 
 
@@ -119,12 +120,13 @@ def _to_hide(summary: Summary, path: CriticalPath) -> str:
     return "The last bucket cannot hide behind the backward pass: a smaller --bucket-mb shortens it."
 
 
-def _in_the_schedule(summary: Summary, path: CriticalPath) -> Iterator[Opportunity]:
-    overheads = path.overheads
+def _in_the_schedule(run: Run, path: CriticalPath) -> Iterator[Opportunity]:
+    summary, overheads = run.summary, path.overheads
     for cause, title, advice in (
         (Cause.INPUT, "Waiting for input", "The host makes batches more slowly than the device takes them."),
         (Cause.HOST, "Waiting for the host", "Uploading the batch outlasts the step before: send fewer bytes."),
         (Cause.EVENT, "Events", "The critical path changes stream often, and pays for an event each time."),
+        (Cause.JUMP, "Jumps", "Each branch and each trip pays for a decision: do more in a trip, or use Where."),
     ):
         yield _of_time(path, title, overheads[cause], advice)
     slowed = {segment.task: segment.end - segment.start - _alone(segment) for segment in path.work}
@@ -133,7 +135,8 @@ def _in_the_schedule(summary: Summary, path: CriticalPath) -> Iterator[Opportuni
             f"They share bandwidth, or jitter or a fault slows them; most of all {worst.name!r} on rank {worst.rank}."
         )
         yield _of_time(path, "Tasks slower than alone", sum(slowed.values()), advice, worst)
-    if (policy := summary["policies"]["streams"]) != "auto":
+    # The bound leaves out the trips of a loop, which no stream could overlap.
+    if (policy := summary["policies"]["streams"]) != "auto" and not has_control_flow(run.tasks):
         serial = sum(map(_alone, path.work)) - summary["step_bound_ns"]
         advice = f"--streams {policy} lines up work that could overlap: try --streams auto."
         yield _of_time(path, "Independent work in sequence", serial, advice)

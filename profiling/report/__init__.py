@@ -10,6 +10,7 @@ from npulab.compiler.atomic import publish, scratch_beside
 from npulab.profiling.analysis.history import Cause
 from npulab.profiling.analysis.opportunities import opportunities
 from npulab.profiling.checker import Declared, check_trace
+from npulab.profiling.control import BOUND_CAVEAT, has_control_flow
 from npulab.profiling.garbage import collector_paused
 from npulab.profiling.report.charts import COLORS, chart_data
 from npulab.profiling.report.scope import Scope
@@ -32,6 +33,8 @@ def write_report(run: Run, path: Path, ranks: Numbers = None, steps: Numbers = N
     scope = Scope(run, ranks, steps)
     verdict = check_trace(run.trace, Declared(run.summary["counts"], run.summary["memory"]), with_advice=True)
     violations = verdict.violations[:LISTED_FINDINGS]
+    tables = [rank_tables(scope, rank) for rank in scope.selection.ranks]
+    idling = [spent for each in tables for spent in each.streams.values()]
     page = _environment().get_template("report.html")
     html = page.render(
         summary=run.summary,
@@ -45,8 +48,9 @@ def write_report(run: Run, path: Path, ranks: Numbers = None, steps: Numbers = N
         advice=verdict.advice[:LISTED_FINDINGS],
         opportunities=opportunities(run, scope.path)[:WORTH_FIXING],
         path=path_shares(scope.path),
-        ranks=[rank_tables(scope, rank) for rank in scope.selection.ranks],
-        causes=list(Cause),
+        ranks=tables,
+        causes=[cause for cause in Cause if any(spent[cause] for spent in idling)],
+        bound_caveat=BOUND_CAVEAT * has_control_flow(run.tasks),
         colors=COLORS,
         data=chart_data(scope, violations),
         # The only text that goes in unescaped: our own files, and the plotting library's.

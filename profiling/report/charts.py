@@ -10,7 +10,7 @@ from npulab.profiling.pools import POOL_TITLES, PoolUse
 from npulab.profiling.report.scope import Scope
 from npulab.profiling.report.tables import RESOURCES, color_of, loads
 from npulab.profiling.timeline.palette import BAND_COLORS, POOL_COLORS, WORK_COLORS, kind_of_work
-from npulab.profiling.timeline.phases import bands
+from npulab.profiling.timeline.phases import bands, control_bands
 from npulab.simulator.errors import some
 from npulab.simulator.tasks import HOST_STREAM
 from npulab.simulator.units import format_time
@@ -22,6 +22,8 @@ CAUSE_COLORS = {
     Cause.INPUT: "#ca8a04",
     Cause.PEER: "#be185d",
     Cause.FINISHED: "#e4e7eb",
+    Cause.JUMP: "#4c1d95",
+    Cause.DORMANT: "#dde3ea",
 }
 COLORS: dict[str, str] = {
     **WORK_COLORS,
@@ -36,6 +38,8 @@ _IDLE = {
     Cause.INPUT: "idle: the next batch is not made yet",
     Cause.PEER: "idle: other ranks",
     Cause.FINISHED: "idle: nothing is left for it in this step",
+    Cause.JUMP: "idle: a branch or loop decides",
+    Cause.DORMANT: "idle: it sleeps until a branch or loop needs it",
 }
 Row = list[float]
 
@@ -123,6 +127,9 @@ class _Charts:
             for band in bands(step):
                 bar = self._bar(band.start, band.end, band.kind, band.label, f"{band.label}, step {step['step']}")
                 tracks.setdefault(band.track, []).append(bar)
+        for band in control_bands(self._scope.selection.tasks(rank)):
+            bar = self._bar(band.start, band.end, band.kind, band.label, band.label)
+            tracks.setdefault(band.track, []).append(bar)
         return ({"name": track, "bars": sorted(bars), "gaps": [], "pale": True} for track, bars in tracks.items())
 
     def _stream_lanes(self, rank: int) -> Iterator[dict[str, Any]]:

@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 from npulab.profiling.analysis.history import History, Task
 from npulab.profiling.analysis.idle import Gap, idle_gaps
 from npulab.profiling.analysis.path import critical_paths
+from npulab.profiling.control import most_tasks_in_a_step
 from npulab.profiling.pools import PoolUse, pool_uses
 from npulab.profiling.run import Run
 from npulab.profiling.selection import Numbers, select
@@ -21,7 +22,7 @@ class Scope:
     def __init__(self, run: Run, ranks: Numbers = None, steps: Numbers = None) -> None:
         """Where the user does not choose, a large run shows its last steps on its slowest and first ranks."""
         selection = select(run, ranks, steps)
-        room = max(1, MAX_TASKS // run.summary["counts"]["tasks"])
+        room = max(1, MAX_TASKS // most_tasks_in_a_step(run.tasks))
         if ranks is None:
             last = run.steps.filter(pc.field("step") == selection.steps[-1])
             slowest = last.sort_by([("iteration_ns", "descending")])["rank"][0].as_py()
@@ -55,5 +56,9 @@ class Scope:
     def _gaps(self, rank: int) -> dict[int, list[Gap]]:
         """For each of the device's streams."""
         end = self.last_step(rank).stop
-        streams = ((number, tasks) for number, tasks in self.streams(rank) if number >= 0)
-        return {number: idle_gaps(self.history, tasks, tasks[0].start_ns, end) for number, tasks in streams}
+        streams = {number: tasks for number, tasks in self.streams(rank) if number >= 0}
+        first = min(tasks[0].start_ns for tasks in streams.values())
+        return {
+            number: idle_gaps(self.history, tasks, first if tasks[0].is_waking else tasks[0].start_ns, end)
+            for number, tasks in streams.items()
+        }

@@ -15,7 +15,7 @@ from npulab.profiling.liveness import Curve
 from npulab.profiling.pools import POOL_TITLES, pool_uses
 from npulab.profiling.run import Run
 from npulab.profiling.selection import Selection, as_ranges, select
-from npulab.profiling.timeline.phases import Band, bands
+from npulab.profiling.timeline.phases import Band, bands, control_bands
 from npulab.simulator.tasks import HOST_STREAM
 
 Event: TypeAlias = dict[str, Any]
@@ -89,7 +89,7 @@ def _events(selection: Selection, titles: Mapping[int, str]) -> Iterator[Event]:
     signals = _Signals()
     for rank, own in each_rank(selection):
         tasks, steps = own.tasks(rank), own.step_trace(rank).to_pylist()
-        lanes = _lanes(steps)
+        lanes = _lanes([*(band for step in steps for band in bands(step)), *control_bands(tasks)])
         streams = {number: _stream_name(number) for number in sorted(tasks["stream"].unique().to_pylist())}
         names = _STEPS, *lanes, *streams.values(), _INSTANTS
         threads = {name: Thread(rank, tid, name) for tid, name in enumerate(names, 1)}
@@ -130,10 +130,10 @@ def _stream_name(number: int) -> str:
     return "Host" if number == HOST_STREAM else f"Stream {number}"
 
 
-def _lanes(steps: Iterable[Row]) -> dict[str, list[Band]]:
+def _lanes(drawn: Iterable[Band]) -> dict[str, list[Band]]:
     """Bands by thread name. Reduces on two streams can overlap in part, and Perfetto would drop one from a thread."""
     tracks: defaultdict[str, list[list[Band]]] = defaultdict(list)
-    for band in sorted((band for step in steps for band in bands(step)), key=lambda band: (band.start, band.end)):
+    for band in sorted(drawn, key=lambda band: (band.start, band.end)):
         if free := next((lane for lane in tracks[band.track] if lane[-1].end <= band.start), None):
             free.append(band)
         else:

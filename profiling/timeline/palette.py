@@ -14,7 +14,14 @@ WORK_COLORS = {
     "copy": "#52606d",
     "collective": "#d1495b",
 }
-BAND_COLORS = {"data wait": "#f6d7a7", "fp to bp": "#cfe0f3", "refresh": "#e3d9f0", "reduce": "#f3c6cc"}
+BAND_COLORS = {
+    "data wait": "#f6d7a7",
+    "fp to bp": "#cfe0f3",
+    "refresh": "#e3d9f0",
+    "reduce": "#f3c6cc",
+    "loop": "#cde8d5",
+    "branch": "#f1e6b8",
+}
 POOL_COLORS = {"hbm": "#2f6fb3", "p2p": "#d1495b", "host": "#52606d", "svm": "#4fa66b"}
 _WORK_OF_CLASS: dict[str | None, str] = {
     **dict.fromkeys(CUBE_CLASSES, "matrix (cube)"),

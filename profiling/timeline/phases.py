@@ -3,6 +3,10 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+import pyarrow as pa
+
+from npulab.profiling.control import passages
+
 
 class Band(NamedTuple):
     track: str
@@ -24,3 +28,15 @@ def bands(step: Mapping[str, Any]) -> Iterator[Band]:
         yield Band("phases", "refresh", "refresh", backward, end)
     for number, (begin, length) in enumerate(zip(step["reduce_start_ns"], step["reduce_ns"], strict=True)):
         yield Band("reduces", "reduce", f"reduce {number}", begin, begin + length)
+
+
+def control_bands(tasks: pa.Table) -> Iterator[Band]:
+    """One for each time through a branch or loop in one rank's `tasks`. Those that overlap get a track each."""
+    ends: list[int] = []
+    for passage in passages(tasks):
+        lane = next((lane for lane, end in enumerate(ends) if end <= passage.start), len(ends))
+        ends[lane : lane + 1] = [passage.end]
+        course, track = passage.course, "control flow" + f" {lane + 1}" * bool(lane)
+        yield Band(
+            track, "loop" if course.is_loop else "branch", f"{course.node}: {course}", passage.start, passage.end
+        )

@@ -17,14 +17,16 @@ from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
+from npulab.profiling.control import BOUND_CAVEAT, has_control_flow, most_tasks_in_a_step
 from npulab.profiling.pools import POOL_TITLES, PoolUse, pool_uses
 from npulab.profiling.run import Run
 from npulab.profiling.timeline.palette import BAND_COLORS, INK, MUTED, POOL_COLORS, WORK_COLORS, kind_of_work
-from npulab.profiling.timeline.phases import bands
+from npulab.profiling.timeline.phases import Band, bands, control_bands
 from npulab.simulator.tasks import HOST_STREAM
 from npulab.simulator.units import byte_unit, counted, format_bytes, format_time, time_unit
 
 WIDTH_INCHES = 14
+DPI = 120
 MAX_STEPS = 3
 READABLE_TASKS = 500
 MAX_LANES = 10
@@ -45,6 +47,7 @@ class _Window:
 
     steps: Sequence[Mapping[str, Any]]
     tasks: Sequence[Mapping[str, Any]]
+    bands: Sequence[Band]
     start: int
     end: int
 
@@ -58,13 +61,13 @@ class _Window:
 def draw_timeline(run: Run, file: Path | BinaryIO) -> None:
     rank = run.busiest_rank
     window, uses = _window(run, rank), list(pool_uses(run.trace, rank))
-    tracks = list(dict.fromkeys(band.track for step in window.steps for band in bands(step)))
+    tracks = list(dict.fromkeys(band.track for band in window.bands))
     lanes = _lanes(window)
     heights = [0.45 * (len(tracks) + len(lanes)) + 0.1, *(1.5 if use.pool == "hbm" else 0.8 for use in uses)]
     with mpl.rc_context(_STYLE), warnings.catch_warnings(action="ignore"):  # a name may lack glyphs in the font
         figure = Figure(
             (WIDTH_INCHES, sum(heights) + 2 + 0.3 * len(uses)),
-            dpi=120,
+            dpi=DPI,
             layout=ConstrainedLayoutEngine(w_pad=0.15, h_pad=0.08),
         )
         top, *below = figure.subplots(len(heights), sharex=True, height_ratios=heights, squeeze=False)[:, 0]
@@ -98,12 +101,14 @@ def draw_timeline(run: Run, file: Path | BinaryIO) -> None:
 
 
 def _window(run: Run, rank: int) -> _Window:
-    count = min(MAX_STEPS, max(1, READABLE_TASKS // run.summary["counts"]["tasks"]))
+    count = min(MAX_STEPS, max(1, READABLE_TASKS // most_tasks_in_a_step(run.tasks)))
     steps = run.steps.filter(pc.field("rank") == rank).to_pylist()[-count:]
     tasks = run.tasks.filter(pc.field("rank") == rank)
     own = tasks.filter(pc.field("step") >= steps[0]["step"])
     start = steps[0]["start_ns"] if steps[0]["get_next_ns"] else pc.min(own["start_ns"]).as_py()
-    return _Window(steps, tasks.filter(pc.field("end_ns") >= start).to_pylist(), start, pc.max(own["end_ns"]).as_py())
+    drawn = [*(band for step in steps for band in bands(step)), *control_bands(own)]
+    shown = tasks.filter(pc.field("end_ns") >= start).to_pylist()
+    return _Window(steps, shown, drawn, start, pc.max(own["end_ns"]).as_py())
 
 
 def _lanes(window: _Window) -> dict[str, list[int]]:
@@ -122,8 +127,9 @@ def _title(run: Run, rank: int, window: _Window) -> tuple[str, str]:
     where = f"rank {rank} of {summary['ranks']} × {summary['device']}" if summary["ranks"] > 1 else summary["device"]
     drawn, steps = len(window.steps), len(summary["step_ns"])
     shown = "" if drawn == steps else f", the last{f' {drawn}' * (drawn > 1)} of {steps} steps"
+    caveat = f" {BOUND_CAVEAT}" * has_control_flow(run.tasks)
     facts = [
-        f"step {format_time(summary['step_ns'][-1])} (bound {format_time(summary['step_bound_ns'])})",
+        f"step {format_time(summary['step_ns'][-1])} (bound {format_time(summary['step_bound_ns'])}{caveat})",
         f"{counted(summary['counts']['streams'], 'stream')}, {counted(summary['counts']['events'], 'event')}",
     ]
     if (last := window.steps[-1])["reduce_ns"]:
@@ -137,18 +143,17 @@ def _draw_bands(axes: Axes, window: _Window, tracks: Sequence[str]) -> None:
     for step in window.steps:
         for edge in (step["start_ns"], step["end_ns"]):
             axes.axvline(window.x(edge), color=MUTED, linewidth=0.7, linestyle=":", zorder=0)
-        for band in bands(step):
-            lane, width = tracks.index(band.track), window.x(band.end - band.start)
-            axes.barh(
-                lane, width, 0.62, window.x(band.start), color=BAND_COLORS[band.kind], edgecolor="white", linewidth=0.5
-            )
-            texts = (
-                f"{band.label}  {format_time(band.end - band.start)}",
-                band.label,
-                band.label.removeprefix("reduce "),
-            )
+    for lane, track in enumerate(tracks):
+        own = [band for band in window.bands if band.track == track]
+        spans = [(window.x(band.start), window.x(band.end - band.start)) for band in own]
+        colors = [BAND_COLORS[band.kind] for band in own]
+        outlines = [0.5 * window.fits("", band.start, band.end) for band in own]
+        axes.broken_barh(spans, (lane - 0.31, 0.62), facecolors=colors, edgecolors="white", linewidths=outlines)
+        for band in own:
+            short = band.label.removeprefix("reduce ").rpartition(": ")[2].removesuffix("_branch")
+            texts = f"{band.label}  {format_time(band.end - band.start)}", band.label, short
             if text := next((text for text in texts if window.fits(text, band.start, band.end)), None):
-                axes.text(window.x(band.start) + width / 2, lane, text, ha="center", va="center", fontsize=8)
+                axes.text(window.x((band.start + band.end) / 2), lane, text, ha="center", va="center", fontsize=8)
 
 
 def _draw_streams(axes: Axes, window: _Window, lanes: Mapping[int, int]) -> Iterator[Patch | Line2D]:
@@ -165,7 +170,11 @@ def _draw_streams(axes: Axes, window: _Window, lanes: Mapping[int, int]) -> Iter
         colors = [WORK_COLORS[work] for _, work in working]
         # An outline would swallow a thin bar.
         outlines = [0.4 * window.fits("", task["start_ns"], task["end_ns"]) for task, _ in working]
-        axes.broken_barh(spans, (lane - 0.38, 0.76), facecolors=colors, edgecolors="white", linewidths=outlines or 0)
+        bars = axes.broken_barh(
+            spans, (lane - 0.38, 0.76), facecolors=colors, edgecolors="white", linewidths=outlines or 0
+        )
+        if len(spans) > WIDTH_INCHES * DPI:  # on whole pixels, the trips of a long loop would show as false stripes
+            bars.set_snap(False)
         drawn |= {work for _, work in working}
         for task, _ in working:
             start = max(task["start_ns"], window.start)

@@ -10,7 +10,7 @@ from playwright.sync_api import sync_playwright
 import npulab
 from npulab.profiling.report import scope
 from tests.support.onnx_models import onnx_model
-from tests.support.runs import on_two_streams, timed, trained, without_event
+from tests.support.runs import on_two_streams, steered, timed, trained, without_event
 
 HOSTILE = '</script><img src=x onerror="document.title=1"><b>{{ 7 * 7 }}</b> $x$ &amp;'
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
@@ -181,3 +181,11 @@ def test_bad_input_to_report_names_its_cause(cli, arguments, cause):
         timed().save("run")
     finished = cli("report", *arguments)
     assert (finished.status, cause in finished.err) == (2, True)
+
+
+def test_branches_and_loops_have_a_lane_and_their_own_causes_of_idling(opened):
+    page = opened(steered(3, True))
+    assert "control flow" in page.locator("#timeline .ytick").all_text_contents()
+    assert "steps: 3 trips" in page.locator("#timeline .bartext").all_text_contents()
+    assert page.locator(".idle th").all_inner_texts()[-2:] == ["jumps", "dormant"]
+    assert "for no trips and the quickest branches" in page.inner_text(".figures")

@@ -5,6 +5,7 @@ from dataclasses import replace
 import pyarrow.compute as pc
 
 import npulab
+from tests.support.onnx_models import floats, onnx_model
 
 TWO_BRANCHES = """
     x = Input(type=f32[256,1024])
@@ -19,6 +20,24 @@ TWO_BRANCHES = """
     y = Relu(flipped)
     return y
 """
+LOOP_THEN_BRANCH = onnx_model(
+    """g (int64 n, bool flag, float[256,256] x) => (float[256,256] y) {
+        h = MatMul(x, w)
+        [steps] l = Loop<body=b(int64 i, bool going, float[256,256] s) => (bool more, float[256,256] t) {
+            more = Identity(going)  p = MatMul(s, w)  q = Softmax(p)
+            d = Cast<to=11>(s)  e = Neg(d)  f = Cast<to=1>(e)  t = Add(q, f)
+        }>(n, "", h)
+        [choice] k = If<then_branch=t() => (float[256,256] a) { product = MatMul(l, w)  a = Softmax(product) },
+                        else_branch=e() => (float[256,256] b) { b = Relu(l) }>(flag)
+        y = MatMul(k, w)
+    }""",
+    w=floats(256, 256) / 16,
+)
+
+
+def steered(trips, flag, **options):
+    """The loop's body has work on the CPU, and so a second stream."""
+    return npulab.run(LOOP_THEN_BRANCH, {"n": trips, "flag": flag, "x": floats(256, 256)}, timing_only=True, **options)
 
 
 def timed(text=TWO_BRANCHES, **options):

@@ -55,7 +55,17 @@ def _lives(profile: Profile) -> list[dict[str, Any]]:
     keys = ["pool", "address", "tensor"]
     lives = touches.group_by(keys).aggregate([("writer", "min"), ("size", "max"), ("end_ns", "max")])
     lives = lives.sort_by([(key, "ascending") for key in ("writer_min", *keys)])
-    return list(lives.drop_columns(keys).to_pylist())
+    labels = set(profile.trace.tasks.filter(pc.field("kind") == "label")["task"].to_pylist())
+    found: list[dict[str, Any]] = []
+    latest: dict[tuple[str, int], dict[str, Any]] = {}
+    for life in lives.to_pylist():
+        place = life["pool"], life["address"]
+        if life["writer_min"] not in labels:
+            found.append(life)
+            latest[place] = life
+        elif renamed := latest.get(place):  # a label only gives a tensor another name
+            renamed["end_ns_max"] = max(renamed["end_ns_max"], life["end_ns_max"])
+    return found
 
 
 def _is_passing(profile: Profile) -> pc.Expression:

@@ -13,7 +13,7 @@ from npulab.simulator.tasks import HOST_STREAM, Exchange
 _HOST, _HARDWARE, _COMMUNICATION, _OVERLAP, _STEP_TRACE = range(1, 6)
 _LAUNCHES = Thread(_HOST, 1, "Launches")
 _OVERLAP_TRACKS = ("Computing", "Communication", "Communication(Not Overlapped)", "Free")
-_SIGNALS = ("event_record", "event_wait", "notify_record", "notify_wait")
+_BOOKKEEPING = ("event_record", "event_wait", "notify_record", "notify_wait", "jump")
 _SUMMING = (Exchange.ALL_REDUCE, Exchange.REDUCE_SCATTER, Exchange.REDUCE)
 
 
@@ -46,8 +46,8 @@ def _host(profile: Profile, launches: Launches) -> Iterator[Event]:
 
 
 def _hardware(profile: Profile) -> Iterator[Event]:
-    signals = [task for task in profile.tasks if task.kind in _SIGNALS and task.stream != HOST_STREAM]
-    tasks = [*profile.device_work, *signals]
+    others = [task for task in profile.tasks if task.kind in _BOOKKEEPING and task.stream != HOST_STREAM]
+    tasks = [*profile.device_work, *others]
     streams = {number: _stream(number) for number in sorted({task.stream for task in tasks})}
     yield from track_names("Ascend Hardware", [*streams.values()])
     for task in tasks:
@@ -64,6 +64,8 @@ def _task_type(profile: Profile, task: Task) -> str:
             return "COMMUNICATION"
         case "copy" | "memset":
             return "SDMA_SQE" if profile.copy_direction(task) == "DtoD" else "PCIE_DMA_SQE"
+        case "jump":
+            return "LABEL_SWITCH"
         case signal:
             return f"{signal.upper()}_SQE"
 

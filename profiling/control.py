@@ -1,0 +1,80 @@
+"""The way that a run went through its branches and loops, read from the labels that it passed."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from npulab.simulator.units import counted
+
+ENTRY = "/enter"
+"""Follows a node's name on its first label. A body's label has `/SLOT` there, and the last label nothing."""
+BOUND_CAVEAT = "for no trips and the quickest branches"
+
+
+@dataclass(frozen=True)
+class Course:
+    """How often a branch or loop ran each of its bodies, by slot."""
+
+    node: str
+    runs: tuple[tuple[str, int], ...]
+
+    @property
+    def is_loop(self) -> bool:
+        return "cond" in dict(self.runs)
+
+    def __str__(self) -> str:
+        if self.is_loop:
+            return counted(dict(self.runs).get("body", 0), "trip")
+        return " and ".join(slot + f" × {count}" * (count > 1) for slot, count in self.runs)
+
+
+@dataclass
+class Passage:
+    """One time through a branch or loop."""
+
+    node: str
+    start: int
+    end: int
+    runs: Counter[str] = field(default_factory=Counter)
+
+    @property
+    def course(self) -> Course:
+        return Course(self.node, tuple(sorted(self.runs.items())))
+
+
+def passages(tasks: pa.Table) -> list[Passage]:
+    """Of one rank's `tasks`, in the order of their starts. One that holds another comes before it."""
+    labels = tasks.filter(pc.field("kind") == "label").sort_by("task")
+    found: list[Passage] = []
+    entered: defaultdict[int, list[Passage]] = defaultdict(list)
+    for stream, name, time in zip(*(labels[key].to_pylist() for key in ("stream", "name", "end_ns")), strict=True):
+        inside = entered[stream]
+        if inside and name == inside[-1].node:
+            inside.pop().end = time
+        elif name.endswith(ENTRY):
+            found.append(Passage(name.removesuffix(ENTRY), time, time))
+            inside.append(found[-1])
+        elif inside and "/" not in (slot := name.removeprefix(f"{inside[-1].node}/")):
+            inside[-1].runs[slot] += 1
+    return sorted(found, key=lambda passage: (passage.start, -passage.end))
+
+
+def courses(passed: Iterable[Passage]) -> tuple[Course, ...]:
+    """For each node, the sum of its passages."""
+    runs: defaultdict[str, Counter[str]] = defaultdict(Counter)
+    for passage in passed:
+        runs[passage.node] += passage.runs
+    return tuple(Course(node, tuple(sorted(own.items()))) for node, own in runs.items())
+
+
+def has_control_flow(tasks: pa.Table) -> bool:
+    return bool(pc.any(pc.equal(tasks["kind"], "jump")).as_py())
+
+
+def most_tasks_in_a_step(tasks: pa.Table) -> int:
+    """On one rank. A loop makes it more than the model has."""
+    counts: Sequence[int] = tasks.group_by(["rank", "step"]).aggregate([("task", "count")])["task_count"].to_pylist()
+    return max(counts, default=1)
