@@ -2,10 +2,11 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, cast
 
 from npulab.profiling.analysis.history import Cause
+from npulab.profiling.diff.detours import Detour
 from npulab.profiling.diff.matching import Matching
 from npulab.profiling.diff.outline import Entry, Figures
 from npulab.simulator.errors import some
@@ -17,6 +18,7 @@ _OVERHEADS = {
     Cause.HOST: ("host", "waiting for the host"),
     Cause.INPUT: ("input", "waiting for input"),
     Cause.PEER: ("notifies", "notifies between ranks"),
+    Cause.JUMP: ("jumps", "the decisions of branches and loops"),
 }
 _POOLS = {"weights": "weights", "variables": "variables", "io": "inputs and outputs", "p2p": "P2P buffers"}
 
@@ -55,18 +57,31 @@ class _Ledger:
         self.entries: defaultdict[str, Counter[Entry]] = defaultdict(Counter)
         self.exchanged = [0, 0]
         """The time of all collectives, on the path or not, before and after."""
+        self.detours: Counter[Detour | None] = Counter()
+        """What comes of tasks running more or less often."""
         for matching in matchings:
+            for sign, entries in ((1, matching.entered), (-1, matching.skipped)):
+                for entry in entries:
+                    self.detours[matching.detour_of(entry.name)] += sign * entry.solo_ns * entry.critical
             for entry in matching.added:
                 self._enter(None, entry)
             for entry in matching.removed:
                 self._enter(entry, None)
             for old, new in matching.pairs:
-                self._enter(old.entry, new.entry)
+                self._enter(self._as_often(old.entry, new.entry, matching), new.entry)
+
+    def _as_often(self, old: Entry, new: Entry, matching: Matching) -> Entry:
+        """`old`, had it run as often as `new`."""
+        if old.runs == new.runs:
+            return old
+        critical = round(old.critical * new.runs / old.runs)
+        self.detours[matching.detour_of(new.name)] += old.solo_ns * (critical - old.critical)
+        return replace(old, runs=new.runs, critical=critical)
 
     def _enter(self, old: Entry | None, new: Entry | None) -> None:
         entry = new or old
         assert entry
-        before, after = (side.solo_ns if side and side.critical else 0 for side in (old, new))
+        before, after = (side.solo_ns * side.critical if side else 0 for side in (old, new))
         if entry.engine == "collective":
             self.entries["collectives"][entry] += after - before
             self.exchanged = [
@@ -82,6 +97,10 @@ class _Ledger:
 
 
 def _work_reasons(old: Figures, new: Figures, ledger: _Ledger) -> Iterator[Reason]:
+    for detour, ns in ledger.detours.items():
+        if detour:
+            yield Reason(detour.kind, ns, "ns", str(detour))
+    yield Reason("repeated tasks", ledger.detours[None], "ns", "tasks on the critical path run more or less often")
     entries = ledger.entries
     for kind in ("added tasks", "removed tasks", "slower tasks", "faster tasks"):
         yield Reason(kind, entries[kind].total(), "ns", f"{_largest(entries[kind])} on the critical path")

@@ -74,6 +74,7 @@ def _ranks(outline: Outline) -> int:
 
 
 def _changes(matching: Matching) -> Iterator[tuple[str, str]]:
+    yield from ((each.kind, str(each)) for each in matching.detours if not matching.detour_of(each.new.node))
     for kind, entries in (("added", matching.added), ("removed", matching.removed)):
         yield from ((kind, f"{entry.op} {entry.name!r} ({format_time(entry.solo_ns)})") for entry in entries)
     yield from (("moved", move) for move in _moves(matching))
@@ -87,7 +88,9 @@ def _changes(matching: Matching) -> Iterator[tuple[str, str]]:
             yield "resized", f"{now.name!r} ({was.type} → {now.type})"
         elif was.solo_ns != now.solo_ns:
             yield "retimed", f"{now.name!r} ({format_time(was.solo_ns)} → {format_time(now.solo_ns)})"
-        if was.critical != now.critical:
+        if was.runs != now.runs and not matching.detour_of(now.name):
+            yield "repeated", f"{now.name!r} ({was.runs} → {counted(now.runs, 'time')})"
+        if bool(was.critical) != bool(now.critical):
             yield "now critical" if now.critical else "no longer critical", repr(now.name)
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
 
+from npulab.profiling.diff.detours import Detour, find_detours
 from npulab.profiling.diff.outline import Entry, Outline, Schedule
 
 
@@ -28,6 +29,17 @@ class Matching:
     """In the new schedule's order."""
     added: Sequence[Entry]
     removed: Sequence[Entry]
+    detours: Sequence[Detour]
+    entered: Sequence[Entry]
+    """Those of bodies that only the new run came into. The old model may well have had them."""
+    skipped: Sequence[Entry]
+    """Likewise for the old run."""
+    branches: tuple[str, ...]
+    """What the names start with in the bodies of each node that took several branches."""
+
+    def detour_of(self, name: str) -> Detour | None:
+        """The outermost that makes the task or node run more or less often."""
+        return next((detour for detour in self.detours if detour.body_runs(name)), None)
 
     def moved(self) -> list[Pair]:
         """A stream lives on as the one that has the most of its tasks."""
@@ -40,9 +52,12 @@ class Matching:
         return [pair for pair in self.pairs if successor.get(pair.old.stream) != pair.new.stream]
 
     def swapped(self) -> Iterator[tuple[Entry, Entry]]:
-        """Neighbours on a stream that used to come the other way round."""
+        """Neighbours on a stream that used to come the other way round. In a loop, branches come as they are taken."""
         moved = set(self.moved())
-        for first, second in pairwise(pair for pair in self.pairs if pair not in moved):
+        stayed = (
+            pair for pair in self.pairs if pair not in moved and not pair.new.entry.name.startswith(self.branches)
+        )
+        for first, second in pairwise(stayed):
             if first.new.stream == second.new.stream and first.old.position > second.old.position:
                 yield first.new.entry, second.new.entry
 
@@ -51,7 +66,12 @@ class Matching:
         renamed = {old.entry.name: new.entry.name for old, new in self.pairs}
         before = _waits([*(pair.old.entry for pair in self.pairs), *self.removed], renamed)
         after = _waits([*(pair.new.entry for pair in self.pairs), *self.added], {})
-        return [wait for wait in after if wait not in before], [wait for wait in before if wait not in after]
+        aside = {entry.name for entry in (*self.entered, *self.skipped)}
+        came, went = (
+            [wait for wait in own if wait not in other and aside.isdisjoint(wait)]
+            for own, other in ((after, before), (before, after))
+        )
+        return came, went
 
 
 def _waits(entries: Sequence[Entry], renamed: Mapping[str, str]) -> dict[tuple[str, str], None]:
@@ -80,7 +100,13 @@ def match(old: Outline, new: Outline) -> list[Matching]:
 
 
 def _match(ranks: Sequence[int], old: Schedule, new: Schedule) -> Matching:
-    unmatched, placed = _placed(old), _placed(new)
+    detours = find_detours(old.courses, new.courses)
+
+    def is_aside(entry: Entry) -> bool:
+        return any(0 in (detour.body_runs(entry.name) or ()) for detour in detours)
+
+    skipped, entered = ([each.entry for each in _placed(side) if is_aside(each.entry)] for side in (old, new))
+    unmatched, placed = ([each for each in _placed(side) if not is_aside(each.entry)] for side in (old, new))
     partner: dict[Placed, Placed] = {}
     for likeness in _LIKENESSES:
         candidates: defaultdict[Hashable, deque[Placed]] = defaultdict(deque)
@@ -96,6 +122,10 @@ def _match(ranks: Sequence[int], old: Schedule, new: Schedule) -> Matching:
         pairs=[Pair(partner[each], each) for each in placed if each in partner],
         added=[each.entry for each in placed if each not in partner],
         removed=[each.entry for each in unmatched],
+        detours=detours,
+        entered=entered,
+        skipped=skipped,
+        branches=tuple(f"{each.node}/" for each in new.courses if not each.is_loop and len(each.runs) > 1),
     )
 
 

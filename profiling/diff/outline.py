@@ -1,11 +1,15 @@
 """A run's last step with all that is accidental left out: task and event numbers, start times, stream numbers."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+
+import pyarrow.compute as pc
 
 from npulab.compiler.model import MemoryUse
 from npulab.profiling.analysis.history import Cause, History, Task
 from npulab.profiling.analysis.path import critical_paths
+from npulab.profiling.control import Course, courses, passages
 from npulab.profiling.run import Run
 from npulab.profiling.selection import select
 
@@ -21,7 +25,15 @@ class Entry:
     solo_ns: int
     waits: tuple[str, ...] = ()
     """The work on other streams that it waits for."""
-    critical: bool = False
+    critical: int = 0
+    """How many of its runs are on the critical path."""
+    runs: int = 1
+    """More only in a loop."""
+
+    @property
+    def key(self) -> Hashable:
+        """What all its runs share."""
+        return self.name, self.type, self.solo_ns
 
 
 @dataclass(frozen=True)
@@ -29,6 +41,7 @@ class Schedule:
     ranks: tuple[int, ...]
     streams: tuple[tuple[Entry, ...], ...]
     """In the order in which they start to work."""
+    courses: tuple[Course, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -65,10 +78,12 @@ def outline(run: Run) -> Outline:
     for (rank, _), tasks in history.streams.items():
         streams.setdefault(rank, []).append(tasks)
 
-    alike: dict[tuple[tuple[Entry, ...], ...], list[int]] = {}
+    alike: dict[Schedule, list[int]] = {}
+    last_step = run.tasks.filter((pc.field("step") == everything.steps[-1]) & (pc.field("kind") == "label"))
     for rank in everything.ranks:
-        alike.setdefault(_entries(history, streams[everything.stand_in(rank)]), []).append(rank)
-    critical = {(segment.task.rank, segment.task.name) for segment in path.work}
+        own = everything.stand_in(rank)
+        taken = courses(passages(last_step.filter(pc.field("rank") == own)))
+        alike.setdefault(Schedule((), _entries(history, streams[own]), taken), []).append(rank)
     figures = Figures(
         model=summary["model"],
         device=summary["device"],
@@ -80,10 +95,11 @@ def outline(run: Run) -> Outline:
         overlap_ns=_overlap([task for tasks in streams[step["rank"]] for task in tasks if task.is_work]),
         hidden_ns=step["hidden_ns"],
         exposed_ns=step["exposed_ns"],
-        overhead_ns={cause: overheads[cause] for cause in OVERHEADS},
+        overhead_ns={cause: overheads[cause] for cause in (*OVERHEADS, *[Cause.JUMP] * (Cause.JUMP in overheads))},
         memory=summary["memory"],
     )
-    return Outline(figures, tuple(_schedule(ranks, entries, critical) for entries, ranks in alike.items()))
+    critical = [segment.task for segment in path.work]
+    return Outline(figures, tuple(_marked(schedule, ranks, critical) for schedule, ranks in alike.items()))
 
 
 def _entries(history: History, streams: Sequence[Sequence[Task]]) -> tuple[tuple[Entry, ...], ...]:
@@ -92,23 +108,33 @@ def _entries(history: History, streams: Sequence[Sequence[Task]]) -> tuple[tuple
     return tuple(tuple(_stream(history, tasks)) for _, tasks in firsts)
 
 
-def _stream(history: History, tasks: Sequence[Task]) -> Iterator[Entry]:
+def _stream(history: History, tasks: Sequence[Task]) -> Iterable[Entry]:
+    entries: dict[Hashable, Entry] = {}
     waits: set[str] = set()
     for task in tasks:
         if task.is_work:
-            type = next(iter(task.output_types or task.input_types or ()), "")
-            solo = task.solo_ns or task.duration
-            yield Entry(task.name, task.op or task.kind, type, task.engine or "", solo, tuple(sorted(waits)))
+            entry = _entry(task)
+            so_far = entries.get(entry.key) or replace(entry, runs=0)
+            entries[entry.key] = replace(so_far, waits=tuple(sorted(waits.union(so_far.waits))), runs=so_far.runs + 1)
             waits = set()
         elif task.group is None and (record := history.record_of.get(task)) and record in history.last_work:
             waits.add(history.last_work[record].name)
+    return entries.values()
 
 
-def _schedule(ranks: list[int], streams: Sequence[Sequence[Entry]], critical: set[tuple[int, str]]) -> Schedule:
+def _entry(task: Task) -> Entry:
+    type = next(iter(task.output_types or task.input_types or ()), "")
+    return Entry(task.name, task.op or task.kind, type, task.engine or "", task.solo_ns or task.duration)
+
+
+def _marked(schedule: Schedule, ranks: list[int], critical: Sequence[Task]) -> Schedule:
     members = set(ranks)
-    names = {name for rank, name in critical if rank in members}
-    marked = (tuple(replace(entry, critical=entry.name in names) for entry in stream) for stream in streams)
-    return Schedule(tuple(ranks), tuple(marked))
+    counts = Counter(_entry(task).key for task in critical if task.rank in members)
+    marked = (
+        tuple(replace(entry, critical=min(counts[entry.key], entry.runs)) for entry in stream)
+        for stream in schedule.streams
+    )
+    return replace(schedule, ranks=tuple(ranks), streams=tuple(marked))
 
 
 def _overlap(work: Sequence[Task]) -> int:

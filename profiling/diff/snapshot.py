@@ -3,11 +3,13 @@
 import json
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import TypeAdapter, ValidationError
 
+from npulab.profiling.control import Course
 from npulab.profiling.diff.outline import Entry, Figures, Outline, Schedule
 from npulab.profiling.selection import as_ranges, read_ranges
 from npulab.simulator.errors import InputError, describe_invalid
@@ -17,6 +19,13 @@ _LEGEND = "# name, op, first output, engine, time alone, what it waits for; * is
 _FIGURES = TypeAdapter(Figures)
 _PLAIN = r'[^\s"#*][^\s"]*'
 _WORD = re.compile(rf'"(?:[^"\\]|\\.)*"|{_PLAIN}|\*')
+_RUNS = re.compile(r"×([1-9]\d*)(?:\((\d+)\*\))?")
+
+
+class _Section(NamedTuple):
+    ranks: list[int]
+    streams: list[list[Entry]]
+    courses: list[Course]
 
 
 def format_snapshot(outline: Outline) -> str:
@@ -24,6 +33,8 @@ def format_snapshot(outline: Outline) -> str:
     lines += ["", _LEGEND]
     for schedule in outline.schedules:
         lines.append(f"ranks {as_ranges(schedule.ranks)}")
+        for course in schedule.courses:
+            lines.append(" ".join(["control", _quoted(course.node), *(f"{slot}×{n}" for slot, n in course.runs)]))
         for stream in schedule.streams:
             lines += ["stream", *map(_entry_line, stream)]
     return "\n".join(lines) + "\n"
@@ -39,6 +50,8 @@ def _figure_lines(figures: dict[str, Any]) -> Iterator[str]:
 
 def _entry_line(entry: Entry) -> str:
     words = [entry.name, entry.op, entry.type, entry.engine, f"{entry.solo_ns}ns"]
+    if entry.runs > 1:
+        words.append(f"×{entry.runs}" + f"({entry.critical}*)" * (0 < entry.critical < entry.runs))
     words += ["after", *entry.waits] if entry.waits else []
     return f"  {'*' if entry.critical else '.'} {' '.join(map(_quoted, words))}"
 
@@ -59,7 +72,7 @@ def read_snapshot(path: Path) -> Outline:
         raise InputError(f"{path} has format {found}, and this npulab reads format {FORMAT}; upgrade npulab")
 
     figures: dict[str, Any] = {}
-    schedules: list[tuple[list[int], list[list[Entry]]]] = []
+    schedules: list[_Section] = []
     for number, line in enumerate(lines, 2):
         try:
             _read_line(line, figures, schedules)
@@ -68,13 +81,15 @@ def read_snapshot(path: Path) -> Outline:
     try:
         return Outline(
             _FIGURES.validate_python(figures),
-            tuple(Schedule(tuple(ranks), tuple(map(tuple, streams))) for ranks, streams in schedules),
+            tuple(
+                Schedule(tuple(ranks), tuple(map(tuple, streams)), tuple(taken)) for ranks, streams, taken in schedules
+            ),
         )
     except ValidationError as error:
         raise InputError(f"{path} is damaged: {describe_invalid(error)}") from None
 
 
-def _read_line(line: str, figures: dict[str, Any], schedules: list[tuple[list[int], list[list[Entry]]]]) -> None:
+def _read_line(line: str, figures: dict[str, Any], schedules: list[_Section]) -> None:
     if line.lstrip().startswith("#"):
         return
     match [json.loads(word) if word.startswith('"') else word for word in _WORD.findall(line)]:
@@ -84,11 +99,23 @@ def _read_line(line: str, figures: dict[str, Any], schedules: list[tuple[list[in
             section, _, part = key.rpartition(".")
             (figures.setdefault(section, {}) if section else figures)[part] = figure
         case ["ranks", ranks]:
-            schedules.append((read_ranges(ranks, "rank"), []))
+            schedules.append(_Section(read_ranges(ranks, "rank"), [], []))
+        case ["control", node, *bodies]:
+            runs = tuple((slot, int(count)) for slot, count in (body.split("×") for body in bodies))
+            schedules[-1].courses.append(Course(node, runs))
         case ["stream"]:
-            schedules[-1][1].append([])
-        case ["*" | "." as mark, name, op, type, engine, solo, *rest] if rest[:1] in ([], ["after"]):
-            entry = Entry(name, op, type, engine, int(solo.removesuffix("ns")), tuple(rest[1:]), mark == "*")
-            schedules[-1][1][-1].append(entry)
+            schedules[-1].streams.append([])
+        case ["*" | "." as mark, name, op, type, engine, solo, *rest]:
+            entry = Entry(name, op, type, engine, int(solo.removesuffix("ns")), critical=int(mark == "*"))
+            schedules[-1].streams[-1].append(_with_details(entry, rest))
         case _:
             raise ValueError(line)
+
+
+def _with_details(entry: Entry, words: list[str]) -> Entry:
+    if words and (found := _RUNS.fullmatch(words[0])):
+        entry = replace(entry, runs=int(found[1]), critical=entry.critical * int(found[2] or found[1]))
+        words = words[1:]
+    if words[:1] not in ([], ["after"]):
+        raise ValueError(words)
+    return replace(entry, waits=tuple(words[1:]))
