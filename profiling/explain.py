@@ -3,11 +3,25 @@
 from collections.abc import Iterator, Sequence
 from difflib import get_close_matches
 from itertools import takewhile
-from typing import Any
+from typing import Any, TypeGuard
 
 from npulab.compiler.model import Model
+from npulab.profiling.control import ENTRY
 from npulab.simulator.errors import InputError, some
-from npulab.simulator.tasks import DataTask, Mark, Operand, Program, Record, Role, Task, Wait
+from npulab.simulator.tasks import (
+    Activate,
+    DataTask,
+    Jump,
+    Label,
+    Mark,
+    Operand,
+    Program,
+    Record,
+    Role,
+    Task,
+    Wait,
+    accesses,
+)
 from npulab.simulator.units import format_bytes
 
 _LISTED_WRITES = 2
@@ -23,7 +37,10 @@ def task_listing(model: Model) -> dict[str, list[str]]:
     program = model.program
     streams = {f"stream {number}": tasks for number, tasks in enumerate(program.streams)}
     host = (*program.feed, *program.collect)
-    return {name: [_line(program, task) for task in tasks] for name, tasks in ({"host": host} | streams).items()}
+    listing = {name: [_line(program, task) for task in tasks] for name, tasks in ({"host": host} | streams).items()}
+    for number in program.dormant:
+        listing[f"stream {number}"].insert(0, "dormant until it is activated")
+    return listing
 
 
 def _line(program: Program, task: Task) -> str:
@@ -35,7 +52,27 @@ def _line(program: Program, task: Task) -> str:
             return f"{task.kind} {task.signal} {task.id} ({task.name})"
         case Mark():
             return f"mark {task.log_id} ({task.name})"
+        case Label():
+            renamed = some(
+                (f"{old.tensor} is now {new.tensor}" for old, new in zip(task.reads, task.writes, strict=True)),
+                limit=_LISTED_WRITES,
+            )
+            return f"label {task.label} ({task.name})" + f": {renamed}" * bool(task.writes)
+        case Jump():
+            return _jump(task)
+        case Activate():
+            test = task.condition
+            condition = f" if {test.left.tensor} {test.relation} {test.right.tensor}" if test else ""
+            return f"activate stream {task.stream}{condition}"
     return task.kind
+
+
+def _jump(jump: Jump) -> str:
+    *chosen, last = jump.labels
+    if jump.index is None:
+        return f"jump to label {last}"
+    cases = "".join(f"to label {label} if {jump.index.tensor!r} is {index}, " for index, label in enumerate(chosen))
+    return f"jump ({jump.name}) {cases}else to label {last}"
 
 
 def _place(program: Program, operand: Operand) -> str:
@@ -49,19 +86,37 @@ def explain(model: Model, name: str) -> list[dict[str, Any]]:
         _explained(model, number, position)
         for number, stream in enumerate(model.program.streams)
         for position, task in enumerate(stream)
-        if isinstance(task, DataTask) and name in (task.name, *task.nodes, *(each.tensor for each in task.writes))
+        if name in _names(task) or name in (each.tensor for each in _results(stream, task))
     ]
     if not found:
-        names = {known for task in model.tasks() if isinstance(task, DataTask) for known in (task.name, *task.nodes)}
+        names = {known for task in model.tasks() for known in _names(task)}
         near = get_close_matches(name, sorted(names))
         hint = f"did you mean {some(map(repr, near))}?" if near else "`--tasks` lists those that do"
         raise InputError(f"no task runs {name!r}: a view, a constant and dead code have none; {hint}")
     return found
 
 
+def _is_decision(task: Task) -> TypeGuard[Jump]:
+    """The jump that chooses a branch or a trip stands for its whole node."""
+    return isinstance(task, Jump) and task.index is not None
+
+
+def _names(task: Task) -> tuple[str, ...]:
+    return (task.name, *task.nodes) if isinstance(task, DataTask) or _is_decision(task) else ()
+
+
+def _results(stream: Sequence[Task], task: Task) -> Sequence[Operand]:
+    """Those of a loop are what its last label names. A branch's are written by the tasks of its bodies."""
+    if _is_decision(task):
+        return next((each.writes for each in stream if isinstance(each, Label) and each.name == task.name), ())
+    return task.writes if isinstance(task, DataTask) else ()
+
+
 def describe_explained(facts: dict[str, Any]) -> str:
     sections = {
         "stands for": [some(facts["nodes"], limit=12)] if facts["nodes"] not in ([], [facts["task"]]) else [],
+        "runs": facts["runs"],
+        "decides": facts["decides"],
         "stream": [f"{facts['stream']}: {facts['stream_reason']}"],
         "waits": facts["waits"] or ["none"],
         "addresses": facts["addresses"],
@@ -75,53 +130,103 @@ def describe_explained(facts: dict[str, Any]) -> str:
 def _explained(model: Model, number: int, position: int) -> dict[str, Any]:
     program = model.program
     task = program.streams[number][position]
-    assert isinstance(task, DataTask)
+    assert isinstance(task, DataTask | Jump)
+    results = _results(program.streams[number], task)
     return {
         "task": task.name,
-        "op": task.op,
+        "op": task.op if isinstance(task, DataTask) else "loop" if task.loop else "branch",
         "nodes": list(task.nodes),
+        "runs": list(_conditions(model, task.name)),
+        "decides": list(_choices(model, task)) if isinstance(task, Jump) else [],
         "stream": number,
         "stream_reason": model.stream_reasons[task.name],
         "waits": list(_waits(program, number, position, task)),
-        "addresses": [line for operand in task.writes for line in _address(model, task, operand)],
+        "addresses": [line for operand in results for line in _address(model, task, operand)],
     }
 
 
-def _waits(program: Program, number: int, position: int, task: DataTask) -> Iterator[str]:
+def _conditions(model: Model, name: str) -> Iterator[str]:
+    """For each body that holds the task, from the outermost inward."""
+    holders = (task for task in model.tasks() if _is_decision(task) and name.startswith(f"{task.name}/"))
+    for holder in sorted(holders, key=lambda jump: len(jump.name)):
+        slot = name.removeprefix(f"{holder.name}/").partition("/")[0]
+        if holder.loop and slot in ("cond", "body"):
+            yield f"in each trip of {holder.name!r}" + ", and once more to end it" * (slot == "cond")
+        elif f"{holder.name}/{slot}" in _targets(model, holder):
+            yield f"only if {holder.name!r} takes its {slot}"
+
+
+def _targets(model: Model, jump: Jump) -> list[str]:
+    names = {task.label: task.name for task in model.tasks() if isinstance(task, Label)}
+    return [names[label] for label in jump.labels]
+
+
+def _choices(model: Model, jump: Jump) -> Iterator[str]:
+    assert jump.index
+    if jump.loop:
+        yield f"on the device: another trip as long as {jump.index.tensor!r} is not 0"
+    else:
+        *slots, last = (target.removeprefix(f"{jump.name}/") for target in _targets(model, jump))
+        cases = "".join(f"{slot} if {jump.index.tensor!r} is {index}, " for index, slot in enumerate(slots))
+        yield f"on the device: {cases}else {last}"
+
+
+def _waits(program: Program, number: int, position: int, task: DataTask | Jump) -> Iterator[str]:
     """Each task that it must follow, and what makes it."""
-    earlier = reversed(program.streams[number][:position])
-    waits = [each for each in takewhile(lambda each: not isinstance(each, DataTask), earlier) if isinstance(each, Wait)]
+    stream, entry = program.streams[number], task.name + ENTRY * isinstance(task, Jump)
+    if isinstance(task, Jump):
+        position = next(at for at, each in enumerate(stream) if isinstance(each, Label) and each.name == entry)
+    earlier = takewhile(lambda each: not isinstance(each, DataTask | Label), reversed(stream[:position]))
+    waits = [each for each in earlier if isinstance(each, Wait)]
     homes = {
         each.name: (home, each)
-        for home, stream in enumerate(program.streams)
-        for each in stream
-        if isinstance(each, DataTask)
+        for home, tasks in enumerate(program.streams)
+        for each in tasks
+        if isinstance(each, DataTask) or _is_decision(each)
     }
-    needs = [before for before, after in program.edges if after == task.name]
-    for need in needs:
+    if number in program.dormant and not any(map(_names, stream[:position])):
+        yield f"for stream {number} to be activated"
+    for need in (before for before, after in program.edges if after == entry):
         home, source = homes[need]
-        wait = next((wait for wait in waits if wait.name == f"{need} -> {task.name}"), None)
+        wait = next((wait for wait in waits if _is_for(wait, need, task.name)), None)
         if wait:
             waits.remove(wait)
         how = f"{wait.signal} {wait.id} from stream {home}" if wait else "stream order"
         how = how if wait or home == number else f"other events, which already cover stream {home}"
-        yield f"for {need!r}, {_edge_reason(source, task)}: by {how}"
+        yield f"for {need!r}, {_edge_reason(program, source, task)}: by {how}"
     for wait in reversed(waits):
         awaited, _, _ = wait.name.partition(" -> ")
         reason = ", to reuse bytes within the memory limit" * (awaited in homes)
         yield f"for {awaited!r}{reason}: by {wait.signal} {wait.id}"
 
 
-def _edge_reason(source: DataTask, task: DataTask) -> str:
-    read = {part.tensor for operand in task.reads for part in operand.parts or (operand,)}
-    shared = [repr(operand.tensor) for operand in source.writes if operand.tensor in read]
+def _is_for(wait: Wait, need: str, task: str) -> bool:
+    """In a body, only the first of the two names has the body's before it."""
+    awaited, _, waiter = wait.name.partition(" -> ")
+    return awaited == need and f"/{task}".endswith(f"/{waiter}")
+
+
+def _edge_reason(program: Program, source: DataTask | Jump, task: DataTask | Jump) -> str:
+    (_, written), (reads, _) = _operands(program, source), _operands(program, task)
+    read = {part.tensor for operand in reads for part in operand.parts or (operand,)}
+    shared = dict.fromkeys(repr(operand.tensor) for operand in written if operand.tensor in read)
     return f"which writes {some(shared, limit=2)}" if shared else "which must come first"
 
 
-def _address(model: Model, task: DataTask, operand: Operand) -> Iterator[str]:
+def _operands(program: Program, task: DataTask | Jump) -> tuple[Sequence[Operand], Sequence[Operand]]:
+    """What it reads and writes. For a branch or loop, what any of its tasks does."""
+    if isinstance(task, DataTask):
+        return task.reads, task.writes
+    tasks = (each for stream in program.streams for each in stream if isinstance(each, DataTask | Label | Jump))
+    own = [accesses(each) for each in tasks if f"{each.name}/".startswith(f"{task.name}/")]
+    return [read for reads, _ in own for read in reads], [write for _, writes in own for write in writes]
+
+
+def _address(model: Model, task: DataTask | Jump, operand: Operand) -> Iterator[str]:
     program = model.program
     yield f"{_place(program, operand)}, {format_bytes(operand.type.nbytes)}"
-    beneath = [repr(read.tensor) for read in task.reads if _overlap(read, operand)]
+    reads = task.reads if isinstance(task, DataTask) else ()
+    beneath = [repr(read.tensor) for read in reads if _overlap(read, operand)]
     sharers = _sharers(list(model.tasks()), operand)
     if beneath:
         yield f"  in place, over its input {some(beneath)}"
