@@ -13,7 +13,7 @@ from npulab.compiler.passes.layouts import set_layouts
 from npulab.compiler.passes.lowering import lower_composites
 from npulab.compiler.passes.overflow import order_around_overflow_ops
 from npulab.compiler.passes.precision import set_precision
-from npulab.compiler.passes.precision.keeping import matching, node_names
+from npulab.compiler.passes.precision.keeping import patterns_for_part
 from npulab.compiler.passes.simplify import simplify
 from npulab.compiler.stages import Observer, unobserved
 from npulab.simulator.errors import InputError
@@ -34,10 +34,8 @@ def optimise(
 ) -> Optimised:
     """In a part of a model, such as a loop's body, a pattern of `keep_dtype` may match nothing."""
     fused = fuse_kernels(graph, options, observe)
-    keep, rewrites = options.keep_dtype, Counter(fused.rewrites)
-    if is_part and keep:
-        names = node_names([fused.graph])
-        keep = tuple(pattern for pattern in keep if matching(pattern, names))
+    rewrites = Counter(fused.rewrites)
+    keep = patterns_for_part(fused.graph, options.keep_dtype) if is_part else options.keep_dtype
     graph = set_precision(fused.graph, options.precision, keep)
     observe("precision", graph)
     if LAYOUTS not in _disabled(options):

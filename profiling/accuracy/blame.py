@@ -4,10 +4,10 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import chain
 
-from npulab.compiler.graph import Graph, Node
+from npulab.compiler.graph import Graph, Value
 from npulab.compiler.ops.views import View
 from npulab.compiler.passes.precision.keeping import matching
-from npulab.profiling.accuracy.tensors import Compared, is_narrow
+from npulab.profiling.accuracy.tensors import Compared, final_values, is_narrow
 from npulab.simulator.tensors import dtype_name
 
 
@@ -38,30 +38,39 @@ def tensor_errors(compared: Compared) -> list[TensorError]:
     node = compared.node
     return [
         TensorError(
-            *(value.name, node.name, node.op.type_name, node.origin.nodes, dtype_name(type.dtype)),
+            *(
+                compared.scope + value.name,
+                compared.scope + node.name,
+                node.op.type_name,
+                node.origin.nodes,
+                dtype_name(type.dtype),
+            ),
             *(deviation.error, deviation.overflows, deviation.largest),
         )
         for value, type, deviation in zip(node.outputs, compared.types, compared.outputs, strict=True)
     ]
 
 
-def trail(graph: Graph, compared: Sequence[Compared], failed: Iterable[str], tolerance: float) -> list[Culprit]:
+def trail(graph: Graph, compared: Sequence[Compared], failed: Iterable[Value], tolerance: float) -> list[Culprit]:
     """The tensors beyond the tolerance from which an unbroken line of such tensors leads to a failed output, in order.
 
     An error that dies out on the way, as under a sigmoid or a mask, is to blame for nothing.
     """
     by_node = {each.node: each for each in compared}
-    leading = {graph.outputs[name] for name in failed}
+    leading = set(failed)
     culprits: list[Culprit] = []
     for node in reversed(graph.nodes):
         if isinstance(node.op, View):
             leading.update(node.inputs if node.output in leading else ())
         elif each := by_node.get(node):
+            known = len(culprits)
             for value, found in zip(node.outputs, tensor_errors(each), strict=True):
                 if value in leading and found.error > tolerance:
                     leading.update(node.inputs)
                     declared = is_narrow(value.type)
                     culprits.append(Culprit(**vars(found), too_large=each.too_large, declared=declared))
+            for body, inner in each.bodies.items() if len(culprits) > known else ():
+                culprits += trail(body, inner, [*body.outputs.values(), *final_values(body).values()], tolerance)[::-1]
     return culprits[::-1]
 
 
@@ -76,7 +85,7 @@ def _is_among(culprit: Culprit, keep_list: Collection[str]) -> bool:
     return any(matching(pattern, culprit.nodes) for pattern in keep_list)
 
 
-def suspects(compared: Sequence[Compared], narrow: Collection[Node]) -> list[tuple[str, ...]]:
+def suspects(compared: Iterable[Compared]) -> list[tuple[str, ...]]:
     """The user's nodes in each narrow kernel, those with the largest error of their own first."""
-    ranked = sorted((each for each in compared if each.node in narrow), key=lambda each: -each.own_error)
+    ranked = sorted((each for each in compared if each.is_narrow), key=lambda each: -each.own_error)
     return list(dict.fromkeys(each.node.origin.nodes for each in ranked if each.node.origin.nodes))

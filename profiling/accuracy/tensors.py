@@ -5,26 +5,47 @@ out, so that each tensor can be seen before its bytes are used again.
 """
 
 import zlib
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections import Counter, deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import count
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from npulab.compiler.graph import Graph, Node, Value
 from npulab.compiler.ops.fallback import Fallback
 from npulab.compiler.ops.random import Random
+from npulab.compiler.ops.status import OverflowAccess
+from npulab.compiler.ops.steered import Steered
 from npulab.compiler.ops.storage import Input, Source, Variable
+from npulab.compiler.ops.training import Assignment
 from npulab.compiler.ops.views import View
+from npulab.compiler.passes.control.bodies import homes
 from npulab.compiler.passes.precision.casts import Retyped
 from npulab.profiling.accuracy.deviation import MASKED, Deviation, deviation
+from npulab.simulator.conditions import MAX_TRIPS
+from npulab.simulator.errors import InputError
+from npulab.simulator.overflow import OverflowFlag
 from npulab.simulator.tensors import Array, TensorType, is_float
+
+Arrays: TypeAlias = Mapping[str, Array]
+
+
+class Versions(NamedTuple):
+    """A graph or a body, once its kernels are fused."""
+
+    wide: Graph
+    retyped: Retyped
 
 
 @dataclass(frozen=True)
 class Compared:
     node: Node
     """Of the float32 graph."""
+    scope: str
+    """What the names in its graph start with: nothing, or as in `loop/body/`."""
+    is_narrow: bool
     types: tuple[TensorType, ...]
     """Those of its outputs in the precision mode."""
     outputs: tuple[Deviation, ...]
@@ -32,6 +53,12 @@ class Compared:
     """What is left of the error when the node is given the float32 run's operands: its own doing."""
     too_large: tuple[str, float] | None
     """The name and magnitude of a float32 operand that lies beyond the dtype in which the node reads it."""
+    bodies: Mapping[Graph, Sequence["Compared"]]
+    """For each body that both runs came into: the first of its passes that have the largest error."""
+
+    def with_inner(self) -> Iterator["Compared"]:
+        yield from (each for body in self.bodies.values() for inner in body for each in inner.with_inner())
+        yield self
 
 
 @dataclass(frozen=True)
@@ -39,24 +66,61 @@ class _Evaluated:
     node: Node
     operands: Sequence[Array]
     results: Sequence[Array]
+    before: "_Run | None"
+    """For a branch or loop, the run as it came there."""
 
 
-def compare_tensors(graph: Graph, retyped: Retyped, inputs: Mapping[str, Array], seed: int) -> Iterator[Compared]:
+class _Pass(NamedTuple):
+    """One time through a body."""
+
+    slot: str
+    inputs: Arrays
+    before: "_Run"
+
+
+def compare_tensors(graph: Graph, versions: Callable[[Graph], Versions], inputs: Arrays, seed: int) -> list[Compared]:
+    return list(_compare(graph, _Run(versions, seed, True), _Run(versions, seed, False), inputs, inputs))
+
+
+def _compare(
+    graph: Graph, wide_run: "_Run", narrow_run: "_Run", wide_inputs: Arrays, narrow_inputs: Arrays
+) -> Iterator[Compared]:
     """Both runs go in step, so that neither holds more than its live tensors."""
-    narrow_run = _evaluate(retyped.graph, inputs, seed, widened=False)
-    for wide in _evaluate(graph, inputs, seed, widened=True):
+    retyped, narrow_nodes = wide_run.versions(graph).retyped, narrow_run.evaluate(graph, narrow_inputs)
+    for wide in wide_run.evaluate(graph, wide_inputs):
         if isinstance(wide.node.op, View):
             continue
-        counterpart = retyped.nodes[wide.node]
-        narrow = next(evaluated for evaluated in narrow_run if evaluated.node is counterpart)
+        counterpart, is_narrowed = retyped.nodes[wide.node], wide.node in retyped.narrow
+        narrow = next(evaluated for evaluated in narrow_nodes if evaluated.node is counterpart)
         types = tuple(value.type for value in counterpart.outputs)
         outputs = tuple(map(deviation, narrow.results, wide.results))
         rounded = list(map(_as_read, wide.operands, narrow.operands, counterpart.inputs))
-        alone = _results(counterpart, rounded, types, seed) if wide.node in retyped.narrow else wide.results
+        alone = narrow_run.again(counterpart, rounded, types) if is_narrowed else wide.results
         own_error = max((each.error for each in map(deviation, alone, wide.results)), default=0)
         operands = zip(wide.node.inputs, map(deviation, rounded, wide.operands), strict=True)
         too_large = next(((value.name, lost.largest) for value, lost in operands if lost.overflows), None)
-        yield Compared(wide.node, types, outputs, own_error, too_large)
+        bodies = _compare_bodies(wide, narrow)
+        yield Compared(wide.node, wide_run.scope, is_narrowed, types, outputs, own_error, too_large, bodies)
+
+
+def _compare_bodies(wide: _Evaluated, narrow: _Evaluated) -> dict[Graph, Sequence[Compared]]:
+    """It goes through them once more, for as long as both runs take the same way."""
+    if not (wide.before and narrow.before):
+        return {}
+    worst: dict[Graph, Sequence[Compared]] = {}
+    ways = wide.before.passes(wide.node, list(wide.operands)), narrow.before.passes(narrow.node, list(narrow.operands))
+    for one, other in zip(*ways, strict=False):
+        if one.slot != other.slot:
+            break
+        body = wide.node.op.subgraphs[one.slot]
+        compared = list(_compare(body, one.before, other.before, one.inputs, other.inputs))
+        fused = one.before.versions(body).wide
+        worst[fused] = max(worst.get(fused, compared), compared, key=_largest_error)
+    return worst
+
+
+def _largest_error(compared: Sequence[Compared]) -> float:
+    return max((output.error for each in compared for output in each.outputs), default=0)
 
 
 def _as_read(wide: Array, narrow: Array, operand: Value) -> Array:
@@ -70,56 +134,139 @@ def _as_read(wide: Array, narrow: Array, operand: Value) -> Array:
 
 
 def declares_narrow_floats(graph: Graph) -> bool:
-    return any(is_narrow(value.type) for value in graph.readers)
+    inner = (body for node in graph.nodes for body in node.op.subgraphs.values())
+    return any(is_narrow(value.type) for value in graph.readers) or any(map(declares_narrow_floats, inner))
 
 
-def float32_outputs(graph: Graph, inputs: Mapping[str, Array], seed: int) -> dict[str, Array]:
+def float32_outputs(graph: Graph, versions: Callable[[Graph], Versions], inputs: Arrays, seed: int) -> dict[str, Array]:
     """For a model that declares 16-bit floats itself, and so has no float32 run on the device."""
-    returned = set(graph.outputs.values())
-    arrays = {value: _stored(value, inputs) for value in returned if isinstance(value.op, Source)}
-    for evaluated in _evaluate(graph, inputs, seed, widened=True):
-        results = zip(evaluated.node.outputs, evaluated.results, strict=True)
-        arrays.update((value, array) for value, array in results if value in returned)
-    return {name: arrays[value] for name, value in graph.outputs.items()}
+    outputs = versions(graph).wide.outputs
+    arrays = _Run(versions, seed, True).values(graph, inputs, list(outputs.values()))
+    return dict(zip(outputs, arrays, strict=True))
 
 
-def _evaluate(graph: Graph, inputs: Mapping[str, Array], seed: int, widened: bool) -> Iterator[_Evaluated]:
-    """If `widened`, even the tensors that the model declares as 16-bit floats are float32."""
-    arrays: dict[Value, Array] = {}
-    unread = Counter(value for node in graph.nodes for value in node.inputs)
-    for node in graph.nodes:
-        if isinstance(node.op, Source):
-            continue
-        operands = [arrays[value] if value in arrays else _stored(value, inputs) for value in node.inputs]
+def final_values(body: Graph) -> dict[Value, Value]:
+    """For each input that a body updates, its last value."""
+    home = homes(body)
+    updates = (value for node in body.nodes if isinstance(node.op, Assignment) for value in node.outputs)
+    return {home[value]: value for value in updates if home[value] in body.inputs}
+
+
+@dataclass
+class _Run:
+    versions: Callable[[Graph], Versions]
+    seed: int
+    is_wide: bool
+    """If so, even the tensors that the model declares as 16-bit floats are float32."""
+    scope: str = ""
+    draws: Counter[str] = field(default_factory=Counter)
+    """How often each random kernel has run."""
+    flag: OverflowFlag = field(default_factory=OverflowFlag)
+
+    def evaluate(self, source: Graph, inputs: Arrays) -> Iterator[_Evaluated]:
+        graph = self._version(source)
+        arrays: dict[Value, Array] = {}
+        unread = Counter(value for node in graph.nodes for value in node.inputs)
+        for node in graph.nodes:
+            if isinstance(node.op, Source):
+                continue
+            operands = [arrays[value] if value in arrays else _stored(value, inputs) for value in node.inputs]
+            before = self._copy() if isinstance(node.op, Steered) else None
+            results = self._steered(node, operands) if before else self._kernel(node, operands)
+            unread.subtract(node.inputs)
+            arrays.update(zip(node.outputs, results, strict=True))
+            for value in (*node.inputs, *node.outputs):
+                if not unread[value]:
+                    arrays.pop(value, None)
+            yield _Evaluated(node, operands, results, before)
+
+    def values(self, source: Graph, inputs: Arrays, wanted: Sequence[Value]) -> list[Array]:
+        arrays = {value: _stored(value, inputs) for value in wanted if isinstance(value.op, Source)}
+        for evaluated in self.evaluate(source, inputs):
+            results = zip(evaluated.node.outputs, evaluated.results, strict=True)
+            arrays.update((value, array) for value, array in results if value in wanted)
+        return [arrays[value] for value in wanted]
+
+    def passes(self, node: Node, arrays: list[Array]) -> Iterator[_Pass]:
+        """`arrays` has the node's operands at first, and in the end its results."""
+        op = node.op
+        assert isinstance(op, Steered)
+        results: list[Array] = []
+
+        def through(index: int) -> Iterator[_Pass]:
+            body, run = op.bodies[index], replace(self, scope=f"{self.scope}{node.name}/{op.slots[index]}/")
+            inputs = {value.name: arrays[at] for value, at in zip(body.inputs, op.feeds[index], strict=True)}
+            yield _Pass(op.slots[index], inputs, run._copy())
+            own = self._version(body)
+            final = final_values(own)
+            found = run.values(
+                body, inputs, [*(final.get(v, v) for v in own.inputs[: op.state]), *own.outputs.values()]
+            )
+            arrays[: op.state] = map(np.reshape, found, [value.shape for value in own.inputs[: op.state]])
+            results[:] = found[op.state :]
+
+        if not op.is_loop:
+            index = int(arrays[-1].item())
+            yield from through(index if 0 <= index < len(op.bodies) else -1)
+            arrays[op.state :] = results
+            return
+        for trips in count():
+            yield from through(0)
+            if not results[0].item():
+                break
+            if trips == MAX_TRIPS:
+                mode = "float32" if self.is_wide else "this precision; keep what steers it wide with --keep-dtype"
+                raise InputError(
+                    f"the loop {self.scope + node.name!r} does not end within {MAX_TRIPS:,} trips in {mode}"
+                )
+            yield from through(1)
+        del arrays[op.state :]
+
+    def again(self, node: Node, operands: Sequence[Array], types: Sequence[TensorType]) -> Sequence[Array]:
+        """The kernel that ran last, on other operands."""
+        op = node.op
+        if isinstance(op, Fallback):  # onnx.reference insists on the declared dtypes
+            operands = [array.astype(value.dtype) for array, value in zip(operands, node.inputs, strict=True)]
+        return op.evaluate(node.name, node.absent, types, operands, **self._context(node))
+
+    def _version(self, source: Graph) -> Graph:
+        wide, retyped = self.versions(source)
+        return wide if self.is_wide else retyped.graph
+
+    def _copy(self) -> "_Run":
+        return replace(self, draws=self.draws.copy(), flag=replace(self.flag))
+
+    def _steered(self, node: Node, operands: Sequence[Array]) -> Sequence[Array]:
+        arrays = list(operands)
+        deque(self.passes(node, arrays), maxlen=0)
+        return arrays
+
+    def _kernel(self, node: Node, operands: Sequence[Array]) -> Sequence[Array]:
         types = [value.type for value in node.outputs]
-        if widened and not isinstance(node.op, Fallback):
+        if self.is_wide and not isinstance(node.op, Fallback):
             types = [type.with_dtype(np.float32) if is_narrow(type) else type for type in types]
-        results = _results(node, operands, types, seed)
-        unread.subtract(node.inputs)
-        arrays.update(zip(node.outputs, results, strict=True))
-        for value in (*node.inputs, *node.outputs):
-            if not unread[value]:
-                arrays.pop(value, None)
-        yield _Evaluated(node, operands, results)
+        if isinstance(node.op, Random):
+            self.draws[self.scope + node.name] += 1
+        results = self.again(node, operands, types)
+        self.flag.watch(results)
+        return results
+
+    def _context(self, node: Node) -> dict[str, Any]:
+        """As on rank 0 in step 0."""
+        if isinstance(op := node.op, Random):
+            trip = self.draws[name := self.scope + node.name] - 1
+            key = [self.seed, zlib.crc32(f"{name} {op.seed}".encode()), 0, 0, *[trip] * bool(trip)]
+            return {"rng": np.random.default_rng(key)}
+        return {"flag": self.flag} if isinstance(op, OverflowAccess) else {}
 
 
 def is_narrow(type: TensorType) -> bool:
     return is_float(type.dtype) and type.dtype.itemsize == 2
 
 
-def _stored(value: Value, inputs: Mapping[str, Array]) -> Array:
+def _stored(value: Value, inputs: Arrays) -> Array:
     if isinstance(value.op, Input):
         return inputs[value.name]
     weight = value.op.initial if isinstance(value.op, Variable) else value.weight
     assert weight, f"{value} is neither computed nor stored"
     return weight.load()
-
-
-def _results(node: Node, operands: Sequence[Array], types: Sequence[TensorType], seed: int) -> Sequence[Array]:
-    op = node.op
-    if isinstance(op, Fallback):  # onnx.reference insists on the declared dtypes
-        operands = [array.astype(value.dtype) for array, value in zip(operands, node.inputs, strict=True)]
-    if isinstance(op, Random):
-        rng = np.random.default_rng([seed, zlib.crc32(f"{node.name} {op.seed}".encode()), 0, 0])  # rank 0, step 0
-        return op.evaluate(node.name, node.absent, types, operands, rng=rng)
-    return op.evaluate(node.name, node.absent, types, operands)

@@ -16,6 +16,12 @@ def kept_nodes(graph: Graph, patterns: Sequence[str]) -> set[Node]:
     return {node for node in graph.nodes if not kept.isdisjoint(node.origin.nodes)}
 
 
+def patterns_for_part(part: Graph, patterns: Sequence[str]) -> tuple[str, ...]:
+    """Those that match there. The others are for the rest of the model."""
+    names = node_names([part]) if patterns else ()
+    return tuple(pattern for pattern in patterns if matching(pattern, names))
+
+
 def node_names(graphs: Iterable[Graph]) -> Collection[str]:
     nested = (each for graph in graphs for each in (graph, *(inner.graph for inner in graph.subgraphs.values())))
     return dict.fromkeys(name for graph in nested for node in graph.nodes for name in node.origin.nodes)

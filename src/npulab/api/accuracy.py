@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cache, partial
 from typing import Unpack
 
 from npulab.api.options import CompileOptions, build_options, device_of, outputs_of, require_known, shapes_of
@@ -12,14 +13,15 @@ from npulab.api.stopwatch import progress
 from npulab.compiler.build import build
 from npulab.compiler.graph import Graph
 from npulab.compiler.model import Model
-from npulab.compiler.options import BuildOptions, Precision
+from npulab.compiler.options import BuildOptions, ConstantLifetime, Precision
 from npulab.compiler.passes.pipeline import fuse_kernels
 from npulab.compiler.passes.precision import narrowed
+from npulab.compiler.passes.precision.keeping import patterns_for_part
 from npulab.profiling.accuracy.blame import first_culprit, suspects, tensor_errors, trail
 from npulab.profiling.accuracy.deviation import deviation
 from npulab.profiling.accuracy.result import Accuracy, Trial
 from npulab.profiling.accuracy.search import smallest_keep_list
-from npulab.profiling.accuracy.tensors import compare_tensors, declares_narrow_floats, float32_outputs
+from npulab.profiling.accuracy.tensors import Versions, compare_tensors, declares_narrow_floats, float32_outputs
 from npulab.profiling.steps import step_times, step_trace
 from npulab.runtime.execution import execute, require_host_memory
 from npulab.runtime.inputs import bind, made_up
@@ -56,16 +58,17 @@ def accuracy(
     wide = build(graph, device, replace(chosen, precision=Precision.KEEP, keep_dtype=()))
     arrays = _inputs(wide, given, seed)
     wide_outputs, wide_ns = _simulate(wide, arrays, seed)
-    fused = fuse_kernels(graph, chosen).graph
-    expected = float32_outputs(fused, arrays, seed) if declares_narrow_floats(fused) else wide_outputs
+    versions = cache(partial(_versions, model=graph, options=chosen))
+    fused = versions(graph).wide
+    expected = float32_outputs(graph, versions, arrays, seed) if declares_narrow_floats(fused) else wide_outputs
 
     progress.info("comparing every tensor")
-    retyped = narrowed(fused, chosen.precision, chosen.keep_dtype)
-    compared = list(compare_tensors(fused, retyped, arrays, seed))
+    compared = compare_tensors(graph, versions, arrays, seed)
+    flat = [each for outer in compared for each in outer.with_inner()]
     trials = _Trials(graph, device, chosen, arrays, expected, seed)
     as_given = trials.keeping(())
-    failed = [name for name, error in as_given.errors.items() if error > tolerance]
-    candidates = suspects(compared, retyped.narrow)
+    failed = [fused.outputs[name] for name, error in as_given.errors.items() if error > tolerance]
+    candidates = suspects(flat)
     found = smallest_keep_list(candidates, lambda kept: trials.keeping(kept).error <= tolerance) if failed else None
     return Accuracy(
         model=graph.name,
@@ -75,9 +78,18 @@ def accuracy(
         as_given=as_given,
         mended=trials.keeping(found) if found else None,
         culprit=first_culprit(trail(fused, compared, failed, tolerance), found),
-        tensors=tuple(error for each in compared for error in tensor_errors(each)),
+        tensors=tuple(error for each in flat for error in tensor_errors(each)),
         trials=len(trials.done) - 1,
     )
+
+
+def _versions(graph: Graph, model: Graph, options: BuildOptions) -> Versions:
+    """Of `model`, or of a body in it."""
+    if graph is not model:
+        options = replace(options, constants=ConstantLifetime.MODEL)
+    fused = fuse_kernels(graph, options).graph
+    keep = options.keep_dtype if graph is model else patterns_for_part(fused, options.keep_dtype)
+    return Versions(fused, narrowed(fused, options.precision, keep))
 
 
 def _graph(model: ModelLike, given: Mapping[str, Array], options: CompileOptions) -> Graph:
