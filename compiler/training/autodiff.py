@@ -3,6 +3,7 @@
 import shlex
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
+from types import MappingProxyType
 
 from npulab.compiler.graph import Graph, Node, UnsupportedError, Value, origin
 from npulab.compiler.ops.arithmetic import Sum
@@ -17,17 +18,22 @@ MOST_FLAGS = 40
 
 
 def backpropagate(
-    graph: Graph, seeds: Mapping[Value, Value], sources: Collection[Value], deliver: Callable[[Value, Value], None]
+    graph: Graph,
+    seeds: Mapping[Value, Value],
+    sources: Collection[Value],
+    deliver: Callable[[Value, Value], None],
+    enclosed: Mapping[str, Node] = MappingProxyType({}),
 ) -> list[Node]:
     """Carry the gradients `seeds` back to `sources`, and `deliver` each one's gradient as soon as it is whole.
 
     Returns the exchanges that the backward pass makes. Peers count on them, whether or not this rank needs the result.
+    `enclosed` names the parameters that lie in a node's bodies, where no gradient reaches.
     """
     varying = _varying(graph, sources)
     terms: defaultdict[Value, list[Value]] = defaultdict(list, {value: [grad] for value, grad in seeds.items()})
     unvisited = Counter(value for node in graph.nodes for value in node.inputs if value in sources)
     exchanges: list[Node] = []
-    missing: dict[str, str] = {}
+    missing = {f"{node.op.type_name} has no gradient": node.name for node in enclosed.values()}
     cut_off: list[Value] = []
     for node in reversed(graph.nodes):
         with origin(node.origin.derived("grad")):
@@ -46,7 +52,8 @@ def backpropagate(
                     deliver(value, _total(terms.pop(value)))
     if missing:
         unreached = set(ancestors(cut_off))
-        raise _no_gradient(missing, [value.name for value in sources if value.node in unreached])
+        names = [*(value.name for value in sources if value.node in unreached), *enclosed]
+        raise _no_gradient(missing, list(dict.fromkeys(names)))
     return exchanges
 
 

@@ -46,6 +46,15 @@ def find_weights(graph: Graph) -> Weights:
     )
 
 
+def weights_in_bodies(graph: Graph) -> dict[str, Node]:
+    """The weights that a branch or loop reads without being given them, each with the outermost such node."""
+    found: dict[str, Node] = {}
+    for node in graph.nodes:
+        for body in node.op.subgraphs.values():
+            found |= dict.fromkeys([*filter(None, map(_weight_name, body.readers)), *weights_in_bodies(body)], node)
+    return found
+
+
 def _weight_name(value: Value) -> str:
     op = value.op
     return op.name if isinstance(op, Constant | Variable) and is_float(value.dtype) and value.type.rank else ""

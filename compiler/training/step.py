@@ -16,7 +16,14 @@ from npulab.compiler.passes.simplify import simplify
 from npulab.compiler.training.autodiff import backpropagate
 from npulab.compiler.training.buckets import Buckets
 from npulab.compiler.training.options import Loss, Optimizer, TrainingOptions
-from npulab.compiler.training.parameters import Weights, find_weights, in_training_mode, matches, require_matches
+from npulab.compiler.training.parameters import (
+    Weights,
+    find_weights,
+    in_training_mode,
+    matches,
+    require_matches,
+    weights_in_bodies,
+)
 from npulab.compiler.training.precision import LOSS_NODE, loss_scale
 from npulab.simulator.errors import InputError
 from npulab.simulator.tensors import TensorType, is_float
@@ -32,7 +39,8 @@ def training_steps(models: Sequence[Graph], options: TrainingOptions) -> dict[Gr
     """
     weights = {model: find_weights(model) for model in dict.fromkeys(models)}
     parameters = dict.fromkeys(name for found in weights.values() for name in found.parameters)
-    require_matches([*options.frozen, *options.replicas], parameters)
+    enclosed = dict.fromkeys(name for model in weights for name in weights_in_bodies(model))
+    require_matches([*options.frozen, *options.replicas], parameters | enclosed)
     losses = sum(bool(model.outputs) for model in models)
     if not losses:
         raise InputError("there is nothing to train: no rank's model has an output to take the loss of")
@@ -56,7 +64,11 @@ def _step(model: Graph, weights: Weights, options: TrainingOptions, losses: int,
     # Seeding with the mean's weight lets every reduce be a plain sum.
     seeds = {loss: scalar((scale or 1) / losses, loss) for loss in forward.outputs.values()}
     buckets = Buckets(options, scale)
-    exchanges = backpropagate(forward, seeds, trained, lambda weight, grad: buckets.add(trained[weight], grad))
+    behind_loss = weights_in_bodies(replace(forward, effects=()))
+    enclosed = {name: node for name, node in behind_loss.items() if not matches(name, *options.frozen)}
+    exchanges = backpropagate(
+        forward, seeds, trained, lambda weight, grad: buckets.add(trained[weight], grad), enclosed
+    )
     updates = [_update(name, variables[name], grad, options) for name, grad in buckets.finish().items()]
     return replace(forward, effects=(*forward.effects, *exchanges, *updates))
 
