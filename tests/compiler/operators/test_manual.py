@@ -1,4 +1,4 @@
-"""The examples, and the code of the manual's page."""
+"""The examples, and the code of the manual's pages."""
 
 import re
 import runpy
@@ -13,8 +13,9 @@ from npulab import ops
 ROOT = Path(__file__).parents[3]
 
 
-def test_the_code_of_the_manual_runs_and_its_assertions_hold():
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "operators.md").read_text("utf-8"), re.DOTALL)
+@pytest.mark.parametrize("page", ["operators.md", "control-flow.md"])
+def test_the_code_of_the_manual_runs_and_its_assertions_hold(page):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text("utf-8"), re.DOTALL)
     assert blocks
     exec("\n".join(blocks), {"__name__": "manual"})
 
