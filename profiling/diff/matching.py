@@ -62,13 +62,12 @@ class Matching:
                 yield first.new.entry, second.new.entry
 
     def waits(self) -> tuple[list[tuple[str, str]], list[tuple[str, str]]]:
-        """The (waiter, awaited) that came, and those that went."""
+        """The (waiter, awaited) that came, and those that went. In a body they depend on the way taken."""
         renamed = {old.entry.name: new.entry.name for old, new in self.pairs}
         before = _waits([*(pair.old.entry for pair in self.pairs), *self.removed], renamed)
         after = _waits([*(pair.new.entry for pair in self.pairs), *self.added], {})
-        aside = {entry.name for entry in (*self.entered, *self.skipped)}
         came, went = (
-            [wait for wait in own if wait not in other and aside.isdisjoint(wait)]
+            [wait for wait in own if wait not in other and not any(map(self.detour_of, wait))]
             for own, other in ((after, before), (before, after))
         )
         return came, went

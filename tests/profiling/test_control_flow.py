@@ -219,8 +219,8 @@ def test_accuracy_blames_what_steers_a_branch_that_goes_another_way():
     x = ops.Input("x", ())
     above = ops.Greater(ops.Add(x, 1, name="nudge"), 2048, name="test")
     graph = ops.graph([x], {"y": ops.If(above, x, then_branch=ops.Neg, else_branch=ops.Abs)})
-    found = npulab.accuracy(graph, {"x": np.float32(2047.4)})
-    assert ("test" in found.culprit.nodes, found.holds, found.passed) == (True, False, True)
+    found = npulab.accuracy(graph, {"x": np.float32(2047.4)}, disable_passes="all")
+    assert (found.culprit.node, found.keep_dtype) == ("test", ("nudge",))
 
 
 def test_accuracy_draws_afresh_in_each_trip_as_the_device_does():
