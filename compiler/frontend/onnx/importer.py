@@ -16,7 +16,7 @@ from npulab.compiler.frontend.onnx.own import own_op
 from npulab.compiler.frontend.onnx.prefused import import_fuse
 from npulab.compiler.frontend.onnx.translate import translate
 from npulab.compiler.frontend.onnx.upgrades import OLDEST_OPSET, require_upgradable, restore_shape, upgrade
-from npulab.compiler.frontend.onnx.wiring import bodies, domain_of, needed_nodes, node_name, reads, with_nested
+from npulab.compiler.frontend.onnx.wiring import domain_of, needed_nodes, node_name, reads, with_nested
 from npulab.compiler.graph import DynamicError, Node, Origin, Value, origin
 from npulab.compiler.ops.prefused import Fuse
 from npulab.compiler.ops.storage import Constant
@@ -92,7 +92,7 @@ class Importer:
 
     def _compute(self, node: onnx.NodeProto, scope: Scope, read: Collection[str]) -> Sequence[Value]:
         domain = domain_of(node)
-        if bodies(node) and own_op(domain, node.op_type) is Fuse:
+        if own_op(domain, node.op_type) is Fuse:
             return [import_fuse(node, scope, self._body)]
         if not domain:
             require_upgradable(node.op_type, self._opsets.get("", OLDEST_OPSET))
