@@ -108,12 +108,14 @@ class Model:
         write_model(self, path)
 
     @property
-    def variants(self) -> Sequence["Model"]:
-        """The static models that have its tasks."""
-        return (*self.gears, *self.submodels) if self.gears or self.host else (self,)
+    def variants(self) -> dict[str, "Model"]:
+        """The static models that have its tasks, by title."""
+        if not (self.gears or self.host):
+            return {"": self}
+        return {f"gear {at}": gear for at, gear in enumerate(self.gears)} | {part.name: part for part in self.submodels}
 
     def tasks(self) -> Iterator[Task]:
-        for program in (variant.program for variant in self.variants):
+        for program in (variant.program for variant in self.variants.values()):
             for stream in (program.feed, *program.streams, program.collect):
                 yield from stream
 

@@ -11,7 +11,6 @@ from npulab.simulator.units import counted
 
 ENTRY = "/enter"
 """Follows a node's name on its first label. A body's label has `/SLOT` there, and the last label nothing."""
-BOUND_CAVEAT = "for no trips and the quickest branches"
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from npulab.profiling.calibration.trust import describe_trust
 from npulab.profiling.checker import Verdict
 from npulab.profiling.checker.rows import records
 from npulab.profiling.run import Run
-from npulab.profiling.summary import ShapesRun, Summary, device_memory, policies_of
+from npulab.profiling.summary import ShapesRun, Summary, describe_shapes, device_memory, policies_of
 from npulab.profiling.variants import (
     describe_dynamic_nodes,
     describe_gears,
@@ -24,6 +24,7 @@ from npulab.profiling.variants import (
 from npulab.simulator.device import Device
 from npulab.simulator.errors import some
 from npulab.simulator.host import HOST_ENGINE
+from npulab.simulator.tasks import Jump
 from npulab.simulator.units import counted, format_bytes, format_time
 
 Section: TypeAlias = tuple[str, Sequence[str]]
@@ -59,7 +60,7 @@ def describe_model(model: Model, file: Path | None = None) -> str:
     sections = [
         ("inputs", [f"{each.name}: {each}" for each in model.parameters]),
         ("outputs", _outputs(model)),
-        ("step time", [] if model.gears or model.host else [f"at least {format_time(model.step_bound_ns)}"]),
+        ("step time", _least_time(model)),
         ("gears", describe_gears(model)),
         ("submodels", describe_submodels(model)),
         ("dynamic", describe_dynamic_nodes(model)),
@@ -146,6 +147,11 @@ def _step_time(steps: Sequence[int], bound: int) -> str:
     return f"{format_time(steps[-1])}{spread}, {_against(steps[-1], bound, format_time(bound))}"
 
 
+def _least_time(model: Model) -> list[str]:
+    caveat = ", for no trips and the quickest branches" * any(isinstance(task, Jump) for task in model.tasks())
+    return [] if model.gears or model.host else [f"at least {format_time(model.step_bound_ns)}{caveat}"]
+
+
 def _outputs(model: Model) -> list[str]:
     if model.host:
         return [some(model.host.body.outputs, limit=20)]
@@ -153,9 +159,7 @@ def _outputs(model: Model) -> list[str]:
 
 
 def _shapes(shapes: ShapesRun) -> list[str]:
-    inputs, outputs = (some(f"{name} {type}" for name, type in shapes[side].items()) for side in ("inputs", "outputs"))
-    how = "dynamic" if shapes["gear"] is None else f"gear {shapes['gear']}"
-    return [f"{how}: {inputs}", f"gives {outputs}"]
+    return [describe_shapes(shapes), "gives " + some(f"{name} {type}" for name, type in shapes["outputs"].items())]
 
 
 def _host(run: Run) -> list[str]:

@@ -5,8 +5,10 @@ from difflib import get_close_matches
 from itertools import takewhile
 from typing import Any, TypeGuard
 
+from npulab.compiler.frontend.onnx.wiring import node_name
 from npulab.compiler.model import Model
 from npulab.profiling.control import ENTRY
+from npulab.profiling.variants import describe_plan, node_facts
 from npulab.simulator.errors import InputError, some
 from npulab.simulator.tasks import (
     Activate,
@@ -34,7 +36,13 @@ _HOMES = {
 
 
 def task_listing(model: Model) -> dict[str, list[str]]:
-    program = model.program
+    listing = {"host, in each step": list(describe_plan(model.host.body))} if model.host else {}
+    for title, variant in model.variants.items():
+        listing |= {f"{title}, {name}" if title else name: lines for name, lines in _listing(variant.program).items()}
+    return listing
+
+
+def _listing(program: Program) -> dict[str, list[str]]:
     streams = {f"stream {number}": tasks for number, tasks in enumerate(program.streams)}
     host = (*program.feed, *program.collect)
     listing = {name: [_line(program, task) for task in tasks] for name, tasks in ({"host": host} | streams).items()}
@@ -82,14 +90,18 @@ def _place(program: Program, operand: Operand) -> str:
 
 def explain(model: Model, name: str) -> list[dict[str, Any]]:
     """For each task that has the name, stands for a node of that name, or writes a tensor of that name."""
+    dynamic = model.host.nodes if model.host else []
     found = [
-        _explained(model, number, position)
-        for number, stream in enumerate(model.program.streams)
+        _explained(variant, number, position) | ({"in": title} if title else {})
+        for title, variant in model.variants.items()
+        for number, stream in enumerate(variant.program.streams)
         for position, task in enumerate(stream)
         if name in _names(task) or name in (each.tensor for each in _results(stream, task))
     ]
+    found += [node_facts(step) for step in dynamic if name in (node_name(step.node), *step.node.output)]
     if not found:
         names = {known for task in model.tasks() for known in _names(task)}
+        names.update(node_name(step.node) for step in dynamic)
         near = get_close_matches(name, sorted(names))
         hint = f"did you mean {some(map(repr, near))}?" if near else "`--tasks` lists those that do"
         raise InputError(f"no task runs {name!r}: a view, a constant and dead code have none; {hint}")
@@ -113,7 +125,10 @@ def _results(stream: Sequence[Task], task: Task) -> Sequence[Operand]:
 
 
 def describe_explained(facts: dict[str, Any]) -> str:
+    if "reason" in facts:
+        return f"{facts['node']}: {facts['op']}\n  dynamic     {facts['reason']}"
     sections = {
+        "in": [facts["in"]] if "in" in facts else [],
         "stands for": [some(facts["nodes"], limit=12)] if facts["nodes"] not in ([], [facts["task"]]) else [],
         "runs": facts["runs"],
         "decides": facts["decides"],

@@ -22,9 +22,9 @@ def check_models(models: Sequence[Model], *, with_advice: bool = False) -> Verdi
     if len({len(model.variants) for model in models}) > 1 or any(model.host for model in models):
         raise InputError("ranks are checked together only if each has the same number of gears, and none is dynamic")
     verdicts = {}
-    for number, variants in enumerate(zip(*(model.variants for model in models), strict=True)):
+    for title, *variants in zip(models[0].variants, *(model.variants.values() for model in models), strict=True):
         programs = Runtime(models[0].device, len(models)).load(variants).programs
-        verdicts[_title(models[0], number)] = _check(programs, variants, with_advice)
+        verdicts[title] = _check(programs, variants, with_advice)
     return _together(verdicts)
 
 
@@ -32,8 +32,8 @@ def check_models(models: Sequence[Model], *, with_advice: bool = False) -> Verdi
 def check_model(model: Model, *, with_advice: bool = False) -> Verdict:
     """Check one model by itself, on a rank that is in all its groups. Its peers are taken to enter what it enters."""
     verdicts = {
-        _title(model, number): _check([Chip(model.device, model.home_rank).load(each.program)], [each], with_advice)
-        for number, each in enumerate(model.variants)
+        title: _check([Chip(model.device, model.home_rank).load(each.program)], [each], with_advice)
+        for title, each in model.variants.items()
     }
     return replace(_together(verdicts), left_to_runs=len(model.host.nodes) if model.host else 0)
 
@@ -42,16 +42,10 @@ def _check(programs: Sequence[LoadedProgram], models: Sequence[Model], with_advi
     return check_trace(rehearse(programs, STEPS), declared_by(models), endless=True, with_advice=with_advice)
 
 
-def _title(model: Model, number: int) -> str:
-    if number < len(model.gears):
-        return f"gear {number}: "
-    return f"{model.variants[number].name}: " if model.host else ""
-
-
 def _together(verdicts: Mapping[str, Verdict]) -> Verdict:
     def titled(kind: str) -> tuple[Finding, ...]:
         found = ((title, each) for title, verdict in verdicts.items() for each in getattr(verdict, kind))
-        return tuple(replace(each, message=title + each.message) for title, each in found)
+        return tuple(replace(each, message=f"{title}: {each.message}") if title else each for title, each in found)
 
     tasks, accesses = (sum(getattr(each, size) for each in verdicts.values()) for size in ("tasks", "accesses"))
     return Verdict(titled("violations"), titled("advice"), (), tasks=tasks, accesses=accesses)

@@ -11,10 +11,12 @@ from npulab.compiler.model import Counts, MemoryUse, Model
 from npulab.profiling.bounds import path_bound
 from npulab.profiling.calibration.trust import Trust
 from npulab.profiling.checker import Declared, Verdict
+from npulab.profiling.control import has_control_flow
 from npulab.profiling.steps import step_times, step_trace
 from npulab.runtime.execution import Execution
 from npulab.runtime.feeds import Feed
 from npulab.runtime.outputs import flattened
+from npulab.simulator.errors import some
 from npulab.simulator.tensors import is_float
 
 FORMAT = 1
@@ -50,6 +52,15 @@ class Summary(TypedDict):
     trained: NotRequired[list[str]]
 
 
+def describe_shapes(shapes: ShapesRun) -> str:
+    how = "dynamic" if shapes["gear"] is None else f"gear {shapes['gear']}"
+    return f"{how}: {some(f'{name} {type}' for name, type in shapes['inputs'].items())}"
+
+
+def is_dynamic(summary: Summary) -> bool:
+    return "shapes" in summary and summary["shapes"]["gear"] is None
+
+
 def device_memory(memory: MemoryUse) -> int:
     """All that a model takes of HBM, of which the P2P pool is a part."""
     return memory["activations"] + memory["weights"] + memory["variables"] + memory["io"] + memory["p2p"]
@@ -73,7 +84,7 @@ def summarize(execution: Execution, verdict: Verdict, wall_s: Mapping[str, float
         last = tasks.filter(pc.field("step") == pc.max(tasks["step"]))
         computing = last.filter(pc.field("op").is_valid() & (pc.field("stream") >= 0))
         counts |= {"nodes": len(computing), "tasks": len(last)}
-    if first.host or pc.any(pc.equal(tasks["kind"], "jump")).as_py():
+    if first.host or has_control_flow(tasks):
         bound = max(0 if first.host else bound, path_bound(execution.trace))
     fallback = (
         [model.fallback for model in dict.fromkeys(models)] if execution.fallback is None else [execution.fallback]

@@ -2,11 +2,12 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any
 
 from npulab.compiler.frontend.onnx.wiring import node_name
 from npulab.compiler.frontend.shapes import OpenShape
-from npulab.compiler.host_plan import HostNode
+from npulab.compiler.host_plan import Body, HostNode, SubmodelCall
 from npulab.compiler.model import Model
 from npulab.runtime.gears import gear_shapes
 from npulab.simulator.errors import some
@@ -44,6 +45,17 @@ def describe_dynamic_nodes(model: Model) -> list[str]:
         *lines,
         *others,
     ]
+
+
+def describe_plan(body: Body, indent: str = "") -> Iterator[str]:
+    for step in body.steps:
+        if isinstance(step, SubmodelCall):
+            yield f"{indent}launch {step.name}"
+            continue
+        yield f"{indent}{step.node.op_type} {node_name(step.node)!r}: {step.reason}"
+        for slot, inner in step.bodies.items():
+            yield f"{indent}  {slot}"
+            yield from describe_plan(inner, indent + "    ")
 
 
 def describe_growth(model: Model) -> list[str]:

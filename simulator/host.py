@@ -13,6 +13,8 @@ from npulab.simulator.tasks import HOST_STREAM, Operand, Task
 
 HOST_ENGINE = "host"
 """Marks the rows of the host's own work, and of the signals that it sets up on the way."""
+DISPATCH, SYNCHRONIZE = "dispatch", "synchronize"
+"""The op classes of the host's rows: it works, or it waits for the device."""
 
 
 @dataclass(eq=False)
@@ -120,7 +122,7 @@ class Host:
         """Time that the host spends by itself."""
         start, recorder = self._env.now, self._simulation.recorder
         yield self._env.timeout(ns)
-        row = Row(self._chip.rank, HOST_STREAM, "host", name, op, HOST_ENGINE, nodes=tuple(nodes))
+        row = Row(self._chip.rank, HOST_STREAM, "host", name, op, HOST_ENGINE, op_class=DISPATCH, nodes=tuple(nodes))
         accesses = (Access.of(self._executor.loaded, operand, port, True) for port, operand in enumerate(writes))
         recorder.log(recorder.declare(row, accesses), self.step, start, self._env.now)
 
@@ -187,5 +189,6 @@ class Host:
 
     def _log(self, stream: int, kind: str, name: str, signal: object, start: float) -> None:
         recorder = self._simulation.recorder
-        row = Row(self._chip.rank, stream, kind, name, engine=HOST_ENGINE, sync_id=recorder.sync_id(signal))
+        doing = None if stream != HOST_STREAM else SYNCHRONIZE if kind == "event_wait" else DISPATCH
+        row = Row(self._chip.rank, stream, kind, name, None, HOST_ENGINE, recorder.sync_id(signal), op_class=doing)
         recorder.log(recorder.declare(row), self.step, start, self._env.now)

@@ -254,7 +254,7 @@ def relocated(task: Task, move: Callable[[Operand], Operand]) -> Task:
     """The same task on the operands that `move` gives for its own, and for their parts."""
 
     def one(operand: Operand) -> Operand:
-        return replace(move(operand), parts=each(operand.parts)) if operand.parts else move(operand)
+        return replace(move(operand), parts=tuple(map(move, operand.parts))) if operand.parts else move(operand)
 
     def each(operands: tuple[Operand, ...]) -> tuple[Operand, ...]:
         return tuple(map(one, operands))

@@ -13,7 +13,7 @@ from benchmarks.conformance import Outcome, judge, node_cases
 from npulab import backend
 from tests.support.onnx_models import onnx_model
 
-PASSING, PASSING_WITHOUT_FALLBACK = 1770, 1695
+PASSING, PASSING_WITHOUT_FALLBACK = 2216, 2125
 SUBTRACT = onnx_model("g(float[n] a, float[n] b) => (float[n] y, float[n] z) { y = Sub(a, b)  z = Neg(y) }")
 A, B = np.float32([5, 7]), np.float32([1, 2])
 
@@ -68,8 +68,8 @@ def test_the_fallback_can_be_forbidden():
 
 def test_an_input_is_never_taken_for_a_constant():
     model = onnx_model("g(float[n] x, int64[2] shape) => (float[2,1] y) { y = Reshape(x, shape) }")
-    with pytest.raises(npulab.InputError, match="depends on run-time values"):
-        backend.run_model(model, [A, np.int64([2, 1])])
+    prepared = backend.prepare(model)
+    assert [prepared.run([A, np.int64(shape)]).y.tolist() for shape in ([2, 1], [1, 2])] == [[[5], [7]], [[5, 7]]]
 
 
 def test_each_run_draws_afresh_unless_it_has_a_seed():

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from npulab.profiling.analysis.history import Cause, History, Task
+from npulab.simulator.host import HOST_ENGINE
 
 
 class Gap(NamedTuple):
@@ -30,7 +31,8 @@ def idle_gaps(history: History, stream: Sequence[Task], start: int, end: int) ->
 
 def _during(history: History, task: Task) -> Iterator[Gap]:
     record, start = history.record_of.get(task), task.start_ns
-    if record and task.overhead is Cause.HOST and (made := _batch_behind(history, record)):
+    is_batch = record and task.overhead is Cause.HOST and task.engine != HOST_ENGINE
+    if record and is_batch and (made := _batch_behind(history, record)):
         start = max(start, made.end_ns)
         yield Gap(Cause.INPUT, task.start_ns, start)
     yield Gap(task.overhead, start, task.end_ns, record and history.last_work.get(record))

@@ -8,7 +8,7 @@ from npulab.profiling.analysis.history import Cause, Task
 from npulab.profiling.analysis.path import CriticalPath, Segment
 from npulab.profiling.control import has_control_flow
 from npulab.profiling.run import Run
-from npulab.profiling.summary import Summary, device_memory
+from npulab.profiling.summary import Summary, device_memory, is_dynamic
 from npulab.simulator.units import counted, format_bytes, format_time
 from npulab.simulator.work import CUBE_CLASSES
 
@@ -122,9 +122,12 @@ def _to_hide(summary: Summary, path: CriticalPath) -> str:
 
 def _in_the_schedule(run: Run, path: CriticalPath) -> Iterator[Opportunity]:
     summary, overheads = run.summary, path.overheads
+    slow_host = "Uploading the batch outlasts the step before: send fewer bytes."
+    if is_dynamic(summary):
+        slow_host = "It launches node by node, and waits for each value that steers a shape: gears do neither."
     for cause, title, advice in (
         (Cause.INPUT, "Waiting for input", "The host makes batches more slowly than the device takes them."),
-        (Cause.HOST, "Waiting for the host", "Uploading the batch outlasts the step before: send fewer bytes."),
+        (Cause.HOST, "Waiting for the host", slow_host),
         (Cause.EVENT, "Events", "The critical path changes stream often, and pays for an event each time."),
         (Cause.JUMP, "Jumps", "Each branch and each trip pays for a decision: do more in a trip, or use Where."),
     ):
@@ -135,8 +138,9 @@ def _in_the_schedule(run: Run, path: CriticalPath) -> Iterator[Opportunity]:
             f"They share bandwidth, or jitter or a fault slows them; most of all {worst.name!r} on rank {worst.rank}."
         )
         yield _of_time(path, "Tasks slower than alone", sum(slowed.values()), advice, worst)
-    # The bound leaves out the trips of a loop, which no stream could overlap.
-    if (policy := summary["policies"]["streams"]) != "auto" and not has_control_flow(run.tasks):
+    # No policy overlaps two trips of a loop, or two dynamic nodes.
+    is_steered = has_control_flow(run.tasks) or is_dynamic(summary)
+    if (policy := summary["policies"]["streams"]) != "auto" and not is_steered:
         serial = sum(map(_alone, path.work)) - summary["step_bound_ns"]
         advice = f"--streams {policy} lines up work that could overlap: try --streams auto."
         yield _of_time(path, "Independent work in sequence", serial, advice)
@@ -146,10 +150,15 @@ def _in_memory(summary: Summary) -> Iterator[Opportunity]:
     memory, policy = summary["memory"], summary["policies"]["memory"]
     spare = memory["activations"] - memory["activations_bound"]
     share = spare / max(device_memory(memory), 1)
-    advice = "Tensors on parallel streams cannot share bytes: try --streams single."
+    if is_dynamic(summary):
+        advice = "The host's cache places each tensor without knowing those to come: try gears."
+    elif policy == "packed":
+        advice = "Tensors on parallel streams cannot share bytes: try --streams single."
+    else:
+        advice = f"--memory {policy} reuses less than it could: try --memory packed."
     yield Opportunity(
         "Activations above their bound",
         f"{format_bytes(spare)}, {share:.0%} of the memory",
         share,
-        advice if policy == "packed" else f"--memory {policy} reuses less than it could: try --memory packed.",
+        advice,
     )

@@ -60,6 +60,8 @@ def compare(old: Outline, new: Outline, max_step: Allowance | None = None, max_m
     changes: defaultdict[str, list[str]] = defaultdict(list)
     if (was := _ranks(old)) != (now := _ranks(new)):
         changes["ranks"].append(f"{was} → {now}")
+    if before.shapes != after.shapes:
+        changes["shapes"].append(f"{before.shapes or 'fixed'} → {after.shapes or 'fixed'}")
     for matching in matchings:
         where = f" on rank {as_ranges(matching.ranks)}" * (len(matchings) > 1)
         for kind, change in _changes(matching):

@@ -12,6 +12,7 @@ from npulab.profiling.analysis.path import critical_paths
 from npulab.profiling.control import Course, courses, passages
 from npulab.profiling.run import Run
 from npulab.profiling.selection import select
+from npulab.profiling.summary import describe_shapes
 
 OVERHEADS = (Cause.EVENT, Cause.HOST, Cause.INPUT, Cause.PEER)
 
@@ -60,6 +61,8 @@ class Figures:
     overhead_ns: Mapping[Cause, int]
     """The time on the critical path that is not work."""
     memory: MemoryUse
+    shapes: str = ""
+    """Of a model that serves several."""
 
 
 @dataclass(frozen=True)
@@ -97,6 +100,7 @@ def outline(run: Run) -> Outline:
         exposed_ns=step["exposed_ns"],
         overhead_ns={cause: overheads[cause] for cause in (*OVERHEADS, *[Cause.JUMP] * (Cause.JUMP in overheads))},
         memory=summary["memory"],
+        shapes=describe_shapes(summary["shapes"]) if "shapes" in summary else "",
     )
     critical = [segment.task for segment in path.work]
     return Outline(figures, tuple(_marked(schedule, ranks, critical) for schedule, ranks in alike.items()))

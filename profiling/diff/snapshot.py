@@ -29,7 +29,10 @@ class _Section(NamedTuple):
 
 
 def format_snapshot(outline: Outline) -> str:
-    lines = [f"npulab schedule {FORMAT}", *_figure_lines(_FIGURES.dump_python(outline.figures, mode="json"))]
+    lines = [
+        f"npulab schedule {FORMAT}",
+        *_figure_lines(_FIGURES.dump_python(outline.figures, mode="json", exclude_defaults=True)),
+    ]
     lines += ["", _LEGEND]
     for schedule in outline.schedules:
         lines.append(f"ranks {as_ranges(schedule.ranks)}")

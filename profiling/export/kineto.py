@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from npulab.profiling.export.files import Draft
-from npulab.profiling.export.launches import all_at_once
+from npulab.profiling.export.launches import all_at_once, just_in_time
 from npulab.profiling.export.profile import Profile, Task, profiles
 from npulab.profiling.selection import Selection
+from npulab.profiling.summary import is_dynamic
 from npulab.profiling.timeline.chrome import Event, Thread, track_names, write_events
 from npulab.simulator.tasks import HOST_STREAM
 
@@ -37,7 +38,8 @@ def write_kineto(selection: Selection, draft: Draft) -> None:
 
 
 def _events(profile: Profile) -> Iterator[Event]:
-    host, launches = Thread(_HOST_PID, _HOST_PID, "Launches"), all_at_once(profile)
+    host = Thread(_HOST_PID, _HOST_PID, "Launches")
+    launches = just_in_time(profile) if is_dynamic(profile.selection.run.summary) else all_at_once(profile)
     streams = {
         stream: Thread(
             _DEVICE_PID, FIRST_STREAM + stream, "Host copies" if stream == HOST_STREAM else f"Stream {stream}"

@@ -1,6 +1,6 @@
 """The host slices through which other profilers find a device task's operator and step.
 
-Our host launches a whole model at once, so it has no call for each task. These slices stand in for such calls. Each
+Our host launches a static model at once, so it has no call for each task. These slices stand in for such calls. Each
 takes a slot of 10 ns that no other shares, because readers match them by time alone.
 """
 

@@ -10,7 +10,6 @@ from npulab.compiler.atomic import publish, scratch_beside
 from npulab.profiling.analysis.history import Cause
 from npulab.profiling.analysis.opportunities import opportunities
 from npulab.profiling.checker import Declared, check_trace
-from npulab.profiling.control import BOUND_CAVEAT, has_control_flow
 from npulab.profiling.garbage import collector_paused
 from npulab.profiling.report.charts import COLORS, chart_data
 from npulab.profiling.report.scope import Scope
@@ -50,7 +49,6 @@ def write_report(run: Run, path: Path, ranks: Numbers = None, steps: Numbers = N
         path=path_shares(scope.path),
         ranks=tables,
         causes=[cause for cause in Cause if any(spent[cause] for spent in idling)],
-        bound_caveat=BOUND_CAVEAT * has_control_flow(run.tasks),
         colors=COLORS,
         data=chart_data(scope, violations),
         # The only text that goes in unescaped: our own files, and the plotting library's.

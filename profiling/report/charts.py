@@ -12,6 +12,7 @@ from npulab.profiling.report.tables import RESOURCES, color_of, loads
 from npulab.profiling.timeline.palette import BAND_COLORS, POOL_COLORS, WORK_COLORS, kind_of_work
 from npulab.profiling.timeline.phases import bands, control_bands
 from npulab.simulator.errors import some
+from npulab.simulator.host import DISPATCH, SYNCHRONIZE
 from npulab.simulator.tasks import HOST_STREAM
 from npulab.simulator.units import format_time
 
@@ -41,6 +42,7 @@ _IDLE = {
     Cause.JUMP: "idle: a branch or loop decides",
     Cause.DORMANT: "idle: it sleeps until a branch or loop needs it",
 }
+_ON_HOST = {"notify_record": "the host launches it", "event_wait": "the host waits for the device"}
 Row = list[float]
 
 
@@ -107,7 +109,9 @@ class _Charts:
 
     def _task_bar(self, task: Task, start: int, end: int, more: str = "") -> Row:
         lines = [task.name]
-        if task.op:
+        if task.op_class in (DISPATCH, SYNCHRONIZE):
+            lines.append(_ON_HOST.get(task.kind) or f"the host prepares {task.op}, or works it out")
+        elif task.op:
             cores = f", {task.cores} cores" if task.cores else ""
             lines += [
                 f"{task.op} on {task.engine}{cores}; {format_time(task.solo_ns or task.duration)} alone",
@@ -143,7 +147,8 @@ class _Charts:
 
     def _arrows(self, tasks: Iterable[Task]) -> Iterator[Row]:
         for wait in tasks:
-            if wait.group is None and (record := self._scope.history.record_of.get(wait)) and record.rank == wait.rank:
+            record = self._scope.history.record_of.get(wait)
+            if record and wait.group is None and record.rank == wait.rank and record.op_class != DISPATCH:
                 yield [record.start_ns, wait.end_ns, *(self._text(_lane_name(end.stream)) for end in (record, wait))]
 
     def _pool(self, use: PoolUse) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """The colours that every drawing of a run shares."""
 
+from npulab.simulator.host import DISPATCH, SYNCHRONIZE
 from npulab.simulator.work import CUBE_CLASSES
 
 INK, MUTED = "#1f2933", "#7b8794"
@@ -13,6 +14,8 @@ WORK_COLORS = {
     "CPU": "#e377c2",
     "copy": "#52606d",
     "collective": "#d1495b",
+    "host works": "#0f766e",
+    "host waits": "#e8590c",
 }
 BAND_COLORS = {
     "data wait": "#f6d7a7",
@@ -36,4 +39,6 @@ def kind_of_work(kind: str, engine: str | None, op_class: str | None) -> str | N
     """A key of `WORK_COLORS`, or None for a task that does no work."""
     if kind == "kernel":
         return "CPU" if engine == "cpu" else _WORK_OF_CLASS.get(op_class, "elementwise")
+    if op_class in (DISPATCH, SYNCHRONIZE):
+        return "host works" if op_class == DISPATCH else "host waits"
     return {"copy": "copy", "memset": "copy", "collective": "collective"}.get(kind)

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from textwrap import shorten
 from typing import Any, BinaryIO
 
 import matplotlib as mpl
@@ -17,11 +18,13 @@ from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
-from npulab.profiling.control import BOUND_CAVEAT, has_control_flow, most_tasks_in_a_step
+from npulab.profiling.control import most_tasks_in_a_step
 from npulab.profiling.pools import POOL_TITLES, PoolUse, pool_uses
 from npulab.profiling.run import Run
+from npulab.profiling.summary import describe_shapes
 from npulab.profiling.timeline.palette import BAND_COLORS, INK, MUTED, POOL_COLORS, WORK_COLORS, kind_of_work
 from npulab.profiling.timeline.phases import Band, bands, control_bands
+from npulab.simulator.host import DISPATCH
 from npulab.simulator.tasks import HOST_STREAM
 from npulab.simulator.units import byte_unit, counted, format_bytes, format_time, time_unit
 
@@ -127,11 +130,12 @@ def _title(run: Run, rank: int, window: _Window) -> tuple[str, str]:
     where = f"rank {rank} of {summary['ranks']} × {summary['device']}" if summary["ranks"] > 1 else summary["device"]
     drawn, steps = len(window.steps), len(summary["step_ns"])
     shown = "" if drawn == steps else f", the last{f' {drawn}' * (drawn > 1)} of {steps} steps"
-    caveat = f" {BOUND_CAVEAT}" * has_control_flow(run.tasks)
     facts = [
-        f"step {format_time(summary['step_ns'][-1])} (bound {format_time(summary['step_bound_ns'])}{caveat})",
+        f"step {format_time(summary['step_ns'][-1])} (bound {format_time(summary['step_bound_ns'])})",
         f"{counted(summary['counts']['streams'], 'stream')}, {counted(summary['counts']['events'], 'event')}",
     ]
+    if "shapes" in summary:
+        facts.append(shorten(describe_shapes(summary["shapes"]), 90, placeholder=" …"))
     if (last := window.steps[-1])["reduce_ns"]:
         facts.append(f"all-reduce {format_time(last['hidden_ns'])} hidden, {format_time(last['exposed_ns'])} exposed")
     if summary["violations"]:
@@ -178,7 +182,7 @@ def _draw_streams(axes: Axes, window: _Window, lanes: Mapping[int, int]) -> Iter
         drawn |= {work for _, work in working}
         for task, _ in working:
             start = max(task["start_ns"], window.start)
-            label = task["name"].split()[0] if task["stream"] == HOST_STREAM else task["op"].removeprefix("FusionOp_")
+            label = _label(task)
             if window.fits(label, start, task["end_ns"]):
                 axes.text(
                     window.x((start + task["end_ns"]) / 2),
@@ -206,12 +210,18 @@ def _draw_streams(axes: Axes, window: _Window, lanes: Mapping[int, int]) -> Iter
         )
 
 
+def _label(task: Mapping[str, Any]) -> str:
+    if task["stream"] == HOST_STREAM and task["kind"] != "host":
+        return str({"notify_record": "launch", "event_wait": task["name"]}.get(task["kind"], task["name"].split()[0]))
+    return str(task["op"].removeprefix("FusionOp_"))
+
+
 def _arrows(
     window: _Window, tasks: Sequence[Mapping[str, Any]], lanes: Mapping[int, int]
 ) -> Iterator[list[tuple[float, float]]]:
     recorded = {}
     for task in tasks:
-        if task["kind"].endswith("_record"):
+        if task["kind"].endswith("_record") and task["op_class"] != DISPATCH:  # a launch is plain to see
             recorded[task["sync_id"]] = task
         elif task["kind"].endswith("_wait") and (record := recorded.pop(task["sync_id"], None)):
             if task["end_ns"] == task["start_ns"]:

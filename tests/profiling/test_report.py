@@ -188,4 +188,3 @@ def test_branches_and_loops_have_a_lane_and_their_own_causes_of_idling(opened):
     assert "control flow" in page.locator("#timeline .ytick").all_text_contents()
     assert "steps: 3 trips" in page.locator("#timeline .bartext").all_text_contents()
     assert page.locator(".idle th").all_inner_texts()[-2:] == ["jumps", "dormant"]
-    assert "for no trips and the quickest branches" in page.inner_text(".figures")

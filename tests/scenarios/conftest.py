@@ -1,5 +1,3 @@
-from functools import partial
-
 import pytest
 
 from tests.support.builds import STREAM_POLICIES
@@ -14,5 +12,12 @@ def streams(request):
 
 @pytest.fixture
 def proven(streams, tmp_path):
-    """`prove` under each stream policy."""
-    return partial(prove, folder=tmp_path, streams=streams)
+    """`prove` under each stream policy. What ONNX Runtime can judge is proven with every node dynamic as well."""
+
+    def proven(source, reference=None, **options):
+        options |= {"folder": tmp_path, "streams": streams}
+        if reference is None and options.keys().isdisjoint(("directives", "dynamic_dims", "dynamic_batch_size")):
+            prove(source, **options | {"static_ops": -1})
+        return prove(source, reference, **options)
+
+    return proven

@@ -114,3 +114,16 @@ def ran(run, kind=None, **columns):
     """The names of a run's tasks that have those values."""
     wanted = (columns | {"kind": kind}) if kind else columns
     return [task["name"] for task in run.tasks.to_pylist() if wanted.items() <= task.items()]
+
+
+def host_waits(run):
+    """The values that the host of a dynamic run waited for before the step ended."""
+    waits = ran(run, "event_wait", stream=-1)
+    return [name.removeprefix("value of ") for name in waits if name != "done"]
+
+
+def copies_in_step(run):
+    """Between the host and the device, apart from the model's inputs and outputs."""
+    step = run.steps.to_pylist()[-1]
+    copies = (task for task in run.tasks.to_pylist() if task["op"] == "HostCopy")
+    return [task["name"] for task in copies if step["start_ns"] <= task["start_ns"] < step["end_ns"]]

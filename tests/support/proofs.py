@@ -79,7 +79,7 @@ def _with_caller_owned(options, buffers):
 
 
 def _random_inputs(model, seed):
-    return {port.name: floats(*port.operand.type.shape, seed=own) for own, port in enumerate(model.inputs, seed)}
+    return {each.name: floats(*each.shape, seed=own) for own, each in enumerate(model.parameters, seed)}
 
 
 def _contents(buffers, rank):

@@ -105,7 +105,9 @@ class _Lowering:
             raise ShapeError(f"the cond of {node.name!r} changes {cond.updated[0].name!r}; do that in its body")
         body = self._closed(_assigning(node.op.body, [pairs[at] for at in carried], home), values)
         state = list(dict.fromkeys(body.updated))
-        made = _steered("While", ("cond", "body"), (cond, body), state, newest, (), node.after)
+        names = dict(zip(values, node.origin.tensors, strict=False))
+        with origin(replace(node.origin, tensors=tuple(names.get(value, "") for value in state))):
+            made = _steered("While", ("cond", "body"), (cond, body), state, newest, (), node.after)
         final = dict(zip(state, made.outputs, strict=True))
         return made, [final.get(value) or newest.get(value, value) for value in values], state
 

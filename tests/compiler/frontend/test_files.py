@@ -82,9 +82,8 @@ def test_a_sparse_weight_is_filled_with_zeros(indices):
     [
         (TensorProto(name="w", data_type=TensorProto.FLOAT, dims=[3], raw_data=b"1234"), r"does not hold the \[3\]"),
         (TensorProto(name="w", data_type=TensorProto.FLOAT, dims=[-3]), "negative dimensions"),
-        (TensorProto(name="w", data_type=TensorProto.STRING, dims=[1], string_data=[b"a"]), "holds strings"),
     ],
-    ids=["short", "negative", "strings"],
+    ids=["short", "negative"],
 )
 def test_an_unusable_weight_is_named(tensor, reason):
     model = onnx_model(SUM)

@@ -98,7 +98,6 @@ def test_an_old_batch_norm_with_several_outputs_uses_the_statistics_of_the_batch
             "export at opset 13 or newer",
         ),
         (Case("BatchNormalization", *BATCH_NORM, outputs=5, before=14), "export at opset 14 or newer"),
-        (Case("Upsample", IMAGE, floats(4), before=10), "known only at run time"),
         (Case("Softmax", integers(), before=13), "axis 1 is out of range"),
     ],
     ids=str,

@@ -4,7 +4,6 @@ import re
 
 import numpy as np
 import pytest
-from onnx import TensorProto
 
 import npulab
 from tests.support.nodes import Case, booleans, integers
@@ -24,7 +23,6 @@ REFUSALS = [
     (Case("And", X, X), "cannot be f32[2,3]"),
     (Case("Reshape", X, [3.0, 2.0]), "'shape' cannot be f32[2]"),
     (Case("Clip", X, [0.0, 1.0]), "'min' must be one number"),
-    (Case("Cast", X, to=TensorProto.STRING), "strings"),
     (Case("MatMul", X, X), "needs [..., m, k] and [..., k, n], got [2, 3] and [2, 3]"),
     (Case("Gemm", X, X, floats(3), transB=1), "do not broadcast"),
     (Case("Conv", IMAGE, floats(2, 3, 1, 1)), "do not fit the channels"),
@@ -79,7 +77,6 @@ REFUSALS = [
         Case("AveragePool", floats(1, 1, 4), kernel_shape=[2], strides=[2], dilations=[2], **ROUNDED_UP),
         "ONNX's tests and ONNX Runtime disagree",
     ),
-    (Case("Reshape", X, np.int64([3, 2])), "depends on run-time values"),
 ]
 
 
