@@ -123,7 +123,9 @@ def describe_verdict(verdict: Verdict) -> str:
         if findings:
             lines.append(some((f"{heading}{finding}" for finding in findings), "\n", MAX_FINDINGS))
     if verdict.left_to_runs:
-        lines.append(f"{counted(verdict.left_to_runs, 'dynamic node')} get their tasks in a run, which checks them")
+        lines.append(
+            f"left to each run, which makes and checks their tasks: {counted(verdict.left_to_runs, 'dynamic node')}"
+        )
     if verdict.unchecked:
         lines.append(f"not checked, for want of its table: {'; '.join(verdict.unchecked)}")
     return "\n".join(lines)

@@ -82,8 +82,9 @@ def summarize(execution: Execution, verdict: Verdict, wall_s: Mapping[str, float
     counts = dict(declared.counts)
     if first.host:
         last = tasks.filter(pc.field("step") == pc.max(tasks["step"]))
-        computing = last.filter(pc.field("op").is_valid() & (pc.field("stream") >= 0))
-        counts |= {"nodes": len(computing), "tasks": len(last)}
+        computing = last.filter(pc.field("kind") == "kernel")
+        streams = tasks.filter(pc.field("stream") >= 0)["stream"].unique()
+        counts |= {"nodes": len(computing), "tasks": len(last), "streams": len(streams)}
     if first.host or has_control_flow(tasks):
         bound = max(0 if first.host else bound, path_bound(execution.trace))
     fallback = (

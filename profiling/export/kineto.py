@@ -39,7 +39,8 @@ def write_kineto(selection: Selection, draft: Draft) -> None:
 
 def _events(profile: Profile) -> Iterator[Event]:
     host = Thread(_HOST_PID, _HOST_PID, "Launches")
-    launches = just_in_time(profile) if is_dynamic(profile.selection.run.summary) else all_at_once(profile)
+    is_paced = is_dynamic(profile.selection.run.summary)
+    launches = just_in_time(profile, with_host_copies=True) if is_paced else all_at_once(profile)
     streams = {
         stream: Thread(
             _DEVICE_PID, FIRST_STREAM + stream, "Host copies" if stream == HOST_STREAM else f"Stream {stream}"

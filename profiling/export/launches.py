@@ -46,9 +46,10 @@ class Launches:
             yield host.slice(f"ProfilerStep#{step.number}", category, starts[step.number], end - 1)
 
 
-def just_in_time(profile: Profile) -> Launches:
+def just_in_time(profile: Profile, *, with_host_copies: bool = False) -> Launches:
     """Each launch comes right before its task, so a tensor that is allocated in it has its true lifetime."""
-    return _before(profile, {task.task: profile.span(task).start for task in profile.device_work})
+    tasks = profile.work if with_host_copies else profile.device_work
+    return _before(profile, {task.task: profile.span(task).start for task in tasks})
 
 
 def all_at_once(profile: Profile) -> Launches:

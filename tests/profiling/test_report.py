@@ -10,7 +10,7 @@ from playwright.sync_api import sync_playwright
 import npulab
 from npulab.profiling.report import scope
 from tests.support.onnx_models import onnx_model
-from tests.support.runs import on_two_streams, steered, timed, trained, without_event
+from tests.support.runs import dynamic, on_two_streams, steered, timed, trained, without_event
 
 HOSTILE = '</script><img src=x onerror="document.title=1"><b>{{ 7 * 7 }}</b> $x$ &amp;'
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
@@ -188,3 +188,9 @@ def test_branches_and_loops_have_a_lane_and_their_own_causes_of_idling(opened):
     assert "control flow" in page.locator("#timeline .ytick").all_text_contents()
     assert "steps: 3 trips" in page.locator("#timeline .bartext").all_text_contents()
     assert page.locator(".idle th").all_inner_texts()[-2:] == ["jumps", "dormant"]
+
+
+def test_a_dynamic_run_shows_its_shapes_and_blames_the_host(opened):
+    page = opened(dynamic())
+    assert "x f32[3,8]" in page.inner_text(".figures")
+    assert page.locator("#opportunities strong").all_inner_texts()[0] == "Waiting for the host"

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 import npulab
-from npulab.simulator.tasks import Wait
+from npulab.simulator.tasks import Kernel
 from tests.support.builds import ran, with_tasks
 from tests.support.onnx_models import assert_close, floats, onnx_model, runtime_outputs
 
@@ -91,9 +91,9 @@ def test_each_rank_takes_its_own_gear():
 
 
 def test_the_checker_finds_a_fault_in_a_gear_that_no_run_has_taken():
-    source = onnx_model("g (float[n] x) => (double[n] b) { a = Relu(x)  b = Cast<to=11>(a) }")
-    model = npulab.compile(source, dynamic_batch_size="1,4", streams="engine")
-    spoilt = with_tasks(model.gears[0], lambda task: None if isinstance(task, Wait) and task.name == "a -> b" else task)
+    source = onnx_model("g (float[n] x) => (float[n] b) { a = Softmax(x)  b = Softmax(a) }")
+    model = npulab.compile(source, dynamic_batch_size="1,4")
+    spoilt = with_tasks(model.gears[0], lambda task: None if isinstance(task, Kernel) and task.name == "a" else task)
     violations = npulab.check(replace(model, gears=(spoilt, model.gears[1]))).violations
     assert violations
     assert all(finding.message.startswith("gear 0: ") for finding in violations)

@@ -66,3 +66,11 @@ def with_column(run, name, values):
 
 def without_event(run, name):
     return replace(run, trace=replace(run.trace, tasks=run.tasks.filter(pc.field("name") != name)))
+
+
+def dynamic(rows=3):
+    """The host waits once, to learn how many elements are positive."""
+    source = onnx_model("""g (float[n,8] x) => (float[2,?] y) {
+        a = Softmax(x)  b = Relu(x)  c = Mul(a, b)  found = NonZero(c)  y = Cast<to=1>(found)
+    }""")
+    return npulab.run(source, {"x": floats(rows, 8)}, input_shapes="x:-1,8", steps=2)

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from npulab.profiling.export.ascend.names import CORE_TYPES, MODEL_ID, data_type
 from npulab.profiling.export.files import Table
 from npulab.profiling.export.profile import Operand, Profile, Task
+from npulab.profiling.summary import is_dynamic
 
 # fmt: off
 _OPERANDS_ON = (
@@ -29,11 +30,11 @@ _OP_STATISTIC = (
 
 
 def kernel_details(profile: Profile) -> Table:
-    return Table(_KERNEL_DETAILS, ((kernel.step, *_row(kernel, wait)) for kernel, wait in _waits(profile)))
+    return Table(_KERNEL_DETAILS, ((kernel.step, *_row(profile, kernel, wait)) for kernel, wait in _waits(profile)))
 
 
 def op_summary(profile: Profile) -> Table:
-    return Table(_OP_SUMMARY, ((profile.rank, *_row(kernel, wait)) for kernel, wait in _waits(profile)))
+    return Table(_OP_SUMMARY, ((profile.rank, *_row(profile, kernel, wait)) for kernel, wait in _waits(profile)))
 
 
 def op_statistic(profile: Profile) -> Table:
@@ -58,8 +59,9 @@ def _waits(profile: Profile) -> Iterator[tuple[Task, int]]:
             busy_until = max(busy_until, kernel.end_ns)
 
 
-def _row(kernel: Task, wait_ns: int) -> Sequence[str | float | None]:
-    identity = MODEL_ID, kernel.task, kernel.stream, kernel.name, kernel.op, "static", CORE_TYPES[kernel.engine]
+def _row(profile: Profile, kernel: Task, wait_ns: int) -> Sequence[str | float | None]:
+    state = "dynamic" if is_dynamic(profile.selection.run.summary) else "static"
+    identity = MODEL_ID, kernel.task, kernel.stream, kernel.name, kernel.op, state, CORE_TYPES[kernel.engine]
     times = kernel.start_ns / 1000, kernel.duration_ns / 1000, wait_ns / 1000
     operands = *_described(kernel.inputs), *_described(kernel.outputs)
     return *identity, *times, kernel.cores, 0, "NO", *operands, None, *_counters(kernel)
