@@ -9,10 +9,12 @@ from typing import Annotated, TypeGuard
 from pydantic import Field, InstanceOf
 from typing_extensions import TypedDict
 
+from npulab.compiler.framework import Pipeline
 from npulab.compiler.frontend.signature import Parameter
 from npulab.compiler.graph import Weight
 from npulab.compiler.host_plan import HostPlan
 from npulab.compiler.ops.fallback import Fallback
+from npulab.compiler.ops.framework import TensorFlowOp
 from npulab.compiler.options import BuildOptions
 from npulab.simulator.device import Device, Pool
 from npulab.simulator.tasks import Collective, Kernel, Operand, Program, Region, Role, Task, home_rank, members_of
@@ -98,6 +100,8 @@ class Model:
     submodels: tuple["Model", ...] = ()
     host: HostPlan | None = None
     """With gears or a plan for the host, `program` has no tasks. It holds all that they share."""
+    pipeline: Pipeline | None = None
+    """What makes some of its inputs afresh for each step, unless the caller gives them."""
     weights: Annotated[tuple[InstanceOf[Weight], ...], Field(exclude=True)] = field(default=())
     """The values of `program.preloaded`."""
 
@@ -162,7 +166,7 @@ class Model:
 
     @property
     def fallback(self) -> dict[str, int]:
-        """How many kernels of each op type `onnx.reference` runs."""
+        """How many kernels of each op type `onnx.reference` or TensorFlow runs."""
         if self.gears:
             return by_size(self.gears)[0].fallback
         counts = Counter(task.op for task in self.tasks() if falls_back(task))
@@ -178,4 +182,4 @@ def by_size(gears: Sequence[Model]) -> list[Model]:
 
 
 def falls_back(task: Task) -> TypeGuard[Kernel]:
-    return isinstance(task, Kernel) and task.routine.op == Fallback.__name__
+    return isinstance(task, Kernel) and task.routine.op in (Fallback.__name__, TensorFlowOp.__name__)

@@ -78,7 +78,7 @@ def execute(
             models[0], plan, Executor(Simulation([0], conditions), launch.loaded, launch.kernels, launch.small)
         )
         for step in range(steps):
-            after_step(0, step, run.step(step, feeds[0]))
+            after_step(0, step, run.step(step, feeds[0].at(step)))
         ran = _as_loaded(models[0], launch.loaded, run.activations_bound)
         return Execution(run.trace(), outputs, [ran], run.output_types, run.fallback)
     ran_as = [
@@ -105,8 +105,9 @@ def _launch(
         return Launch(program, after_step=lambda step: after_step(step, {}), small=small)
 
     def put_inputs(step: int) -> None:
+        values = feed.at(step).values
         for port in model.inputs:
-            np.copyto(program.view(port.operand), feed.values[port.name])
+            np.copyto(program.view(port.operand), values[port.name])
 
     def take_outputs(step: int) -> None:
         after_step(step, {port.name: program.view(port.operand).copy() for port in model.outputs})

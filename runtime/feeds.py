@@ -1,9 +1,10 @@
 """What one rank runs, and on which inputs: the shapes choose the gear, and are checked before anything is launched."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from npulab.compiler.framework import Pipeline
 from npulab.compiler.frontend.shapes import Span, fits
 from npulab.compiler.frontend.signature import UNNAMED, Dim, Parameter
 from npulab.compiler.host_plan import HostPlan
@@ -24,10 +25,18 @@ class Feed:
     """A timing-only run may have none."""
     types: Mapping[str, TensorType] = field(default_factory=dict)
     """Of a dynamic model's numeric inputs."""
+    later: Callable[[], "Feed"] | None = None
+    """Gives the feed of each step after the first, if they differ."""
+
+    def at(self, step: int) -> "Feed":
+        """To be asked once for each step, in order."""
+        return self.later() if step and self.later else self
 
 
 def feed_for(model: Model, given: Mapping[str, Any] | None, shapes: Mapping[str, Shape], seed: int | None) -> Feed:
     """With nothing `given`, inputs are made up from `seed` if there is one. `shapes` sizes those that are not given."""
+    if model.pipeline and seed is not None and not set(model.pipeline.outputs) <= set(given or ()):
+        return _piped(model, model.pipeline, given, shapes, seed)
     numeric = {each.name for each in model.parameters if each.dtype is not None}
     passed = {name: values.shape for name, values in (given or {}).items() if name in numeric}
     if clash := next((name for name in passed if shapes.get(name, passed[name]) != passed[name]), None):
@@ -49,6 +58,28 @@ def feed_for(model: Model, given: Mapping[str, Any] | None, shapes: Mapping[str,
             )
         values[other.name] = (given or {}).get(other.name)
     return Feed(chosen, values, {port.name: port.operand.type for port in ports})
+
+
+def _piped(
+    model: Model, pipeline: Pipeline, given: Mapping[str, Any] | None, shapes: Mapping[str, Shape], seed: int
+) -> Feed:
+    batches, plain = pipeline.batches(), replace(model, pipeline=None)
+    if given is None and any(each.name not in pipeline.outputs for each in model.parameters):
+        given = {
+            name: x for name, x in feed_for(plain, None, shapes, seed).values.items() if name not in pipeline.outputs
+        }
+
+    def following() -> Feed:
+        feed = feed_for(plain, {**next(batches), **(given or {})}, shapes, seed)
+        return replace(feed, model=model) if feed.model is plain else feed
+
+    def alike() -> Feed:
+        if (feed := following()).model is not first.model:
+            raise InputError(f"the batches of {pipeline.name!r} need different gears, and a run keeps to one")
+        return feed
+
+    first = following()
+    return replace(first, later=alike)
 
 
 def _ports(plan: HostPlan, shapes: Mapping[str, Shape]) -> list[Port]:

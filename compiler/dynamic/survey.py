@@ -11,7 +11,7 @@ from npulab.compiler.frontend.onnx.calls import lookup
 from npulab.compiler.frontend.onnx.files import NotNumericError
 from npulab.compiler.frontend.onnx.importer import blaming
 from npulab.compiler.frontend.onnx.loops import is_steered
-from npulab.compiler.frontend.onnx.translate import has_translation
+from npulab.compiler.frontend.onnx.translate import has_translation, left_to_tensorflow
 from npulab.compiler.frontend.onnx.wiring import node_name, reads
 from npulab.compiler.graph import DynamicError, Value
 from npulab.compiler.host_plan import SEQUENCE_OPS
@@ -51,7 +51,9 @@ class Survey:
         for name in filter(None, node.output):
             type = Fact.of(values[name]).type if name in values else types.get(name)
             facts[name] = Fact.typed(name, type, cause, on_host=on_host)
-        if reason and not (is_steered(node) or node.op_type in SEQUENCE_OPS or has_translation(node)):
+        if reason and (wrapped := left_to_tensorflow(node)):
+            self.fallback[wrapped.op_type] += 1
+        elif reason and not (is_steered(node) or node.op_type in SEQUENCE_OPS or has_translation(node)):
             self.fallback[node.op_type] += 1
         return reason or "the directives ask for it" * (node_name(node) in self._forced)
 
@@ -63,7 +65,7 @@ class Survey:
         try:
             self._importer.add([node], scope, read)
         except NotNumericError:
-            return {}, "it gives strings, which stay on the host"
+            return {}, "TensorFlow runs it" if left_to_tensorflow(node) else "it gives strings, which stay on the host"
         except InputError as error:
             if is_sure_to_run and not isinstance(error, DynamicError):
                 raise

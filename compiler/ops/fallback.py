@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from npulab.simulator.work import Engine, OpClass
 
 
 class Fallback(Op):
-    domain = None
+    domain: ClassVar[str | None] = None
     op_class = OpClass.OTHER
     widens = False
 

@@ -11,6 +11,7 @@ import onnx
 from npulab.compiler.build.fit import require_no_fallback
 from npulab.compiler.frontend.onnx.files import NotNumericError
 from npulab.compiler.frontend.onnx.importer import blaming
+from npulab.compiler.frontend.onnx.translate import left_to_tensorflow
 from npulab.compiler.frontend.onnx.wiring import node_name, reads
 from npulab.compiler.graph import ShapeError
 from npulab.compiler.host_plan import SEQUENCE_OPS, Body, HostNode, SubmodelCall
@@ -83,17 +84,21 @@ class Interpreter:
             return None
 
     def _on_host(self, node: onnx.NodeProto, inputs: Sequence[Held]) -> list[Held]:
-        """For a node that takes or gives strings or maps."""
+        """For a node that takes or gives strings or maps, or whose results only TensorFlow knows."""
         from onnx.reference import ReferenceEvaluator
 
-        if node.op_type != "Constant":
-            self.launcher.fallback[node.op_type] += 1
+        wrapped = left_to_tensorflow(node)
+        if (op_type := (wrapped or node).op_type) != "Constant":
+            self.launcher.fallback[op_type] += 1
             if not self.launcher.model.options.fallback:
-                require_no_fallback({node.op_type: 1})
+                require_no_fallback({op_type: 1})
         need = f"node {node_name(node)!r}"
         feeds = {name: self.plain(held, need) for name, held in zip(node.input, inputs, strict=True) if name}
         self.stretch.note(node)
         with blaming(node):
+            if wrapped:
+                given = wrapped.compute(*(feeds[name] for name in node.input))
+                return [held_of(name, result) for name, result in zip(node.output, given, strict=False)]
             try:
                 results = ReferenceEvaluator(node, opsets=dict(self.opsets)).run(None, feeds)
             except Exception as error:

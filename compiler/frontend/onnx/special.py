@@ -1,5 +1,6 @@
 """The ONNX nodes that are not simply one op of ours with the same name and attributes."""
 
+import json
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -16,6 +17,7 @@ from npulab.compiler.graph.weights import Stored
 from npulab.compiler.ops.activations import Clip, Exp, Log
 from npulab.compiler.ops.arithmetic import Max, Min, Sub
 from npulab.compiler.ops.einsum import Einsum, einsum
+from npulab.compiler.ops.framework import TensorFlowOp
 from npulab.compiler.ops.logic import Cast
 from npulab.compiler.ops.pooling import AveragePool, MaxPool, MaxPoolIndices
 from npulab.compiler.ops.random import Dropout
@@ -157,6 +159,17 @@ def _variable(call: Call) -> Sequence[Node]:
     raise ShapeError("it takes no inputs, a tensor as `initial`, and if you wish a string as `name`")
 
 
+def _tensorflow_op(call: Call) -> Sequence[Node]:
+    try:
+        op_type, subgraph, listed = (call.attributes[name] for name in ("op_type", "subgraph", "results"))
+        if (types := json.loads(listed)) is None:
+            raise NotNumericError("only TensorFlow knows its results, so the host runs it")
+        results = tuple(TensorType(np.dtype(dtype), tuple(shape)) for dtype, shape in types)
+    except (KeyError, TypeError, ValueError):
+        raise ShapeError("only the translation of a TensorFlow graph can make it") from None
+    return [TensorFlowOp(op_type, subgraph.encode(), results).node(*call.inputs)]
+
+
 SPECIAL: Mapping[str, Callable[[Call], Sequence[Node]]] = {
     "Attention": attention,
     "AveragePool": _average_pool,
@@ -170,6 +183,7 @@ SPECIAL: Mapping[str, Callable[[Call], Sequence[Node]]] = {
     "MaxPool": _max_pool,
     "Range": _range,
     "Sub": _subtraction,
+    f"{DEVICE_DOMAIN}.TensorFlowOp": _tensorflow_op,
     f"{DEVICE_DOMAIN}.Variable": _variable,
 }
 """By op type, which outside ONNX's own domain follows the domain's name."""

@@ -13,6 +13,7 @@ from npulab.compiler.frontend.onnx.special import SPECIAL
 from npulab.compiler.frontend.onnx.upgrades import RENAMED
 from npulab.compiler.frontend.onnx.wiring import domain_of
 from npulab.compiler.graph import Node, UnsupportedError, Value
+from npulab.compiler.ops.framework import TensorFlowOp
 from npulab.compiler.ops.random import Random
 from npulab.compiler.ops.sized import SIZED
 
@@ -50,6 +51,14 @@ def has_translation(node: onnx.NodeProto) -> bool:
         return True
     schema: Any = onnx.defs.get_schema(node.op_type, domain)
     return bool(schema.has_function or schema.has_context_dependent_function)
+
+
+def left_to_tensorflow(node: onnx.NodeProto) -> TensorFlowOp | None:
+    """The op that the node stands for, with no types for its results."""
+    if own_op(domain_of(node), node.op_type) is not TensorFlowOp:
+        return None
+    texts = {attribute.name: attribute.s for attribute in node.attribute}
+    return TensorFlowOp(texts.get("op_type", b"").decode(errors="replace"), texts.get("subgraph", b""), ())
 
 
 def _is_left_to_host(call: Call, error: UnsupportedError) -> bool:

@@ -6,9 +6,16 @@ from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from typing import Unpack
 
-from npulab.api.options import CompileOptions, build_options, device_of, require_known, shapes_of
+from npulab.api.options import (
+    CompileOptions,
+    build_options,
+    device_of,
+    heeding_allow_tensorflow,
+    require_known,
+    shapes_of,
+)
 from npulab.api.running import Inputs, arrays_of
-from npulab.api.sources import ModelLike, open_model, static_graph
+from npulab.api.sources import ModelLike, open_model, respelt, static_graph
 from npulab.api.stopwatch import progress
 from npulab.compiler.build import build
 from npulab.compiler.graph import Graph
@@ -34,6 +41,7 @@ from npulab.simulator.errors import InputError
 from npulab.simulator.tensors import Array
 
 
+@heeding_allow_tensorflow
 def accuracy(
     model: ModelLike,
     inputs: Inputs | None = None,
@@ -55,6 +63,7 @@ def accuracy(
     progress.info("reading the model")
     given = None if inputs is None else arrays_of(inputs)
     graph = _graph(model, given or {}, options)
+    given = given and respelt(given, [graph])
 
     progress.info("running in float32")
     wide = build(graph, device, replace(chosen, precision=Precision.KEEP, keep_dtype=()))
@@ -98,8 +107,9 @@ def _graph(model: ModelLike, given: Mapping[str, Array], options: CompileOptions
     source = open_model(model)
     if isinstance(source, Model):
         raise InputError("a compiled model has one precision, and no graph to compare it with; give its source model")
-    shapes = {name: array.shape for name, array in given.items()} | shapes_of(options)
-    return static_graph(source, shapes, options, "accuracy")
+    shapes = {name: array.shape for name, array in respelt(given, [source]).items()}
+    asked = respelt(shapes_of(options), [source])
+    return static_graph(source, shapes | asked, options, "accuracy")
 
 
 def _inputs(model: Model, given: Mapping[str, Array] | None, seed: int) -> Mapping[str, Array]:

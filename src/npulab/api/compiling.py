@@ -1,17 +1,18 @@
 """`npulab.compile`."""
 
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Unpack
 
 from npulab.api.options import CompileOptions, build_options, device_of, outputs_of, require_known, shapes_of
-from npulab.api.sources import ModelLike, Source, open_model, static_graph
+from npulab.api.sources import ModelLike, Source, open_model, respelt, static_graph
 from npulab.api.stages import Stages
 from npulab.api.stopwatch import Stopwatch
 from npulab.compiler.build import build
 from npulab.compiler.dynamic import build_for_shapes
 from npulab.compiler.frontend.onnx import OnnxSource, Selection
 from npulab.compiler.frontend.shapes import OpenShape, fixed
+from npulab.compiler.frontend.tensorflow import TensorFlowSource
 from npulab.compiler.model import Model
 from npulab.compiler.options import BuildOptions
 from npulab.compiler.stages import Observer, unobserved
@@ -27,7 +28,7 @@ def compile(model: ModelLike, **options: Unpack[CompileOptions]) -> Model:
     A `.npum` file is opened and checked. The options are those of the command line: `device`, `input_shapes`,
     `outputs`, `precision`, `keep_dtype`, `disable_passes`, `streams`, `memory`, `memory_limit`, `effort`, `directives`,
     `constants`, `fallback`, `fp_point`, `bp_point`, `dynamic_batch_size`, `dynamic_image_size`, `dynamic_dims`,
-    `hybrid` and `static_ops`.
+    `hybrid`, `static_ops` and `allow_tensorflow`.
     """
     return compile_observed(model, Stages(), options)
 
@@ -56,6 +57,10 @@ def compile_source(
         return source
     device, chosen = device_of(options), build_options(options, BuildOptions())
     with watch.phase("compile", "compiling"):
+        if isinstance(source, TensorFlowSource):
+            shapes, allowed = respelt(shapes, [source]), options.get("allow_tensorflow", False)
+            selection = source.select(shapes, outputs_of(options), allow_tensorflow=allowed)
+            return replace(build_for_shapes(selection, shapes, device, chosen, observe), pipeline=selection.pipeline)
         if isinstance(source, OnnxSource):
             return build_for_shapes(Selection(source, outputs_of(options)), shapes, device, chosen, observe)
         graph = static_graph(source, shapes, options, "a graph that is not an ONNX model")
@@ -71,7 +76,7 @@ def require_pass(verdict: Verdict) -> None:
 def _require_same_options(model: Model, options: CompileOptions) -> None:
     """Options cannot change a compiled model, and are never ignored."""
     wanted, built = asdict(build_options(options, model.options)), asdict(model.options)
-    inputs, shapes = {each.name: each.shape for each in model.parameters}, shapes_of(options)
+    inputs, shapes = {each.name: each.shape for each in model.parameters}, respelt(shapes_of(options), [model])
     if model.gears or model.host:  # a fixed shape chooses what to run
         shapes = {name: shape for name, shape in shapes.items() if name not in inputs or fixed(shape) is None}
     outputs = model.host.body.outputs if model.host else [port.name for port in model.outputs]

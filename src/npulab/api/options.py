@@ -1,12 +1,14 @@
 """The keyword arguments that several public functions share, and their checks."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from enum import StrEnum
+from functools import wraps
 from os import PathLike
-from typing import Any, TypedDict, TypeVar
+from typing import Any, ParamSpec, TypedDict, TypeVar
 
 from npulab.compiler.directives import read_directives
+from npulab.compiler.framework import allowing_tensorflow
 from npulab.compiler.frontend.shapes import OpenShape, parse_shapes, read_gears, read_shape
 from npulab.compiler.options import (
     MAX_EFFORT,
@@ -24,6 +26,8 @@ from npulab.profiling.quantities import BYTES, quantity
 from npulab.simulator.device import Device, load_device
 from npulab.simulator.errors import InputError
 
+P = ParamSpec("P")
+T = TypeVar("T")
 Choice = TypeVar("Choice", bound=StrEnum)
 _GEAR_FLAGS = ", ".join(kind.flag for kind in GearKind)
 
@@ -36,6 +40,7 @@ class CompileOptions(TypedDict, total=False):
     memory: str
     constants: str
     fallback: bool
+    allow_tensorflow: bool
     fp_point: str
     bp_point: str
     precision: str
@@ -61,6 +66,17 @@ def choose(kind: type[Choice], option: str, text: str) -> Choice:
 def require_known(options: CompileOptions) -> None:
     if unknown := options.keys() - CompileOptions.__annotations__.keys():
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+
+
+def heeding_allow_tensorflow(function: Callable[P, T]) -> Callable[P, T]:
+    """TensorFlow may run only within a call that allows it, whatever the model was compiled with."""
+
+    @wraps(function)
+    def call(*arguments: P.args, **options: P.kwargs) -> T:
+        with allowing_tensorflow(bool(options.get("allow_tensorflow"))):
+            return function(*arguments, **options)
+
+    return call
 
 
 def build_options(options: CompileOptions, defaults: BuildOptions) -> BuildOptions:

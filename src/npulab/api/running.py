@@ -7,8 +7,8 @@ from os import PathLike
 from typing import Any, TypeAlias, TypeVar, Unpack
 
 from npulab.api.compiling import compile_source, require_pass
-from npulab.api.options import CompileOptions, require_known, shapes_of
-from npulab.api.sources import ModelLike, Source, as_list, input_names, inputs_of, open_each
+from npulab.api.options import CompileOptions, heeding_allow_tensorflow, require_known, shapes_of
+from npulab.api.sources import ModelLike, Source, as_list, input_names, inputs_of, open_each, respelt
 from npulab.api.stopwatch import Stopwatch, progress
 from npulab.compiler.frontend.shapes import fixed
 from npulab.compiler.frontend.signature import require_known_names
@@ -53,6 +53,7 @@ class RunOptions:
             raise InputError("a full run computes every value, so --assume applies only with --timing-only")
 
 
+@heeding_allow_tensorflow
 def run(
     model: ModelLike | Sequence[ModelLike] | LoadedModel,
     inputs: Inputs | Sequence[Inputs] | None = None,
@@ -81,7 +82,7 @@ def run(
         listed = model.models if isinstance(model, LoadedModel) else as_list(model)
         sources = open_each(listed, verify_weights=not timing_only)
         others = [each.name for source in dict.fromkeys(sources) for each in inputs_of(source) if each.dtype is None]
-        given = [] if inputs is None else [arrays_of(each, others) for each in as_list(inputs)]
+        given = [] if inputs is None else [respelt(arrays_of(each, others), sources) for each in as_list(inputs)]
     if len(sources) == 1 and not isinstance(model, LoadedModel):
         sources *= max(1, len(given))
     models = _compile_each(sources, _one_for_each_rank(given, len(sources)), options, watch)
@@ -90,7 +91,8 @@ def run(
 
     if not (given or timing_only):
         require_host_memory(models)  # the inputs alone may be too much
-    shapes = {name: sizes for name, shape in shapes_of(options).items() if (sizes := fixed(shape)) is not None}
+    asked = respelt(shapes_of(options), sources)
+    shapes = {name: sizes for name, shape in asked.items() if (sizes := fixed(shape)) is not None}
     shapes |= {name: lent.type.shape for name, lent in model.buffers.items()} if isinstance(model, LoadedModel) else {}
     feeds = [
         feed_for(each, own if given else None, shapes, None if timing_only else seed + rank)
@@ -115,7 +117,8 @@ def _compile_each(
     sources: Sequence[Source | Model], given: Sequence[Arrays], options: CompileOptions, watch: Stopwatch
 ) -> list[Model]:
     """Each rank's model, with the open dimensions that its inputs fix. Ranks that share a source share a model."""
-    shapes, names = shapes_of(options), {source: input_names(source) for source in dict.fromkeys(sources)}
+    shapes = respelt(shapes_of(options), sources)
+    names = {source: input_names(source) for source in dict.fromkeys(sources)}
     known = dict.fromkeys(name for own in names.values() for name in own)
     require_known_names(dict.fromkeys(chain(shapes, *given)), known)
     stay_open = any(kind in options for kind in GearKind) or None in map(fixed, shapes.values())

@@ -1,9 +1,10 @@
 """Opens whatever the user gives as a model."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from os import PathLike
-from typing import Any, TypeAlias
+from pathlib import Path
+from typing import Any, TypeAlias, TypeVar
 
 import onnx
 
@@ -12,6 +13,7 @@ from npulab.compiler.frontend.locate import locate, model_name
 from npulab.compiler.frontend.onnx import OnnxSource, declared_inputs, import_onnx, read_onnx
 from npulab.compiler.frontend.shapes import OpenShape, require_fixed
 from npulab.compiler.frontend.signature import DeclaredInput, Parameter, bind_inputs
+from npulab.compiler.frontend.tensorflow import TensorFlowSource, is_graph_def, read_tensorflow, refuse_unfrozen
 from npulab.compiler.graph import DynamicError, Graph, Value
 from npulab.compiler.model import Model
 from npulab.compiler.npum import is_compiled, read_model
@@ -19,8 +21,9 @@ from npulab.compiler.options import BuildOptions
 from npulab.simulator.errors import InputError, some
 from npulab.simulator.tensors import Shape
 
+T = TypeVar("T")
 ModelLike: TypeAlias = str | PathLike[str] | onnx.ModelProto | Graph | Model
-Source: TypeAlias = OnnxSource | Graph
+Source: TypeAlias = OnnxSource | TensorFlowSource | Graph
 
 
 def open_model(model: ModelLike, *, verify_weights: bool = True) -> Source | Model:
@@ -30,9 +33,12 @@ def open_model(model: ModelLike, *, verify_weights: bool = True) -> Source | Mod
         return OnnxSource(model)
     if not isinstance(model, str | PathLike):
         raise InputError(f"a model is a path, an onnx.ModelProto, a Graph or a Model, not a {type(model).__name__}")
+    refuse_unfrozen(Path(model))
     path = locate(model)
     if is_compiled(path):
         return read_model(path, verify_weights=verify_weights)
+    if is_graph_def(path):
+        return read_tensorflow(path, model_name(model))
     return replace(read_onnx(path), name=model_name(model))
 
 
@@ -49,11 +55,22 @@ def open_each(models: Sequence[ModelLike], *, verify_weights: bool = True) -> li
 def inputs_of(source: Source | Model) -> Sequence[DeclaredInput | Parameter | Value]:
     if isinstance(source, OnnxSource):
         return declared_inputs(source.model.graph)
+    if isinstance(source, TensorFlowSource):
+        return source.inputs
     return source.parameters if isinstance(source, Model) else source.inputs
 
 
 def input_names(source: Source | Model) -> list[str]:
     return [each.name for each in inputs_of(source)]
+
+
+def respelt(entries: Mapping[str, T], sources: Iterable[Source | Model]) -> dict[str, T]:
+    """TensorFlow's users may write `x:0` for the input `x`."""
+    names = {name for source in dict.fromkeys(sources) for name in input_names(source)}
+    spellings = {f"{name}:0": name for name in names if f"{name}:0" not in names}
+    if twice := [name for name in entries if spellings.get(name) in entries]:
+        raise InputError(f"{twice[0]!r} and {spellings[twice[0]]!r} are the same input; give it once")
+    return {spellings.get(name, name): entry for name, entry in entries.items()}
 
 
 def static_graph(source: Source, shapes: Mapping[str, OpenShape], options: CompileOptions, what: str) -> Graph:
@@ -62,12 +79,15 @@ def static_graph(source: Source, shapes: Mapping[str, OpenShape], options: Compi
     if chosen.gearing or chosen.asks_for_host:
         raise InputError(f"{what} needs fixed shapes, and takes no options for gears or dynamic execution")
     try:
+        if isinstance(source, TensorFlowSource):
+            closed, allowed = require_fixed(respelt(shapes, [source]), what), options.get("allow_tensorflow", False)
+            return source.select(closed, outputs_of(options), allow_tensorflow=allowed, queued=False).graph(closed)
         return graph_of(source, require_fixed(shapes, what), outputs_of(options))
     except DynamicError as error:
         raise InputError(f"{what} needs a model whose shapes are all known, but {error}") from None
 
 
-def graph_of(source: Source, shapes: Mapping[str, Shape], outputs: Sequence[str]) -> Graph:
+def graph_of(source: OnnxSource | Graph, shapes: Mapping[str, Shape], outputs: Sequence[str]) -> Graph:
     if isinstance(source, OnnxSource):
         return import_onnx(source, shapes, outputs)
     bind_inputs([DeclaredInput(value.name, value.dtype, value.shape) for value in source.inputs], shapes, ())

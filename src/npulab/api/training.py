@@ -6,9 +6,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TypeAlias, Unpack
 
-from npulab.api.options import CompileOptions, build_options, choose, device_of, require_known, shapes_of
+from npulab.api.options import (
+    CompileOptions,
+    build_options,
+    choose,
+    device_of,
+    heeding_allow_tensorflow,
+    require_known,
+    shapes_of,
+)
 from npulab.api.running import Inputs, RunOptions, arrays_of, only, simulate_and_check
-from npulab.api.sources import ModelLike, Source, as_list, input_names, open_each, static_graph
+from npulab.api.sources import ModelLike, Source, as_list, input_names, open_each, respelt, static_graph
 from npulab.api.stopwatch import Stopwatch
 from npulab.compiler.build import build
 from npulab.compiler.frontend.onnx import OnnxSource, declared_inputs
@@ -34,6 +42,7 @@ Groups: TypeAlias = Sequence[Sequence[int]]
 Batch: TypeAlias = Mapping[str, Array]
 
 
+@heeding_allow_tensorflow
 def train(
     model: ModelLike | Sequence[ModelLike],
     batch: Inputs | None = None,
@@ -68,7 +77,7 @@ def train(
     how, watch = RunOptions(steps, timing_only, seed, conditions, as_list(faults)), Stopwatch()
     with watch.phase("load", "reading the model"):
         sources = _one_for_each_rank(model, ranks, runtime)
-        given = None if batch is None else arrays_of(batch)
+        given = None if batch is None else respelt(arrays_of(batch), sources)
     device = device_of(options, runtime.device if runtime else "910B2")
     building = build_options(options, BuildOptions(constants=ConstantLifetime.RUNTIME))
     method = choose(Optimizer, "the optimizer", optimizer)
@@ -131,7 +140,9 @@ def _as_groups(groups: Groups) -> tuple[Group, ...]:
 def _graphs(sources: Sequence[Source], batch: Batch, shards: int, options: CompileOptions) -> list[Graph]:
     """Each rank's graph, for its part of the batch. Ranks that share a source share a graph."""
     names = {source: input_names(source) for source in dict.fromkeys(sources)}
-    shapes = {name: array.shape for name, array in shard(batch, 0, shards).items()} | shapes_of(options)
+    shapes = {name: array.shape for name, array in shard(batch, 0, shards).items()} | respelt(
+        shapes_of(options), sources
+    )
     require_known_names(shapes, dict.fromkeys([*(name for own in names.values() for name in own), TARGET]))
     for source in names:
         _require_whole_batch(source, batch, shards)

@@ -15,8 +15,10 @@ def _flag(panel: str, metavar: str, help: str, *names: str) -> Any:
     return Option(*names, metavar=metavar, help=help, rich_help_panel=panel, show_default=False)
 
 
-SourcePath = Annotated[str, Argument(metavar="MODEL", help="An .onnx file, or hf://OWNER/REPO/PATH.")]
-ModelPath = Annotated[str, Argument(metavar="MODEL", help="An .onnx or .npum file, or hf://OWNER/REPO/PATH.")]
+SourcePath = Annotated[str, Argument(metavar="MODEL", help="An .onnx, .pb or .pbtxt file, or hf://OWNER/REPO/PATH.")]
+ModelPath = Annotated[
+    str, Argument(metavar="MODEL", help="An .onnx, .pb, .pbtxt or .npum file, or hf://OWNER/REPO/PATH.")
+]
 Subject = Annotated[str, Argument(metavar="MODEL_OR_RUN", help="A model, or a run folder.")]
 Out = Annotated[Path, Option("--out", "-o", metavar="DIR", help="The run folder to write.")]
 AsJson = Annotated[bool, Option("--json", help="Print the result as JSON.")]
@@ -52,6 +54,10 @@ Effort = Annotated[int | None, _flag(_COMPILE, "N", "How hard auto and packed se
 Directives = Annotated[Path | None, _flag(_COMPILE, "FILE", "A TOML file of stream labels, pools and the like.")]
 NoFallback = Annotated[
     bool, Option("--no-fallback", help="Refuse ops that npulab has no kernel for.", rich_help_panel=_COMPILE)
+]
+AllowTensorFlow = Annotated[
+    bool,
+    Option("--allow-tensorflow", help="Let TensorFlow run what npulab cannot translate.", rich_help_panel=_COMPILE),
 ]
 Ops = Annotated[list[Path] | None, _flag(_COMPILE, "FILE.py", "A Python file of custom ops, which is run. Repeatable.")]
 FpPoint = Annotated[str | None, _flag(_COMPILE, "NODE", "The node with which the forward pass starts.")]
@@ -107,6 +113,7 @@ def compile_flags(
     effort: Effort = None,
     directives: Directives = None,
     no_fallback: NoFallback = False,
+    allow_tensorflow: AllowTensorFlow = False,
     ops: Ops = None,
     fp_point: FpPoint = None,
     bp_point: BpPoint = None,
@@ -128,6 +135,7 @@ def compile_flags(
         "effort": effort,
         "directives": directives,
         "fallback": False if no_fallback else None,
+        "allow_tensorflow": allow_tensorflow or None,
         "fp_point": fp_point,
         "bp_point": bp_point,
     }

@@ -1,0 +1,144 @@
+"""The parts of a model that TensorFlow runs. They can read and write files, so each run needs the user's leave."""
+
+import json
+import os
+from base64 import b64decode, b64encode
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from itertools import count
+from typing import Any
+
+import numpy as np
+
+from npulab.simulator.errors import InputError
+from npulab.simulator.tensors import Array
+
+_IS_ALLOWED: ContextVar[bool] = ContextVar("allows TensorFlow", default=False)
+
+
+@contextmanager
+def allowing_tensorflow(is_allowed: bool) -> Iterator[None]:
+    token = _IS_ALLOWED.set(is_allowed)
+    try:
+        yield
+    finally:
+        _IS_ALLOWED.reset(token)
+
+
+def tensorflow() -> Any:
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+    try:
+        import tensorflow
+    except ImportError:
+        raise InputError(
+            '--allow-tensorflow needs TensorFlow itself: pip install "npulab[tensorflow]" tensorflow'
+        ) from None
+    return tensorflow
+
+
+@dataclass(frozen=True)
+class Subgraph:
+    graph_def: bytes
+    feeds: tuple[str, ...] = ()
+    fetches: tuple[str, ...] = ()
+    starters: tuple[str, ...] = ()
+    """The nodes that run once, before all else."""
+
+    def as_text(self) -> str:
+        return json.dumps([b64encode(self.graph_def).decode(), self.feeds, self.fetches, self.starters])
+
+    @classmethod
+    def from_text(cls, text: str) -> "Subgraph":
+        try:
+            encoded, feeds, fetches, starters = json.loads(text)
+            return cls(b64decode(encoded), tuple(feeds), tuple(fetches), tuple(starters))
+        except (ValueError, TypeError):
+            raise InputError("its TensorFlow graph is damaged") from None
+
+    @cached_property
+    def imported(self) -> Any:
+        tf = tensorflow()
+        with _explaining(), tf.Graph().as_default() as graph:
+            tf.graph_util.import_graph_def(tf.compat.v1.GraphDef.FromString(self.graph_def), name="")
+        return graph
+
+    def started(self) -> Any:
+        session = tensorflow().compat.v1.Session(graph=self.imported)
+        with _explaining():
+            session.run(list(self.starters))
+        return session
+
+    def run(self, session: Any, inputs: Sequence[Array]) -> list[Array]:
+        with _explaining():
+            results = session.run(list(self.fetches), dict(zip(self.feeds, map(as_bytes, inputs), strict=True)))
+        return [_as_text(np.asarray(each, object if isinstance(each, bytes) else None)) for each in results]
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    """A graph's dataset and iterator ops as one function, whose results are inputs of the model."""
+
+    name: str
+    outputs: tuple[str, ...]
+    subgraph: str
+
+    def batches(self) -> Generator[dict[str, Array], None, None]:
+        _require_leave(f"the input pipeline {self.name!r}")
+        subgraph = Subgraph.from_text(self.subgraph)
+        session = subgraph.started()
+        try:
+            for number in count(1):
+                try:
+                    batch = subgraph.run(session, ())
+                except InputError as error:
+                    raise InputError(f"the input pipeline {self.name!r} gave no batch {number}: {error}") from None
+                yield dict(zip(self.outputs, batch, strict=True))
+        finally:
+            session.close()
+
+
+def run_in_tensorflow(op_type: str, subgraph: str, inputs: Sequence[Array]) -> list[Array]:
+    _require_leave(f"the op {op_type}")
+    opened, session = _opened(subgraph)
+    return opened.run(session, inputs)
+
+
+def as_bytes(values: Array) -> Array:
+    """Strings are text here and bytes in TensorFlow. Those that are not UTF-8 survive the round trip."""
+    if values.dtype.kind not in "OU":
+        return values
+    encoded = [each.encode(errors="surrogateescape") if isinstance(each, str) else each for each in values.flat]
+    return np.array(encoded, object).reshape(values.shape)
+
+
+def _as_text(values: Array) -> Array:
+    if values.dtype != object:
+        return values
+    return np.array([each.decode(errors="surrogateescape") for each in values.flat], object).reshape(values.shape)
+
+
+def _require_leave(what: str) -> None:
+    if not _IS_ALLOWED.get():
+        raise InputError(
+            f"only TensorFlow can run {what}; if you trust the model, allow that with --allow-tensorflow\n"
+            "  --timing-only needs no TensorFlow, unless a shape or branch depends on it"
+        )
+
+
+@lru_cache(maxsize=256)
+def _opened(text: str) -> tuple[Subgraph, Any]:
+    subgraph = Subgraph.from_text(text)
+    return subgraph, subgraph.started()
+
+
+@contextmanager
+def _explaining() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # TensorFlow raises its own errors, protobuf's and Python's
+        message = str(getattr(error, "message", error))
+        cause = message.partition("Original stack trace")[0].strip().splitlines()[-2:] or [type(error).__name__]
+        raise InputError(f"TensorFlow failed: {' '.join(map(str.strip, cause))[:400]}") from None

@@ -1,0 +1,169 @@
+"""Orders the nodes that some tensors need, and nests Switch/Merge branches and frames as blocks of their own."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from npulab.compiler.frontend.tensorflow.nodes import Node, Ref
+from npulab.compiler.frontend.tensorflow.regions import ENTER, EXIT, MERGE, NEXT, SWITCH, Region, Regions, Side
+from npulab.compiler.graph.order import topological_order
+from npulab.simulator.errors import InputError
+
+MAX_NESTING = 40
+_PASSING = (*SWITCH, *ENTER, *NEXT, "LoopCond")
+
+
+@dataclass(frozen=True)
+class Block:
+    items: Sequence["Item"]
+    results: Sequence[Ref]
+    captured: Sequence[str]
+    """The nodes around it that it reads."""
+
+
+@dataclass(frozen=True)
+class Branch:
+    merges: Sequence[Node]
+    predicate: Ref
+    sides: tuple[Block, Block]
+    """For false, and for true."""
+    true_ports: Sequence[int]
+    """Which input of each Merge comes from the true side."""
+
+
+@dataclass(frozen=True)
+class Frame:
+    name: str
+    variables: Sequence[str]
+    """The Merges that start a trip."""
+    starts: Sequence[Ref]
+    condition: Block
+    body: Block
+    exits: dict[str, int]
+
+
+Item: TypeAlias = Node | Branch | Frame
+
+
+def block_for(regions: Regions, results: Sequence[Ref], is_given: Callable[[Node], bool] = lambda _: False) -> Block:
+    """Control edges are not followed: all that they can order in a frozen graph is assertions and printing."""
+    for ref in results:
+        if regions.of(ref):
+            raise InputError(f"{str(ref)!r} lies inside a branch or loop; name a tensor after its Merge or Exit")
+    return _Nesting(regions, results, is_given).block(results, ())
+
+
+def nodes_in(block: Block) -> Iterator[Node]:
+    for item in block.items:
+        if isinstance(item, Node):
+            yield item
+        else:
+            for inner in item.sides if isinstance(item, Branch) else (item.condition, item.body):
+                yield from nodes_in(inner)
+
+
+class _Nesting:
+    def __init__(self, regions: Regions, results: Iterable[Ref], is_given: Callable[[Node], bool]) -> None:
+        self._regions, self._nodes, self._is_given = regions, regions.nodes, is_given
+        needed = {ref.node for ref in results}
+        pending = list(needed)
+        while pending:
+            fresh = {ref.node for ref in self._inputs(self._nodes[pending.pop()])} - needed
+            needed |= fresh
+            pending += fresh
+        self._numbers = {name: number for number, name in enumerate(regions.of_node)}
+        self._groups: defaultdict[Hashable, list[Node]] = defaultdict(list)
+        self._variables: defaultdict[Region, list[Node]] = defaultdict(list)
+        for node in (self._nodes[name] for name in regions.of_node if name in needed):
+            self._groups[self._group(node)].append(node)
+            if regions.starts_trip(node):
+                self._variables[regions.of_node[node.name]].append(node)
+
+    def block(self, results: Sequence[Ref], region: Region) -> Block:
+        if len(region) > MAX_NESTING:
+            raise InputError(f"the graph nests branches and loops more than {MAX_NESTING} deep")
+        results = [self._through(ref) for ref in results]
+        found: dict[Hashable, tuple[Item, list[str]]] = {}
+        pending, captured = [ref.node for ref in results], {}
+        while pending:
+            node = self._nodes[pending.pop()]
+            if (place := self._regions.of_node[node.name]) != region[: len(place)]:
+                raise InputError(f"node {node.name!r} is read outside its branch or loop, with no Merge or Exit")
+            if place != region or self._regions.starts_trip(node):
+                captured[node.name] = None
+            elif (group := self._group(node)) not in found:
+                found[group] = self._item(self._groups[group], region)
+                pending += found[group][1]
+        groups = sorted(found, key=lambda group: self._numbers[self._groups[group][0].name])
+        numbers = {node.name: number for number, group in enumerate(groups) for node in self._groups[group]}
+        order = topological_order([{numbers[name] for name in found[each][1] if name in numbers} for each in groups])
+        if len(order) < len(groups):
+            raise InputError("the graph has a cycle: a loop or branch reads its own result")
+        return Block([found[groups[number]][0] for number in order], results, list(captured))
+
+    def _inputs(self, node: Node) -> Sequence[Ref]:
+        return () if self._is_given(node) else node.inputs
+
+    def _group(self, node: Node) -> Hashable:
+        """The Exits of a frame make one item, and so do the Merges of a branch."""
+        if node.op in EXIT:
+            return self._regions.of(node.inputs[0])
+        if node.op in MERGE and len(node.inputs) > 1 and not self._regions.starts_trip(node):
+            sides = frozenset(map(self._regions.of, node.inputs))
+            return sides, self._regions.merges_before[node.name]
+        return node.name
+
+    def _item(self, members: Sequence[Node], region: Region) -> tuple[Item, list[str]]:
+        """With the nodes that it reads."""
+        first = members[0]
+        if first.op in EXIT:
+            return self._frame(members)
+        if first.op in MERGE and len(first.inputs) > 1:
+            return self._branch(members, region)
+        inputs = tuple(map(self._through, self._inputs(first)))
+        node = Node(first.name, "Identity" if first.op in MERGE else first.op, inputs, (), first.proto)
+        return node, [ref.node for ref in inputs]
+
+    def _branch(self, merges: Sequence[Node], region: Region) -> tuple[Branch, list[str]]:
+        side = (self._regions.of(merges[0].inputs[0]) or (None,))[-1]
+        places = [(*region, side._replace(is_true=flag)) for flag in (False, True)] if isinstance(side, Side) else []
+        for merge in merges:
+            if len(merge.inputs) != 2 or set(map(self._regions.of, merge.inputs)) != set(places):
+                raise InputError(f"node {merge.name!r} (Merge) must join the two sides of one Switch")
+        assert isinstance(side, Side)
+        ports = [int(self._regions.of(merge.inputs[1]) == places[1]) for merge in merges]
+        false, true = (
+            self.block([merge.inputs[port ^ flip] for merge, port in zip(merges, ports, strict=True)], place)
+            for place, flip in zip(places, (1, 0), strict=True)
+        )
+        predicate = self._through(side.predicate)
+        return Branch(merges, predicate, (false, true), ports), [predicate.node, *false.captured, *true.captured]
+
+    def _frame(self, exits: Sequence[Node]) -> tuple[Frame, list[str]]:
+        region = self._regions.of(exits[0].inputs[0])
+        name, merges = str(region[-1]), self._variables[region]
+        positions = {merge.name: position for position, merge in enumerate(merges)}
+        starts, following = (
+            [ref for merge in merges for ref in merge.inputs if self._nodes[ref.node].op in ops]
+            for ops in (ENTER, NEXT)
+        )
+        switch = self._nodes[self._regions.source(exits[0].inputs[0]).node]
+        leaving = {node.name: self._through(self._regions.source(node.inputs[0])).node for node in exits}
+        is_whole = len(starts) == len(following) == len(merges) and positions.keys() >= set(leaving.values())
+        if not is_whole or switch.op not in SWITCH:
+            raise InputError(f"each value of the loop {name!r} needs an Enter, a Merge, a Switch and a NextIteration")
+        condition, body = self.block(switch.inputs[1:], region), self.block(following, region)
+        starts = [self._through(ref) for ref in starts]
+        read = [*(ref.node for ref in starts), *condition.captured, *body.captured]
+        ports = {exit: positions[merge] for exit, merge in leaving.items()}
+        frame = Frame(
+            name.removesuffix("/").removesuffix("/while_context"), list(positions), starts, condition, body, ports
+        )
+        return frame, [each for each in read if each not in positions]
+
+    def _through(self, ref: Ref) -> Ref:
+        """A block sees the tensors around it, so it needs no node to hand them in."""
+        while (node := self._nodes[ref.node]).op in _PASSING:
+            ref = node.inputs[0]
+        return ref

@@ -1,0 +1,127 @@
+"""Branches and loops as ONNX's If and Loop, whether they came as functions or as Switches and Merges."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
+
+from npulab.compiler.frontend.tensorflow.emitting import add_step, cast, emit, reshape, shape_of, writing
+from npulab.compiler.frontend.tensorflow.lists import TensorList, Value
+from npulab.compiler.frontend.tensorflow.protos import Dims
+from npulab.compiler.frontend.tensorflow.tensors import BOOL, INT64, Body, Tensor, either
+from npulab.compiler.graph import ShapeError
+
+Translate = Callable[..., Sequence[Value]]
+
+
+@dataclass(frozen=True)
+class _Form:
+    """How a value crosses the edge of a body."""
+
+    dims: Dims | None
+    """Of the tensor, or of a list's items."""
+    is_sequence: bool = False
+    is_blank: bool = False
+    """For a list that nothing has been written to."""
+    length: int | None = None
+
+    @classmethod
+    def of(cls, value: Value) -> "_Form":
+        if isinstance(value, Tensor):
+            return cls(value.dims)
+        if value.is_sequence:
+            return cls(value.item_dims, is_sequence=True)
+        length = value.length().value
+        return cls(value.item_dims, is_blank=not value.held, length=None if length is None else int(length))
+
+    def joined(self, other: "_Form") -> "_Form":
+        written = [form for form in (self, other) if not form.is_blank] or [self, other]
+        return _Form(
+            either(written[0].dims, written[-1].dims),
+            self.is_sequence or other.is_sequence,
+            self.is_blank and other.is_blank,
+            self.length if self.length == other.length else None,
+        )
+
+    def packed(self, value: Value) -> Tensor:
+        if isinstance(value, Tensor):
+            return value
+        if self.is_blank:
+            return value.length()
+        items = value if value.held else replace(value, item_dims=self.dims)
+        return items.sequence() if self.is_sequence else items.stacked()
+
+    def fresh(self, like: Value) -> tuple[Tensor, Value]:
+        """A tensor for the edge, and the value that it carries."""
+        if isinstance(like, Tensor):
+            tensor = Tensor(like.dtype, self.dims, like.name)
+            return tensor, tensor
+        if self.is_blank:
+            tensor = Tensor(INT64, (), "length")
+            return tensor, replace(like, reserved=tensor)
+        dims = None if self.is_sequence or self.dims is None else (self.length, *self.dims)
+        tensor = Tensor(like.dtype, dims, "list", is_sequence=self.is_sequence)
+        return tensor, replace(like, item_dims=self.dims, held=tensor)
+
+
+def branch(condition: Tensor, if_true: Translate, if_false: Translate) -> Sequence[Value]:
+    condition = _truth(condition)
+    if condition.value is not None:
+        return if_true() if condition.value else if_false()
+    bodies, sides = (Body(), Body()), []
+    for body, translate in zip(bodies, (if_true, if_false), strict=True):
+        with writing(body):
+            sides.append(translate())
+    forms = _joined(sides[0], list(map(_Form.of, sides[0])), sides[1])
+    for body, values in zip(bodies, sides, strict=True):
+        with writing(body):
+            body.outputs = [form.packed(value) for form, value in zip(forms, values, strict=True)]
+    edges = [form.fresh(value) for form, value in zip(forms, sides[0], strict=True)]
+    add_step("If", [condition], [tensor for tensor, _ in edges], then_branch=bodies[0], else_branch=bodies[1])
+    return [value for _, value in edges]
+
+
+def loop(starts: Sequence[Value], fixed: Collection[int], condition: Translate, trip: Translate) -> Sequence[Value]:
+    """The values at `fixed` never change. The body is translated again until the forms of the others hold still."""
+    changing = [at for at in range(len(starts)) if at not in fixed]
+
+    def with_fixed(values: Sequence[Value]) -> list[Value]:
+        changed = dict(zip(changing, values, strict=True))
+        return [changed.get(at, start) for at, start in enumerate(starts)]
+
+    firsts = [starts[at] for at in changing]
+    forms, enters = list(map(_Form.of, firsts)), _truth(*condition(*starts))
+    while True:
+        edges = [form.fresh(first) for form, first in zip(forms, firsts, strict=True)]
+        inputs = [Tensor(INT64, (), "trip"), Tensor(BOOL, (), "goes on"), *(tensor for tensor, _ in edges)]
+        with writing(Body(inputs)) as body:
+            given = trip(*with_fixed([value for _, value in edges]))
+            if len(given) != len(starts):
+                raise ShapeError(f"its body takes {len(starts)} values, and gives {len(given)}")
+            results = [given[at] for at in changing]
+            if (wider := _joined(firsts, forms, results)) == forms:
+                packed = [form.packed(result) for form, result in zip(forms, results, strict=True)]
+                body.outputs = [_truth(*condition(*with_fixed(results))), *packed]
+                break
+        forms = wider
+    edges = [form.fresh(first) for form, first in zip(forms, firsts, strict=True)]
+    packed = [form.packed(first) for form, first in zip(forms, firsts, strict=True)]
+    add_step("Loop", [None, enters, *packed], [tensor for tensor, _ in edges], body=body)
+    return with_fixed([value for _, value in edges])
+
+
+def _joined(values: Sequence[Value], forms: Sequence[_Form], others: Sequence[Value]) -> list[_Form]:
+    kinds, other_kinds = (
+        ", ".join("list of " * isinstance(each, TensorList) + each.dtype.name for each in side)
+        for side in (values, others)
+    )
+    if kinds != other_kinds:
+        raise ShapeError(f"it has ({kinds}) on one way through it, and ({other_kinds}) on another")
+    return [form.joined(_Form.of(other)) for form, other in zip(forms, others, strict=True)]
+
+
+def _truth(condition: Value) -> Tensor:
+    """To TensorFlow, a tensor that is no scalar is true unless it is empty."""
+    if not isinstance(condition, Tensor):
+        raise ShapeError("its condition is a list")
+    if condition.dims and condition.dtype != BOOL:
+        condition = emit("ReduceProd", shape_of(condition), keepdims=0)
+    return cast(condition if condition.dims == () else reshape(condition, []), BOOL)

@@ -1,0 +1,54 @@
+"""Fuses the dataset and iterator ops into one function, which the host runs to feed the device's queue."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from npulab.compiler.framework import Pipeline, Subgraph
+from npulab.compiler.frontend.tensorflow.host_ops import graph_of
+from npulab.compiler.frontend.tensorflow.nodes import Node, Nodes, Ref
+from npulab.compiler.frontend.tensorflow.protos import dims_of, dtype_of
+from npulab.compiler.frontend.tensorflow.tensors import Tensor
+from npulab.simulator.errors import InputError
+
+GET_NEXT = ("IteratorGetNext", "IteratorGetNextSync")
+_SHAREABLE = ("AnonymousIterator", "AnonymousIteratorV2", "AnonymousIteratorV3")
+
+
+def batch_of(node: Node) -> dict[Ref, Tensor]:
+    dtypes, shapes = node.listed("output_types", "type", "dtypes"), node.listed("output_shapes", "shape", "shapes")
+    if len(dtypes) != len(shapes):
+        raise InputError(f"it has {len(dtypes)} output_types, but {len(shapes)} output_shapes")
+    pairs = enumerate(zip(dtypes, shapes, strict=True))
+    return {Ref(node.name, port): Tensor(dtype_of(dtype), dims_of(shape)) for port, (dtype, shape) in pairs}
+
+
+def cluster_name(takers: Sequence[Node]) -> str:
+    """That of the first iterator."""
+    return next((ref.node for ref in takers[0].inputs), takers[0].name)
+
+
+def fused(nodes: Nodes, takers: Sequence[Node], taken: Sequence[Ref], functions: Mapping[str, Any]) -> Pipeline:
+    iterators = {ref.node for node in takers for ref in node.inputs}
+    starters = {
+        node.inputs[-1].node: node
+        for node in reversed(list(nodes.values()))
+        if node.op == "MakeIterator" and node.inputs and node.inputs[-1].node in iterators
+    }
+    members = {node.name: node for node in (*takers, *starters.values())}
+    pending = list(members.values())
+    while pending:
+        if (node := pending.pop()).op == "Placeholder":
+            raise InputError(f"the input pipeline reads the placeholder {node.name!r}; it must hold all that it needs")
+        fresh = {ref.node: nodes[ref.node] for ref in node.inputs if ref.node not in members}
+        members |= fresh
+        pending += fresh.values()
+    graph = graph_of(members.values(), functions)
+    for proto in graph.node:  # a starter runs once, and not before each batch
+        proto.input[:] = [name for name in proto.input if not name.startswith("^")]
+        if proto.op in _SHAREABLE:
+            proto.op, proto.attr["shared_name"].s, proto.attr["container"].s = "IteratorV2", proto.name.encode(), b""
+    fetches = tuple(f"{ref.node}:{ref.port}" for ref in taken)
+    subgraph = Subgraph(
+        graph.SerializeToString(deterministic=True), (), fetches, tuple(n.name for n in starters.values())
+    )
+    return Pipeline(cluster_name(takers), tuple(map(str, taken)), subgraph.as_text())

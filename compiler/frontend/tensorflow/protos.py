@@ -1,0 +1,69 @@
+"""TensorFlow's dtypes, shapes and tensors as NumPy's. The numbers are those of its `types.proto`."""
+
+import math
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+
+from npulab.compiler.graph import UnsupportedError
+from npulab.simulator.errors import InputError
+from npulab.simulator.tensors import Array
+
+Dims: TypeAlias = tuple[int | None, ...]
+NumpyType: TypeAlias = np.dtype[Any]
+
+STRING = np.dtype(object)
+_MAX_SPELT_OUT = 1 << 28
+_REFERENCE_OFFSET = 100
+_STORAGE: dict[int, tuple[Any, str]] = {
+    1: (np.float32, "float_val"),
+    2: (np.float64, "double_val"),
+    3: (np.int32, "int_val"),
+    4: (np.uint8, "int_val"),
+    5: (np.int16, "int_val"),
+    6: (np.int8, "int_val"),
+    7: (STRING, "string_val"),
+    9: (np.int64, "int64_val"),
+    10: (np.bool_, "bool_val"),
+    14: (ml_dtypes.bfloat16, "half_val"),
+    17: (np.uint16, "int_val"),
+    19: (np.float16, "half_val"),
+    22: (np.uint32, "uint32_val"),
+    23: (np.uint64, "uint64_val"),
+}
+_FOREIGN = {8: "complex64", 18: "complex128", 20: "resource", 21: "variant", 11: "qint8", 12: "quint8", 13: "qint32"}
+
+
+def dtype_of(number: int) -> NumpyType:
+    if (plain := number % _REFERENCE_OFFSET) not in _STORAGE:
+        raise UnsupportedError(f"npulab has no tensors of the dtype {_FOREIGN.get(plain, number)}")
+    dtype: NumpyType = np.dtype(_STORAGE[plain][0])
+    return dtype
+
+
+def number_of(dtype: NumpyType) -> int:
+    return next(number for number, (kind, _) in _STORAGE.items() if kind == dtype)
+
+
+def dims_of(shape: Any) -> Dims | None:
+    return None if shape.unknown_rank else tuple(dim.size if dim.size >= 0 else None for dim in shape.dim)
+
+
+def array_of(tensor: Any) -> Array:
+    """A list of values that is too short repeats its last. One that is all alike takes no memory."""
+    dtype, shape = dtype_of(tensor.dtype), tuple(dim.size for dim in tensor.tensor_shape.dim)
+    if min(shape, default=0) < 0:
+        raise InputError(f"its tensor has the negative dimensions {list(shape)}")
+    size, field = math.prod(shape), _STORAGE[tensor.dtype % _REFERENCE_OFFSET][1]
+    if content := tensor.tensor_content:
+        if dtype == STRING or len(content) != size * dtype.itemsize:
+            raise InputError(f"its tensor has {len(content)} bytes, which do not fill {dtype.name}{list(shape)}")
+        return np.frombuffer(content, dtype).reshape(shape)
+    listed = list(getattr(tensor, field)) or [b"" if dtype == STRING else 0]
+    values = np.array(listed).astype(np.uint16).view(dtype) if field == "half_val" else np.array(listed, dtype)
+    if len(values) == 1:
+        return np.broadcast_to(values.reshape(()), shape)
+    if not len(values) <= size <= _MAX_SPELT_OUT:
+        raise InputError(f"its tensor lists {len(values)} values for the shape {list(shape)}")
+    return np.concatenate([values, values[-1:].repeat(size - len(values))]).reshape(shape)

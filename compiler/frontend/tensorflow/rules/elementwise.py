@@ -1,0 +1,201 @@
+"""Unary and binary arithmetic, activations, comparisons and selection."""
+
+from collections.abc import Callable
+from functools import partial, reduce
+
+import numpy as np
+
+from npulab.compiler.frontend.tensorflow.emitting import add, cast, div, emit, mul, sub, unsqueeze
+from npulab.compiler.frontend.tensorflow.layouts import is_channels_last, pointwise
+from npulab.compiler.frontend.tensorflow.nodes import Node
+from npulab.compiler.frontend.tensorflow.registry import translates
+from npulab.compiler.frontend.tensorflow.tensors import BOOL, FLOAT32, INT32, Operand, Tensor, constant
+from npulab.compiler.graph import UnsupportedError
+
+
+def where(condition: Tensor, a: Operand, b: Operand) -> Tensor:
+    return emit("Where", condition, a, b)
+
+
+def _log1p(x: Tensor) -> Tensor:
+    """Kahan's way: the rounding of 1 + x cancels in the quotient."""
+    total = add(x, 1)
+    logarithm, kept = emit("Log", total), sub(total, 1)
+    return where(emit("Equal", kept, 0), x, where(emit("Equal", kept, x), logarithm, mul(logarithm, div(x, kept))))
+
+
+def _expm1(x: Tensor) -> Tensor:
+    """Near 0, tanh keeps the digits that the difference loses."""
+    half = emit("Tanh", mul(x, 0.5))
+    return where(emit("Less", emit("Abs", x), 1), div(mul(half, 2), sub(1, half)), sub(emit("Exp", x), 1))
+
+
+def _erfc(x: Tensor) -> Tensor:
+    return sub(1, emit("Erf", x))
+
+
+def _floor_mod(a: Tensor, b: Tensor) -> Tensor:
+    if a.dtype.kind in "iu":
+        return emit("Mod", a, b)
+    rest = emit("Mod", a, b, fmod=1)
+    return where(emit("Less", mul(emit("Sign", rest), emit("Sign", b)), 0), add(rest, b), rest)
+
+
+def _floor_div(a: Tensor, b: Tensor) -> Tensor:
+    return div(sub(a, emit("Mod", a, b)), b) if a.dtype.kind in "iu" else emit("Floor", div(a, b))
+
+
+def _truncate_div(a: Tensor, b: Tensor) -> Tensor:
+    quotient = div(a, b)
+    return quotient if a.dtype.kind in "iu" else mul(emit("Sign", quotient), emit("Floor", emit("Abs", quotient)))
+
+
+def _atan2(y: Tensor, x: Tensor) -> Tensor:
+    angle = where(emit("Equal", y, 0), constant(0, y.dtype), emit("Atan", div(y, emit("Abs", x))))
+    half_turn = where(emit("Less", y, 0), constant(-np.pi, y.dtype), np.pi)
+    return where(emit("Less", x, 0), sub(half_turn, angle), angle)
+
+
+def _shift(direction: str, a: Tensor, b: Tensor) -> Tensor:
+    """ONNX shifts only unsigned integers. A signed one keeps its sign by being inverted before and after."""
+    unsigned, count = np.dtype(f"u{a.dtype.itemsize}"), emit("Clip", b, 0, 8 * a.dtype.itemsize - 1)
+
+    def shifted(x: Tensor) -> Tensor:
+        return cast(emit("BitShift", cast(x, unsigned), cast(count, unsigned), direction=direction), a.dtype)
+
+    if direction == "LEFT" or a.dtype == unsigned:
+        return shifted(a)
+    return where(emit("Less", a, 0), emit("BitwiseNot", shifted(emit("BitwiseNot", a))), shifted(a))
+
+
+def _unless_zero(guard: Tensor, result: Tensor) -> Tensor:
+    return where(emit("Equal", guard, 0), 0, result)
+
+
+def _square(x: Tensor) -> Tensor:
+    return mul(x, x) if x.dtype.kind in "iu" else emit("Pow", x, 2)
+
+
+def _rounding(op: str, x: Tensor) -> Tensor:
+    return x if x.dtype.kind in "iu" else emit(op, x)
+
+
+_ALIKE = "Abs Acos Acosh Asin Asinh Atan Atanh Cos Cosh Elu Erf Exp Log Neg Reciprocal Relu Selu Sigmoid Sign Sin Sinh "
+_ALIKE += "Softplus Softsign Sqrt Tan Tanh"
+_UNARY: dict[str, Callable[[Tensor], Tensor]] = {
+    **{op: partial(emit, op) for op in _ALIKE.split()},
+    **{op: partial(_rounding, op) for op in ("Ceil", "Floor", "Round")},
+    "Erfc": _erfc,
+    "Expm1": _expm1,
+    "Inv": partial(emit, "Reciprocal"),
+    "Invert": partial(emit, "BitwiseNot"),
+    "IsFinite": lambda x: emit("Less", emit("Abs", x), np.inf),
+    "IsInf": partial(emit, "IsInf"),
+    "IsNan": partial(emit, "IsNaN"),
+    "Log1p": _log1p,
+    "LogicalNot": partial(emit, "Not"),
+    "Relu6": lambda x: emit("Clip", x, 0, 6),
+    "Rint": partial(emit, "Round"),
+    "Rsqrt": lambda x: emit("Reciprocal", emit("Sqrt", x)),
+    "Square": _square,
+}
+_BINARY: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    **{op: partial(emit, op) for op in ("Add", "Sub", "Mul", "Div", "Pow", "Equal", "Less", "Greater")},
+    **{op: partial(emit, op) for op in ("BitwiseAnd", "BitwiseOr", "BitwiseXor")},
+    **dict.fromkeys(("Mod", "TruncateMod"), partial(emit, "Mod", fmod=1)),
+    "AddV2": add,
+    "Atan2": _atan2,
+    "DivNoNan": lambda a, b: _unless_zero(b, div(a, b)),
+    "FloorDiv": _floor_div,
+    "FloorMod": _floor_mod,
+    "GreaterEqual": partial(emit, "GreaterOrEqual"),
+    "LeftShift": partial(_shift, "LEFT"),
+    "LessEqual": partial(emit, "LessOrEqual"),
+    "LogicalAnd": partial(emit, "And"),
+    "LogicalOr": partial(emit, "Or"),
+    "Maximum": partial(emit, "Max"),
+    "Minimum": partial(emit, "Min"),
+    "MulNoNan": lambda a, b: _unless_zero(b, mul(a, b)),
+    "NotEqual": lambda a, b: emit("Not", emit("Equal", a, b)),
+    "RealDiv": div,
+    "RightShift": partial(_shift, "RIGHT"),
+    "SquaredDifference": lambda a, b: _square(sub(a, b)),
+    "TruncateDiv": _truncate_div,
+    "Xdivy": lambda a, b: _unless_zero(a, div(a, b)),
+    "Xlog1py": lambda a, b: _unless_zero(a, mul(a, _log1p(b))),
+    "Xlogy": lambda a, b: _unless_zero(a, mul(a, emit("Log", b))),
+}
+
+
+@translates(*_UNARY)
+def unary(node: Node, x: Tensor) -> Tensor:
+    return pointwise(_UNARY[node.op], x)
+
+
+@translates(*_BINARY)
+def binary(node: Node, a: Tensor, b: Tensor) -> Tensor:
+    if not node.flag("incompatible_shape_error", True) and a.dims != b.dims and () not in (a.dims, b.dims):
+        sizes = zip(reversed(a.dims or ()), reversed(b.dims or ()), strict=False)
+        if any(len({*pair} - {None, 1}) > 1 for pair in sizes):
+            return constant(node.op == "NotEqual", BOOL)
+    return pointwise(_BINARY[node.op], a, b)
+
+
+@translates("LeakyRelu")
+def leaky_relu(node: Node, x: Tensor) -> Tensor:
+    return pointwise(partial(emit, "LeakyRelu", alpha=node.real("alpha", 0.2)), x)
+
+
+@translates("ApproximateEqual")
+def approximate_equal(node: Node, a: Tensor, b: Tensor) -> Tensor:
+    return pointwise(lambda a, b: emit("Less", emit("Abs", sub(a, b)), node.real("tolerance", 1e-5)), a, b)
+
+
+@translates("AddN", "AccumulateNV2")
+def total(node: Node, first: Tensor, *others: Tensor) -> Tensor:
+    return pointwise(lambda *terms: reduce(add, terms), first, *others)
+
+
+@translates("BiasAdd", "BiasAddV1")
+def bias_add(node: Node, x: Tensor, bias: Tensor) -> Tensor:
+    return pointwise(add, x, bias) if is_channels_last(node) else add(x, unsqueeze(bias, *range(1, x.rank - 1)))
+
+
+@translates("ClipByValue")
+def clip(node: Node, x: Tensor, low: Tensor, high: Tensor) -> Tensor:
+    return pointwise(lambda x, low, high: emit("Max", emit("Min", x, high), low), x, low, high)
+
+
+@translates("Select", "SelectV2")
+def select(node: Node, condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    """The first version lines a vector up with the rows, and not with the last axis."""
+    if node.op == "Select" and condition.rank == 1:
+        condition = unsqueeze(condition, *range(1, (b if a.dims is None else a).rank))
+    return pointwise(where, condition, a, b)
+
+
+@translates("Bucketize")
+def bucketize(node: Node, x: Tensor) -> Tensor:
+    boundaries = constant(node.listed("boundaries", "f", "floats"), np.float64 if x.dtype != FLOAT32 else FLOAT32)
+    passed = emit("GreaterOrEqual", unsqueeze(cast(x, boundaries.dtype), -1), boundaries)
+    return emit("ReduceSum", cast(passed, INT32), [-1], keepdims=0)
+
+
+@translates("FakeQuantWithMinMaxArgs", "FakeQuantWithMinMaxVars", "FakeQuantWithMinMaxVarsPerChannel")
+def fake_quantised(node: Node, x: Tensor, *bounds: Tensor) -> Tensor:
+    """The range is moved a little, so that 0 is one of its levels."""
+    if bounds and len(bounds) != 2:
+        raise UnsupportedError("it needs a least and a largest value")
+    given = [each.known() for each in bounds] or [node.real("min", -6.0), node.real("max", 6.0)]
+    low, high = (np.asarray(each, FLOAT32) for each in given)
+    least, most = int(node.flag("narrow_range")), 2 ** min(node.integer("num_bits", 8), 16) - 1
+    step = (high - low) / np.float32(most - least)
+    with np.errstate(all="ignore"):
+        zero = np.floor(np.clip(np.nan_to_num(least - low / step), least, most) + np.float32(0.5))
+        numbers = (least - zero) * step, (most - zero) * step, step, np.where(step, 1 / step, 0)
+
+    def rounded(x: Tensor, low: Tensor, high: Tensor, step: Tensor, density: Tensor) -> Tensor:
+        level = emit("Floor", add(mul(sub(emit("Max", emit("Min", x, high), low), low), density), 0.5))
+        return add(mul(level, step), low)
+
+    return pointwise(rounded, x, *(constant(each, FLOAT32) for each in numbers))

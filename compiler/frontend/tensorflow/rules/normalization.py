@@ -1,0 +1,42 @@
+"""Batch and local response normalisation."""
+
+from npulab.compiler.frontend.tensorflow.emitting import add, cast, div, emit, mul, reshape, shape_of, size_of, sub
+from npulab.compiler.frontend.tensorflow.layouts import from_first, is_channels_last, on_image, to_first
+from npulab.compiler.frontend.tensorflow.nodes import Node
+from npulab.compiler.frontend.tensorflow.registry import translates
+from npulab.compiler.frontend.tensorflow.tensors import Tensor
+
+
+@translates("FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3")
+def batch_norm(node: Node, x: Tensor, scale: Tensor, offset: Tensor, mean: Tensor, variance: Tensor) -> list[Tensor]:
+    rank, is_last = len(node.text("data_format", "NHWC")), is_channels_last(node)
+    x.dims = x.dims or (None,) * rank
+    image = cast(to_first(x, rank) if is_last else x, scale.dtype)
+    used = running = [mean, variance]
+    if node.flag("is_training", True):
+        axes = [0, *range(2, rank)]
+        centre = emit("ReduceMean", image, axes)
+        used = [reshape(centre, [-1]), emit("ReduceMean", emit("Pow", sub(image, centre), 2), axes, keepdims=0)]
+        count = cast(div(emit("ReduceProd", shape_of(image), keepdims=0), size_of(image, 1)), scale.dtype)
+        running = [used[0], mul(used[1], div(count, emit("Max", sub(count, 1), 1)))]
+        if (share := node.real("exponential_avg_factor", 1.0)) != 1:
+            running = [
+                add(mul(old, 1 - share), mul(new, share)) for old, new in zip((mean, variance), running, strict=True)
+            ]
+    y = cast(emit("BatchNormalization", image, scale, offset, *used, epsilon=node.real("epsilon", 1e-4)), x.dtype)
+    return [from_first(y) if is_last else y, *running, *used]
+
+
+@translates("BatchNormWithGlobalNormalization")
+def global_norm(node: Node, x: Tensor, mean: Tensor, variance: Tensor, offset: Tensor, scale: Tensor) -> Tensor:
+    scale = scale if node.flag("scale_after_normalization") else add(mul(scale, 0), 1)
+    vectors, epsilon = (scale, offset, mean, variance), node.real("variance_epsilon")
+    return on_image(node, x, 4, lambda image: emit("BatchNormalization", image, *vectors, epsilon=epsilon))
+
+
+@translates("LRN")
+def local_response(node: Node, x: Tensor) -> Tensor:
+    """ONNX divides alpha by the window's size."""
+    size = 2 * node.integer("depth_radius", 5) + 1
+    numbers = {"alpha": node.real("alpha", 1.0) * size, "beta": node.real("beta", 0.5), "bias": node.real("bias", 1.0)}
+    return on_image(node, x, 4, lambda image: emit("LRN", image, size=size, **numbers))

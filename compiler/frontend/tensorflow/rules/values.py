@@ -1,0 +1,120 @@
+"""Ops that make a tensor, or hand one on."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from npulab.compiler.frontend.tensorflow.emitting import (
+    add,
+    cast,
+    count_to,
+    div,
+    emit,
+    filled,
+    mul,
+    reshape,
+    shape_of,
+    sub,
+    unsqueeze,
+)
+from npulab.compiler.frontend.tensorflow.layouts import pointwise
+from npulab.compiler.frontend.tensorflow.lists import Value
+from npulab.compiler.frontend.tensorflow.nodes import Node
+from npulab.compiler.frontend.tensorflow.protos import STRING
+from npulab.compiler.frontend.tensorflow.registry import translates
+from npulab.compiler.frontend.tensorflow.tensors import BOOL, INT32, INT64, Tensor, constant
+from npulab.compiler.graph import ShapeError, UnsupportedError
+
+
+@translates("Const", "HostConst")
+def const(node: Node) -> Tensor:
+    values = node.array("value")
+    if values.dtype == STRING:
+        values = np.frompyfunc(lambda text: text.decode(errors="surrogateescape"), 1, 1)(values)
+        return constant(values, STRING)
+    tensor = constant(values, values.dtype)
+    tensor.is_weight = True
+    return tensor
+
+
+@translates("Identity", "RefIdentity", "StopGradient", "PreventGradient", "Snapshot", "GuaranteeConst", "DeepCopy")
+@translates("CheckNumerics", "CheckNumericsV2", "DebugIdentity", "DebugIdentityV2", "PlaceholderWithDefault")
+def identity(node: Node, x: Value) -> Value:
+    return x
+
+
+@translates("IdentityN")
+def identities(node: Node, *values: Value) -> Sequence[Value]:
+    return values
+
+
+@translates("Print")
+def unprinted(node: Node, x: Tensor, *shown: Tensor) -> Tensor:
+    return x
+
+
+@translates("EnsureShape")
+def ensure_shape(node: Node, x: Tensor) -> Tensor:
+    if x.dims is not None or (dims := node.dims("shape")) is None:
+        return x
+    result = emit("Identity", x)
+    result.dims = dims
+    return result
+
+
+@translates("Cast")
+def converted(node: Node, x: Tensor) -> Tensor:
+    if node.flag("Truncate"):
+        raise UnsupportedError("it truncates instead of rounding")
+    return pointwise(lambda x: cast(x, node.dtype("DstT")), x)
+
+
+@translates("Shape", "ShapeN")
+def shapes(node: Node, *tensors: Tensor) -> list[Tensor]:
+    return [cast(shape_of(x), node.dtype("out_type", INT32)) for x in tensors]
+
+
+@translates("Size")
+def size(node: Node, x: Tensor) -> Tensor:
+    return cast(emit("ReduceProd", shape_of(x), keepdims=0), node.dtype("out_type", INT32))
+
+
+@translates("Rank")
+def rank(node: Node, x: Tensor) -> Tensor:
+    return cast(emit("Size", shape_of(x)), INT32) if x.dims is None else constant(x.rank, INT32)
+
+
+@translates("Fill")
+def fill(node: Node, shape: Tensor, element: Tensor) -> Tensor:
+    return emit("Expand", element, cast(shape, INT64))
+
+
+@translates("ZerosLike", "OnesLike")
+def alike(node: Node, x: Tensor) -> Tensor:
+    return filled(shape_of(x), node.op == "OnesLike", x.dtype)
+
+
+@translates("Range")
+def counted(node: Node, start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
+    if delta.value is not None and not delta.value.all():
+        raise ShapeError("it cannot count in steps of 0")
+    return emit("Range", start, limit, delta)
+
+
+@translates("LinSpace")
+def evenly_spaced(node: Node, start: Tensor, stop: Tensor, count: Tensor) -> Tensor:
+    step = div(sub(stop, start), cast(emit("Max", sub(count, 1), 1), start.dtype))
+    return add(start, mul(cast(count_to(count), start.dtype), step))
+
+
+@translates("OneHot")
+def one_hot(node: Node, indices: Tensor, depth: Tensor, on: Tensor, off: Tensor) -> Tensor:
+    """A negative index marks nothing, where ONNX's would count from the end."""
+    axis = node.integer("axis", -1)
+    classes = reshape(count_to(depth), [-1] + [1] * (0 if axis == -1 else indices.rank - axis))
+    marked = emit("Equal", unsqueeze(cast(indices, INT64), axis), classes)
+    return (
+        emit("Or", emit("And", marked, on), emit("And", emit("Not", marked), off))
+        if on.dtype == BOOL
+        else emit("Where", marked, on, off)
+    )

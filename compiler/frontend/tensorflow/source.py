@@ -1,0 +1,232 @@
+"""A frozen graph, and its translation for the shapes and outputs that the user asks for."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
+from difflib import get_close_matches
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import onnx
+
+from npulab.compiler.framework import Pipeline, allowing_tensorflow
+from npulab.compiler.frontend.onnx import OnnxSource, Selection
+from npulab.compiler.frontend.shapes import OpenShape
+from npulab.compiler.frontend.signature import UNNAMED, DeclaredInput, require_known_names
+from npulab.compiler.frontend.tensorflow.blocks import Block, block_for, nodes_in
+from npulab.compiler.frontend.tensorflow.datasets import GET_NEXT, batch_of, cluster_name, fused
+from npulab.compiler.frontend.tensorflow.emitting import add_step, standing_for, writing
+from npulab.compiler.frontend.tensorflow.files import read_graph_def
+from npulab.compiler.frontend.tensorflow.lists import Value
+from npulab.compiler.frontend.tensorflow.nodes import Node, Ref, read_nodes
+from npulab.compiler.frontend.tensorflow.protos import STRING
+from npulab.compiler.frontend.tensorflow.regions import find_regions
+from npulab.compiler.frontend.tensorflow.tensors import Body, Tensor
+from npulab.compiler.frontend.tensorflow.translator import Library, Scope, Translator, UntranslatableError
+from npulab.compiler.frontend.tensorflow.writing import write_model
+from npulab.compiler.graph import Graph, UnsupportedError, Weight
+from npulab.compiler.graph.op import DEVICE_DOMAIN
+from npulab.simulator.errors import InputError, some
+from npulab.simulator.tensors import Shape
+
+_PLACEHOLDERS = ("Placeholder", "PlaceholderV2")
+_NO_RESULT = (
+    *("NoOp", "Assert", "PrintV2", "MakeIterator", "DeleteIterator", "IteratorToStringHandle", "TensorArrayCloseV3"),
+    *("Save", "SaveV2", "SaveSlices", "ControlTrigger", "InitializeTableV2", "LookupTableImportV2", "Switch"),
+)
+_LAST_WITH_VAGUE_SCALARS = 21
+"""Up to this version of the format, a placeholder with no dimensions may have any shape."""
+
+
+class TensorFlowSource:
+    def __init__(self, graph: Any, name: str) -> None:
+        self.name, self._nodes = name, read_nodes(graph.node)
+        self._regions, self._version = find_regions(self._nodes), graph.versions.producer
+        self._library = Library({function.signature.name: function for function in graph.library.function})
+        self._weights: dict[str, Weight] = {}
+        self._declared: dict[str, DeclaredInput] = {}
+        for node in self._nodes.values():
+            try:
+                self._declared |= {str(ref): _declared(str(ref), x) for ref, x in self._fed_by(node).items()}
+            except UnsupportedError:
+                continue  # it matters only if the outputs need it
+            except InputError as error:
+                raise InputError(f"node {node.name!r} ({node.op}): {error}") from None
+
+    @property
+    def inputs(self) -> list[DeclaredInput]:
+        """All that may be fed: placeholders, with a default or without, and the tensors of a batch."""
+        return list(self._declared.values())
+
+    def select(
+        self, shapes: Mapping[str, OpenShape], outputs: Sequence[str], *, allow_tensorflow: bool, queued: bool = True
+    ) -> "TensorFlowSelection":
+        """Unless it is `queued`, a pipeline's batch is an input like any other."""
+        require_known_names(shapes, self._declared)
+        wanted = {name: self._output(name) for name in outputs or self._unread()}
+        block = block_for(self._regions, list(wanted.values()), lambda node: self._is_fed(node, shapes))
+        fed = {node.name: node for node in nodes_in(block) if self._is_fed(node, shapes)}
+        takers = [node for node in fed.values() if node.op in GET_NEXT]
+        batch = [ref for node in takers for ref in batch_of(node) if str(ref) in self._declared]
+        pipeline = fused(self._nodes, takers, batch, self._library.protos) if takers and allow_tensorflow else None
+        if pipeline and (
+            unsized := [n for n in pipeline.outputs if n not in shapes and not self._declared[n].is_fixed]
+        ):
+            with allowing_tensorflow(True), closing(pipeline.batches()) as batches:
+                first = next(batches)
+            shapes = {name: first[name].shape for name in unsized} | dict(shapes)
+        if takers and not pipeline and not any(str(ref) in shapes for ref in batch):
+            raise self._refusal(block, {}, UntranslatableError(takers[0].op, takers[0].name, ""))
+        plan = _Plan(wanted, block, frozenset(fed), cluster_name(takers) if takers and queued else "", allow_tensorflow)
+        return TensorFlowSelection(partial(self._translate, plan), shapes, pipeline)
+
+    def _translate(self, plan: "_Plan", shapes: Mapping[str, OpenShape]) -> OnnxSource:
+        inputs = {
+            name: _input(declared, declared.narrowed(shapes[name]) if name in shapes else declared.open_shape({}))
+            for name, declared in self._declared.items()
+            if name in shapes or Ref.parse(name).node in plan.fed
+        }
+        with writing(Body(list(inputs.values()))) as body:
+            values = _through_queue(body.inputs, plan.queue) if plan.queue else body.inputs
+            scope: Scope = dict(zip(map(Ref.parse, inputs), values, strict=True))
+            given = dict(scope)
+            try:
+                results = Translator(self._library, plan.allows_tensorflow).run(plan.block, scope)
+            except UntranslatableError as error:
+                raise self._refusal(plan.block, given, error, allowed=plan.allows_tensorflow) from None
+            body.outputs = [_output(name, result) for name, result in zip(plan.outputs, results, strict=True)]
+        return _Translated(write_model(body, self.name), name=self.name, shared=self._weights)
+
+    def _fed_by(self, node: Node) -> dict[Ref, Tensor]:
+        if node.op in GET_NEXT:
+            return batch_of(node)
+        if node.op not in (*_PLACEHOLDERS, "PlaceholderWithDefault"):
+            return {}
+        dims = node.dims("shape")
+        is_vague = dims == () and node.op == "Placeholder" and self._version <= _LAST_WITH_VAGUE_SCALARS
+        return {Ref(node.name): Tensor(node.dtype("dtype"), None if is_vague else dims)}
+
+    def _is_fed(self, node: Node, shapes: Mapping[str, OpenShape]) -> bool:
+        return node.op in (*_PLACEHOLDERS, *GET_NEXT) or node.name in shapes
+
+    def _output(self, name: str) -> Ref:
+        if (ref := Ref.parse(name)).node not in self._nodes:
+            near = get_close_matches(ref.node, self._nodes, n=3)
+            hint = (
+                f"did you mean {some(map(repr, near))}?" if near else f"nothing reads {some(map(repr, self._unread()))}"
+            )
+            raise InputError(f"nothing in the graph gives {name!r}; {hint}")
+        return ref
+
+    def _unread(self) -> list[str]:
+        """Constants and placeholders count only if there is nothing else."""
+        read = {name for node in self._nodes.values() for name in (*(ref.node for ref in node.inputs), *node.after)}
+        ends = [node for node in self._nodes.values() if node.name not in read and node.op not in _NO_RESULT]
+        ends = [node for node in ends if not self._regions.of_node[node.name]]
+        if not ends:
+            raise InputError("the graph has no node whose result is left unread; name its outputs with --outputs")
+        ends = [node for node in ends if node.inputs] or ends
+        return [str(Ref(node.name, port)) for node in ends for port in range(_result_count(node))]
+
+    def _refusal(self, block: Block, given: Scope, first: UntranslatableError, *, allowed: bool = False) -> InputError:
+        missing = {} if allowed else self._library.untranslatable(block, given)
+        lines = {
+            op: f"{count} node(s), first {node!r}" for op, (count, node) in missing.items() if op not in _PLACEHOLDERS
+        }
+        if first.reason or first.op not in lines:
+            lines[first.op] = f"node {first.node!r}: {first.reason}"
+        advice = "" if allowed else ", or have TensorFlow run them on the host with --allow-tensorflow"
+        listed = "".join(f"\n  {op}: {where}" for op, where in lines.items())
+        return InputError(
+            f"the graph has ops that npulab cannot translate:{listed}\n  cut them off with --outputs{advice}"
+        )
+
+
+@dataclass(frozen=True)
+class _Plan:
+    outputs: Mapping[str, Ref]
+    block: Block
+    fed: frozenset[str]
+    queue: str
+    """The name of the node that takes the inputs from the device's queue, if they come that way."""
+    allows_tensorflow: bool
+
+
+@dataclass(frozen=True, eq=False)
+class _Translated(OnnxSource):
+    shared: dict[str, Weight] = field(default_factory=dict)
+    """The weights of every translation of one graph, so that gears store them once."""
+
+    def weight(self, tensor: onnx.TensorProto | onnx.SparseTensorProto) -> Weight:
+        if not (isinstance(tensor, onnx.TensorProto) and tensor.name):
+            return super().weight(tensor)
+        if tensor.name not in self.shared:
+            self.shared[tensor.name] = super().weight(tensor)
+        return self.shared[tensor.name]
+
+
+class TensorFlowSelection(Selection):
+    """Each gear is translated for its own shapes, since they may let a TensorList stay on the device."""
+
+    def __init__(
+        self,
+        translate: Callable[[Mapping[str, OpenShape]], OnnxSource],
+        shapes: Mapping[str, OpenShape],
+        pipeline: Pipeline | None,
+    ) -> None:
+        super().__init__(translate(shapes))
+        self._translate, self._shapes, self.pipeline = translate, shapes, pipeline
+
+    def graph(self, shapes: Mapping[str, Shape]) -> Graph:
+        if all(self._shapes.get(name) == shape for name, shape in shapes.items()):
+            return super().graph(shapes)
+        return Selection(self._translate({**self._shapes, **shapes})).graph(shapes)
+
+
+def read_tensorflow(path: Path, name: str) -> TensorFlowSource:
+    return TensorFlowSource(read_graph_def(path), name)
+
+
+def _declared(name: str, x: Tensor) -> DeclaredInput:
+    if x.dtype == STRING:
+        return DeclaredInput(name, None, None, "strings")
+    return DeclaredInput(name, x.dtype, x.dims and tuple(UNNAMED if size is None else size for size in x.dims))
+
+
+def _input(declared: DeclaredInput, shape: OpenShape) -> Tensor:
+    dims = None if shape is None else tuple(size if isinstance(size, int) else None for size in shape)
+    return Tensor(STRING if declared.dtype is None else declared.dtype, dims, declared.name, is_named=True)
+
+
+def _through_queue(inputs: Sequence[Tensor], name: str) -> Sequence[Tensor]:
+    """The queue has places of one size. Where shapes change, the host hands each batch over itself."""
+    if not all(each.is_static and each.dtype != STRING for each in inputs):
+        return inputs
+    taken = [Tensor(each.dtype, each.dims) for each in inputs]
+    with standing_for(name):
+        add_step("IteratorGetNext", inputs, taken, DEVICE_DOMAIN)
+    for tensor, source in zip(taken, inputs, strict=True):
+        tensor.name, tensor.is_named = f"{source.name}/batch", True
+    return taken
+
+
+def _output(name: str, result: Value) -> Tensor:
+    if not isinstance(result, Tensor):
+        raise InputError(f"{name!r} is a list; name the tensor that stacks it, with --outputs")
+    if result.name == name and result.stored is None:
+        return result
+    copy = Tensor(result.dtype, result.dims)
+    with standing_for(name):
+        add_step("Identity", [result], [copy])
+    copy.name, copy.is_named = name, True
+    return copy
+
+
+def _result_count(node: Node) -> int:
+    for attribute in ("num_split", "num"):
+        if node.op in ("Split", "SplitV", "Unpack") and node.has(attribute):
+            return min(node.integer(attribute), 1 << 16)
+    if node.op.endswith(("If", "Case", "PartitionedCall")) and node.has("Tout"):
+        return len(node.listed("Tout", "type", "dtypes"))
+    return len(node.inputs) if node.op == "IdentityN" else 1 + node.op.startswith("TopK")

@@ -1,0 +1,211 @@
+"""Goes through a block's nodes in order, and inlines the functions that they call."""
+
+from collections import ChainMap, Counter
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, TypeAlias
+
+from npulab.compiler.frontend.tensorflow.blocks import MAX_NESTING, Block, Branch, Frame, block_for, nodes_in
+from npulab.compiler.frontend.tensorflow.control import branch, loop
+from npulab.compiler.frontend.tensorflow.emitting import cast, emit, standing_for
+from npulab.compiler.frontend.tensorflow.host_ops import host_op
+from npulab.compiler.frontend.tensorflow.lists import Value
+from npulab.compiler.frontend.tensorflow.nodes import ARGUMENT, Node, Ref, read_function
+from npulab.compiler.frontend.tensorflow.regions import find_regions
+from npulab.compiler.frontend.tensorflow.rules import RULES
+from npulab.compiler.frontend.tensorflow.tensors import INT32, Tensor
+from npulab.compiler.graph import ShapeError, UnsupportedError
+from npulab.simulator.errors import InputError
+
+Scope: TypeAlias = MutableMapping[Ref, Value]
+CALLS = ("PartitionedCall", "StatefulPartitionedCall")
+IFS, WHILES, CASES = ((op, f"Stateless{op}") for op in ("If", "While", "Case"))
+_VARIABLES = ("Variable", "VariableV2", "VarHandleOp")
+
+
+class NamedError(InputError):
+    """One that names its node already."""
+
+
+@dataclass
+class UntranslatableError(NamedError):
+    op: str
+    node: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Callee:
+    arguments: Sequence[str]
+    block: Block
+    unchanged: frozenset[int]
+    """The arguments that it gives back as they are, in their places."""
+
+
+@dataclass
+class Library:
+    protos: Mapping[str, Any]
+    _read: dict[str, Callee] = field(default_factory=dict)
+
+    def callee(self, name: str) -> Callee:
+        if name not in self.protos:
+            raise InputError(f"it calls {name!r}, which is not in the graph's function library")
+        if name not in self._read:
+            arguments, nodes, results = read_function(self.protos[name])
+            regions = find_regions(nodes)
+            pairs = enumerate(zip(arguments, results, strict=False))
+            unchanged = frozenset(at for at, (given, result) in pairs if regions.source(result) == Ref(given))
+            self._read[name] = Callee(arguments, block_for(regions, results), unchanged)
+        return self._read[name]
+
+    def untranslatable(self, block: Block, given: Scope) -> dict[str, tuple[int, str]]:
+        """For each op that has no translation, how many nodes use it, and the first of them."""
+        counts: Counter[str] = Counter()
+        firsts: dict[str, str] = {}
+        blocks, seen = [block], set()
+        for each in blocks:
+            for node in nodes_in(each):
+                if node.op in (*CALLS, *IFS, *WHILES, *CASES) or node.op in self.protos:
+                    called = sorted({node.op, *node.functions}.intersection(self.protos) - seen)
+                    seen.update(called)
+                    blocks += [self.callee(name).block for name in called]
+                elif node.op not in RULES and node.op != ARGUMENT and not (each is block and Ref(node.name) in given):
+                    counts[node.op] += 1
+                    firsts.setdefault(node.op, node.name)
+        return {op: (count, firsts[op]) for op, count in counts.items()}
+
+
+@dataclass(frozen=True)
+class Translator:
+    library: Library
+    allows_tensorflow: bool
+    prefix: str = ""
+    """Of the names of a function's nodes."""
+    depth: int = 0
+
+    def run(self, block: Block, scope: Scope) -> list[Value]:
+        """A node whose results are in `scope` already is left out."""
+        for item in block.items:
+            if isinstance(item, Branch):
+                with self._as(item.merges[0].name, "Merge"):
+                    self._branch(item, scope)
+            elif isinstance(item, Frame):
+                with self._as(item.name, "a loop"):
+                    self._frame(item, scope)
+            elif item.op != ARGUMENT and Ref(item.name) not in scope:
+                with self._as(item.name, item.op):
+                    self._node(item, scope)
+        return [_lookup(scope, ref) for ref in block.results]
+
+    @contextmanager
+    def _as(self, name: str, op: str) -> Iterator[None]:
+        name = self.prefix + name
+        try:
+            with standing_for(name):
+                yield
+        except NamedError:
+            raise
+        except UnsupportedError as error:
+            raise UntranslatableError(op, name, str(error)) from None
+        except InputError as error:
+            raise NamedError(f"node {name!r} ({op}): {error}") from None
+        except (ValueError, IndexError, OverflowError, ZeroDivisionError) as error:
+            raise NamedError(f"node {name!r} ({op}): its attributes and inputs do not fit together: {error}") from None
+
+    def _node(self, node: Node, scope: Scope) -> None:
+        if node.op in _VARIABLES:
+            raise InputError("the graph is not frozen; turn its variables into constants first")
+        inputs = [_lookup(scope, ref) for ref in node.inputs]
+        results = self._steered(node, inputs)
+        try:
+            if results is None and node.op not in RULES:
+                raise UnsupportedError("")
+            results = RULES[node.op](node, inputs) if results is None else results
+        except UnsupportedError:
+            if not self.allows_tensorflow:
+                raise
+            results, groups = host_op(node, inputs, self.library.protos)
+            scope.update(zip(groups, results, strict=True))
+        for port, result in enumerate(results):
+            self._bind(scope, Ref(node.name, port), result)
+
+    def _bind(self, scope: Scope, ref: Ref, value: Value) -> None:
+        scope[ref] = value
+        if isinstance(value, Tensor) and not value.is_named:
+            value.name, value.is_named = f"{self.prefix}{ref}", True
+            if value.first and not value.first.is_named:
+                value.first.name = f"{value.name}/channels first"
+
+    def _steered(self, node: Node, inputs: Sequence[Value]) -> Sequence[Value] | None:
+        """The results of a node that calls functions."""
+
+        def calling(function: str, slot: str, *given: Value) -> partial[list[Value]]:
+            return partial(self._call, function, f"{self.prefix}{node.name}/{slot}", *given)
+
+        if node.op in self.library.protos or node.op in CALLS:
+            return calling(node.function("f") if node.op in CALLS else node.op, "")(*inputs)
+        if node.op in IFS:
+            sides = (calling(node.function(f"{side}_branch"), f"{side}/", *inputs[1:]) for side in ("then", "else"))
+            return branch(_tensor(inputs[0]), *sides)
+        if node.op in CASES:
+            functions = enumerate(node.listed("branches", "func", "functions"))
+            return _case(_tensor(inputs[0]), [calling(f.name, f"{at}/", *inputs[1:]) for at, f in functions], 0)
+        if node.op in WHILES:
+            condition, body = node.function("cond"), node.function("body")
+            unchanged = self.library.callee(body).unchanged
+            return loop(inputs, unchanged, calling(condition, "cond/"), calling(body, ""))
+        return None
+
+    def _call(self, function: str, prefix: str, *arguments: Value) -> list[Value]:
+        callee = self.library.callee(function)
+        if self.depth >= MAX_NESTING:
+            raise InputError(f"{function!r} calls itself, or lies more than {MAX_NESTING} calls deep")
+        if len(arguments) != len(callee.arguments):
+            raise ShapeError(f"{function!r} takes {len(callee.arguments)} argument(s), and is given {len(arguments)}")
+        scope: Scope = dict(zip(map(Ref, callee.arguments), arguments, strict=True))
+        return replace(self, prefix=prefix, depth=self.depth + 1).run(callee.block, scope)
+
+    def _branch(self, item: Branch, scope: Scope) -> None:
+        predicate = _tensor(_lookup(scope, item.predicate))
+        if_false, if_true = (partial(self.run, side, ChainMap({}, scope)) for side in item.sides)
+        results = branch(predicate, if_true, if_false)
+        for merge, port, result in zip(item.merges, item.true_ports, results, strict=True):
+            self._bind(scope, Ref(merge.name), result)
+            scope[Ref(merge.name, 1)] = cast(predicate if port else emit("Not", predicate), INT32)
+
+    def _frame(self, item: Frame, scope: Scope) -> None:
+        variables = list(map(Ref, item.variables))
+
+        def run(block: Block, *values: Value) -> list[Value]:
+            return self.run(block, ChainMap(dict(zip(variables, values, strict=True)), scope))
+
+        starts = [_lookup(scope, ref) for ref in item.starts]
+        copies = {node.name: node.inputs[0] for node in nodes_in(item.body) if node.op == "Identity"}
+        unchanged = {at for at, ref in enumerate(item.body.results) if copies.get(ref.node, ref) == variables[at]}
+        results = loop(starts, unchanged, partial(run, item.condition), partial(run, item.body))
+        for name, at in item.exits.items():
+            self._bind(scope, Ref(name), results[at])
+
+
+def _case(index: Tensor, branches: Sequence[partial[list[Value]]], first: int) -> Sequence[Value]:
+    """Halving keeps the nesting shallow. An index that is out of range means the last branch."""
+    if len(branches) <= 1:
+        return branches[0]()
+    half = len(branches) // 2
+    is_low = emit("And", emit("GreaterOrEqual", index, 0), emit("Less", index, first + half))
+    low, high = partial(_case, index, branches[:half], first), partial(_case, index, branches[half:], first + half)
+    return branch(is_low, low, high)
+
+
+def _lookup(scope: Scope, ref: Ref) -> Value:
+    if (value := scope.get(ref) or scope.get(Ref(ref.node, ref.port))) is None:
+        raise InputError(f"there is no tensor {str(ref)!r}: node {ref.node!r} has no output {ref.port}")
+    return value
+
+
+def _tensor(value: Value) -> Tensor:
+    if not isinstance(value, Tensor):
+        raise ShapeError("its condition is a list")
+    return value

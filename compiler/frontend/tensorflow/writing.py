@@ -1,0 +1,103 @@
+"""Writes the steps that the outputs need as an ONNX model, with a name of its own for each node and tensor."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from npulab.compiler.frontend.tensorflow.inference import OPSET, type_of
+from npulab.compiler.frontend.tensorflow.tensors import MAX_FOLDED, Body, Step, Tensor
+from npulab.compiler.graph.op import DEVICE_DOMAIN
+from npulab.simulator.tensors import Array
+
+
+class _Names:
+    def __init__(self) -> None:
+        self._taken: set[str] = set()
+        self._repeats: Counter[str] = Counter()
+
+    def claim(self, wanted: str) -> str:
+        name = wanted
+        while name in self._taken:
+            self._repeats[wanted] += 1
+            name = f"{wanted}.{self._repeats[wanted]}"
+        self._taken.add(name)
+        return name
+
+
+def write_model(body: Body, name: str) -> onnx.ModelProto:
+    read: dict[Tensor, None] = {}
+    _prune(body, read)
+    constants = [tensor for tensor in read if tensor.stored is not None][::-1]
+    every = dict.fromkeys([*body.inputs, *body.outputs, *constants, *_made(body)])
+    names = _Names()
+    for tensor in sorted(every, key=lambda tensor: not tensor.is_named):
+        tensor.name = names.claim(tensor.name)
+    opsets = [helper.make_opsetid("", OPSET), helper.make_opsetid(DEVICE_DOMAIN, 1)]
+    model = onnx.ModelProto(ir_version=onnx.IR_VERSION, opset_import=opsets)
+    for tensor in constants:
+        _store(tensor, model.graph, names)
+    model.graph.MergeFrom(_graph(body, name, _Names()))
+    return model
+
+
+def _bodies(step: Step) -> Iterable[Body]:
+    return (value for value in step.attributes.values() if isinstance(value, Body))
+
+
+def _prune(body: Body, read: dict[Tensor, None]) -> None:
+    read.update(dict.fromkeys(body.outputs))
+    live = []
+    for step in reversed(body.steps):
+        if any(output in read for output in step.outputs):
+            live.append(step)
+            read.update(dict.fromkeys(filter(None, step.inputs)))
+            for inner in _bodies(step):
+                _prune(inner, read)
+    body.steps = live[::-1]
+
+
+def _made(body: Body) -> Iterator[Tensor]:
+    yield from body.inputs
+    for step in body.steps:
+        yield from step.outputs
+        for inner in _bodies(step):
+            yield from _made(inner)
+
+
+def _store(tensor: Tensor, graph: onnx.GraphProto, names: _Names) -> None:
+    """Only the user's constants become initializers or fills, since those are what training takes for parameters."""
+    values = tensor.stored
+    assert values is not None
+    if values.size > MAX_FOLDED and not any(values.strides) and values.dtype != object:
+        shape, element = names.claim(f"{tensor.name}/shape"), _proto(np.array([values.flat[0]]))
+        graph.node.append(helper.make_node("Constant", [], [shape], value=_proto(np.array(values.shape))))
+        graph.node.append(helper.make_node("ConstantOfShape", [shape], [tensor.name], value=element))
+    elif tensor.is_weight:
+        graph.initializer.append(_proto(values, tensor.name))
+    else:
+        graph.node.append(helper.make_node("Constant", [], [tensor.name], value=_proto(values)))
+
+
+def _proto(values: Array, name: str = "") -> onnx.TensorProto:
+    return numpy_helper.from_array(values, name)
+
+
+def _graph(body: Body, name: str, node_names: _Names) -> onnx.GraphProto:
+    nodes = []
+    for step in body.steps:
+        attributes: dict[str, Any] = {
+            key: _graph(value, key, node_names) if isinstance(value, Body) else value
+            for key, value in step.attributes.items()
+        }
+        inputs, outputs = ([each.name if each else "" for each in side] for side in (step.inputs, step.outputs))
+        node = helper.make_node(step.op, inputs, outputs, node_names.claim(step.name), domain=step.domain)
+        node.attribute.extend(helper.make_attribute(key, value) for key, value in sorted(attributes.items()))
+        nodes.append(node)
+    declared = (
+        [helper.make_value_info(each.name, type_of(each)) for each in side] for side in (body.inputs, body.outputs)
+    )
+    return helper.make_graph(nodes, name, next(declared), next(declared))

@@ -1,0 +1,32 @@
+"""What a TensorFlow graph needs beyond ONNX's ops."""
+
+from collections.abc import Sequence
+
+from npulab.compiler.framework import run_in_tensorflow
+from npulab.compiler.graph import Node, ShapeError
+from npulab.compiler.graph.op import DEVICE_DOMAIN
+from npulab.compiler.ops.fallback import Fallback
+from npulab.compiler.ops.storage import GetNext
+from npulab.simulator.errors import InputError
+from npulab.simulator.tensors import Array, TensorType
+
+
+class TensorFlowOp(Fallback):
+    """An op with no translation, run on the CPU engine by TensorFlow. Its `model` is a `Subgraph`, as text."""
+
+    domain = DEVICE_DOMAIN
+
+    def fold(self, node: Node, types: Sequence[TensorType]) -> None:
+        """A weight could be read where the user has not allowed TensorFlow."""
+
+    def compute(self, *inputs: Array) -> tuple[Array, ...]:
+        try:
+            return tuple(run_in_tensorflow(self.op_type, self.model.decode(), inputs))
+        except InputError as error:
+            raise ShapeError(str(error)) from None
+
+
+class IteratorGetNext(GetNext):
+    """The device's end of a `tf.data` pipeline."""
+
+    domain = DEVICE_DOMAIN
