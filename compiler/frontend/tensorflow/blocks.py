@@ -51,7 +51,10 @@ def block_for(regions: Regions, results: Sequence[Ref], is_given: Callable[[Node
     for ref in results:
         if regions.of(ref):
             raise InputError(f"{str(ref)!r} lies inside a branch or loop; name a tensor after its Merge or Exit")
-    return _Nesting(regions, results, is_given).block(results, ())
+    try:  # the Merges of one `tf.cond` share a name scope, but so may those of several branches built by hand
+        return _Nesting(regions, results, is_given, lambda merge: merge.rpartition("/")[0]).block(results, ())
+    except InputError:
+        return _Nesting(regions, results, is_given, regions.merges_before.get).block(results, ())
 
 
 def nodes_in(block: Block) -> Iterator[Node]:
@@ -64,7 +67,11 @@ def nodes_in(block: Block) -> Iterator[Node]:
 
 
 class _Nesting:
-    def __init__(self, regions: Regions, results: Iterable[Ref], is_given: Callable[[Node], bool]) -> None:
+    def __init__(
+        self, regions: Regions, results: Iterable[Ref], is_given: Callable[[Node], bool], kin: Callable[[str], Hashable]
+    ) -> None:
+        """Merges of one predicate make one branch if they have the same `kin`."""
+        self._kin = kin
         self._regions, self._nodes, self._is_given = regions, regions.nodes, is_given
         needed = {ref.node for ref in results}
         pending = list(needed)
@@ -111,7 +118,7 @@ class _Nesting:
             return self._regions.of(node.inputs[0])
         if node.op in MERGE and len(node.inputs) > 1 and not self._regions.starts_trip(node):
             sides = frozenset(map(self._regions.of, node.inputs))
-            return sides, self._regions.merges_before[node.name]
+            return sides, self._kin(node.name)
         return node.name
 
     def _item(self, members: Sequence[Node], region: Region) -> tuple[Item, list[str]]:

@@ -36,8 +36,9 @@ def standing_for(name: str) -> Iterator[None]:
         yield
     finally:
         _NODE.reset(token)
-    if own := [step for step in steps[start:] if step.name == f"{name}/{step.op}"]:
-        ([step for step in own if step.op not in _ASIDES] or own)[-1].name = name
+    if own := [step for step in steps[start:] if step.name == f"{name}/{step.op}" and not step.is_named]:
+        main = ([step for step in own if step.op not in _ASIDES] or own)[-1]
+        main.name, main.is_named = name, True
 
 
 def add_step(

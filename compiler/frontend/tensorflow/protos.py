@@ -31,8 +31,12 @@ _STORAGE: dict[int, tuple[Any, str]] = {
     19: (np.float16, "half_val"),
     22: (np.uint32, "uint32_val"),
     23: (np.uint64, "uint64_val"),
+    # The quantised types are integers whose range is kept elsewhere.
+    11: (np.int8, "int_val"),
+    12: (np.uint8, "int_val"),
+    13: (np.int32, "int_val"),
 }
-_FOREIGN = {8: "complex64", 18: "complex128", 20: "resource", 21: "variant", 11: "qint8", 12: "quint8", 13: "qint32"}
+_FOREIGN = {8: "complex64", 18: "complex128", 20: "resource", 21: "variant"}
 
 
 def dtype_of(number: int) -> NumpyType:

@@ -1,6 +1,7 @@
 """A frozen graph, and its translation for the shapes and outputs that the user asks for."""
 
-from collections.abc import Callable, Mapping, Sequence
+import zlib
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from difflib import get_close_matches
@@ -22,6 +23,7 @@ from npulab.compiler.frontend.tensorflow.lists import Value
 from npulab.compiler.frontend.tensorflow.nodes import Node, Ref, read_nodes
 from npulab.compiler.frontend.tensorflow.protos import STRING
 from npulab.compiler.frontend.tensorflow.regions import find_regions
+from npulab.compiler.frontend.tensorflow.rules.shapes import MAX_PARTS
 from npulab.compiler.frontend.tensorflow.tensors import Body, Tensor
 from npulab.compiler.frontend.tensorflow.translator import Library, Scope, Translator, UntranslatableError
 from npulab.compiler.frontend.tensorflow.writing import write_model
@@ -44,7 +46,7 @@ class TensorFlowSource:
         self.name, self._nodes = name, read_nodes(graph.node)
         self._regions, self._version = find_regions(self._nodes), graph.versions.producer
         self._library = Library({function.signature.name: function for function in graph.library.function})
-        self._weights: dict[str, Weight] = {}
+        self._weights: dict[Hashable, Weight] = {}
         self._declared: dict[str, DeclaredInput] = {}
         for node in self._nodes.values():
             try:
@@ -67,7 +69,7 @@ class TensorFlowSource:
         wanted = {name: self._output(name) for name in outputs or self._unread()}
         block = block_for(self._regions, list(wanted.values()), lambda node: self._is_fed(node, shapes))
         fed = {node.name: node for node in nodes_in(block) if self._is_fed(node, shapes)}
-        takers = [node for node in fed.values() if node.op in GET_NEXT]
+        takers = [self._nodes[name] for name, node in fed.items() if node.op in GET_NEXT]
         batch = [ref for node in takers for ref in batch_of(node) if str(ref) in self._declared]
         pipeline = fused(self._nodes, takers, batch, self._library.protos) if takers and allow_tensorflow else None
         if pipeline and (
@@ -95,7 +97,7 @@ class TensorFlowSource:
                 results = Translator(self._library, plan.allows_tensorflow).run(plan.block, scope)
             except UntranslatableError as error:
                 raise self._refusal(plan.block, given, error, allowed=plan.allows_tensorflow) from None
-            body.outputs = [_output(name, result) for name, result in zip(plan.outputs, results, strict=True)]
+            body.outputs = [inputs.get(name) or _output(name, x) for name, x in zip(plan.outputs, results, strict=True)]
         return _Translated(write_model(body, self.name), name=self.name, shared=self._weights)
 
     def _fed_by(self, node: Node) -> dict[Ref, Tensor]:
@@ -131,9 +133,7 @@ class TensorFlowSource:
 
     def _refusal(self, block: Block, given: Scope, first: UntranslatableError, *, allowed: bool = False) -> InputError:
         missing = {} if allowed else self._library.untranslatable(block, given)
-        lines = {
-            op: f"{count} node(s), first {node!r}" for op, (count, node) in missing.items() if op not in _PLACEHOLDERS
-        }
+        lines = {op: f"{count} node(s), first {node!r}" for op, (count, node) in missing.items()}
         if first.reason or first.op not in lines:
             lines[first.op] = f"node {first.node!r}: {first.reason}"
         advice = "" if allowed else ", or have TensorFlow run them on the host with --allow-tensorflow"
@@ -155,15 +155,16 @@ class _Plan:
 
 @dataclass(frozen=True, eq=False)
 class _Translated(OnnxSource):
-    shared: dict[str, Weight] = field(default_factory=dict)
+    shared: dict[Hashable, Weight] = field(default_factory=dict)
     """The weights of every translation of one graph, so that gears store them once."""
 
     def weight(self, tensor: onnx.TensorProto | onnx.SparseTensorProto) -> Weight:
         if not (isinstance(tensor, onnx.TensorProto) and tensor.name):
             return super().weight(tensor)
-        if tensor.name not in self.shared:
-            self.shared[tensor.name] = super().weight(tensor)
-        return self.shared[tensor.name]
+        key = tensor.name, tensor.data_type, *tensor.dims, zlib.crc32(tensor.raw_data)
+        if key not in self.shared:
+            self.shared[key] = super().weight(tensor)
+        return self.shared[key]
 
 
 class TensorFlowSelection(Selection):
@@ -226,7 +227,7 @@ def _output(name: str, result: Value) -> Tensor:
 def _result_count(node: Node) -> int:
     for attribute in ("num_split", "num"):
         if node.op in ("Split", "SplitV", "Unpack") and node.has(attribute):
-            return min(node.integer(attribute), 1 << 16)
+            return min(node.integer(attribute), MAX_PARTS)
     if node.op.endswith(("If", "Case", "PartitionedCall")) and node.has("Tout"):
         return len(node.listed("Tout", "type", "dtypes"))
     return len(node.inputs) if node.op == "IdentityN" else 1 + node.op.startswith("TopK")

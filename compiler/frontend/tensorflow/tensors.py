@@ -92,6 +92,7 @@ class Step:
     attributes: dict[str, Any]
     name: str
     domain: str = ""
+    is_named: bool = False
 
 
 @dataclass(eq=False)

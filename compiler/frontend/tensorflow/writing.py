@@ -27,20 +27,24 @@ class _Names:
         self._taken.add(name)
         return name
 
+    def settle(self, named: Iterable[Tensor | Step]) -> None:
+        for each in sorted(named, key=lambda each: not each.is_named):
+            each.name = self.claim(each.name)
+
 
 def write_model(body: Body, name: str) -> onnx.ModelProto:
     read: dict[Tensor, None] = {}
     _prune(body, read)
     constants = [tensor for tensor in read if tensor.stored is not None][::-1]
-    every = dict.fromkeys([*body.inputs, *body.outputs, *constants, *_made(body)])
-    names = _Names()
-    for tensor in sorted(every, key=lambda tensor: not tensor.is_named):
-        tensor.name = names.claim(tensor.name)
+    steps, names = list(_steps(body)), _Names()
+    made = [x for step in steps for x in (*step.outputs, *(x for inner in _bodies(step) for x in inner.inputs))]
+    names.settle(dict.fromkeys([*body.inputs, *body.outputs, *constants, *made]))
+    _Names().settle(steps)
     opsets = [helper.make_opsetid("", OPSET), helper.make_opsetid(DEVICE_DOMAIN, 1)]
     model = onnx.ModelProto(ir_version=onnx.IR_VERSION, opset_import=opsets)
     for tensor in constants:
         _store(tensor, model.graph, names)
-    model.graph.MergeFrom(_graph(body, name, _Names()))
+    model.graph.MergeFrom(_graph(body, name))
     return model
 
 
@@ -60,12 +64,11 @@ def _prune(body: Body, read: dict[Tensor, None]) -> None:
     body.steps = live[::-1]
 
 
-def _made(body: Body) -> Iterator[Tensor]:
-    yield from body.inputs
+def _steps(body: Body) -> Iterator[Step]:
     for step in body.steps:
-        yield from step.outputs
+        yield step
         for inner in _bodies(step):
-            yield from _made(inner)
+            yield from _steps(inner)
 
 
 def _store(tensor: Tensor, graph: onnx.GraphProto, names: _Names) -> None:
@@ -86,15 +89,14 @@ def _proto(values: Array, name: str = "") -> onnx.TensorProto:
     return numpy_helper.from_array(values, name)
 
 
-def _graph(body: Body, name: str, node_names: _Names) -> onnx.GraphProto:
+def _graph(body: Body, name: str) -> onnx.GraphProto:
     nodes = []
     for step in body.steps:
         attributes: dict[str, Any] = {
-            key: _graph(value, key, node_names) if isinstance(value, Body) else value
-            for key, value in step.attributes.items()
+            key: _graph(value, key) if isinstance(value, Body) else value for key, value in step.attributes.items()
         }
         inputs, outputs = ([each.name if each else "" for each in side] for side in (step.inputs, step.outputs))
-        node = helper.make_node(step.op, inputs, outputs, node_names.claim(step.name), domain=step.domain)
+        node = helper.make_node(step.op, inputs, outputs, step.name, domain=step.domain)
         node.attribute.extend(helper.make_attribute(key, value) for key, value in sorted(attributes.items()))
         nodes.append(node)
     declared = (

@@ -25,8 +25,8 @@ from npulab.compiler.frontend.tensorflow.emitting import (
 from npulab.compiler.frontend.tensorflow.layouts import along
 from npulab.compiler.frontend.tensorflow.nodes import Node
 from npulab.compiler.frontend.tensorflow.registry import translates
-from npulab.compiler.frontend.tensorflow.rules.shapes import expand_dims, squeezed
-from npulab.compiler.frontend.tensorflow.tensors import BOOL, INT64, Tensor, constant
+from npulab.compiler.frontend.tensorflow.rules.shapes import MAX_PARTS, expand_dims, squeezed
+from npulab.compiler.frontend.tensorflow.tensors import BOOL, INT32, INT64, Tensor, constant
 from npulab.compiler.graph import ShapeError, UnsupportedError
 
 
@@ -106,6 +106,13 @@ def strided_slice(node: Node, x: Tensor, begin: Tensor, end: Tensor, strides: Te
     if entries := list(ranges.values()):
         forwards = emit("Greater", strides, 0)
         first, last = (emit("Where", forwards, constant(a), b) for a, b in ((0, END), (END, -END)))
+        for axis, at in ranges.items():
+            if not opens[at] and steps[at] is None:  # going backwards from before the start, ONNX would take one
+                is_empty = emit("Less", add(pick(begin, at), size_of(x, axis)), 0)
+                is_empty = emit(
+                    "And", emit("And", is_empty, emit("Not", forwards)), constant(np.arange(length) == at, BOOL)
+                )
+                last, end = (emit("Where", is_empty, constant(END), each) for each in (last, end))
         starts = vector(*(pick(first if opens[at] else begin, [at]) for at in entries))
         ends = vector(*(pick(last if closes[at] else end, [at]) for at in entries))
         x = sliced(x, starts, ends, list(ranges), pick(strides, entries))
@@ -174,7 +181,7 @@ def true_places(node: Node, x: Tensor) -> Tensor:
 def list_diff(node: Node, x: Tensor, y: Tensor) -> list[Tensor]:
     """`tf.tensordot` uses it on axes."""
     kept = np.flatnonzero(~np.isin(x.known(), y.known()))
-    return [constant(x.known()[kept], x.dtype), constant(kept, node.dtype("out_idx", np.dtype(np.int32)))]
+    return [constant(x.known()[kept], x.dtype), constant(kept, node.dtype("out_idx", INT32))]
 
 
 @translates("ReverseV2", "Reverse")
@@ -236,3 +243,24 @@ def matrix_diag_part(node: Node, x: Tensor, offset: Tensor | None = None, paddin
     _main_diagonal(rows, columns, offset)
     flat = reshape(x, vector(part(shape_of(x), 0, -2), mul(rows, columns)))
     return emit("Gather", flat, mul(count_to(emit("Min", rows, columns)), add(columns, 1)), axis=-1)
+
+
+@translates("DynamicPartition")
+def partition(node: Node, x: Tensor, owners: Tensor) -> list[Tensor]:
+    numbers = range(min(node.integer("num_partitions"), MAX_PARTS))
+    return [gather_nd(node, x, true_places(node, emit("Equal", owners, number))) for number in numbers]
+
+
+@translates("DynamicStitch", "ParallelDynamicStitch")
+def stitch(node: Node, *inputs: Tensor) -> Tensor:
+    indices, parts = inputs[: len(inputs) // 2], inputs[len(inputs) // 2 :]
+    places, row_shape = vector(*indices), part(shape_of(parts[0]), indices[0].rank)
+    rows = emit("Concat", *(reshape(each, vector(-1, row_shape)) for each in parts), axis=0)
+    blank = filled(vector(add(emit("ReduceMax", places), 1), row_shape), 0, rows.dtype)
+    return emit("ScatterND", blank, unsqueeze(places, 1), rows)
+
+
+@translates("LowerBound", "UpperBound")
+def search_sorted(node: Node, rows: Tensor, x: Tensor) -> Tensor:
+    passed = emit("Less" if node.op == "LowerBound" else "LessOrEqual", unsqueeze(rows, 1), unsqueeze(x, 2))
+    return emit("ReduceSum", cast(passed, node.dtype("out_type", INT32)), [2], keepdims=0)

@@ -1,4 +1,4 @@
-"""Batch and local response normalisation."""
+"""Batch and local response normalisation, and contrast."""
 
 from npulab.compiler.frontend.tensorflow.emitting import add, cast, div, emit, mul, reshape, shape_of, size_of, sub
 from npulab.compiler.frontend.tensorflow.layouts import from_first, is_channels_last, on_image, to_first
@@ -40,3 +40,9 @@ def local_response(node: Node, x: Tensor) -> Tensor:
     size = 2 * node.integer("depth_radius", 5) + 1
     numbers = {"alpha": node.real("alpha", 1.0) * size, "beta": node.real("beta", 0.5), "bias": node.real("bias", 1.0)}
     return on_image(node, x, 4, lambda image: emit("LRN", image, size=size, **numbers))
+
+
+@translates("AdjustContrastv2")
+def contrast(node: Node, x: Tensor, factor: Tensor) -> Tensor:
+    mean = emit("ReduceMean", x, [-3, -2])
+    return add(mul(sub(x, mean), cast(factor, x.dtype)), mean)

@@ -24,7 +24,7 @@ from npulab.compiler.frontend.tensorflow.registry import translates
 from npulab.compiler.frontend.tensorflow.tensors import INT64, Tensor, constant
 from npulab.compiler.graph import ShapeError, UnsupportedError
 
-_MAX_PARTS = 1 << 16
+MAX_PARTS = 1 << 16
 
 
 @translates("Reshape")
@@ -96,7 +96,7 @@ def pack(node: Node, first: Tensor, *others: Tensor) -> Tensor:
 
 def _split(x: Tensor, axis: int, count: int, sizes: Tensor | None = None) -> list[Tensor]:
     length = None if x.dims is None else x.dims[x.axis(axis)]
-    if not 0 < count <= _MAX_PARTS or (length and not sizes and length % count):
+    if not 0 < count <= MAX_PARTS or (length and not sizes and length % count):
         raise ShapeError(f"cannot split axis {axis} of {x.name!r} into {count} equal parts")
     source, place = (x.first, last_order(x.rank)[x.axis(axis)]) if x.first else (x, axis)
     parts = emit_several("Split", count, source, sizes, axis=place, **({} if sizes else {"num_outputs": count}))

@@ -43,6 +43,12 @@ def identity(node: Node, x: Value) -> Value:
     return x
 
 
+@translates("Placeholder", "PlaceholderV2")
+def unfed(node: Node) -> Tensor:
+    """The graph's inputs never come here."""
+    raise UnsupportedError(f"a placeholder of {node.dtype('dtype').name} cannot be fed inside a function")
+
+
 @translates("IdentityN")
 def identities(node: Node, *values: Value) -> Sequence[Value]:
     return values

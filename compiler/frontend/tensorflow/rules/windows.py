@@ -1,6 +1,7 @@
 """Convolutions and pooling."""
 
 from collections.abc import Sequence
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from npulab.compiler.frontend.tensorflow.emitting import (
     size_of,
     sub,
     transpose,
+    unsqueeze,
     vector,
 )
 from npulab.compiler.frontend.tensorflow.layouts import from_first, is_channels_last, on_image, to_first
@@ -125,8 +127,23 @@ def _pool_geometry(node: Node, sizes: Tensor | None = None, strides: Tensor | No
     } | _padding(node)
 
 
+def _channel_maxima(node: Node, x: Tensor, group: int) -> Tensor:
+    if not node.integers("ksize") == node.integers("strides") == [1, 1, 1, group]:
+        raise UnsupportedError("its windows reach across both the channels and the image, or overlap")
+
+    def pool(image: Tensor) -> Tensor:
+        groups = reshape(
+            image, vector(size_of(image, 0), div(size_of(image, 1), group), group, part(shape_of(image), 2))
+        )
+        return emit("ReduceMax", groups, [2], keepdims=0)
+
+    return on_image(node, x, 4, pool)
+
+
 @translates("MaxPool", "MaxPoolV2", "MaxPool3D", "AvgPool", "AvgPool3D")
 def pooling(node: Node, x: Tensor, sizes: Tensor | None = None, strides: Tensor | None = None) -> Tensor:
+    if node.op == "MaxPool" and is_channels_last(node) and (group := node.integers("ksize")[-1]) > 1:
+        return _channel_maxima(node, x, group)
     op, geometry = "MaxPool" if node.op.startswith("Max") else "AveragePool", _pool_geometry(node, sizes, strides)
     return on_image(node, x, _rank(node), lambda image: emit(op, image, **geometry))
 
@@ -153,3 +170,25 @@ def patches(node: Node, x: Tensor) -> Tensor:
     geometry = {"strides": _spatial(node, "strides"), "dilations": _spatial(node, "rates")} | _padding(node)
     by_channel = emit("Conv", image, picks, group=channels, **geometry)
     return from_first(pick(by_channel, np.arange(channels * count).reshape(channels, count).T.ravel().tolist(), 1))
+
+
+@translates("Dilation2D")
+def dilation(node: Node, x: Tensor, w: Tensor) -> Tensor:
+    """The largest of the image's shifted copies, each with its filter entry added."""
+    strides, rates, kernel = _spatial(node, "strides"), _spatial(node, "rates"), [w.size_of(0), w.size_of(1)]
+    reach = [(size - 1) * rate for size, rate in zip(kernel, rates, strict=True)]
+
+    def dilate(image: Tensor) -> Tensor:
+        if "auto_pad" in _padding(node):
+            total = emit("Max", sub(reach, emit("Mod", sub(part(shape_of(image), 2), 1), strides)), 0)
+            pads = vector(0, 0, div(total, 2), 0, 0, sub(total, div(total, 2)))
+            image, dims = emit("Pad", image, pads, -np.inf), image.shape
+            image.dims = image.dims if image.is_static else (*dims[:2], None, None)
+        ends, taps = sub(part(shape_of(image), 2), reach), []
+        for row, column in np.ndindex(*kernel):
+            start = constant([row * rates[0], column * rates[1]])
+            seen = sliced(image, start, add(ends, start), [2, 3], constant(strides))
+            taps.append(add(seen, unsqueeze(pick(pick(w, row), column), 1, 2)))
+        return reduce(partial(emit, "Max"), taps)
+
+    return on_image(node, x, 4, dilate)
