@@ -1,4 +1,4 @@
-"""What a TensorFlow graph needs beyond ONNX's ops."""
+"""A TensorFlow op with no translation, run on the CPU engine by TensorFlow."""
 
 from collections.abc import Sequence
 
@@ -6,13 +6,12 @@ from npulab.compiler.framework import run_in_tensorflow
 from npulab.compiler.graph import Node, ShapeError
 from npulab.compiler.graph.op import DEVICE_DOMAIN
 from npulab.compiler.ops.fallback import Fallback
-from npulab.compiler.ops.storage import GetNext
 from npulab.simulator.errors import InputError
 from npulab.simulator.tensors import Array, TensorType
 
 
 class TensorFlowOp(Fallback):
-    """An op with no translation, run on the CPU engine by TensorFlow. Its `model` is a `Subgraph`, as text."""
+    """Its `model` is a `Subgraph`, as text."""
 
     domain = DEVICE_DOMAIN
 
@@ -24,9 +23,3 @@ class TensorFlowOp(Fallback):
             return tuple(run_in_tensorflow(self.op_type, self.model.decode(), inputs))
         except InputError as error:
             raise ShapeError(str(error)) from None
-
-
-class IteratorGetNext(GetNext):
-    """The device's end of a `tf.data` pipeline."""
-
-    domain = DEVICE_DOMAIN

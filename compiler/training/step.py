@@ -8,10 +8,10 @@ import numpy as np
 from npulab.compiler.graph import Graph, Node, Origin, Value, Weight, origin
 from npulab.compiler.ops.arithmetic import mul, sub
 from npulab.compiler.ops.reduction import ReduceMean
-from npulab.compiler.ops.storage import GetNext, Input, Variable, scalar
+from npulab.compiler.ops.storage import Input, Variable, scalar
 from npulab.compiler.ops.training import ApplyAdamW, ApplyMomentum, ApplySGD, SoftmaxCrossEntropy, Update
 from npulab.compiler.passes.lowering import lower_composites
-from npulab.compiler.passes.rewrite import rebuild
+from npulab.compiler.passes.queue import fed_by_queue
 from npulab.compiler.passes.simplify import simplify
 from npulab.compiler.training.autodiff import backpropagate
 from npulab.compiler.training.buckets import Buckets
@@ -58,7 +58,7 @@ def trained_in(steps: Iterable[Graph]) -> list[str]:
 
 
 def _step(model: Graph, weights: Weights, options: TrainingOptions, losses: int, scale: float | None) -> Graph:
-    forward = _fed_by_queue(_with_loss(simplify(lower_composites(in_training_mode(model, weights))), options.loss))
+    forward = fed_by_queue(_with_loss(simplify(lower_composites(in_training_mode(model, weights))), options.loss))
     variables = {node.op.name: node.output for node in forward.nodes if isinstance(node.op, Variable)}
     trained = {variables[name]: name for name in weights.parameters if not matches(name, *options.frozen)}
     # Seeding with the mean's weight lets every reduce be a plain sum.
@@ -98,18 +98,6 @@ def _with_loss(model: Graph, kind: Loss) -> Graph:
             losses = SoftmaxCrossEntropy()(prediction, target)
         loss = ReduceMean(keepdims=False)(losses)
     return replace(model, inputs=(*model.inputs, target), outputs={LOSS: loss})
-
-
-def _fed_by_queue(graph: Graph) -> Graph:
-    inputs = []
-    for value in graph.inputs:
-        with origin(value.node.origin):
-            inputs.append(Input(value.type)())
-    with origin(Origin("get next", tuple(f"{value.name}/batch" for value in inputs))):
-        batch = GetNext().node(*inputs)
-    taken = {value.node: [output] for value, output in zip(graph.inputs, batch.outputs, strict=True)}
-    fed = rebuild(graph, lambda node, copy: taken.get(node, copy))
-    return replace(fed, inputs=tuple(inputs), effects=(batch, *fed.effects))
 
 
 def _update(name: str, weight: Value, grad: Value, options: TrainingOptions) -> Node:

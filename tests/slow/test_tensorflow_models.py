@@ -1,13 +1,12 @@
 """Whole graphs against TensorFlow itself: Keras models, control flow in both forms, host ops and input pipelines."""
 
-from collections import Counter
-
 import numpy as np
 import pytest
 
 import npulab
 from npulab.simulator.errors import InputError
 from tests.support.tensorflow_graphs import assert_matches, floats, frozen, integers, raw, recorded, saved, tf, v1
+from tests.support.transposes import transposed_activations
 
 pytestmark = pytest.mark.slow
 keras = pytest.importorskip("keras")
@@ -34,11 +33,11 @@ def test_a_keras_application_matches_with_no_transpose(name, tmp_path):
     run = npulab.run(path, inputs, fallback=False)
     ((got,), (wanted,)) = run.outputs.values(), expected.values()
     error = np.abs(got - wanted).max() / np.abs(wanted).max()
-    print(name, f"{error:.1e}", run.summary["counts"], run.summary["step_ns"], np.abs(wanted).max())
+    print(name, f"{error:.1e}", run.summary["counts"]["nodes"], run.summary["step_ns"])
     assert error < 1e-4
     kernels = [task["op"] for task in run.tasks.to_pylist() if task["kind"] == "kernel"]
-    print(Counter(kernels), [at for at, op in enumerate(kernels) if op.startswith("Trans")])
-    assert "Transpose" not in kernels  # the input's is part of its conversion to the cube's layout
+    assert len(transposed_activations(path, inputs)) == 1
+    assert not {"Transpose", "TransData"}.intersection(kernels[2:])  # the input may be padded before it is converted
     assert run.summary["violations"] == []
 
 
@@ -229,7 +228,7 @@ HOSTED = {
     "UniqueV2": lambda x: [2 * each for each in raw.UniqueV2(x=tf.round(x), axis=[1])],
     "AsString": lambda x: tf.strings.to_hash_bucket_fast(tf.as_string(x) + b"\xff", 7) * 2,
     "Qr": lambda x: tf.function(lambda y: tf.linalg.qr(y).r + 1)(x),
-    "MatrixInverse": lambda x: x @ tf.linalg.inv(tf.constant(floats(4, 4))),
+    "MatrixInverse": lambda x: x @ tf.linalg.inv(floats(4, 4) + tf.reduce_mean(x)),
 }
 
 

@@ -304,17 +304,20 @@ FUSED = {
     "strides": [1, 2, 2, 1],
     "padding": "SAME",
 }
-case("FusedPadConv2D", positional("FusedPadConv2D", mode="REFLECT", **FUSED), IMAGE)
+# TensorFlow's two kernels differ from its own unfused ops after the first image of a batch.
+case("FusedPadConv2D", positional("FusedPadConv2D", mode="REFLECT", **FUSED), IMAGE[:1])
 case(
     "FusedResize",
     positional("FusedResizeAndPadConv2D", size=[9, 9], mode="SYMMETRIC", resize_align_corners=True, **FUSED),
-    IMAGE,
+    IMAGE[:1],
 )
 for mode, kind in product(("MIN_COMBINED", "MIN_FIRST", "SCALED"), (tf.quint8, tf.qint8)):
-    levels = integers(3, 5, low=kind.min, high=kind.max).tolist()
+    levels = integers(3, 5, low=(low := -128 * (kind == tf.qint8)), high=low + 256)
     case(
         f"Dequantize {mode} {kind.name}",
-        lambda x, a=(levels, kind), m=mode: x + tf.quantization.dequantize(tf.constant(*a), -1.3, 2.1, m),
+        lambda x, a=(levels, kind), m=mode: (
+            x + tf.quantization.dequantize(tf.constant(np.array(a[0], a[1].as_numpy_dtype), a[1]), -1.3, 2.1, m)
+        ),
         ROWS,
     )
 case("partition", lambda x, owners: tf.dynamic_partition(x, owners, 3), CUBE, integers(3, 4, high=3))
@@ -338,7 +341,7 @@ for peephole in (False, True):
         CUBE,
     )
     for op in ("BlockLSTM", "BlockLSTMV2"):
-        case(f"{op} {peephole}", lambda x, f=positional(op, use_peephole=peephole): f(3, x, *STATE, *LSTM), CUBE)
+        case(f"{op} {peephole}", lambda x, op=op, p=peephole: positional(op, use_peephole=p)(3, x, *STATE, *LSTM), CUBE)
 case(
     "GRU cell",
     lambda x: raw.GRUBlockCell.__wrapped__(x[0], STATE[0], floats(8, 6), floats(8, 3), floats(6), floats(3)),

@@ -92,7 +92,7 @@ class _Nesting:
             raise InputError(f"the graph nests branches and loops more than {MAX_NESTING} deep")
         results = [self._through(ref) for ref in results]
         found: dict[Hashable, tuple[Item, list[str]]] = {}
-        pending, captured = [ref.node for ref in results], {}
+        pending, captured = [ref.node for ref in results], dict[str, None]()
         while pending:
             node = self._nodes[pending.pop()]
             if (place := self._regions.of_node[node.name]) != region[: len(place)]:

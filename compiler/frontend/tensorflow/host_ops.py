@@ -56,7 +56,7 @@ def _count(op: Any, group: Any) -> int:
 
 def graph_of(nodes: Iterable[Node], functions: Mapping[str, Any]) -> Any:
     """With the functions that the nodes call, and none of their placements."""
-    graph, called = empty_graph_def(), []
+    graph, called = empty_graph_def(), list[str]()
     for node in nodes:
         copy = graph.node.add()
         copy.CopyFrom(node.proto)

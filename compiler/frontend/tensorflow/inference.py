@@ -9,7 +9,7 @@ from onnx import helper
 
 from npulab.compiler.frontend.onnx import OnnxSource
 from npulab.compiler.frontend.onnx.importer import Importer
-from npulab.compiler.frontend.tensorflow.tensors import MAX_FOLDED, Step, Tensor
+from npulab.compiler.frontend.tensorflow.tensors import Step, Tensor
 from npulab.compiler.graph import ShapeError, UnsupportedError
 from npulab.compiler.ops.storage import constant
 from npulab.simulator.errors import InputError
@@ -39,7 +39,7 @@ def results_of(step: Step, count: int) -> list[Tensor]:
         )
     if step.op in ("Reshape", "Expand") and not results[0].is_static:
         _take_sizes(results[0], given["in1"], step.op)
-    if all(each.is_static and np.prod(each.shape, dtype=float) <= MAX_FOLDED for each in results):  # type: ignore[arg-type]
+    if all(each.is_small for each in results):
         _fold(node, given, results)
     return results
 
@@ -87,7 +87,7 @@ def _fold(node: onnx.NodeProto, given: dict[str, Tensor], results: Sequence[Tens
         results[0].outline = given["in0"].outline
     elif results[0].dtype.kind == "i" and node.op_type in _DATA_INPUTS:
         data = {name: given[name] for name in node.input[_DATA_INPUTS[node.op_type]]}
-        if all(each.is_static and each.rank <= 1 and sum(each.shape) <= MAX_FOLDED for each in data.values()):  # type: ignore[arg-type]
+        if all(each.is_small for each in data.values()):
             values |= {name: _outline(tensor) for name, tensor in data.items()}
         for result, outline in zip(results, _evaluate(node, values) if len(values) == len(given) else (), strict=False):
             result.outline = outline
@@ -97,7 +97,7 @@ def _fold(node: onnx.NodeProto, given: dict[str, Tensor], results: Sequence[Tens
 def _outline(tensor: Tensor) -> Array:
     if tensor.value is not None:
         return tensor.value.astype(np.float64)
-    return np.full(tensor.shape, np.nan) if tensor.outline is None else tensor.outline  # type: ignore[type-var]
+    return np.full([*map(tensor.size_of, range(tensor.rank))], np.nan) if tensor.outline is None else tensor.outline
 
 
 def _evaluate(node: onnx.NodeProto, values: dict[str, Array]) -> list[Array]:

@@ -1,4 +1,4 @@
-"""TensorLists and TensorArrays. One whose items have one known shape is a tensor, so that its loop stays on the device."""
+"""TensorLists and TensorArrays. One whose items have a known shape is a tensor, which keeps its loop on the device."""
 
 from dataclasses import dataclass, replace
 from typing import TypeAlias

@@ -28,7 +28,7 @@ from npulab.compiler.frontend.tensorflow.tensors import Body, Tensor
 from npulab.compiler.frontend.tensorflow.translator import Library, Scope, Translator, UntranslatableError
 from npulab.compiler.frontend.tensorflow.writing import write_model
 from npulab.compiler.graph import Graph, UnsupportedError, Weight
-from npulab.compiler.graph.op import DEVICE_DOMAIN
+from npulab.compiler.passes.queue import fed_by_queue
 from npulab.simulator.errors import InputError, some
 from npulab.simulator.tensors import Shape
 
@@ -80,8 +80,10 @@ class TensorFlowSource:
             shapes = {name: first[name].shape for name in unsized} | dict(shapes)
         if takers and not pipeline and not any(str(ref) in shapes for ref in batch):
             raise self._refusal(block, {}, UntranslatableError(takers[0].op, takers[0].name, ""))
-        plan = _Plan(wanted, block, frozenset(fed), cluster_name(takers) if takers and queued else "", allow_tensorflow)
-        return TensorFlowSelection(partial(self._translate, plan), shapes, pipeline)
+        plan = _Plan(wanted, block, frozenset(fed), allow_tensorflow)
+        return TensorFlowSelection(
+            partial(self._translate, plan), shapes, pipeline, cluster_name(takers) if takers and queued else ""
+        )
 
     def _translate(self, plan: "_Plan", shapes: Mapping[str, OpenShape]) -> OnnxSource:
         inputs = {
@@ -90,14 +92,13 @@ class TensorFlowSource:
             if name in shapes or Ref.parse(name).node in plan.fed
         }
         with writing(Body(list(inputs.values()))) as body:
-            values = _through_queue(body.inputs, plan.queue) if plan.queue else body.inputs
-            scope: Scope = dict(zip(map(Ref.parse, inputs), values, strict=True))
+            scope: Scope = dict(zip(map(Ref.parse, inputs), body.inputs, strict=True))
             given = dict(scope)
             try:
                 results = Translator(self._library, plan.allows_tensorflow).run(plan.block, scope)
             except UntranslatableError as error:
                 raise self._refusal(plan.block, given, error, allowed=plan.allows_tensorflow) from None
-            body.outputs = [inputs.get(name) or _output(name, x) for name, x in zip(plan.outputs, results, strict=True)]
+            body.outputs = [_output(name, x) for name, x in zip(plan.outputs, results, strict=True)]
         return _Translated(write_model(body, self.name), name=self.name, shared=self._weights)
 
     def _fed_by(self, node: Node) -> dict[Ref, Tensor]:
@@ -148,8 +149,6 @@ class _Plan:
     outputs: Mapping[str, Ref]
     block: Block
     fed: frozenset[str]
-    queue: str
-    """The name of the node that takes the inputs from the device's queue, if they come that way."""
     allows_tensorflow: bool
 
 
@@ -175,14 +174,18 @@ class TensorFlowSelection(Selection):
         translate: Callable[[Mapping[str, OpenShape]], OnnxSource],
         shapes: Mapping[str, OpenShape],
         pipeline: Pipeline | None,
+        queue: str,
     ) -> None:
+        """`queue` names the node that takes the inputs from the device's queue, if they come that way."""
         super().__init__(translate(shapes))
-        self._translate, self._shapes, self.pipeline = translate, shapes, pipeline
+        self._translate, self._shapes, self.pipeline, self._queue = translate, shapes, pipeline, queue
 
     def graph(self, shapes: Mapping[str, Shape]) -> Graph:
         if all(self._shapes.get(name) == shape for name, shape in shapes.items()):
-            return super().graph(shapes)
-        return Selection(self._translate({**self._shapes, **shapes})).graph(shapes)
+            graph = super().graph(shapes)
+        else:
+            graph = Selection(self._translate({**self._shapes, **shapes})).graph(shapes)
+        return fed_by_queue(graph, self._queue) if self._queue else graph
 
 
 def read_tensorflow(path: Path, name: str) -> TensorFlowSource:
@@ -192,24 +195,13 @@ def read_tensorflow(path: Path, name: str) -> TensorFlowSource:
 def _declared(name: str, x: Tensor) -> DeclaredInput:
     if x.dtype == STRING:
         return DeclaredInput(name, None, None, "strings")
-    return DeclaredInput(name, x.dtype, x.dims and tuple(UNNAMED if size is None else size for size in x.dims))
+    dims = None if x.dims is None else tuple(UNNAMED if size is None else size for size in x.dims)
+    return DeclaredInput(name, x.dtype, dims)
 
 
 def _input(declared: DeclaredInput, shape: OpenShape) -> Tensor:
     dims = None if shape is None else tuple(size if isinstance(size, int) else None for size in shape)
     return Tensor(STRING if declared.dtype is None else declared.dtype, dims, declared.name, is_named=True)
-
-
-def _through_queue(inputs: Sequence[Tensor], name: str) -> Sequence[Tensor]:
-    """The queue has places of one size. Where shapes change, the host hands each batch over itself."""
-    if not all(each.is_static and each.dtype != STRING for each in inputs):
-        return inputs
-    taken = [Tensor(each.dtype, each.dims) for each in inputs]
-    with standing_for(name):
-        add_step("IteratorGetNext", inputs, taken, DEVICE_DOMAIN)
-    for tensor, source in zip(taken, inputs, strict=True):
-        tensor.name, tensor.is_named = f"{source.name}/batch", True
-    return taken
 
 
 def _output(name: str, result: Value) -> Tensor:

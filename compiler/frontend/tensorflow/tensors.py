@@ -1,5 +1,6 @@
 """The tensors of the ONNX model that is being written, and what is known of each before it runs."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -47,6 +48,10 @@ class Tensor:
     @property
     def is_static(self) -> bool:
         return self.dims is not None and None not in self.dims
+
+    @property
+    def is_small(self) -> bool:
+        return self.is_static and math.prod(map(self.size_of, range(self.rank))) <= MAX_FOLDED
 
     def size_of(self, axis: int) -> int:
         if (size := self.shape[axis]) is None:

@@ -64,7 +64,7 @@ class Library:
         """For each op that has no translation, how many nodes use it, and the first of them."""
         counts: Counter[str] = Counter()
         firsts: dict[str, str] = {}
-        blocks, seen = [block], set()
+        blocks, seen = [block], set[str]()
         for each in blocks:
             for node in nodes_in(each):
                 if node.op in (*CALLS, *IFS, *WHILES, *CASES) or node.op in self.protos:

@@ -186,7 +186,7 @@ def fake_quantised(node: Node, x: Tensor, *bounds: Tensor) -> Tensor:
     """The range is moved a little, so that 0 is one of its levels."""
     if bounds and len(bounds) != 2:
         raise UnsupportedError("it needs a least and a largest value")
-    given = [each.known() for each in bounds] or [node.real("min", -6.0), node.real("max", 6.0)]
+    given = [each.known() for each in bounds] or np.array([node.real("min", -6.0), node.real("max", 6.0)])
     low, high = (np.asarray(each, FLOAT32) for each in given)
     least, most = int(node.flag("narrow_range")), 2 ** min(node.integer("num_bits", 8), 16) - 1
     step = (high - low) / np.float32(most - least)

@@ -1,6 +1,5 @@
 """Random ops. They draw from the run's seed, so their values are not TensorFlow's."""
 
-import ml_dtypes
 import numpy as np
 from onnx import helper
 
@@ -22,7 +21,9 @@ def _drawn(op: str, shape: Tensor, dtype: NumpyType) -> Tensor:
 @translates("RandomUniform", "StatelessRandomUniform", "StatelessRandomUniformV2")
 def uniform(node: Node, shape: Tensor, *seeds: Tensor) -> Tensor:
     dtype = node.dtype("dtype", FLOAT32)
-    below_one = 1 - float(ml_dtypes.finfo(dtype).epsneg)  # a draw may round up to 1, which would spoil a dropout mask
+    below_one = float(
+        np.nextafter(np.ones((), dtype), np.zeros((), dtype))
+    )  # a draw may round up to 1, which would spoil a dropout mask
     return emit("Min", _drawn("RandomUniform", shape, dtype), below_one)
 
 

@@ -53,7 +53,7 @@ def lstm(node: Node, length: Tensor, x: Tensor, cell: Tensor, h: Tensor, *weight
         return [add(time, 1), results[1], results[-1], *written]
 
     blank = unstacked(filled(vector(size_of(x, 0), shape_of(h)), 0, h.dtype))
-    starts = [constant(0), cell, h, *[blank] * 7]
+    starts: list[Value] = [constant(0), cell, h, *[blank] * 7]
     results = loop(starts, (), lambda time, *_: [emit("Less", time, cast(length, INT64))], trip)
     return [record.stacked() for record in results if isinstance(record, TensorList)]
 

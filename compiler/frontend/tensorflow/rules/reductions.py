@@ -1,6 +1,6 @@
 """Reductions, running totals, rankings, softmax and the losses."""
 
-import ml_dtypes
+import numpy as np
 
 from npulab.compiler.frontend.tensorflow.emitting import (
     add,
@@ -123,9 +123,10 @@ def _by_segment(x: Tensor, segments: Tensor, count: Tensor, kind: str) -> Tensor
 def _neutral(x: Tensor, kind: str) -> float:
     if kind in ("Sum", "Prod"):
         return kind == "Prod"
-    limits = ml_dtypes.iinfo(x.dtype) if x.dtype.kind in "iu" else ml_dtypes.finfo(x.dtype)
-    neutral: float = limits.min if kind == "Max" else limits.max
-    return neutral
+    if x.dtype.kind in "iu":
+        return int(np.iinfo(x.dtype).min if kind == "Max" else np.iinfo(x.dtype).max)
+    largest = float(np.nextafter(np.array(np.inf, x.dtype), np.zeros((), x.dtype)))
+    return -largest if kind == "Max" else largest
 
 
 def _segment_count(segments: Tensor) -> Tensor:

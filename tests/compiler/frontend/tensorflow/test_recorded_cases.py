@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import npulab
+from tests.support.transposes import transposed_activations
 
 CASES = """
 activations avg_pool_same batch_matmul_broadcast batch_norm_unfused concat_channels cond_v1 cond_v2_functional
@@ -54,6 +55,5 @@ def test_the_outputs_default_to_the_nodes_that_nothing_reads(recorded, name):
 @pytest.mark.parametrize("name", ["residual_block", "inception_block", "conv_flatten_dense"])
 def test_channels_last_costs_transposes_only_at_the_edges(recorded, name):
     graph, inputs, expected = recorded(name)
-    run = npulab.run(graph, inputs)
     images = [values for values in (*inputs.values(), *expected.values()) if values.ndim == 4]
-    assert run.tasks["op"].to_pylist().count("Transpose") == len(images)
+    assert len(transposed_activations(graph, inputs)) == len(images)
