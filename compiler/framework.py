@@ -139,6 +139,6 @@ def _explaining() -> Iterator[None]:
     try:
         yield
     except Exception as error:  # TensorFlow raises its own errors, protobuf's and Python's
-        message = str(getattr(error, "message", error))
-        cause = message.partition("Original stack trace")[0].strip().splitlines()[-2:] or [type(error).__name__]
-        raise InputError(f"TensorFlow failed: {' '.join(map(str.strip, cause))[:400]}") from None
+        first = error.__context__ or error  # a session raises it again, with stack traces around the cause
+        lines = str(getattr(first, "message", first)).splitlines() or [type(first).__name__]
+        raise InputError(f"TensorFlow failed: {lines[0][:400]}") from None

@@ -56,6 +56,7 @@ def test_a_recurrent_model_runs_on_the_device_in_gears_and_dynamically(name, low
     case = frozen_case(keras.Sequential([keras.Input((5, 3)), *RECURRENT[name]()]), x, tmp_path, lower=lower)
     assert "shapes" not in assert_matches(*case, fallback=False).summary
     assert_matches(*case, input_shapes="x:-1,5,3", fallback=False)
+    assert npulab.run(case[0], input_shapes="x:2,5,3", timing_only=True).summary["violations"] == []
     assert_matches(*case, dynamic_batch_size=[1, 2], fallback=False)
 
 
@@ -228,7 +229,7 @@ HOSTED = {
     "UniqueV2": lambda x: [2 * each for each in raw.UniqueV2(x=tf.round(x), axis=[1])],
     "AsString": lambda x: tf.strings.to_hash_bucket_fast(tf.as_string(x) + b"\xff", 7) * 2,
     "Qr": lambda x: tf.function(lambda y: tf.linalg.qr(y).r + 1)(x),
-    "MatrixInverse": lambda x: x @ tf.linalg.inv(floats(4, 4) + tf.reduce_mean(x)),
+    "MatrixInverse": lambda x: tf.linalg.inv(x[:, :3]) @ x,
 }
 
 
@@ -247,6 +248,15 @@ def test_tensorflow_runs_an_untranslatable_op_only_where_it_is_allowed(op, tmp_p
         assert_matches(tmp_path / "model.npum", inputs, expected, allow_tensorflow=True)
 
 
+def test_an_image_may_be_decoded_from_a_constant_or_an_input(tmp_path):
+    encoded = tf.io.encode_png(integers(4, 5, 3, high=255, dtype=np.uint8)).numpy()
+
+    def build(text):
+        return [tf.cast(tf.io.decode_png(each, 3), tf.float32) / 2 for each in (text, encoded)]
+
+    assert_matches(*recorded(build, [np.array(encoded, object)], tmp_path), allow_tensorflow=True)
+
+
 def test_a_timing_only_run_needs_no_leave(tmp_path):
     path, *_ = recorded(HOSTED["Lgamma"], [floats(3, 4)], tmp_path)
     run = npulab.run(npulab.compile(path, allow_tensorflow=True), timing_only=True)
@@ -256,7 +266,9 @@ def test_a_timing_only_run_needs_no_leave(tmp_path):
 def piped(folder, make_iterator, steps):
     with tf.Graph().as_default() as graph:
         data = tf.data.Dataset.from_tensor_slices((floats(14, 5, 5, 2), np.arange(14)))
-        iterator = make_iterator(data.filter(lambda _, label: label != 3).map(lambda x, y: (x * 2, y)).batch(4))
+        iterator = make_iterator(
+            data.filter(lambda _, label: tf.not_equal(label, 3)).map(lambda x, y: (x * 2, y)).batch(4)
+        )
         image, label = iterator.get_next("next")
         features = tf.reshape(tf.nn.conv2d(image, floats(3, 3, 2, 2), 1, "VALID"), [tf.shape(image)[0], -1])
         names = [tf.add(features, tf.cast(label, tf.float32)[:, None], "y").name, label.name]
@@ -271,6 +283,7 @@ def test_a_pipeline_feeds_the_queue_a_new_batch_in_each_step(make_iterator, tmp_
     path, batches = piped(tmp_path, make_iterator, 4)
     with pytest.raises(InputError, match=r"(?s)IteratorGetNext.*--allow-tensorflow"):
         npulab.run(path)
+    assert list(npulab.run(path, allow_tensorflow=True).outputs) == ["y"]
     npulab.compile(path, outputs=list(batches[0]), allow_tensorflow=True).save(file := tmp_path / "model.npum")
     with pytest.raises(InputError, match="only TensorFlow can run the input pipeline"):
         npulab.run(file)
@@ -279,6 +292,15 @@ def test_a_pipeline_feeds_the_queue_a_new_batch_in_each_step(make_iterator, tmp_
     npulab.run(file, steps=9, timing_only=True)
     with pytest.raises(InputError, match=r"has shape \[1, 5, 5, 2\]"):
         npulab.run(file, steps=4, allow_tensorflow=True)
+    assert_matches(
+        path,
+        None,
+        batches[1],
+        steps=2,
+        input_shapes="next:-1,5,5,2;next:1:-1",
+        dynamic_batch_size="4,8",
+        allow_tensorflow=True,
+    )
     shapes = "next:-1,5,5,2;next:1:-1"
     assert_matches(path, None, batches[3], steps=4, input_shapes=shapes, allow_tensorflow=True)
     with pytest.raises(InputError, match=r"gave no batch 5.*End of sequence"):

@@ -14,6 +14,11 @@ GET_NEXT = ("IteratorGetNext", "IteratorGetNextSync")
 _SHAREABLE = ("AnonymousIterator", "AnonymousIteratorV2", "AnonymousIteratorV3")
 
 
+def gives_handle(node: Node) -> bool:
+    """A one-shot iterator has its own copy of the dataset's ops, and leaves those in the graph unread."""
+    return ("Dataset" in node.op or "Iterator" in node.op) and node.op not in GET_NEXT
+
+
 def batch_of(node: Node) -> dict[Ref, Tensor]:
     dtypes, shapes = node.listed("output_types", "type", "dtypes"), node.listed("output_shapes", "shape", "shapes")
     if len(dtypes) != len(shapes):

@@ -22,10 +22,12 @@ _NODE, _ONNX_VERSION, _SAVED_MODEL = b"\x0a", b"\x08", b"\x08\x01\x12"
 
 
 def refuse_unfrozen(path: Path) -> None:
-    for file in sorted(path.iterdir(), reverse=True) if path.is_dir() else [path] * path.exists():
+    """A checkpoint goes by the stem that its files share."""
+    named = [path] if path.exists() else [each for each in [Path(f"{path}.index")] if each.exists()]
+    for file in sorted(path.iterdir(), reverse=True) if path.is_dir() else named:
         for pattern, kind in _KINDS.items():
             if re.fullmatch(pattern, file.name) and not (file.suffix == ".pb" and _start(file).startswith(_NODE)):
-                raise InputError(f"{path} {'is' if file is path else 'holds'} {kind}, not a frozen graph; {_FREEZE}")
+                raise InputError(f"{path} {'holds' if path.is_dir() else 'is'} {kind}, not a frozen graph; {_FREEZE}")
 
 
 def is_graph_def(path: Path) -> bool:

@@ -16,7 +16,7 @@ from npulab.compiler.frontend.onnx import OnnxSource, Selection
 from npulab.compiler.frontend.shapes import OpenShape
 from npulab.compiler.frontend.signature import UNNAMED, DeclaredInput, require_known_names
 from npulab.compiler.frontend.tensorflow.blocks import Block, block_for, nodes_in
-from npulab.compiler.frontend.tensorflow.datasets import GET_NEXT, batch_of, cluster_name, fused
+from npulab.compiler.frontend.tensorflow.datasets import GET_NEXT, batch_of, cluster_name, fused, gives_handle
 from npulab.compiler.frontend.tensorflow.emitting import add_step, standing_for, writing
 from npulab.compiler.frontend.tensorflow.files import read_graph_def
 from npulab.compiler.frontend.tensorflow.lists import Value
@@ -34,7 +34,7 @@ from npulab.simulator.tensors import Shape
 
 _PLACEHOLDERS = ("Placeholder", "PlaceholderV2")
 _NO_RESULT = (
-    *("NoOp", "Assert", "PrintV2", "MakeIterator", "DeleteIterator", "IteratorToStringHandle", "TensorArrayCloseV3"),
+    *("NoOp", "Assert", "PrintV2", "TensorArrayCloseV3"),
     *("Save", "SaveV2", "SaveSlices", "ControlTrigger", "InitializeTableV2", "LookupTableImportV2", "Switch"),
 )
 _LAST_WITH_VAGUE_SCALARS = 21
@@ -72,18 +72,19 @@ class TensorFlowSource:
         takers = [self._nodes[name] for name, node in fed.items() if node.op in GET_NEXT]
         batch = [ref for node in takers for ref in batch_of(node) if str(ref) in self._declared]
         pipeline = fused(self._nodes, takers, batch, self._library.protos) if takers and allow_tensorflow else None
-        if pipeline and (
-            unsized := [n for n in pipeline.outputs if n not in shapes and not self._declared[n].is_fixed]
-        ):
-            with allowing_tensorflow(True), closing(pipeline.batches()) as batches:
-                first = next(batches)
-            shapes = {name: first[name].shape for name in unsized} | dict(shapes)
+        shapes = self._with_first_batch(shapes, pipeline) if pipeline else shapes
         if takers and not pipeline and not any(str(ref) in shapes for ref in batch):
             raise self._refusal(block, {}, UntranslatableError(takers[0].op, takers[0].name, ""))
-        plan = _Plan(wanted, block, frozenset(fed), allow_tensorflow)
-        return TensorFlowSelection(
-            partial(self._translate, plan), shapes, pipeline, cluster_name(takers) if takers and queued else ""
-        )
+        translate = partial(self._translate, _Plan(wanted, block, frozenset(fed), allow_tensorflow))
+        return TensorFlowSelection(translate, shapes, pipeline, cluster_name(takers) if takers and queued else "")
+
+    def _with_first_batch(self, shapes: Mapping[str, OpenShape], pipeline: Pipeline) -> Mapping[str, OpenShape]:
+        """It settles the sizes that neither the graph nor the user has."""
+        if not (unsized := [n for n in pipeline.outputs if n not in shapes and not self._declared[n].is_fixed]):
+            return shapes
+        with allowing_tensorflow(True), closing(pipeline.batches()) as batches:
+            first = next(batches)
+        return {**{name: first[name].shape for name in unsized}, **shapes}
 
     def _translate(self, plan: "_Plan", shapes: Mapping[str, OpenShape]) -> OnnxSource:
         inputs = {
@@ -115,10 +116,8 @@ class TensorFlowSource:
 
     def _output(self, name: str) -> Ref:
         if (ref := Ref.parse(name)).node not in self._nodes:
-            near = get_close_matches(ref.node, self._nodes, n=3)
-            hint = (
-                f"did you mean {some(map(repr, near))}?" if near else f"nothing reads {some(map(repr, self._unread()))}"
-            )
+            near = some(map(repr, get_close_matches(ref.node, self._nodes, n=3)))
+            hint = f"did you mean {near}?" if near else f"its outputs are {some(map(repr, self._unread()))}"
             raise InputError(f"nothing in the graph gives {name!r}; {hint}")
         return ref
 
@@ -126,7 +125,7 @@ class TensorFlowSource:
         """Constants and placeholders count only if there is nothing else."""
         read = {name for node in self._nodes.values() for name in (*(ref.node for ref in node.inputs), *node.after)}
         ends = [node for node in self._nodes.values() if node.name not in read and node.op not in _NO_RESULT]
-        ends = [node for node in ends if not self._regions.of_node[node.name]]
+        ends = [node for node in ends if not (self._regions.of_node[node.name] or gives_handle(node))]
         if not ends:
             raise InputError("the graph has no node whose result is left unread; name its outputs with --outputs")
         ends = [node for node in ends if node.inputs] or ends

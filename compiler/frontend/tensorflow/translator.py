@@ -83,6 +83,8 @@ class Translator:
     allows_tensorflow: bool
     prefix: str = ""
     """Of the names of a function's nodes."""
+    caller: tuple[str, str] = ("", "")
+    """The scope of the node that calls it: as its own graph has it, and in full."""
     depth: int = 0
 
     def run(self, block: Block, scope: Scope) -> list[Value]:
@@ -99,9 +101,14 @@ class Translator:
                     self._node(item, scope)
         return [_lookup(scope, ref) for ref in block.results]
 
+    def _in_full(self, name: str) -> str:
+        """TensorFlow names a body's nodes after its branch or loop already."""
+        own, full = self.caller
+        return full + name.removeprefix(own) if name.startswith(own) else self.prefix + name
+
     @contextmanager
     def _as(self, name: str, op: str) -> Iterator[None]:
-        name = self.prefix + name
+        name = self._in_full(name)
         try:
             with standing_for(name):
                 yield
@@ -134,7 +141,7 @@ class Translator:
     def _bind(self, scope: Scope, ref: Ref, value: Value) -> None:
         scope[ref] = value
         if isinstance(value, Tensor) and not value.is_named:
-            value.name, value.is_named = f"{self.prefix}{ref}", True
+            value.name, value.is_named = self._in_full(str(ref)), True
             if value.first and not value.first.is_named:
                 value.first.name = f"{value.name}/channels first"
 
@@ -142,7 +149,7 @@ class Translator:
         """The results of a node that calls functions."""
 
         def calling(function: str, slot: str, *given: Value) -> partial[list[Value]]:
-            return partial(self._call, function, f"{self.prefix}{node.name}/{slot}", *given)
+            return partial(self._call, function, node.name, slot, *given)
 
         if node.op in self.library.protos or node.op in CALLS:
             return calling(node.function("f") if node.op in CALLS else node.op, "")(*inputs)
@@ -158,14 +165,17 @@ class Translator:
             return loop(inputs, unchanged, calling(condition, "cond/"), calling(body, ""))
         return None
 
-    def _call(self, function: str, prefix: str, *arguments: Value) -> list[Value]:
+    def _call(self, function: str, caller: str, slot: str, *arguments: Value) -> list[Value]:
         callee = self.library.callee(function)
         if self.depth >= MAX_NESTING:
             raise InputError(f"{function!r} calls itself, or lies more than {MAX_NESTING} calls deep")
         if len(arguments) != len(callee.arguments):
             raise ShapeError(f"{function!r} takes {len(callee.arguments)} argument(s), and is given {len(arguments)}")
         scope: Scope = dict(zip(map(Ref, callee.arguments), arguments, strict=True))
-        return replace(self, prefix=prefix, depth=self.depth + 1).run(callee.block, scope)
+        full = f"{self._in_full(caller)}/"
+        return replace(self, prefix=full + slot, caller=(f"{caller}/", full), depth=self.depth + 1).run(
+            callee.block, scope
+        )
 
     def _branch(self, item: Branch, scope: Scope) -> None:
         predicate = _tensor(_lookup(scope, item.predicate))

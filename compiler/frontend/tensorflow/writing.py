@@ -11,6 +11,7 @@ from onnx import helper, numpy_helper
 from npulab.compiler.frontend.tensorflow.inference import OPSET, type_of
 from npulab.compiler.frontend.tensorflow.tensors import MAX_FOLDED, Body, Step, Tensor
 from npulab.compiler.graph.op import DEVICE_DOMAIN
+from npulab.simulator.errors import InputError
 from npulab.simulator.tensors import Array
 
 
@@ -86,7 +87,10 @@ def _store(tensor: Tensor, graph: onnx.GraphProto, names: _Names) -> None:
 
 
 def _proto(values: Array, name: str = "") -> onnx.TensorProto:
-    return numpy_helper.from_array(values, name)
+    try:
+        return numpy_helper.from_array(values, name)
+    except UnicodeEncodeError:
+        raise InputError("the outputs need a string constant that is not UTF-8; cut it off with --outputs") from None
 
 
 def _graph(body: Body, name: str) -> onnx.GraphProto:

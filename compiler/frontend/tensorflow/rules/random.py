@@ -20,10 +20,9 @@ def _drawn(op: str, shape: Tensor, dtype: NumpyType) -> Tensor:
 
 @translates("RandomUniform", "StatelessRandomUniform", "StatelessRandomUniformV2")
 def uniform(node: Node, shape: Tensor, *seeds: Tensor) -> Tensor:
+    """A draw may round up to 1, which would spoil a dropout mask."""
     dtype = node.dtype("dtype", FLOAT32)
-    below_one = float(
-        np.nextafter(np.ones((), dtype), np.zeros((), dtype))
-    )  # a draw may round up to 1, which would spoil a dropout mask
+    below_one = float(np.nextafter(np.ones((), dtype), np.zeros((), dtype)))
     return emit("Min", _drawn("RandomUniform", shape, dtype), below_one)
 
 
