@@ -294,7 +294,7 @@ def _costliest(run: Run) -> Iterator[str]:
 
 def _fallback(counts: Mapping[str, int]) -> list[str]:
     listed = ", ".join(f"{op} × {count}" for op, count in counts.items())
-    return [f"{listed}, run on the CPU engine by onnx.reference"] if counts else []
+    return [f"{listed}, run on the CPU engine by onnx.reference or TensorFlow"] if counts else []
 
 
 def _not_finite(summary: Summary) -> list[str]:

@@ -37,7 +37,7 @@ def test_a_keras_application_matches_with_no_transpose(name, tmp_path):
     assert error < 1e-4
     kernels = [task["op"] for task in run.tasks.to_pylist() if task["kind"] == "kernel"]
     assert len(transposed_activations(path, inputs)) == 1
-    assert not {"Transpose", "TransData"}.intersection(kernels[2:])  # the input may be padded before it is converted
+    assert (kernels.count("Transpose"), kernels.count("TransData")) == (0, 1)  # the input's conversion does both
     assert run.summary["violations"] == []
 
 
@@ -183,6 +183,22 @@ def test_control_flow_matches(name, sign, tmp_path):
     case = recorded(STEERED[name], [sign * floats(3, 4)], tmp_path, lambda _: [None, None])
     assert_matches(*case, fallback=False)
     assert_matches(*case, input_shapes="x0:-1,-1", fallback=False)
+
+
+@pytest.mark.usefixtures("_either_form")
+def test_an_image_stays_channels_first_through_branches_and_loops(tmp_path):
+    def convolved(x):
+        return tf.tanh(tf.nn.conv2d(x, floats(3, 3, 2, 2) / 3, 1, "SAME"))
+
+    def build(x, holds):
+        y = convolved(x)
+        z = tf.cond(holds, lambda: y * 2, lambda: convolved(y))
+        return convolved(tf.while_loop(lambda i, _: i < 2, lambda i, w: (i + 1, convolved(w)), (0, z))[1])
+
+    for holds in (True, False):
+        path, inputs, expected = recorded(build, [floats(2, 4, 5, 2), np.array(holds)], tmp_path)
+        assert_matches(path, inputs, expected)
+        assert len(transposed_activations(path, inputs)) == 2
 
 
 def test_pushes_and_pops_match(tmp_path):

@@ -1,9 +1,10 @@
 """Branches and loops as ONNX's If and Loop, whether they came as functions or as Switches and Merges."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from npulab.compiler.frontend.tensorflow.emitting import add_step, cast, emit, reshape, shape_of, writing
+from npulab.compiler.frontend.tensorflow.layouts import first_order, from_first, to_first
 from npulab.compiler.frontend.tensorflow.lists import TensorList, Value
 from npulab.compiler.frontend.tensorflow.protos import Dims
 from npulab.compiler.frontend.tensorflow.tensors import BOOL, INT64, Body, Tensor, either
@@ -22,11 +23,13 @@ class _Form:
     is_blank: bool = False
     """For a list that nothing has been written to."""
     length: int | None = None
+    is_first: bool = False
+    """For an image that crosses with its channels first."""
 
     @classmethod
     def of(cls, value: Value) -> "_Form":
         if isinstance(value, Tensor):
-            return cls(value.dims)
+            return cls(value.dims, is_first=bool(value.first))
         if value.is_sequence:
             return cls(value.item_dims, is_sequence=True)
         length = value.length().value
@@ -34,32 +37,38 @@ class _Form:
 
     def joined(self, other: "_Form") -> "_Form":
         written = [form for form in (self, other) if not form.is_blank] or [self, other]
+        dims = either(written[0].dims, written[-1].dims)
         return _Form(
-            either(written[0].dims, written[-1].dims),
+            dims,
             self.is_sequence or other.is_sequence,
             self.is_blank and other.is_blank,
             self.length if self.length == other.length else None,
+            dims is not None and (self.is_first or other.is_first),
         )
 
     def packed(self, value: Value) -> Tensor:
         if isinstance(value, Tensor):
-            return value
+            return to_first(value, value.rank) if self.is_first else value
         if self.is_blank:
             return value.length()
         items = value if value.held else replace(value, item_dims=self.dims)
         return items.sequence() if self.is_sequence else items.stacked()
 
-    def fresh(self, like: Value) -> tuple[Tensor, Value]:
-        """A tensor for the edge, and the value that it carries."""
+    def fresh(self, like: Value) -> Tensor:
+        """A tensor for the edge."""
         if isinstance(like, Tensor):
-            tensor = Tensor(like.dtype, self.dims, like.name)
-            return tensor, tensor
+            if self.dims and self.is_first:
+                return Tensor(like.dtype, tuple(self.dims[axis] for axis in first_order(len(self.dims))), like.name)
+            return Tensor(like.dtype, self.dims, like.name)
         if self.is_blank:
-            tensor = Tensor(INT64, (), "length")
-            return tensor, replace(like, reserved=tensor)
+            return Tensor(INT64, (), "length")
         dims = None if self.is_sequence or self.dims is None else (self.length, *self.dims)
-        tensor = Tensor(like.dtype, dims, "list", is_sequence=self.is_sequence)
-        return tensor, replace(like, item_dims=self.dims, held=tensor)
+        return Tensor(like.dtype, dims, "list", is_sequence=self.is_sequence)
+
+    def unpacked(self, edge: Tensor, like: Value) -> Value:
+        if isinstance(like, Tensor):
+            return from_first(edge) if self.is_first else edge
+        return replace(like, reserved=edge) if self.is_blank else replace(like, item_dims=self.dims, held=edge)
 
 
 def branch(condition: Tensor, if_true: Translate, if_false: Translate) -> Sequence[Value]:
@@ -75,15 +84,15 @@ def branch(condition: Tensor, if_true: Translate, if_false: Translate) -> Sequen
         with writing(body):
             body.outputs = [form.packed(value) for form, value in zip(forms, values, strict=True)]
     edges = [form.fresh(value) for form, value in zip(forms, sides[0], strict=True)]
-    add_step("If", [condition], [tensor for tensor, _ in edges], then_branch=bodies[0], else_branch=bodies[1])
-    return [value for _, value in edges]
+    add_step("If", [condition], edges, then_branch=bodies[0], else_branch=bodies[1])
+    return list(map(_Form.unpacked, forms, edges, sides[0]))
 
 
 def loop(starts: Sequence[Value], fixed: Collection[int], condition: Translate, trip: Translate) -> Sequence[Value]:
     """The values at `fixed` never change. The body is translated again until the forms of the others hold still."""
     changing = [at for at in range(len(starts)) if at not in fixed]
 
-    def with_fixed(values: Sequence[Value]) -> list[Value]:
+    def with_fixed(values: Iterable[Value]) -> list[Value]:
         changed = dict(zip(changing, values, strict=True))
         return [changed.get(at, start) for at, start in enumerate(starts)]
 
@@ -91,9 +100,9 @@ def loop(starts: Sequence[Value], fixed: Collection[int], condition: Translate, 
     forms, enters = list(map(_Form.of, firsts)), _truth(*condition(*starts))
     while True:
         edges = [form.fresh(first) for form, first in zip(forms, firsts, strict=True)]
-        inputs = [Tensor(INT64, (), "trip"), Tensor(BOOL, (), "goes on"), *(tensor for tensor, _ in edges)]
+        inputs = [Tensor(INT64, (), "trip"), Tensor(BOOL, (), "goes on"), *edges]
         with writing(Body(inputs)) as body:
-            given = trip(*with_fixed([value for _, value in edges]))
+            given = trip(*with_fixed(map(_Form.unpacked, forms, edges, firsts)))
             if len(given) != len(starts):
                 raise ShapeError(f"its body takes {len(starts)} values, and gives {len(given)}")
             results = [given[at] for at in changing]
@@ -104,8 +113,8 @@ def loop(starts: Sequence[Value], fixed: Collection[int], condition: Translate, 
         forms = wider
     edges = [form.fresh(first) for form, first in zip(forms, firsts, strict=True)]
     packed = [form.packed(first) for form, first in zip(forms, firsts, strict=True)]
-    add_step("Loop", [None, enters, *packed], [tensor for tensor, _ in edges], body=body)
-    return with_fixed([value for _, value in edges])
+    add_step("Loop", [None, enters, *packed], edges, body=body)
+    return with_fixed(map(_Form.unpacked, forms, edges, firsts))
 
 
 def _joined(values: Sequence[Value], forms: Sequence[_Form], others: Sequence[Value]) -> list[_Form]:

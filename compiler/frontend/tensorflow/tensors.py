@@ -33,6 +33,8 @@ class Tensor:
     """The same elements with the channels first, if they were computed that way."""
     flattened: "Tensor | None" = None
     """The channels-first image whose channels-last form was reshaped to these rows."""
+    interleaved: "tuple[Tensor, list[int]] | None" = None
+    """The channels-first image whose blocks, of these sizes, were moved to this batch."""
     is_sequence: bool = False
 
     @property

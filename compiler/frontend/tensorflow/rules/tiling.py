@@ -15,7 +15,7 @@ from npulab.compiler.frontend.tensorflow.emitting import (
     transpose,
     vector,
 )
-from npulab.compiler.frontend.tensorflow.layouts import from_first, on_image
+from npulab.compiler.frontend.tensorflow.layouts import from_first, on_image, to_first
 from npulab.compiler.frontend.tensorflow.nodes import Node
 from npulab.compiler.frontend.tensorflow.registry import translates
 from npulab.compiler.frontend.tensorflow.rules.indexing import sliced
@@ -58,12 +58,23 @@ def space_to_batch(node: Node, x: Tensor, *given: Tensor) -> Tensor:
     order = [*range(start + 1, last, 2), *range(start), *range(start, last, 2), *range(last, source.rank + len(blocks))]
     batch = mul(pick(shape, 0), int(np.prod(blocks)))
     result = reshape(transpose(tiled, order), vector(batch, part(shape, 1, start), *counts, part(shape, end)))
-    return result if source is x else from_first(result)
+    result = result if source is x else from_first(result)
+    if len(blocks) == x.rank - 2:
+        result.interleaved = to_first(whole, x.rank) if source is x else whole, blocks
+    return result
+
+
+def _cropped(x: Tensor, crops: Tensor, axes: range) -> Tensor:
+    if crops.value is not None and not crops.value.any():
+        return x
+    return sliced(x, pick(crops, 0, 1), sub(part(shape_of(x), axes.start, axes.stop), pick(crops, 1, 1)), list(axes))
 
 
 @translates("BatchToSpaceND", "BatchToSpace")
 def batch_to_space(node: Node, x: Tensor, *given: Tensor) -> Tensor:
     blocks, crops = _blocks(node, given)
+    if x.interleaved and x.interleaved[1] == blocks:
+        return from_first(_cropped(x.interleaved[0], crops, range(2, x.rank)))
     source, start = _spatial_start(x, blocks)
     count, end, shape = len(blocks), start + len(blocks), shape_of(source)
     batch, lengths = div(pick(shape, 0), int(np.prod(blocks))), mul(part(shape, start, end), blocks)
@@ -71,5 +82,5 @@ def batch_to_space(node: Node, x: Tensor, *given: Tensor) -> Tensor:
     pairs = [axis for at in range(count) for axis in (count + start + at, at)]
     order = [*range(count, count + start), *pairs, *range(count + end, count + source.rank)]
     whole = reshape(transpose(tiled, order), vector(batch, part(shape, 1, start), lengths, part(shape, end)))
-    result = sliced(whole, pick(crops, 0, 1), sub(lengths, pick(crops, 1, 1)), list(range(start, end)))
+    result = _cropped(whole, crops, range(start, end))
     return result if source is x else from_first(result)

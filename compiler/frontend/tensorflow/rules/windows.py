@@ -64,13 +64,20 @@ def _filters(w: Tensor, rank: int) -> Tensor:
 
 
 def _convolved(node: Node, x: Tensor, filters: Tensor, groups: int | None = None) -> Tensor:
-    def convolve(image: Tensor) -> Tensor:
-        channels, taken = image.shape[1], filters.shape[1]
-        geometry = {name: _spatial(node, name) for name in ("strides", "dilations")} | _padding(node)
-        group = groups or (channels // taken if channels and taken else 1)
-        return emit("Conv", image, filters, group=max(group, 1), **geometry)
+    """TensorFlow spells a dilation as a move of blocks to the batch and back, so both ways are offered."""
+    geometry = {name: _spatial(node, name) for name in ("strides", "dilations")} | _padding(node)
 
-    return on_image(node, x, _rank(node), convolve)
+    def convolve(image: Tensor, **changes: list[int]) -> Tensor:
+        channels, taken = image.shape[1], filters.shape[1]
+        group = groups or (channels // taken if channels and taken else 1)
+        return emit("Conv", image, filters, group=max(group, 1), **geometry | changes)
+
+    result = on_image(node, x, _rank(node), convolve)
+    is_plain = is_channels_last(node) and all(set(each) == {1} for each in geometry.values()) and not _padding(node)
+    if x.interleaved and is_plain:
+        whole, blocks = x.interleaved
+        result.interleaved = convolve(whole, dilations=blocks), blocks
+    return result
 
 
 @translates("Conv2D", "Conv3D")

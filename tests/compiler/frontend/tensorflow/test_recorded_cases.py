@@ -52,7 +52,9 @@ def test_the_outputs_default_to_the_nodes_that_nothing_reads(recorded, name):
     assert {port.name for port in model.outputs} >= {key.removesuffix(":0") for key in expected}
 
 
-@pytest.mark.parametrize("name", ["residual_block", "inception_block", "conv_flatten_dense"])
+@pytest.mark.parametrize(
+    "name", ["residual_block", "inception_block", "conv_flatten_dense", "conv_atrous_space_to_batch"]
+)
 def test_channels_last_costs_transposes_only_at_the_edges(recorded, name):
     graph, inputs, expected = recorded(name)
     images = [values for values in (*inputs.values(), *expected.values()) if values.ndim == 4]
