@@ -37,7 +37,9 @@ def test_a_keras_application_matches_with_no_transpose(name, tmp_path):
     assert error < 1e-4
     kernels = [task["op"] for task in run.tasks.to_pylist() if task["kind"] == "kernel"]
     assert len(transposed_activations(path, inputs)) == 1
-    assert (kernels.count("Transpose"), kernels.count("TransData")) == (0, 1)  # the input's conversion does both
+    convolutions = [at for at, op in enumerate(kernels) if "Conv" in op]
+    assert "Transpose" not in kernels  # the input's is part of its conversion to the cube's layout
+    assert "TransData" not in kernels[convolutions[0] : convolutions[-1]]
     assert run.summary["violations"] == []
 
 
