@@ -94,6 +94,8 @@ class Model:
     conversions: tuple[Converted, ...] = ()
     stream_reasons: dict[str, str] = field(default_factory=dict)
     """Why each task is on its stream."""
+    made_by: dict[str, str] = field(default_factory=dict)
+    """From `npulab atc`: its command line, its version and the source's framework."""
     gears: tuple["Model", ...] = ()
     submodels: tuple["Model", ...] = ()
     host: HostPlan | None = None

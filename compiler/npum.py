@@ -117,6 +117,13 @@ def read_model(path: Path, *, verify_weights: bool = True) -> Model:
     return _with_weights(description, mapped, WeightReader(path, verify=verify_weights))
 
 
+def part_sizes(path: Path) -> dict[str, int]:
+    with path.open("rb") as file:
+        prefix = _read_prefix(file, path)
+    start = prefix.description_start
+    return {"prefix": _PREFIX.size, "weights": start - _PREFIX.size, "description": prefix.file_size - start}
+
+
 def _describe(model: Model, write: Callable[[Weight], _WeightEntry]) -> _Description:
     """A weight is written once, however many gears have it, and in one layout if the host has it too."""
     keys, written = WeightKeys(), dict[WeightKey, _WeightEntry]()

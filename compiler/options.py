@@ -4,10 +4,10 @@ import glob
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
+from functools import cached_property
 
 from npulab.compiler.directives import Directives
 from npulab.compiler.directives.memory import MemoryDirectives
-from npulab.compiler.directives.shapes import ShapeDirectives
 from npulab.simulator.errors import InputError
 
 MAX_EFFORT = 1000
@@ -31,6 +31,7 @@ class Precision(StrEnum):
     FP16 = "fp16"
     BF16 = "bf16"
     MIXED = "mixed"
+    CUBE = "cube"
 
 
 class ConstantLifetime(StrEnum):
@@ -74,6 +75,8 @@ class BuildOptions:
     precision: Precision = Precision.KEEP
     keep_dtype: tuple[str, ...] = ()
     """Patterns for the names of nodes that `precision` leaves as they are."""
+    kept_by_type: tuple[str, ...] = ()
+    """The source's nodes of the op types that the user keeps. Those that are simplified away are passed over."""
     disabled_passes: tuple[str, ...] = ()
     memory_limit: MemoryLimit | None = None
     """None leaves it to the stream policy."""
@@ -86,9 +89,17 @@ class BuildOptions:
     static_ops: int = 4
     """The fewest nodes for which a known part of a dynamic model is built ahead. With -1, every node is dynamic."""
 
+    @cached_property
+    def kept_names(self) -> frozenset[str]:
+        return frozenset(self.kept_by_type)
+
     @property
     def asks_for_host(self) -> bool:
-        return self.static_ops < 0 or self.directives.shapes != ShapeDirectives()
+        return self.static_ops < 0 or bool(self.directives.shapes.dynamic or self.directives.shapes.gears)
+
+    @property
+    def has_cpu_stream(self) -> bool:
+        return self.directives.shapes.cpu_stream and self.streams is not StreamPolicy.SINGLE
 
 
 def for_part(options: BuildOptions, lasting: Iterable[str] = ()) -> BuildOptions:

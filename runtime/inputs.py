@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.npyio import NpzFile
 
+from npulab.compiler.frontend.pytorch import is_tensor
 from npulab.compiler.frontend.signature import require_known_names
 from npulab.compiler.model import Port
 from npulab.simulator.errors import InputError, some
@@ -35,6 +36,10 @@ def as_arrays(inputs: Mapping[str, Any], untouched: Collection[str] = ()) -> dic
 
 
 def _as_array(name: str, values: Any) -> Array:
+    if is_tensor(values):
+        from npulab.compiler.frontend.pytorch.tensors import to_array
+
+        return to_array(values)
     try:
         return np.asarray(values)
     except ValueError as error:

@@ -14,3 +14,5 @@ class ShapeDirectives(Section):
     dynamic: tuple[str, ...] = ()
     """Patterns for the names or op types of nodes that the host launches even if their shapes are known."""
     gears: tuple[PartGears, ...] = ()
+    cpu_stream: bool = True
+    """Whether the dynamic nodes of the CPU engine have a stream of their own."""

@@ -15,7 +15,7 @@ from npulab.compiler.graph import Weight
 from npulab.compiler.graph.names import unique_names
 from npulab.compiler.graph.weight_keys import WeightKeys
 from npulab.compiler.model import Model, by_size
-from npulab.compiler.options import BuildOptions, StreamPolicy
+from npulab.compiler.options import BuildOptions
 from npulab.simulator.device import Device, Pool
 from npulab.simulator.tasks import Operand, Program, Region, Role, relocated
 
@@ -139,8 +139,7 @@ def _reserved(
     needs = [Counter(gear.program.resources) for gear in gears]
     if has_host:
         summed = sum((Counter(part.program.resources) for part in submodels), Counter[str]())
-        cpu_stream = options.streams is not StreamPolicy.SINGLE
-        summed["streams"] = cpu_stream + max((len(part.program.streams) for part in submodels), default=1)
+        summed["streams"] = options.has_cpu_stream + max((len(part.program.streams) for part in submodels), default=1)
         needs.append(summed)
     streams, events, notifies = (max(each[key] for each in needs) for key in ("streams", "events", "notifies"))
     return {"streams": ((),) * streams, "events": events, "notifies": notifies}

@@ -13,7 +13,7 @@ from npulab.compiler.passes.layouts import set_layouts
 from npulab.compiler.passes.lowering import lower_composites
 from npulab.compiler.passes.overflow import order_around_overflow_ops
 from npulab.compiler.passes.precision import set_precision
-from npulab.compiler.passes.precision.keeping import patterns_for_part
+from npulab.compiler.passes.precision.keeping import node_names, patterns_for_part
 from npulab.compiler.passes.simplify import simplify
 from npulab.compiler.stages import Observer, unobserved
 from npulab.simulator.errors import InputError
@@ -36,6 +36,8 @@ def optimise(
     fused = fuse_kernels(graph, options, observe)
     rewrites = Counter(fused.rewrites)
     keep = patterns_for_part(fused.graph, options.keep_dtype) if is_part else options.keep_dtype
+    if options.kept_by_type:
+        keep += tuple(name for name in node_names([fused.graph]) if name in options.kept_names)
     graph = set_precision(fused.graph, options.precision, keep)
     observe("precision", graph)
     if LAYOUTS not in disabled_passes(options):

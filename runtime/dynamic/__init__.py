@@ -12,7 +12,6 @@ from npulab.compiler.frontend.onnx.importer import Importer
 from npulab.compiler.graph import Weight
 from npulab.compiler.host_plan import HostPlan
 from npulab.compiler.model import Model
-from npulab.compiler.options import StreamPolicy
 from npulab.runtime.dynamic.interpreter import Interpreter, held_of
 from npulab.runtime.dynamic.launcher import Launcher
 from npulab.runtime.dynamic.marks import Marks
@@ -28,7 +27,7 @@ from npulab.simulator.trace import Trace
 class DynamicRun:
     def __init__(self, model: Model, plan: HostPlan, executor: Executor) -> None:
         self._plan, self._executor, self._queues = plan, executor, Queues(executor)
-        cpu_stream = MAIN if model.options.streams is StreamPolicy.SINGLE else len(model.program.streams) - 1
+        cpu_stream = len(model.program.streams) - 1 if model.options.has_cpu_stream else MAIN
         self._memory = Memory(executor, self._queues, plan, cpu_stream)
         self._marks = Marks(model, self._queues, cpu_stream)
         self._launcher = Launcher(model, self._queues, self._memory, self._marks, cpu_stream)

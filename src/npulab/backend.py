@@ -8,9 +8,11 @@ from onnx import helper
 from onnx.backend.base import BackendRep, namedtupledict
 
 from npulab import api
+from npulab.api.compiling import require_pass_of_run
 from npulab.api.options import CompileOptions, require_known, shapes_of
 from npulab.compiler.frontend.onnx import declared_inputs
 from npulab.compiler.frontend.shapes import format_shapes
+from npulab.compiler.frontend.signature import require_known_names
 from npulab.runtime.inputs import as_arrays
 from npulab.simulator.errors import InputError, some
 from npulab.simulator.tensors import Shape
@@ -45,8 +47,7 @@ class PreparedModel(BackendRep):
         how.setdefault("seed", self._runs)
         finished = api.run(compiled, fed, **how)
         self._runs += 1
-        if violations := finished.summary["violations"]:
-            raise api.ScheduleError(f"the run broke its schedule: {some(violations)}")
+        require_pass_of_run(finished)
         names = list(finished.outputs) if "outputs" in self._options else [o.name for o in self._model.graph.output]
         return namedtupledict("Outputs", names)(*(finished.outputs[name] for name in names))
 
@@ -119,4 +120,5 @@ def _by_name(names: Sequence[str], inputs: Any) -> Mapping[str, Any]:
         inputs = dict(zip(names, listed, strict=True))
     if missing := [name for name in names if name not in inputs]:
         raise InputError(f"no values were given for {some(map(repr, missing))}")
+    require_known_names(inputs, names)
     return dict(inputs)

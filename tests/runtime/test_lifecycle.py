@@ -1,12 +1,15 @@
 """Load, bind, launch, repeat and unload."""
 
 import gc
+import sys
 import weakref
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import npulab
+from npulab.compiler.frontend import pytorch
 from tests.support.builds import branching_model
 from tests.support.devices import device_with
 from tests.support.onnx_models import assert_close, floats, onnx_model, runtime_outputs
@@ -137,3 +140,11 @@ def test_a_misspelt_option_is_never_ignored():
 def test_a_list_of_inputs_runs_one_model_on_as_many_ranks():
     run = npulab.run(LOOKUP, [{"ids": [0, 1]}, {"ids": [2, 2]}])
     assert [outputs["y"].tolist() for outputs in run.rank_outputs] == [[5, 6], [7, 7]]
+
+
+def test_a_pytorch_module_without_the_extra_gets_the_command_that_installs_it(monkeypatch):
+    module = type("Module", (), {})
+    monkeypatch.setitem(sys.modules, "torch", SimpleNamespace(nn=SimpleNamespace(Module=module), Tensor=module))
+    monkeypatch.setattr(pytorch, "find_spec", lambda package: package == "torch")
+    with pytest.raises(npulab.InputError, match=r'need onnxscript; run: pip install "npulab\[torch\]"'):
+        npulab.compile(module(), ())

@@ -249,3 +249,16 @@ def test_14_no_kernel_runs_beside_a_blocking_one(proven, blocking):
     assert data_tasks(proof.model)["b"].work.blocking == bool(blocking)
     a, b = spans(npulab.run(proof.model), "a", "b")
     assert (a.stop <= b.start or b.stop <= a.start) == bool(blocking)
+
+
+def test_14_image_preprocessing_is_the_first_kernel(proven):
+    source = onnx_model("""g (uint8[1,4,4,3] image) => (float[1,3,2,2] y) {
+        x = npulab.Preprocess<crop=[1,2,2,2], swap=1, mean=[1.0,2.0,3.0]>(image)  y = Relu(x)
+    }""")
+
+    def reference(image):
+        return {"y": (image[:, 1:3, 2:, ::-1] - np.float32([1, 2, 3])).transpose(0, 3, 1, 2).clip(0)}
+
+    images = np.random.default_rng(0).integers(256, size=(2, 1, 4, 4, 3), dtype=np.uint8)
+    proof = proven(source, reference, inputs=[{"image": image} for image in images])
+    assert ran(proof.runs[0], "kernel") == ["x", "y"]

@@ -1,5 +1,6 @@
 """ONNX files, and the tensors in and beside them."""
 
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -31,6 +32,10 @@ class OnnxSource:
     path: Path | None = None
     """The model's file. Its external data lies beside it."""
     name: str = ""
+    held: Mapping[str, Weight] = field(default_factory=dict)
+    """The values of initializers that the model only declares."""
+    frozen: Collection[str] = ()
+    """The initializers that training leaves as they are."""
     _weights: dict[int, tuple[object, Weight]] = field(default_factory=dict, init=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -45,6 +50,8 @@ class OnnxSource:
     def _weight(self, tensor: onnx.TensorProto | onnx.SparseTensorProto) -> Weight:
         if isinstance(tensor, onnx.SparseTensorProto):
             return self._densified(tensor)
+        if tensor.name in self.held:
+            return self.held[tensor.name]
         if min(tensor.dims, default=0) < 0:
             raise InputError(f"tensor {tensor.name!r} has the negative dimensions {list(tensor.dims)}")
         type = TensorType(dtype_of(tensor.data_type, f"tensor {tensor.name!r}"), tuple(tensor.dims))

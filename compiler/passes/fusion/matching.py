@@ -18,8 +18,10 @@ _TYPED_DIGITS = 1e-5
 
 
 def is_kept(node: Node, options: BuildOptions) -> bool:
-    patterns = () if options.precision is Precision.KEEP else options.keep_dtype
-    return bool(patterns) and any(matches(name, *patterns) for name in (node.name, *node.origin.nodes))
+    if options.precision is Precision.KEEP or not (options.keep_dtype or options.kept_by_type):
+        return False
+    names = node.name, *node.origin.nodes
+    return any(name in options.kept_names or matches(name, *options.keep_dtype) for name in names)
 
 
 def small_constant(value: Value) -> Array | None:

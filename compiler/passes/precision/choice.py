@@ -58,9 +58,9 @@ def _stance(node: Node, precision: Precision) -> _Stance:
         return _Stance.COMPARES
     if only_moves(node):
         return _Stance.MOVES
-    if precision is not Precision.MIXED or narrowing is Narrowing.GAINS:
+    if precision in (Precision.FP16, Precision.BF16) or narrowing is Narrowing.GAINS:
         return _Stance.NARROW
-    return _Stance.FOLLOWS if narrowing is Narrowing.FOLLOWS else _Stance.WIDE
+    return _Stance.FOLLOWS if precision is Precision.MIXED and narrowing is Narrowing.FOLLOWS else _Stance.WIDE
 
 
 class _Choice:

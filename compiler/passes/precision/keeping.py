@@ -7,6 +7,9 @@ from collections.abc import Collection, Iterable, Sequence
 from npulab.compiler.graph import Graph, Node
 from npulab.simulator.errors import InputError, some
 
+BY_OP_TYPE = "OpType::"
+"""Starts an entry that names every node of one op type."""
+
 
 def kept_nodes(graph: Graph, patterns: Sequence[str]) -> set[Node]:
     """A fused kernel is kept if any of the user's nodes in it is."""

@@ -8,7 +8,7 @@ from typing import Unpack
 
 from npulab.api.options import CompileOptions, build_options, device_of, require_known, shapes_of
 from npulab.api.running import Inputs, arrays_of
-from npulab.api.sources import ModelLike, open_model, static_graph
+from npulab.api.sources import ModelLike, open_model, static_graph, traced_with
 from npulab.api.stopwatch import progress
 from npulab.compiler.build import build
 from npulab.compiler.graph import Graph
@@ -95,7 +95,7 @@ def _versions(graph: Graph, model: Graph, options: BuildOptions) -> Versions:
 
 
 def _graph(model: ModelLike, given: Mapping[str, Array], options: CompileOptions) -> Graph:
-    source = open_model(model)
+    source = open_model(model, traced_with(given, [model], options))
     if isinstance(source, Model):
         raise InputError("a compiled model has one precision, and no graph to compare it with; give its source model")
     shapes = {name: array.shape for name, array in given.items()} | shapes_of(options)

@@ -27,7 +27,7 @@ def check(subject: Run | ModelLike | Sequence[ModelLike], **options: Unpack[Comp
             raise InputError(f"{subject} is a run folder, to which compile options do not apply")
         progress.info("checking the run")
         return check_trace(*read_trace(Path(subject)), with_advice=True)
-    sources = open_each(as_list(subject))
+    sources = open_each(as_list(subject), options)
     models = [compile_source(source, shapes_of(options), options, Stopwatch()) for source in sources]
     progress.info("checking the schedule")
     return check_model(models[0], with_advice=True) if len(models) == 1 else check_models(models, with_advice=True)

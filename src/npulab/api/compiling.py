@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict
-from typing import Unpack
+from typing import Any, Unpack
 
 from npulab.api.options import CompileOptions, build_options, device_of, outputs_of, require_known, shapes_of
 from npulab.api.sources import ModelLike, Source, open_model, static_graph
@@ -18,25 +18,27 @@ from npulab.compiler.stages import Observer, unobserved
 from npulab.profiling.checker import Verdict
 from npulab.profiling.checker.findings import CheckError
 from npulab.profiling.models import check_model
-from npulab.simulator.errors import InputError
+from npulab.profiling.run import Run
+from npulab.simulator.errors import InputError, ScheduleError, some
 
 
-def compile(model: ModelLike, **options: Unpack[CompileOptions]) -> Model:
-    """Compile and check a model: a path, `hf://OWNER/REPO/PATH`, an `onnx.ModelProto` or a `Graph`.
+def compile(model: ModelLike, example: Any = None, /, **options: Unpack[CompileOptions]) -> Model:
+    """Compile and check a model: a path, `hf://OWNER/REPO/PATH`, an `onnx.ModelProto`, a `Graph` or a PyTorch module.
 
+    A module is traced with `example`, or `example_inputs`: a tensor, a tuple of them, or a mapping by name.
     A `.npum` file is opened and checked. The options are those of the command line: `device`, `input_shapes`,
     `outputs`, `precision`, `keep_dtype`, `disable_passes`, `streams`, `memory`, `memory_limit`, `effort`, `directives`,
     `constants`, `fallback`, `fp_point`, `bp_point`, `dynamic_batch_size`, `dynamic_image_size`, `dynamic_dims`,
     `hybrid` and `static_ops`.
     """
-    return compile_observed(model, Stages(), options)
+    return compile_observed(model, Stages(), options if example is None else {**options, "example_inputs": example})
 
 
 def compile_observed(model: ModelLike, observe: Observer, options: CompileOptions) -> Model:
     require_known(options)
     watch = Stopwatch()
     with watch.phase("load", "reading the model"):
-        source = open_model(model)
+        source = open_model(model, options)
     compiled = compile_source(source, shapes_of(options), options, watch, observe)
     with watch.phase("check", "checking the schedule"):
         require_pass(check_model(compiled))
@@ -66,6 +68,11 @@ def compile_source(
 def require_pass(verdict: Verdict) -> None:
     if not verdict.passed:
         raise CheckError(verdict.violations)
+
+
+def require_pass_of_run(run: Run) -> None:
+    if violations := run.summary["violations"]:
+        raise ScheduleError(f"the run broke its schedule: {some(violations)}")
 
 
 def _require_same_options(model: Model, options: CompileOptions) -> None:

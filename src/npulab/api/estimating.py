@@ -38,7 +38,7 @@ def estimate(model: ModelLike, **options: Unpack[CompileOptions]) -> Estimate:
 
 def estimate_observed(model: ModelLike, observe: Stages, options: CompileOptions) -> Estimate:
     require_known(options)
-    device, chosen, source = device_of(options), build_options(options, BuildOptions()), open_model(model)
+    device, chosen, source = device_of(options), build_options(options, BuildOptions()), open_model(model, options)
     if isinstance(source, Model):
         raise InputError(f"{source.name!r} is already compiled, so it fits; `npulab inspect` gives its memory")
     graph = static_graph(source, shapes_of(options), options, "an estimate")

@@ -48,6 +48,7 @@ class CompileOptions(TypedDict, total=False):
     dynamic_image_size: Sequence[Sequence[int]] | str
     dynamic_dims: Sequence[Sequence[int]] | str
     hybrid: bool
+    example_inputs: Any
     static_ops: int
 
 
@@ -82,6 +83,7 @@ def build_options(options: CompileOptions, defaults: BuildOptions) -> BuildOptio
         directives=read_directives(options.get("directives", defaults.directives)),
         precision=choose(Precision, "precision", options.get("precision", defaults.precision)),
         keep_dtype=tuple(_names(options.get("keep_dtype", defaults.keep_dtype))),
+        kept_by_type=defaults.kept_by_type,
         disabled_passes=tuple(_names(options.get("disable_passes", defaults.disabled_passes))),
     )
 

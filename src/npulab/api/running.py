@@ -8,8 +8,9 @@ from typing import Any, TypeAlias, TypeVar, Unpack
 
 from npulab.api.compiling import compile_source, require_pass
 from npulab.api.options import CompileOptions, require_known, shapes_of
-from npulab.api.sources import ModelLike, Source, as_list, input_names, inputs_of, open_each
+from npulab.api.sources import ModelLike, Source, as_list, input_names, inputs_of, open_each, traced_with
 from npulab.api.stopwatch import Stopwatch, progress
+from npulab.compiler.frontend.pytorch import is_module
 from npulab.compiler.frontend.shapes import fixed
 from npulab.compiler.frontend.signature import require_known_names
 from npulab.compiler.model import Model
@@ -79,7 +80,10 @@ def run(
     how, watch = RunOptions(steps, timing_only, seed, conditions, as_list(faults)), Stopwatch()
     with watch.phase("load", "reading the model"):
         listed = model.models if isinstance(model, LoadedModel) else as_list(model)
-        sources = open_each(listed, verify_weights=not timing_only)
+        first = as_list(inputs)[0] if inputs and any(map(is_module, listed)) else None
+        sources = open_each(
+            listed, traced_with(first and arrays_of(first), listed, options), verify_weights=not timing_only
+        )
         others = [each.name for source in dict.fromkeys(sources) for each in inputs_of(source) if each.dtype is None]
         given = [] if inputs is None else [arrays_of(each, others) for each in as_list(inputs)]
     if len(sources) == 1 and not isinstance(model, LoadedModel):

@@ -3,13 +3,14 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from os import PathLike
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 import onnx
 
-from npulab.api.options import CompileOptions, build_options, outputs_of
+from npulab.api.options import CompileOptions, build_options, outputs_of, shapes_of
 from npulab.compiler.frontend.locate import locate, model_name
 from npulab.compiler.frontend.onnx import OnnxSource, declared_inputs, import_onnx, read_onnx
+from npulab.compiler.frontend.pytorch import is_module, read_module
 from npulab.compiler.frontend.shapes import OpenShape, require_fixed
 from npulab.compiler.frontend.signature import DeclaredInput, Parameter, bind_inputs
 from npulab.compiler.graph import DynamicError, Graph, Value
@@ -19,31 +20,54 @@ from npulab.compiler.options import BuildOptions
 from npulab.simulator.errors import InputError, some
 from npulab.simulator.tensors import Shape
 
-ModelLike: TypeAlias = str | PathLike[str] | onnx.ModelProto | Graph | Model
+
+class Module(Protocol):
+    """PyTorch's."""
+
+    def named_parameters(self) -> Any: ...
+
+
+ModelLike: TypeAlias = str | PathLike[str] | onnx.ModelProto | OnnxSource | Graph | Model | Module
 Source: TypeAlias = OnnxSource | Graph
 
 
-def open_model(model: ModelLike, *, verify_weights: bool = True) -> Source | Model:
-    if isinstance(model, Graph | Model):
+def open_model(
+    model: ModelLike, options: CompileOptions | None = None, *, verify_weights: bool = True
+) -> Source | Model:
+    options = options or {}
+    if is_module(model):
+        return read_module(model, options.get("example_inputs"), shapes_of(options))
+    if options.get("example_inputs") is not None:
+        raise InputError("example inputs serve to trace a PyTorch module; for any other model, give input_shapes")
+    if isinstance(model, Graph | Model | OnnxSource):
         return model
     if isinstance(model, onnx.ModelProto):
         return OnnxSource(model)
     if not isinstance(model, str | PathLike):
-        raise InputError(f"a model is a path, an onnx.ModelProto, a Graph or a Model, not a {type(model).__name__}")
+        raise InputError(
+            f"a model is a path, an onnx.ModelProto, a PyTorch module, a Graph or a Model, not a {type(model).__name__}"
+        )
     path = locate(model)
     if is_compiled(path):
         return read_model(path, verify_weights=verify_weights)
     return replace(read_onnx(path), name=model_name(model))
 
 
-def open_each(models: Sequence[ModelLike], *, verify_weights: bool = True) -> list[Source | Model]:
+def open_each(
+    models: Sequence[ModelLike], options: CompileOptions, *, verify_weights: bool = True
+) -> list[Source | Model]:
     """A model that several ranks share is opened once."""
     if not models:
         raise InputError("the list of models is empty; give one for each rank")
     keys = [model if isinstance(model, str | PathLike) else id(model) for model in models]
     distinct = dict(zip(keys, models, strict=True))
-    opened = {key: open_model(model, verify_weights=verify_weights) for key, model in distinct.items()}
+    opened = {key: open_model(model, options, verify_weights=verify_weights) for key, model in distinct.items()}
     return [opened[key] for key in keys]
+
+
+def traced_with(inputs: Any, models: Sequence[ModelLike], options: CompileOptions) -> CompileOptions:
+    """With no example of its own, a module is traced with the inputs that it will be run on."""
+    return {"example_inputs": inputs, **options} if inputs and any(map(is_module, models)) else options
 
 
 def inputs_of(source: Source | Model) -> Sequence[DeclaredInput | Parameter | Value]:

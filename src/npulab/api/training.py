@@ -2,16 +2,17 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TypeAlias, Unpack
 
 from npulab.api.options import CompileOptions, build_options, choose, device_of, require_known, shapes_of
 from npulab.api.running import Inputs, RunOptions, arrays_of, only, simulate_and_check
-from npulab.api.sources import ModelLike, Source, as_list, input_names, open_each, static_graph
+from npulab.api.sources import ModelLike, Source, as_list, input_names, open_each, static_graph, traced_with
 from npulab.api.stopwatch import Stopwatch
 from npulab.compiler.build import build
 from npulab.compiler.frontend.onnx import OnnxSource, declared_inputs
+from npulab.compiler.frontend.pytorch import is_module
 from npulab.compiler.frontend.signature import require_known_names
 from npulab.compiler.graph import Graph
 from npulab.compiler.model import Model
@@ -67,8 +68,10 @@ def train(
     conditions = Conditions(jitter, input_interval_ns=input_interval(input_rate))
     how, watch = RunOptions(steps, timing_only, seed, conditions, as_list(faults)), Stopwatch()
     with watch.phase("load", "reading the model"):
-        sources = _one_for_each_rank(model, ranks, runtime)
-        given = None if batch is None else arrays_of(batch)
+        given, listed = None if batch is None else arrays_of(batch), as_list(model)
+        ranks = ranks if ranks is not None else len(runtime.chips) if runtime else len(listed)
+        example = _own_part(given, listed, ranks, data_parallel)
+        sources = _one_for_each_rank(open_each(listed, traced_with(example, listed, options)), ranks)
     device = device_of(options, runtime.device if runtime else "910B2")
     building = build_options(options, BuildOptions(constants=ConstantLifetime.RUNTIME))
     method = choose(Optimizer, "the optimizer", optimizer)
@@ -87,7 +90,7 @@ def train(
 
     with watch.phase("compile", "compiling the training step"):
         graphs = _graphs(sources, given or {}, training.shards, options)
-        step_of = training_steps(graphs, training)
+        step_of = training_steps(graphs, replace(training, frozen=(*training.frozen, *_never_trained(sources, graphs))))
         options_of = options_for_each(step_of.values(), building)
         built = {graph: build(step, device, options_of[step]) for graph, step in step_of.items()}
     models = [built[graph] for graph in graphs]
@@ -99,19 +102,30 @@ def train(
     return run if timing_only else replace(run, weights=only(find_weights(graphs[0]).names, runtime.variables()))
 
 
-def _one_for_each_rank(
-    model: ModelLike | Sequence[ModelLike], ranks: int | None, runtime: Runtime | None
-) -> list[Source]:
-    opened = open_each(as_list(model))
+def _own_part(batch: Batch | None, models: Sequence[ModelLike], ranks: int, groups: Groups | None) -> Batch | None:
+    """The inputs of the first rank, if a module needs them to be traced."""
+    if batch is None or not any(map(is_module, models)):
+        return None
+    require_ranks(ranks)
+    alike = ranks if len(models) == 1 else sum(each is models[0] for each in models)
+    inputs = {name: array for name, array in batch.items() if name != TARGET}
+    return shard(inputs, 0, len(_as_groups(groups)[0]) if groups else alike)
+
+
+def _one_for_each_rank(opened: Sequence[Source | Model], ranks: int) -> list[Source]:
     sources = [source for source in opened if not isinstance(source, Model)]
     if len(sources) < len(opened):
         raise InputError("a compiled model holds no graph to take gradients of; train its source model")
-    if ranks is None:
-        ranks = len(runtime.chips) if runtime else len(sources)
     require_ranks(ranks)
     if len(sources) not in (1, ranks):
         raise InputError(f"{ranks} ranks need one model, or one each; got {len(sources)}")
     return sources * (ranks // len(sources))
+
+
+def _never_trained(sources: Sequence[Source], graphs: Sequence[Graph]) -> Iterator[str]:
+    for source, graph in dict(zip(sources, graphs, strict=True)).items():
+        if isinstance(source, OnnxSource) and source.frozen:
+            yield from (name for name in find_weights(graph).parameters if name in source.frozen)
 
 
 def _by_source(sources: Sequence[Source]) -> Groups:

@@ -7,6 +7,7 @@ import typer
 
 from npulab.cli import models, runs, simulating, timing
 from npulab.cli.accuracy import accuracy
+from npulab.cli.atc import PASSING_FLAGS_ON, atc
 
 app = typer.Typer(
     help="Compile a model for an Ascend-like NPU, run it on a simulated device, and check its schedule.",
@@ -41,3 +42,4 @@ _PANELS: dict[str, list[Callable[..., None]]] = {
 for _panel, _commands in _PANELS.items():
     for _command in _commands:
         app.command(rich_help_panel=_panel)(_command)
+app.command(rich_help_panel="Models", context_settings=PASSING_FLAGS_ON)(atc)

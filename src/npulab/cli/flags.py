@@ -35,7 +35,7 @@ StaticOps = Annotated[
     int | None, _flag(_SHAPES, "N", "The smallest known part to build ahead: 4 nodes by default, -1 for none.")
 ]
 Outputs = Annotated[list[str] | None, _flag(_COMPILE, "NAMES", 'Tensors to give as the outputs, as in "a;b".')]
-Precision = Annotated[str | None, _flag(_COMPILE, "MODE", "keep (the default), fp16, bf16 or mixed.")]
+Precision = Annotated[str | None, _flag(_COMPILE, "MODE", "keep (the default), fp16, bf16, mixed or cube.")]
 KeepDtype = Annotated[
     list[str] | None, _flag(_COMPILE, "NODES", 'Nodes that --precision leaves alone, as in "a;norm*".')
 ]

@@ -1,0 +1,125 @@
+"""Runs the exporter, and keeps the weights out of the ONNX model, so that they may be of any size, or absent."""
+
+import inspect
+import logging
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import onnx
+import torch
+from onnxscript import ir
+
+from npulab.compiler.frontend.onnx import OnnxSource
+from npulab.compiler.frontend.pytorch.naming import module_path, name_nodes, name_outputs
+from npulab.compiler.frontend.pytorch.tensors import dtype_of, to_array, to_tensor
+from npulab.compiler.frontend.shapes import OpenShape, Span
+from npulab.compiler.graph import Weight
+from npulab.compiler.graph.weights import Stored
+from npulab.simulator.errors import InputError
+from npulab.simulator.tensors import TensorType
+
+OPSET = 23
+"""The first in which attention is one node."""
+
+
+def export_module(module: Any, example: Any, shapes: Mapping[str, OpenShape]) -> OnnxSource:
+    arguments = _by_parameter(module, example)
+    dims = {
+        name: {
+            axis: torch.export.Dim.DYNAMIC for axis, dim in enumerate(shapes.get(name) or ()) if isinstance(dim, Span)
+        }
+        for name in arguments
+    }
+    open_dims = {name: axes or None for name, axes in dims.items()} if any(dims.values()) else None
+    with _evaluating(module):
+        program = export(module, (), kwargs=arguments, dynamic_shapes=open_dims)
+    name_outputs(program)
+    trained = {name for name, parameter in module.named_parameters(remove_duplicate=False) if parameter.requires_grad}
+    frozen = tuple(name for name in program.model.graph.initializers if name not in trained)
+    return source_of(program, type(module).__name__, module_path, frozen)
+
+
+def export(module: Any, arguments: tuple[Any, ...], **options: Any) -> Any:
+    try:
+        with _quiet():  # its optimiser would fold batch norms into weights that then could not be trained
+            program = torch.onnx.export(
+                module, arguments, opset_version=OPSET, optimize=False, verbose=False, **options
+            )
+    except torch.onnx.OnnxExporterError as error:
+        cause = error.__cause__ or error
+        reason = next(filter(None, str(cause).splitlines()), type(cause).__name__)
+        raise InputError(f"PyTorch cannot export {type(module).__name__}: {reason}") from error
+    signature = program.exported_program.graph_signature
+    if changed := [*signature.buffers_to_mutate.values(), *signature.user_inputs_to_mutate.values()]:
+        raise InputError(f"the module changes {changed[0]!r} in place, which a compiled model cannot hand back")
+    return program
+
+
+def source_of(program: Any, name: str, path_of: Callable[[Any], str], frozen: tuple[str, ...] = ()) -> OnnxSource:
+    """`path_of` gives the path of the module that a node of the traced graph belongs to."""
+    name_nodes(program, path_of)
+    initializers = program.model.graph.initializers
+    weights = {name: _weight(value.const_value) for name, value in initializers.items()}
+    initializers.clear()
+    model = ir.serde.serialize_model(program.model)
+    for weight_name, weight in weights.items():
+        element = onnx.helper.np_dtype_to_tensor_dtype(weight.type.dtype)
+        model.graph.initializer.add(name=weight_name, data_type=element, dims=weight.type.shape)
+    return OnnxSource(model, name=name, held=weights, frozen=frozen)
+
+
+def _weight(tensor: Any) -> Weight:
+    raw = getattr(tensor, "raw", None)
+    if isinstance(raw, torch.Tensor) and raw.is_meta:
+        return Weight(TensorType(dtype_of(raw), tuple(raw.shape)))
+    array = to_array(raw) if isinstance(raw, torch.Tensor) else tensor.numpy()
+    return Weight(TensorType.of(array), Stored(lambda: array))
+
+
+def _by_parameter(module: Any, example: Any) -> dict[str, Any]:
+    """By the names of `forward`'s parameters, on the module's own device."""
+    signature = inspect.signature(module.forward)
+    try:
+        if isinstance(example, Mapping):
+            signature.bind(**example)
+            named = dict(example)
+        else:
+            named = signature.bind(*(example if isinstance(example, tuple | list) else [example])).arguments
+    except TypeError as error:
+        raise InputError(
+            f"the inputs do not suit {type(module).__name__}.forward{_plain(signature)}: {error}"
+        ) from None
+    device = next((tensor.device for tensor in (*module.parameters(), *module.buffers())), None)
+    tensors = {name: value for name, value in named.items() if isinstance(value, np.ndarray | torch.Tensor)}
+    return named | {name: to_tensor(value).to(device) for name, value in tensors.items()}
+
+
+def _plain(signature: inspect.Signature) -> str:
+    return f"({', '.join(signature.parameters)})"
+
+
+@contextmanager
+def _evaluating(module: Any) -> Iterator[None]:
+    modes = {part: part.training for part in module.modules()}
+    module.eval()
+    try:
+        yield
+    finally:
+        for part, mode in modes.items():
+            part.training = mode
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """The exporter warns of its own affairs, such as that torchvision is not installed."""
+    logger = logging.getLogger("torch.onnx")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logger.setLevel(level)

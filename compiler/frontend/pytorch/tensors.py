@@ -1,0 +1,28 @@
+"""Between PyTorch's tensors and arrays. NumPy itself has no bfloat16 or float8, so their bytes are handed over."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from npulab.simulator.tensors import Array, dtype_named
+
+
+def dtype_of(tensor: Any) -> np.dtype[Any]:
+    return dtype_named(str(tensor.dtype).removeprefix("torch."))
+
+
+def to_array(tensor: Any) -> Array:
+    """A copy, so that later changes to the tensor do not reach it."""
+    data = tensor.detach().cpu().clone(memory_format=torch.contiguous_format).reshape(-1).view(torch.uint8).numpy()
+    array: Array = data.view(dtype_of(tensor)).reshape(tuple(tensor.shape))
+    return array
+
+
+def to_tensor(values: Any) -> Any:
+    if isinstance(values, torch.Tensor):
+        return values
+    array = np.array(values, order="C")
+    return (
+        torch.from_numpy(array.reshape(-1).view(np.uint8)).view(getattr(torch, array.dtype.name)).reshape(array.shape)
+    )

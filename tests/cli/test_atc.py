@@ -1,0 +1,316 @@
+"""ATC command lines, as users have them in their scripts."""
+
+import json
+import shlex
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+
+import npulab
+from npulab.api.atc.flags import Flags
+from tests.support.builds import data_tasks
+from tests.support.onnx_models import assert_close, floats, onnx_model, runtime_outputs
+
+NET = onnx_model(
+    """g (float[n,3,h,w] x) => (float[n,4,?,?] y) {
+        [conv] c = Conv(x, k)  [act] r = Relu(c)  [soft] s = Softmax(r)  [last] y = Neg(s)
+    }""",
+    k=floats(4, 3, 3, 3),
+)
+BASE = "--model=net.onnx --framework=5 --output=out/net --soc_version=Ascend310P3"
+SMALL = '--input_shape="x:1,3,8,8"'
+X = {"x": floats(1, 3, 8, 8)}
+
+
+@pytest.fixture
+def atc(cli):
+    def call(flags="", source=NET, base=BASE, **files):
+        onnx.save(source, "net.onnx")
+        for name, text in files.items():
+            Path(name).write_text(text, encoding="utf-8")
+        return cli("atc", *shlex.split(f"{base} {flags}"))
+
+    return call
+
+
+@pytest.fixture
+def built(atc):
+    def build(*arguments, **more):
+        finished = atc(*arguments, **more)
+        assert (finished.status, finished.err) == (0, "")
+        return npulab.compile("out/net.npum")
+
+    return build
+
+
+def dtypes(model):
+    return {
+        name: task.writes[0].type.dtype.name for name, task in data_tasks(model).items() if name in ("conv", "soft")
+    }
+
+
+def test_the_usual_command_compiles_in_float16(built):
+    model = built('--input_shape="x:1,3,224,224"')
+    assert (model.device.name, dtypes(model)) == ("310P3", {"conv": "float16", "soft": "float16"})
+    inputs = {"x": floats(1, 3, 224, 224)}
+    assert_close(npulab.run(model, inputs).outputs, runtime_outputs(NET, inputs), 1e-2)
+
+
+def test_gears_fill_every_open_dimension_in_turn(built):
+    source = onnx_model("g (int64[1,?] ids, int64[?,?] mask) => (int64[?,?] y) { y = Mul(ids, mask) }")
+    model = built('--input_shape="ids:1,-1;mask:-1,-1" --dynamic_dims="8,1,8;16,2,16"', source)
+    shapes = [[type.shape for type in gear.input_types.values()] for gear in model.gears]
+    assert shapes == [[(1, 8), (1, 8)], [(1, 16), (2, 16)]]
+
+
+def test_a_range_and_a_scalar_give_a_dynamic_model(built):
+    model = built(
+        '--input_shape="x:1~8,3;t:"', onnx_model("g (float[n,3] x, float t) => (float[n,3] y) { y = Mul(x, t) }")
+    )
+    assert list(map(str, model.parameters)) == ["f32[1~8,3]", "f32[]"]
+    assert (
+        npulab.run(model, {"x": np.ones((5, 3), np.float32), "t": np.float32(2)}).outputs["y"].tolist() == [[2] * 3] * 5
+    )
+
+
+@pytest.mark.parametrize(
+    ("flags", "shape"),
+    [
+        ('--input_shape="x:-1,3,8,8" --dynamic_batch_size="1,2,4,8"', (8, 3, 8, 8)),
+        ('--input_shape x:1,3,-1,-1 --dynamic_image_size "416,416;832,832"', (1, 3, 832, 832)),
+    ],
+)
+def test_gears_by_batch_and_by_image_size(built, flags, shape):
+    assert built(flags).gears[-1].input_types["x"].shape == shape
+
+
+@pytest.mark.parametrize(
+    ("flags", "conv", "soft"),
+    [
+        ("--precision_mode=must_keep_origin_dtype", 32, 32),
+        ("--precision_mode_v2=origin", 32, 32),
+        ("--precision_mode=allow_fp32_to_fp16", 16, 32),
+        ("--precision_mode=allow_mix_precision", 16, 32),
+        ("--precision_mode_v2=mixed_float16 --modify_mixlist=mix", 32, 32),
+        ("--keep_dtype=names", 32, 16),
+        ("--keep_dtype=types", 16, 32),
+    ],
+)
+def test_precision(built, flags, conv, soft):
+    files = {
+        "names": "\ufeffconv\r\n\r\n",
+        "types": "OpType::Softmax\nOpType::Tanh",
+        "mix": '{"black-list": {"to-add": ["Conv"]}}',
+    }
+    assert dtypes(built(f"{SMALL} {flags}", **files)) == {"conv": f"float{conv}", "soft": f"float{soft}"}
+
+
+def test_only_the_cube_narrows_in_allow_fp32_to_fp16(built):
+    source = onnx_model(
+        "g (float[8,8] x) => (float[8,8] y) { conv = MatMul(x, x)  soft = Neg(conv)  y = Softmax(soft) }"
+    )
+    modes = ("allow_fp32_to_fp16", "allow_mix_precision")
+    assert [dtypes(built(f"--precision_mode={mode} --oo_level=O1", source))["soft"] for mode in modes] == [
+        "float32",
+        "float16",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("flags", "outputs"),
+    [
+        ('--out_nodes="soft:0;act:0"', {"s": "float32", "r": "float32"}),
+        ('--out_nodes="r;y" --output_type=FP16', {"r": "float16", "y": "float16"}),
+        ('--out_nodes="act:0;last:0" --output_type="act:0:INT32"', {"r": "int32", "y": "float32"}),
+        ("--output_type=FP16", {"y": "float16"}),
+    ],
+)
+def test_outputs_and_their_types(built, flags, outputs):
+    run = npulab.run(built(f"{SMALL} --precision_mode_v2=origin {flags}"), X)
+    assert [(name, array.dtype.name) for name, array in run.outputs.items()] == list(outputs.items())
+    if "y" in outputs:
+        np.testing.assert_allclose(run.outputs["y"], runtime_outputs(NET, X)["y"], atol=1e-3)
+
+
+def test_an_input_may_arrive_as_float16(built):
+    model, x = built(f"{SMALL} --input_fp16_nodes=x --precision_mode_v2=origin"), X["x"].astype(np.float16)
+    assert str(model.parameters[0]) == "f16[1,3,8,8]"
+    assert_close(npulab.run(model, {"x": x}).outputs, runtime_outputs(NET, {"x": x.astype(np.float32)}))
+
+
+def test_the_builders_switches_reach_it(built):
+    flags = "--enable_single_stream=true --disable_reuse_memory=1 --atomic_clean_policy=1 --external_weight=2"
+    options = built(f"{SMALL} {flags} --static_model_ops_lower_limit=7").options
+    assert (options.streams, options.memory, options.directives.memory.clears, options.static_ops) == (
+        "single",
+        "unshared",
+        "separate",
+        7,
+    )
+    assert Path("out/net_weight_combined").is_file()
+
+
+def test_the_cpu_has_its_own_stream_in_a_dynamic_model_only_on_request(built):
+    models = (built(f"--input_shape=x:-1,3,8,8 {flag}") for flag in ("", "--ac_parallel_enable=1"))
+    assert [model.counts["streams"] for model in models] == [1, 2]
+
+
+@pytest.mark.parametrize(
+    ("flags", "switches", "is_fused"),
+    [
+        ("", "conv-epilogue:off\n", False),
+        ("", '{"Switch": {"UBFusion": {"ALL": "off"}}}', False),
+        ("", '{"Switch": {"UBFusion": {"conv-epilogue": "on", "ALL": "off"}, "GraphFusion": {"ALL": "off"}}}', True),
+        ('--optimization_switch="conv-epilogue:on;gelu:off"', "conv-epilogue:off", True),
+        ("--oo_level=O1", "", False),
+    ],
+)
+def test_passes_are_switched_and_reported(built, flags, switches, is_fused):
+    assert ("act" not in data_tasks(built(f"{SMALL} --fusion_switch_file=on {flags}", on=switches))) == is_fused
+    result = json.loads(Path("out/fusion_result.json").read_text())["net"]
+    assert result.get("conv-epilogue") == ({"match_times": 1, "effect_times": 1} if is_fused else None)
+
+
+@pytest.mark.parametrize("suffix", ["npum", "om"])
+def test_mode_6_describes_the_file(built, atc, suffix):
+    model = built(SMALL)
+    facts = dict(line.split(": ", 1) for line in atc(base=f"--mode=6 --om=out/net.{suffix}").out.splitlines())
+    assert shlex.split(facts["atc_cmdline"]) == shlex.split(f"atc {BASE} {SMALL}")
+    assert (facts["soc_version"], facts["framework_type"], facts["stream_num"]) == ("Ascend310P3", "ONNX", "1")
+    assert int(facts["weight_size"]) == model.memory["weights"]
+    assert (
+        sum(int(size) for key, size in facts.items() if key.endswith("_bytes")) == Path("out/net.npum").stat().st_size
+    )
+
+
+def preprocessed(built, entries, image, shape, more=""):
+    source = onnx_model("g (float[?,?,?,?] x) => (float[?,?,?,?] y) { y = Identity(x) }")
+    aipp = f"# static\naipp_op {{\n  aipp_mode : static\n  {entries}\n}}\n"
+    model = built(f"--input_shape=x:{shape} --insert_op_conf=aipp --precision_mode_v2=origin {more}", source, aipp=aipp)
+    return npulab.run(model, {"x": np.uint8(image)}).outputs["y"]
+
+
+def test_an_rgb_image_is_cropped_swapped_normalised_and_padded(built):
+    entries = """input_format: RGB888_U8  src_image_size_h: 2  src_image_size_w: 3  rbuv_swap_switch: true
+        crop: true  load_start_pos_h: 1  load_start_pos_w: 2  crop_size_h: 1  crop_size_w: 1
+        mean_chn_0: 10  min_chn_0: 1.0  var_reci_chn_0: 0.5  padding: true  left_padding_size: 1  padding_value: -1"""
+    found = preprocessed(built, entries, np.arange(18).reshape(1, 2, 3, 3), "1,3,1,2")
+    assert found.tolist() == [[[[-1, 3]], [[-1, 16]], [[-1, 15]]]]
+
+
+def test_nv12_becomes_the_colours_of_bt_601(built):
+    matrix = (298, 0, 409, 298, -100, -208, 298, 516, 0)
+    entries = "input_format: YUV420SP_U8  csc_switch: true " + " ".join(
+        f"matrix_r{at // 3}c{at % 3}: {n}" for at, n in enumerate(matrix)
+    )
+    red_then_grey = np.reshape([[81, 81, 16, 235], [81, 81, 126, 126], [90, 240, 128, 128]], (1, 3, 4, 1))
+    found = preprocessed(built, entries, red_then_grey, "1,2,4,3", "--input_format=NHWC")[0]
+    np.testing.assert_allclose(found[0], [[255, 0, 0], [255, 0, 0], [0, 0, 0], [255, 255, 255]], atol=1)
+    np.testing.assert_allclose(found[1, 2:], 128, atol=1)
+
+
+@pytest.mark.parametrize(
+    ("entries", "pixel", "values"),
+    [
+        ("input_format: XRGB8888_U8  ax_swap_switch: true", [9, 1, 2, 3], [1, 2, 3]),
+        ("input_format: XRGB8888_U8", [1, 2, 3, 9], [1, 2, 3]),
+        ('input_format: YUV400_U8  related_input_name: "x"', [7], [7]),
+        (
+            "input_format: RGB888_U8  csc_switch: true  matrix_r0c0: 128  matrix_r0c2: 64  output_bias_0: 0",
+            [100, 9, 40],
+            [60],
+        ),
+    ],
+)
+def test_other_formats_give_their_channels(built, entries, pixel, values):
+    assert preprocessed(built, entries, [[[pixel]]], f"1,{len(values)},1,1").ravel().tolist() == values
+
+
+def test_preprocessing_goes_with_gears(built):
+    image = np.arange(2 * 4 * 6 * 3).reshape(2, 4, 6, 3)
+    for shape, gears in (("-1,3,4,6", "--dynamic_batch_size=1,2"), ("2,3,-1,-1", "--dynamic_image_size='2,2;4,6'")):
+        assert (
+            preprocessed(built, "input_format: RGB888_U8", image, shape, gears).tolist()
+            == image.transpose(0, 3, 1, 2).tolist()
+        )
+
+
+RGB = "aipp_op { aipp_mode: static input_format: RGB888_U8 %s }"
+
+
+@pytest.mark.parametrize(
+    ("flags", "file", "message"),
+    [
+        ("--topo_sorting_mode=1", "", "does not implement --topo_sorting_mode"),
+        ("--weight w.caffemodel --op_select_implmode=high_precision", "", "--weight, --op_select_implmode"),
+        ("--input_formt=NCHW", "", "did you mean --input_format"),
+        ("--mode=1", "", "does not implement --mode=1"),
+        ("--om=a.om", "", "--om has no meaning in --mode=0"),
+        ("--log=info --log=debug", "", "--log is given twice"),
+        ("stray", "", "cannot read 'stray'"),
+        (
+            "--precision_mode=allow_mix_precision_bf16",
+            "",
+            "does not implement --precision_mode=allow_mix_precision_bf16",
+        ),
+        ("--precision_mode=force_fp16 --precision_mode_v2=fp16", "", "not both"),
+        ("--dynamic_batch_size=1,2 --dynamic_dims='1;2'", "", "only one of --dynamic_batch_size, --dynamic_image_size"),
+        ("--dynamic_image_size='1,2;3,4' --input_format=ND", "", "NCHW or NHWC"),
+        ("--out_nodes='act:0;y'", "", "cannot also list 'y'"),
+        ("--out_nodes=act:1", "", "has 1 output"),
+        ("--output_type=act:0:FP16", "", "--out_nodes does not list"),
+        ("--output_type=FP8", "", "does not implement --output_type=FP8"),
+        ("--input_fp16_nodes=q", "", "no input 'q'"),
+        ("--keep_dtype=file", "nothing", "--keep_dtype 'nothing' matches no node"),
+        ("--keep_dtype=absent", "", "absent: No such file"),
+        ("--fusion_switch_file=file", "ConvBatchnormFusionPass:off", "no pass named 'ConvBatchnormFusionPass'"),
+        ("--fusion_switch_file=file", '{"Switch": 1}', "cannot read file"),
+        ("--optimization_switch=gelu:maybe", "", "must be on or off"),
+        ("--modify_mixlist=file", "{}", "needs --precision_mode=allow_mix_precision"),
+        (
+            "--modify_mixlist=file --precision_mode_v2=mixed_float16",
+            '{"white-list": {"to-add": ["Exp"]}}',
+            "white-list to-add",
+        ),
+        ("--insert_op_conf=file", "aipp_op { aipp_mode: dynamic }", "does not implement aipp_mode: dynamic"),
+        ("--insert_op_conf=file", RGB % "cpadding_value: 1", "does not implement cpadding_value"),
+        ("--insert_op_conf=file", RGB % "resize: true", "resize"),
+        ("--insert_op_conf=file", RGB % "src_image_size_w: 9", "gives 8 × 9 pixels"),
+        (
+            "--insert_op_conf=file",
+            RGB % "crop: true src_image_size_h: 8 src_image_size_w: 8 load_start_pos_h: 1",
+            "do not lie in",
+        ),
+        ("--insert_op_conf=file", RGB % "related_input_rank: 1", "the model has 1 input"),
+        ("--insert_op_conf=file", RGB % "crop", "cannot read 'crop'"),
+        ("--insert_op_conf=file", "aipp_op {", "must hold aipp_op"),
+        ("--insert_op_conf=file --input_fp16_nodes=x", RGB % "", "--input_fp16_nodes"),
+        ("--insert_op_conf=file --input_format=ND", RGB % "", "NCHW or NHWC"),
+    ],
+)
+def test_what_is_wrong_or_not_implemented_is_refused_by_name_and_nothing_is_written(atc, flags, file, message):
+    finished = atc(f"{SMALL} {flags}", file=file)
+    assert (finished.status, message in finished.err, Path("out").exists()) == (2, True, False), finished.err
+
+
+@pytest.mark.parametrize(
+    ("base", "message"),
+    [
+        (BASE, '--input_shape "x:1,3,1,1"'),
+        (f"{BASE} --input_shape=x:8~1,3,8,8", "cannot read the shape"),
+        (BASE.replace("--framework=5", "--framework=0"), "does not implement --framework=0"),
+        (BASE.replace("--framework=5", "--framework=3"), "means TensorFlow, which net.onnx is not"),
+        (BASE.replace("310P3", "999") + f" {SMALL}", "no device or file is named 'Ascend999'"),
+        ("--model=net.onnx", "needs --framework, --output, --soc_version"),
+    ],
+)
+def test_an_incomplete_command_is_refused(atc, base, message):
+    finished = atc(base=base)
+    assert (finished.status, message in finished.err) == (2, True), finished.err
+
+
+def test_the_help_lists_every_flag(cli):
+    shown = cli("atc", "--help").out
+    assert [name for name in Flags.model_fields if f"--{name}" not in shown] == []
