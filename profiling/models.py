@@ -9,8 +9,10 @@ from npulab.profiling.garbage import collector_paused
 from npulab.profiling.summary import declared_by
 from npulab.runtime.runtime import Runtime
 from npulab.simulator.chip import Chip, LoadedProgram
+from npulab.simulator.conditions import IDEAL
 from npulab.simulator.errors import InputError
 from npulab.simulator.rehearsal import rehearse
+from npulab.simulator.symmetry import stand_ins
 
 STEPS = 2
 """Every step is the same, so two show all that can go wrong between any two."""
@@ -23,8 +25,9 @@ def check_models(models: Sequence[Model], *, with_advice: bool = False) -> Verdi
         raise InputError("ranks are checked together only if each has the same number of gears, and none is dynamic")
     verdicts = {}
     for title, *variants in zip(models[0].variants, *(model.variants.values() for model in models), strict=True):
-        programs = Runtime(models[0].device, len(models)).load(variants).programs
-        verdicts[title] = _check(programs, variants, with_advice)
+        standing = stand_ins([each.program for each in variants], models[0].device, IDEAL)
+        programs = Runtime(models[0].device, len(models)).load_on(sorted(set(standing)), variants).programs
+        verdicts[title] = _check(programs, variants, with_advice, standing)
     return _together(verdicts)
 
 
@@ -38,8 +41,10 @@ def check_model(model: Model, *, with_advice: bool = False) -> Verdict:
     return replace(_together(verdicts), left_to_runs=len(model.host.nodes) if model.host else 0)
 
 
-def _check(programs: Sequence[LoadedProgram], models: Sequence[Model], with_advice: bool) -> Verdict:
-    return check_trace(rehearse(programs, STEPS), declared_by(models), endless=True, with_advice=with_advice)
+def _check(
+    programs: Sequence[LoadedProgram], models: Sequence[Model], with_advice: bool, standing: Sequence[int] = ()
+) -> Verdict:
+    return check_trace(rehearse(programs, STEPS, standing), declared_by(models), endless=True, with_advice=with_advice)
 
 
 def _together(verdicts: Mapping[str, Verdict]) -> Verdict:

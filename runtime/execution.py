@@ -49,16 +49,19 @@ def execute(
     seed: int,
     conditions: Conditions,
     on_step: Callable[[int, int, Mapping[str, Any]], None],
+    stand_ins: Sequence[int] = (),
 ) -> Execution:
-    """`feeds` holds each rank's. `on_step` gets the rank, step and outputs."""
+    """`feeds` holds each rank's. `on_step` gets the rank, step and outputs. Only ranks that stand in are simulated."""
     if not loaded.programs:
         raise InputError(f"{loaded.models[0].name!r} has been unloaded; load it again")
     models = [feed.model for feed in feeds]
     if len(models) > 1 and any(model.host for model in models):
         raise InputError("a dynamic model runs on one rank; give it fixed shapes, or gears")
-    _require_same_layouts(models)
-    for rank, model in enumerate(models):
-        loaded.runtime.variables(rank).arrange_for(model)
+    simulated = set(stand_ins or range(len(feeds)))
+    programs = {program.chip.rank: program for program in loaded.programs if program.chip.rank in simulated}
+    _require_same_layouts({rank: models[rank] for rank in programs})
+    for rank in programs:
+        loaded.runtime.variables(rank).arrange_for(models[rank])
     if not timing_only:
         require_host_memory(loaded.models)
         _copy_weights(loaded)
@@ -69,8 +72,8 @@ def execute(
         on_step(rank, step, results)
 
     launches = [
-        _launch(feed, program, Kernels(seed, rank), partial(after_step, rank), timing_only=timing_only)
-        for rank, (feed, program) in enumerate(zip(feeds, loaded.programs, strict=True))
+        _launch(feeds[rank], program, Kernels(seed, rank), partial(after_step, rank), timing_only=timing_only)
+        for rank, program in programs.items()
     ]
     if plan := models[0].host:
         launch = launches[0]
@@ -81,12 +84,13 @@ def execute(
             after_step(0, step, run.step(step, feeds[0]))
         ran = _as_loaded(models[0], launch.loaded, run.activations_bound)
         return Execution(run.trace(), outputs, [ran], run.output_types, run.fallback)
-    ran_as = [
-        _as_loaded(model, launch.loaded, whole.activations_bound) if whole.gears else model
-        for whole, model, launch in zip(loaded.models, models, launches, strict=True)
-    ]
+    ran_as = list(models)
+    for rank, launch in zip(programs, launches, strict=True):
+        if (whole := loaded.models[rank]).gears:
+            ran_as[rank] = _as_loaded(models[rank], launch.loaded, whole.activations_bound)
+    ran_as = [ran_as[rank] for rank in stand_ins] or ran_as
     types = {port.name: str(port.operand.type) for port in models[0].outputs}
-    return Execution(replay(launches, steps, conditions), outputs, ran_as, types)
+    return Execution(replay(launches, steps, conditions, stand_ins), outputs, ran_as, types)
 
 
 def _launch(
@@ -130,14 +134,14 @@ def _as_loaded(model: Model, loaded: LoadedProgram, activations_bound: int) -> M
     return replace(model, program=replace(model.program, regions=regions), activations_bound=activations_bound)
 
 
-def _require_same_layouts(models: Sequence[Model]) -> None:
+def _require_same_layouts(models: Mapping[int, Model]) -> None:
     """Ranks with different graphs choose a shared parameter's layout apart, and its gradients must add up."""
-    distinct = dict.fromkeys(models)
+    distinct = dict.fromkeys(models.values())
     if len(distinct) == 1:
         return
     exchanges = {model: [task for task in model.tasks() if isinstance(task, Collective)] for model in distinct}
     seen: dict[tuple[Group, str], TensorType] = {}
-    for rank, model in enumerate(models):
+    for rank, model in models.items():
         for task in exchanges[model]:
             group = next((group for group in task.groups if rank in group), ())
             for operand in task.writes:

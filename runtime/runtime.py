@@ -1,6 +1,6 @@
 """Devices that outlive a run, and the models loaded on them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from os import PathLike
@@ -37,6 +37,12 @@ class Runtime:
 
         `buffers` holds the inputs that the model was compiled to find in the caller's memory.
         """
+        return self.load_on(range(len(self.chips)), model, buffers)
+
+    def load_on(
+        self, ranks: Iterable[int], model: Model | Sequence[Model], buffers: Mapping[str, DeviceBuffer] | None = None
+    ) -> "LoadedModel":
+        """For a runtime of one timing-only run, which needs only the ranks that stand for the others."""
         models: tuple[Any, ...] = tuple(model) if isinstance(model, list | tuple) else (model,) * len(self.chips)
         if len(models) != len(self.chips):
             raise InputError(f"{len(self.chips)} rank(s) need one model each, got {len(models)}")
@@ -46,7 +52,7 @@ class Runtime:
         require_fitting(buffers, models)
         programs = []
         with ExitStack() as undo:
-            for chip, variables, each in zip(self.chips, self._variables, models, strict=True):
+            for chip, variables, each in ((self.chips[rank], self._variables[rank], models[rank]) for rank in ranks):
                 variables.require_compatible(each)
                 programs.append(chip.load(each.program, {name: lent.on(chip) for name, lent in buffers.items()}))
                 undo.callback(chip.unload, programs[-1])

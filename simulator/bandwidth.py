@@ -1,8 +1,15 @@
-"""Fair sharing of a chip's memory and link bandwidth among the tasks that are running."""
+"""Fair sharing of a chip's memory and link bandwidth among the tasks that are running.
+
+Sharing can only slow a task, so each first sleeps for as long as it takes alone. While no channel is full, that is all
+there is to do. A task that has lost time then waits on, and one timer serves all that do.
+"""
 
 import math
 from collections import defaultdict
+from collections.abc import Generator
 from dataclasses import dataclass
+from operator import itemgetter
+from typing import Any
 
 import simpy
 
@@ -13,65 +20,79 @@ ROUNDING = 1e-6
 
 @dataclass(eq=False, slots=True)
 class _Flow:
-    remaining: float
-    shares: list[tuple[str, float]]
-    """The fraction of each channel that the flow takes at full speed."""
-    done: simpy.Event
+    start: float
+    length: float
+    """Its time alone, and what it has lost so far."""
     speed: float = 1.0
 
 
 class Bandwidth:
-    """Shares each channel among the running flows by max-min fairness, with one timer for whichever ends first."""
+    """Shares each channel among the running flows by max-min fairness."""
 
     def __init__(self, env: simpy.Environment) -> None:
         self._env = env
-        self._flows: list[_Flow] = []
+        self._shares: defaultdict[str, dict[_Flow, float]] = defaultdict(dict)
+        """The fraction of each channel that each flow takes at full speed."""
+        self._slowed: dict[_Flow, None] = {}
+        self._overdue: dict[_Flow, simpy.Event] = {}
         self._updated = env.now
         self._timer: simpy.Event | None = None
 
-    def run(self, demand: Demand, stretch: float = 1.0) -> simpy.Event:
-        """An event that fires when `demand` is met. `stretch` slows the task without adding to its bytes."""
-        duration = demand.duration * stretch
-        flow = _Flow(duration, [(channel, busy / duration) for channel, busy in demand.loads], self._env.event())
-        self._advance()
-        self._flows.append(flow)
-        self._replan()
-        return flow.done
+    def run(self, demand: Demand, stretch: float = 1.0) -> Generator[simpy.Event, Any, None]:
+        """Ends when `demand` is met. `stretch` slows the task without adding to its bytes."""
+        env, duration, is_full = self._env, demand.duration * stretch, False
+        flow = _Flow(env.now, duration)
+        for channel, busy in demand.loads:
+            users = self._shares[channel]
+            users[flow] = busy / duration
+            is_full = is_full or sum(users.values()) > 1
+        if is_full:
+            self._replan()
+        yield env.timeout(max(0, math.ceil(duration - ROUNDING)))
+        if self._slowed:
+            self._advance()
+        if flow.length != duration and self._remaining(flow) > ROUNDING:
+            self._overdue[flow] = done = env.event()
+            self._set_timer()
+            yield done
+        for channel, _ in demand.loads:
+            del self._shares[channel][flow]
+        if self._slowed:
+            self._replan()
+
+    def _remaining(self, flow: _Flow) -> float:
+        return flow.length - (self._env.now - flow.start)
 
     def _advance(self) -> None:
         elapsed, self._updated = self._env.now - self._updated, self._env.now
-        for flow in self._flows:
-            flow.remaining -= elapsed * flow.speed
+        for flow in self._slowed if elapsed else ():
+            flow.length += elapsed * (1 - flow.speed)
 
     def _replan(self) -> None:
-        _set_speeds(self._flows)
-        soonest = min(flow.remaining / flow.speed for flow in self._flows)
-        self._timer = self._env.timeout(max(0, math.ceil(soonest - ROUNDING)))
-        self._timer.callbacks.append(self._finish)
-
-    def _finish(self, timer: simpy.Event) -> None:
-        if timer is not self._timer:
-            return
+        """Serve a channel's modest users in full and split the rest evenly. A flow's slowest channel sets its pace."""
         self._advance()
-        for flow in self._flows:
-            if flow.remaining <= ROUNDING:
-                flow.done.succeed()
-        self._flows = [flow for flow in self._flows if not flow.done.triggered]
-        if self._flows:
-            self._replan()
+        for flow in self._slowed:
+            flow.speed = 1.0
+        self._slowed = {}
+        for users in self._shares.values():
+            free = 1.0
+            wanted = sorted(users.items(), key=itemgetter(1)) if sum(users.values()) > 1 else ()
+            for served, (flow, share) in enumerate(wanted):
+                fair = free / (len(wanted) - served)
+                if share > fair + ROUNDING:
+                    flow.speed, self._slowed[flow] = min(flow.speed, fair / share), None
+                free -= min(share, fair)
+        self._set_timer()
 
+    def _set_timer(self) -> None:
+        if self._overdue:
+            soonest = min(self._remaining(flow) / flow.speed for flow in self._overdue)
+            self._timer = self._env.timeout(max(0, math.ceil(soonest - ROUNDING)))
+            self._timer.callbacks.append(self._wake)
 
-def _set_speeds(flows: list[_Flow]) -> None:
-    """Serve each channel's modest users in full and split the rest evenly. A flow's slowest channel sets its pace."""
-    users: defaultdict[str, list[tuple[float, _Flow]]] = defaultdict(list)
-    for flow in flows:
-        flow.speed = 1.0
-        for channel, share in flow.shares:
-            users[channel].append((share, flow))
-    for wanted in users.values():
-        free = 1.0
-        for served, (share, flow) in enumerate(sorted(wanted, key=lambda user: user[0])):
-            fair = free / (len(wanted) - served)
-            if share > fair + ROUNDING:
-                flow.speed = min(flow.speed, fair / share)
-            free -= min(share, fair)
+    def _wake(self, timer: simpy.Event) -> None:
+        if timer is self._timer:
+            self._advance()
+            for flow in [flow for flow in self._overdue if self._remaining(flow) <= ROUNDING]:
+                self._overdue.pop(flow).succeed()
+            self._set_timer()

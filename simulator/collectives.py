@@ -1,5 +1,6 @@
 """Where ranks meet, and the bytes that they exchange there."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import assert_never
@@ -23,7 +24,8 @@ class Meeting:
     """One execution of one collective. It starts when the last rank arrives, and ends when the last is done."""
 
     group: Group
-    expected: int
+    expected: Collection[int]
+    """The members that are simulated."""
     gathered: simpy.Event
     done: simpy.Event
     arrived: dict[int, tuple[Collective, tuple[Array, ...]]] = field(default_factory=dict)
@@ -37,12 +39,12 @@ class Meeting:
                 f"but rank {rank} enters {task.name!r} as {signature(task)}"
             )
         self.arrived[rank] = task, operands
-        if len(self.arrived) == self.expected:
+        if len(self.arrived) == len(self.expected):
             self.gathered.succeed()
 
     def finish(self) -> simpy.Event:
         self.finished += 1
-        return self.done.succeed() if self.finished == self.expected else self.done
+        return self.done.succeed() if self.finished == len(self.expected) else self.done
 
     def received(self, rank: int) -> list[Array]:
         """What `rank` gets, cut into the tensors that it writes."""

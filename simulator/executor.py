@@ -14,6 +14,7 @@ from npulab.simulator import tasks as t
 from npulab.simulator.bandwidth import Bandwidth
 from npulab.simulator.chip import LoadedProgram
 from npulab.simulator.collectives import Meeting
+from npulab.simulator.cores import Cores
 from npulab.simulator.errors import ScheduleError, some
 from npulab.simulator.memory import POISON
 from npulab.simulator.simulation import Process, Simulation, stream_name
@@ -41,7 +42,7 @@ class Executor:
         self._log = simulation.recorder.log
         self._kernels, self._small = kernels, small
         self._costs, cores = loaded.chip.device.costs, loaded.chip.device.cores
-        self._cores = {engine: simpy.Container(env, init=cores.count(engine)) for engine in CORE_ENGINES}
+        self._cores = {engine: Cores(env, cores.count(engine)) for engine in CORE_ENGINES}
         self._all_cores = {engine: count for engine in CORE_ENGINES if (count := cores.count(engine))}
         self._bandwidth = Bandwidth(env)
         jitter = simulation.conditions.jitter
@@ -60,18 +61,18 @@ class Executor:
             site, start = sites[position], env.now
             position += 1
             match task := site.task:
+                case t.Wait():
+                    if released := self.simulation.flags[flag_key(self.rank, task)].wait():
+                        yield from self.simulation.stall(self.rank, stream, released, _Awaited(task))
+                case t.Record():
+                    yield env.timeout(self._record_cost(stream, task))
+                    self._record(stream, task)
                 case t.Kernel() | t.Copy() | t.Memset():
                     yield from self._work(site, task, step)
                     continue
                 case t.Collective():
                     yield from self._exchange(stream, site, task, step)
                     continue
-                case t.Wait():
-                    flag = self.simulation.flags[flag_key(self.rank, task)]
-                    yield from self.simulation.stall(self.rank, stream, flag.wait(), _Awaited(task))
-                case t.Record():
-                    yield env.timeout(self._record_cost(stream, task))
-                    self._record(stream, task)
                 case t.Produce():
                     yield env.timeout(max(0, self._next_batch - start))
                     self._next_batch = env.now + self.simulation.conditions.input_interval_ns
@@ -113,16 +114,17 @@ class Executor:
         assert demand is not None
         held = self._all_cores if demand.blocking else {demand.engine: demand.cores} if demand.cores else {}
         for engine, cores in held.items():
-            yield self._cores[engine].get(cores)
+            if granted := self._cores[engine].take(cores):
+                yield granted
         start = self._env.now
         results = self._compute(task, step)
-        yield self._occupy(demand, self._slowdown if demand.cores else 1.0)
+        yield from self._occupy(demand, self._slowdown if demand.cores else 1.0)
         self._store(task, results)
         for engine, cores in held.items():
-            self._cores[engine].put(cores)
+            self._cores[engine].give_back(cores)
         self._log(site.row, step, start, self._env.now)
 
-    def _occupy(self, demand: Demand, slowdown: float = 1.0) -> simpy.Event:
+    def _occupy(self, demand: Demand, slowdown: float = 1.0) -> Process:
         if self._jitter:
             slowdown *= 1 + self._jitter.expovariate(1)
         return self._bandwidth.run(demand, slowdown)
@@ -161,7 +163,7 @@ class Executor:
         self._log(wait_row, step, posted, start := env.now)
         received = meeting.received(self.rank) if self._kernels else None
         assert site.demand is not None
-        yield self._occupy(site.demand)
+        yield from self._occupy(site.demand)
         yield meeting.finish()
         self._store(task, received)
         if self._small:
@@ -174,13 +176,15 @@ class Executor:
         return self._costs.event_record_ns if task.signal is t.Signal.EVENT else self._costs.notify_record_ns
 
     def _record(self, stream: int, task: t.Record) -> None:
-        flag, where = self.simulation.flags[flag_key(self.rank, task)], stream_name(self.rank, stream)
+        flag = self.simulation.flags[flag_key(self.rank, task)]
         if task.signal is t.Signal.NOTIFY:
             if (self.rank, task.name) in self.simulation.conditions.lost_notifies:
                 return
             if flag.is_set:
+                where = stream_name(self.rank, stream)
                 raise ScheduleError(f"lost signal: {where} records {_Awaited(task)}, which is still set")
         elif task.rank not in (None, self.rank):
+            where = stream_name(self.rank, stream)
             raise ScheduleError(f"{where} records an event of rank {task.rank}; only a notify can link two devices")
         flag.record()
 
@@ -225,7 +229,7 @@ def _detached(result: Array, operands: Sequence[Array]) -> Array:
     return result.copy() if any(np.may_share_memory(result, operand) for operand in operands) else result
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class _Awaited:
     task: t.Wait | t.Record
 
@@ -239,5 +243,5 @@ class _Absent:
     meeting: Meeting
 
     def __str__(self) -> str:
-        absent = [rank for rank in self.meeting.group if rank not in self.meeting.arrived]
+        absent = [rank for rank in sorted(self.meeting.expected) if rank not in self.meeting.arrived]
         return f"the notify of rank{'s' * (len(absent) > 1)} {some(absent)} in {self.task.op} {self.task.name!r}"

@@ -92,11 +92,13 @@ class Recorder:
         """When the last task ended."""
         return self._log[-1] if self._log else 0
 
-    def trace(self, programs: Sequence[LoadedProgram]) -> Trace:
+    def trace(self, programs: Sequence[LoadedProgram], stand_ins: Sequence[int] = ()) -> Trace:
+        """Without `stand_ins`, the first of `programs` stands for any other rank that their groups hold."""
         rows, steps, starts, ends = np.array(self._log, np.int64).reshape(-1, 4).T
         ranks = [(loaded.chip.rank, loaded) for loaded in programs]
         simulated = {rank for rank, _ in ranks}
-        mentioned = simulated.union(*self._groups)
+        mentioned = sorted(simulated.union(*self._groups))
+        standing = list(enumerate(stand_ins)) or [(at, at if at in simulated else min(simulated)) for at in mentioned]
         regions = [
             (rank, region.pool.value, allocation.address, allocation.size, region.role.value, region.name)
             for rank, loaded in ranks
@@ -111,9 +113,7 @@ class Recorder:
         return Trace(
             tasks=self._task_table(rows, steps, starts, ends),
             accesses=self._access_table(rows, steps),
-            ranks=_table(
-                "ranks", [(rank, rank if rank in simulated else min(simulated)) for rank in sorted(mentioned)]
-            ),
+            ranks=_table("ranks", standing),
             regions=_table("regions", regions),
             preloaded=_table("preloaded", preloaded),
             edges=_table("edges", [(rank, *edge) for rank, loaded in ranks for edge in loaded.program.edges]),

@@ -13,7 +13,7 @@ from npulab.simulator.sites import Site, Sites, label_positions
 from npulab.simulator.trace import Trace
 
 
-def rehearse(programs: Sequence[LoadedProgram], steps: int) -> Trace:
+def rehearse(programs: Sequence[LoadedProgram], steps: int, stand_ins: Sequence[int] = ()) -> Trace:
     """The rows that running `programs` would give, with no times, and whether or not they could run.
 
     It goes on past `steps` until every branch has been taken, and every loop has made two trips in a row, and none.
@@ -31,7 +31,7 @@ def rehearse(programs: Sequence[LoadedProgram], steps: int) -> Trace:
         for step, in_order in enumerate(own):
             for row in in_order:
                 recorder.log(row, step, 0, 0)
-    return recorder.trace(programs)
+    return recorder.trace(programs, stand_ins)
 
 
 class _Tour:

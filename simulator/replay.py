@@ -43,8 +43,10 @@ def simulate(launches: Sequence[Launch], steps: int = 1, conditions: Conditions 
     return simulation
 
 
-def replay(launches: Sequence[Launch], steps: int = 1, conditions: Conditions = IDEAL) -> Trace:
-    return simulate(launches, steps, conditions).recorder.trace([launch.loaded for launch in launches])
+def replay(
+    launches: Sequence[Launch], steps: int = 1, conditions: Conditions = IDEAL, stand_ins: Sequence[int] = ()
+) -> Trace:
+    return simulate(launches, steps, conditions).recorder.trace([launch.loaded for launch in launches], stand_ins)
 
 
 def time_streams(streams: Sequence[Sequence[t.Task]], demands: Mapping[str, Demand], device: Device) -> int:

@@ -19,10 +19,10 @@ class Flag:
         else:
             self.is_set = True
 
-    def wait(self) -> simpy.Event:
-        released = self._env.event()
+    def wait(self) -> simpy.Event | None:
+        """What to wait for, unless the flag was set."""
         if self.is_set:
             self.is_set = False
-            return released.succeed()
-        self._waiters.append(released)
+            return None
+        self._waiters.append(released := self._env.event())
         return released

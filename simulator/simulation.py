@@ -51,7 +51,7 @@ class Simulation:
     def meeting(self, group: Group, step: int, sequence: int) -> Meeting:
         key = group, step, sequence
         if key not in self._meetings:
-            meeting = Meeting(group, len(self._ranks.intersection(group)), self.env.event(), self.env.event())
+            meeting = Meeting(group, self._ranks.intersection(group), self.env.event(), self.env.event())
             meeting.gathered.callbacks.append(lambda _: self._meetings.__delitem__(key))
             self._meetings[key] = meeting
         return self._meetings[key]

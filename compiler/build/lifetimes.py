@@ -31,9 +31,6 @@ class Buffer:
     users: Sequence[Job]
     """All that read or write it."""
 
-    def precedes(self, later: "Buffer") -> bool:
-        return all(map(int.__le__, self.done, later.born))
-
 
 @dataclass(frozen=True)
 class Peak:

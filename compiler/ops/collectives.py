@@ -15,7 +15,7 @@ from npulab.simulator.tensors import DType, TensorType
 
 
 def _as_groups(groups: Any) -> Any:
-    """An ONNX attribute can list one group flat."""
+    """An ONNX attribute can list one group flat, or hold several as a matrix."""
     return [groups] if groups and isinstance(groups[0], int) else groups
 
 

@@ -48,9 +48,12 @@ def _mismatch(rows: Rows, entered: Sequence[int]) -> Finding | None:
             "mismatched collective", message, mend, rows.sites(*(same[0] for same in views.values())), cause=cause
         )
     if sorted(present) != sorted(members):
-        absent = _ranks(set(members) - set(present))
-        message = f"{_ranks(present)} will wait for ever in {rows.name[first]!r}, which is skipped by {absent}"
-        mend = f"enter the same collectives on all of {_ranks(members)}"
+        waiting, absent, everyone = (
+            _ranks(rows.stood_for(rows.group[first], ranks))
+            for ranks in (present, set(members) - set(present), members)
+        )
+        message = f"{waiting} will wait for ever in {rows.name[first]!r}, which is skipped by {absent}"
+        mend = f"enter the same collectives on all of {everyone}"
         return Finding("mismatched collective", message, mend, rows.sites(first), cause=cause)
     return None
 

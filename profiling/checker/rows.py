@@ -1,7 +1,7 @@
 """A trace's tables as plain lists. A row is a position in the task table, sorted by task."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -152,6 +152,12 @@ class Rows:
             if stand_in.get(rank, rank) == rank:
                 members[group][rank] = None
         return defaultdict(list, {group: list(ranks) for group, ranks in members.items()})
+
+    def stood_for(self, group: int | None, ranks: Collection[int]) -> set[int]:
+        """`ranks`, and the members of `group` that they stand for."""
+        stand_in = dict(records(self.trace.ranks, "rank", "simulated_as"))
+        listed = records(self.trace.groups, "group", "rank")
+        return {rank for number, rank in listed if number == group and stand_in.get(rank) in ranks}.union(ranks)
 
     def awaits_stand_in(self, wait: int) -> bool:
         """Whether a collective's wait is for a peer that has no rows of its own, and so is taken to keep pace."""

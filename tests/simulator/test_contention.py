@@ -25,7 +25,7 @@ def finish_times(*flows):
     def flow(start, duration, shares):
         yield env.timeout(start)
         loads = tuple((channel, share * duration) for channel, share in shares.items())
-        yield bandwidth.run(Demand(duration, Engine.COPY, loads=loads))
+        yield from bandwidth.run(Demand(duration, Engine.COPY, loads=loads))
         return env.now
 
     processes = [env.process(flow(*each)) for each in flows]

@@ -71,7 +71,7 @@ def assert_same_weights(actual, expected, atol=2e-6):
 def rows_of(run, rank=0, step=0, **columns):
     """The tasks that have the given values, in the order that they started."""
     tasks = run.tasks
-    for column, value in {"rank": rank, "step": step, **columns}.items():
+    for column, value in {"rank": select(run).stand_in(rank), "step": step, **columns}.items():
         tasks = tasks.filter(pc.field(column) == value)
     return tasks.sort_by([("start_ns", "ascending"), ("task", "ascending")]).to_pylist()
 

@@ -29,7 +29,10 @@ def _reuse(requests: Sequence[Request], size_class: Callable[[Request], Hashable
             done = requests[ended].done
             free[size_class(requests[ended])][done.index(max(done))].append(ended)
         by_stream = sorted(free[size_class(request)].items(), key=lambda item: item[0] != request.stream)
-        queue = next((queue for _, queue in by_stream if queue and requests[queue[0]].precedes(request)), None)
+        ended_there = (
+            queue for stream, queue in by_stream if queue and requests[queue[0]].last <= request.born[stream]
+        )
+        queue = next((queue for queue in ended_there if requests[queue[0]].precedes(request)), None)
         if queue is None:
             block_of.append(len(blocks))
             blocks.append(request)

@@ -31,7 +31,7 @@ class Request:
         return cls(size, first, last, 0, (first - 1,), (last,))
 
     def precedes(self, later: "Request") -> bool:
-        return all(map(int.__le__, self.done, later.born))
+        return self.last < later.first and all(map(int.__le__, self.done, later.born))
 
 
 @dataclass(frozen=True)

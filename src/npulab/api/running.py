@@ -1,7 +1,9 @@
 """`npulab.run`."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import cache, partial
 from itertools import chain
 from os import PathLike
 from typing import Any, TypeAlias, TypeVar, Unpack
@@ -27,6 +29,7 @@ from npulab.runtime.limits import require_host_memory
 from npulab.runtime.runtime import LoadedModel, Runtime
 from npulab.simulator.conditions import MAX_TRIPS, Conditions, read_assumptions, with_faults
 from npulab.simulator.errors import InputError
+from npulab.simulator.symmetry import stand_ins
 from npulab.simulator.tasks import Collective, Record, Signal
 from npulab.simulator.tensors import Array
 
@@ -80,9 +83,11 @@ def run(
     how, watch = RunOptions(steps, timing_only, seed, conditions, as_list(faults)), Stopwatch()
     with watch.phase("load", "reading the model"):
         listed = model.models if isinstance(model, LoadedModel) else as_list(model)
-        first = as_list(inputs)[0] if inputs and any(map(is_module, listed)) else None
+        first = next(iter(as_list(inputs)), None) if any(map(is_module, listed)) else None
         sources = open_each(
-            listed, traced_with(first and arrays_of(first), listed, options), verify_weights=not timing_only
+            listed,
+            traced_with(None if first is None else arrays_of(first), listed, options),
+            verify_weights=not timing_only,
         )
         others = [each.name for source in dict.fromkeys(sources) for each in inputs_of(source) if each.dtype is None]
         given = [] if inputs is None else [arrays_of(each, others) for each in as_list(inputs)]
@@ -101,9 +106,8 @@ def run(
         for rank, (each, own) in enumerate(zip(models, _one_for_each_rank(given, len(models)), strict=True))
     ]
     if isinstance(model, LoadedModel):
-        return simulate_and_check(model, feeds, how, watch)
-    with Runtime(models[0].device, len(models)).load(models) as loaded:
-        return simulate_and_check(loaded, feeds, how, watch)
+        return simulate_and_check(lambda ranks: nullcontext(model), feeds, how, watch)
+    return simulate_and_check(partial(Runtime(models[0].device, len(models)).load_on, model=models), feeds, how, watch)
 
 
 def _one_for_each_rank(given: Sequence[Arrays], ranks: int) -> Sequence[Arrays]:
@@ -133,15 +137,19 @@ def _compile_each(
 
 
 def simulate_and_check(
-    loaded: LoadedModel,
+    load: Callable[[Sequence[int]], AbstractContextManager[LoadedModel]],
     feeds: Sequence[Feed],
     how: RunOptions,
     watch: Stopwatch,
     on_outputs: Callable[[int, Arrays], None] | None = None,
 ) -> Run:
+    """`load` gets the ranks that will be simulated."""
     models, conditions = [feed.model for feed in feeds], how.conditions
     if how.faults:
-        conditions = with_faults(conditions, how.faults, [_notifies(model) for model in models])
+        conditions = with_faults(conditions, how.faults, list(map(cache(_notifies), models)))
+    standing = list(range(len(models)))
+    if how.timing_only and not any(model.host for model in models):
+        standing = stand_ins([model.program for model in models], models[0].device, conditions)
     if len(set(models)) > 1:  # only the checker can say why ranks would wait for each other
         with watch.phase("check", "checking the ranks against each other"):
             require_pass(check_models(models))
@@ -152,7 +160,7 @@ def simulate_and_check(
         if rank == 0 and step + 1 < how.steps:
             progress.info("simulating step %d of %d", step + 2, how.steps)
 
-    with watch.phase("simulate", f"simulating step 1 of {how.steps}"):
+    with load(sorted(set(standing))) as loaded, watch.phase("simulate", f"simulating step 1 of {how.steps}"):
         result = execute(
             loaded,
             feeds,
@@ -161,6 +169,7 @@ def simulate_and_check(
             seed=how.seed,
             conditions=conditions,
             on_step=on_step,
+            stand_ins=standing,
         )
     with watch.phase("check", "checking the trace"):
         verdict = check_trace(result.trace, declared_by(result.models))

@@ -6,6 +6,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from npulab.profiling.garbage import collector_slowed
+
 progress = logging.getLogger("npulab")
 
 
@@ -17,5 +19,6 @@ class Stopwatch:
     def phase(self, name: str, doing: str) -> Iterator[None]:
         progress.info(doing)
         started = time.perf_counter()
-        yield
+        with collector_slowed():
+            yield
         self.seconds[name] += time.perf_counter() - started

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TypeAlias, Unpack
 
@@ -95,11 +95,11 @@ def train(
         built = {graph: build(step, device, options_of[step]) for graph, step in step_of.items()}
     models = [built[graph] for graph in graphs]
     inputs = [] if timing_only and given is None else _inputs(models, given, training, seed)
-    runtime = runtime or Runtime(device, len(models))
-    with runtime.load(models) as loaded:
-        run = _simulate(loaded, inputs, how, watch)
+    feeds = [Feed(model, inputs[rank] if inputs else {}) for rank, model in enumerate(models)]
+    own = runtime or Runtime(device, len(models))
+    run = _simulate(lambda ranks: own.load(models) if runtime else own.load_on(ranks, models), feeds, how, watch)
     run.summary["trained"] = trained_in(step_of.values())
-    return run if timing_only else replace(run, weights=only(find_weights(graphs[0]).names, runtime.variables()))
+    return run if timing_only else replace(run, weights=only(find_weights(graphs[0]).names, own.variables()))
 
 
 def _own_part(batch: Batch | None, models: Sequence[ModelLike], ranks: int, groups: Groups | None) -> Batch | None:
@@ -182,7 +182,9 @@ def _inputs(models: Sequence[Model], batch: Batch | None, training: TrainingOpti
     ]
 
 
-def _simulate(loaded: LoadedModel, inputs: Sequence[Batch], how: RunOptions, watch: Stopwatch) -> Run:
+def _simulate(
+    load: Callable[[Sequence[int]], LoadedModel], feeds: Sequence[Feed], how: RunOptions, watch: Stopwatch
+) -> Run:
     """A step's loss is the mean over the ranks that take one, or None if it is not finite, which JSON cannot hold."""
     losses: defaultdict[int, list[float]] = defaultdict(list)
 
@@ -190,8 +192,7 @@ def _simulate(loaded: LoadedModel, inputs: Sequence[Batch], how: RunOptions, wat
         if LOSS in outputs:
             losses[step].append(float(outputs[LOSS]))
 
-    feeds = [Feed(model, inputs[rank] if inputs else {}) for rank, model in enumerate(loaded.models)]
-    run = simulate_and_check(loaded, feeds, how, watch, note_loss)
+    run = simulate_and_check(load, feeds, how, watch, note_loss)
     # Ranks end a step in any order, which must not change how the mean rounds.
     means = (sum(sorted(each)) / len(each) for each in losses.values())
     run.summary["loss"] = [mean if math.isfinite(mean) else None for mean in means]

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import npulab
+from npulab.profiling.selection import select
 from tests.support.onnx_models import floats, onnx_model
 from tests.support.training import (
     assert_same_weights,
@@ -169,5 +170,8 @@ def test_a_made_up_batch_gives_each_rank_its_own_rows():
 
 def test_a_timing_only_run_has_the_trace_of_a_full_one_and_no_weights():
     full, timed = (npulab.train(mlp(), batch_of(), ranks=2, steps=2, timing_only=only) for only in (False, True))
-    assert timed.tasks.equals(full.tasks)
+    columns = ["step", "stream", "kind", "name", "start_ns", "end_ns"]
+    for rank in range(2):
+        found, wanted = (select(run).tasks(rank).select(columns).sort_by("stream") for run in (timed, full))
+        assert found.equals(wanted)
     assert (timed.weights, timed.summary["loss"]) == ({}, [])
