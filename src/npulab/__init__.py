@@ -19,6 +19,7 @@ if TYPE_CHECKING:
         estimate,
         parse_graph,
         run,
+        sweep,
         train,
     )
 
@@ -38,6 +39,7 @@ __all__ = [
     "ops",
     "parse_graph",
     "run",
+    "sweep",
     "train",
 ]
 

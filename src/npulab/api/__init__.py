@@ -6,6 +6,7 @@ from npulab.api.comparing import diff
 from npulab.api.compiling import compile
 from npulab.api.estimating import estimate
 from npulab.api.running import run
+from npulab.api.sweeping import sweep
 from npulab.api.training import train
 from npulab.compiler.frontend.text import parse_graph
 from npulab.compiler.graph import Graph
@@ -28,5 +29,6 @@ __all__ = [
     "estimate",
     "parse_graph",
     "run",
+    "sweep",
     "train",
 ]

@@ -8,6 +8,7 @@ import typer
 from npulab.cli import models, runs, simulating, timing
 from npulab.cli.accuracy import accuracy
 from npulab.cli.atc import PASSING_FLAGS_ON, atc
+from npulab.cli.sweep import sweep
 
 app = typer.Typer(
     help="Compile a model for an Ascend-like NPU, run it on a simulated device, and check its schedule.",
@@ -36,7 +37,7 @@ def _before_any_command(
 
 _PANELS: dict[str, list[Callable[..., None]]] = {
     "Models": [simulating.run, simulating.train, models.compile, models.inspect, simulating.check, accuracy],
-    "Runs": [runs.report, runs.diff, runs.export],
+    "Runs": [runs.report, runs.diff, runs.export, sweep],
     "Devices": [timing.devices, timing.predict, timing.calibrate],
 }
 for _panel, _commands in _PANELS.items():

@@ -1,0 +1,1 @@
+"""The results of a sweep: their table, ranking, picture and folder."""

@@ -1,0 +1,52 @@
+"""A sweep's table: a row for each point."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any
+
+import pyarrow as pa
+
+FORMAT = 1
+METADATA_KEY = b"npulab.sweep"
+MEMORY_PARTS = ("activations", "activations_bound", "weights", "variables", "io", "p2p")
+_AXIS_TYPES = {int: pa.int64(), float: pa.float64(), bool: pa.bool_(), str: pa.string()}
+_RESULTS = {
+    **dict.fromkeys(("status", "reason"), pa.string()),
+    **dict.fromkeys(("step_ns", "step_bound_ns", "exposed_ns", "samples"), pa.int64()),
+    "samples_per_s": pa.float64(),
+    **{f"{part}_bytes": pa.int64() for part in ("memory", *MEMORY_PARTS)},
+    **dict.fromkeys(("task_count", "stream_count"), pa.int64()),
+    **dict.fromkeys(("expected_error", "last_loss"), pa.float64()),
+}
+
+
+class Status(StrEnum):
+    OK = "ok"
+    FAILED = "failed"
+    """npulab refused it, as when it does not fit."""
+    VIOLATION = "violation"
+    """Its schedule is wrong."""
+    CRASHED = "crashed"
+    """It may be the machine's fault, so a later sweep tries it again."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    status: Status
+    reason: str | None
+    figures: Mapping[str, int | float | None] = field(default_factory=dict)
+
+
+def row_of(labels: Mapping[str, Any], samples: int | None, outcome: Outcome) -> dict[str, Any]:
+    step_ns = outcome.figures.get("step_ns")
+    rates = {"samples": samples, "samples_per_s": samples * 1e9 / step_ns if samples and step_ns else None}
+    return {**labels, "status": outcome.status.value, "reason": outcome.reason, **outcome.figures, **rates}
+
+
+def table_of(axes: Mapping[str, type], rows: Sequence[Mapping[str, Any]], about: Mapping[str, Any]) -> pa.Table:
+    columns = {"point": pa.int64(), **{name: _AXIS_TYPES[kind] for name, kind in axes.items()}, **_RESULTS}
+    metadata = {METADATA_KEY: json.dumps({"format": FORMAT, "axes": list(axes), **about})}
+    numbered = [{"point": index, **row} for index, row in enumerate(rows)]
+    return pa.Table.from_pylist(numbered, pa.schema(columns, metadata))

@@ -1,0 +1,86 @@
+"""The process that simulates points. It reads a job and then each point's options, and answers each in turn."""
+
+import gc
+import os
+import pickle
+import sys
+from collections.abc import Mapping
+from queue import SimpleQueue
+from threading import Thread
+from typing import Any, BinaryIO
+
+import onnx
+import pyarrow.compute as pc
+
+from npulab.api.custom import load_ops
+from npulab.api.running import run
+from npulab.api.sweeping.job import Job
+from npulab.api.training import train
+from npulab.compiler.frontend.onnx import OnnxSource
+from npulab.profiling.run import Run
+from npulab.profiling.summary import device_memory
+from npulab.profiling.sweep.table import MEMORY_PARTS, Outcome, Status
+from npulab.simulator.errors import InputError, NpulabError, ScheduleError, some
+
+
+def serve(answers: BinaryIO) -> None:
+    requests: SimpleQueue[Any] = SimpleQueue()
+    Thread(target=_listen, args=(requests,), daemon=True).start()
+
+    def answer(message: object) -> None:
+        pickle.dump(message, answers)
+        answers.flush()
+
+    job: Job = requests.get()
+    try:
+        for file in job.ops:
+            load_ops(file)
+    except InputError as error:
+        return answer(str(error))
+    model = onnx.load_model_from_string(job.model)
+    gc.freeze()  # so that the collection after each point looks only at what the point left
+    answer(None)
+    while True:
+        answer(_simulate(job, model, requests.get()))
+        gc.collect()
+
+
+def _listen(requests: SimpleQueue[Any]) -> None:
+    """The pipe closes when the sweep ends or is killed, and no worker may outlive it, even in a long point."""
+    with os.fdopen(os.dup(sys.stdin.fileno()), "rb") as pipe:
+        try:
+            while True:
+                requests.put(pickle.load(pipe))
+        finally:
+            os._exit(1)
+
+
+def _simulate(job: Job, model: onnx.ModelProto, options: Mapping[str, Any]) -> Outcome:
+    source = OnnxSource(model, job.path, job.name)  # a new one, so that nothing is remembered from earlier points
+    try:
+        return _outcome((train if job.training else run)(source, job.inputs, **options))
+    except NpulabError as error:
+        return Outcome(Status.VIOLATION if isinstance(error, ScheduleError) else Status.FAILED, str(error))
+    except MemoryError:
+        return Outcome(Status.CRASHED, "its worker ran out of memory; try --timing-only, or fewer workers")
+    except Exception as error:
+        return Outcome(Status.CRASHED, f"{type(error).__name__}: {error}")
+
+
+def _outcome(result: Run) -> Outcome:
+    summary, steps = result.summary, result.steps
+    if violations := summary["violations"]:
+        return Outcome(Status.VIOLATION, some((f"{each['rule']}: {each['message']}" for each in violations), "; ", 3))
+    memory: Mapping[str, Any] = summary["memory"]
+    figures = {
+        "step_ns": summary["step_ns"][-1],
+        "step_bound_ns": summary["step_bound_ns"],
+        "exposed_ns": pc.max(steps.filter(pc.field("step") == pc.max(steps["step"]))["exposed_ns"]).as_py(),
+        "memory_bytes": device_memory(summary["memory"]),
+        **{f"{part}_bytes": memory[part] for part in MEMORY_PARTS},
+        "task_count": summary["counts"]["tasks"],
+        "stream_count": summary["counts"]["streams"],
+        "expected_error": summary["timing"]["expected_error"],
+        "last_loss": (summary.get("loss") or [None])[-1],
+    }
+    return Outcome(Status.OK, None, figures)
