@@ -17,7 +17,18 @@ from npulab.simulator.units import byte_unit, time_unit
 
 MAX_LABELS = 10
 LOG_FROM_RATIO = 8
-_COLORS = list(WORK_COLORS.values())[:7]
+_COLORS = [
+    WORK_COLORS[kind]
+    for kind in (
+        "matrix (cube)",
+        "elementwise",
+        "norm, softmax, reduce",
+        "collective",
+        "data movement",
+        "pooling",
+        "optimiser",
+    )
+]
 _MARKERS = ("o", "s", "^", "D", "v", "P")
 
 
@@ -96,6 +107,6 @@ def _legend(figure: Figure, keys: Sequence[Line2D], **placing: Any) -> None:
 
 
 def _plain_ticks(axis: Axis, ratio: float) -> None:
-    axis.set_major_locator(LogLocator(subs=(1, 2, 5) if ratio < 1000 else (1,)))
+    axis.set_major_locator(LogLocator(subs=(1, 2, 3, 5, 7) if ratio < 50 else (1, 2, 5) if ratio < 1000 else (1,)))
     axis.set_major_formatter(StrMethodFormatter("{x:g}"))
     axis.set_minor_formatter(NullFormatter())

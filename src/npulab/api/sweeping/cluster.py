@@ -87,7 +87,11 @@ def simulate_on_cluster(job: Job, points: Sequence[Point], address: str) -> Gene
                 suspects.append(point)
         # Dask blames every task that a dying worker held, so each gets a turn alone.
         for point in suspects:
-            ((_, outcome),) = _outcomes(client, _send(client, job), [point])
+            is_resent = site.status == "error"
+            site = _send(client, job) if is_resent else site
+            ((_, outcome),) = _outcomes(client, site, [point])
+            if is_resent and site.status == "error":
+                raise InputError(f"Dask workers die on receiving the model; give them more memory\n  {_RESUME}")
             yield point, outcome or Outcome(Status.CRASHED, "its Dask worker died every time that it ran")
     finally:
         client.close()

@@ -4,6 +4,7 @@ import gc
 import os
 import pickle
 import sys
+import traceback
 from collections.abc import Mapping
 from queue import SimpleQueue
 from threading import Thread
@@ -51,6 +52,10 @@ def _listen(requests: SimpleQueue[Any]) -> None:
         try:
             while True:
                 requests.put(pickle.load(pipe))
+        except (EOFError, pickle.UnpicklingError):
+            pass
+        except Exception:
+            traceback.print_exc()
         finally:
             os._exit(1)
 
