@@ -85,23 +85,24 @@ def test_workers_that_see_none_of_the_files_give_the_local_table(cluster, tmp_pa
     eventually(lambda: not list(cluster.folder.glob("**/npulab-*")))
 
 
-def test_both_workers_work_and_killing_one_loses_nothing(cli, cluster, traps):
+@pytest.mark.parametrize("count", [2, 8])  # Dask queues tasks only if they far outnumber its threads
+def test_both_workers_work_and_killing_one_loses_nothing(cli, cluster, traps, count):
     def kill_a_busy_worker():
         def busy():
-            return {parent for batch in range(1, 9) for _, parent in traps.visitors(batch)}
+            return {parent for batch in range(1, count + 1) for _, parent in traps.visitors(batch)}
 
         eventually(lambda: len(busy()) == 2)
         os.killpg(cluster.workers[0].pid, signal.SIGKILL)
-        for batch in range(1, 9):
+        for batch in range(1, count + 1):
             traps.clear("hold", batch)
 
-    for batch in range(1, 9):
+    for batch in range(1, count + 1):
         traps.set("hold", batch)
     with meanwhile(kill_a_busy_worker):
-        facts = json.loads(cli(*traps.arguments, "batch=1..8", "--scheduler", cluster.address, "--json").out)
-    assert (facts["points"], facts["failed"]) == (8, [])
-    visitors = [pid for batch in range(1, 9) for pid, _ in traps.visitors(batch)]
-    assert len(visitors) > 8
+        facts = json.loads(cli(*traps.arguments, f"batch=1..{count}", "--scheduler", cluster.address, "--json").out)
+    assert (facts["points"], facts["failed"]) == (count, [])
+    visitors = [pid for batch in range(1, count + 1) for pid, _ in traps.visitors(batch)]
+    assert len(visitors) > count
     eventually(lambda: all(map(has_ended, visitors)))
 
 
