@@ -150,9 +150,9 @@ class Op(_FrozenFields):
 
     def fold(self, node: Node, types: Sequence[TensorType]) -> Sequence[Weight] | None:
         """The outputs as lazy weights, if they are known at compile time."""
-        operands = tuple(value.weight for value in node.inputs if value.weight)
-        if self.has_effect or len(operands) < len(node.inputs) or self.overwrites(node):
+        if self.has_effect or not all(value.weight for value in node.inputs) or self.overwrites(node):
             return None
+        operands = tuple(value.weight for value in node.inputs if value.weight)
         evaluate = partial(self.evaluate_stored, node.name, node.absent, [value.type for value in node.inputs], types)
         recipe = partial(self.recipe, node.absent)
         return [Weight(type, Expression(evaluate, operands, index, recipe)) for index, type in enumerate(types)]

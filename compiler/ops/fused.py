@@ -18,6 +18,8 @@ from npulab.simulator.work import Engine, OpClass, Work
 
 T = TypeVar("T")
 MAX_OPS = 16
+MAX_OPERANDS = 64
+"""A sum of more stays a kernel by itself. Each of its producers would otherwise look at all of them."""
 """A core's buffer holds a tile of every live intermediate, so a kernel cannot grow without end."""
 
 
@@ -151,6 +153,7 @@ def is_elementwise(node: Node) -> bool:
         and is_built_in(type(node.op))
         and node.op.op_class is OpClass.ELEMENTWISE
         and len(node.outputs) == 1
+        and len(node.inputs) <= MAX_OPERANDS
         and not (node.absent or node.op.has_effect)
         and engine_of(node) is Engine.VECTOR
     )
