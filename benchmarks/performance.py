@@ -13,6 +13,7 @@ import sys
 import tempfile
 import time
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -57,8 +58,9 @@ def peak_bytes():
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
 
-def session(model):
+def session(model, level="ORT_ENABLE_ALL"):
     options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = getattr(onnxruntime.GraphOptimizationLevel, level)
     options.intra_op_num_threads = options.inter_op_num_threads = 1
     options.log_severity_level = 3
     return onnxruntime.InferenceSession(model, options)
@@ -177,12 +179,17 @@ def timing():
 def compile_times():
     source = random_graph(20_000, "random")
     data = source.SerializeToString()
-    return seconds(lambda: npulab.compile(source), 2)[0], seconds(lambda: session(data), 2)[0]
+    loads = (seconds(partial(session, data, level), 2)[0] for level in ("ORT_ENABLE_ALL", "ORT_DISABLE_ALL"))
+    return seconds(lambda: npulab.compile(source), 2)[0], *loads
 
 
 def compile():
-    ours, peer = apart(compile_times)
-    yield "Compiling and checking 20,000 nodes", "8×", f"{ours / peer:.1f}× ONNX Runtime's load ({ours:.1f} s)"
+    ours, peer, plain = apart(compile_times)
+    yield (
+        "Compiling and checking 20,000 nodes",
+        "8×",
+        f"{ours / peer:.1f}× ONNX Runtime's load, {ours / plain:.0f}× with its rewrites off ({ours:.0f} s)",
+    )
 
 
 def cost(nodes, shape, steps):

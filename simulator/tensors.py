@@ -35,7 +35,7 @@ def dtype_named(name: str) -> np.dtype[Any]:
     """The inverse of `dtype_name`."""
     try:
         dtype = np.dtype(_LONG_NAMES.get(name, name))
-    except TypeError:
+    except (TypeError, SyntaxError):
         raise ValueError(f"{name!r} is not a dtype") from None
     if not is_numeric(dtype):
         raise ValueError(f"{name!r} is not a numeric dtype")

@@ -70,7 +70,7 @@ def inferred(node: onnx.NodeProto, opsets: Mapping[str, int], facts: Facts) -> M
     imports = [helper.make_opsetid(*opset) for opset in opsets.items()]
     try:
         return onnx.shape_inference.infer_node_outputs(schema, node, types, data, opset_imports=imports)
-    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
+    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError):
         return {}
 
 

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from npulab.compiler.limits import require_foldable
 from npulab.simulator.errors import InputError
 from npulab.simulator.layouts import pack, stored_as, unpack
 from npulab.simulator.tensors import SMALL_BYTES, Array, Layout, TensorType
@@ -111,6 +112,9 @@ class Weight:
     def load(self) -> Array:
         """The values, which the caller must not change. Intermediate results are dropped after their last use."""
         order = self._operands_first()
+        for weight in order[:-1]:
+            if not isinstance(weight.source, Stored | FileRange):
+                require_foldable(weight.type)
         uses = Counter(operand for weight in order for operand in weight._pending_operands())
         values: dict[Weight, Array] = {}
         for weight in order:

@@ -18,6 +18,7 @@ from npulab.compiler.frontend.onnx.translate import translate
 from npulab.compiler.frontend.onnx.upgrades import OLDEST_OPSET, require_upgradable, restore_shape, upgrade
 from npulab.compiler.frontend.onnx.wiring import domain_of, needed_nodes, node_name, reads, with_nested
 from npulab.compiler.graph import DynamicError, Node, Origin, Value, origin
+from npulab.compiler.limits import require_possible
 from npulab.compiler.ops.prefused import Fuse
 from npulab.compiler.ops.storage import Constant
 from npulab.simulator.errors import InputError
@@ -50,11 +51,13 @@ class Importer:
         `for_host` asks for a run-time value where a static build would work around it or leave it to the device.
         """
         self._source, self._opsets, self._stands_for, self._for_host = source, opsets, stands_for, for_host
-        self._context = _checker_context(opsets)
         self.effects: list[Node] = []
         newest = onnx.defs.onnx_opset_version()
         if (opset := opsets.get("", newest)) > newest:
             raise InputError(f"the model uses opset {opset}, and npulab reads up to {newest}; upgrade the onnx package")
+        if odd := [version for version in opsets.values() if version not in range(1, 1 << 31)]:
+            raise InputError(f"the model is damaged: it names the opset {odd[0]}; export or download it again")
+        self._context = _checker_context(opsets)
 
     def refuse_unknown_ops(self, nodes: Iterable[onnx.NodeProto]) -> None:
         counts: Counter[str] = Counter()
@@ -85,6 +88,8 @@ class Importer:
         for node in nodes:
             with blaming(node), origin(self._origin(node)):
                 results = self._steer(node, scope) if is_steered(node) else self._compute(node, scope, read)
+                for value in results:
+                    require_possible(value.type)
             scope.update((output, value) for output, value in zip(node.output, results, strict=False) if output)
 
     def _origin(self, node: onnx.NodeProto) -> Origin:

@@ -79,6 +79,6 @@ class ScanForm:
 
 
 def _only_body(node: onnx.NodeProto) -> onnx.GraphProto:
-    if len(found := bodies(node)) != 1:
+    if [attribute.name for attribute in node.attribute if attribute.HasField("g")] != ["body"]:
         raise InputError("it needs one body")
-    return found[0]
+    return bodies(node)[0]

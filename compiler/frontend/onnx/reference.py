@@ -55,7 +55,7 @@ def _inferred(model: onnx.ModelProto, inputs: dict[str, Value]) -> tuple[TensorT
 def _static_outputs(model: onnx.ModelProto) -> tuple[TensorType, ...] | None:
     try:
         outputs = onnx.shape_inference.infer_shapes(model, check_type=True, strict_mode=True).graph.output
-    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError) as error:
+    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError) as error:
         raise ShapeError(str(error).strip().rpartition("] ")[2]) from None
     types = []
     for output in outputs:

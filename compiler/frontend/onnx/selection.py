@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import onnx
 
+from npulab.compiler.frontend.onnx.extent import require_modest
 from npulab.compiler.frontend.onnx.files import NotNumericError, OnnxSource
 from npulab.compiler.frontend.onnx.functions import inline_functions
 from npulab.compiler.frontend.onnx.importer import Importer, has_effect, opsets_of
@@ -12,6 +13,7 @@ from npulab.compiler.frontend.onnx.wiring import needed_nodes, reads
 from npulab.compiler.frontend.shapes import OpenShape
 from npulab.compiler.frontend.signature import Parameter, bind_inputs
 from npulab.compiler.graph import Graph
+from npulab.compiler.limits import require_possible
 from npulab.compiler.ops.storage import named_input
 from npulab.simulator.errors import InputError, some
 from npulab.simulator.tensors import Shape
@@ -20,6 +22,7 @@ from npulab.simulator.tensors import Shape
 class Selection:
     def __init__(self, source: OnnxSource, outputs: Sequence[str] = ()) -> None:
         """`outputs` may name any tensors of the model in place of its own outputs."""
+        require_modest(source.model)
         model = inline_functions(source.model)
         self.source, self.proto, self.opsets = source, model.graph, opsets_of(model)
         self.name = source.name or model.graph.name or "model"
@@ -42,6 +45,7 @@ class Selection:
         for parameter in self.parameters(shapes):
             if not parameter.type:
                 raise NotNumericError(f"input {parameter.name!r} is no numeric tensor ({parameter.kind})")
+            require_possible(parameter.type)
             inputs[parameter.name] = named_input(parameter.name, parameter.type)
         scope |= inputs
         importer.add(self.nodes, scope, self.read)

@@ -32,9 +32,9 @@ def _constant(call: Call) -> Sequence[Node]:
     match list(call.attributes.items()):
         case [(_, Weight() as weight)]:
             return [Constant(weight).node()]
-        case [("value_int" | "value_ints", values)]:
+        case [("value_int", int() as values) | ("value_ints", [] | [int(), *_] as values)]:
             return [constant(values, np.int64).node]
-        case [("value_float" | "value_floats", values)]:
+        case [("value_float", float() as values) | ("value_floats", [] | [float(), *_] as values)]:
             return [constant(values, np.float32).node]
         case [("value_string" | "value_strings", _)]:
             raise NotNumericError("it holds strings")

@@ -1,0 +1,94 @@
+"""No damaged or absurd file ends in a traceback or a hang. `make test-slow` tries 10,000."""
+
+import numpy as np
+import onnx
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from onnx import helper
+
+import npulab
+from npulab.simulator.tensors import dtype_named
+from tests.support.damage import Samples, mishap
+from tests.support.onnx_models import onnx_model
+from tests.support.runs import trained
+
+
+@pytest.mark.parametrize("count", [150, pytest.param(10_000, marks=pytest.mark.slow)])
+def test_files_damaged_at_random_get_a_result_or_a_message(count, tmp_path, tmp_path_factory):
+    samples = Samples(tmp_path_factory.mktemp("samples"))
+    assert [found for seed in range(count) if (found := mishap(samples, seed, tmp_path))] == []
+
+
+def of_x(nodes, **weights):
+    return onnx_model(f"g (float[2] x) => (float[2] y) {{ {nodes} }}", **weights)
+
+
+def with_calls(levels, each):
+    """Each function calls the next `each` times."""
+    model = of_x("y = own.f0(x)")
+    model.opset_import.add(domain="own", version=1)
+    for level in range(levels):
+        op, domain = (f"f{level + 1}", "own") if level + 1 < levels else ("Neg", "")
+        nodes = [helper.make_node(op, [f"v{at}"], [f"v{at + 1}"], domain=domain) for at in range(each)]
+        model.functions.append(
+            helper.make_function("own", f"f{level}", ["v0"], [f"v{each}"], nodes, model.opset_import)
+        )
+    return model
+
+
+def nested(levels):
+    text = "y0 = Neg(x)"
+    for level in range(levels):
+        branches = f"then_branch = t () => (float[2] y{level}) {{ {text} }}, else_branch = e () => (float[2] x) {{ }}"
+        text = f"y{level + 1} = If(yes) <{branches}>"
+    return of_x(f"{text}  y = Identity(y{levels})", yes=True)
+
+
+def edited(model, edit):
+    edit(model)
+    return model
+
+
+LOOP = "y = Loop(two, , x) <other = b (int64 i, bool c, float[2] v) => (bool c, float[2] v) { }>"
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: with_calls(40, 2), "more than 1,000,000 nodes"),
+        (lambda: with_calls(2000, 1), "more than 64 levels of function calls"),
+        (lambda: nested(25), "more than 24 levels of branches"),
+        (lambda: of_x("y = Expand(x, to)", to=[1 << 47, 2]), r"node 'y' \(Expand\): a tensor of .* is past the limit"),
+        (lambda: of_x("y = Unsqueeze(x, axes)", axes=np.arange(40)), "41 dimensions is past the limit"),
+        (lambda: of_x("a = ConstantOfShape(n)  b = ReduceSum(a)  y = Add(x, b)", n=[1 << 40]), "for working it out"),
+        (
+            lambda: edited(of_x("y = Neg(x)"), lambda m: m.opset_import.add(domain="a", version=1 << 40)),
+            "names the opset",
+        ),
+        (lambda: of_x('c = Constant<value_float="a">()  y = Add(x, c)'), "exactly one numeric value"),
+        (lambda: of_x(LOOP, two=2), "it needs one body"),
+        (lambda: of_x("y = HannWindow<output_datatype=0>(two)", two=2), "HannWindow"),
+    ],
+)
+def test_an_absurd_model_is_refused_with_its_cause(make, message):
+    with pytest.raises(npulab.InputError, match=message):
+        npulab.run(make())
+
+
+@pytest.mark.parametrize("make", [lambda: with_calls(64, 1), lambda: nested(24)])
+def test_a_model_at_a_limit_runs(make, tmp_path):
+    onnx.save(make(), tmp_path / "m.onnx")
+    assert npulab.run(tmp_path / "m.onnx", {"x": np.float32([1, 2])}).outputs["y"].tolist() == [-1, -2]
+
+
+def test_a_name_that_numpy_would_parse_is_no_dtype():
+    with pytest.raises(ValueError, match="not a dtype"):
+        dtype_named("f4,(")
+
+
+def test_a_run_whose_stand_in_has_no_rows_is_damaged(tmp_path):
+    trained(layers=1).save(tmp_path)
+    pq.write_table(pa.table({"rank": [0, 1], "simulated_as": [0, 2]}), tmp_path / "ranks.parquet")
+    with pytest.raises(npulab.InputError, match="lack some steps"):
+        npulab.Run.load(tmp_path)
