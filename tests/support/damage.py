@@ -53,7 +53,14 @@ TABLE = """op_type,input_shapes,input_dtypes,output_shapes,output_dtypes
 MatMul,"64,128;128,32",FLOAT16;FLOAT16,"64,32",FLOAT16
 Softmax,"8,1024",FLOAT,"8,1024",FLOAT
 """
-DIRECTIVES = """[streams]\nmax_streams = 2\nlabels = {"Mod*" = "side"}\n[memory]\nin_place = false\n[memory.nodes."MatMul*"]\nworkspaces = [512]\n"""
+DIRECTIVES = """[streams]
+max_streams = 2
+labels = {"Mod*" = "side"}
+[memory]
+in_place = false
+[memory.nodes."MatMul*"]
+workspaces = [512]
+"""
 
 
 def damage_text(rng, text):
