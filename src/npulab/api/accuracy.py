@@ -15,7 +15,7 @@ from npulab.api.options import (
     shapes_of,
 )
 from npulab.api.running import Inputs, arrays_of
-from npulab.api.sources import ModelLike, open_model, respelt, static_graph
+from npulab.api.sources import ModelLike, open_model, respelt, static_graph, traced_with
 from npulab.api.stopwatch import progress
 from npulab.compiler.build import build
 from npulab.compiler.graph import Graph
@@ -104,7 +104,7 @@ def _versions(graph: Graph, model: Graph, options: BuildOptions) -> Versions:
 
 
 def _graph(model: ModelLike, given: Mapping[str, Array], options: CompileOptions) -> Graph:
-    source = open_model(model)
+    source = open_model(model, traced_with(given, [model], options))
     if isinstance(source, Model):
         raise InputError("a compiled model has one precision, and no graph to compare it with; give its source model")
     shapes = {name: array.shape for name, array in respelt(given, [source]).items()}

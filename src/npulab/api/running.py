@@ -1,15 +1,18 @@
 """`npulab.run`."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import cache, partial
 from itertools import chain
 from os import PathLike
 from typing import Any, TypeAlias, TypeVar, Unpack
 
 from npulab.api.compiling import compile_source, require_pass
 from npulab.api.options import CompileOptions, heeding_allow_tensorflow, require_known, shapes_of
-from npulab.api.sources import ModelLike, Source, as_list, input_names, inputs_of, open_each, respelt
+from npulab.api.sources import ModelLike, Source, as_list, input_names, inputs_of, open_each, respelt, traced_with
 from npulab.api.stopwatch import Stopwatch, progress
+from npulab.compiler.frontend.pytorch import is_module
 from npulab.compiler.frontend.shapes import fixed
 from npulab.compiler.frontend.signature import require_known_names
 from npulab.compiler.model import Model
@@ -26,6 +29,7 @@ from npulab.runtime.limits import require_host_memory
 from npulab.runtime.runtime import LoadedModel, Runtime
 from npulab.simulator.conditions import MAX_TRIPS, Conditions, read_assumptions, with_faults
 from npulab.simulator.errors import InputError
+from npulab.simulator.symmetry import stand_ins
 from npulab.simulator.tasks import Collective, Record, Signal
 from npulab.simulator.tensors import Array
 
@@ -80,7 +84,12 @@ def run(
     how, watch = RunOptions(steps, timing_only, seed, conditions, as_list(faults)), Stopwatch()
     with watch.phase("load", "reading the model"):
         listed = model.models if isinstance(model, LoadedModel) else as_list(model)
-        sources = open_each(listed, verify_weights=not timing_only)
+        first = next(iter(as_list(inputs)), None) if any(map(is_module, listed)) else None
+        sources = open_each(
+            listed,
+            traced_with(None if first is None else arrays_of(first), listed, options),
+            verify_weights=not timing_only,
+        )
         others = [each.name for source in dict.fromkeys(sources) for each in inputs_of(source) if each.dtype is None]
         given = [] if inputs is None else [respelt(arrays_of(each, others), sources) for each in as_list(inputs)]
     if len(sources) == 1 and not isinstance(model, LoadedModel):
@@ -99,9 +108,8 @@ def run(
         for rank, (each, own) in enumerate(zip(models, _one_for_each_rank(given, len(models)), strict=True))
     ]
     if isinstance(model, LoadedModel):
-        return simulate_and_check(model, feeds, how, watch)
-    with Runtime(models[0].device, len(models)).load(models) as loaded:
-        return simulate_and_check(loaded, feeds, how, watch)
+        return simulate_and_check(lambda ranks: nullcontext(model), feeds, how, watch)
+    return simulate_and_check(partial(Runtime(models[0].device, len(models)).load_on, model=models), feeds, how, watch)
 
 
 def _one_for_each_rank(given: Sequence[Arrays], ranks: int) -> Sequence[Arrays]:
@@ -132,15 +140,19 @@ def _compile_each(
 
 
 def simulate_and_check(
-    loaded: LoadedModel,
+    load: Callable[[Sequence[int]], AbstractContextManager[LoadedModel]],
     feeds: Sequence[Feed],
     how: RunOptions,
     watch: Stopwatch,
     on_outputs: Callable[[int, Arrays], None] | None = None,
 ) -> Run:
+    """`load` gets the ranks that will be simulated."""
     models, conditions = [feed.model for feed in feeds], how.conditions
     if how.faults:
-        conditions = with_faults(conditions, how.faults, [_notifies(model) for model in models])
+        conditions = with_faults(conditions, how.faults, list(map(cache(_notifies), models)))
+    standing = list(range(len(models)))
+    if how.timing_only and not any(model.host for model in models):
+        standing = stand_ins([model.program for model in models], models[0].device, conditions)
     if len(set(models)) > 1:  # only the checker can say why ranks would wait for each other
         with watch.phase("check", "checking the ranks against each other"):
             require_pass(check_models(models))
@@ -151,7 +163,7 @@ def simulate_and_check(
         if rank == 0 and step + 1 < how.steps:
             progress.info("simulating step %d of %d", step + 2, how.steps)
 
-    with watch.phase("simulate", f"simulating step 1 of {how.steps}"):
+    with load(sorted(set(standing))) as loaded, watch.phase("simulate", f"simulating step 1 of {how.steps}"):
         result = execute(
             loaded,
             feeds,
@@ -160,6 +172,7 @@ def simulate_and_check(
             seed=how.seed,
             conditions=conditions,
             on_step=on_step,
+            stand_ins=standing,
         )
     with watch.phase("check", "checking the trace"):
         verdict = check_trace(result.trace, declared_by(result.models))

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TypeAlias, Unpack
 
@@ -16,10 +16,11 @@ from npulab.api.options import (
     shapes_of,
 )
 from npulab.api.running import Inputs, RunOptions, arrays_of, only, simulate_and_check
-from npulab.api.sources import ModelLike, Source, as_list, input_names, open_each, respelt, static_graph
+from npulab.api.sources import ModelLike, Source, as_list, input_names, open_each, respelt, static_graph, traced_with
 from npulab.api.stopwatch import Stopwatch
 from npulab.compiler.build import build
 from npulab.compiler.frontend.onnx import OnnxSource, declared_inputs
+from npulab.compiler.frontend.pytorch import is_module
 from npulab.compiler.frontend.signature import require_known_names
 from npulab.compiler.graph import Graph
 from npulab.compiler.model import Model
@@ -76,8 +77,11 @@ def train(
     conditions = Conditions(jitter, input_interval_ns=input_interval(input_rate))
     how, watch = RunOptions(steps, timing_only, seed, conditions, as_list(faults)), Stopwatch()
     with watch.phase("load", "reading the model"):
-        sources = _one_for_each_rank(model, ranks, runtime)
-        given = None if batch is None else respelt(arrays_of(batch), sources)
+        given, listed = None if batch is None else arrays_of(batch), as_list(model)
+        ranks = ranks if ranks is not None else len(runtime.chips) if runtime else len(listed)
+        example = _own_part(given, listed, ranks, data_parallel)
+        sources = _one_for_each_rank(open_each(listed, traced_with(example, listed, options)), ranks)
+        given = given and respelt(given, sources)
     device = device_of(options, runtime.device if runtime else "910B2")
     building = build_options(options, BuildOptions(constants=ConstantLifetime.RUNTIME))
     method = choose(Optimizer, "the optimizer", optimizer)
@@ -96,31 +100,42 @@ def train(
 
     with watch.phase("compile", "compiling the training step"):
         graphs = _graphs(sources, given or {}, training.shards, options)
-        step_of = training_steps(graphs, training)
+        step_of = training_steps(graphs, replace(training, frozen=(*training.frozen, *_never_trained(sources, graphs))))
         options_of = options_for_each(step_of.values(), building)
         built = {graph: build(step, device, options_of[step]) for graph, step in step_of.items()}
     models = [built[graph] for graph in graphs]
     inputs = [] if timing_only and given is None else _inputs(models, given, training, seed)
-    runtime = runtime or Runtime(device, len(models))
-    with runtime.load(models) as loaded:
-        run = _simulate(loaded, inputs, how, watch)
+    feeds = [Feed(model, inputs[rank] if inputs else {}) for rank, model in enumerate(models)]
+    own = runtime or Runtime(device, len(models))
+    run = _simulate(lambda ranks: own.load(models) if runtime else own.load_on(ranks, models), feeds, how, watch)
     run.summary["trained"] = trained_in(step_of.values())
-    return run if timing_only else replace(run, weights=only(find_weights(graphs[0]).names, runtime.variables()))
+    return run if timing_only else replace(run, weights=only(find_weights(graphs[0]).names, own.variables()))
 
 
-def _one_for_each_rank(
-    model: ModelLike | Sequence[ModelLike], ranks: int | None, runtime: Runtime | None
-) -> list[Source]:
-    opened = open_each(as_list(model))
+def _own_part(batch: Batch | None, models: Sequence[ModelLike], ranks: int, groups: Groups | None) -> Batch | None:
+    """The inputs of the first rank, if a module needs them to be traced."""
+    if batch is None or not any(map(is_module, models)):
+        return None
+    require_ranks(ranks)
+    alike = ranks if len(models) == 1 else sum(each is models[0] for each in models)
+    inputs = {name: array for name, array in batch.items() if name != TARGET}
+    return shard(inputs, 0, len(_as_groups(groups)[0]) if groups else alike)
+
+
+def _one_for_each_rank(opened: Sequence[Source | Model], ranks: int) -> list[Source]:
     sources = [source for source in opened if not isinstance(source, Model)]
     if len(sources) < len(opened):
         raise InputError("a compiled model holds no graph to take gradients of; train its source model")
-    if ranks is None:
-        ranks = len(runtime.chips) if runtime else len(sources)
     require_ranks(ranks)
     if len(sources) not in (1, ranks):
         raise InputError(f"{ranks} ranks need one model, or one each; got {len(sources)}")
     return sources * (ranks // len(sources))
+
+
+def _never_trained(sources: Sequence[Source], graphs: Sequence[Graph]) -> Iterator[str]:
+    for source, graph in dict(zip(sources, graphs, strict=True)).items():
+        if isinstance(source, OnnxSource) and source.frozen:
+            yield from (name for name in find_weights(graph).parameters if name in source.frozen)
 
 
 def _by_source(sources: Sequence[Source]) -> Groups:
@@ -179,7 +194,9 @@ def _inputs(models: Sequence[Model], batch: Batch | None, training: TrainingOpti
     ]
 
 
-def _simulate(loaded: LoadedModel, inputs: Sequence[Batch], how: RunOptions, watch: Stopwatch) -> Run:
+def _simulate(
+    load: Callable[[Sequence[int]], LoadedModel], feeds: Sequence[Feed], how: RunOptions, watch: Stopwatch
+) -> Run:
     """A step's loss is the mean over the ranks that take one, or None if it is not finite, which JSON cannot hold."""
     losses: defaultdict[int, list[float]] = defaultdict(list)
 
@@ -187,8 +204,7 @@ def _simulate(loaded: LoadedModel, inputs: Sequence[Batch], how: RunOptions, wat
         if LOSS in outputs:
             losses[step].append(float(outputs[LOSS]))
 
-    feeds = [Feed(model, inputs[rank] if inputs else {}) for rank, model in enumerate(loaded.models)]
-    run = simulate_and_check(loaded, feeds, how, watch, note_loss)
+    run = simulate_and_check(load, feeds, how, watch, note_loss)
     # Ranks end a step in any order, which must not change how the mean rounds.
     means = (sum(sorted(each)) / len(each) for each in losses.values())
     run.summary["loss"] = [mean if math.isfinite(mean) else None for mean in means]
