@@ -16,7 +16,9 @@ import numpy as np
 import onnx
 import pyarrow as pa
 import pyarrow.parquet as pq
+from google.protobuf import text_format
 from google.protobuf.descriptor import FieldDescriptor
+from tensorboard.compat.proto.graph_pb2 import GraphDef
 
 import npulab
 from benchmarks.conformance import node_cases
@@ -52,6 +54,16 @@ WORDS = (
 TABLE = """op_type,input_shapes,input_dtypes,output_shapes,output_dtypes
 MatMul,"64,128;128,32",FLOAT16;FLOAT16,"64,32",FLOAT16
 Softmax,"8,1024",FLOAT,"8,1024",FLOAT
+"""
+GRAPH = """
+node { name: "x" op: "Placeholder" attr { key: "dtype" value { type: DT_FLOAT } }
+  attr { key: "shape" value { shape { dim { size: 1 } dim { size: 4 } dim { size: 4 } dim { size: 2 } } } } }
+node { name: "pool" op: "MaxPool" input: "x" attr { key: "padding" value { s: "SAME" } }
+  attr { key: "ksize" value { list { i: [1, 2, 2, 1] } } } attr { key: "strides" value { list { i: [1, 2, 2, 1] } } } }
+node { name: "to" op: "Const"
+  attr { key: "value" value { tensor { dtype: DT_INT32 tensor_shape { dim { size: 2 } } int_val: [-1, 4] } } } }
+node { name: "flat" op: "Reshape" input: ["pool", "to"] }
+node { name: "y" op: "MatMul" input: ["flat", "flat"] attr { key: "transpose_b" value { b: true } } }
 """
 DIRECTIVES = """[streams]
 max_streams = 2
@@ -89,7 +101,10 @@ def damage_message(rng, message):
     while pending:
         for field, value in (owner := pending.pop()).ListFields():
             fields.append((owner, field))
-            if field.message_type and not field.message_type.GetOptions().map_entry:
+            if field.message_type and field.message_type.GetOptions().map_entry:
+                fields.pop()
+                pending += (value[key] for key in sorted(value))
+            elif field.message_type:
                 pending += value if field.is_repeated else [value]
     owner, field = rng.choice(fields)
     value = getattr(owner, field.name)
@@ -163,6 +178,13 @@ class Samples:
         Path("m.onnx").write_bytes(damage_bytes(rng, rng.choice(self._models).SerializeToString()))
         return "simulate", "m.onnx"
 
+    def tensorflow(self, rng):
+        graph = text_format.Parse(GRAPH, GraphDef())
+        damage_message(rng, graph)
+        data = graph.SerializeToString()
+        Path("g.pb").write_bytes(damage_bytes(rng, data) if data and rng.random() < 0.3 else data)
+        return "simulate", "g.pb"
+
     def compiled(self, rng):
         Path("m.npum").write_bytes(damage_bytes(rng, (self._folder / "model.npum").read_bytes()))
         return "simulate", "m.npum"
@@ -223,6 +245,7 @@ KINDS = {
     "onnx_fields": 10,
     "onnx_bytes": 2,
     "run_folder": 2,
+    "tensorflow": 2,
     **dict.fromkeys(("compiled", "device", "directives", "measurements", "snapshot", "shapes", "inputs"), 1),
 }
 """How often each is tried."""

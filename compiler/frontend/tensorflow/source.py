@@ -78,6 +78,10 @@ class TensorFlowSource:
         translate = partial(self._translate, _Plan(wanted, block, frozenset(fed), allow_tensorflow))
         return TensorFlowSelection(translate, shapes, pipeline, cluster_name(takers) if takers and queued else "")
 
+    def as_onnx(self, shapes: Mapping[str, OpenShape], outputs: Sequence[str]) -> OnnxSource:
+        """For those who edit or send the translation, and so can have no part run by TensorFlow."""
+        return self.select(shapes, outputs, allow_tensorflow=False, queued=False).source
+
     def _with_first_batch(self, shapes: Mapping[str, OpenShape], pipeline: Pipeline) -> Mapping[str, OpenShape]:
         """It settles the sizes that neither the graph nor the user has."""
         if not (unsized := [n for n in pipeline.outputs if n not in shapes and not self._declared[n].is_fixed]):

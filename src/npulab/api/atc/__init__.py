@@ -15,6 +15,7 @@ from npulab.api.sources import open_model
 from npulab.api.stages import Stages
 from npulab.compiler.atomic import require_room
 from npulab.compiler.frontend.onnx import OnnxSource
+from npulab.compiler.frontend.tensorflow import TensorFlowSource
 from npulab.compiler.model import Model
 from npulab.compiler.npum import part_sizes, read_model, require_replaceable
 from npulab.profiling.describe import describe_model, describe_stages
@@ -36,15 +37,16 @@ def _compile(flags: Flags, command: str) -> str:
         raise InputError(f"--output is a path with no suffix, as in {flags.output}net, and not a folder")
     require_replaceable(out := Path(f"{flags.output}.npum"))
     require_room(out)
-    if Path(flags.model).suffix.lower() in {"3": (".onnx",), "5": (".pb", ".pbtxt")}[flags.framework]:
+    if not isinstance(given := open_model(flags.model), OnnxSource | TensorFlowSource):
+        raise InputError(f"{flags.model} is already compiled; --mode=6 --om={flags.model} describes it")
+    if isinstance(given, TensorFlowSource) != (flags.framework == "3"):
         raise InputError(
             f"--framework={flags.framework} means {FRAMEWORKS[flags.framework]}, which {flags.model} is not"
         )
-    if not isinstance(source := open_model(flags.model), OnnxSource):
-        raise InputError(f"{flags.model} is already compiled; --mode=6 --om={flags.model} describes it")
-    stages, options = Stages(), compile_options(flags) | apply_edges(flags, source)
+    stages, options = Stages(), compile_options(flags)
+    source, edges = apply_edges(flags, given)
     made_by = {"command": command, "version": version("npulab"), "framework": FRAMEWORKS[flags.framework]}
-    model = replace(compile_observed(source, stages, options), made_by=made_by)
+    model = replace(compile_observed(source, stages, options | edges), made_by=made_by)
     model.save(out)
     if flags.fusion_switch_file or flags.optimization_switch:
         _write_fusion_result(model, out.with_name("fusion_result.json"))

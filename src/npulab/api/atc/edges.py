@@ -6,10 +6,12 @@ import onnx
 from npulab.api.atc.aipp import read_aipp
 from npulab.api.atc.flags import Flags, entries
 from npulab.api.options import CompileOptions
+from npulab.api.sources import respelt
 from npulab.compiler.frontend.onnx import OnnxSource, declared_inputs
 from npulab.compiler.frontend.onnx.edges import convert_input, convert_output, feed_through
 from npulab.compiler.frontend.shapes import OpenShape, Span, format_shapes, parse_shapes
 from npulab.compiler.frontend.signature import UNNAMED, require_known_names
+from npulab.compiler.frontend.tensorflow import TensorFlowSource
 from npulab.simulator.errors import InputError, some
 
 _DTYPES = {
@@ -19,17 +21,22 @@ _DTYPES = {
 }
 
 
-def apply_edges(flags: Flags, source: OnnxSource) -> CompileOptions:
-    """Changes the source, and returns its input shapes and outputs as they then are."""
-    model, shapes, halved = source.model, parse_shapes(flags.input_shape), entries(flags.input_fp16_nodes)
-    outputs = _outputs(model.graph, entries(flags.out_nodes))
+def apply_edges(flags: Flags, source: OnnxSource | TensorFlowSource) -> tuple[OnnxSource, CompileOptions]:
+    """Changes the source, and gives its input shapes and outputs as they then are."""
+    shapes, listed = respelt(parse_shapes(flags.input_shape), [source]), entries(flags.out_nodes)
+    halved = list(respelt(dict.fromkeys(entries(flags.input_fp16_nodes)), [source]))
+    if isinstance(source, TensorFlowSource):
+        source, outputs = source.as_onnx(shapes, listed), {entry: entry for entry in listed}
+    else:
+        outputs = _outputs(source.model.graph, listed)
+    model = source.model
     for name, dtype in _output_types(flags, model.graph, outputs).items():
         convert_output(model, name, dtype)
     for name in halved:
         convert_input(model, name, np.float16)
     if flags.insert_op_conf:
         shapes |= _preprocess(flags, model, shapes, halved)
-    return {"input_shapes": format_shapes(shapes), "outputs": list(outputs.values())}
+    return source, {"input_shapes": format_shapes(shapes), "outputs": list(outputs.values())}
 
 
 def _outputs(graph: onnx.GraphProto, listed: list[str]) -> dict[str, str]:

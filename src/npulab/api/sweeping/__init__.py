@@ -8,7 +8,7 @@ from typing import Any
 
 import onnx
 
-from npulab.api.options import choose
+from npulab.api.options import choose, outputs_of
 from npulab.api.running import Inputs, arrays_of
 from npulab.api.stopwatch import progress
 from npulab.api.sweeping.cluster import require_dask, simulate_on_cluster
@@ -54,7 +54,7 @@ def sweep(
     fixed = settled({"device": "910B2"} | given)
 
     progress.info("reading the model")
-    source = open_source(model)
+    source = open_source(model, outputs_of({"outputs": given.get("outputs", ())}))
     declared = declared_inputs(source.model.graph)
     arrays = None if inputs is None else arrays_of(inputs, [each.name for each in declared if each.dtype is None])
     points = points_of(axes, fixed, declared, arrays)

@@ -3,7 +3,7 @@
 import hashlib
 import pickle
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from importlib.metadata import version
 from os import PathLike
@@ -17,6 +17,7 @@ from npulab.api.sources import open_model
 from npulab.api.sweeping.points import digest
 from npulab.api.sweeping.weights import WeightFile, nodes_of, weight_files
 from npulab.compiler.frontend.onnx import OnnxSource
+from npulab.compiler.frontend.tensorflow import TensorFlowSource
 from npulab.compiler.graph.registry import OPS, is_built_in
 from npulab.simulator.errors import InputError
 
@@ -68,11 +69,13 @@ class Parcel:
         return replace(self.job, path=folder / "model" / "model.onnx", ops=ops)
 
 
-def open_source(model: str | PathLike[str] | onnx.ModelProto) -> OnnxSource:
+def open_source(model: str | PathLike[str] | onnx.ModelProto, outputs: Sequence[str]) -> OnnxSource:
     source = open_model(model, verify_weights=False) if isinstance(model, str | PathLike | onnx.ModelProto) else None
+    if isinstance(source, TensorFlowSource):
+        return source.as_onnx({}, outputs)
     if not isinstance(source, OnnxSource):
         raise InputError(
-            "a sweep compiles its model anew in other processes, so it takes an .onnx file, hf://OWNER/REPO/PATH or "
+            "a sweep compiles its model anew in other processes, so it takes a model file, hf://OWNER/REPO/PATH or "
             "an onnx.ModelProto; export a PyTorch module with torch.onnx.export"
         )
     return source

@@ -226,3 +226,19 @@ def test_another_kind_of_file_is_told_apart(tmp_path, name, content, cause):
     for path in (name, Path(name).parts[0]):
         with pytest.raises(InputError, match=cause):
             npulab.compile(tmp_path / path)
+
+
+def test_an_atc_command_line_takes_a_graph_with_its_own_names_and_preprocessing(graph, cli):
+    path = graph(placeholder(dims=(-1, 1, 2, 3)), node("act", "Relu", "x"), node("y", "Neg", "act"))
+    Path("aipp").write_text("aipp_op { aipp_mode: static input_format: RGB888_U8 mean_chn_0: 2 }")
+    flags = "--input_shape=x:0:-1,1,2,3 --dynamic_batch_size=1,2 --out_nodes=act:0 --output_type=act:0:FP16"
+    common = f"--model={path}", "--output=net", "--soc_version=Ascend310"
+    assert cli("atc", *common, "--framework=3", "--insert_op_conf=aipp", *flags.split()).err == ""
+    found = npulab.run("net.npum", {"x": np.arange(6, dtype=np.uint8).reshape(1, 1, 2, 3)}).outputs["act:0"]
+    assert (found.dtype, found.ravel().tolist()) == (np.float16, [0, 1, 2, 1, 4, 5])
+    assert "means ONNX" in cli("atc", *common, "--framework=5").err
+
+
+def test_a_sweep_takes_a_graph(graph):
+    table = npulab.sweep(graph(RELU), {"batch": [1, 4]}, timing_only=True, workers=1).table
+    assert table.select(["status", "samples"]).to_pydict() == {"status": ["ok", "ok"], "samples": [1, 4]}
