@@ -10,7 +10,7 @@ demo: $(VENV)/.base
 		--steps 3 --out demo/run
 
 test: $(VENV)/.dev
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4
 
 test-slow: $(VENV)/.slow
 	$(BIN)/pytest -m slow

@@ -61,7 +61,7 @@ def open_model(
 
 
 def open_each(
-    models: Sequence[ModelLike], options: CompileOptions, *, verify_weights: bool = True
+    models: Sequence[ModelLike], options: CompileOptions | None = None, *, verify_weights: bool = True
 ) -> list[Source | Model]:
     """A model that several ranks share is opened once."""
     if not models:

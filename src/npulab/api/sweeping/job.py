@@ -69,7 +69,7 @@ class Parcel:
         return replace(self.job, path=folder / "model" / "model.onnx", ops=ops)
 
 
-def open_source(model: str | PathLike[str] | onnx.ModelProto, outputs: Sequence[str]) -> OnnxSource:
+def open_source(model: str | PathLike[str] | onnx.ModelProto, outputs: Sequence[str] = ()) -> OnnxSource:
     source = open_model(model, verify_weights=False) if isinstance(model, str | PathLike | onnx.ModelProto) else None
     if isinstance(source, TensorFlowSource):
         return source.as_onnx({}, outputs)
