@@ -48,6 +48,6 @@ def test_a_pages_examples_run(page, tmp_path):
 def test_every_link_between_pages_leads_somewhere():
     pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
     links = (
-        (page, link) for page in pages for link in re.findall(r"\]\(([\w./-]+)[#)]", page.read_text(encoding="utf-8"))
+        (page, link) for page in pages for link in re.findall(r"\]\(([\w./-]*\w)[#)]", page.read_text(encoding="utf-8"))
     )
     assert [(page.name, link) for page, link in links if not (page.parent / link).exists()] == []
