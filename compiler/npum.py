@@ -12,7 +12,7 @@ from typing import BinaryIO, Literal, NamedTuple
 import numpy as np
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
-from npulab.compiler.atomic import publish, scratch_beside
+from npulab.compiler.atomic import FileKind
 from npulab.compiler.directives.memory import WeightFiles
 from npulab.compiler.graph import Weight
 from npulab.compiler.graph.weight_keys import WeightKey, WeightKeys
@@ -67,22 +67,13 @@ def is_compiled(path: Path) -> bool:
         return file.read(len(MAGIC)) == MAGIC or path.suffix.lower() == ".npum"
 
 
-def require_replaceable(target: Path) -> None:
-    """A slip of the hand must not cost a source model."""
-    if target.is_dir():
-        raise InputError(f"{target} is a folder; name the .npum file to write")
-    if target.exists() and not target.is_file():  # such as a pipe or the null device, which a rename would destroy
-        raise InputError(f"{target} is not a regular file; name the .npum file to write")
-    if target.exists() and target.stat().st_size and not is_compiled(target):
-        raise InputError(f"{target} exists and is not a compiled model, so it is left alone; name a .npum file")
+COMPILED_MODEL = FileKind("compiled model", is_compiled)
 
 
 def write_model(model: Model, path: str | PathLike[str]) -> None:
-    target = Path(path)
-    require_replaceable(target)
-    with scratch_beside(target) as scratch:
-        draft, mode = scratch / "model", model.options.directives.memory.weight_files
-        beside = None if mode is WeightFiles.NONE else WeightWriter(target, scratch, mode)
+    target, mode = Path(path), model.options.directives.memory.weight_files
+    with COMPILED_MODEL.writing(target) as draft:
+        beside = None if mode is WeightFiles.NONE else WeightWriter(target, draft.parent, mode)
         with draft.open("w+b") as file:
             file.write(bytes(_PREFIX.size))
             described = _describe(model, partial(_write_weight, file, beside))
@@ -94,7 +85,6 @@ def write_model(model: Model, path: str | PathLike[str]) -> None:
             file.write(_PREFIX.pack(MAGIC, FORMAT, start, start + len(description), *checksums))
         if beside:
             beside.publish()
-        publish(draft, target)
 
 
 def read_model(path: Path, *, verify_weights: bool = True) -> Model:

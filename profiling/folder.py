@@ -16,7 +16,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from pydantic import TypeAdapter, ValidationError
 
-from npulab.compiler.atomic import publish, scratch_beside
+from npulab.compiler.atomic import FileKind, exchange, require_folder, scratch_beside, signed
 from npulab.profiling.checker import Declared
 from npulab.profiling.checker.rows import records
 from npulab.profiling.run import Run
@@ -31,38 +31,37 @@ from npulab.simulator.tensors import Array, is_float
 from npulab.simulator.trace import SCHEMAS, Trace
 
 SUMMARY = "summary.json"
-_TABLES = (*SCHEMAS, "steps")
-_FILES = (
-    *(f"{name}.parquet" for name in _TABLES),
-    "device.json",
-    "outputs.npz",
-    "weights.npz",
-    "timeline.json",
-    "timeline.png",
-    "report.html",
-)
+REPORT = FileKind("report", signed('<meta name="generator" content="npulab">'))
+_TABLES = tuple(f"{name}.parquet" for name in ("steps", *reversed(SCHEMAS)))
+_FILES = (SUMMARY, "device.json", "outputs.npz", "weights.npz", "timeline.json", "timeline.png", *_TABLES)
+"""They come in this order, and go in the opposite one. So whenever the process is killed, the summary marks the others
+as ours, and a folder with tasks is whole."""
 _REQUIRED_COLUMNS = {
     "tasks": ("task", "rank", "step", "stream", "kind"),
     "accesses": ("task", "pool", "address", "size", "write", "tensor"),
 }
 
 
-def require_writable(folder: str | PathLike[str]) -> None:
-    """Refuse a place where writing a run would destroy something that is not an earlier run."""
-    target = Path(folder)
-    if blocker := next((path for path in (target, *target.parents) if path.exists() and not path.is_dir()), None):
-        raise InputError(f"{blocker} is a file; name a folder for the run")
-    if (taken := [name for name in (SUMMARY, *_FILES) if (target / name).exists()]) and not _holds_a_run(target):
-        raise InputError(
-            f"{target} is not a run folder, and its {some(taken)} would be overwritten; name another folder"
-        )
+def require_writable(folder: Path) -> None:
+    """Refuse a place where writing a run would destroy something that is not an earlier run's."""
+    require_folder(folder, "run")
+    earlier = _earlier_run(folder)
+    if foreign := [name for name in _FILES if (folder / name).exists() and name not in earlier]:
+        raise InputError(f"{folder} has its own {some(foreign)}, which a run would overwrite; name another folder")
 
 
-def _holds_a_run(folder: Path) -> bool:
+def _earlier_run(folder: Path) -> list[str]:
+    """Its files, in the order in which they go."""
     try:
-        return {"format", "step_ns", "counts"} <= _read_summary(folder).keys()
+        summary = _read_summary(folder)
     except InputError:
-        return False
+        return []
+    if not {"format", "step_ns", "counts"} <= summary.keys():
+        return []
+    arrays = None if summary.get("timing_only") else "weights.npz" if "loss" in summary else "outputs.npz"
+    own = [name for name in reversed(_FILES) if (folder / name).is_file() and (name == arrays or ".npz" not in name)]
+    report = folder / "report.html"
+    return [report.name, *own] if report.is_file() and REPORT.recognises(report) else own
 
 
 def write_run(run: Run, folder: str | PathLike[str]) -> None:
@@ -86,19 +85,7 @@ def write_run(run: Run, folder: str | PathLike[str]) -> None:
         draw_timeline(run, draft / "timeline.png")
         run.summary["wall_s"]["write"] = round(time.perf_counter() - started, 4)
         (draft / SUMMARY).write_text(json.dumps(run.summary, indent=2) + "\n", encoding="utf-8")
-        _move_in(draft, target)
-
-
-def _move_in(draft: Path, target: Path) -> None:
-    """Where there are files already, the summary goes first and comes back last, so that a mix never looks whole."""
-    if not target.exists():
-        publish(draft, target)
-        return
-    for name in (SUMMARY, *_FILES):
-        (target / name).unlink(missing_ok=True)
-    for name in (*_FILES, SUMMARY):
-        if (draft / name).exists():
-            (draft / name).replace(target / name)
+        exchange(target, _earlier_run(target), draft, [name for name in _FILES if (draft / name).exists()])
 
 
 def _write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:

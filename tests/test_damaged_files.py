@@ -20,6 +20,12 @@ def test_files_damaged_at_random_get_a_result_or_a_message(count, tmp_path, tmp_
     assert [found for seed in range(count) if (found := mishap(samples, seed, tmp_path))] == []
 
 
+@pytest.mark.parametrize("count", [50, pytest.param(3_000, marks=pytest.mark.slow)])
+def test_so_do_graphs_that_tensorflow_wrote(count, shared, tmp_path, tmp_path_factory):
+    samples = Samples(tmp_path_factory.mktemp("samples"), sorted(shared("tensorflow").glob("*.pb")))
+    assert [found for seed in range(count) if (found := mishap(samples, seed, tmp_path, {"tensorflow": 1}))] == []
+
+
 def of_x(nodes, **weights):
     return onnx_model(f"g (float[2] x) => (float[2] y) {{ {nodes} }}", **weights)
 

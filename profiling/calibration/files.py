@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from npulab.compiler.atomic import require_room
+from npulab.compiler.atomic import FileKind, signed
 from npulab.profiling.calibration.predict import predict
 from npulab.profiling.calibration.sheets import write_sheet
 from npulab.profiling.calibration.tables import Message, Row, Subject, Table, distinct, group_of, read_table
@@ -20,12 +20,13 @@ from npulab.simulator.units import counted
 from npulab.simulator.work import OpClass
 
 DEFAULT_DEVICE = "910B2"
+_PREDICTIONS = FileKind("table of predictions", signed("predicted_us"))
 Result = tuple[dict[str, Any], str]
 
 
 def predict_table(path: Path, out: Path, device: str | None = None, explain: bool = False) -> Result:
     """Each row is predicted for `device`; without one, for the device that the row names."""
-    _require_file(out)
+    _PREDICTIONS.require_writable(out)
     table, load, predicted = read_table(path), cache(load_device), cache(predict)
     sheet, added, ratios, unknown = table.sheet, list[dict[str, str]](), [], set[str]()
     for row in table.rows:
@@ -76,17 +77,17 @@ def calibrate_tables(
 ) -> Result:
     """Fit `device` to its rows and those of `relatives`, beginning with its own factors or with those of `start`."""
     from npulab.profiling.calibration.calibrate import FEWEST_ROWS, Measurement, borrowing, calibrate
-    from npulab.profiling.calibration.plot import plot_calibration
-    from npulab.profiling.calibration.writing import is_own_file, write_device
+    from npulab.profiling.calibration.plot import PLOT, plot_calibration
+    from npulab.profiling.calibration.writing import fitted_device, is_own_file, write_device
 
     plot = plot or out.with_suffix(".png")
-    for target in (out, plot):
-        _require_file(target)
     if len({target.resolve() for target in (out, plot)} - {path.resolve() for path in paths}) < 2:
         raise InputError("the device file, the plot and the tables must be different files")
     read = [row for path in paths for row in read_table(path).rows]
     rows = distinct(read)
     base = device or _only_device(rows)
+    fitted_device(base).require_writable(out)
+    PLOT.require_writable(plot)
     chip, own = load_device(base), _rows_of(rows, base)
     if len(own) < FEWEST_ROWS:
         raise InputError(
@@ -149,12 +150,6 @@ def _tabled(errors: dict[str, dict[str, float]]) -> list[str]:
 
 def _skipped(count: int, lack: str = "no shapes") -> list[str]:
     return [f"skipped {counted(count, 'row')} with {lack}, or of tasks that are no kernels"] if count else []
-
-
-def _require_file(target: Path) -> None:
-    if target.exists() and not target.is_file():
-        raise InputError(f"{target} is not an ordinary file; name the file to write")
-    require_room(target)
 
 
 def _device_of(row: Row, table: Table) -> str:

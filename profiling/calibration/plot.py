@@ -7,11 +7,13 @@ from matplotlib import colormaps
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from npulab.compiler.atomic import publish, scratch_beside
+from npulab.compiler.atomic import FileKind, signed
 from npulab.profiling.calibration.calibrate import Calibration
 from npulab.profiling.timeline.palette import INK, MUTED
 
 BAND = 1.25
+_SIGNATURE = "npulab calibrate"
+PLOT = FileKind("plot", signed(f"Software\0{_SIGNATURE}"))
 
 
 def plot_calibration(calibration: Calibration, out: Path) -> None:
@@ -44,6 +46,5 @@ def plot_calibration(calibration: Calibration, out: Path) -> None:
     shares.yaxis.set_major_formatter(PercentFormatter(1))
     shares.legend(loc="lower right", frameon=False)
     shares.grid(alpha=0.3)
-    with scratch_beside(out) as scratch:
-        figure.savefig(scratch / "plot.png", dpi=110)
-        publish(scratch / "plot.png", out)
+    with PLOT.writing(out) as draft:
+        figure.savefig(draft, format="png", dpi=110, metadata={"Software": _SIGNATURE})

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
-from npulab.compiler.atomic import publish, scratch_beside
+from npulab.compiler.atomic import writing
 from npulab.simulator.errors import InputError
 
 DELIMITERS = ",;\t|"
@@ -113,11 +113,8 @@ def _body(path: Path, header: list[str], lines: Iterable[Line]) -> list[Line]:
 
 
 def write_sheet(path: Path, rows: Iterable[Sequence[str]], delimiter: str = ",") -> None:
-    with scratch_beside(path) as scratch:
-        draft = scratch / "table.csv"
-        with draft.open("w", encoding="utf-8", errors="surrogateescape", newline="") as file:
-            csv.writer(file, delimiter=delimiter).writerows(map(_as_text, row) for row in rows)
-        publish(draft, path)
+    with writing(path) as draft, draft.open("w", encoding="utf-8", errors="surrogateescape", newline="") as file:
+        csv.writer(file, delimiter=delimiter).writerows(map(_as_text, row) for row in rows)
 
 
 def _as_text(cell: str) -> str:

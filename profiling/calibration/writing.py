@@ -2,17 +2,26 @@
 
 import json
 import os
+import re
 import tomllib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from npulab.compiler.atomic import publish, scratch_beside
+from npulab.compiler.atomic import FileKind, writing
 from npulab.simulator.device import Accuracy, Device, load_device
 from npulab.simulator.devices import locate, shipped_name
 from npulab.simulator.errors import InputError
 from npulab.simulator.factors import ALL, FactorTable
 
 MARKER = "# `npulab calibrate` writes all that follows."
+_UNTOUCHED_HEAD = re.compile(rf"format = .*\s+name = .*\s+extends = .*\s+{re.escape(MARKER)}".encode())
+
+
+def fitted_device(base: str) -> FileKind:
+    """A fit replaces an earlier one, or the fitted part of the device's own file, but no figure of the user's."""
+    return FileKind(
+        "fitted device", lambda out: is_own_file(base, out) or bool(_UNTOUCHED_HEAD.match(out.read_bytes()))
+    )
 
 
 def write_device(device: Device, base: str, out: Path) -> None:
@@ -34,9 +43,8 @@ def write_device(device: Device, base: str, out: Path) -> None:
         *_factors("collective_factors", device.collective_factors, parent.collective_factors if parent else {}),
         *_factors("kernel_factors", device.kernel_factors, parent.kernel_factors if parent else {}),
     ]
-    with scratch_beside(out) as scratch:
-        (scratch / "device.toml").write_text("\n".join(lines) + "\n", encoding="utf-8")
-        publish(scratch / "device.toml", out)
+    with writing(out) as draft:
+        draft.write_text("\n".join(lines) + "\n", encoding="utf-8")
 
 
 def is_own_file(base: str, out: Path) -> bool:

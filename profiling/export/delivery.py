@@ -6,13 +6,13 @@ A receipt lists what an export wrote, with digests. Only a file that still match
 import hashlib
 import json
 import os
-from collections.abc import Callable, Collection, Iterable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
 
 from pydantic import TypeAdapter, ValidationError
 
-from npulab.compiler.atomic import publish, scratch_beside
+from npulab.compiler.atomic import exchange, in_the_way, require_folder, scratch_beside
 from npulab.profiling.export.files import files_in
 from npulab.simulator.errors import InputError, some
 
@@ -23,8 +23,7 @@ def deliver(write: Callable[[Path], None], out: Path, format: str) -> list[Path]
     """Have `write` fill an empty folder, and move all of its files into `out`, or none."""
     receipt = f".npulab-{format}-export"  # not `.json`: Holistic Trace Analysis takes every such file for a trace
     try:
-        if blocker := _in_the_way(out):
-            raise InputError(f"{blocker} is not a folder; name a folder for the export")
+        require_folder(out, "export")
         earlier = _earlier_export(out, receipt)
         with scratch_beside(out) as scratch:
             draft = scratch / "new"
@@ -33,18 +32,14 @@ def deliver(write: Callable[[Path], None], out: Path, format: str) -> list[Path]
             names = files_in(draft)
             digests = {name: _digest(draft / name) for name in names}
             (draft / receipt).write_text(json.dumps(digests, indent=2) + "\n", encoding="utf-8")
-            if out.exists():
-                _refuse_to_overwrite(out, set(names).difference(earlier))
-                _exchange(out, earlier, draft, scratch / "old")
-            else:
-                publish(draft, out)
+            _refuse_to_overwrite(out, set(names).difference(earlier))
+            try:
+                exchange(out, earlier, draft, [receipt, *names])
+            finally:
+                _remove_empty_folders(out, [*earlier, *names])
     except OSError as error:
         raise InputError(f"cannot write the export in {out}: {error.strerror}") from None
     return [out / name for name in names]
-
-
-def _in_the_way(folder: Path) -> Path | None:
-    return next((path for path in (folder, *folder.parents) if os.path.lexists(path) and not path.is_dir()), None)
 
 
 def _digest(path: Path) -> str:
@@ -74,23 +69,9 @@ def _earlier_export(out: Path, receipt: str) -> list[str]:
 
 def _refuse_to_overwrite(out: Path, names: Iterable[str]) -> None:
     places = (out / name for name in names)
-    obstacles = {path if os.path.lexists(path) else _in_the_way(path.parent) for path in places}
+    obstacles = {path if os.path.lexists(path) else in_the_way(path.parent) for path in places}
     if taken := sorted(path.relative_to(out) for path in obstacles if path):
         raise InputError(f"{out} has its own {some(taken)}, which the export would overwrite; name another folder")
-
-
-def _exchange(out: Path, earlier: Collection[str], draft: Path, aside: Path) -> None:
-    """All that is old goes before anything new comes, so that no reader sees a mix. A failure undoes every move."""
-    names = files_in(draft)
-    moves = [(out / name, aside / name) for name in earlier] + [(draft / name, out / name) for name in names]
-    try:
-        with ExitStack() as undo:
-            for source, target in moves:
-                publish(source, target)
-                undo.callback(target.replace, source)
-            undo.pop_all()
-    finally:
-        _remove_empty_folders(out, [*earlier, *names])
 
 
 def _remove_empty_folders(out: Path, names: Iterable[str]) -> None:

@@ -6,10 +6,10 @@ from pathlib import Path
 import jinja2
 from markupsafe import Markup
 
-from npulab.compiler.atomic import publish, scratch_beside
 from npulab.profiling.analysis.history import Cause
 from npulab.profiling.analysis.opportunities import opportunities
 from npulab.profiling.checker import Declared, check_trace
+from npulab.profiling.folder import REPORT
 from npulab.profiling.garbage import collector_paused
 from npulab.profiling.report.charts import COLORS, chart_data
 from npulab.profiling.report.scope import Scope
@@ -27,8 +27,9 @@ _SCRIPTS = ("common", "charts", "ops", "page")
 
 @collector_paused()
 def write_report(run: Run, path: Path, ranks: Numbers = None, steps: Numbers = None) -> None:
-    if path.is_dir() or path.suffix.lower() not in (".html", ".htm"):
+    if path.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"{path} cannot be the report; name an .html file")
+    REPORT.require_writable(path)
     scope = Scope(run, ranks, steps)
     verdict = check_trace(run.trace, Declared(run.summary["counts"], run.summary["memory"]), with_advice=True)
     violations = verdict.violations[:LISTED_FINDINGS]
@@ -58,9 +59,8 @@ def write_report(run: Run, path: Path, ranks: Numbers = None, steps: Numbers = N
             *(_asset(__name__, f"{name}.js") for name in _SCRIPTS),
         ],
     )
-    with scratch_beside(path) as scratch:
-        (scratch / "report").write_text(html, encoding="utf-8")
-        publish(scratch / "report", path)
+    with REPORT.writing(path) as draft:
+        draft.write_text(html, encoding="utf-8")
 
 
 def _environment() -> jinja2.Environment:

@@ -1,49 +1,36 @@
 """A sweep's folder."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from npulab.compiler.atomic import publish, require_room, scratch_beside
+from npulab.compiler.atomic import FileKind, require_folder, signed
 from npulab.profiling.sweep.journal import Journal, is_journal
 from npulab.profiling.sweep.result import Sweep
 from npulab.profiling.sweep.table import METADATA_KEY
-from npulab.simulator.errors import InputError, some
+from npulab.simulator.errors import InputError
 
 TABLE, PICTURE, JOURNAL = "sweep.parquet", "sweep.png", "sweep.jsonl"
 _SIGNATURE = "npulab sweep"
 
 
 def open_journal(folder: Path, identity: Mapping[str, str]) -> Journal:
-    _require_ours(folder)
+    require_folder(folder, "sweep")
+    for name, kind in _KINDS.items():
+        kind.require_writable(folder / name)
     if (folder / TABLE).exists() and not (folder / JOURNAL).exists():
         raise InputError(f"{folder} holds a {TABLE} without the {JOURNAL} that resumes it; name another folder")
-    require_room(folder)
     return Journal(folder / JOURNAL, identity)
 
 
 def write_sweep(sweep: Sweep, folder: Path) -> None:
     from npulab.profiling.sweep.picture import draw_sweep
 
-    with scratch_beside(folder) as scratch:
-        pq.write_table(sweep.table, scratch / TABLE)
-        draw_sweep(sweep).savefig(scratch / PICTURE, metadata={"Software": _SIGNATURE})
-        _require_ours(folder)  # again, for hours may have passed
-        for name in (PICTURE, TABLE):
-            publish(scratch / name, folder / name)
-
-
-def _require_ours(folder: Path) -> None:
-    if blocker := next((path for path in (folder, *folder.parents) if path.exists() and not path.is_dir()), None):
-        raise InputError(f"{blocker} is a file; name a folder for the sweep")
-    tests: dict[str, Callable[[Path], bool]] = {TABLE: _is_table, PICTURE: _is_picture, JOURNAL: is_journal}
-    present = (folder / name for name in tests if (folder / name).exists())
-    if foreign := [path.name for path in present if not (path.is_file() and tests[path.name](path))]:
-        raise InputError(
-            f"{folder} has a {some(foreign)} that no sweep wrote, which is left alone; name another folder"
-        )
+    with _KINDS[TABLE].writing(folder / TABLE) as table, _KINDS[PICTURE].writing(folder / PICTURE) as picture:
+        pq.write_table(sweep.table, table)
+        draw_sweep(sweep).savefig(picture, metadata={"Software": _SIGNATURE})
 
 
 def _is_table(path: Path) -> bool:
@@ -53,6 +40,8 @@ def _is_table(path: Path) -> bool:
         return False
 
 
-def _is_picture(path: Path) -> bool:
-    with path.open("rb") as file:
-        return f"Software\0{_SIGNATURE}".encode() in file.read(1024)
+_KINDS = {
+    TABLE: FileKind("sweep's table", _is_table),
+    PICTURE: FileKind("sweep's plot", signed(f"Software\0{_SIGNATURE}")),
+    JOURNAL: FileKind("sweep's journal", is_journal),
+}

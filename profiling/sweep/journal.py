@@ -8,7 +8,7 @@ from pathlib import Path
 
 from pydantic import TypeAdapter, ValidationError
 
-from npulab.compiler.atomic import publish, scratch_beside
+from npulab.compiler.atomic import writing
 from npulab.profiling.sweep.table import FORMAT, Outcome, Status
 from npulab.simulator.errors import InputError, some
 
@@ -38,9 +38,8 @@ class Journal:
             if heading and any(each.status is Status.OK for each in self.outcomes.values()):
                 raise _of_another_sweep(path, heading.identity, identity)
             self.outcomes = {}
-            with scratch_beside(path) as scratch:
-                (scratch / path.name).write_bytes(_HEADING.dump_json(_Heading(FORMAT, identity)))
-                publish(scratch / path.name, path)
+            with writing(path) as draft:
+                draft.write_bytes(_HEADING.dump_json(_Heading(FORMAT, identity)))
         self._file = path.open("ab")
 
     def add(self, key: str, outcome: Outcome) -> None:

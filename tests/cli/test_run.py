@@ -106,7 +106,10 @@ def test_a_failed_run_leaves_the_earlier_one_as_it_was(cli, listing, monkeypatch
     before = listing()
     monkeypatch.setattr(pq, "write_table", disk_full)
     finished = cli("run", "towers.onnx", "--out", "run", "--steps", 2)
-    assert (finished.status, finished.err) == (2, "error: No space left on device\n")
+    assert (finished.status, finished.err) == (
+        2,
+        "error: cannot write run: No space left on device; nothing was changed\n",
+    )
     assert listing() == before
 
 

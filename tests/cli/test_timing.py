@@ -141,7 +141,7 @@ def test_no_measurement_can_make_a_device_beat_its_peak(cli):
     ("command", "rows", "out", "message"),
     [
         ("predict", product(8, 8, 8, "H100"), "out.csv", "line 2: device 'H100' is none of"),
-        ("predict", product(8, 8, 8), ".", "name the file to write"),
+        ("predict", product(8, 8, 8), ".", "is a folder; name a file"),
         ("calibrate", product(8, 8, 8, tail=",5,") * 9, "out.toml", "1 distinct row of 910B2"),
         ("calibrate", product(8, 8, 8, "910A", ",5,") + product(8, 8, 8, "310", ",5,"), "out.toml", "with --device"),
         ("calibrate", product(8, 8, 8, tail=",5,"), "in.csv", "must be different files"),

@@ -195,7 +195,7 @@ def test_a_kernel_of_another_version_can_be_timed_but_not_run(model, file):
 @pytest.mark.parametrize("name", ["towers.onnx", "towers.data", "notes"])
 def test_saving_never_overwrites_a_file_that_is_not_a_compiled_model(model, tmp_path, name):
     (target := tmp_path / name).write_bytes(SOURCE.SerializeToString())
-    with pytest.raises(npulab.InputError, match="is not a compiled model, so it is left alone"):
+    with pytest.raises(npulab.InputError, match="is not a compiled model that npulab wrote, so it is left alone"):
         model.save(target)
     assert target.read_bytes() == SOURCE.SerializeToString()
 

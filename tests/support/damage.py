@@ -8,6 +8,7 @@ import sys
 import traceback
 import warnings
 from contextlib import chdir, redirect_stderr, redirect_stdout
+from copy import deepcopy
 from io import StringIO
 from pathlib import Path
 from unittest.mock import patch
@@ -26,6 +27,7 @@ from npulab.cli import main
 from npulab.profiling.diff.outline import outline
 from npulab.profiling.diff.snapshot import format_snapshot
 from npulab.simulator.devices import FOLDER
+from tests.support.onnx_models import onnx_model
 from tests.support.runs import dynamic, steered, trained
 from tests.support.shifting import KNOWN_MOVES, MOVES, shifting_model
 
@@ -73,6 +75,18 @@ in_place = false
 [memory.nodes."MatMul*"]
 workspaces = [512]
 """
+IMAGES = "g (float[1,3,8,8] x) => (float[1,3,8,8] y) { [soft] a = Softmax(x)  [twice] y = Add(a, x) }"
+AIPP = """aipp_op {
+  aipp_mode: static  input_format: RGB888_U8  src_image_size_w: 12  src_image_size_h: 10  rbuv_swap_switch: true
+  crop: true  load_start_pos_w: 2  load_start_pos_h: 0  crop_size_w: 8  crop_size_h: 8
+  mean_chn_0: 120  var_reci_chn_1: 0.017
+}"""
+ATC_FILES = (
+    ("--insert_op_conf={}", AIPP),
+    ("--keep_dtype={}", "soft\nOpType::Add\n"),
+    ("--fusion_switch_file={}", '{"Switch": {"GraphFusion": {"ALL": "off"}, "UBFusion": {"ALL": "on"}}}'),
+    ("--precision_mode=allow_mix_precision --modify_mixlist={}", '{"black-list": {"to-add": ["Add"]}}'),
+)
 
 
 def damage_text(rng, text):
@@ -153,13 +167,15 @@ def damage_table(rng, table):
 class Samples:
     """Each public method writes a damaged file into the working folder, and returns the command that reads it."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, frozen_graphs=()):
         self._folder = folder
+        self._graphs = [GraphDef.FromString(file.read_bytes()) for file in frozen_graphs]
         self._models = [case.model for case in node_cases() if len(case.model.graph.node) < 40]
         self._nested = [
             shifting_model(moves, seed) for seed in range(4) for moves in (MOVES[seed::4], KNOWN_MOVES[seed::3])
         ]
         onnx.save(shifting_model(["product", "add"], 0), folder / "plain.onnx")
+        onnx.save(onnx_model(IMAGES), folder / "images.onnx")
         npulab.compile(self._nested[1], dynamic_batch_size="1,2", hybrid=True).save(folder / "model.npum")
         self._runs = [trained(layers=1), steered(2, True), dynamic()]
         for number, run in enumerate(self._runs):
@@ -179,11 +195,21 @@ class Samples:
         return "simulate", "m.onnx"
 
     def tensorflow(self, rng):
-        graph = text_format.Parse(GRAPH, GraphDef())
+        graph = deepcopy(rng.choice(self._graphs)) if self._graphs else text_format.Parse(GRAPH, GraphDef())
         damage_message(rng, graph)
         data = graph.SerializeToString()
         Path("g.pb").write_bytes(damage_bytes(rng, data) if data and rng.random() < 0.3 else data)
         return "simulate", "g.pb"
+
+    def tensorflow_text(self, rng):
+        Path("g.pbtxt").write_text(damage_text(rng, GRAPH), encoding="utf-8")
+        return "simulate", "g.pbtxt"
+
+    def atc_files(self, rng):
+        flag, text = rng.choice(ATC_FILES)
+        Path("f.cfg").write_text(damage_text(rng, text), encoding="utf-8")
+        model = f"--model={self._folder / 'images.onnx'}"
+        return "atc", model, "--framework=5", "--output=atc", "--soc_version=Ascend310P3", *flag.format("f.cfg").split()
 
     def compiled(self, rng):
         Path("m.npum").write_bytes(damage_bytes(rng, (self._folder / "model.npum").read_bytes()))
@@ -246,15 +272,17 @@ KINDS = {
     "onnx_bytes": 2,
     "run_folder": 2,
     "tensorflow": 2,
+    "tensorflow_text": 1,
+    "atc_files": 1,
     **dict.fromkeys(("compiled", "device", "directives", "measurements", "snapshot", "shapes", "inputs"), 1),
 }
 """How often each is tried."""
 
 
-def mishap(samples, seed, folder):
+def mishap(samples, seed, folder, kinds=KINDS):
     """The traceback, if the command ends in one or hangs."""
     rng = random.Random(seed)
-    (kind,) = rng.choices(list(KINDS), KINDS.values())
+    (kind,) = rng.choices(list(kinds), kinds.values())
     with chdir(folder):
         command, *arguments = getattr(samples, kind)(rng)
         arguments = ["run", "-o", "out", *arguments] if command == "simulate" else [command, *arguments]

@@ -69,7 +69,7 @@ def test_a_sweep_in_which_nothing_ran_may_be_corrected_in_place(tmp_path):
 @pytest.mark.parametrize("name", ["sweep.parquet", "sweep.png", "sweep.jsonl"])
 def test_a_file_that_is_not_ours_is_left_alone(tmp_path, name):
     (tmp_path / name).write_text("mine")
-    with pytest.raises(InputError, match=f"{name} that no sweep wrote"):
+    with pytest.raises(InputError, match=f"{name} is not a sweep.s"):
         open_journal(tmp_path, {})
     assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [(name, "mine")]
 

@@ -7,8 +7,9 @@ import ml_dtypes
 import numpy as np
 
 from npulab.compiler.graph import UnsupportedError
+from npulab.compiler.limits import require_possible
 from npulab.simulator.errors import InputError
-from npulab.simulator.tensors import Array
+from npulab.simulator.tensors import Array, TensorType
 
 Dims: TypeAlias = tuple[int | None, ...]
 NumpyType: TypeAlias = np.dtype[Any]
@@ -59,6 +60,7 @@ def array_of(tensor: Any) -> Array:
     dtype, shape = dtype_of(tensor.dtype), tuple(dim.size for dim in tensor.tensor_shape.dim)
     if min(shape, default=0) < 0:
         raise InputError(f"its tensor has the negative dimensions {list(shape)}")
+    require_possible(TensorType(dtype, shape))
     size, field = math.prod(shape), _STORAGE[tensor.dtype % _REFERENCE_OFFSET][1]
     if content := tensor.tensor_content:
         if dtype == STRING or len(content) != size * dtype.itemsize:

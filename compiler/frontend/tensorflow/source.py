@@ -28,6 +28,7 @@ from npulab.compiler.frontend.tensorflow.tensors import Body, Tensor
 from npulab.compiler.frontend.tensorflow.translator import Library, Scope, Translator, UntranslatableError
 from npulab.compiler.frontend.tensorflow.writing import write_model
 from npulab.compiler.graph import Graph, UnsupportedError, Weight
+from npulab.compiler.limits import MAX_NODES, require_within
 from npulab.compiler.passes.queue import fed_by_queue
 from npulab.simulator.errors import InputError, some
 from npulab.simulator.tensors import Shape
@@ -43,6 +44,7 @@ _LAST_WITH_VAGUE_SCALARS = 21
 
 class TensorFlowSource:
     def __init__(self, graph: Any, name: str) -> None:
+        require_within(len(graph.node), MAX_NODES, "nodes")
         self.name, self._nodes = name, read_nodes(graph.node)
         self._regions, self._version = find_regions(self._nodes), graph.versions.producer
         self._library = Library({function.signature.name: function for function in graph.library.function})

@@ -8,7 +8,8 @@ import numpy as np
 
 from npulab.compiler.frontend.tensorflow.protos import Dims, NumpyType
 from npulab.compiler.graph import ShapeError, UnsupportedError
-from npulab.simulator.tensors import Array
+from npulab.compiler.limits import require_possible
+from npulab.simulator.tensors import Array, TensorType
 
 INT32, INT64, FLOAT32, BOOL = (np.dtype(kind) for kind in (np.int32, np.int64, np.float32, np.bool_))
 MAX_FOLDED = 64
@@ -36,6 +37,10 @@ class Tensor:
     interleaved: "tuple[Tensor, list[int]] | None" = None
     """The channels-first image whose blocks, of these sizes, were moved to this batch."""
     is_sequence: bool = False
+
+    def __post_init__(self) -> None:
+        if self.dims:
+            require_possible(TensorType(self.dtype, tuple(1 if size is None else size for size in self.dims)))
 
     @property
     def shape(self) -> Dims:

@@ -5,15 +5,16 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from npulab.api.stopwatch import progress
+from npulab.compiler.atomic import FileKind, require_folder, signed, writing
 from npulab.compiler.build import Resources
 from npulab.compiler.build.events import Schedule
 from npulab.compiler.build.jobs import Job, Jobs
 from npulab.compiler.graph import Graph
 from npulab.compiler.model import Model
 from npulab.profiling.explain import task_listing
-from npulab.simulator.errors import InputError
 
 _HEADING = "# npulab dump after "
+_DUMP = FileKind("dump", signed(_HEADING))
 
 
 class Stages:
@@ -35,19 +36,17 @@ class Stages:
             # Decisions are no part of the graph, so they follow it as comments, and the file still parses.
             lines = [_HEADING + stage, str(self._graph), *(f"# {line}" for line in _decisions(result))]
             file = self._folder / f"{len(self.seconds) - 1:02}-{stage}.txt"
-            self._folder.mkdir(parents=True, exist_ok=True)
-            file.write_text("\n".join(lines) + "\n", encoding="utf-8")
+            with writing(file) as draft:
+                draft.write_text("\n".join(lines) + "\n", encoding="utf-8")
         self._started = time.perf_counter()
 
 
 def _clear(folder: Path) -> None:
     """An earlier build may have had other stages."""
-    if folder.is_file():
-        raise InputError(f"{folder} is a file; name a folder for the dumps")
+    require_folder(folder, "dumps")
     earlier = list(folder.glob("[0-9][0-9]-*.txt"))
     for file in earlier:
-        if not file.read_bytes().startswith(_HEADING.encode()):
-            raise InputError(f"{file} is not a dump, and could be overwritten; name another folder")
+        _DUMP.require_writable(file)
     for file in earlier:
         file.unlink()
 

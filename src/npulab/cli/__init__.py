@@ -1,6 +1,7 @@
 """The command line. It only parses and prints, and imports the rest of npulab when a command needs it."""
 
 import io
+import signal
 import sys
 
 from npulab.cli.commands import app
@@ -11,6 +12,7 @@ def main() -> None:
     """Exits with 1 if a check fails, and with 2 on bad input or usage."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # not every encoding has µ and ×
         sys.stdout.reconfigure(errors="replace")
+    signal.signal(signal.SIGTERM, _terminate)
     try:
         app(prog_name="npulab")
     except NpulabError as error:
@@ -20,6 +22,11 @@ def main() -> None:
         _fail(f"{error.filename}: {reason}" if error.filename else reason, 2)
     except MemoryError:
         _fail("this computer ran out of memory; try --timing-only, or smaller inputs", 2)
+
+
+def _terminate(number: int, _: object) -> None:
+    """Unwind as on Ctrl-C, so that drafts are removed and workers stopped."""
+    sys.exit(128 + number)
 
 
 def _fail(message: str, status: int) -> None:

@@ -44,15 +44,13 @@ def compile(
 
 
 def _writable(file: str | None) -> Path:
-    from npulab.compiler.atomic import require_room
-    from npulab.compiler.npum import require_replaceable
+    from npulab.compiler.npum import COMPILED_MODEL
 
     if file is None:
         raise InputError("name the file to write with --out FILE.npum, or ask only for an --estimate")
     if file.endswith(("/", os.sep)):  # a Path would forget the slash, and write a file of the folder's name
-        raise InputError(f"{file} is a folder; name the .npum file to write")
-    require_replaceable(out := Path(file))
-    require_room(out)
+        raise InputError(f"{file} is a folder; name a file for the compiled model")
+    COMPILED_MODEL.require_writable(out := Path(file))
     return out
 
 

@@ -56,12 +56,10 @@ def check(
 
 
 def _run_into(out: Path, as_json: bool, simulate: Callable[[], "Run"]) -> None:
-    from npulab.compiler.atomic import require_room
     from npulab.profiling.describe import describe_run
     from npulab.profiling.folder import require_writable
 
     require_writable(out)
-    require_room(out)
     with showing_progress() as report:
         result = simulate()
         report(f"writing {out}")

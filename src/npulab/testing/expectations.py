@@ -8,6 +8,7 @@ from itertools import product
 from pathlib import Path
 from typing import Self
 
+from npulab.compiler.atomic import writing
 from npulab.profiling.analysis.history import History, Task
 from npulab.profiling.analysis.opportunities import opportunities
 from npulab.profiling.analysis.path import critical_paths
@@ -92,8 +93,8 @@ class Expectations:
         if self._on_update:
             text = format_snapshot(self._outline)
             if not path.exists() or path.read_text(encoding="utf-8-sig", errors="replace") != text:
-                path.parent.mkdir(parents=True, exist_ok=True)
-                path.write_text(text, encoding="utf-8", newline="\n")
+                with writing(path) as draft:
+                    draft.write_text(text, encoding="utf-8", newline="\n")
                 self._on_update(path)
             return self
         self._require(path.exists(), f"there is no snapshot {path}; pytest {UPDATE_FLAG} writes it")

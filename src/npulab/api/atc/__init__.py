@@ -13,11 +13,11 @@ from npulab.api.atc.translation import compile_options
 from npulab.api.compiling import compile_observed
 from npulab.api.sources import open_model
 from npulab.api.stages import Stages
-from npulab.compiler.atomic import require_room
+from npulab.compiler.atomic import writing
 from npulab.compiler.frontend.onnx import OnnxSource
 from npulab.compiler.frontend.tensorflow import TensorFlowSource
 from npulab.compiler.model import Model
-from npulab.compiler.npum import part_sizes, read_model, require_replaceable
+from npulab.compiler.npum import COMPILED_MODEL, part_sizes, read_model
 from npulab.profiling.describe import describe_model, describe_stages
 from npulab.profiling.summary import device_memory
 from npulab.simulator.errors import InputError
@@ -35,8 +35,7 @@ def run_atc(arguments: Sequence[str]) -> str:
 def _compile(flags: Flags, command: str) -> str:
     if flags.output.endswith("/"):
         raise InputError(f"--output is a path with no suffix, as in {flags.output}net, and not a folder")
-    require_replaceable(out := Path(f"{flags.output}.npum"))
-    require_room(out)
+    COMPILED_MODEL.require_writable(out := Path(f"{flags.output}.npum"))
     if not isinstance(given := open_model(flags.model), OnnxSource | TensorFlowSource):
         raise InputError(f"{flags.model} is already compiled; --mode=6 --om={flags.model} describes it")
     if isinstance(given, TensorFlowSource) != (flags.framework == "3"):
@@ -61,7 +60,8 @@ def _write_fusion_result(model: Model, path: Path) -> None:
         title or model.name: {name: {"match_times": n, "effect_times": n} for name, n in variant.rewrites.items()}
         for title, variant in model.variants.items()
     }
-    path.write_text(json.dumps(results, indent=2) + "\n", encoding="utf-8")
+    with writing(path) as draft:
+        draft.write_text(json.dumps(results, indent=2) + "\n", encoding="utf-8")
 
 
 def _describe(flags: Flags) -> str:
