@@ -9,13 +9,13 @@ from typing import Annotated, TypeGuard
 from pydantic import Field, InstanceOf
 from typing_extensions import TypedDict
 
-from npulab.compiler.framework import Pipeline
 from npulab.compiler.frontend.signature import Parameter
 from npulab.compiler.graph import Weight
 from npulab.compiler.host_plan import HostPlan
 from npulab.compiler.ops.fallback import Fallback
 from npulab.compiler.ops.framework import TensorFlowOp
 from npulab.compiler.options import BuildOptions
+from npulab.compiler.tensorflow_parts import Pipeline
 from npulab.simulator.device import Device, Pool
 from npulab.simulator.tasks import Collective, Kernel, Operand, Program, Region, Role, Task, home_rank, members_of
 from npulab.simulator.tensors import TensorType

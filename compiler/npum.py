@@ -156,7 +156,7 @@ def _with_weights(description: _Description, mapped: Array, beside: WeightReader
 def _write_weight(file: BinaryIO, beside: WeightWriter | None, weight: Weight) -> _WeightEntry:
     if isinstance(weight.source, Fill):
         return _WeightEntry("fill", element=weight.source.element)
-    if not weight.has_values():
+    if not weight.has_values:
         return _WeightEntry("none")
     if beside and weight.type.nbytes:
         return _WeightEntry("file", external=beside.add(weight))

@@ -4,7 +4,6 @@ import glob
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
-from functools import cached_property
 
 from npulab.compiler.directives import Directives
 from npulab.compiler.directives.memory import MemoryDirectives
@@ -74,10 +73,8 @@ class BuildOptions:
     bp_point: str | None = None
     precision: Precision = Precision.KEEP
     keep_dtype: tuple[str, ...] = ()
-    """Patterns for the names of nodes that `precision` leaves as they are."""
-    kept_by_type: tuple[str, ...] = ()
-    """The source's nodes of the op types that the user keeps. Those that are simplified away are passed over."""
-    disabled_passes: tuple[str, ...] = ()
+    """Patterns and op types of the nodes that `precision` leaves as they are."""
+    disable_passes: tuple[str, ...] = ()
     memory_limit: MemoryLimit | None = None
     """None leaves it to the stream policy."""
     effort: int = 1
@@ -88,10 +85,6 @@ class BuildOptions:
     """Whether shapes that match no gear run dynamically."""
     static_ops: int = 4
     """The fewest nodes for which a known part of a dynamic model is built ahead. With -1, every node is dynamic."""
-
-    @cached_property
-    def kept_names(self) -> frozenset[str]:
-        return frozenset(self.kept_by_type)
 
     @property
     def asks_for_host(self) -> bool:

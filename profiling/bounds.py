@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 import pyarrow.compute as pc
 
 from npulab.profiling.checker.rows import records
-from npulab.simulator.trace import Trace
+from npulab.simulator.trace import Trace, last_step, on_device
 from npulab.simulator.work import Engine
 
 _ACCESS = ("task", "tensor", "write")
@@ -14,7 +14,7 @@ _TASK = ("task", "rank", "engine", "cores", "solo_ns", "memory_ns")
 
 def path_bound(trace: Trace) -> int:
     """For the last step: the longest chain of its tasks, each alone and at once, or what the busiest resource needs."""
-    tasks = trace.tasks.filter((pc.field("step") == pc.max(trace.tasks["step"])) & (pc.field("stream") >= 0))
+    tasks = on_device(last_step(trace.tasks))
     touched: defaultdict[int, list[tuple[str, bool]]] = defaultdict(list)
     for task, tensor, writes in records(trace.accesses.filter(pc.field("task").isin(tasks["task"])), *_ACCESS):
         touched[task].append((tensor, writes))

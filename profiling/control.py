@@ -7,10 +7,8 @@ from dataclasses import dataclass, field
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from npulab.simulator.trace import ENTRY
 from npulab.simulator.units import counted
-
-ENTRY = "/enter"
-"""Follows a node's name on its first label. A body's label has `/SLOT` there, and the last label nothing."""
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,6 @@ from pydantic import TypeAdapter, ValidationError
 
 from npulab.compiler.atomic import FileKind, exchange, require_folder, scratch_beside, signed
 from npulab.profiling.checker import Declared
-from npulab.profiling.checker.rows import records
 from npulab.profiling.run import Run
 from npulab.profiling.steps import step_times
 from npulab.profiling.summary import FORMAT, Summary
@@ -129,7 +128,7 @@ def read_run(folder: Path) -> Run:
 def _require_every_rank(run: Run, folder: Path) -> None:
     ranks, steps = run.summary["ranks"], len(run.summary["step_ns"])
     whole = {rank for rank, count in Counter(run.steps["rank"].to_pylist()).items() if count == steps}
-    standing = dict(records(run.trace.ranks, "rank", "simulated_as"))
+    standing = run.trace.stand_ins
     if not 1 <= ranks <= MAX_RANKS or any(standing.get(rank, rank) not in whole for rank in range(ranks)):
         raise InputError(f"{folder} is damaged: its tables lack some steps of its {ranks} rank(s)")
 

@@ -34,8 +34,9 @@ def check_models(models: Sequence[Model], *, with_advice: bool = False) -> Verdi
 @collector_paused()
 def check_model(model: Model, *, with_advice: bool = False) -> Verdict:
     """Check one model by itself, on a rank that is in all its groups. Its peers are taken to enter what it enters."""
+    rank = model.home_rank
     verdicts = {
-        title: _check([Chip(model.device, model.home_rank).load(each.program)], [each], with_advice)
+        title: _check([Chip(model.device, rank).load(each.program)], [each], with_advice)
         for title, each in model.variants.items()
     }
     return replace(_together(verdicts), left_to_runs=len(model.host.nodes) if model.host else 0)

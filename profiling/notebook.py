@@ -4,7 +4,7 @@ import base64
 import html
 import io
 
-from npulab.profiling.describe import describe_run
+from npulab.profiling.describe.runs import describe_run
 from npulab.profiling.run import Run
 from npulab.profiling.timeline.picture import draw_timeline
 

@@ -23,9 +23,7 @@ class Selection:
 
     def stand_in(self, rank: int) -> int:
         """The rank whose rows stand for `rank`."""
-        listed = self.run.trace.ranks
-        found = [] if listed is None else listed.filter(pc.field("rank") == rank)["simulated_as"].to_pylist()
-        return found[0] if found else rank
+        return self.run.trace.stand_ins.get(rank, rank)
 
     def tasks(self, rank: int) -> pa.Table:
         return self._rows(self.run.tasks, rank)

@@ -18,6 +18,7 @@ from npulab.runtime.feeds import Feed
 from npulab.runtime.outputs import flattened
 from npulab.simulator.errors import some
 from npulab.simulator.tensors import is_float
+from npulab.simulator.trace import last_step, on_device
 
 FORMAT = 1
 PHASES = ("load", "compile", "simulate", "check", "write")
@@ -81,9 +82,9 @@ def summarize(execution: Execution, verdict: Verdict, wall_s: Mapping[str, float
     first, declared, bound = models[0], declared_by(models), max(model.step_bound_ns for model in models)
     counts = dict(declared.counts)
     if first.host:
-        last = tasks.filter(pc.field("step") == pc.max(tasks["step"]))
+        last = last_step(tasks)
         computing = last.filter(pc.field("kind") == "kernel")
-        streams = tasks.filter(pc.field("stream") >= 0)["stream"].unique()
+        streams = on_device(tasks)["stream"].unique()
         counts |= {"nodes": len(computing), "tasks": len(last), "streams": len(streams)}
     if first.host or has_control_flow(tasks):
         bound = max(0 if first.host else bound, path_bound(execution.trace))

@@ -165,7 +165,7 @@ def _copy_weights(loaded: LoadedModel) -> None:
                 raise InputError(
                     f"input {region.name!r} is the caller's to hold; give Runtime.load a buffer, or try --timing-only"
                 )
-            if not weight.has_values():
+            if not weight.has_values:
                 raise InputError(f"weight {operand.tensor!r} has no values, so the model serves only for --timing-only")
             if region.role is Role.VARIABLE:
                 loaded.runtime.variables(rank).view(region.name)

@@ -4,11 +4,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from npulab.compiler.framework import Pipeline
 from npulab.compiler.frontend.shapes import Span, fits
 from npulab.compiler.frontend.signature import UNNAMED, Dim, Parameter
 from npulab.compiler.host_plan import HostPlan
 from npulab.compiler.model import Model, Port
+from npulab.compiler.tensorflow_parts import Pipeline
 from npulab.runtime.gears import choose_gear
 from npulab.runtime.inputs import bind, made_up
 from npulab.runtime.limits import require_room

@@ -1,13 +1,10 @@
 """Finds the arithmetic for a model's kernel tasks."""
 
-import zlib
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
-
-import numpy as np
 
 from npulab.compiler.graph.op import Op, op_of
 from npulab.compiler.ops.random import Random
@@ -46,6 +43,5 @@ class Kernels:
         if isinstance(op, Random):
             trip = self._draws[name, step]
             self._draws[name, step] += 1
-            key = [self.seed, zlib.crc32(f"{name} {op.seed}".encode()), self.rank, step, *[trip] * bool(trip)]
-            return {"rng": np.random.default_rng(key)}
+            return {"rng": op.generator(self.seed, name, self.rank, step, trip)}
         return {"flag": self.overflow or OverflowFlag()} if isinstance(op, OverflowAccess) else {}

@@ -10,7 +10,7 @@ from npulab.compiler.model import Model
 from npulab.runtime.buffers import DeviceBuffer, require_fitting
 from npulab.runtime.variables import Variables
 from npulab.simulator.chip import Chip, LoadedProgram
-from npulab.simulator.device import Device, load_device
+from npulab.simulator.device import DEFAULT_DEVICE, Device, load_device
 from npulab.simulator.errors import InputError
 
 MAX_RANKS = 4096
@@ -19,7 +19,7 @@ MAX_RANKS = 4096
 class Runtime:
     """`ranks` devices of one kind. Models that are loaded here share the variables that they name alike."""
 
-    def __init__(self, device: str | PathLike[str] | Device = "910B2", ranks: int = 1) -> None:
+    def __init__(self, device: str | PathLike[str] | Device = DEFAULT_DEVICE, ranks: int = 1) -> None:
         require_ranks(ranks)
         self.device = device if isinstance(device, Device) else load_device(device)
         self.chips = tuple(Chip(self.device, rank) for rank in range(ranks))

@@ -34,7 +34,7 @@ class Variables(Mapping[str, Array]):
         """A variable's first values are those of the first model that has any for it."""
         for name, weight in declared_variables(model).items():
             self._held.setdefault(name, weight.type)
-            if name not in self._initial or not self._initial[name].has_values():
+            if name not in self._initial or not self._initial[name].has_values:
                 self._initial[name] = weight
 
     def arrange_for(self, model: Model) -> None:

@@ -185,6 +185,9 @@ class Device(_Section):
         return None
 
 
+DEFAULT_DEVICE = "910B2"
+
+
 def load_device(name: str | PathLike[str]) -> Device:
     """A shipped device, with or without `Ascend` and in any case, or else the TOML file at `name`."""
     figures = read_figures(name).values

@@ -1,10 +1,15 @@
 """The tables that describe a run. They hold all order, so that a reader needs nothing else."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from npulab.simulator.device import Device
+
+ENTRY = "/enter"
+"""Follows a node's name on its first label. A body's label has `/SLOT` there, and the last label nothing."""
 
 _INT, _SMALL, _TEXT = pa.int64(), pa.int32(), pa.string()
 
@@ -43,3 +48,18 @@ class Trace:
     edges: pa.Table | None = None
     groups: pa.Table | None = None
     device: Device | None = field(default=None, repr=False)
+
+    @cached_property
+    def stand_ins(self) -> dict[int, int]:
+        """For each rank that the trace lists, the rank whose rows stand for it."""
+        if self.ranks is None:
+            return {}
+        return dict(zip(self.ranks["rank"].to_pylist(), self.ranks["simulated_as"].to_pylist(), strict=True))
+
+
+def last_step(table: pa.Table) -> pa.Table:
+    return table.filter(pc.field("step") == pc.max(table["step"]))
+
+
+def on_device(tasks: pa.Table) -> pa.Table:
+    return tasks.filter(pc.field("stream") >= 0)

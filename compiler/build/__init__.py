@@ -1,22 +1,22 @@
 """The builder. Each stage takes what it needs and returns a frozen result."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from npulab.compiler.build.bodies import Body
 from npulab.compiler.build.bounds import step_bound
-from npulab.compiler.build.budget import MemoryLimitError, plan_within_limit
+from npulab.compiler.build.budget import MemoryLimitError, plan_to_fit
 from npulab.compiler.build.events import Schedule
-from npulab.compiler.build.fit import require_fit, require_own_kernels, require_within_limits, spare_hbm
+from npulab.compiler.build.fit import require_fit, require_own_kernels, require_within_limits
 from npulab.compiler.build.jobs import Jobs
-from npulab.compiler.build.memory import MemoryPlan, plan_memory, reserved_bytes
+from npulab.compiler.build.memory import MemoryPlan
 from npulab.compiler.build.prepare import prepare_graph, prepare_jobs
 from npulab.compiler.build.program import generate_body, generate_program
 from npulab.compiler.graph import Graph
 from npulab.compiler.model import Converted, Model
 from npulab.compiler.ops.conversions import Conversion
 from npulab.compiler.ops.steered import Steered
-from npulab.compiler.options import BuildOptions, MemoryLimit, MemoryPolicy, for_part
+from npulab.compiler.options import BuildOptions, for_part
 from npulab.compiler.passes.pipeline import Optimised, optimise
 from npulab.compiler.stages import Observer, unobserved
 from npulab.simulator.device import Device
@@ -58,14 +58,7 @@ def _resources(
     }
     jobs = prepare_jobs(graph, device, options.directives.memory, options.directives.kernels, bodies)
     observe("engines", jobs)
-    plan = plan_within_limit(jobs, device, options, observe)
-    memory = plan_memory(jobs, plan.schedule, plan.activations, device, options)
-    room = plan.size + spare_hbm(memory, device)
-    if 0 < room < plan.size and options.memory is MemoryPolicy.PACKED and not plan.shortfall:
-        limit = MemoryLimit(room + reserved_bytes(jobs, plan.schedule, device, options))
-        smaller = plan_within_limit(jobs, device, replace(options, memory_limit=limit))
-        if not smaller.shortfall:  # the device is a limit too, and has its own error
-            plan, memory = smaller, plan_memory(jobs, smaller.schedule, smaller.activations, device, options)
+    plan, memory = plan_to_fit(jobs, device, options, observe)
     resources = Resources(optimised.rewrites, jobs, plan.schedule, memory, plan.shortfall)
     observe("memory", resources)
     return resources

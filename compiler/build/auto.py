@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from npulab.compiler.build.engines import engine_streams
 from npulab.compiler.build.events import Schedule, insert_events
 from npulab.compiler.build.jobs import Job, Jobs
-from npulab.compiler.build.lists import COLLECTIVES
+from npulab.compiler.build.list_scheduling import COLLECTIVES
 from npulab.compiler.build.marks import place_marks
 from npulab.compiler.build.search import Search
 from npulab.compiler.build.sections import find_sections

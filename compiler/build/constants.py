@@ -29,7 +29,7 @@ def store_constants(constants: Mapping[Value, Weight], *, compare: bool) -> Weig
     keys = WeightKeys()
     stands_for = {}
     for constant, weight in constants.items():
-        is_read = compare and types[weight.type] > 1 and weight.has_values()
+        is_read = compare and types[weight.type] > 1 and weight.has_values
         stands_for[constant] = first.setdefault(
             (weight.type, _digest(weight) if is_read else keys.of(weight)), constant
         )

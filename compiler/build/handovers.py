@@ -1,5 +1,6 @@
 """Tensors that take over the bytes of others in every schedule: in place, or in a buffer that the caller offers."""
 
+import heapq
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -9,6 +10,9 @@ from npulab.compiler.graph import Node, Value
 from npulab.compiler.ops.storage import GetNext, Source
 from npulab.simulator.device import Pool
 from npulab.simulator.work import OpClass
+
+MAX_LET_BUFFERS = 32
+"""Finding tenants for a buffer takes a walk over all jobs, so only the largest get any."""
 
 
 def find_handovers(jobs: Jobs, directives: MemoryDirectives) -> Handovers:
@@ -25,7 +29,8 @@ def find_handovers(jobs: Jobs, directives: MemoryDirectives) -> Handovers:
                 home[guest] = host
                 in_place.add(job)
                 break
-    for port in offered:
+    largest = set(heapq.nlargest(MAX_LET_BUFFERS, offered, key=lambda port: port.type.nbytes))
+    for port in filter(largest.__contains__, offered):
         home = _direct(home)
         home |= dict.fromkeys(_tenants(port, jobs, home), port)
     return Handovers(_direct(home), in_place)

@@ -23,6 +23,7 @@ from npulab.simulator.tasks import (
     Wait,
     relocated,
 )
+from npulab.simulator.trace import ENTRY
 
 INLINE_SHARE = 4
 """A node's bodies may fill one part in so many of its stream's slots. A longer one gets a stream of its own."""
@@ -149,7 +150,7 @@ class Linker:
 
 
 def _entry(job: Job) -> str:
-    return f"{job.name}/enter"
+    return job.name + ENTRY
 
 
 def _state(owner: str, held: Operand, counter: int, stride: int) -> Operand:

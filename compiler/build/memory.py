@@ -91,7 +91,7 @@ class _Layout:
 
     def add_arena(self, area: Area, arena: Arena) -> None:
         """Peers know the addresses of P2P memory, so those are fixed too."""
-        name = "fixed " * area.fixed + "unshared " * (not area.shared) + "activations"
+        name = ("fixed " if area.fixed else "") + ("activations" if area.shared else "unshared activations")
         region = Region(name, Role.ACTIVATIONS, area.pool, arena.packing.size, area.fixed or area.pool is Pool.P2P)
         placed = zip(arena.buffers, arena.packing.offsets, strict=True)
         self.add(region, ((owner, start + at) for buffer, start in placed for owner, at in buffer.parts.items()))

@@ -1,12 +1,13 @@
 """Cuts a graph into connected partitions of one engine and one label each, with no cycle among them."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 
 from npulab.compiler.build.jobs import Job, Jobs
 from npulab.compiler.build.wishes import engine_of
 from npulab.compiler.directives.streams import StreamEngine
+from npulab.compiler.graph.disjoint import DisjointSets
 
 
 @dataclass(eq=False)
@@ -22,7 +23,7 @@ def find_partitions(jobs: Jobs, labels: Mapping[Job, str]) -> list[Partition]:
     """In a topological order. An edge between two of them always leads to a later stage, so no cycle can form."""
     kind = {job: (engine_of(job), labels.get(job)) for job in jobs.order}
     stage: dict[Job, int] = {}
-    sets = _DisjointSets()
+    sets = DisjointSets[Job]()
     for job in jobs.order:
         stage[job] = max((stage[need] + (kind[need] != kind[job]) for need in jobs.needs[job]), default=0)
         sets.join(job, (need for need in jobs.needs[job] if stage[need] == stage[job]))
@@ -38,7 +39,7 @@ def find_partitions(jobs: Jobs, labels: Mapping[Job, str]) -> list[Partition]:
     return list(partitions.values())
 
 
-def _join_successors(jobs: Jobs, kind: Mapping[Job, Hashable], stage: dict[Job, int], sets: "_DisjointSets") -> None:
+def _join_successors(jobs: Jobs, kind: Mapping[Job, Hashable], stage: dict[Job, int], sets: DisjointSets[Job]) -> None:
     """A set of jobs whose nearest successors are all of its own kind moves to their stage, and joins them."""
     members: defaultdict[Job, list[Job]] = defaultdict(list)
     for job in sorted(jobs.order, key=stage.__getitem__, reverse=True):
@@ -50,18 +51,3 @@ def _join_successors(jobs: Jobs, kind: Mapping[Job, Hashable], stage: dict[Job, 
         if all(kind[later] == kind[root] for later in nearest):
             stage.update(dict.fromkeys(own, following))
             sets.join(root, nearest)
-
-
-class _DisjointSets:
-    def __init__(self) -> None:
-        self._parent: dict[Job, Job] = {}
-
-    def find(self, job: Job) -> Job:
-        while (parent := self._parent.get(job, job)) is not job:
-            self._parent[job] = self._parent.get(parent, parent)
-            job = self._parent[job]
-        return job
-
-    def join(self, job: Job, others: Iterable[Job]) -> None:
-        for other in others:
-            self._parent[self.find(job)] = self.find(other)

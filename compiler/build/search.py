@@ -9,7 +9,7 @@ from itertools import count
 from npulab.compiler.build.bounds import step_bound
 from npulab.compiler.build.events import insert_events
 from npulab.compiler.build.jobs import Job, Jobs
-from npulab.compiler.build.lists import COLLECTIVES, Draft, Style, list_schedule
+from npulab.compiler.build.list_scheduling import COLLECTIVES, Draft, Style, list_schedule
 from npulab.compiler.build.marks import enclose
 from npulab.compiler.build.streams import MAIN, StreamPlan
 from npulab.compiler.build.trials import Trials, priced

@@ -61,7 +61,8 @@ def grouped(group: str, lane: Hashable) -> Seat:
 
 
 def single_stream(jobs: Jobs, wishes: Wishes) -> StreamPlan:
-    for job, label in wishes.labels.items():
+    if wishes.labels:
+        job, label = next(iter(wishes.labels.items()))
         raise InputError(
             f"{job.name!r} has the stream label {label!r}, but --streams single allows only one stream; "
             "drop the label, or use auto or engine"

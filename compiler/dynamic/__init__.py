@@ -2,19 +2,16 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import replace
 
 from npulab.compiler.build import build
 from npulab.compiler.dynamic.gears import build_gears, open_slots
 from npulab.compiler.dynamic.planning import plan_for_host
 from npulab.compiler.dynamic.sharing import share_memory
 from npulab.compiler.frontend.onnx import Selection
-from npulab.compiler.frontend.onnx.wiring import node_name, with_nested
 from npulab.compiler.frontend.shapes import OpenShape, fixed
 from npulab.compiler.graph import DynamicError
 from npulab.compiler.model import Model
 from npulab.compiler.options import BuildOptions
-from npulab.compiler.passes.precision.keeping import BY_OP_TYPE
 from npulab.compiler.stages import Observer, unobserved
 from npulab.simulator.device import Device
 
@@ -27,7 +24,7 @@ def build_for_shapes(
     observe: Observer = unobserved,
 ) -> Model:
     """A plain static model wherever one will do."""
-    gears, options = [], _with_op_types_named(selection, options)
+    gears = []
     if options.gearing:
         shapes = open_slots(selection, shapes)
         gears = build_gears(selection, shapes, options.gearing, device, options, observe)
@@ -37,15 +34,6 @@ def build_for_shapes(
     model = share_memory(selection.name, device, options, gears, planned)
     observe("sharing", None)
     return model
-
-
-def _with_op_types_named(selection: Selection, options: BuildOptions) -> BuildOptions:
-    typed = {entry for entry in options.keep_dtype if entry.startswith(BY_OP_TYPE)}
-    if not typed:
-        return options
-    names = (node_name(node) for node in with_nested(selection.nodes) if BY_OP_TYPE + node.op_type in typed)
-    patterns = tuple(entry for entry in options.keep_dtype if entry not in typed)
-    return replace(options, keep_dtype=patterns, kept_by_type=tuple(names))
 
 
 def _static(

@@ -60,7 +60,7 @@ def _node(call: ast.Call, names: tuple[str, ...], values: dict[str, Value], name
     op = _op(ast.unparse(call.func), {key: _literal(value) for key, value in keywords.items()})
     arguments = [None if word == "None" else values[word] for word in map(ast.unparse, call.args)]
     name = names[0] if names else op.type_name
-    with origin(Origin(name, names, (name,))):
+    with origin(Origin(name, names, (name,), op.type_name)):
         return expand(op, arguments, [end for earlier in after for end in named[earlier].ends])
 
 

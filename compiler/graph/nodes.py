@@ -26,6 +26,8 @@ class Origin:
     tensors: tuple[str, ...] = ()
     """Names for its outputs."""
     nodes: tuple[str, ...] = ()
+    op_type: str = ""
+    """That of the user's node, until it is fused with others."""
 
     def derived(self, suffix: str) -> "Origin":
         return Origin(f"{self.name}/{suffix}", (), self.nodes)

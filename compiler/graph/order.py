@@ -4,27 +4,22 @@ import heapq
 from collections.abc import Collection, Sequence
 
 
-def topological_order(predecessors: Sequence[Collection[int]], priority: Sequence[float] | None = None) -> list[int]:
-    """Among the items that are ready, the one of highest priority goes first, and then the lowest-numbered.
-
-    Items on a cycle, or after one, are left out.
-    """
-    priority = priority or [0] * len(predecessors)
+def topological_order(predecessors: Sequence[Collection[int]]) -> list[int]:
+    """Among the items that are ready, the lowest-numbered goes first. Those on a cycle, or after one, are left out."""
     successors: list[list[int]] = [[] for _ in predecessors]
     for item, earlier in enumerate(predecessors):
         for predecessor in earlier:
             successors[predecessor].append(item)
     blockers = [len(earlier) for earlier in predecessors]
-    ready = [(-priority[item], item) for item, count in enumerate(blockers) if not count]
-    heapq.heapify(ready)
+    ready = [item for item, count in enumerate(blockers) if not count]
     order = []
     while ready:
-        _, item = heapq.heappop(ready)
+        item = heapq.heappop(ready)
         order.append(item)
         for successor in successors[item]:
             blockers[successor] -= 1
             if not blockers[successor]:
-                heapq.heappush(ready, (-priority[successor], successor))
+                heapq.heappush(ready, successor)
     return order
 
 

@@ -1,5 +1,7 @@
 """The ops by name. Tasks and files hold only that name, so it must mean one class at a time."""
 
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from npulab.simulator.errors import InputError
@@ -20,6 +22,19 @@ def register(kind: type["Op"]) -> None:
     if earlier.__module__ != kind.__module__ and (is_built_in(earlier) or is_built_in(kind)):
         raise InputError(f"npulab has an op called {kind.__name__} already; give the class another name")
     OPS[kind.__name__] = kind
+
+
+@contextmanager
+def all_or_none() -> Iterator[Mapping[str, type["Op"]]]:
+    """Gives the ops as they were, and brings them back on a failure. Other threads never miss one meanwhile."""
+    before = dict(OPS)
+    try:
+        yield before
+    except BaseException:
+        for name in OPS.keys() - before.keys():
+            del OPS[name]
+        OPS.update(before)
+        raise
 
 
 def require_current(kind: type["Op"]) -> None:

@@ -63,7 +63,15 @@ class Weight:
     type: TensorType
     source: Source = field(default=None, repr=False)
     """None for a weightless parameter, which serves timing-only runs."""
+    has_values: bool = field(init=False, repr=False)
+    is_small: bool = field(init=False, repr=False)
+    """Whether its values can be had without reading anything large."""
     _remembered: list[Array] = field(default_factory=list, init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        has_values = self.source is not None and all(operand.has_values for operand in self.operands)
+        is_small = has_values and self.type.nbytes <= SMALL_BYTES and all(each.is_small for each in self.operands)
+        vars(self).update(has_values=has_values, is_small=is_small)
 
     @classmethod
     def of(cls, values: Any, dtype: Any = None) -> "Weight":
@@ -87,17 +95,9 @@ class Weight:
 
         return Weight(wanted, Repacked(repack, (self,), 0, lambda: "repack"))
 
-    def has_values(self) -> bool:
-        return all(weight.source for weight in self._operands_first())
-
     @property
     def operands(self) -> tuple["Weight", ...]:
         return self.source.operands if isinstance(self.source, Expression) else ()
-
-    @property
-    def is_small(self) -> bool:
-        """Whether its values can be had without reading anything large."""
-        return all(weight.source and weight.type.nbytes <= SMALL_BYTES for weight in self._operands_first())
 
     def small_content(self) -> bytes | None:
         """The bytes of a small weight that stands by itself, so that equal ones can be told without much reading."""

@@ -15,7 +15,7 @@ from npulab.compiler.operators.attributes import checked_type, numbers_of
 from npulab.compiler.operators.draft import explained
 from npulab.compiler.operators.signature import Arity, signature_of
 from npulab.simulator.cost import kernel_demand
-from npulab.simulator.device import load_device
+from npulab.simulator.device import DEFAULT_DEVICE, load_device
 from npulab.simulator.errors import InputError, some
 from npulab.simulator.tensors import Array, TensorType, is_float
 from npulab.simulator.work import CORE_ENGINES, Work
@@ -152,7 +152,7 @@ def _work(method: Method, op: Op, inputs: tuple[TensorType, ...], outputs: tuple
     return work
 
 
-_any_device = cache(lambda: load_device("910B2"))
+_any_device = cache(lambda: load_device(DEFAULT_DEVICE))
 
 
 def _gradient(method: Method, op: Op, node: Node, *grads: Value | None) -> Sequence[Value | None]:

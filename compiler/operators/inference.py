@@ -57,7 +57,7 @@ def infer(draft: Draft) -> None:
                     values[name], layouts[name] = tap.draft.output(tap.key)
         after = [end for earlier in draft.after if earlier.inferred for end in earlier.inferred.made.ends]
         stands_for = () if issubclass(draft.signature.kind, Input | Constant | Variable) else (draft.name,)
-        with origin(Origin(draft.name, (draft.name,), stands_for)):
+        with origin(Origin(draft.name, (draft.name,), stands_for, draft.signature.kind.__name__)):
             made = make_nodes(draft, values, after)
         draft.inferred = Inferred(made, tuple(_layout(draft, each, values, layouts) for each in made.outputs))
 
@@ -128,7 +128,7 @@ def fed_with(draft: Draft, name: str) -> tuple[Value | None, str]:
 
 
 def constant_of(value: Value) -> Array | None:
-    return value.weight.load() if value.weight and value.weight.has_values() else None
+    return value.weight.load() if value.weight and value.weight.has_values else None
 
 
 def _steering(name: str, value: Value, hint: Any) -> dict[str, Any]:

@@ -86,7 +86,7 @@ class Branching(ControlFlow, abstract=True):
     def taken(self, inputs: Sequence[Value]) -> str | None:
         self.require_selector(inputs[0].type)
         weight = inputs[0].weight
-        return self.slot_for(weight.load().item()) if weight and weight.has_values() else None
+        return self.slot_for(weight.load().item()) if weight and weight.has_values else None
 
     def common_results(self, selector: TensorType, inputs: Sequence[TensorType]) -> tuple[TensorType, ...]:
         self.require_selector(selector)
@@ -230,7 +230,7 @@ def _within(caller: Origin, inner: Origin) -> Origin:
     def prefixed(names: Sequence[str]) -> tuple[str, ...]:
         return tuple(f"{caller.name}/{name}" for name in names)
 
-    return Origin(f"{caller.name}/{inner.name}", prefixed(inner.tensors), prefixed(inner.nodes))
+    return Origin(f"{caller.name}/{inner.name}", prefixed(inner.tensors), prefixed(inner.nodes), inner.op_type)
 
 
 def _listed(types: Sequence[TensorType]) -> str:

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from npulab.compiler.framework import run_in_tensorflow
 from npulab.compiler.graph import Node, ShapeError
 from npulab.compiler.graph.op import DEVICE_DOMAIN
 from npulab.compiler.ops.fallback import Fallback
+from npulab.compiler.tensorflow_parts import run_in_tensorflow
 from npulab.simulator.errors import InputError
 from npulab.simulator.tensors import Array, TensorType
 

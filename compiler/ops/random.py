@@ -1,5 +1,6 @@
 """Random ops. The runtime hands each a generator that depends only on the seed, node, rank, step and trip."""
 
+import zlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -23,6 +24,10 @@ class Random(Op, abstract=True):
 
     def fold(self, node: Node, types: Sequence[TensorType]) -> None:
         return None
+
+    def generator(self, seed: int, node: str, rank: int, step: int, trip: int) -> Generator:
+        key = [seed, zlib.crc32(f"{node} {self.seed}".encode()), rank, step]
+        return np.random.default_rng([*key, trip] if trip else key)
 
 
 class Noise(Random, abstract=True):

@@ -13,7 +13,7 @@ from npulab.compiler.passes.layouts import set_layouts
 from npulab.compiler.passes.lowering import lower_composites
 from npulab.compiler.passes.overflow import order_around_overflow_ops
 from npulab.compiler.passes.precision import set_precision
-from npulab.compiler.passes.precision.keeping import node_names, patterns_for_part
+from npulab.compiler.passes.precision.keeping import DtypePolicy, dtype_policy, node_names, require_nodes
 from npulab.compiler.passes.simplify import simplify
 from npulab.compiler.stages import Observer, unobserved
 from npulab.simulator.errors import InputError
@@ -32,13 +32,8 @@ class Optimised:
 def optimise(
     graph: Graph, options: BuildOptions, observe: Observer = unobserved, *, is_part: bool = False
 ) -> Optimised:
-    """In a part of a model, such as a loop's body, a pattern of `keep_dtype` may match nothing."""
-    fused = fuse_kernels(graph, options, observe)
-    rewrites = Counter(fused.rewrites)
-    keep = patterns_for_part(fused.graph, options.keep_dtype) if is_part else options.keep_dtype
-    if options.kept_by_type:
-        keep += tuple(name for name in node_names([fused.graph]) if name in options.kept_names)
-    graph = set_precision(fused.graph, options.precision, keep)
+    fused, policy = fuse_kernels(graph, options, observe, is_part=is_part)
+    graph, rewrites = set_precision(fused.graph, policy), Counter(fused.rewrites)
     observe("precision", graph)
     if LAYOUTS not in disabled_passes(options):
         graph = set_layouts(graph)
@@ -55,21 +50,29 @@ def optimise(
     return Optimised(order_around_overflow_ops(graph), dict(rewrites))  # again, for the conversions that were added
 
 
-def fuse_kernels(graph: Graph, options: BuildOptions, observe: Observer = unobserved) -> Optimised:
-    """All that comes before dtypes and layouts are chosen."""
+def fuse_kernels(
+    graph: Graph, options: BuildOptions, observe: Observer = unobserved, *, is_part: bool = False
+) -> tuple[Optimised, DtypePolicy]:
+    """All that comes before dtypes and layouts are chosen.
+
+    In a part of a model, such as a loop's body, an entry of `keep_dtype` may match nothing.
+    """
     disabled, rewrites = disabled_passes(options), {}
     graph = order_around_overflow_ops(lower_composites(lower_control(graph)))
     graph = simplify(share_named_constants(graph) if options.constants is ConstantLifetime.RUNTIME else graph)
     observe("simplify", graph)
+    if options.keep_dtype and not is_part:
+        require_nodes(options.keep_dtype, node_names([graph]))
+    policy = dtype_policy(graph, options.precision, options.keep_dtype)
     for name, fuse in FUSIONS.items():
         if name not in disabled:
-            graph, rewrites[name] = fuse(graph, options)
+            graph, rewrites[name] = fuse(graph, policy)
             observe(name, graph)
-    return Optimised(graph, rewrites)
+    return Optimised(graph, rewrites), policy
 
 
 def disabled_passes(options: BuildOptions) -> set[str]:
-    names = {name for given in options.disabled_passes for name in GROUPS.get(given, [given])}
+    names = {name for given in options.disable_passes for name in GROUPS.get(given, [given])}
     if unknown := names.difference(GROUPS["all"]):
         raise InputError(f"no pass is named {min(unknown)!r}; name {', '.join([*GROUPS['all'], *GROUPS])}")
     return names

@@ -52,7 +52,7 @@ def rewrite(*rules: Rule) -> Callable[[Graph], Graph]:
 
     def settle(value: Value) -> Value:
         named = value.node.origin
-        with origin(Origin(named.name, (value.name,), named.nodes)):
+        with origin(Origin(named.name, (value.name,), named.nodes, named.op_type)):
             while simpler := next(filter(None, (rule(value) for rule in rules)), None):
                 value = simpler
         return value

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from npulab.compiler.graph import Graph
 from npulab.compiler.options import BuildOptions, Precision
-from npulab.compiler.passes.precision.keeping import matching, node_names, require_nodes
+from npulab.compiler.passes.precision.keeping import applies, node_names, require_nodes
 from npulab.compiler.training.options import Loss, TrainingOptions
 
 LOSS_NODE = "loss"
@@ -34,6 +34,6 @@ def options_for_each(steps: Collection[Graph], options: BuildOptions) -> dict[Gr
     patterns = options.keep_dtype if options.precision is Precision.KEEP else (*options.keep_dtype, LOSS_NODE)
     names = {step: node_names([step]) for step in steps}
     return {
-        step: replace(options, keep_dtype=tuple(pattern for pattern in patterns if matching(pattern, names[step])))
+        step: replace(options, keep_dtype=tuple(pattern for pattern in patterns if applies(pattern, names[step])))
         for step in steps
     }

@@ -4,7 +4,6 @@ The kernels and weights are those that the device runs. Layouts, streams and mem
 out, so that each tensor can be seen before its bytes are used again.
 """
 
-import zlib
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -255,8 +254,7 @@ class _Run:
         """As on rank 0 in step 0."""
         if isinstance(op := node.op, Random):
             trip = self.draws[name := self.scope + node.name] - 1
-            key = [self.seed, zlib.crc32(f"{name} {op.seed}".encode()), 0, 0, *[trip] * bool(trip)]
-            return {"rng": np.random.default_rng(key)}
+            return {"rng": op.generator(self.seed, name, 0, 0, trip)}
         return {"flag": self.flag} if isinstance(op, OverflowAccess) else {}
 
 

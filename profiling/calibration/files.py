@@ -13,13 +13,12 @@ from npulab.profiling.calibration.predict import predict
 from npulab.profiling.calibration.sheets import write_sheet
 from npulab.profiling.calibration.tables import Message, Row, Subject, Table, distinct, group_of, read_table
 from npulab.simulator.cost import factor_keys
-from npulab.simulator.device import Device, load_device
+from npulab.simulator.device import DEFAULT_DEVICE, Device, load_device
 from npulab.simulator.devices import shipped_name, shipped_names
 from npulab.simulator.errors import InputError, some
 from npulab.simulator.units import counted
 from npulab.simulator.work import OpClass
 
-DEFAULT_DEVICE = "910B2"
 _PREDICTIONS = FileKind("table of predictions", signed("predicted_us"))
 Result = tuple[dict[str, Any], str]
 

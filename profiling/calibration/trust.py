@@ -5,6 +5,7 @@ import pyarrow.compute as pc
 from typing_extensions import TypedDict
 
 from npulab.simulator.device import COLLECTIVE, Device
+from npulab.simulator.trace import on_device
 from npulab.simulator.work import Engine
 
 
@@ -19,7 +20,7 @@ class Trust(TypedDict):
 
 def trust_in(tasks: pa.Table, device: Device) -> Trust:
     """Over the work on the device's streams. Copies and kernels on the CPU were never measured."""
-    working = tasks.filter((pc.field("stream") >= 0) & pc.field("solo_ns").is_valid())
+    working = on_device(tasks).filter(pc.field("solo_ns").is_valid())
     totals = working.group_by(["engine", "op_class"], use_threads=False).aggregate([("solo_ns", "sum")]).to_pylist()
     accuracy, weighted, uncalibrated = device.accuracy, 0.0, dict[str, int]()
     for row in totals:

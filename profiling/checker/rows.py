@@ -143,7 +143,7 @@ class Rows:
     @cached_property
     def members(self) -> Mapping[int | None, list[int]]:
         """The ranks of each group, as far as they were simulated themselves."""
-        stand_in = dict(records(self.trace.ranks, "rank", "simulated_as"))
+        stand_in = self.trace.stand_ins
         listed = records(self.trace.groups, "group", "rank") or [
             (self.group[row], self.rank[row]) for row in self.meeting
         ]
@@ -155,7 +155,7 @@ class Rows:
 
     def stood_for(self, group: int | None, ranks: Collection[int]) -> set[int]:
         """`ranks`, and the members of `group` that they stand for."""
-        stand_in = dict(records(self.trace.ranks, "rank", "simulated_as"))
+        stand_in = self.trace.stand_ins
         listed = records(self.trace.groups, "group", "rank")
         return {rank for number, rank in listed if number == group and stand_in.get(rank) in ranks}.union(ranks)
 
@@ -165,7 +165,7 @@ class Rows:
 
     @cached_property
     def _partial_groups(self) -> set[int]:
-        absent = {rank for rank, stand_in in records(self.trace.ranks, "rank", "simulated_as") if rank != stand_in}
+        absent = {rank for rank, stand_in in self.trace.stand_ins.items() if rank != stand_in}
         return {group for group, rank in records(self.trace.groups, "group", "rank") if rank in absent}
 
     def previous(self, row: int) -> int | None:

@@ -130,4 +130,4 @@ def _as_stored(weight: Weight) -> Weight:
     """So that a run is the same whether or not the model has been through a file."""
     if not isinstance(weight.source, Expression):
         return weight
-    return Weight(weight.type, Stored(weight.load) if weight.has_values() else None)
+    return Weight(weight.type, Stored(weight.load) if weight.has_values else None)

@@ -9,7 +9,7 @@ from onnx.backend.base import BackendRep, namedtupledict
 
 from npulab import api
 from npulab.api.compiling import require_pass_of_run
-from npulab.api.options import CompileOptions, require_known, shapes_of
+from npulab.api.options import CompileOptions, read_options
 from npulab.compiler.frontend.onnx import declared_inputs
 from npulab.compiler.frontend.shapes import format_shapes
 from npulab.compiler.frontend.signature import require_known_names
@@ -28,6 +28,7 @@ class PreparedModel(BackendRep):
 
     def __init__(self, model: onnx.ModelProto, options: CompileOptions) -> None:
         self._model, self._options = model, options
+        self._asked_shapes = read_options(options).shapes
         self._inputs = declared_inputs(model.graph)
         self._tensors = {each.name: each for each in self._inputs if each.dtype is not None}
         self._compiled: dict[frozenset[tuple[str, Shape]], api.Model] = {}
@@ -54,7 +55,7 @@ class PreparedModel(BackendRep):
     def _compile(self, shapes: Mapping[str, Shape]) -> api.Model:
         if (key := frozenset(shapes.items())) not in self._compiled:
             options = self._options.copy()
-            options["input_shapes"] = format_shapes({**shapes, **shapes_of(options)})
+            options["input_shapes"] = format_shapes({**shapes, **self._asked_shapes})
             self._compiled[key] = api.compile(self._model, **options)
         return self._compiled[key]
 
@@ -65,7 +66,6 @@ def prepare(model: onnx.ModelProto, device: str = HOST, **options: Any) -> Prepa
         raise InputError(f"the backend takes an onnx.ModelProto, not a {type(model).__name__}; use onnx.load")
     # ONNX's test runner hands its own tolerances to the backend too.
     chosen: Any = {name: value for name, value in options.items() if name not in ("rtol", "atol")}
-    require_known(chosen)
     if not _is_host(device):
         chosen["device"] = device
     return PreparedModel(model, chosen)

@@ -122,7 +122,7 @@ def test_a_weight_with_nothing_to_store_takes_no_room(contents, has_values, tmp_
     _, _, description_start, size, *_ = PREFIX.unpack_from((tmp_path / "saved.npum").read_bytes())
     assert description_start <= 512  # nothing lies between the prefix and the description
     assert size < weight.type.nbytes / 10_000
-    assert weight.has_values() == has_values
+    assert weight.has_values == has_values
 
 
 def test_it_holds_raw_weights_and_json_and_so_no_pickle_or_code(model, file):

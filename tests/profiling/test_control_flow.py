@@ -13,9 +13,10 @@ from npulab import ops
 from npulab.profiling.analysis.history import Cause, History
 from npulab.profiling.analysis.opportunities import opportunities
 from npulab.profiling.analysis.path import critical_paths
+from npulab.profiling.describe.reasons import describe_explained, explain
+from npulab.profiling.describe.tasks import task_listing
 from npulab.profiling.diff.outline import outline
 from npulab.profiling.diff.snapshot import format_snapshot, read_snapshot
-from npulab.profiling.explain import describe_explained, explain, task_listing
 from npulab.profiling.report.scope import Scope
 from npulab.profiling.report.tables import rank_tables
 from npulab.profiling.timeline import picture

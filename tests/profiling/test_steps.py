@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import npulab
-from npulab.profiling.describe import describe_run
+from npulab.profiling.describe.runs import describe_run
 from npulab.profiling.steps import step_times, step_trace
 from npulab.simulator.trace import SCHEMAS
 from tests.support.devices import device_with

@@ -3,7 +3,8 @@
 import numpy as np
 
 import npulab
-from npulab.api.sources import graph_of, open_model
+from npulab.api.options import Request
+from npulab.api.sources import open_model, static_graph
 from npulab.compiler.ops.storage import Source
 from npulab.compiler.options import BuildOptions
 from npulab.compiler.passes.pipeline import optimise
@@ -21,8 +22,10 @@ def model_of(inputs, lines, outputs="y", **weights):
 
 def fused(source, **options):
     """The graph after the fusion passes alone."""
-    disabled = ("layouts", *options.pop("disabled_passes", ()))
-    return optimise(graph_of(open_model(source), {}, []), BuildOptions(disabled_passes=disabled, **options)).graph
+    disabled = ("layouts", *options.pop("disable_passes", ()))
+    return optimise(
+        static_graph(open_model(source), Request(), "the test"), BuildOptions(disable_passes=disabled, **options)
+    ).graph
 
 
 def outline(graph):

@@ -1,12 +1,13 @@
 """What a TensorFlow graph's layout costs, before any pass can hide a Transpose in another kernel."""
 
+from npulab.api.options import Request
 from npulab.api.sources import open_model, static_graph
 from npulab.compiler.ops.movement import Transpose
 
 
 def transposed_activations(path, inputs):
     """The names of the tensors whose elements are reordered."""
-    graph = static_graph(open_model(path), {name: x.shape for name, x in inputs.items()}, {}, "the test")
+    graph = static_graph(open_model(path), Request(shapes={name: x.shape for name, x in inputs.items()}), "the test")
 
     def moves(node):
         long_axes = [axis for axis in node.op.perm if node.inputs[0].shape[axis] > 1]

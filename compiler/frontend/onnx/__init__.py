@@ -2,6 +2,6 @@
 
 from npulab.compiler.frontend.onnx.files import OnnxSource, read_onnx
 from npulab.compiler.frontend.onnx.interface import declared_inputs
-from npulab.compiler.frontend.onnx.selection import Selection, import_onnx
+from npulab.compiler.frontend.onnx.selection import Selection
 
-__all__ = ["OnnxSource", "Selection", "declared_inputs", "import_onnx", "read_onnx"]
+__all__ = ["OnnxSource", "Selection", "declared_inputs", "read_onnx"]

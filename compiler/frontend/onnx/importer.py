@@ -44,9 +44,9 @@ def blaming(node: onnx.NodeProto) -> Iterator[None]:
 
 class Importer:
     def __init__(
-        self, source: OnnxSource, opsets: dict[str, int], stands_for: tuple[str, ...] = (), *, for_host: bool = False
+        self, source: OnnxSource, opsets: dict[str, int], stands_for: Origin | None = None, *, for_host: bool = False
     ) -> None:
-        """`stands_for` names the user's node, if the nodes are the function that defines its op.
+        """`stands_for` is the user's node, if the nodes are the function that defines its op.
 
         `for_host` asks for a run-time value where a static build would work around it or leave it to the device.
         """
@@ -93,7 +93,9 @@ class Importer:
             scope.update((output, value) for output, value in zip(node.output, results, strict=False) if output)
 
     def _origin(self, node: onnx.NodeProto) -> Origin:
-        return Origin(node_name(node), tuple(node.output), self._stands_for or (node_name(node),))
+        name, user = node_name(node), self._stands_for
+        users, op_type = (user.nodes, user.op_type) if user else ((name,), node.op_type)
+        return Origin(name, tuple(node.output), users, op_type)
 
     def _compute(self, node: onnx.NodeProto, scope: Scope, read: Collection[str]) -> Sequence[Value]:
         domain = domain_of(node)
@@ -119,7 +121,7 @@ class Importer:
         return [restore_shape(call, value) for node in made for value in node.outputs]
 
     def _expand(self, call: Call, function: onnx.ModelProto) -> Sequence[Value]:
-        importer = Importer(self._source, opsets_of(function), call.origin.nodes, for_host=self._for_host)
+        importer = Importer(self._source, opsets_of(function), call.origin, for_host=self._for_host)
         return importer._inline(function.graph, call.named_inputs)
 
     def _steer(self, node: onnx.NodeProto, scope: Scope) -> Sequence[Value]:

@@ -15,11 +15,15 @@ from npulab.compiler.frontend.signature import Parameter, bind_inputs
 from npulab.compiler.graph import Graph
 from npulab.compiler.limits import require_possible
 from npulab.compiler.ops.storage import named_input
+from npulab.compiler.tensorflow_parts import Pipeline
 from npulab.simulator.errors import InputError, some
 from npulab.simulator.tensors import Shape
 
 
 class Selection:
+    pipeline: Pipeline | None = None
+    """What makes the inputs, if the model came with that."""
+
     def __init__(self, source: OnnxSource, outputs: Sequence[str] = ()) -> None:
         """`outputs` may name any tensors of the model in place of its own outputs."""
         require_modest(source.model)
@@ -62,10 +66,6 @@ class Selection:
             )
         if not self.results and not self.nodes:
             raise InputError("the model has no outputs")
-
-
-def import_onnx(source: OnnxSource, input_shapes: Mapping[str, Shape], outputs: Sequence[str] = ()) -> Graph:
-    return Selection(source, outputs).graph(input_shapes)
 
 
 def _in_place_of(missing: str, graph: onnx.GraphProto) -> str:

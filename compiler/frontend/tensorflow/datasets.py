@@ -3,11 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from npulab.compiler.framework import Pipeline, Subgraph
 from npulab.compiler.frontend.tensorflow.host_ops import graph_of
 from npulab.compiler.frontend.tensorflow.nodes import Node, Nodes, Ref
 from npulab.compiler.frontend.tensorflow.protos import dims_of, dtype_of
 from npulab.compiler.frontend.tensorflow.tensors import Tensor
+from npulab.compiler.tensorflow_parts import Pipeline, Subgraph
 from npulab.simulator.errors import InputError
 
 GET_NEXT = ("IteratorGetNext", "IteratorGetNextSync")

@@ -4,7 +4,6 @@ import json
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from npulab.compiler.framework import Subgraph, as_bytes, tensorflow
 from npulab.compiler.frontend.tensorflow.emitting import add_step
 from npulab.compiler.frontend.tensorflow.files import empty_graph_def
 from npulab.compiler.frontend.tensorflow.lists import Value
@@ -13,6 +12,7 @@ from npulab.compiler.frontend.tensorflow.protos import STRING, dims_of, dtype_of
 from npulab.compiler.frontend.tensorflow.tensors import Tensor
 from npulab.compiler.graph import UnsupportedError
 from npulab.compiler.graph.op import DEVICE_DOMAIN
+from npulab.compiler.tensorflow_parts import Subgraph, as_bytes, tensorflow
 from npulab.simulator.errors import InputError
 
 _NAME = "op"

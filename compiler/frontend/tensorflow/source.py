@@ -11,7 +11,6 @@ from typing import Any
 
 import onnx
 
-from npulab.compiler.framework import Pipeline, allowing_tensorflow
 from npulab.compiler.frontend.onnx import OnnxSource, Selection
 from npulab.compiler.frontend.shapes import OpenShape
 from npulab.compiler.frontend.signature import UNNAMED, DeclaredInput, require_known_names
@@ -30,6 +29,7 @@ from npulab.compiler.frontend.tensorflow.writing import write_model
 from npulab.compiler.graph import Graph, UnsupportedError, Weight
 from npulab.compiler.limits import MAX_NODES, require_within
 from npulab.compiler.passes.queue import fed_by_queue
+from npulab.compiler.tensorflow_parts import Pipeline, allowing_tensorflow
 from npulab.simulator.errors import InputError, some
 from npulab.simulator.tensors import Shape
 

@@ -56,7 +56,10 @@ class _Lowering:
         return Standing(made, results)
 
     def _newest(self, earlier: Sequence[Node]) -> Mapping[Value, Value]:
-        updates = (update for node in earlier for update in self._updates.get(node, {}).items())
+        distinct = list({id(each): each for node in earlier if (each := self._updates.get(node))}.values())
+        if len(distinct) == 1:
+            return distinct[0]
+        updates = (update for each in distinct for update in each.items())
         return dict(sorted(updates, key=lambda update: update[1].node.serial))
 
     def _closed(self, body: Graph, arguments: Sequence[Value]) -> _Closed:

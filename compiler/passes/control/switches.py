@@ -7,6 +7,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from npulab.compiler.graph import Graph, Node, Origin, ShapeError, Value, origin
+from npulab.compiler.graph.disjoint import DisjointSets
 from npulab.compiler.graph.order import topological_order
 from npulab.compiler.ops.control import If, Merge, Switch
 from npulab.compiler.ops.storage import Constant, constant, named_input
@@ -59,16 +60,13 @@ def _innermost(graph: Graph, paths: Mapping[Node | Value, Path]) -> list[list[No
     """The deepest nodes, in groups that read each other or meet at a Merge."""
     depth = max(map(len, paths.values()))
     deepest = [node for node in graph.nodes if len(paths[node]) == depth]
-    group = {node: [node] for node in deepest}
+    sets, groups = DisjointSets[Node](), defaultdict(list)
     for node in deepest:
-        merged = (value.node for value in node.inputs if not isinstance(value.op, Merge))
-        for earlier in (*merged, *(other for other in node.after if not isinstance(other.op, Merge))):
-            if earlier in group and group[earlier] is not group[node]:
-                small, large = sorted((group[earlier], group[node]), key=len)
-                large += small
-                group.update(dict.fromkeys(small, large))
-    distinct = {id(members): members for members in group.values()}
-    return [sorted(members, key=lambda node: node.serial) for members in distinct.values()]
+        earlier = (*(value.node for value in node.inputs), *node.after)
+        sets.join(node, (other for other in earlier if len(paths[other]) == depth and not isinstance(other.op, Merge)))
+    for node in deepest:
+        groups[sets.find(node)].append(node)
+    return [sorted(members, key=lambda node: node.serial) for members in groups.values()]
 
 
 def _with_ifs(graph: Graph, groups: Sequence[Sequence[Node]], paths: Mapping[Node | Value, Path]) -> Graph:
@@ -80,13 +78,14 @@ def _with_ifs(graph: Graph, groups: Sequence[Sequence[Node]], paths: Mapping[Nod
     needs = [{unit_of[other] for other in _earlier(unit)} - {index} for index, unit in enumerate(units)]
     if len(order := topological_order(needs)) < len(units):
         raise ShapeError("the sides of two Switches each need what the other merges")
+    effect_nodes = set(graph.effects)
     values: dict[Value, Value] = {}
     made: defaultdict[Node, Sequence[Node]] = defaultdict(tuple)
     for unit in (units[index] for index in order):
         after = list(dict.fromkeys(end for node in unit for other in node.after for end in made[other]))
         if unit[0] in grouped:
             after += [end for other in _earlier(unit) if other in gates for end in made[other]]
-            copy, outputs = _as_if(unit, paths, values, set(graph.effects), after)
+            copy, outputs = _as_if(unit, paths, values, effect_nodes, after)
             values.update(zip(outputs, copy.outputs, strict=True))
             made.update(dict.fromkeys(unit, (copy,)))
         elif (node := unit[0]) in gates:

@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping
 from typing import TypeAlias
 
 from npulab.compiler.graph import Graph
-from npulab.compiler.options import BuildOptions
 from npulab.compiler.passes.fusion.attention import fuse_attention
 from npulab.compiler.passes.fusion.batch_norm import fold_batch_norm
 from npulab.compiler.passes.fusion.elementwise import fuse_chains, fuse_conv_epilogues, fuse_matmul_epilogues
@@ -18,9 +17,10 @@ from npulab.compiler.passes.fusion.views import (
     merge_views,
     unfold_rows,
 )
+from npulab.compiler.passes.precision.keeping import DtypePolicy
 from npulab.compiler.passes.rewrite import Rule, Uses, fuse
 
-Fusion: TypeAlias = Callable[[Graph, BuildOptions], tuple[Graph, int]]
+Fusion: TypeAlias = Callable[[Graph, DtypePolicy], tuple[Graph, int]]
 """Gives the new graph, and how many places it changed."""
 
 

@@ -9,8 +9,8 @@ from npulab.compiler.ops.matmul import MatMul
 from npulab.compiler.ops.movement import Transpose
 from npulab.compiler.ops.reduction import Softmax
 from npulab.compiler.ops.views import View
-from npulab.compiler.options import BuildOptions
 from npulab.compiler.passes.fusion.regions import grow
+from npulab.compiler.passes.precision.keeping import DtypePolicy
 from npulab.compiler.passes.rewrite import Uses, fuse
 from npulab.simulator.tensors import is_float
 from npulab.simulator.work import Engine
@@ -18,7 +18,7 @@ from npulab.simulator.work import Engine
 _MAX_MOVES = 8
 
 
-def fuse_attention(graph: Graph, _: BuildOptions) -> tuple[Graph, int]:
+def fuse_attention(graph: Graph, _: DtypePolicy) -> tuple[Graph, int]:
     uses = Uses(graph)
 
     def attention(value: Value) -> Value | None:

@@ -20,20 +20,20 @@ from npulab.compiler.ops.fused import (
 from npulab.compiler.ops.matmul import Gemm, MatMul
 from npulab.compiler.ops.storage import Source
 from npulab.compiler.ops.views import View
-from npulab.compiler.options import BuildOptions, Precision
-from npulab.compiler.passes.fusion.matching import is_kept
+from npulab.compiler.options import Precision
 from npulab.compiler.passes.fusion.regions import grow
+from npulab.compiler.passes.precision.keeping import DtypePolicy
 from npulab.compiler.passes.rewrite import Uses, fuse
 from npulab.simulator.work import Engine
 
 
-def fuse_chains(graph: Graph, options: BuildOptions) -> tuple[Graph, int]:
+def fuse_chains(graph: Graph, policy: DtypePolicy) -> tuple[Graph, int]:
     """Only ops of one shape join, so that a broadcast operand is not computed again for each of its copies."""
     uses = Uses(graph)
 
     def chain(last: Value) -> Value | None:
         def admits(node: Node) -> bool:
-            return _may_join(node, last.op.narrowing(), options) and node.output.shape == last.shape
+            return _may_join(node, last.op.narrowing(), policy) and node.output.shape == last.shape
 
         if not admits(last.node):
             return None
@@ -43,22 +43,20 @@ def fuse_chains(graph: Graph, options: BuildOptions) -> tuple[Graph, int]:
     return fuse(uses, chain)
 
 
-def fuse_conv_epilogues(graph: Graph, options: BuildOptions) -> tuple[Graph, int]:
-    return _fuse_epilogues(
-        graph, options, {Conv: FusedConv, ConvTranspose: FusedConvGrad, ConvInputGrad: FusedConvGrad}
-    )
+def fuse_conv_epilogues(graph: Graph, policy: DtypePolicy) -> tuple[Graph, int]:
+    return _fuse_epilogues(graph, policy, {Conv: FusedConv, ConvTranspose: FusedConvGrad, ConvInputGrad: FusedConvGrad})
 
 
-def fuse_matmul_epilogues(graph: Graph, options: BuildOptions) -> tuple[Graph, int]:
-    return _fuse_epilogues(graph, options, {MatMul: FusedMatMul, Gemm: FusedMatMul})
+def fuse_matmul_epilogues(graph: Graph, policy: DtypePolicy) -> tuple[Graph, int]:
+    return _fuse_epilogues(graph, policy, {MatMul: FusedMatMul, Gemm: FusedMatMul})
 
 
-def _fuse_epilogues(graph: Graph, options: BuildOptions, kinds: Mapping[type, type[WithEpilogue]]) -> tuple[Graph, int]:
+def _fuse_epilogues(graph: Graph, policy: DtypePolicy, kinds: Mapping[type, type[WithEpilogue]]) -> tuple[Graph, int]:
     mains = [node for node in graph.nodes if type(node.op) in kinds and engine_of(node) is Engine.CUBE]
     if not mains:
         return graph, 0
     uses, ready = Uses(graph), _readiness(graph)
-    regions = (_epilogue(main, ready, uses, options) for main in mains if not is_kept(main, options))
+    regions = (_epilogue(main, ready, uses, policy) for main in mains if not policy.keeps(main))
     ending_at = {region[-1]: region for region in regions if len(region) > 1}
 
     def with_epilogue(last: Value) -> Value | None:
@@ -69,7 +67,7 @@ def _fuse_epilogues(graph: Graph, options: BuildOptions, kinds: Mapping[type, ty
     return fuse(uses, with_epilogue)
 
 
-def _epilogue(main: Node, ready: Mapping[Node, int], uses: Uses, options: BuildOptions) -> list[Node]:
+def _epilogue(main: Node, ready: Mapping[Node, int], uses: Uses, policy: DtypePolicy) -> list[Node]:
     """`main`, and the longest run of its followers that leaves one result.
 
     It takes no operand that a later kernel makes. Waiting for one would hold its own inputs in memory, serialise
@@ -83,7 +81,7 @@ def _epilogue(main: Node, ready: Mapping[Node, int], uses: Uses, options: BuildO
         node = pending[0][1]
         while pending and pending[0][1] is node:
             heapq.heappop(pending)
-        fits = _may_join(node, Narrowing.FOLLOWS, options) and node.output.shape == main.output.shape
+        fits = _may_join(node, Narrowing.FOLLOWS, policy) and node.output.shape == main.output.shape
         if not (fits and uses.is_movable(node) and ready[node] == main.serial):
             break
         region.append(node)
@@ -104,8 +102,8 @@ def _readiness(graph: Graph) -> dict[Node, int]:
     return ready
 
 
-def _may_join(node: Node, narrowing: Narrowing, options: BuildOptions) -> bool:
-    """A kernel has one float dtype, so ops for which the options choose different ones stay apart."""
-    if not is_elementwise(node) or is_kept(node, options):
+def _may_join(node: Node, narrowing: Narrowing, policy: DtypePolicy) -> bool:
+    """A kernel has one float dtype, so ops for which the policy chooses different ones stay apart."""
+    if not is_elementwise(node) or policy.keeps(node):
         return False
-    return options.precision is not Precision.MIXED or node.op.narrowing() is narrowing
+    return policy.precision is not Precision.MIXED or node.op.narrowing() is narrowing

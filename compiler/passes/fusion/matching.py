@@ -5,23 +5,14 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from npulab.compiler.graph import Node, Op, Value, Weight
+from npulab.compiler.graph import Op, Value, Weight
 from npulab.compiler.graph.weights import Expression, Fill, Stored
 from npulab.compiler.ops.arithmetic import Div, Mul
-from npulab.compiler.options import BuildOptions, Precision
-from npulab.compiler.training.parameters import matches
 from npulab.simulator.tensors import SMALL_BYTES, Array
 
 _MAX_FOLDED_OPS = 64
 _TYPED_DIGITS = 1e-5
 """Models spell constants such as the root of 2 with as few as six digits."""
-
-
-def is_kept(node: Node, options: BuildOptions) -> bool:
-    if options.precision is Precision.KEEP or not (options.keep_dtype or options.kept_by_type):
-        return False
-    names = node.name, *node.origin.nodes
-    return any(name in options.kept_names or matches(name, *options.keep_dtype) for name in names)
 
 
 def small_constant(value: Value) -> Array | None:

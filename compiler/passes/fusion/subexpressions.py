@@ -7,15 +7,15 @@ from dataclasses import replace
 from npulab.compiler.graph import Graph, Node, Value, origin
 from npulab.compiler.ops.random import Random
 from npulab.compiler.ops.storage import Constant, Source, Transfer
-from npulab.compiler.options import BuildOptions
-from npulab.compiler.passes.fusion.matching import is_kept, small_constant
+from npulab.compiler.passes.fusion.matching import small_constant
+from npulab.compiler.passes.precision.keeping import DtypePolicy
 from npulab.compiler.passes.rewrite import rebuild
 from npulab.simulator.tensors import is_float
 from npulab.simulator.work import OpClass
 
 
-def merge_subexpressions(graph: Graph, options: BuildOptions) -> tuple[Graph, int]:
-    original = _originals(graph, options)
+def merge_subexpressions(graph: Graph, policy: DtypePolicy) -> tuple[Graph, int]:
+    original = _originals(graph, policy)
     if not original:
         return graph, 0
     repeats: defaultdict[Node, list[Node]] = defaultdict(list)
@@ -33,7 +33,7 @@ def merge_subexpressions(graph: Graph, options: BuildOptions) -> tuple[Graph, in
     return rebuild(graph, merge), len(original)
 
 
-def _originals(graph: Graph, options: BuildOptions) -> dict[Node, Node]:
+def _originals(graph: Graph, policy: DtypePolicy) -> dict[Node, Node]:
     """For each node that repeats an earlier one, that one."""
     identity: dict[Value, Hashable] = {}
     first: dict[Hashable, Node] = {}
@@ -41,7 +41,7 @@ def _originals(graph: Graph, options: BuildOptions) -> dict[Node, Node]:
     for node in graph.nodes:
         if isinstance(node.op, Constant) and not node.after:
             identity[node.output] = _contents(node.output)
-        elif _is_pure(node) and not is_kept(node, options):
+        elif _is_pure(node) and not policy.keeps(node):
             key = node.op.routine(node.absent), tuple(identity.get(value, value) for value in node.inputs)
             if first.setdefault(key, node) is not node:
                 original[node] = first[key]

@@ -2,32 +2,51 @@
 
 import difflib
 import fnmatch
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 
 from npulab.compiler.graph import Graph, Node
+from npulab.compiler.options import Precision
 from npulab.simulator.errors import InputError, some
 
 BY_OP_TYPE = "OpType::"
-"""Starts an entry that names every node of one op type."""
+"""Starts an entry that names every node of one op type. A model need not have any."""
 
 
-def kept_nodes(graph: Graph, patterns: Sequence[str]) -> set[Node]:
-    """A fused kernel is kept if any of the user's nodes in it is."""
+@dataclass(frozen=True)
+class DtypePolicy:
+    precision: Precision
+    kept: frozenset[str] = frozenset()
+    """The user's nodes that `precision` leaves as they are."""
+
+    def keeps(self, node: Node) -> bool:
+        """A fused kernel is kept if any of the user's nodes in it is."""
+        return not self.kept.isdisjoint(node.origin.nodes)
+
+
+def dtype_policy(graph: Graph, precision: Precision, entries: Sequence[str]) -> DtypePolicy:
+    if precision is Precision.KEEP or not entries:
+        return DtypePolicy(precision)
     names = node_names([graph])
-    require_nodes(patterns, names)
-    kept = {name for pattern in patterns for name in matching(pattern, names)}
-    return {node for node in graph.nodes if not kept.isdisjoint(node.origin.nodes)}
-
-
-def patterns_for_part(part: Graph, patterns: Sequence[str]) -> tuple[str, ...]:
-    """Those that match there. The others are for the rest of the model."""
-    names = node_names([part]) if patterns else ()
-    return tuple(pattern for pattern in patterns if matching(pattern, names))
+    by_name = (name for entry in entries for name in matching(entry, names))
+    types = {entry.removeprefix(BY_OP_TYPE) for entry in entries if entry.startswith(BY_OP_TYPE)}
+    by_type = (name for node in graph.nodes if node.origin.op_type in types for name in node.origin.nodes)
+    return DtypePolicy(precision, frozenset((*by_name, *by_type)))
 
 
 def node_names(graphs: Iterable[Graph]) -> Collection[str]:
-    nested = (each for graph in graphs for each in (graph, *(inner.graph for inner in graph.subgraphs.values())))
-    return dict.fromkeys(name for graph in nested for node in graph.nodes for name in node.origin.nodes)
+    return dict.fromkeys(name for node in _with_nested(graphs) for name in node.origin.nodes)
+
+
+def _with_nested(graphs: Iterable[Graph]) -> Iterator[Node]:
+    for graph in graphs:
+        yield from graph.nodes
+        for inner in graph.subgraphs.values():
+            yield from inner.graph.nodes
+
+
+def applies(entry: str, names: Collection[str]) -> bool:
+    return entry.startswith(BY_OP_TYPE) or bool(matching(entry, names))
 
 
 def matching(pattern: str, names: Collection[str]) -> list[str]:
@@ -35,11 +54,11 @@ def matching(pattern: str, names: Collection[str]) -> list[str]:
     return [pattern] if pattern in names else [name for name in names if fnmatch.fnmatchcase(name, pattern)]
 
 
-def require_nodes(patterns: Sequence[str], names: Collection[str]) -> None:
-    for pattern in patterns:
-        if not matching(pattern, names):
-            similar = difflib.get_close_matches(pattern, names)
+def require_nodes(entries: Sequence[str], names: Collection[str]) -> None:
+    for entry in entries:
+        if not applies(entry, names):
+            similar = difflib.get_close_matches(entry, names)
             known = (
                 f"similar names are {some(map(repr, similar))}" if similar else "`npulab inspect --tasks` lists them"
             )
-            raise InputError(f"--keep-dtype {pattern!r} matches no node that is left after simplifying; {known}")
+            raise InputError(f"--keep-dtype {entry!r} matches no node that is left after simplifying; {known}")

@@ -6,16 +6,9 @@ from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from typing import Unpack
 
-from npulab.api.options import (
-    CompileOptions,
-    build_options,
-    device_of,
-    heeding_allow_tensorflow,
-    require_known,
-    shapes_of,
-)
-from npulab.api.running import Inputs, arrays_of
-from npulab.api.sources import ModelLike, open_model, respelt, static_graph, traced_with
+from npulab.api.options import Options, Request, heeding_allow_tensorflow, read_options
+from npulab.api.simulating import Inputs, arrays_of
+from npulab.api.sources import ModelLike, open_model, require_inputs, respelt, shaped_by, static_graph, traced_with
 from npulab.api.stopwatch import progress
 from npulab.compiler.build import build
 from npulab.compiler.graph import Graph
@@ -23,7 +16,6 @@ from npulab.compiler.model import Model
 from npulab.compiler.options import BuildOptions, ConstantLifetime, Precision
 from npulab.compiler.passes.pipeline import fuse_kernels
 from npulab.compiler.passes.precision import narrowed
-from npulab.compiler.passes.precision.keeping import patterns_for_part
 from npulab.profiling.accuracy.blame import first_culprit, suspects, tensor_errors, trail
 from npulab.profiling.accuracy.deviation import deviation
 from npulab.profiling.accuracy.result import Accuracy, Trial
@@ -48,21 +40,21 @@ def accuracy(
     *,
     tolerance: float = 0.01,
     seed: int = 0,
-    **options: Unpack[CompileOptions],
+    **options: Unpack[Options],
 ) -> Accuracy:
     """Compare every tensor with float32, and if an output misses `tolerance`, find the nodes to keep wide.
 
     An error is the largest difference over the tensor's largest magnitude. `precision` is `fp16` unless it is given.
     """
-    require_known(options)
+    request = read_options(options)
     if not 0 <= tolerance < math.inf:
         raise InputError(f"the tolerance must be a number of at least 0, got {tolerance}")
     if seed < 0:
         raise InputError(f"the seed must not be negative, got {seed}")
-    device, chosen = device_of(options), build_options(options, BuildOptions(precision=Precision.FP16))
+    device, chosen = request.device, request.build_options(BuildOptions(precision=Precision.FP16))
     progress.info("reading the model")
     given = None if inputs is None else arrays_of(inputs)
-    graph = _graph(model, given or {}, options)
+    graph = _graph(model, given or {}, request)
     given = given and respelt(given, [graph])
 
     progress.info("running in float32")
@@ -98,18 +90,17 @@ def _versions(graph: Graph, model: Graph, options: BuildOptions) -> Versions:
     """Of `model`, or of a body in it."""
     if graph is not model:
         options = replace(options, constants=ConstantLifetime.MODEL)
-    fused = fuse_kernels(graph, options).graph
-    keep = options.keep_dtype if graph is model else patterns_for_part(fused, options.keep_dtype)
-    return Versions(fused, narrowed(fused, options.precision, keep))
+    fused, policy = fuse_kernels(graph, options, is_part=graph is not model)
+    return Versions(fused.graph, narrowed(fused.graph, policy))
 
 
-def _graph(model: ModelLike, given: Mapping[str, Array], options: CompileOptions) -> Graph:
-    source = open_model(model, traced_with(given, [model], options))
+def _graph(model: ModelLike, given: Mapping[str, Array], request: Request) -> Graph:
+    source = open_model(model, traced_with(given, [model], request))
     if isinstance(source, Model):
         raise InputError("a compiled model has one precision, and no graph to compare it with; give its source model")
-    shapes = {name: array.shape for name, array in respelt(given, [source]).items()}
-    asked = respelt(shapes_of(options), [source])
-    return static_graph(source, shapes | asked, options, "accuracy")
+    given = respelt(given, [source])
+    require_inputs([source], given, respelt(request.shapes, [source]))
+    return static_graph(source, shaped_by(given, source, request), "accuracy")
 
 
 def _inputs(model: Model, given: Mapping[str, Array] | None, seed: int) -> Mapping[str, Array]:

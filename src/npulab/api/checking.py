@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Unpack
 
 from npulab.api.compiling import compile_source
-from npulab.api.options import CompileOptions, require_known, shapes_of
+from npulab.api.options import Options, read_options
 from npulab.api.sources import ModelLike, as_list, open_each
 from npulab.api.stopwatch import Stopwatch, progress
 from npulab.profiling.checker import Declared, Verdict, check_trace
@@ -16,18 +16,18 @@ from npulab.profiling.run import Run
 from npulab.simulator.errors import InputError
 
 
-def check(subject: Run | ModelLike | Sequence[ModelLike], **options: Unpack[CompileOptions]) -> Verdict:
+def check(subject: Run | ModelLike | Sequence[ModelLike], **options: Unpack[Options]) -> Verdict:
     """Check a run, a run folder, a model without running it, or a list with a model for each rank."""
-    require_known(options)
+    request, is_folder = read_options(options), isinstance(subject, str | PathLike) and Path(subject).is_dir()
+    if options and (is_folder or isinstance(subject, Run)):
+        raise InputError(f"{subject} is a run, to which compile options do not apply")
     if isinstance(subject, Run):
         declared = Declared(subject.summary["counts"], subject.summary["memory"])
         return check_trace(subject.trace, declared, with_advice=True)
-    if isinstance(subject, str | PathLike) and Path(subject).is_dir():
-        if options:
-            raise InputError(f"{subject} is a run folder, to which compile options do not apply")
+    if is_folder:
         progress.info("checking the run")
-        return check_trace(*read_trace(Path(subject)), with_advice=True)
-    sources = open_each(as_list(subject), options)
-    models = [compile_source(source, shapes_of(options), options, Stopwatch()) for source in sources]
+        return check_trace(*read_trace(Path(str(subject))), with_advice=True)
+    sources = open_each(as_list(subject), request)
+    models = [compile_source(source, request, Stopwatch()) for source in sources]
     progress.info("checking the schedule")
     return check_model(models[0], with_advice=True) if len(models) == 1 else check_models(models, with_advice=True)

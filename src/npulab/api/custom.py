@@ -2,11 +2,12 @@
 
 import sys
 import zlib
+from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
 from types import ModuleType
 
-from npulab.compiler.graph.registry import OPS
+from npulab.compiler.graph.registry import OPS, all_or_none
 from npulab.compiler.operators.custom import CustomOp
 from npulab.compiler.operators.guards import describe_failure
 from npulab.simulator.errors import InputError
@@ -19,23 +20,25 @@ def load_ops(path: str | PathLike[str]) -> list[str]:
     file = Path(path).resolve()
     if not file.is_file():
         raise InputError(f"{path} is not a file; name the Python file that defines the custom ops")
-    before = dict(OPS)
     try:
-        held = list(vars(_run(file)).values())
-        names = [
-            name
-            for name, kind in OPS.items()
-            if issubclass(kind, CustomOp) and (kind is not before.get(name) or any(kind is each for each in held))
-        ]
-        if not names:
-            raise InputError("it defines no custom op; one is a subclass of npulab.ops.CustomOp")
-        for name in (name for name in names if name in before):
-            if (earlier := before[name].__module__).startswith(_MODULE_PREFIX) and earlier != OPS[name].__module__:
-                raise InputError(f"the op {name} is defined in {sys.modules[earlier].__file__} too")
+        with all_or_none() as before:
+            return _defined_by(_run(file), before)
     except (Exception, SystemExit) as error:
-        OPS.clear()
-        OPS.update(before)
         raise InputError(f"cannot load ops from {path}: {_reason(error, file)}") from None
+
+
+def _defined_by(module: ModuleType, before: Mapping[str, type]) -> list[str]:
+    held = list(vars(module).values())
+    names = [
+        name
+        for name, kind in OPS.items()
+        if issubclass(kind, CustomOp) and (kind is not before.get(name) or any(kind is each for each in held))
+    ]
+    if not names:
+        raise InputError("it defines no custom op; one is a subclass of npulab.ops.CustomOp")
+    for name in (name for name in names if name in before):
+        if (earlier := before[name].__module__).startswith(_MODULE_PREFIX) and earlier != OPS[name].__module__:
+            raise InputError(f"the op {name} is defined in {sys.modules[earlier].__file__} too")
     return names
 
 

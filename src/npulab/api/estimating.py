@@ -3,14 +3,13 @@
 from dataclasses import dataclass
 from typing import Unpack
 
-from npulab.api.options import CompileOptions, build_options, device_of, require_known, shapes_of
+from npulab.api.options import Options, Request, read_options
 from npulab.api.sources import ModelLike, open_model, static_graph
 from npulab.api.stages import Stages
 from npulab.compiler.build import assign_resources
 from npulab.compiler.build.budget import MemoryLimitError
 from npulab.compiler.build.fit import OutOfMemoryError
 from npulab.compiler.model import MemoryUse, Model, memory_use
-from npulab.compiler.options import BuildOptions
 from npulab.simulator.device import Device
 from npulab.simulator.errors import InputError
 from npulab.simulator.tasks import Role
@@ -31,17 +30,16 @@ class Estimate:
         return self.problem is None
 
 
-def estimate(model: ModelLike, **options: Unpack[CompileOptions]) -> Estimate:
+def estimate(model: ModelLike, **options: Unpack[Options]) -> Estimate:
     """Whether a model will fit its device. It plans streams and memory, but makes no tasks and reads no weights."""
-    return estimate_observed(model, Stages(), options)
+    return estimate_observed(model, Stages(), read_options(options))
 
 
-def estimate_observed(model: ModelLike, observe: Stages, options: CompileOptions) -> Estimate:
-    require_known(options)
-    device, chosen, source = device_of(options), build_options(options, BuildOptions()), open_model(model, options)
+def estimate_observed(model: ModelLike, observe: Stages, request: Request) -> Estimate:
+    device, chosen, source = request.device, request.build_options(), open_model(model, request)
     if isinstance(source, Model):
         raise InputError(f"{source.name!r} is already compiled, so it fits; `npulab inspect` gives its memory")
-    graph = static_graph(source, shapes_of(options), options, "an estimate")
+    graph = static_graph(source, request, "an estimate")
     observe("import", graph)
     resources = assign_resources(graph, device, chosen, observe)
     memory, problem = resources.memory, None

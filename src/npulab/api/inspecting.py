@@ -1,16 +1,18 @@
 """What `npulab inspect` prints: facts for JSON, and the same as text."""
 
 from pathlib import Path
-from typing import Any, TypeAlias, Unpack
+from typing import Any, TypeAlias
 
 from npulab.api.compiling import compile_source
-from npulab.api.options import CompileOptions, shapes_of
+from npulab.api.options import Request
 from npulab.api.sources import open_model, static_graph
 from npulab.api.stopwatch import Stopwatch
 from npulab.compiler.model import Model
 from npulab.compiler.passes.simplify import simplify
-from npulab.profiling.describe import describe_model, describe_run, model_facts
-from npulab.profiling.explain import describe_explained, explain, task_listing
+from npulab.profiling.describe.models import describe_model, model_facts
+from npulab.profiling.describe.reasons import describe_explained, explain
+from npulab.profiling.describe.runs import describe_run
+from npulab.profiling.describe.tasks import task_listing
 from npulab.profiling.folder import read_run
 from npulab.simulator.errors import InputError
 
@@ -22,8 +24,8 @@ def inspect_run(folder: Path) -> Description:
     return run.summary, describe_run(run, folder)
 
 
-def inspect_model(path: str, with_tasks: bool, **options: Unpack[CompileOptions]) -> Description:
-    model = compile_source(open_model(path), shapes_of(options), options, Stopwatch())
+def inspect_model(path: str, with_tasks: bool, request: Request) -> Description:
+    model = compile_source(open_model(path), request, Stopwatch())
     if not with_tasks:
         return model_facts(model), describe_model(model)
     listing = task_listing(model)
@@ -31,14 +33,14 @@ def inspect_model(path: str, with_tasks: bool, **options: Unpack[CompileOptions]
     return model_facts(model) | {"tasks": listing}, "\n\n".join([describe_model(model), *sections])
 
 
-def inspect_why(path: str, name: str, **options: Unpack[CompileOptions]) -> Description:
-    found = explain(compile_source(open_model(path), shapes_of(options), options, Stopwatch()), name)
+def inspect_why(path: str, name: str, request: Request) -> Description:
+    found = explain(compile_source(open_model(path), request, Stopwatch()), name)
     return found, "\n\n".join(map(describe_explained, found))
 
 
-def inspect_graph(path: str, **options: Unpack[CompileOptions]) -> Description:
+def inspect_graph(path: str, request: Request) -> Description:
     source = open_model(path)
     if isinstance(source, Model):
         raise InputError(f"{path} is compiled, and holds tasks but no graph; try --tasks")
-    text = str(simplify(static_graph(source, shapes_of(options), options, "--graph")))
+    text = str(simplify(static_graph(source, request, "--graph")))
     return {"graph": text}, text

@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
-from functools import wraps
+from functools import partial, wraps
 from os import PathLike
 from typing import Any, ParamSpec, TypedDict, TypeVar
 
 from npulab.compiler.directives import read_directives
-from npulab.compiler.framework import allowing_tensorflow
-from npulab.compiler.frontend.shapes import OpenShape, parse_shapes, read_gears, read_shape
+from npulab.compiler.frontend.shapes import OpenShape, fixed, parse_shapes, read_gears, read_shape
 from npulab.compiler.options import (
     MAX_EFFORT,
     BuildOptions,
@@ -22,9 +22,11 @@ from npulab.compiler.options import (
     StreamPolicy,
     require_gear_count,
 )
+from npulab.compiler.tensorflow_parts import allowing_tensorflow
 from npulab.profiling.quantities import BYTES, quantity
-from npulab.simulator.device import Device, load_device
+from npulab.simulator.device import DEFAULT_DEVICE, Device, load_device
 from npulab.simulator.errors import InputError
+from npulab.simulator.tensors import Shape
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -53,8 +55,57 @@ class CompileOptions(TypedDict, total=False):
     dynamic_image_size: Sequence[Sequence[int]] | str
     dynamic_dims: Sequence[Sequence[int]] | str
     hybrid: bool
-    example_inputs: Any
     static_ops: int
+
+
+class Options(CompileOptions, total=False):
+    example_inputs: Any
+
+
+@dataclass(frozen=True)
+class Request:
+    """The options, read and checked once."""
+
+    named_device: Device | None = None
+    shapes: Mapping[str, OpenShape] = field(default_factory=dict)
+    outputs: Sequence[str] = ()
+    choices: Mapping[str, Any] = field(default_factory=dict)
+    """The fields of `BuildOptions` that the user gave."""
+    allow_tensorflow: bool = False
+    example_inputs: Any = None
+
+    @property
+    def device(self) -> Device:
+        return self.named_device or load_device(DEFAULT_DEVICE)
+
+    @property
+    def fixed_shapes(self) -> dict[str, Shape]:
+        return {name: sizes for name, shape in self.shapes.items() if (sizes := fixed(shape)) is not None}
+
+    def build_options(self, defaults: BuildOptions | None = None) -> BuildOptions:
+        options = replace(defaults or BuildOptions(), **self.choices)
+        if options.hybrid and not options.gearing:
+            raise InputError(f"--hybrid serves the shapes that match no gear, so it needs one of {_GEAR_FLAGS}")
+        return options
+
+
+def read_options(options: Mapping[str, Any]) -> Request:
+    """An option that is None is left to its default."""
+    if unknown := options.keys() - Options.__annotations__.keys():
+        raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+    given = {name: value for name, value in options.items() if value is not None}
+    choices = {name: read(given[name]) for name, read in _READERS.items() if name in given}
+    if gearing := _gearing(given):
+        choices["gearing"] = gearing
+    device = given.get("device")
+    return Request(
+        named_device=device if isinstance(device, Device | None) else load_device(device),
+        shapes=_shapes(given.get("input_shapes") or {}),
+        outputs=_names(given.get("outputs", ())),
+        choices=choices,
+        allow_tensorflow=bool(given.get("allow_tensorflow")),
+        example_inputs=given.get("example_inputs"),
+    )
 
 
 def choose(kind: type[Choice], option: str, text: str) -> Choice:
@@ -62,11 +113,6 @@ def choose(kind: type[Choice], option: str, text: str) -> Choice:
         return kind(str(text).strip().lower())
     except ValueError:
         raise InputError(f"{option} must be one of {', '.join(kind)}, got {text!r}") from None
-
-
-def require_known(options: CompileOptions) -> None:
-    if unknown := options.keys() - CompileOptions.__annotations__.keys():
-        raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
 
 
 def heeding_allow_tensorflow(function: Callable[P, T]) -> Callable[P, T]:
@@ -80,39 +126,15 @@ def heeding_allow_tensorflow(function: Callable[P, T]) -> Callable[P, T]:
     return call
 
 
-def build_options(options: CompileOptions, defaults: BuildOptions) -> BuildOptions:
-    gearing, hybrid = _gearing(options) or defaults.gearing, options.get("hybrid", defaults.hybrid)
-    if hybrid and not gearing:
-        raise InputError(f"--hybrid serves the shapes that match no gear, so it needs one of {_GEAR_FLAGS}")
-    return BuildOptions(
-        gearing=gearing,
-        hybrid=hybrid,
-        static_ops=_static_ops(options.get("static_ops", defaults.static_ops)),
-        streams=choose(StreamPolicy, "streams", options.get("streams", defaults.streams)),
-        memory=choose(MemoryPolicy, "memory", options.get("memory", defaults.memory)),
-        constants=choose(ConstantLifetime, "constants", options.get("constants", defaults.constants)),
-        fallback=options.get("fallback", defaults.fallback),
-        fp_point=options.get("fp_point", defaults.fp_point) or None,
-        bp_point=options.get("bp_point", defaults.bp_point) or None,
-        memory_limit=_memory_limit(options["memory_limit"]) if "memory_limit" in options else defaults.memory_limit,
-        effort=_effort(options.get("effort", defaults.effort)),
-        directives=read_directives(options.get("directives", defaults.directives)),
-        precision=choose(Precision, "precision", options.get("precision", defaults.precision)),
-        keep_dtype=tuple(_names(options.get("keep_dtype", defaults.keep_dtype))),
-        kept_by_type=defaults.kept_by_type,
-        disabled_passes=tuple(_names(options.get("disable_passes", defaults.disabled_passes))),
-    )
-
-
 def _gearing(options: Mapping[str, Any]) -> Gearing | None:
-    kinds = [kind for kind in GearKind if options.get(kind) is not None]
-    if len(kinds) > 1:
+    if not (kinds := [kind for kind in GearKind if kind in options]):
+        return None
+    kind, *others = kinds
+    if others:
         raise InputError(f"give only one of {_GEAR_FLAGS}")
-    for kind in kinds:
-        values = read_gears(options[kind], kind.flag, one_each=kind is GearKind.BATCH)
-        require_gear_count(values, kind.flag)
-        return Gearing(kind, values)
-    return None
+    values = read_gears(options[kind], kind.flag, one_each=kind is GearKind.BATCH)
+    require_gear_count(values, kind.flag)
+    return Gearing(kind, values)
 
 
 def _static_ops(count: int) -> int:
@@ -140,13 +162,7 @@ def _effort(effort: int) -> int:
     return int(effort)
 
 
-def device_of(options: CompileOptions, default: str | Device = "910B2") -> Device:
-    device = options.get("device", default)
-    return device if isinstance(device, Device) else load_device(device)
-
-
-def shapes_of(options: CompileOptions) -> dict[str, OpenShape]:
-    shapes = options.get("input_shapes") or {}
+def _shapes(shapes: object) -> dict[str, OpenShape]:
     if isinstance(shapes, str):
         return parse_shapes(shapes)
     if not isinstance(shapes, Mapping):
@@ -154,11 +170,26 @@ def shapes_of(options: CompileOptions) -> dict[str, OpenShape]:
     return {name: read_shape(name, dims) for name, dims in shapes.items()}
 
 
-def outputs_of(options: CompileOptions) -> list[str]:
-    return _names(options.get("outputs") or ())
-
-
-def _names(names: Sequence[str] | str) -> list[str]:
+def _names(names: Sequence[str] | str) -> tuple[str, ...]:
     if isinstance(names, str):
-        return [name.strip() for name in names.split(";") if name.strip()]
-    return list(names)
+        return tuple(name.strip() for name in names.split(";") if name.strip())
+    return tuple(names)
+
+
+_READERS: Mapping[str, Callable[[Any], object]] = {
+    "streams": partial(choose, StreamPolicy, "streams"),
+    "memory": partial(choose, MemoryPolicy, "memory"),
+    "constants": partial(choose, ConstantLifetime, "constants"),
+    "precision": partial(choose, Precision, "precision"),
+    "fallback": bool,
+    "hybrid": bool,
+    "fp_point": lambda name: name or None,
+    "bp_point": lambda name: name or None,
+    "keep_dtype": _names,
+    "disable_passes": _names,
+    "memory_limit": _memory_limit,
+    "effort": _effort,
+    "directives": read_directives,
+    "static_ops": _static_ops,
+}
+"""For each option that is a field of `BuildOptions`."""

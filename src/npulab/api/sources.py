@@ -2,25 +2,25 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from itertools import chain
 from os import PathLike
 from pathlib import Path
 from typing import Any, Protocol, TypeAlias, TypeVar
 
 import onnx
 
-from npulab.api.options import CompileOptions, build_options, outputs_of, shapes_of
+from npulab.api.options import Request
 from npulab.compiler.frontend.locate import locate, model_name
-from npulab.compiler.frontend.onnx import OnnxSource, declared_inputs, import_onnx, read_onnx
+from npulab.compiler.frontend.onnx import OnnxSource, Selection, declared_inputs, read_onnx
 from npulab.compiler.frontend.pytorch import is_module, read_module
-from npulab.compiler.frontend.shapes import OpenShape, require_fixed
-from npulab.compiler.frontend.signature import DeclaredInput, Parameter, bind_inputs
+from npulab.compiler.frontend.shapes import require_fixed
+from npulab.compiler.frontend.signature import DeclaredInput, Parameter, bind_inputs, require_known_names
 from npulab.compiler.frontend.tensorflow import TensorFlowSource, is_graph_def, read_tensorflow, refuse_unfrozen
 from npulab.compiler.graph import DynamicError, Graph, Value
 from npulab.compiler.model import Model
 from npulab.compiler.npum import is_compiled, read_model
-from npulab.compiler.options import BuildOptions
 from npulab.simulator.errors import InputError, some
-from npulab.simulator.tensors import Shape
+from npulab.simulator.tensors import Array, Shape
 
 T = TypeVar("T")
 
@@ -35,13 +35,11 @@ ModelLike: TypeAlias = str | PathLike[str] | onnx.ModelProto | OnnxSource | Grap
 Source: TypeAlias = OnnxSource | TensorFlowSource | Graph
 
 
-def open_model(
-    model: ModelLike, options: CompileOptions | None = None, *, verify_weights: bool = True
-) -> Source | Model:
-    options = options or {}
+def open_model(model: ModelLike, request: Request | None = None, *, verify_weights: bool = True) -> Source | Model:
+    request = request or Request()
     if is_module(model):
-        return read_module(model, options.get("example_inputs"), shapes_of(options))
-    if options.get("example_inputs") is not None:
+        return read_module(model, request.example_inputs, request.shapes)
+    if request.example_inputs is not None:
         raise InputError("example inputs serve to trace a PyTorch module; for any other model, give input_shapes")
     if isinstance(model, Graph | Model | OnnxSource):
         return model
@@ -61,20 +59,22 @@ def open_model(
 
 
 def open_each(
-    models: Sequence[ModelLike], options: CompileOptions | None = None, *, verify_weights: bool = True
+    models: Sequence[ModelLike], request: Request | None = None, *, verify_weights: bool = True
 ) -> list[Source | Model]:
     """A model that several ranks share is opened once."""
     if not models:
         raise InputError("the list of models is empty; give one for each rank")
     keys = [model if isinstance(model, str | PathLike) else id(model) for model in models]
     distinct = dict(zip(keys, models, strict=True))
-    opened = {key: open_model(model, options, verify_weights=verify_weights) for key, model in distinct.items()}
+    opened = {key: open_model(model, request, verify_weights=verify_weights) for key, model in distinct.items()}
     return [opened[key] for key in keys]
 
 
-def traced_with(inputs: Any, models: Sequence[ModelLike], options: CompileOptions) -> CompileOptions:
+def traced_with(inputs: Any, models: Sequence[ModelLike], request: Request) -> Request:
     """With no example of its own, a module is traced with the inputs that it will be run on."""
-    return {"example_inputs": inputs, **options} if inputs and any(map(is_module, models)) else options
+    if inputs and request.example_inputs is None and any(map(is_module, models)):
+        return replace(request, example_inputs=inputs)
+    return request
 
 
 def inputs_of(source: Source | Model) -> Sequence[DeclaredInput | Parameter | Value]:
@@ -98,28 +98,50 @@ def respelt(entries: Mapping[str, T], sources: Iterable[Source | Model]) -> dict
     return {spellings.get(name, name): entry for name, entry in entries.items()}
 
 
-def static_graph(source: Source, shapes: Mapping[str, OpenShape], options: CompileOptions, what: str) -> Graph:
+def shaped_by(arrays: Mapping[str, Array], source: Source | Model, request: Request) -> Request:
+    """With the shapes of this source's inputs alone. The arrays give those that the user has not."""
+    asked, shapes = respelt(request.shapes, [source]), {}
+    for each in inputs_of(source):
+        if each.name in asked:
+            shapes[each.name] = asked[each.name]
+        elif each.name in arrays and each.dtype is not None:
+            shapes[each.name] = arrays[each.name].shape
+    return replace(request, shapes=shapes)
+
+
+def require_inputs(sources: Sequence[Source | Model], *named: Mapping[str, Any], also: Sequence[str] = ()) -> None:
+    """Each name must be that of an input on some rank."""
+    known = dict.fromkeys(name for source in dict.fromkeys(sources) for name in input_names(source))
+    require_known_names(dict.fromkeys(chain(*named)), known | dict.fromkeys(also))
+
+
+def selection_of(source: OnnxSource | TensorFlowSource, request: Request, *, queued: bool = True) -> Selection:
+    if isinstance(source, OnnxSource):
+        return Selection(source, request.outputs)
+    shapes = respelt(request.shapes, [source])
+    return source.select(shapes, request.outputs, allow_tensorflow=request.allow_tensorflow, queued=queued)
+
+
+def static_graph(source: Source, request: Request, what: str) -> Graph:
     """For `what` knows no gears, and no dynamic execution."""
-    chosen = build_options(options, BuildOptions())
+    chosen = request.build_options()
     if chosen.gearing or chosen.asks_for_host:
         raise InputError(f"{what} needs fixed shapes, and takes no options for gears or dynamic execution")
     try:
-        if isinstance(source, TensorFlowSource):
-            closed, allowed = require_fixed(respelt(shapes, [source]), what), options.get("allow_tensorflow", False)
-            return source.select(closed, outputs_of(options), allow_tensorflow=allowed, queued=False).graph(closed)
-        return graph_of(source, require_fixed(shapes, what), outputs_of(options))
+        shapes = require_fixed(respelt(request.shapes, [source]), what)
+        if isinstance(source, Graph):
+            return _selected(source, shapes, request.outputs)
+        return selection_of(source, request, queued=False).graph(shapes)
     except DynamicError as error:
         raise InputError(f"{what} needs a model whose shapes are all known, but {error}") from None
 
 
-def graph_of(source: OnnxSource | Graph, shapes: Mapping[str, Shape], outputs: Sequence[str]) -> Graph:
-    if isinstance(source, OnnxSource):
-        return import_onnx(source, shapes, outputs)
-    bind_inputs([DeclaredInput(value.name, value.dtype, value.shape) for value in source.inputs], shapes, ())
-    values = {value.name: value for value in source.readers} | dict(source.outputs)
+def _selected(graph: Graph, shapes: Mapping[str, Shape], outputs: Sequence[str]) -> Graph:
+    bind_inputs([DeclaredInput(value.name, value.dtype, value.shape) for value in graph.inputs], shapes, ())
+    values = {value.name: value for value in graph.readers} | dict(graph.outputs)
     if missing := [name for name in outputs if name not in values]:
         raise InputError(f"nothing in the graph gives {some(map(repr, missing))}")
-    return replace(source, outputs={name: values[name] for name in outputs}) if outputs else source
+    return replace(graph, outputs={name: values[name] for name in outputs}) if outputs else graph
 
 
 def as_list(one_or_many: object) -> Sequence[Any]:

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator
+from itertools import count
 from pathlib import Path
 
 from npulab.api.stopwatch import progress
@@ -11,7 +12,7 @@ from npulab.compiler.build.events import Schedule
 from npulab.compiler.build.jobs import Job, Jobs
 from npulab.compiler.graph import Graph
 from npulab.compiler.model import Model
-from npulab.profiling.explain import task_listing
+from npulab.profiling.describe.tasks import task_listing
 
 _HEADING = "# npulab dump after "
 _DUMP = FileKind("dump", signed(_HEADING))
@@ -22,20 +23,22 @@ class Stages:
 
     def __init__(self, folder: Path | None = None) -> None:
         self.seconds: dict[str, float] = {}
-        self._folder = folder
+        self._folder, self._numbers = folder, count()
         self._graph: Graph | None = None
         if folder:
             _clear(folder)
         self._started = time.perf_counter()
 
     def __call__(self, stage: str, result: object) -> None:
-        self.seconds[stage] = round(time.perf_counter() - self._started, 4)
+        """Gears pass through the same stages in turn. Their times add up, and each gets its own files."""
+        self.seconds[stage] = round(self.seconds.get(stage, 0) + time.perf_counter() - self._started, 4)
+        number = next(self._numbers)
         progress.info("compiling: %s done", stage)
         self._graph = result if isinstance(result, Graph) else self._graph
         if self._folder and self._graph and result is not None:
             # Decisions are no part of the graph, so they follow it as comments, and the file still parses.
             lines = [_HEADING + stage, str(self._graph), *(f"# {line}" for line in _decisions(result))]
-            file = self._folder / f"{len(self.seconds) - 1:02}-{stage}.txt"
+            file = self._folder / f"{number:02}-{stage}.txt"
             with writing(file) as draft:
                 draft.write_text("\n".join(lines) + "\n", encoding="utf-8")
         self._started = time.perf_counter()
@@ -44,7 +47,7 @@ class Stages:
 def _clear(folder: Path) -> None:
     """An earlier build may have had other stages."""
     require_folder(folder, "dumps")
-    earlier = list(folder.glob("[0-9][0-9]-*.txt"))
+    earlier = list(folder.glob("[0-9][0-9]*-*.txt"))
     for file in earlier:
         _DUMP.require_writable(file)
     for file in earlier:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from npulab.api.compiling import compile, require_pass_of_run
-from npulab.api.options import require_known
+from npulab.api.options import read_options
 from npulab.api.running import run
 from npulab.compiler.frontend.pytorch import require_exporter
 from npulab.compiler.frontend.pytorch.tensors import to_array, to_tensor
@@ -20,7 +20,7 @@ def backend(traced: Any, example_inputs: Sequence[Any], options: Mapping[str, An
 
     chosen: Any = dict(options or {})
     out, on_run = chosen.pop("out", None), chosen.pop("on_run", None)
-    require_known(chosen)
+    read_options(chosen)
     weights = weight_positions(traced)
     compiled: dict[Hashable, tuple[Model, list[Any]]] = {}
     held: list[Any] = []

@@ -6,22 +6,23 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TypeAlias, Unpack
 
-from npulab.api.options import (
-    CompileOptions,
-    build_options,
-    choose,
-    device_of,
-    heeding_allow_tensorflow,
-    require_known,
-    shapes_of,
+from npulab.api.options import Options, Request, choose, heeding_allow_tensorflow, read_options
+from npulab.api.simulating import Inputs, RunOptions, arrays_of, only, simulate_and_check
+from npulab.api.sources import (
+    ModelLike,
+    Source,
+    as_list,
+    open_each,
+    require_inputs,
+    respelt,
+    shaped_by,
+    static_graph,
+    traced_with,
 )
-from npulab.api.running import Inputs, RunOptions, arrays_of, only, simulate_and_check
-from npulab.api.sources import ModelLike, Source, as_list, input_names, open_each, respelt, static_graph, traced_with
 from npulab.api.stopwatch import Stopwatch
 from npulab.compiler.build import build
 from npulab.compiler.frontend.onnx import OnnxSource, declared_inputs
 from npulab.compiler.frontend.pytorch import is_module
-from npulab.compiler.frontend.signature import require_known_names
 from npulab.compiler.graph import Graph
 from npulab.compiler.model import Model
 from npulab.compiler.options import BuildOptions, ConstantLifetime
@@ -64,7 +65,7 @@ def train(
     seed: int = 0,
     jitter: int | None = None,
     faults: Sequence[str] = (),
-    **options: Unpack[CompileOptions],
+    **options: Unpack[Options],
 ) -> Run:
     """Train on `batch`, which holds the model's inputs and a `target`, and is split along axis 0 over the ranks.
 
@@ -73,17 +74,18 @@ def train(
     names match its keys. With a `runtime`, the trained variables stay there for later models and calls.
     `loss_scale` keeps float16 gradients from underflowing; by default it is chosen in `fp16` and `mixed`, and else 1.
     """
-    require_known(options)
     conditions = Conditions(jitter, input_interval_ns=input_interval(input_rate))
-    how, watch = RunOptions(steps, timing_only, seed, conditions, as_list(faults)), Stopwatch()
+    how = RunOptions(steps, timing_only, seed, conditions, as_list(faults))
+    request, watch = read_options(options), Stopwatch()
     with watch.phase("load", "reading the model"):
         given, listed = None if batch is None else arrays_of(batch), as_list(model)
-        ranks = ranks if ranks is not None else len(runtime.chips) if runtime else len(listed)
+        if ranks is None:
+            ranks = len(runtime.chips if runtime else listed)
         example = _own_part(given, listed, ranks, data_parallel)
-        sources = _one_for_each_rank(open_each(listed, traced_with(example, listed, options)), ranks)
+        sources = _for_each_rank(open_each(listed, traced_with(example, listed, request)), ranks)
         given = given and respelt(given, sources)
-    device = device_of(options, runtime.device if runtime else "910B2")
-    building = build_options(options, BuildOptions(constants=ConstantLifetime.RUNTIME))
+    device = runtime.device if runtime and not request.named_device else request.device
+    building = request.build_options(BuildOptions(constants=ConstantLifetime.RUNTIME))
     method = choose(Optimizer, "the optimizer", optimizer)
     training = TrainingOptions(
         ranks=len(sources),
@@ -99,7 +101,7 @@ def train(
     )
 
     with watch.phase("compile", "compiling the training step"):
-        graphs = _graphs(sources, given or {}, training.shards, options)
+        graphs = _graphs(sources, given or {}, training.shards, request)
         step_of = training_steps(graphs, replace(training, frozen=(*training.frozen, *_never_trained(sources, graphs))))
         options_of = options_for_each(step_of.values(), building)
         built = {graph: build(step, device, options_of[step]) for graph, step in step_of.items()}
@@ -108,8 +110,8 @@ def train(
     feeds = [Feed(model, inputs[rank] if inputs else {}) for rank, model in enumerate(models)]
     own = runtime or Runtime(device, len(models))
     run = _simulate(lambda ranks: own.load(models) if runtime else own.load_on(ranks, models), feeds, how, watch)
-    run.summary["trained"] = trained_in(step_of.values())
-    return run if timing_only else replace(run, weights=only(find_weights(graphs[0]).names, own.variables()))
+    weights = {} if timing_only else only(find_weights(graphs[0]).names, own.variables())
+    return replace(run, summary=run.summary | {"trained": trained_in(step_of.values())}, weights=weights)
 
 
 def _own_part(batch: Batch | None, models: Sequence[ModelLike], ranks: int, groups: Groups | None) -> Batch | None:
@@ -122,7 +124,7 @@ def _own_part(batch: Batch | None, models: Sequence[ModelLike], ranks: int, grou
     return shard(inputs, 0, len(_as_groups(groups)[0]) if groups else alike)
 
 
-def _one_for_each_rank(opened: Sequence[Source | Model], ranks: int) -> list[Source]:
+def _for_each_rank(opened: Sequence[Source | Model], ranks: int) -> list[Source]:
     sources = [source for source in opened if not isinstance(source, Model)]
     if len(sources) < len(opened):
         raise InputError("a compiled model holds no graph to take gradients of; train its source model")
@@ -152,16 +154,13 @@ def _as_groups(groups: Groups) -> tuple[Group, ...]:
         raise InputError(f"groups are lists of ranks, as in [[0, 1], [2, 3]]; got {groups!r}") from None
 
 
-def _graphs(sources: Sequence[Source], batch: Batch, shards: int, options: CompileOptions) -> list[Graph]:
+def _graphs(sources: Sequence[Source], batch: Batch, shards: int, request: Request) -> list[Graph]:
     """Each rank's graph, for its part of the batch. Ranks that share a source share a graph."""
-    names = {source: input_names(source) for source in dict.fromkeys(sources)}
-    shapes = {name: array.shape for name, array in shard(batch, 0, shards).items()} | respelt(
-        shapes_of(options), sources
-    )
-    require_known_names(shapes, dict.fromkeys([*(name for own in names.values() for name in own), TARGET]))
-    for source in names:
+    part, graphs = shard(batch, 0, shards), {}
+    require_inputs(sources, part, respelt(request.shapes, sources), also=[TARGET])
+    for source in dict.fromkeys(sources):
         _require_whole_batch(source, batch, shards)
-    graphs = {source: static_graph(source, only(own, shapes), options, "training") for source, own in names.items()}
+        graphs[source] = static_graph(source, shaped_by(part, source, request), "training")
     return [graphs[source] for source in sources]
 
 
@@ -207,6 +206,6 @@ def _simulate(
     run = simulate_and_check(load, feeds, how, watch, note_loss)
     # Ranks end a step in any order, which must not change how the mean rounds.
     means = (sum(sorted(each)) / len(each) for each in losses.values())
-    run.summary["loss"] = [mean if math.isfinite(mean) else None for mean in means]
-    run.summary.pop("not_finite", None)  # the only output is the loss, which says so itself
-    return replace(run, rank_outputs=())
+    summary = run.summary | {"loss": [mean if math.isfinite(mean) else None for mean in means]}
+    summary.pop("not_finite", None)  # the only output is the loss, which says so itself
+    return Run(summary, run.trace)

@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, cast
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Exit, Option
 
@@ -14,7 +14,7 @@ from npulab.simulator.errors import InputError
 
 if TYPE_CHECKING:
     from npulab.api.inspecting import Description
-    from npulab.api.options import CompileOptions
+    from npulab.api.options import Request
     from npulab.api.stages import Stages
 
 
@@ -31,12 +31,13 @@ def compile(
     **options: Any,
 ) -> None:
     """Compile and check a model, and write it as one self-contained file."""
+    from npulab.api.options import read_options
     from npulab.api.stages import Stages
-    from npulab.profiling.describe import describe_stages
+    from npulab.profiling.describe.models import describe_stages
 
     out = None if estimate else _writable(file)
-    stages, chosen = Stages(dump), cast("CompileOptions", options)
-    facts, text = _compile_into(out, model, stages, chosen) if out else _estimate(model, stages, chosen)
+    request, stages = read_options(options), Stages(dump)
+    facts, text = _compile_into(out, model, stages, request) if out else _estimate(model, stages, request)
     print_result(
         as_json, facts | {"wall_s": stages.seconds}, f"{text}\n{describe_stages(stages.seconds)}" if timings else text
     )
@@ -54,24 +55,24 @@ def _writable(file: str | None) -> Path:
     return out
 
 
-def _compile_into(out: Path, model: str, stages: "Stages", options: "CompileOptions") -> "Description":
+def _compile_into(out: Path, model: str, stages: "Stages", request: "Request") -> "Description":
     from npulab.api.compiling import compile_observed
-    from npulab.profiling.describe import describe_model, model_facts
+    from npulab.profiling.describe.models import describe_model, model_facts
 
     with showing_progress() as report:
-        compiled = compile_observed(model, stages, options)
+        compiled = compile_observed(model, stages, request)
         report(f"writing {out}")
         compiled.save(out)
         stages("write", None)
     return model_facts(compiled) | {"file": str(out)}, describe_model(compiled, file=out)
 
 
-def _estimate(model: str, stages: "Stages", options: "CompileOptions") -> "Description":
+def _estimate(model: str, stages: "Stages", request: "Request") -> "Description":
     from npulab.api.estimating import estimate_observed
-    from npulab.profiling.describe import describe_estimate
+    from npulab.profiling.describe.models import describe_estimate
 
     with showing_progress():
-        found = estimate_observed(model, stages, options)
+        found = estimate_observed(model, stages, request)
     facts = vars(found) | {"device": found.device.name, "fits": found.fits}
     return facts, describe_estimate(found.model, found.device, found.memory, found.problem)
 
@@ -87,6 +88,7 @@ def inspect(
 ) -> None:
     """Describe a model or a run folder."""
     from npulab.api.inspecting import inspect_graph, inspect_model, inspect_run, inspect_why
+    from npulab.api.options import read_options
 
     is_run = Path(subject).is_dir()
     if is_run and (options or tasks or graph or why):
@@ -95,13 +97,14 @@ def inspect(
         raise InputError("--graph stops before the model is built, so only --input-shape and --outputs apply to it")
     if tasks and why:
         raise InputError("choose --tasks or --why, not both")
+    request = read_options(options)
     with showing_progress():
         if is_run:
             facts, text = inspect_run(Path(subject))
         elif graph:
-            facts, text = inspect_graph(subject, **options)
+            facts, text = inspect_graph(subject, request)
         elif why:
-            facts, text = inspect_why(subject, why, **options)
+            facts, text = inspect_why(subject, why, request)
         else:
-            facts, text = inspect_model(subject, tasks, **options)
+            facts, text = inspect_model(subject, tasks, request)
     print_result(as_json, facts, text)

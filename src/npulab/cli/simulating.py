@@ -45,7 +45,7 @@ def check(
     **options: Any,
 ) -> None:
     """Prove that a schedule is right under every timing, or say why it is not."""
-    from npulab.profiling.describe import describe_verdict
+    from npulab.profiling.describe.verdicts import describe_verdict
 
     if len(subjects) > 1 and any(Path(subject).is_dir() for subject in subjects):
         raise InputError("several arguments are the models of several ranks; check run folders one at a time")
@@ -56,7 +56,7 @@ def check(
 
 
 def _run_into(out: Path, as_json: bool, simulate: Callable[[], "Run"]) -> None:
-    from npulab.profiling.describe import describe_run
+    from npulab.profiling.describe.runs import describe_run
     from npulab.profiling.folder import require_writable
 
     require_writable(out)

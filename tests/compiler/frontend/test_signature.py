@@ -5,14 +5,14 @@ import re
 import pytest
 
 import npulab
-from npulab.compiler.frontend.onnx import OnnxSource, import_onnx
+from npulab.compiler.frontend.onnx import OnnxSource, Selection
 from npulab.compiler.frontend.shapes import ANY, Span, parse_shapes
 from tests.support.onnx_models import onnx_model
 
 
 def bound_shapes(inputs, **shapes):
     model = onnx_model(f"g({inputs}) => (float[] y) {{ y = Add(a, b) }}")
-    return {value.name: value.shape for value in import_onnx(OnnxSource(model), shapes).inputs}
+    return {value.name: value.shape for value in Selection(OnnxSource(model)).graph(shapes).inputs}
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import onnx
 import pytest
 
 import npulab
-from npulab.compiler.frontend.onnx import OnnxSource, import_onnx
+from npulab.compiler.frontend.onnx import OnnxSource, Selection
 from npulab.compiler.graph.names import unique_names
 from npulab.compiler.graph.order import a_cycle, topological_order
 from npulab.compiler.passes.simplify import simplify
@@ -19,7 +19,7 @@ def chain(start):
     """`start` plus one, `DEPTH` times over, with the nodes listed last to first."""
     model = onnx_model(f"g(int64 x) => (int64 v{DEPTH}) {{ v0 = Identity({start}) }}", one=1)
     model.graph.node.extend(onnx.helper.make_node("Add", [f"v{i - 1}", "one"], [f"v{i}"]) for i in range(DEPTH, 0, -1))
-    return import_onnx(OnnxSource(model), {})
+    return Selection(OnnxSource(model)).graph({})
 
 
 def test_a_graph_holds_its_inputs_and_what_its_outputs_and_effects_need():
@@ -49,22 +49,21 @@ def test_a_deep_graph_is_imported_rewritten_printed_and_parsed_without_recursion
 
 def test_a_deep_expression_of_weights_is_evaluated_without_recursion():
     (result,) = simplify(chain("one")).outputs.values()
-    assert result.weight.has_values()
+    assert result.weight.has_values
     assert result.weight.load() == DEPTH + 1
 
 
 @pytest.mark.parametrize(
-    ("predecessors", "priority", "order"),
+    ("predecessors", "order"),
     [
-        ([[], [], []], None, [0, 1, 2]),
-        ([[2], [], [1]], None, [1, 2, 0]),
-        ([[], [], [0]], [1, 2, 9], [1, 0, 2]),
-        ([[], [2], [1], [2]], None, [0]),
+        ([[], [], []], [0, 1, 2]),
+        ([[2], [], [1]], [1, 2, 0]),
+        ([[], [2], [1], [2]], [0]),
     ],
-    ids=["by number", "by edges", "by priority", "without a cycle and what follows it"],
+    ids=["by number", "by edges", "without a cycle and what follows it"],
 )
-def test_items_are_ordered(predecessors, priority, order):
-    assert topological_order(predecessors, priority) == order
+def test_items_are_ordered(predecessors, order):
+    assert topological_order(predecessors) == order
 
 
 def test_a_cycle_is_given_without_the_items_that_only_wait_for_it():

@@ -16,6 +16,7 @@ from npulab.compiler.ops.storage import Constant, Source
 from npulab.compiler.ops.views import View
 from npulab.compiler.options import Precision
 from npulab.compiler.passes.precision import set_precision
+from npulab.compiler.passes.precision.keeping import dtype_policy
 from npulab.simulator.tensors import TensorType, dtype_name
 from tests.support.graphs import evaluate
 from tests.support.onnx_models import assert_close, floats, onnx_model, runtime_outputs
@@ -27,7 +28,8 @@ CLASSIFIER = "product = MatMul(x, w); active = Relu(product); y = Softmax(active
 
 
 def narrowed(text, mode="fp16", keep=()):
-    return set_precision(parse_graph(START + text), Precision(mode), keep)
+    graph = parse_graph(START + text)
+    return set_precision(graph, dtype_policy(graph, Precision(mode), keep))
 
 
 def kernels(graph):
@@ -209,7 +211,8 @@ QUANTISED = {
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("nodes", QUANTISED.values(), ids=QUANTISED)
 def test_quantisation_scales_and_integer_products_are_never_narrowed(nodes, mode):
-    weights = {"w": np.full((64, 64), 127, np.int8), "step": np.float32(1.2345e-7)}
+    # With int8 weights, ONNX Runtime's sums saturate on processors that lack VNNI.
+    weights = {"w": np.full((64, 64), 127, np.uint8), "step": np.float32(1.2345e-7)}
     model = onnx_model(f"m (float[4,64] x) => (float[4,64] y) {{ {nodes} }}", **weights)
     inputs = {"x": np.abs(floats(4, 64)) * np.float32(1e-5)}
     assert_close(npulab.run(model, inputs, precision=mode).outputs, runtime_outputs(model, inputs))

@@ -11,6 +11,7 @@ from npulab.api.atc.edges import apply_edges
 from npulab.api.atc.flags import FRAMEWORKS, Flags, in_atc_spelling, read_flags
 from npulab.api.atc.translation import compile_options
 from npulab.api.compiling import compile_observed
+from npulab.api.options import read_options
 from npulab.api.sources import open_model
 from npulab.api.stages import Stages
 from npulab.compiler.atomic import writing
@@ -18,7 +19,7 @@ from npulab.compiler.frontend.onnx import OnnxSource
 from npulab.compiler.frontend.tensorflow import TensorFlowSource
 from npulab.compiler.model import Model
 from npulab.compiler.npum import COMPILED_MODEL, part_sizes, read_model
-from npulab.profiling.describe import describe_model, describe_stages
+from npulab.profiling.describe.models import describe_model, describe_stages
 from npulab.profiling.summary import device_memory
 from npulab.simulator.errors import InputError
 
@@ -45,13 +46,12 @@ def _compile(flags: Flags, command: str) -> str:
     stages, options = Stages(), compile_options(flags)
     source, edges = apply_edges(flags, given)
     made_by = {"command": command, "version": version("npulab"), "framework": FRAMEWORKS[flags.framework]}
-    model = replace(compile_observed(source, stages, options | edges), made_by=made_by)
+    model = replace(compile_observed(source, stages, read_options(options | edges)), made_by=made_by)
     model.save(out)
     if flags.fusion_switch_file or flags.optimization_switch:
         _write_fusion_result(model, out.with_name("fusion_result.json"))
-    return "\n".join(
-        [describe_model(model, out), *[describe_stages(stages.seconds)] * (flags.log in ("debug", "info"))]
-    )
+    text = describe_model(model, out)
+    return f"{text}\n{describe_stages(stages.seconds)}" if flags.log in ("debug", "info") else text
 
 
 def _write_fusion_result(model: Model, path: Path) -> None:

@@ -126,9 +126,9 @@ def read_aipp(path: str) -> Iterator[Aipp]:
             raise InputError(f"cannot read {rest[0]!r} in {path}; write each entry as key: value")
         if len(given := dict(pairs)) < len(pairs):
             raise InputError(f"{path} gives a key twice in one aipp_op")
-        if unknown := [key for key in given if key not in _KEYS] or ["aipp_mode: dynamic"] * (
-            given.get("aipp_mode") == "dynamic"
-        ):
+        if given.get("aipp_mode") == "dynamic":
+            raise InputError(f"npulab does not implement aipp_mode: dynamic in {path}")
+        if unknown := [key for key in given if key not in _KEYS]:
             raise InputError(f"npulab does not implement {unknown[0]} in {path}")
         try:
             yield Aipp(_Settings.model_validate(given).model_dump())

@@ -63,11 +63,12 @@ def _precision(flags: Flags) -> Precision:
     given = {flag: mode for flag in _PRECISIONS if (mode := getattr(flags, flag))}
     if len(given) > 1:
         raise InputError("give --precision_mode or --precision_mode_v2, not both")
-    for flag, mode in given.items():
-        if mode not in _PRECISIONS[flag]:
-            raise InputError(f"npulab does not implement --{flag}={mode}; give {some(_PRECISIONS[flag])}")
-        return _PRECISIONS[flag][mode]
-    return Precision.FP16
+    if not given:
+        return Precision.FP16
+    flag, mode = given.popitem()
+    if mode not in _PRECISIONS[flag]:
+        raise InputError(f"npulab does not implement --{flag}={mode}; give {some(_PRECISIONS[flag])}")
+    return _PRECISIONS[flag][mode]
 
 
 def _black_list(flags: Flags, precision: Precision) -> Iterator[str]:

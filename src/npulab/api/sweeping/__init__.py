@@ -8,8 +8,8 @@ from typing import Any
 
 import onnx
 
-from npulab.api.options import choose, outputs_of
-from npulab.api.running import Inputs, arrays_of
+from npulab.api.options import choose, read_options
+from npulab.api.simulating import Inputs, arrays_of
 from npulab.api.stopwatch import progress
 from npulab.api.sweeping.cluster import require_dask, simulate_on_cluster
 from npulab.api.sweeping.grid import MAX_POINTS, Grid, read_grid
@@ -22,7 +22,7 @@ from npulab.profiling.sweep.folder import open_journal, write_sweep
 from npulab.profiling.sweep.journal import Journal
 from npulab.profiling.sweep.result import Per, Sweep
 from npulab.profiling.sweep.table import Outcome, Status, row_of, table_of
-from npulab.simulator.device import Device
+from npulab.simulator.device import DEFAULT_DEVICE, Device
 from npulab.simulator.errors import InputError
 
 
@@ -51,10 +51,10 @@ def sweep(
     axes, given = read_grid(grid, train, max_points), fixed_options(options, train)
     if twice := [axis.name for axis in axes if axis.name in given]:
         raise InputError(f"{twice[0]} is both fixed and varied; drop one of them")
-    fixed = settled({"device": "910B2"} | given)
+    fixed = settled({"device": DEFAULT_DEVICE} | given)
 
     progress.info("reading the model")
-    source = open_source(model, outputs_of({"outputs": given.get("outputs", ())}))
+    source = open_source(model, read_options({"outputs": given.get("outputs")}).outputs)
     declared = declared_inputs(source.model.graph)
     arrays = None if inputs is None else arrays_of(inputs, [each.name for each in declared if each.dtype is None])
     points = points_of(axes, fixed, declared, arrays)

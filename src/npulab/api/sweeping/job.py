@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from npulab.api.running import Arrays
+from npulab.api.simulating import Arrays
 from npulab.api.sources import open_model
 from npulab.api.sweeping.points import digest
 from npulab.api.sweeping.weights import WeightFile, nodes_of, weight_files

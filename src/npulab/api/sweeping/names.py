@@ -25,7 +25,6 @@ _ALIASES = {
     "disable_pass": "disable_passes",
     "fault": "faults",
 }
-_STAYS_IN_ITS_PROCESS = ("runtime", "example_inputs")
 
 
 class Option(NamedTuple):
@@ -51,7 +50,7 @@ def options_of(training: bool) -> dict[str, Option]:
     parameters = signature(train if training else run).parameters.values()
     own = {each.name: Option(each.annotation, each.default) for each in parameters if each.kind is each.KEYWORD_ONLY}
     shared = {name: Option(hint) for name, hint in get_type_hints(CompileOptions).items()}
-    return {name: option for name, option in (own | shared).items() if name not in _STAYS_IN_ITS_PROCESS}
+    return {name: option for name, option in (own | shared).items() if name != "runtime"}
 
 
 def fixed_options(given: Mapping[str, Any], training: bool) -> dict[str, Any]:

@@ -5,19 +5,17 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import product
-from typing import Any, cast
+from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from npulab.api.options import CompileOptions, build_options, choose, device_of, shapes_of
-from npulab.api.running import Arrays, RunOptions
+from npulab.api.options import CompileOptions, choose, read_options
+from npulab.api.simulating import Arrays, RunOptions, only
 from npulab.api.sweeping.dimensions import is_dimension, leading_size, resized
 from npulab.api.sweeping.grid import Axis
 from npulab.api.sweeping.names import DEVICE_FIGURES
-from npulab.compiler.directives import read_directives
-from npulab.compiler.frontend.shapes import format_shapes
+from npulab.compiler.frontend.shapes import OpenShape, format_shapes
 from npulab.compiler.frontend.signature import DeclaredInput, require_known_names
-from npulab.compiler.options import BuildOptions
 from npulab.compiler.training.options import Loss, Optimizer
 from npulab.compiler.training.step import TARGET
 from npulab.runtime.runtime import require_ranks
@@ -38,18 +36,16 @@ class Point:
 
 def settled(options: Mapping[str, Any]) -> dict[str, Any]:
     """With the files that they name read. A value that no point could take is refused."""
-    compiling = cast(CompileOptions, options)
-    build_options({**compiling, "hybrid": False}, BuildOptions())  # its gears may come from an axis
-    shapes_of(compiling)
+    request = read_options(only(CompileOptions.__annotations__, options))
     RunOptions(options.get("steps", 1), False, options.get("seed", 0), Conditions(), ())
     require_ranks(options.get("ranks", 1))
     choose(Loss, "the loss", options.get("loss", Loss.MSE))
     choose(Optimizer, "the optimizer", options.get("optimizer", Optimizer.SGD))
     result = dict(options)
     if "device" in options:
-        result["device"] = device_of(compiling)
+        result["device"] = request.device
     if "directives" in options:
-        result["directives"] = read_directives(options["directives"])
+        result["directives"] = request.choices["directives"]
     for name in ("faults", "freeze"):
         if isinstance(options.get(name), str):
             result[name] = options[name].split(";")
@@ -82,11 +78,15 @@ def _options(values: Mapping[str, Any], inputs: Sequence[DeclaredInput]) -> dict
     figures = {name: value for name, value in values.items() if name in DEVICE_FIGURES}
     sizes = {name: value for name, value in values.items() if is_dimension(name)}
     options = {name: value for name, value in values.items() if name not in figures and name not in sizes}
-    shapes = resized(inputs, shapes_of(cast(CompileOptions, options)), sizes)
+    shapes = resized(inputs, _shapes(options), sizes)
     require_known_names([name for name in shapes if name != TARGET], [each.name for each in inputs])
     if shapes:
         options["input_shapes"] = format_shapes(shapes)
     return options | {"device": _with_figures(options["device"], figures)}
+
+
+def _shapes(options: Mapping[str, Any]) -> Mapping[str, OpenShape]:
+    return read_options(only(["input_shapes"], options)).shapes
 
 
 def _with_figures(device: Device, figures: Mapping[str, Any]) -> Device:
@@ -103,7 +103,7 @@ def _with_figures(device: Device, figures: Mapping[str, Any]) -> Device:
 def _samples(options: Mapping[str, Any], inputs: Sequence[DeclaredInput], arrays: Arrays | None) -> int | None:
     if arrays is not None:  # they are the global batch
         return leading_size(inputs, {name: getattr(array, "shape", None) for name, array in arrays.items()})
-    each_rank = leading_size(inputs, shapes_of(cast(CompileOptions, options)))
+    each_rank = leading_size(inputs, _shapes(options))
     groups = options.get("data_parallel")
     return each_rank and each_rank * (len(groups[0]) if groups else options.get("ranks", 1))
 

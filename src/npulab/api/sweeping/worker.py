@@ -22,6 +22,7 @@ from npulab.profiling.run import Run
 from npulab.profiling.summary import device_memory
 from npulab.profiling.sweep.table import MEMORY_PARTS, Outcome, Status
 from npulab.simulator.errors import InputError, NpulabError, ScheduleError, some
+from npulab.simulator.trace import last_step
 
 
 def serve(answers: BinaryIO) -> None:
@@ -80,7 +81,7 @@ def _outcome(result: Run) -> Outcome:
     figures = {
         "step_ns": summary["step_ns"][-1],
         "step_bound_ns": summary["step_bound_ns"],
-        "exposed_ns": pc.max(steps.filter(pc.field("step") == pc.max(steps["step"]))["exposed_ns"]).as_py(),
+        "exposed_ns": pc.max(last_step(steps)["exposed_ns"]).as_py(),
         "memory_bytes": device_memory(summary["memory"]),
         **{f"{part}_bytes": memory[part] for part in MEMORY_PARTS},
         "task_count": summary["counts"]["tasks"],

@@ -181,7 +181,7 @@ def test_options_decide_what_may_share_a_kernel(options, expected):
 
 
 def test_a_chain_is_as_careful_as_its_riskiest_op_and_an_epilogue_gains_with_its_product():
-    chain, dense = (fused(DENSE, disabled_passes=off).outputs["y"].op for off in (["matmul-epilogue"], []))
+    chain, dense = (fused(DENSE, disable_passes=off).outputs["y"].op for off in (["matmul-epilogue"], []))
     assert (chain.narrowing(), dense.narrowing()) == (Narrowing.RISKY, Narrowing.GAINS)
 
 

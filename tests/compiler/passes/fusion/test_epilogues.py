@@ -77,7 +77,7 @@ def test_folding_reads_no_weight():
             return copy
         return replace(node.op, weight=Weight(node.output.type, Stored(pytest.fail))).node()
 
-    graph = rebuild(fused(convolution(BLOCK), disabled_passes=["all"]), unreadable)
+    graph = rebuild(fused(convolution(BLOCK), disable_passes=["all"]), unreadable)
     assert op_types(fused(graph)) == ["FusionOp_Conv_Add_Relu"]
 
 

@@ -7,7 +7,8 @@ from hypothesis import assume, event, given, settings
 from hypothesis import strategies as st
 
 import npulab
-from npulab.api.sources import graph_of, open_each
+from npulab.api.options import Request
+from npulab.api.sources import open_each, static_graph
 from npulab.compiler.graph.layouts import Choice
 from npulab.compiler.ops.storage import Constant
 from npulab.compiler.ops.transdata import TransData
@@ -97,7 +98,7 @@ def test_no_choice_among_competing_layouts_needs_fewer_conversions(graph):
 @given(cnns(most=7))
 def test_no_choice_for_a_network_needs_fewer_conversions(source):
     (opened,) = open_each([source])
-    assert_fewest(simplify(graph_of(opened, {}, [])))
+    assert_fewest(simplify(static_graph(opened, Request(), "the test")))
 
 
 VERTICES = 7

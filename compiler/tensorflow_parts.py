@@ -3,11 +3,11 @@
 import json
 import os
 from base64 import b64decode, b64encode
-from collections.abc import Generator, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cache, cached_property
 from itertools import count
 from typing import Any
 
@@ -16,16 +16,22 @@ import numpy as np
 from npulab.simulator.errors import InputError
 from npulab.simulator.tensors import Array
 
-_IS_ALLOWED: ContextVar[bool] = ContextVar("allows TensorFlow", default=False)
+_sessions: ContextVar[Callable[[str], tuple["Subgraph", Any]] | None] = ContextVar("sessions", default=None)
+"""Gives the session for a subgraph's text. It is None where TensorFlow is not allowed."""
 
 
 @contextmanager
 def allowing_tensorflow(is_allowed: bool) -> Iterator[None]:
-    token = _IS_ALLOWED.set(is_allowed)
-    try:
+    """Sessions end with the block, so that no op carries its state to another run or thread."""
+    with ExitStack() as ending:
+
+        @cache
+        def opened(text: str) -> tuple[Subgraph, Any]:
+            subgraph = Subgraph.from_text(text)
+            return subgraph, ending.enter_context(closing(subgraph.started()))
+
+        ending.callback(_sessions.reset, _sessions.set(opened if is_allowed else None))
         yield
-    finally:
-        _IS_ALLOWED.reset(token)
 
 
 def tensorflow() -> Any:
@@ -101,8 +107,7 @@ class Pipeline:
 
 
 def run_in_tensorflow(op_type: str, subgraph: str, inputs: Sequence[Array]) -> list[Array]:
-    _require_leave(f"the op {op_type}")
-    opened, session = _opened(subgraph)
+    opened, session = _require_leave(f"the op {op_type}")(subgraph)
     return opened.run(session, inputs)
 
 
@@ -120,18 +125,13 @@ def _as_text(values: Array) -> Array:
     return np.array([each.decode(errors="surrogateescape") for each in values.flat], object).reshape(values.shape)
 
 
-def _require_leave(what: str) -> None:
-    if not _IS_ALLOWED.get():
+def _require_leave(what: str) -> Callable[[str], tuple[Subgraph, Any]]:
+    if (opened := _sessions.get()) is None:
         raise InputError(
             f"only TensorFlow can run {what}; if you trust the model, allow that with --allow-tensorflow\n"
             "  --timing-only needs no TensorFlow, unless a shape or branch depends on it"
         )
-
-
-@lru_cache(maxsize=256)
-def _opened(text: str) -> tuple[Subgraph, Any]:
-    subgraph = Subgraph.from_text(text)
-    return subgraph, subgraph.started()
+    return opened
 
 
 @contextmanager

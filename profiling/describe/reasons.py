@@ -1,4 +1,4 @@
-"""A compiled model's tasks as text: all of them, or one with the reasons for its stream, waits and addresses."""
+"""Why a task of a compiled model has its stream, waits and addresses."""
 
 from collections.abc import Iterator, Sequence
 from difflib import get_close_matches
@@ -7,85 +7,30 @@ from typing import Any, TypeGuard
 
 from npulab.compiler.frontend.onnx.wiring import node_name
 from npulab.compiler.model import Model
-from npulab.profiling.control import ENTRY
-from npulab.profiling.variants import describe_plan, node_facts
+from npulab.profiling.describe.sections import laid_out
+from npulab.profiling.describe.tasks import place_of
+from npulab.profiling.describe.variants import node_facts
 from npulab.simulator.errors import InputError, some
 from npulab.simulator.tasks import (
-    Activate,
     DataTask,
     Jump,
     Label,
-    Mark,
     Operand,
     Program,
-    Record,
     Role,
     Task,
     Wait,
     accesses,
 )
+from npulab.simulator.trace import ENTRY
 from npulab.simulator.units import format_bytes
 
-_LISTED_WRITES = 2
 _HOMES = {
     Role.WEIGHTS: "it is a weight",
     Role.VARIABLE: "it is a variable, kept by name",
     Role.INPUTS: "it is the caller's input buffer",
     Role.OUTPUTS: "it is the caller's output buffer, written with no copy",
 }
-
-
-def task_listing(model: Model) -> dict[str, list[str]]:
-    listing = {"host, in each step": list(describe_plan(model.host.body))} if model.host else {}
-    for title, variant in model.variants.items():
-        listing |= {f"{title}, {name}" if title else name: lines for name, lines in _listing(variant.program).items()}
-    return listing
-
-
-def _listing(program: Program) -> dict[str, list[str]]:
-    streams = {f"stream {number}": tasks for number, tasks in enumerate(program.streams)}
-    host = (*program.feed, *program.collect)
-    listing = {name: [_line(program, task) for task in tasks] for name, tasks in ({"host": host} | streams).items()}
-    for number in program.dormant:
-        listing[f"stream {number}"].insert(0, "dormant until it is activated")
-    return listing
-
-
-def _line(program: Program, task: Task) -> str:
-    match task:
-        case DataTask():
-            writes = "".join(f" -> {_place(program, operand)}" for operand in task.writes[:_LISTED_WRITES])
-            return f"{task.op} {task.name!r}{writes}" + " ..." * (len(task.writes) > _LISTED_WRITES)
-        case Record() | Wait():
-            return f"{task.kind} {task.signal} {task.id} ({task.name})"
-        case Mark():
-            return f"mark {task.log_id} ({task.name})"
-        case Label():
-            renamed = some(
-                (f"{old.tensor} is now {new.tensor}" for old, new in zip(task.reads, task.writes, strict=True)),
-                limit=_LISTED_WRITES,
-            )
-            return f"label {task.label} ({task.name})" + f": {renamed}" * bool(task.writes)
-        case Jump():
-            return _jump(task)
-        case Activate():
-            test = task.condition
-            condition = f" if {test.left.tensor} {test.relation} {test.right.tensor}" if test else ""
-            return f"activate stream {task.stream}{condition}"
-    return task.kind
-
-
-def _jump(jump: Jump) -> str:
-    *chosen, last = jump.labels
-    if jump.index is None:
-        return f"jump to label {last}"
-    cases = "".join(f"to label {label} if {jump.index.tensor!r} is {index}, " for index, label in enumerate(chosen))
-    return f"jump ({jump.name}) {cases}else to label {last}"
-
-
-def _place(program: Program, operand: Operand) -> str:
-    region = program.regions[operand.region]
-    return f"{operand.tensor} {operand.type} at {region.pool}:{region.role}+{operand.offset}"
 
 
 def explain(model: Model, name: str) -> list[dict[str, Any]]:
@@ -136,10 +81,7 @@ def describe_explained(facts: dict[str, Any]) -> str:
         "waits": facts["waits"] or ["none"],
         "addresses": facts["addresses"],
     }
-    lines = (
-        f"  {'' if n else heading:<11} {line}" for heading, body in sections.items() for n, line in enumerate(body)
-    )
-    return "\n".join([f"{facts['task']}: {facts['op']}", *lines])
+    return laid_out(f"{facts['task']}: {facts['op']}", list(sections.items()))
 
 
 def _explained(model: Model, number: int, position: int) -> dict[str, Any]:
@@ -239,7 +181,7 @@ def _operands(program: Program, task: DataTask | Jump) -> tuple[Sequence[Operand
 
 def _address(model: Model, task: DataTask | Jump, operand: Operand) -> Iterator[str]:
     program = model.program
-    yield f"{_place(program, operand)}, {format_bytes(operand.type.nbytes)}"
+    yield f"{place_of(program, operand)}, {format_bytes(operand.type.nbytes)}"
     reads = task.reads if isinstance(task, DataTask) else ()
     beneath = [repr(read.tensor) for read in reads if _overlap(read, operand)]
     sharers = _sharers(list(model.tasks()), operand)

@@ -1,0 +1,1 @@
+"""Runs, models and verdicts as the text that the command line prints."""

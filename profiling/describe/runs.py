@@ -1,0 +1,171 @@
+"""The summary of a run."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import pyarrow.compute as pc
+
+from npulab.profiling.calibration.trust import describe_trust
+from npulab.profiling.checker.rows import records
+from npulab.profiling.describe.sections import (
+    COSTLIEST,
+    Section,
+    against,
+    fallback_lines,
+    laid_out,
+    memory_lines,
+    schedule_lines,
+)
+from npulab.profiling.run import Run
+from npulab.profiling.summary import ShapesRun, Summary, describe_shapes
+from npulab.simulator.errors import some
+from npulab.simulator.host import HOST_ENGINE
+from npulab.simulator.trace import last_step, on_device
+from npulab.simulator.units import counted, format_bytes, format_time
+
+Step: TypeAlias = Mapping[str, Any]
+"""A row of the step trace."""
+INPUT_BOUND_SHARE = 0.1
+
+
+def describe_run(run: Run, folder: Path | None = None) -> str:
+    summary = run.summary
+    device = f"{summary['ranks']} × {summary['device']}" if summary["ranks"] > 1 else summary["device"]
+    title = f"{summary['model']} on {device}, {counted(len(summary['step_ns']), 'step')}"
+    sections = [
+        ("shapes", _shapes(summary["shapes"]) if "shapes" in summary else []),
+        ("step time", [_step_time(summary["step_ns"], summary["step_bound_ns"])]),
+        ("host", _host(run)),
+        ("timing", [describe_trust(summary["timing"])] if "timing" in summary else []),
+        *(_training(run) if "loss" in summary else ()),
+        ("memory", memory_lines(summary["memory"], run.trace.device)),
+        ("schedule", schedule_lines(summary["counts"], summary["policies"])),
+        ("costliest", list(_costliest(run))),
+        ("fallback", fallback_lines(summary["fallback"])),
+        ("outputs", _not_finite(summary)),
+        ("check", _violations(summary["violations"], folder)),
+        ("files", _files(folder) if folder else []),
+    ]
+    return laid_out(title + ", timing only" * summary["timing_only"], sections)
+
+
+def _step_time(steps: Sequence[int], bound: int) -> str:
+    spread = (
+        f" in the last step ({format_time(min(steps))} to {format_time(max(steps))})" if len(set(steps)) > 1 else ""
+    )
+    return f"{format_time(steps[-1])}{spread}, {against(steps[-1], bound, format_time(bound))}"
+
+
+def _shapes(shapes: ShapesRun) -> list[str]:
+    return [describe_shapes(shapes), "gives " + some(f"{name} {type}" for name, type in shapes["outputs"].items())]
+
+
+def _host(run: Run) -> list[str]:
+    """What the host of a dynamic model did in the last step."""
+    step = run.steps.to_pylist()[-1]
+    within = (pc.field("end_ns") > step["start_ns"]) & (pc.field("start_ns") < step["end_ns"])
+    own = run.tasks.filter(within & (pc.field("stream") < 0) & (pc.field("engine") == HOST_ENGINE))
+    spans = records(own, "kind", "name", "start_ns", "end_ns")
+    if not spans:
+        return []
+    waits = [(name, end - start) for kind, name, start, end in spans if kind == "event_wait" and name != "done"]
+    busy = sum(end - start for kind, _, start, end in spans if kind != "event_wait")
+    launches = counted(sum(kind == "notify_record" for kind, *_ in spans), "launch", "launches")
+    lines = [f"busy for {format_time(busy)} ({busy / step['iteration_ns']:.0%} of the step), with {launches}"]
+    if waits:
+        name, longest = max(waits, key=lambda wait: wait[1])
+        total = f"{counted(len(waits), 'wait')} for the device, {format_time(sum(ns for _, ns in waits))} in all"
+        lines.append(f"{total}; the longest is for the {name} ({format_time(longest)})")
+    return lines
+
+
+def _training(run: Run) -> list[Section]:
+    """The last step, on the rank that the picture shows."""
+    steps = run.steps.to_pylist()
+    own = [step for step in steps if step["rank"] == run.busiest_rank]
+    first, last, trained = own[0], own[-1], run.summary.get("trained", [])
+    phases = _phases(last)
+    if any(_phases(step) != phases for step in steps if step["step"] == last["step"]):
+        phases += f" (rank {last['rank']}, the busiest)"
+    return [
+        ("phases", [phases, *_starvation(last, first)]),
+        ("all-reduce", _reduces(last, run)),
+        ("loss", _losses(run.summary["loss"])),
+        ("trained", [f"{counted(len(trained), 'parameter')}: {some(trained, limit=3)}"] if trained else []),
+    ]
+
+
+def _phases(step: Step) -> str:
+    times = {"data wait": step["data_wait_ns"], "fp to bp": step["fp_to_bp_ns"], "refresh": step["refresh_ns"]}
+    return ", ".join(f"{phase} {'N/A' if ns is None else format_time(ns)}" for phase, ns in times.items())
+
+
+def _starvation(step: Step, first: Step) -> list[str]:
+    """The queue is full when the first step starts, so that step shows what taking a batch costs with no wait."""
+    waited = sum(step["get_next_ns"]) - sum(first["get_next_ns"])
+    if waited < INPUT_BOUND_SHARE * step["iteration_ns"]:
+        return []
+    return [f"input-bound: the device waits {format_time(waited)} for the host's next batch"]
+
+
+def _reduces(step: Step, run: Run) -> list[str]:
+    if not (times := step["reduce_ns"]):
+        return []
+    own = (pc.field("rank") == step["rank"]) & (pc.field("step") == step["step"])
+    reduces = run.tasks.filter(own & (pc.field("op") == "AllReduce"))["task"]
+    written = run.accesses.filter(pc.field("task").isin(reduces) & pc.field("write"))
+    size, total, hidden = sum(written["size"].to_pylist()), sum(times), step["hidden_ns"]
+    split = f"{format_time(hidden)} hidden ({hidden / total:.0%}), {format_time(step['exposed_ns'])} exposed"
+    return [
+        f"{format_bytes(size)} in {counted(len(times), 'reduce')} taking {format_time(total)}: {split}",
+        f"each: {some(map(format_time, times))}",
+    ]
+
+
+def _losses(losses: Sequence[float | None]) -> list[str]:
+    texts = ["not finite" if loss is None else f"{loss:.6g}" for loss in losses]
+    shown = texts if len(texts) <= 6 else [*texts[:3], "…", *texts[-2:]]
+    return [" → ".join(shown)] if shown else []
+
+
+def _costliest(run: Run) -> Iterator[str]:
+    """By op type, on the busiest rank in the last step."""
+    tasks = on_device(last_step(run.tasks)).filter((pc.field("rank") == run.busiest_rank) & pc.field("op").is_valid())
+    tasks = tasks.append_column("ns", pc.subtract(tasks["end_ns"], tasks["start_ns"])).sort_by([("ns", "descending")])
+    by_op = tasks.group_by("op", use_threads=False).aggregate(
+        [("ns", "sum"), ("ns", "count"), ("ns", "max"), ("name", "first")]
+    )
+    ops, total = by_op.sort_by([("ns_sum", "descending")]).to_pylist()[:COSTLIEST], pc.sum(tasks["ns"]).as_py()
+    width = max((len(op["op"]) for op in ops), default=0)
+    for op in ops:
+        longest = f"longest {op['name_first']} ({format_time(op['ns_max'])})"
+        share = f"{format_time(op['ns_sum']):>10} {op['ns_sum'] / total:>4.0%}"
+        yield f"{op['op']:<{width}} {share} {op['ns_count']:>4} ×  {longest}"
+
+
+def _not_finite(summary: Summary) -> list[str]:
+    spoilt = [f"{name!r} ({count:,} of {size:,})" for name, (count, size) in summary.get("not_finite", {}).items()]
+    is_narrowed = summary["policies"].get("precision", "keep") != "keep"
+    advice = "; `npulab accuracy` finds the node that overflows" * is_narrowed
+    return [f"NaN or infinite values in {some(spoilt)}{advice}"] if spoilt else []
+
+
+def _violations(violations: Sequence[Mapping[str, Any]], folder: Path | None) -> list[str]:
+    if not violations:
+        return ["passed: no race, deadlock or stray access under any timing"]
+    command = f"npulab check {folder}" if folder else "npulab.check(run)"
+    first = [f"{finding['rule']}: {finding['message']}" for finding in violations[:3]]
+    return [
+        f"FAILED with {counted(len(violations), 'violation')}; `{command}` gives each with its mend",
+        *first,
+    ]
+
+
+def _files(folder: Path) -> list[str]:
+    names = ("summary.json", "outputs.npz", "weights.npz", "tasks.parquet", "accesses.parquet", "steps.parquet")
+    return [
+        f"{folder / 'timeline.png'}, {folder / 'timeline.json'} (for ui.perfetto.dev)",
+        "also " + ", ".join(name for name in names if (folder / name).exists()),
+        f"`npulab report {folder}` shows the critical path, idle time and memory map",
+    ]

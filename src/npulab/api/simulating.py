@@ -1,0 +1,111 @@
+"""What `run` and `train` share: simulate compiled models, check the trace and sum it up."""
+
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from functools import cache
+from os import PathLike
+from typing import Any, TypeAlias, TypeVar
+
+from npulab.api.compiling import require_pass
+from npulab.api.stopwatch import Stopwatch, progress
+from npulab.compiler.model import Model
+from npulab.profiling.calibration.trust import trust_in
+from npulab.profiling.checker import check_trace
+from npulab.profiling.models import check_models
+from npulab.profiling.run import Run
+from npulab.profiling.summary import declared_by, not_finite, shapes_run, summarize
+from npulab.runtime.execution import MAX_STEPS, execute
+from npulab.runtime.feeds import Feed
+from npulab.runtime.inputs import as_arrays, read_inputs
+from npulab.runtime.runtime import LoadedModel
+from npulab.simulator.conditions import Conditions, with_faults
+from npulab.simulator.errors import InputError
+from npulab.simulator.symmetry import stand_ins
+from npulab.simulator.tasks import Collective, Record, Signal
+from npulab.simulator.tensors import Array
+
+T = TypeVar("T")
+Inputs: TypeAlias = Mapping[str, Any] | str | PathLike[str]
+Arrays: TypeAlias = Mapping[str, Array]
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    steps: int
+    timing_only: bool
+    seed: int
+    conditions: Conditions
+    faults: Sequence[str]
+
+    def __post_init__(self) -> None:
+        if not 1 <= self.steps <= MAX_STEPS:
+            raise InputError(f"steps must lie between 1 and {MAX_STEPS:,}, got {self.steps}")
+        if self.seed < 0:
+            raise InputError(f"the seed must not be negative, got {self.seed}")
+        if self.conditions.max_trips < 1:
+            raise InputError(f"max_trips must be at least 1, got {self.conditions.max_trips}")
+        if self.conditions.assumed and not self.timing_only:
+            raise InputError("a full run computes every value, so --assume applies only with --timing-only")
+
+
+def simulate_and_check(
+    load: Callable[[Sequence[int]], AbstractContextManager[LoadedModel]],
+    feeds: Sequence[Feed],
+    how: RunOptions,
+    watch: Stopwatch,
+    on_outputs: Callable[[int, Arrays], None] | None = None,
+) -> Run:
+    """`load` gets the ranks that will be simulated."""
+    models, conditions = [feed.model for feed in feeds], how.conditions
+    if how.faults:
+        conditions = with_faults(conditions, how.faults, list(map(cache(_notifies), models)))
+    standing = list(range(len(models)))
+    if how.timing_only and not any(model.host for model in models):
+        standing = stand_ins([model.program for model in models], models[0].device, conditions)
+    if len(set(models)) > 1:  # only the checker can say why ranks would wait for each other
+        with watch.phase("check", "checking the ranks against each other"):
+            require_pass(check_models(models))
+
+    def on_step(rank: int, step: int, outputs: Arrays) -> None:
+        if on_outputs:
+            on_outputs(step, outputs)
+        if rank == 0 and step + 1 < how.steps:
+            progress.info("simulating step %d of %d", step + 2, how.steps)
+
+    with load(sorted(set(standing))) as loaded, watch.phase("simulate", f"simulating step 1 of {how.steps}"):
+        result = execute(
+            loaded,
+            feeds,
+            timing_only=how.timing_only,
+            steps=how.steps,
+            seed=how.seed,
+            conditions=conditions,
+            on_step=on_step,
+            stand_ins=standing,
+        )
+    with watch.phase("check", "checking the trace"):
+        verdict = check_trace(result.trace, declared_by(result.models))
+    summary = summarize(result, verdict, watch.seconds, timing_only=how.timing_only)
+    if (whole := loaded.models[0]).gears or whole.host:
+        summary["shapes"] = shapes_run(whole, feeds[0], result)
+    summary["timing"] = trust_in(result.trace.tasks, models[0].device)
+    if result.outputs and (spoilt := not_finite(result.outputs[0])):
+        summary["not_finite"] = spoilt
+    return Run(summary, result.trace, result.outputs)
+
+
+def _notifies(model: Model) -> list[str]:
+    return [
+        task.name
+        for task in model.tasks()
+        if isinstance(task, Collective) or (isinstance(task, Record) and task.signal is Signal.NOTIFY)
+    ]
+
+
+def arrays_of(inputs: Inputs, untouched: Collection[str] = ()) -> dict[str, Array]:
+    return read_inputs(inputs) if isinstance(inputs, str | PathLike) else as_arrays(inputs, untouched)
+
+
+def only(names: Iterable[str], entries: Mapping[str, T]) -> dict[str, T]:
+    return {name: entries[name] for name in names if name in entries}
