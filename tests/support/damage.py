@@ -19,6 +19,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from google.protobuf import text_format
 from google.protobuf.descriptor import FieldDescriptor
+from google.protobuf.message import Message
 from tensorboard.compat.proto.graph_pb2 import GraphDef
 
 import npulab
@@ -117,7 +118,7 @@ def damage_message(rng, message):
             fields.append((owner, field))
             if field.message_type and field.message_type.GetOptions().map_entry:
                 fields.pop()
-                pending += (value[key] for key in sorted(value))
+                pending += (value[key] for key in sorted(value) if isinstance(value[key], Message))
             elif field.message_type:
                 pending += value if field.is_repeated else [value]
     owner, field = rng.choice(fields)
