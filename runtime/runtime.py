@@ -26,6 +26,8 @@ class Runtime:
         self._variables = tuple(map(Variables, self.chips))
 
     def variables(self, rank: int = 0) -> Variables:
+        if rank not in range(len(self.chips)):
+            raise InputError(f"there is no rank {rank!r} among this runtime's {len(self.chips)}")
         return self._variables[rank]
 
     def buffer(self, values: Any) -> DeviceBuffer:

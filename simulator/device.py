@@ -190,6 +190,8 @@ DEFAULT_DEVICE = "910B2"
 
 def load_device(name: str | PathLike[str]) -> Device:
     """A shipped device, with or without `Ascend` and in any case, or else the TOML file at `name`."""
+    if not isinstance(name, str | PathLike):
+        raise InputError(f"a device is a name, or the path of a TOML file; got {name!r}")
     figures = read_figures(name).values
     try:
         return Device.model_validate(figures)

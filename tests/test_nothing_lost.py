@@ -1,5 +1,6 @@
 """Outputs appear whole or not at all, and never in place of the user's own files."""
 
+import json
 import resource
 import shutil
 import signal
@@ -138,3 +139,19 @@ def test_a_signal_while_writing_leaves_no_draft_and_no_traceback(here, number):
         process.send_signal(number)
         assert (process.wait(), process.stderr.read().strip()) == (128 + number, "")
     assert contents(here) == before
+
+
+def test_a_closed_pipe_does_not_look_like_a_failed_check(here):
+    with subprocess.Popen(
+        [sys.executable, "-m", "npulab", "check", "given"], cwd=here, stdout=subprocess.PIPE
+    ) as process:
+        process.stdout.close()
+    assert process.returncode == 0
+
+
+def test_a_run_that_stalls_says_why_in_json_and_that_the_earlier_one_stays(cli, here):
+    before = contents(here)
+    done = cli("train", "model.onnx", "--ranks", 2, "--fault", "lost-notify:1:bucket 0", "-o", "given", "--json")
+    assert (done.status, contents(here)) == (1, before)
+    assert "deadlock" in json.loads(done.out)["violations"][0]["message"]
+    assert "nothing was written to given" in done.err

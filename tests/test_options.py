@@ -1,5 +1,7 @@
 """An option means the same in every function that takes it."""
 
+from dataclasses import replace
+
 import numpy as np
 import onnx
 import pytest
@@ -57,3 +59,40 @@ def test_a_timing_only_run_knows_no_more_after_a_full_one():
     npulab.run(model, inputs)
     with pytest.raises(npulab.InputError, match="needs the value of 'c'"):
         npulab.run(model, inputs, timing_only=True)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: npulab.run(MODEL, X, steps="3"), "steps must be a whole number, got '3'"),
+        (lambda: npulab.run(MODEL, X, timing_only="false"), "timing_only must be True or False"),
+        (lambda: npulab.run(MODEL, X, jitter=0.1), "jitter must be a whole number"),
+        (lambda: npulab.train(MODEL, lr="0.1"), "lr must be a number"),
+        (lambda: npulab.compile(MODEL, fallback="no"), "fallback must be True or False"),
+        (lambda: npulab.compile(MODEL, outputs=3), "names are a list"),
+        (lambda: npulab.compile(MODEL, input_shapes="4,8"), "name and a colon first"),
+        (lambda: npulab.compile("https://huggingface.co/a/b/blob/main/c/m.onnx"), "write hf://a/b/c/m.onnx"),
+        (lambda: npulab.Runtime(2), "a device is a name"),
+        (lambda: npulab.Runtime().variables(4), "no rank 4"),
+        (lambda: npulab.diff("a", "b", max_step="2"), "--max-step: cannot read '2'"),
+    ],
+)
+def test_a_value_of_the_wrong_kind_is_named(call, message):
+    with pytest.raises(npulab.InputError, match=message):
+        call()
+
+
+def test_numpys_numbers_serve_as_pythons():
+    assert len(npulab.run(MODEL, X, steps=np.int64(2), timing_only=np.True_).summary["step_ns"]) == 2
+
+
+def test_a_misspelt_option_gets_a_hint():
+    with pytest.raises(TypeError, match="did you mean 'input_shapes'"):
+        npulab.compile(MODEL, input_shape="x:4,8")
+
+
+def test_a_result_is_true_only_if_it_passes():
+    small, large = (npulab.run(MODEL, input_shapes={"x": (rows, 8)}) for rows in (4, 4096))
+    assert [bool(npulab.diff(small, new, max_memory="0")) for new in (small, large)] == [True, False]
+    assert [bool(npulab.estimate(MODEL, input_shapes={"x": (rows, 8)})) for rows in (4, 1 << 32)] == [True, False]
+    assert not replace(npulab.check(small), violations=("a race",))

@@ -57,9 +57,7 @@ def blaming_gear(number: int, shapes: Mapping[str, OpenShape]) -> Iterator[None]
 def gear_shapes(shapes: Mapping[str, OpenShape], gearing: Gearing) -> list[dict[str, Shape]]:
     slotted = {name: _require_slots(name, shape, gearing.kind) for name, shape in shapes.items()}
     if not (slots := sum(dims.count(ANY) for dims in slotted.values())):
-        raise InputError(
-            f'{gearing.kind.flag} has no dimension to fill; mark one with -1, as in --input-shape "x:-1,3"'
-        )
+        raise InputError(f"{gearing.kind.flag} has no dimension to fill; mark an open one with -1 in --input-shape")
     wanted = {GearKind.BATCH: 1, GearKind.IMAGE: 2, GearKind.DIMS: slots}[gearing.kind]
     filled = []
     for values in gearing.values:

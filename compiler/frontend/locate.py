@@ -1,5 +1,6 @@
 """Finds the file that a MODEL argument names."""
 
+import re
 from os import PathLike
 from pathlib import Path, PurePosixPath
 
@@ -7,17 +8,22 @@ from npulab.compiler.frontend.onnx.files import external_files, read_onnx
 from npulab.simulator.errors import InputError
 
 HUB_PREFIX = "hf://"
+_HUB_PAGE = re.compile(r"https?://huggingface\.co/([^/]+/[^/]+)/(?:blob|resolve)/main/([^?]+).*")
 
 
 def locate(model: str | PathLike[str]) -> Path:
     """A local file as it is, or `hf://OWNER/REPO/PATH` from the Hugging Face cache, downloaded if need be."""
     if isinstance(model, str) and model.startswith(HUB_PREFIX):
         return _download(model)
+    if isinstance(model, str) and re.match("https?://", model):
+        page = _HUB_PAGE.fullmatch(model)
+        remedy = f"write {HUB_PREFIX}{page[1]}/{page[2]}" if page else "download the file, and name that"
+        raise InputError(f"{model} is a web address; {remedy}")
     path = Path(model)
     if path.is_dir():
         raise InputError(f"{path} is a folder; name a model file")
     if not path.exists():
-        raise InputError(f"{path} does not exist; name an .onnx or .npum file, or hf://OWNER/REPO/PATH")
+        raise InputError(f"{path} does not exist; name a model file, or hf://OWNER/REPO/PATH")
     return path
 
 

@@ -68,9 +68,11 @@ def parse_shapes(text: str) -> dict[str, OpenShape]:
         name, _, sizes = (part.strip() for part in entry.rpartition(":"))
         if name in shapes:
             raise InputError(f"the shape of {name!r} is given twice")
+        if not name:
+            raise InputError(
+                f'cannot read the shape {entry!r}; put its input\'s name and a colon first, as in "ids:1,128"'
+            )
         try:
-            if not name:
-                raise ValueError(entry)
             shapes[name] = _open_shape(words_of(sizes))
         except ValueError:
             raise InputError(
@@ -80,7 +82,7 @@ def parse_shapes(text: str) -> dict[str, OpenShape]:
 
 
 def words_of(sizes: str) -> list[str]:
-    bare = re.sub(r"\s*~\s*", "~", sizes.strip("[]() "))
+    bare = re.sub(r"\s*(~|\.\.)\s*", "~", sizes.strip("[]() "))
     return re.split(r"\s*[,xX×]\s*|\s+", bare) if bare else []
 
 

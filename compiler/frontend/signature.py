@@ -106,5 +106,5 @@ def _describe_open(inputs: Sequence[DeclaredInput]) -> str:
     )
     return (
         f'the model has open dimensions:\n  {listed}\n  fix them with --inputs, or with --input-shape "{example}"; '
-        "-1 or a range such as 1~8 there keeps one open"
+        "for `run` and `compile`, -1 or a range such as 1~8 there keeps one open"
     )

@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from npulab.profiling.accuracy.blame import Culprit, TensorError
+from npulab.profiling.describe.sections import laid_out
 from npulab.simulator.errors import some
 from npulab.simulator.units import counted, format_time
 
@@ -50,6 +51,9 @@ class Accuracy:
         """Whether the tolerance holds, as given or with the keep-list."""
         return self.holds or self.mended is not None
 
+    def __bool__(self) -> bool:
+        return self.passed
+
     @property
     def keep_dtype(self) -> tuple[str, ...]:
         """What to compile with: the entries that were given, and those that were found."""
@@ -70,10 +74,8 @@ class Accuracy:
             ],
             "verdict": list(self._verdict()),
         }
-        lines = [f"{self.model} in {self.precision} against float32, {counted(len(self.tensors), 'tensor')} compared"]
-        for heading, body in sections.items():
-            lines += [f"  {label:<11} {line}" for label, line in zip([heading, *[""] * len(body)], body, strict=False)]
-        return "\n".join(lines)
+        title = f"{self.model} in {self.precision} against float32, {counted(len(self.tensors), 'tensor')} compared"
+        return laid_out(title, list(sections.items()))
 
     def _worst(self) -> Iterator[str]:
         for found in sorted(self.tensors, key=lambda found: -found.error)[:WORST_SHOWN]:

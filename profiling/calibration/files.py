@@ -1,5 +1,6 @@
 """`predict` and `calibrate`, from files to files. Each returns its facts, and the text that says them."""
 
+import shlex
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import cache
@@ -121,7 +122,7 @@ def calibrate_tables(
         ),
         f"error on rows that were not fitted (before the fit, the median was {before['all']['median']:.0%}):",
         *_tabled(after),
-        f"wrote {out} and {plot}; use it with --device {out}",
+        f"wrote {out} and {plot}; use it with --device {shlex.quote(str(out))}",
     ]
     return facts | {"before": before, "held_out": after, "file": str(out), "plot": str(plot)}, "\n".join(text)
 

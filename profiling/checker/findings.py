@@ -77,6 +77,9 @@ class Verdict:
     def passed(self) -> bool:
         return not self.violations
 
+    def __bool__(self) -> bool:
+        return self.passed
+
     def as_json(self) -> dict[str, Any]:
         findings = {key: [finding.as_json() for finding in getattr(self, key)] for key in ("violations", "advice")}
         return {
@@ -95,3 +98,9 @@ class CheckError(ScheduleError):
 
     def __str__(self) -> str:
         return "the schedule fails its check\n" + some(self.violations, "\n")
+
+
+def findings_of(error: ScheduleError) -> tuple[Finding, ...]:
+    if isinstance(error, CheckError):
+        return error.violations
+    return (Finding("stopped run", str(error), "mend what the message names, or drop the fault that causes it"),)

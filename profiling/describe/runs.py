@@ -1,5 +1,6 @@
 """The summary of a run."""
 
+import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -154,7 +155,7 @@ def _not_finite(summary: Summary) -> list[str]:
 def _violations(violations: Sequence[Mapping[str, Any]], folder: Path | None) -> list[str]:
     if not violations:
         return ["passed: no race, deadlock or stray access under any timing"]
-    command = f"npulab check {folder}" if folder else "npulab.check(run)"
+    command = f"npulab check {shlex.quote(str(folder))}" if folder else "npulab.check(run)"
     first = [f"{finding['rule']}: {finding['message']}" for finding in violations[:3]]
     return [
         f"FAILED with {counted(len(violations), 'violation')}; `{command}` gives each with its mend",
@@ -167,5 +168,5 @@ def _files(folder: Path) -> list[str]:
     return [
         f"{folder / 'timeline.png'}, {folder / 'timeline.json'} (for ui.perfetto.dev)",
         "also " + ", ".join(name for name in names if (folder / name).exists()),
-        f"`npulab report {folder}` shows the critical path, idle time and memory map",
+        f"`npulab report {shlex.quote(str(folder))}` shows the critical path, idle time and memory map",
     ]

@@ -30,6 +30,9 @@ class Diff:
     def passed(self) -> bool:
         return not self.failures
 
+    def __bool__(self) -> bool:
+        return self.passed
+
     @property
     def changed(self) -> bool:
         counts = [(side.violations, side.streams, side.events, side.overlap_ns) for side in (self.old, self.new)]
@@ -49,9 +52,9 @@ def compare(old: Outline, new: Outline, max_step: Allowance | None = None, max_m
     before, after, matchings = old.figures, new.figures, match(old, new)
     slower = max_step and not max_step.covers(before.step_ns, after.step_ns)
     larger = max_memory and not max_memory.covers(device_memory(before.memory), device_memory(after.memory))
+    is_gate = bool(max_step or max_memory)
     failures = [
-        *[f"the new run has {counted(after.violations, 'violation')}"]
-        * bool(after.violations and (max_step or max_memory)),
+        *([f"the new run has {counted(after.violations, 'violation')}"] if after.violations and is_gate else []),
         *([f"the step time grew by more than {max_step.text}"] if max_step and slower else []),
         *([f"the memory grew by more than {max_memory.text}"] if max_memory and larger else []),
     ]

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from textwrap import shorten
+from threading import Lock
 from typing import Any, BinaryIO
 
 import matplotlib as mpl
@@ -34,6 +35,8 @@ MAX_STEPS = 3
 READABLE_TASKS = 500
 MAX_LANES = 10
 MAX_ARROWS = 400
+_ONE_AT_A_TIME = Lock()
+"""Matplotlib's settings are the whole process's."""
 _STYLE: dict[Any, Any] = {
     "font.size": 9,
     "text.parse_math": False,  # names from a model stay text
@@ -63,11 +66,12 @@ class _Window:
 
 def draw_timeline(run: Run, file: Path | BinaryIO) -> None:
     rank = run.busiest_rank
-    window, uses = _window(run, rank), list(pool_uses(run.trace, rank))
+    window = _window(run, rank)
+    uses = [use for use in pool_uses(run.trace, rank) if use.pool == "hbm" or _is_used_in(window, use)]
     tracks = list(dict.fromkeys(band.track for band in window.bands))
     lanes = _lanes(window)
     heights = [0.45 * (len(tracks) + len(lanes)) + 0.1, *(1.5 if use.pool == "hbm" else 0.8 for use in uses)]
-    with mpl.rc_context(_STYLE), warnings.catch_warnings(action="ignore"):  # a name may lack glyphs in the font
+    with _ONE_AT_A_TIME, mpl.rc_context(_STYLE), warnings.catch_warnings(action="ignore"):  # a font may lack glyphs
         figure = Figure(
             (WIDTH_INCHES, sum(heights) + 2 + 0.3 * len(uses)),
             dpi=DPI,
@@ -114,11 +118,17 @@ def _window(run: Run, rank: int) -> _Window:
     return _Window(steps, shown, drawn, start, pc.max(own["end_ns"]).as_py())
 
 
+def _is_used_in(window: _Window, use: PoolUse) -> bool:
+    """A queue's batches may all have left the host before the last step."""
+    current = max(0, np.searchsorted(use.live.times, window.start, side="right") - 1)
+    return bool(np.any(use.live.levels[current:]))
+
+
 def _lanes(window: _Window) -> dict[str, list[int]]:
     """The streams that each lane draws, by its label. Where there are too many, the least busy share the last."""
     busy: Counter[int] = Counter()
     for task in window.tasks:
-        busy[task["stream"]] += (task["end_ns"] - task["start_ns"]) * bool(task["op"])
+        busy[task["stream"]] += task["end_ns"] - task["start_ns"] if task["op"] else 0
     streams = [stream for stream, _ in busy.most_common() if stream != HOST_STREAM]
     apart = len(streams) if len(streams) <= MAX_LANES else MAX_LANES - 1
     lanes = {"host": [HOST_STREAM]} | {f"stream {stream}": [stream] for stream in sorted(streams[:apart])}

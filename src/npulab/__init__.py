@@ -48,6 +48,8 @@ def __getattr__(name: str) -> Any:
     """Import on first use, so that `npulab --help` loads nothing heavy."""
     if name in ("backend", "ops"):
         return import_module(f"npulab.{name}")
+    if name == "__version__":
+        return import_module("importlib.metadata").version("npulab")
     if name in __all__:
         return getattr(import_module("npulab.api"), name)
     raise AttributeError(f"module 'npulab' has no attribute {name!r}")

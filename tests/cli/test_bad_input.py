@@ -69,11 +69,11 @@ FILES = {
 """Each is made if a command names it."""
 
 BAD_MODELS = [
-    ("absent.onnx", "absent.onnx does not exist", "name an .onnx or .npum file"),
+    ("absent.onnx", "absent.onnx does not exist", "name a model file"),
     ("cut.onnx", "truncated", "export or download it again"),
     ("empty.onnx", "not an ONNX model", "export or download it again"),
     ("page.onnx", "not an ONNX model", "export or download it again"),
-    ("in.npz", "not an ONNX model", "export"),
+    ("in.npz", "holds arrays, not a model", "--inputs"),
     ("pointer.onnx", "Git LFS pointer", "git lfs pull"),
     ("cut.npum", "truncated", "compile it again"),
     ("hf://owner/repository", "names no file", "hf://OWNER/REPO/PATH"),

@@ -107,6 +107,8 @@ def read_onnx(path: Path) -> OnnxSource:
     with path.open("rb") as file:
         if file.read(len(LFS_POINTER)) == LFS_POINTER:
             raise InputError(f"{path} is a Git LFS pointer, not the model; fetch it with `git lfs pull`")
+    if path.suffix.lower() in (".npz", ".npy"):
+        raise InputError(f"{path} holds arrays, not a model; give arrays with --inputs FILE.npz")
     if path.suffix.lower() in (".pt", ".pth", ".ckpt", ".safetensors"):
         raise InputError(f"{path} is a checkpoint, not an ONNX model; export the module with torch.onnx.export")
     raise InputError(f"{path} is not an ONNX model, or is truncated or damaged; export or download it again")

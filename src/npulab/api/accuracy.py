@@ -6,7 +6,8 @@ from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from typing import Unpack
 
-from npulab.api.options import Options, Request, heeding_allow_tensorflow, read_options
+from npulab.api.calls import simulating
+from npulab.api.options import Options, Request, read_options
 from npulab.api.simulating import Inputs, arrays_of
 from npulab.api.sources import ModelLike, open_model, require_inputs, respelt, shaped_by, static_graph, traced_with
 from npulab.api.stopwatch import progress
@@ -33,7 +34,7 @@ from npulab.simulator.errors import InputError
 from npulab.simulator.tensors import Array
 
 
-@heeding_allow_tensorflow
+@simulating
 def accuracy(
     model: ModelLike,
     inputs: Inputs | None = None,

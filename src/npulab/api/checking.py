@@ -27,6 +27,8 @@ def check(subject: Run | ModelLike | Sequence[ModelLike], **options: Unpack[Opti
     if is_folder:
         progress.info("checking the run")
         return check_trace(*read_trace(Path(str(subject))), with_advice=True)
+    if isinstance(subject, str) and "://" not in subject and not Path(subject).exists():
+        raise InputError(f"{subject} does not exist; name a model file, or a run folder")
     sources = open_each(as_list(subject), request)
     models = [compile_source(source, request, Stopwatch()) for source in sources]
     progress.info("checking the schedule")

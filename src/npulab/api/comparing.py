@@ -1,5 +1,6 @@
 """`npulab.diff`."""
 
+from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
 from typing import TypeAlias
@@ -19,9 +20,15 @@ def diff(old: Comparable, new: Comparable, *, max_step: str | None = None, max_m
 
     A limit is how much a figure may grow, such as "2%", "5us", "1MiB" or "0". The result's `passed` says if all hold.
     """
-    step = None if max_step is None else Allowance.read(max_step, TIME)
-    memory = None if max_memory is None else Allowance.read(max_memory, BYTES)
+    step, memory = _allowance("--max-step", max_step, TIME), _allowance("--max-memory", max_memory, BYTES)
     return compare(_outline_of(old), _outline_of(new), step, memory)
+
+
+def _allowance(flag: str, text: str | None, units: Mapping[str, float]) -> Allowance | None:
+    try:
+        return None if text is None else Allowance.read(text, units)
+    except InputError as error:
+        raise InputError(f"{flag}: {error}") from None
 
 
 def _outline_of(subject: Comparable) -> Outline:

@@ -29,6 +29,9 @@ class Estimate:
     def fits(self) -> bool:
         return self.problem is None
 
+    def __bool__(self) -> bool:
+        return self.fits
+
 
 def estimate(model: ModelLike, **options: Unpack[Options]) -> Estimate:
     """Whether a model will fit its device. It plans streams and memory, but makes no tasks and reads no weights."""

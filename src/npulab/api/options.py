@@ -1,13 +1,15 @@
 """The keyword arguments that several public functions share, and their checks."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from difflib import get_close_matches
 from enum import StrEnum
-from functools import partial, wraps
+from functools import partial
 from os import PathLike
-from typing import Any, ParamSpec, TypedDict, TypeVar
+from typing import Any, TypedDict, TypeVar
 
+from npulab.api.calls import require_kinds
 from npulab.compiler.directives import read_directives
 from npulab.compiler.frontend.shapes import OpenShape, fixed, parse_shapes, read_gears, read_shape
 from npulab.compiler.options import (
@@ -22,14 +24,11 @@ from npulab.compiler.options import (
     StreamPolicy,
     require_gear_count,
 )
-from npulab.compiler.tensorflow_parts import allowing_tensorflow
 from npulab.profiling.quantities import BYTES, quantity
 from npulab.simulator.device import DEFAULT_DEVICE, Device, load_device
 from npulab.simulator.errors import InputError
 from npulab.simulator.tensors import Shape
 
-P = ParamSpec("P")
-T = TypeVar("T")
 Choice = TypeVar("Choice", bound=StrEnum)
 _GEAR_FLAGS = ", ".join(kind.flag for kind in GearKind)
 
@@ -92,8 +91,10 @@ class Request:
 def read_options(options: Mapping[str, Any]) -> Request:
     """An option that is None is left to its default."""
     if unknown := options.keys() - Options.__annotations__.keys():
-        raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+        near = get_close_matches(name := min(unknown), Options.__annotations__, n=1)
+        raise TypeError(f"unexpected keyword argument {name!r}" + (f"; did you mean {near[0]!r}?" if near else ""))
     given = {name: value for name, value in options.items() if value is not None}
+    require_kinds(given, Options.__annotations__)
     choices = {name: read(given[name]) for name, read in _READERS.items() if name in given}
     if gearing := _gearing(given):
         choices["gearing"] = gearing
@@ -113,17 +114,6 @@ def choose(kind: type[Choice], option: str, text: str) -> Choice:
         return kind(str(text).strip().lower())
     except ValueError:
         raise InputError(f"{option} must be one of {', '.join(kind)}, got {text!r}") from None
-
-
-def heeding_allow_tensorflow(function: Callable[P, T]) -> Callable[P, T]:
-    """TensorFlow may run only within a call that allows it, whatever the model was compiled with."""
-
-    @wraps(function)
-    def call(*arguments: P.args, **options: P.kwargs) -> T:
-        with allowing_tensorflow(bool(options.get("allow_tensorflow"))):
-            return function(*arguments, **options)
-
-    return call
 
 
 def _gearing(options: Mapping[str, Any]) -> Gearing | None:
@@ -173,6 +163,8 @@ def _shapes(shapes: object) -> dict[str, OpenShape]:
 def _names(names: Sequence[str] | str) -> tuple[str, ...]:
     if isinstance(names, str):
         return tuple(name.strip() for name in names.split(";") if name.strip())
+    if not isinstance(names, Iterable):
+        raise InputError(f'names are a list, or text such as "a;b"; got {names!r}')
     return tuple(names)
 
 

@@ -5,8 +5,9 @@ from contextlib import nullcontext
 from functools import partial
 from typing import Any, Unpack
 
+from npulab.api.calls import simulating
 from npulab.api.compiling import compile_source, require_same_options
-from npulab.api.options import Options, Request, heeding_allow_tensorflow, read_options
+from npulab.api.options import Options, Request, read_options
 from npulab.api.simulating import Arrays, Inputs, RunOptions, arrays_of, simulate_and_check
 from npulab.api.sources import (
     ModelLike,
@@ -31,7 +32,7 @@ from npulab.simulator.errors import InputError
 from npulab.simulator.tensors import Shape
 
 
-@heeding_allow_tensorflow
+@simulating
 def run(
     model: ModelLike | Sequence[ModelLike] | LoadedModel,
     inputs: Inputs | Sequence[Inputs] | None = None,

@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TypeAlias, Unpack
 
-from npulab.api.options import Options, Request, choose, heeding_allow_tensorflow, read_options
+from npulab.api.calls import simulating
+from npulab.api.options import Options, Request, choose, read_options
 from npulab.api.simulating import Inputs, RunOptions, arrays_of, only, simulate_and_check
 from npulab.api.sources import (
     ModelLike,
@@ -44,10 +45,10 @@ Groups: TypeAlias = Sequence[Sequence[int]]
 Batch: TypeAlias = Mapping[str, Array]
 
 
-@heeding_allow_tensorflow
+@simulating
 def train(
     model: ModelLike | Sequence[ModelLike],
-    batch: Inputs | None = None,
+    inputs: Inputs | None = None,
     *,
     ranks: int | None = None,
     loss: str = "mse",
@@ -67,7 +68,7 @@ def train(
     faults: Sequence[str] = (),
     **options: Unpack[Options],
 ) -> Run:
-    """Train on `batch`, which holds the model's inputs and a `target`, and is split along axis 0 over the ranks.
+    """Train on `inputs`: the global batch with a `target`, which is split along axis 0 over the ranks.
 
     `model` may be a list with a graph for each rank. `data_parallel` then lists the groups of ranks that hold the same
     parameters; by default those that run the same model do. `replicas` gives other groups for the parameters whose
@@ -78,7 +79,7 @@ def train(
     how = RunOptions(steps, timing_only, seed, conditions, as_list(faults))
     request, watch = read_options(options), Stopwatch()
     with watch.phase("load", "reading the model"):
-        given, listed = None if batch is None else arrays_of(batch), as_list(model)
+        given, listed = None if inputs is None else arrays_of(inputs), as_list(model)
         if ranks is None:
             ranks = len(runtime.chips if runtime else listed)
         example = _own_part(given, listed, ranks, data_parallel)
@@ -106,8 +107,8 @@ def train(
         options_of = options_for_each(step_of.values(), building)
         built = {graph: build(step, device, options_of[step]) for graph, step in step_of.items()}
     models = [built[graph] for graph in graphs]
-    inputs = [] if timing_only and given is None else _inputs(models, given, training, seed)
-    feeds = [Feed(model, inputs[rank] if inputs else {}) for rank, model in enumerate(models)]
+    parts = [] if timing_only and given is None else _inputs(models, given, training, seed)
+    feeds = [Feed(model, parts[rank] if parts else {}) for rank, model in enumerate(models)]
     own = runtime or Runtime(device, len(models))
     run = _simulate(lambda ranks: own.load(models) if runtime else own.load_on(ranks, models), feeds, how, watch)
     weights = {} if timing_only else only(find_weights(graphs[0]).names, own.variables())

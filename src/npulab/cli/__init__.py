@@ -4,7 +4,6 @@ import io
 import signal
 import sys
 
-from npulab.cli.commands import app
 from npulab.simulator.errors import NpulabError, ScheduleError
 
 
@@ -14,7 +13,11 @@ def main() -> None:
         sys.stdout.reconfigure(errors="replace")
     signal.signal(signal.SIGTERM, _terminate)
     try:
+        from npulab.cli.commands import app  # here, so that an early Ctrl-C is caught too
+
         app(prog_name="npulab")
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
     except NpulabError as error:
         _fail(str(error), 1 if isinstance(error, ScheduleError) else 2)
     except OSError as error:

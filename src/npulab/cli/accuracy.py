@@ -16,7 +16,7 @@ Tolerance = Annotated[
 
 @taking(compile_flags)
 def accuracy(
-    model: flags.ModelPath,
+    model: flags.SourcePath,
     inputs: flags.Inputs = None,
     seed: flags.Seed = 0,
     tolerance: Tolerance = 0.01,

@@ -2,6 +2,7 @@
 
 import typer
 
+from npulab.cli.printing import print_result
 from npulab.cli.progress import showing_progress
 
 PASSING_FLAGS_ON = {"allow_extra_args": True, "ignore_unknown_options": True}
@@ -24,4 +25,4 @@ def atc(context: typer.Context) -> None:
 
     with showing_progress():
         text = run_atc(context.args)
-    typer.echo(text)
+    print_result(False, None, text)

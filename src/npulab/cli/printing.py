@@ -1,10 +1,16 @@
 """How a command prints its result."""
 
 import json
+import os
+import sys
 from typing import Any
 
 import typer
 
 
 def print_result(as_json: bool, facts: Any, text: str) -> None:
-    typer.echo(json.dumps(facts, indent=2) if as_json else text)
+    """A reader that has seen enough, such as `head`, does not change the exit status."""
+    try:
+        typer.echo(json.dumps(facts, indent=2) if as_json else text)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the last flush would fail too

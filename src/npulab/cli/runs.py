@@ -13,8 +13,8 @@ from npulab.simulator.errors import InputError, some
 
 Folder = Annotated[Path, Argument(metavar="RUN", help="A run folder.")]
 Comparable = Annotated[Path, Argument(help="A run folder, or a schedule snapshot.")]
-Ranks = Annotated[str | None, Option("--ranks", "--rank", metavar="LIST", help='Only these ranks, as in "0,2-5".')]
-Steps = Annotated[str | None, Option("--steps", "--step", metavar="LIST", help="Only these steps, counted from 0.")]
+Ranks = Annotated[str | None, Option("--rank", "--ranks", metavar="LIST", help='Only these ranks, as in "0,2-5".')]
+Steps = Annotated[str | None, Option("--step", "--steps", metavar="LIST", help="Only these steps, counted from 0.")]
 
 
 def report(

@@ -11,7 +11,7 @@ from npulab.cli import flags
 from npulab.cli.flags import compile_flags, run_flags, shape_flags, steering_flags, taking, training_flags
 from npulab.cli.printing import print_result
 from npulab.cli.progress import showing_progress
-from npulab.simulator.errors import InputError
+from npulab.simulator.errors import InputError, ScheduleError
 
 if TYPE_CHECKING:
     from npulab.profiling.run import Run
@@ -39,7 +39,7 @@ def train(
 @taking(compile_flags, shape_flags)
 def check(
     subjects: Annotated[
-        list[str], typer.Argument(metavar="MODEL_OR_RUN...", help="A run folder, a model, or a model for each rank.")
+        list[str], typer.Argument(metavar="MODEL_OR_RUN", help="A run folder, a model, or a model for each rank.")
     ],
     as_json: flags.AsJson = False,
     **options: Any,
@@ -56,13 +56,19 @@ def check(
 
 
 def _run_into(out: Path, as_json: bool, simulate: Callable[[], "Run"]) -> None:
+    from npulab.profiling.checker.findings import findings_of
     from npulab.profiling.describe.runs import describe_run
     from npulab.profiling.folder import require_writable
 
     require_writable(out)
-    with showing_progress() as report:
-        result = simulate()
-        report(f"writing {out}")
-        result.save(out)
+    try:
+        with showing_progress() as report:
+            result = simulate()
+            report(f"writing {out}")
+            result.save(out)
+    except ScheduleError as error:
+        if as_json:
+            print_result(as_json, {"violations": [each.as_json() for each in findings_of(error)]}, "")
+        raise ScheduleError(f"{error}\nthe run did not end, so nothing was written to {out}") from None
     print_result(as_json, result.summary, describe_run(result, out))
     raise typer.Exit(1 if result.summary["violations"] else 0)

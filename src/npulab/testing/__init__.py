@@ -6,13 +6,13 @@ pytest loads this module in every project that has npulab installed, so it impor
 import hashlib
 import re
 from collections.abc import Callable
+from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import pytest
 
 if TYPE_CHECKING:
-    from npulab.profiling.run import Run
     from npulab.testing.expectations import Expectations
 
 UPDATE_FLAG = "--update-schedules"
@@ -34,15 +34,19 @@ def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter, config: p
 @pytest.fixture
 def expect(request: pytest.FixtureRequest) -> Callable[..., "Expectations"]:
     """`expect(run)` gives assertions that chain. A test with several snapshots tells them apart by `name`."""
+    from npulab.profiling.run import Run
     from npulab.testing.expectations import Expectations
 
     config = request.config
     on_update = config.stash.setdefault(_UPDATED, []).append if config.getoption(UPDATE_FLAG) else None
 
-    def about(run: "Run", name: str = "") -> Expectations:
+    def about(run: Run | str | PathLike[str], name: str = "") -> Expectations:
+        loaded = Run.load(run) if isinstance(run, str | PathLike) else run
         test = request.node.nodeid.partition("::")[2].replace("::", ".")
         stem = _file_name(f"{test}.{name}" if name else test)
-        return Expectations(run, request.path.parent / "schedules" / request.path.stem / f"{stem}.schedule", on_update)
+        return Expectations(
+            loaded, request.path.parent / "schedules" / request.path.stem / f"{stem}.schedule", on_update
+        )
 
     return about
 

@@ -28,6 +28,7 @@ from npulab.compiler.frontend.tensorflow.registry import translates
 from npulab.compiler.frontend.tensorflow.rules.shapes import MAX_PARTS, expand_dims, squeezed
 from npulab.compiler.frontend.tensorflow.tensors import BOOL, INT32, INT64, Tensor, constant
 from npulab.compiler.graph import ShapeError, UnsupportedError
+from npulab.compiler.limits import MAX_RANK
 
 
 def sliced(x: Tensor, starts: Tensor, ends: Tensor, axes: list[int], steps: Tensor | None = None) -> Tensor:
@@ -96,7 +97,8 @@ def _bits(node: Node, name: str, length: int) -> list[bool]:
 @translates("StridedSlice")
 def strided_slice(node: Node, x: Tensor, begin: Tensor, end: Tensor, strides: Tensor) -> Tensor:
     begin, end, strides = (cast(each, INT64) for each in (begin, end, strides))
-    length = strides.size_of(0)
+    if (length := strides.size_of(0)) > MAX_RANK:
+        raise ShapeError(f"it has {length:,} subscripts, and at most {MAX_RANK} are possible")
     subscript, opens, closes = (
         _Subscript.of(node, length),
         *(_bits(node, f"{s}_mask", length) for s in ("begin", "end")),
