@@ -1,4 +1,5 @@
 import json
+import re
 import runpy
 import shlex
 import sys
@@ -50,3 +51,9 @@ def test_the_demo_hides_most_of_its_reduces_and_lowers_its_loss(python, cli, fla
     assert all(step["hidden_ns"] > step["exposed_ns"] for step in pq.read_table("demo/run/steps.parquet").to_pylist())
     losses = json.loads(Path("demo/run/summary.json").read_text())["loss"]
     assert (np.diff(losses) < 0).tolist() == ([] if flags else [True, True])
+
+
+@pytest.mark.slow
+def test_the_large_model_trains_on_two_servers(python, capsys):
+    python("examples/large_model.py", 16)
+    assert re.fullmatch(r"a step takes [1-9]\d+\.\d ms\n", capsys.readouterr().out)

@@ -1,53 +1,93 @@
-"""The manual's Python examples run as they stand, after whatever each page takes its reader to have at hand."""
+"""The manual's examples run as they stand, and print what it shows."""
 
+import os
 import re
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
-import onnx
 import pytest
 
-from tests.support.onnx_models import floats, onnx_model
+from npulab.compiler.directives import Directives, read_directives
+from npulab.simulator.device import load_device
+from tests.support.manual import PAGES, ROOT, blocks, commands, lay_out_files
 
-ROOT = Path(__file__).parents[1]
-IMAGES = onnx_model(
-    "g (float[n,3,224,224] x) => (float[n,3,1,1] y) { a = GlobalAveragePool(x)  y = Mul(a, w) }", w=floats(3, 1, 1)
-)
-ROWS = onnx_model(
-    'g (float[4,8] x) => (float[4,3] y) { y = MatMul(x, "layer0.weight") }', **{"layer0.weight": floats(8, 3)}
-)
-PAGES = {
-    "README.md": (IMAGES, "x = ones(1, 3, 224, 224); batch = {'x': ones(8, 3, 224, 224), 'target': ones(8, 3, 1, 1)}"),
-    "docs/operators.md": (ROWS, ""),
-    "docs/control-flow.md": (ROWS, ""),
-    "docs/precision.md": (ROWS, ""),
-    "docs/extending.md": (ROWS, ""),
-    "docs/onnx.md": (ROWS, "import onnx; model, x = onnx.load('model.onnx'), ones(4, 8)"),
-    "docs/report.md": (ROWS, "npulab.run('model.onnx').save('run')"),
-    "docs/memory.md": (
-        ROWS,
-        "x, ops = ones(8, 64), npulab.ops; both = [ops.Input(name, (8, 64)) for name in ('x', 'cache')]\n"
-        "graph = ops.graph(both, ops.Assign(*both[::-1]))",
-    ),
+AT_HAND = {
+    "README": "x = ones(1, 3, 224, 224); batch = {'x': ones(8, 3, 224, 224), 'target': ones(8, 3, 1, 1)}",
+    "onnx": "import onnx; model, x = onnx.load('model.onnx'), ones(4, 8)",
+    "memory": "x, ops = ones(8, 64), npulab.ops; both = [ops.Input(name, (8, 64)) for name in ('x', 'cache')]\n"
+    "graph = ops.graph(both, ops.Assign(*both[::-1]))",
+    "optimisation": "from npulab.compiler.graph import Value",
+    "training": "x, target = ones(32, 8), np.arange(32) % 3; batch = {'x': ones(8, 8), 'target': ones(8, 3)}",
 }
+NOT_BY_ITSELF = ("architecture", "exports", "tensorflow")
+"""A graph's text, and calls of other tools, which the slow suite makes too."""
+SLOW = ("pytorch", "sweep")
 
 
-@pytest.mark.parametrize("page", [*PAGES, pytest.param("docs/pytorch.md", marks=pytest.mark.slow)])
-def test_a_pages_examples_run(page, tmp_path):
-    model, given = PAGES.get(page, (ROWS, ""))
-    onnx.save(model, tmp_path / "model.onnx")
-    examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
-    assert examples
+def pages_with(examples):
+    found = [page for page in PAGES if examples(page)]
+    return [pytest.param(page, marks=[pytest.mark.slow] if page in SLOW else []) for page in found]
+
+
+def run_python(page, folder):
     start = "import numpy as np, npulab; ones = lambda *shape: np.ones(shape, np.float32)"
-    (tmp_path / "page.py").write_text("\n".join([start, given, *examples]), encoding="utf-8")
-    done = subprocess.run([sys.executable, "page.py"], cwd=tmp_path, capture_output=True, text=True)
+    (folder / "page.py").write_text(
+        "\n".join([start, AT_HAND.get(page, ""), *blocks(page, "python")]), encoding="utf-8"
+    )
+    done = subprocess.run([sys.executable, "page.py"], cwd=folder, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
 
 
+@pytest.mark.parametrize("page", pages_with(lambda page: page not in NOT_BY_ITSELF and blocks(page, "python")))
+def test_a_pages_python_runs(page, tmp_path):
+    lay_out_files(page, tmp_path)
+    run_python(page, tmp_path)
+
+
+@pytest.mark.parametrize("page", pages_with(lambda page: page != "README" and commands(page)))
+def test_a_pages_commands_succeed_and_print_what_it_shows(page, cli, tmp_path):
+    """Those of the README download a model, so `tests/slow/test_install.py` has them."""
+    lay_out_files(page, tmp_path)
+    if page == "precision":
+        run_python(page, tmp_path)
+    if page == "sweep":
+        subprocess.run([sys.executable, ROOT / "examples/transformer.py", "transformer.onnx"], check=True)
+    for arguments, shown in commands(page):
+        done = cli(*(match for word in arguments for match in (Path().glob(word) if "*.csv" in word else [word])))
+        assert done.status == 0, (arguments, done.err)
+        assert [line for line in shown if line not in done.out.splitlines()] == []
+
+
+@pytest.mark.slow
+def test_the_tuning_of_buckets_prints_what_the_manual_shows(tmp_path):
+    lines = "".join(blocks("training", "console")).splitlines()
+    script = "\n".join(line[2:] for line in lines if line.startswith(("$ ", "> ")))
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    done = subprocess.run(["bash", "-ec", script], cwd=tmp_path, env=os.environ | {"PATH": path}, capture_output=True)
+    assert done.stdout.decode().splitlines() == [line for line in lines if line.startswith("  ")]
+
+
+@pytest.mark.parametrize("text", [text for page in PAGES for text in blocks(page, "toml")])
+def test_a_toml_example_is_read(text, tmp_path):
+    if "extends" in (table := tomllib.loads(text)) or not table.keys() <= Directives.model_fields.keys():
+        (tmp_path / "device.toml").write_text(text if "extends" in table else f'extends = "910B2"\n{text}')
+        assert load_device(tmp_path / "device.toml").model_copy(update={"name": "910B2"}) != load_device("910B2")
+    else:
+        assert read_directives(table).model_fields_set == table.keys()
+
+
 def test_every_link_between_pages_leads_somewhere():
-    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
-    links = (
-        (page, link) for page in pages for link in re.findall(r"\]\(([\w./-]*\w)[#)]", page.read_text(encoding="utf-8"))
-    )
-    assert [(page.name, link) for page, link in links if not (page.parent / link).exists()] == []
+    def headings(page):
+        titles = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.MULTILINE)
+        return {re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles}
+
+    broken = [
+        (page.name, file, anchor)
+        for page in PAGES.values()
+        for file, anchor in re.findall(r"\]\((?=[\w#]|\.\./)([\w./-]*)#?([\w-]*)\)", page.read_text(encoding="utf-8"))
+        if not (target := page.parent / (file or page.name)).exists() or (anchor and anchor not in headings(target))
+    ]
+    assert broken == []

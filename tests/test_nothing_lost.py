@@ -16,14 +16,11 @@ import pytest
 
 import npulab
 from npulab.compiler import atomic
-from tests.support.damage import TABLE
+from tests.support.damage import MEASURED, TABLE
 from tests.support.onnx_models import floats, onnx_model
 from tests.support.runs import trained
 
 MODEL = onnx_model("g (float[4,32] x) => (float[4,32] y) { y = MatMul(x, w) }", w=floats(32, 32))
-MEASURED = "op_type,input_shapes,input_dtypes,output_shapes,output_dtypes,duration_us\n" + "".join(
-    f'Relu,"{rows},1024",FLOAT,"{rows},1024",FLOAT,{2 + rows / 50}\n' for rows in range(8, 400, 8)
-)
 COMMANDS = {
     "run/tasks.parquet": "run model.onnx --out run",
     "out.bin": "compile model.onnx --out out.bin",

@@ -2,6 +2,7 @@
 
 import re
 import tomllib
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from os import PathLike
@@ -74,7 +75,13 @@ def _read(file: Path) -> Figures:
     except ValueError as error:
         raise InputError(f"{file} is not a TOML file in UTF-8: {error}") from None
     # A variant must not pass for the device that it extends.
-    return Figures({"name": file.stem} | values, _notes(text))
+    return Figures({"name": file.stem} | _in_lower_case(values, file), _notes(text))
+
+
+def _in_lower_case(table: Mapping[str, Any], file: Path) -> dict[str, Any]:
+    if twice := [key for key, count in Counter(map(str.lower, table)).items() if count > 1]:
+        raise InputError(f"{file} gives {twice[0]} twice, in different letter case; keep one")
+    return {key.lower(): _in_lower_case(each, file) if isinstance(each, dict) else each for key, each in table.items()}
 
 
 def _notes(text: str) -> dict[str, str]:
@@ -84,7 +91,7 @@ def _notes(text: str) -> dict[str, str]:
             section = f"{heading[1]}."
         elif figure := _FIGURE.match(line):
             note = _NOTE.search(line)
-            notes[section + figure[1]] = note[1].strip() if note else ""
+            notes[(section + figure[1]).lower()] = note[1].strip() if note else ""
     return notes
 
 

@@ -96,12 +96,14 @@ def test_gears_by_batch_and_by_image_size(built, flags, shape):
         ("--precision_mode_v2=mixed_float16 --modify_mixlist=mix", 32, 32),
         ("--keep_dtype=names", 32, 16),
         ("--keep_dtype=types", 16, 32),
+        ("--keep_dtype=typed", 32, 32),
     ],
 )
 def test_precision(built, flags, conv, soft):
     files = {
         "names": "\ufeffconv\r\n\r\n",
         "types": "OpType::Softmax\nOpType::Tanh",
+        "typed": "conv ; OPTYPE::softmax;\n",
         "mix": '{"black-list": {"to-add": ["Conv"]}}',
     }
     assert dtypes(built(f"{SMALL} {flags}", **files)) == {"conv": f"float{conv}", "soft": f"float{soft}"}

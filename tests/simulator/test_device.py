@@ -145,3 +145,11 @@ def test_a_file_extends_another_by_a_path_from_its_own_folder(saved, tmp_path):
 def test_a_mistake_in_a_file_that_extends_another_is_named_by_its_key(saved, text, message):
     with pytest.raises(InputError, match=rf"mine\.toml does not describe a device: {message}"):
         load_device(saved(text))
+
+
+def test_keys_may_be_in_any_letter_case_but_only_once(tmp_path):
+    (file := tmp_path / "mine.toml").write_text('Extends = "910b2"\n[Memory]\nHBM_GB_S = 800\n')
+    assert load_device(file).memory.hbm_gb_s == 800
+    file.write_text('extends = "910B2"\n[memory]\nHBM_GB_S = 800\nhbm_gb_s = 900\n')
+    with pytest.raises(InputError, match="gives hbm_gb_s twice"):
+        load_device(file)

@@ -58,6 +58,9 @@ TABLE = """op_type,input_shapes,input_dtypes,output_shapes,output_dtypes
 MatMul,"64,128;128,32",FLOAT16;FLOAT16,"64,32",FLOAT16
 Softmax,"8,1024",FLOAT,"8,1024",FLOAT
 """
+MEASURED = "op_type,input_shapes,input_dtypes,output_shapes,output_dtypes,duration_us\n" + "".join(
+    f'Relu,"{rows},1024",FLOAT,"{rows},1024",FLOAT,{2 + rows / 50}\n' for rows in range(8, 400, 8)
+)
 GRAPH = """
 node { name: "x" op: "Placeholder" attr { key: "dtype" value { type: DT_FLOAT } }
   attr { key: "shape" value { shape { dim { size: 1 } dim { size: 4 } dim { size: 4 } dim { size: 2 } } } } }

@@ -9,8 +9,8 @@ from npulab.compiler.graph import Graph, Node
 from npulab.compiler.options import Precision
 from npulab.simulator.errors import InputError, some
 
-BY_OP_TYPE = "OpType::"
-"""Starts an entry that names every node of one op type. A model need not have any."""
+BY_OP_TYPE = "optype::"
+"""Starts an entry that names every node of one op type, in any letter case. A model need not have any."""
 
 
 @dataclass(frozen=True)
@@ -29,8 +29,9 @@ def dtype_policy(graph: Graph, precision: Precision, entries: Sequence[str]) -> 
         return DtypePolicy(precision)
     names = node_names([graph])
     by_name = (name for entry in entries for name in matching(entry, names))
-    types = {entry.removeprefix(BY_OP_TYPE) for entry in entries if entry.startswith(BY_OP_TYPE)}
-    by_type = (name for node in graph.nodes if node.origin.op_type in types for name in node.origin.nodes)
+    lower = {entry.lower() for entry in entries}
+    typed = (node for node in graph.nodes if BY_OP_TYPE + node.origin.op_type.lower() in lower)
+    by_type = (name for node in typed for name in node.origin.nodes)
     return DtypePolicy(precision, frozenset((*by_name, *by_type)))
 
 
@@ -46,7 +47,7 @@ def _with_nested(graphs: Iterable[Graph]) -> Iterator[Node]:
 
 
 def applies(entry: str, names: Collection[str]) -> bool:
-    return entry.startswith(BY_OP_TYPE) or bool(matching(entry, names))
+    return entry.lower().startswith(BY_OP_TYPE) or bool(matching(entry, names))
 
 
 def matching(pattern: str, names: Collection[str]) -> list[str]:
@@ -57,7 +58,9 @@ def matching(pattern: str, names: Collection[str]) -> list[str]:
 def require_nodes(entries: Sequence[str], names: Collection[str]) -> None:
     for entry in entries:
         if not applies(entry, names):
-            similar = difflib.get_close_matches(entry, names)
+            similar = [name for name in names if name.lower() == entry.lower()] or difflib.get_close_matches(
+                entry, names
+            )
             known = (
                 f"similar names are {some(map(repr, similar))}" if similar else "`npulab inspect --tasks` lists them"
             )

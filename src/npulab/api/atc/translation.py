@@ -48,7 +48,7 @@ def compile_options(flags: Flags) -> CompileOptions:
     options: CompileOptions = {
         "device": flags.soc_version,
         "precision": precision,
-        "keep_dtype": [*(_lines(flags.keep_dtype) if flags.keep_dtype else ()), *_black_list(flags, precision)],
+        "keep_dtype": [*_keep_list(flags.keep_dtype), *_black_list(flags, precision)],
         "streams": "single" if flags.enable_single_stream == "true" else "auto",
         "memory": "unshared" if flags.disable_reuse_memory == "1" else "packed",
         "static_ops": flags.static_model_ops_lower_limit,
@@ -69,6 +69,10 @@ def _precision(flags: Flags) -> Precision:
     if mode not in _PRECISIONS[flag]:
         raise InputError(f"npulab does not implement --{flag}={mode}; give {some(_PRECISIONS[flag])}")
     return _PRECISIONS[flag][mode]
+
+
+def _keep_list(path: str) -> list[str]:
+    return entries(";".join(_lines(path))) if path else []
 
 
 def _black_list(flags: Flags, precision: Precision) -> Iterator[str]:

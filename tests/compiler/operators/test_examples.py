@@ -1,6 +1,5 @@
-"""The examples, and the code of the manual's pages."""
+"""The examples that build graphs from operators."""
 
-import re
 import runpy
 from pathlib import Path
 
@@ -11,13 +10,6 @@ import npulab
 from npulab import ops
 
 ROOT = Path(__file__).parents[3]
-
-
-@pytest.mark.parametrize("page", ["operators.md", "control-flow.md"])
-def test_the_code_of_the_manual_runs_and_its_assertions_hold(page):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text("utf-8"), re.DOTALL)
-    assert blocks
-    exec("\n".join(blocks), {"__name__": "manual"})
 
 
 @pytest.mark.parametrize("example", ["operator_api", "custom_op"])
