@@ -1,7 +1,8 @@
 """Collects a trace. What is static about a row is declared once; running it adds only a step and two times."""
 
 from array import array
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from npulab.simulator.chip import LoadedProgram
+from npulab.simulator.errors import InputError
 from npulab.simulator.memory import Allocation
 from npulab.simulator.tasks import Group, Operand
 from npulab.simulator.tensors import Array
@@ -110,9 +112,11 @@ class Recorder:
             for held in loaded.program.preloaded
             for home in [loaded.allocations[held.region]]
         ]
+        with _refusing_overflow(len(rows)):
+            tasks, accesses = self._task_table(rows, steps, starts, ends), self._access_table(rows, steps)
         return Trace(
-            tasks=self._task_table(rows, steps, starts, ends),
-            accesses=self._access_table(rows, steps),
+            tasks=tasks,
+            accesses=accesses,
             ranks=_table("ranks", standing),
             regions=_table("regions", regions),
             preloaded=_table("preloaded", preloaded),
@@ -157,6 +161,19 @@ class Recorder:
             passes = np.sort(rows * len(rows) + np.arange(len(rows)))
             counts[counted] = passes.searchsorted(labels + tasks[counted], "right") - passes.searchsorted(labels) - 1
         return counts
+
+
+@contextmanager
+def _refusing_overflow(tasks: int) -> Iterator[None]:
+    """Arrow holds at most 2 GiB of text in one array, and its sorts and joins need a column as one."""
+    try:
+        yield
+    except (pa.ArrowCapacityError, pa.ArrowInvalid) as error:
+        if isinstance(error, pa.ArrowInvalid) and "overflow" not in str(error):
+            raise
+        raise InputError(
+            f"the names in the run's {tasks:,} tasks pass the limit of 2 GiB in a column; run fewer steps or ranks"
+        ) from None
 
 
 def _columns(names: Sequence[str], rows: Sequence[tuple[Any, ...]]) -> dict[str, list[Any]]:
