@@ -154,6 +154,8 @@ def _result(client: Any, future: Any) -> Outcome:
             outcome: Outcome = future.result(timeout=CONNECT_SECONDS)
             return outcome
         except TimeoutError:
+            if future.status == "error":  # the task raised it, and would in every further try
+                raise
             manned = _require_workers(client, manned)
 
 
