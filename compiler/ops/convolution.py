@@ -22,7 +22,7 @@ def _patches(image: Array, windows: Windows, groups: int) -> Array:
 
 
 def _by_group(channels_first: Array, groups: int) -> Array:
-    return channels_first.reshape(groups, len(channels_first) // groups, -1)
+    return channels_first.reshape(groups, len(channels_first) // groups, math.prod(channels_first.shape[1:]))
 
 
 def _with_bias(y: Array, bias: Array | None) -> Array:
@@ -86,7 +86,7 @@ class ConvInputGrad(ConvAdjoint):
         groups, windows = self.forward.group, self.forward.windows(self.shape, w.shape[2:])
         filters, padded = _by_group(w, groups).mT, windows.canvas(self.shape[:2], grad.dtype)
         for image, source in zip(padded, grad, strict=True):
-            patches = (filters @ _by_group(source, groups)).reshape(len(image), -1, *windows.counts)
+            patches = (filters @ _by_group(source, groups)).reshape(len(image), math.prod(w.shape[2:]), *windows.counts)
             for position, tap in enumerate(windows.taps()):
                 image[tap] += patches[:, position]
         return windows.interior(padded)

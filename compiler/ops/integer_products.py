@@ -9,10 +9,10 @@ from npulab.compiler.graph import ShapeError
 from npulab.compiler.graph.layouts import Layouts, Types, plain
 from npulab.compiler.ops.convolution import Conv
 from npulab.compiler.ops.matmul import MatMul
-from npulab.compiler.ops.quantization import Quantized, saturated
+from npulab.compiler.ops.quantization import Quantized, QuantizeLinear
 from npulab.compiler.ops.shapes import require_broadcasts_to, require_one_number
 from npulab.compiler.ops.windows import Sliding
-from npulab.simulator.tensors import Array, Shape, TensorType
+from npulab.simulator.tensors import Array, Shape, TensorType, is_float
 from npulab.simulator.work import OpClass, Work
 
 INT32 = np.dtype(np.int32)
@@ -21,7 +21,7 @@ INT32 = np.dtype(np.int32)
 def _centered(x: Array, zero_point: Array | None) -> Array:
     """As doubles, which hold every sum of such products exactly and which NumPy multiplies fast."""
     wide = x.astype(np.float64)
-    return wide if zero_point is None else wide - zero_point
+    return wide if zero_point is None else wide - zero_point.astype(np.float64)
 
 
 def _wrapped(total: Array) -> Array:
@@ -30,7 +30,7 @@ def _wrapped(total: Array) -> Array:
 
 def _requantized(total: Array, scale: Array, y_scale: Array, y_zero_point: Array) -> Any:
     steps = total.astype(np.float32) * (scale / y_scale.reshape(()))
-    return saturated(steps, y_zero_point.reshape(()), y_zero_point.dtype)
+    return QuantizeLinear().compute(np.asarray(steps), np.ones((), np.float32), y_zero_point)
 
 
 def _row_shape(factor: Shape) -> Shape:
@@ -44,6 +44,12 @@ def _per_row(factor: Array) -> Array:
 
 def _per_column(factor: Array) -> Array:
     return factor.reshape(()) if factor.size == 1 else factor
+
+
+def _centered_product(a: Array, b: Array, a_zero: Array | None, b_zero: Array | None) -> Any:
+    left = _centered(a, None if a_zero is None else _per_row(a_zero))
+    right = _centered(b, None if b_zero is None else _per_column(b_zero))
+    return MatMul().compute(left, right)
 
 
 def _require_matrix_factors(a: TensorType, b: TensorType, of_a: TensorType | None, of_b: TensorType | None) -> None:
@@ -65,9 +71,7 @@ class MatMulInteger(Quantized):
         return product
 
     def compute(self, a: Array, b: Array, a_zero: Array | None = None, b_zero: Array | None = None) -> Array:
-        left = _centered(a, None if a_zero is None else _per_row(a_zero))
-        right = _centered(b, None if b_zero is None else _per_column(b_zero))
-        return _wrapped(MatMul().compute(left, right))
+        return _wrapped(_centered_product(a, b, a_zero, b_zero))
 
     def work(self, inputs: tuple[TensorType, ...], outputs: tuple[TensorType, ...]) -> Work:
         return replace(MatMul().work(inputs, outputs), op_type=self.type_name)
@@ -77,6 +81,7 @@ class QLinearMatMul(Quantized):
     """Each of a and b is followed by its scale and zero point, and those of the result come last."""
 
     op_class = OpClass.MATMUL
+    widens = False  # the last zero point's dtype is the result's, and may be an 8-bit float
 
     def infer(self, *inputs: TensorType) -> TensorType:
         a, a_scale, a_zero, b, b_scale, b_zero, y_scale, y_zero = inputs
@@ -88,7 +93,9 @@ class QLinearMatMul(Quantized):
 
     def compute(self, *inputs: Array) -> Any:
         a, a_scale, a_zero, b, b_scale, b_zero, y_scale, y_zero = inputs
-        total = MatMulInteger().compute(a, b, a_zero, b_zero)
+        total = _centered_product(a, b, a_zero, b_zero)
+        total = total if is_float(a.dtype) or is_float(b.dtype) else _wrapped(total)
+        a_scale, b_scale, y_scale = (scale.astype(np.float32) for scale in (a_scale, b_scale, y_scale))
         return _requantized(total, _per_row(a_scale) * _per_column(b_scale), y_scale, y_zero)
 
     def layouts(self, inputs: Types, outputs: Types) -> Layouts:

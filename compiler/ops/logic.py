@@ -1,7 +1,7 @@
 """Comparisons, boolean ops, selection and casts."""
 
 from collections.abc import Sequence
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 import ml_dtypes
 import numpy as np
@@ -113,3 +113,7 @@ class Cast(Op):
 
     def gradient(self, node: Node, grad: Value) -> Sequence[Value]:
         return [Cast(node.inputs[0].dtype)(grad)]
+
+
+def cast_if_needed(x: Value, dtype: Any) -> Value:
+    return x if x.dtype == dtype else Cast(np.dtype(dtype))(x)

@@ -217,7 +217,7 @@ class Pad(Movement):
         return [grad]
 
     def _margins(self, rank: int) -> list[tuple[int, int]]:
-        axes = axes_of(self.axes or range(rank), rank)
+        axes = axes_of(self.axes or range(rank if self.pads else 0), rank)
         if len(self.pads) != 2 * len(axes):
             raise ShapeError(f"{len(axes)} axes need {2 * len(axes)} pads, got {list(self.pads)}")
         margins = {axis: (self.pads[index], self.pads[index + len(axes)]) for index, axis in enumerate(axes)}

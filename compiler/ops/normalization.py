@@ -95,6 +95,7 @@ class ChannelNormalization(Op, abstract=True):
     """Standardises `x` by its own statistics, then scales and shifts each channel."""
 
     op_class = OpClass.NORM
+    least_rank: ClassVar[int] = 2
 
     epsilon: float = EPSILON
 
@@ -103,7 +104,7 @@ class ChannelNormalization(Op, abstract=True):
 
     def infer(self, x: TensorType, *per_channel: TensorType) -> TensorType:
         for vector in per_channel:
-            if x.rank < 2 or vector.shape != x.shape[1:2]:
+            if x.rank < self.least_rank or vector.shape != (x.shape[1:2] or (1,)):
                 raise ShapeError(f"needs one value for each channel of {x}, got {vector}")
         return floating(x)
 
@@ -135,6 +136,8 @@ class InstanceNormalization(ChannelNormalization):
 
 class BatchNormalization(ChannelNormalization):
     """Its inputs are x, scale, bias and the running mean and variance, which training mode does not use."""
+
+    least_rank = 1  # a vector is a batch with one channel
 
     momentum: float = 0.9
     training_mode: bool = False

@@ -72,7 +72,7 @@ class MaxPoolIndices(Op):
         places = np.arange(plane).reshape(x.shape[2:], order="F" if self.forward.storage_order else "C")
         padded = self.forward.over(x.shape).pad(places)
         within = sum(padded[tap] * claimed for tap, claimed in self.forward.winners(x, y))
-        return within + np.arange(0, x.size, plane).reshape(*x.shape[:2], *[1] * places.ndim)
+        return within + plane * np.arange(math.prod(x.shape[:2])).reshape(*x.shape[:2], *[1] * places.ndim)
 
     def work(self, inputs: tuple[TensorType, ...], outputs: tuple[TensorType, ...]) -> Work:
         return dataclasses.replace(super().work(inputs, outputs), window=math.prod(self.forward.kernel_shape))

@@ -57,11 +57,12 @@ class Linear(Quantized, abstract=True):
 
 
 class QuantizeLinear(Linear):
+    version = 2
     widens = False  # the zero point's dtype is the result's
 
     saturate: bool = True
     precision: DType | None = None
-    """Of the division, which is otherwise float32."""
+    """Of the division, which is otherwise that of a float16 or bfloat16 scale, or float32."""
 
     def infer(self, x: TensorType, scale: TensorType, zero_point: TensorType | None = None) -> TensorType:
         self._require_fit(x, scale, zero_point)
@@ -71,7 +72,8 @@ class QuantizeLinear(Linear):
 
     def compute(self, x: Array, scale: Array, zero_point: Array | None = None) -> Any:
         dtype = self._dtype(zero_point)
-        division = np.float32 if self.precision is None else self.precision
+        usual = scale.dtype if scale.itemsize == 2 else np.float32
+        division = usual if self.precision is None else self.precision
         steps = np.asarray(x.astype(division) / self._spread(scale, x).astype(division), np.float32)
         offset = np.float32(0) if zero_point is None else self._spread(zero_point, x).astype(np.float32)
         if is_float(dtype):

@@ -74,10 +74,12 @@ class TopK(Op):
         return values, values.with_dtype(np.int64)
 
     def compute(self, x: Array) -> tuple[Array, Array]:
-        keys = x
-        if self.largest:
-            keys = -x if x.dtype.kind == "f" else ~x  # negation would wrap unsigned integers and the least signed one
-        indices = np.argsort(keys, self.axis, stable=True).take(np.arange(self.K), self.axis)
+        places = np.arange(self.K)
+        if self.largest:  # sorted backwards and read from the end, so that the first of equals wins and NaN is largest
+            last = x.shape[self.axis] - 1
+            indices = last - np.argsort(np.flip(x, self.axis), self.axis, stable=True).take(last - places, self.axis)
+        else:
+            indices = np.argsort(x, self.axis, stable=True).take(places, self.axis)
         return np.take_along_axis(x, indices, self.axis), indices
 
     def gradient(self, node: Node, grad: Value, _: None) -> Sequence[Value]:

@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from npulab.compiler.graph import Op, ShapeError, UnsupportedError
+from npulab.compiler.graph import Op, ShapeError
 from npulab.compiler.ops.activations import Elu, HardSigmoid, LeakyRelu, Relu, Sigmoid, Softplus, Tanh, Unary
 from npulab.compiler.ops.elementary import Softsign, ThresholdedRelu
 from npulab.compiler.ops.patterns import reversed_in_time
@@ -14,9 +14,29 @@ from npulab.simulator.tensors import Array, Shape, TensorType
 from npulab.simulator.work import OpClass, Work
 
 Activation: TypeAlias = Callable[[Array], Any]
+
+
+class Affine(Unary, abstract=True):
+    """Like ScaledTanh, it is no op by itself, so it is not registered as one."""
+
+    alpha: float = 1.0
+    beta: float = 0.0
+
+    def compute(self, x: Array) -> Any:
+        return self.alpha * x + self.beta
+
+
+class ScaledTanh(Unary, abstract=True):
+    alpha: float = 1.0
+    beta: float = 1.0
+
+    def compute(self, x: Array) -> Any:
+        return self.alpha * np.tanh(self.beta * x)
+
+
+_OPTIONAL_ACTIVATIONS = Affine, LeakyRelu, ThresholdedRelu, ScaledTanh, HardSigmoid, Elu, Softsign, Softplus
 _ACTIVATIONS: dict[str, type[Unary]] = {
-    kind.__name__.lower(): kind
-    for kind in (Relu, Tanh, Sigmoid, LeakyRelu, ThresholdedRelu, HardSigmoid, Elu, Softsign, Softplus)
+    kind.__name__.lower(): kind for kind in (Relu, Tanh, Sigmoid, *_OPTIONAL_ACTIVATIONS)
 }
 
 
@@ -133,7 +153,7 @@ class Recurrent(Op, abstract=True):
         supplies = {"alpha": iter(self.activation_alpha), "beta": iter(self.activation_beta)}
         for name in self.activations or usual:
             if (kind := _ACTIVATIONS.get(name.lower())) is None:
-                raise UnsupportedError(f"its activation {name!r} is not one of {', '.join(_ACTIVATIONS)}")
+                raise ShapeError(f"its activation {name!r} is not one of {', '.join(_ACTIVATIONS)}")
             taken = {key: next(supply, None) for key, supply in supplies.items() if kind.has_attribute(key)}
             yield kind.from_attributes({key: value for key, value in taken.items() if value is not None}).compute
 

@@ -83,6 +83,9 @@ class ReduceL2(Reduction):
     ignores_zeros = True
 
     def reduce(self, x: Array, axes: tuple[int, ...]) -> Any:
+        x = (
+            x if x.dtype.kind == "f" else x.astype(np.float64)
+        )  # the squares of integers overflow before their root does
         return np.sqrt((x * x).sum(axes))
 
     def gradient(self, node: Node, grad: Value) -> Sequence[Value]:

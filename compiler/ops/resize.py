@@ -53,7 +53,13 @@ class Resize(Op):
     axes: tuple[int, ...] = ()
     mode: Literal["nearest", "linear", "cubic"] = "nearest"
     coordinate_transformation_mode: Literal[
-        "half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric", "tf_crop_and_resize"
+        "half_pixel",
+        "half_pixel_symmetric",
+        "pytorch_half_pixel",
+        "align_corners",
+        "asymmetric",
+        "tf_crop_and_resize",
+        "tf_half_pixel_for_nn",  # only until opset 13
     ] = "half_pixel"
     nearest_mode: Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"] = "round_prefer_floor"
     keep_aspect_ratio_policy: Literal["stretch", "not_larger", "not_smaller"] = "stretch"
@@ -107,22 +113,26 @@ class Resize(Op):
     def _stretches(self, shape: Shape) -> list[Stretch]:
         """Only of the axes that change."""
         axes = axes_of(self.axes or range(len(shape)), len(shape))
-        given = self.scales or self.sizes
+        sizes = self.sizes
+        old = np.array([shape[axis] for axis in axes], np.float32)
+        if len(sizes) == len(axes) and not old.all():  # an empty axis may stay so, as when a detector finds no box
+            stays = (old == 0) & np.equal(sizes, 0)
+            old[stays], sizes = 1, tuple(np.where(stays, 1, sizes).tolist())
+        given = self.scales or sizes
         if (self.scales and self.sizes) or len(given) != len(axes) or not all(0 < each < math.inf for each in given):
             raise ShapeError(f"needs either a positive scale or a positive size for each of {len(axes)} axes")
         if self._crops and len(self.roi) != 2 * len(axes):
             raise ShapeError(f"cropping needs a start and an end for each of {len(axes)} axes, got {list(self.roi)}")
-        old = np.array([shape[axis] for axis in axes], np.float32)
         if self.sizes and not old.all():
             raise ShapeError(f"cannot resize an empty axis of {list(shape)}")
-        scales = np.array(self.scales, np.float32) if self.scales else np.array(self.sizes, np.float32) / old
-        new: Any = self.sizes or np.floor(scales * old)
+        scales = np.array(self.scales, np.float32) if self.scales else np.array(sizes, np.float32) / old
+        new: Any = sizes or np.floor(scales * old)
         if self.sizes and self.keep_aspect_ratio_policy != "stretch":
             scales[:] = scales.min() if self.keep_aspect_ratio_policy == "not_larger" else scales.max()
             new = np.floor(scales * old + 0.5)
         regions = zip(self.roi, self.roi[len(axes) :], strict=False) if self._crops else [(0.0, 1.0)] * len(axes)
         every = map(Stretch, axes, map(int, old), map(int, new), scales, regions)
-        return [stretch for stretch in every if stretch.scale != 1 or stretch.region != (0, 1)]
+        return [each for each in every if shape[each.axis] and (each.scale != 1 or each.region != (0, 1))]
 
     def _places(self, stretch: Stretch) -> Any:
         """Where each new element lies among the old."""
@@ -131,6 +141,8 @@ class Resize(Op):
         match self.coordinate_transformation_mode:
             case "asymmetric":
                 return index / scale
+            case "tf_half_pixel_for_nn":
+                return (index + 0.5) / scale
             case "align_corners":
                 return index * (old - 1) / max(new - 1, 1)
             case "tf_crop_and_resize" if new == 1:

@@ -45,12 +45,13 @@ class GridSample(Sampling):
         along = [self._taps(grid[..., -1 - axis], size) for axis, size in enumerate(x.shape[2:])]
         total = np.zeros((*grid.shape[:-1], x.shape[1]), np.result_type(x, grid))
         for corner in product(*along):
-            indices, weights = zip(*corner, strict=True)
-            total += pixels[sample, *indices] * np.prod(weights, 0)[..., None]
+            indices, weights, inside = zip(*corner, strict=True)
+            terms = pixels[sample, *indices] * np.prod(weights, 0)[..., None]
+            np.add(total, terms, out=total, where=np.all(inside, 0)[..., None])  # a weight of 0 would not hide a NaN
         return np.moveaxis(total, -1, 1)
 
-    def _taps(self, unit: Array, size: int) -> list[tuple[Array, Array]]:
-        """Along one axis, the index and weight of each neighbour of every place."""
+    def _taps(self, unit: Array, size: int) -> list[tuple[Array, Array, Array]]:
+        """Along one axis, each neighbour of every place: its index, its weight, and whether it is in the image."""
         places = (unit + 1) / 2 * (size - 1) if self.align_corners else ((unit + 1) * size - 1) / 2
         if self.mode != "cubic":  # a cubic pads each of its neighbours instead
             places = self._padded(places, size)
@@ -61,7 +62,7 @@ class GridSample(Sampling):
             weight = np.ones_like(places) if nearest else interpolation_weights(self.mode, index - places)
             source = self._padded(index, size)
             inside = (source >= 0) & (source < size)
-            taps.append((np.where(inside, source, 0).astype(np.intp), np.where(inside, weight, 0)))
+            taps.append((np.where(inside, source, 0).astype(np.intp), weight, inside))
         return taps
 
     def _padded(self, places: Array, size: int) -> Any:

@@ -22,6 +22,7 @@ ELEMENTS = [
     Case("BitCast", X, to=TensorProto.INT32),
     Case("Mean", X, floats(4), floats(3, 1)),
     Case("Clip", X, np.array(-0.5, np.float32), np.array(0.25, np.float32), since=11),
+    Case("Clip", np.float32([-np.inf, 0, np.inf]), None, np.array(2, np.float32), since=11),
     Case("Clip", INTS, None, np.array(2, np.int32), since=12),
 ]
 
@@ -29,6 +30,8 @@ STATISTICS = [
     *(Case(op, np.abs(X)) for op in ("ReduceL1", "ReduceSumSquare", "ReduceLogSum", "ReduceLogSumExp")),
     *(Case(op, X, [0, -1], keepdims=0, since=18) for op in ("ReduceL1", "ReduceSumSquare", "ReduceLogSumExp")),
     Case("ReduceLogSumExp", 500 * X, [1], since=18, before=28),
+    *(Case(op, np.int32([3, 30]), before=28) for op in ("ReduceLogSum", "ReduceLogSumExp")),
+    Case("ReduceL2", np.int32([50_000, 50_000])),
     *(Case(op, X, 1, exclusive=skip, reverse=way) for op in ("CumSum", "CumProd") for skip in (0, 1) for way in (0, 1)),
     Case("CumSum", INTS, np.array(-1)),
     *(Case("LpNormalization", TIES, p=p, axis=0) for p in (1, 2)),
@@ -41,6 +44,7 @@ STATISTICS = [
     Case("TopK", TIES, k=2, outputs=2, before=10),
     Case("TopK", TIES, [1], outputs=2, since=10),
     *(Case("TopK", x, [3], axis=1, largest=way, outputs=2, since=11) for x in (TIES, INTS) for way in (0, 1)),
+    *(Case("TopK", np.float32([1, np.nan, 3, np.inf]), [2], largest=way, outputs=2, since=11) for way in (0, 1)),
     Case("TopK", np.int64([np.iinfo(np.int64).min, 0, 5]), [2], outputs=2, since=11),
 ]
 
@@ -101,6 +105,7 @@ SAMPLING = [
     ),
     *(Case("Resize", IMAGE, None, [1, 1, 0.4, 0.7], mode=mode, antialias=1, since=18) for mode in ("linear", "cubic")),
     Case("Resize", IMAGE, None, [1, 1, 2.0, 2], mode="cubic", cubic_coeff_a=-0.5, exclude_outside=1, since=13),
+    Case("Resize", IMAGE[:0], None, None, [0, 4, 7, 7], since=13),
     Case("Resize", VOLUME, None, [1, 1, 2.0, 0.5, 1.4], mode="linear", since=13),
     *(
         Case("Resize", IMAGE, None, None, [9, 9], axes=[3, 2], keep_aspect_ratio_policy=policy, since=18)
@@ -114,6 +119,8 @@ SAMPLING = [
         extrapolation_value=9.0,
         since=13,
     ),
+    Case("AffineGrid", floats(2, 2, 3), [2, 1, 3, 4]),
+    *(Case("AffineGrid", floats(2, 3, 4), [2, 1, 2, 3, 4], align_corners=align) for align in (0, 1)),
     Case("GridSample", IMAGE, floats(2, 3, 5, 2)),
     *(
         Case("GridSample", IMAGE, floats(2, 3, 5, 2), mode=mode, padding_mode=padding, align_corners=align, since=22)
@@ -121,6 +128,7 @@ SAMPLING = [
         for padding in ("zeros", "border", "reflection")
         for align in (0, 1)
     ),
+    Case("GridSample", np.float32([[[[np.nan, 1], [2, 3]]]]), np.float32([[[[0.9, 0.9], [5, 5]]]])),
     Case("GridSample", VOLUME, floats(1, 2, 3, 2, 3), since=20),
     *(Case("RoiAlign", *REGIONS, output_height=2, output_width=3, sampling_ratio=ratio) for ratio in (0, 2)),
     Case("RoiAlign", *REGIONS, mode="max", output_height=2, sampling_ratio=1, spatial_scale=0.5),
@@ -166,6 +174,8 @@ RECURRENT = [
     recurrent("GRU", linear_before_reset=1, lengths=np.int32([4, 0, 1])),
     recurrent("LSTM", input_forget=1),
     recurrent("GRU", activations=["HardSigmoid", "LeakyRelu"], activation_alpha=[0.3, 0.1], activation_beta=[0.4]),
+    recurrent("GRU", activations=["Sigmoid", "ScaledTanh"], activation_alpha=[0.5], activation_beta=[0.7]),
+    recurrent("LSTM", activations=["Sigmoid", "Affine", "Tanh"], activation_alpha=[0.5], activation_beta=[0.1]),
     Case("LSTM", floats(5, 3, 2), floats(1, 16, 2), floats(1, 16, 4), hidden_size=4),
 ]
 
@@ -190,6 +200,7 @@ QUANTIZATION = [
     Case("QuantizeLinear", X, scales(3), signed(3), since=13),
     Case("QuantizeLinear", X, scales(2, 3, 2), unsigned(2, 3, 2), axis=-1, block_size=3, since=21),
     Case("QuantizeLinear", X, scales(size=1e-5), output_dtype=TensorProto.INT16, since=21),
+    Case("QuantizeLinear", (30 * floats(400)).astype(np.float16), np.array(0.37, np.float16), np.int8([0]), since=19),
     Case("DequantizeLinear", BYTES, scales(), unsigned()),
     Case("DequantizeLinear", INTS, scales()),
     Case("DequantizeLinear", signed(3, 4), scales(3), signed(3), axis=0, since=13),

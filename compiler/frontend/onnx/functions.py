@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import onnx
 
 from npulab.compiler.frontend.onnx.calls import Call, type_proto
-from npulab.compiler.frontend.onnx.wiring import bodies, node_name, with_nested
+from npulab.compiler.frontend.onnx.wiring import bodies, node_name, own_names, with_nested
 from npulab.simulator.errors import InputError
 
 _Functions: TypeAlias = Mapping[tuple[str, str, str], onnx.FunctionProto]
@@ -97,24 +97,35 @@ def _inline(graph: onnx.GraphProto, functions: _Functions, callers: tuple[tuple[
 def _body_for(call: onnx.NodeProto, function: onnx.FunctionProto) -> onnx.GraphProto:
     if len(call.input) > len(function.input) or len(call.output) > len(function.output):
         raise InputError(f"node {node_name(call)!r} has more inputs or outputs than the function {function.name!r}")
-    actual = dict.fromkeys(["", *function.input], "") | dict(zip(function.input, call.input, strict=False))
+    actual = dict.fromkeys(function.input, "") | dict(zip(function.input, call.input, strict=False))
     actual |= {formal: name for formal, name in zip(function.output, call.output, strict=False) if name}
     unique = next(filter(None, call.output), node_name(call))  # the names of nodes may repeat
-
-    def renamed(name: str) -> str:
-        return actual.get(name, f"{unique}/{name}")
-
     arguments = {attribute.name: attribute for attribute in (*function.attribute_proto, *call.attribute)}
     body = onnx.GraphProto(node=function.node)
-    for node in list(with_nested(body.node)):
+    nodes = list(with_nested(body.node))
+    for node in nodes:
         node.name = f"{node_name(call)}/{node_name(node)}"
-        node.input[:], node.output[:] = map(renamed, list(node.input)), map(renamed, list(node.output))
-        for inner in bodies(node):
-            named: Iterable[onnx.ValueInfoProto | onnx.TensorProto] = (*inner.input, *inner.output, *inner.initializer)
-            for value in named:
-                value.name = renamed(value.name)
+    _rename(body, actual, unique)
+    for node in nodes:  # last, since a subgraph that the call passes has the caller's names
         _bind_attributes(node, arguments)
     return body
+
+
+def _rename(graph: onnx.GraphProto, actual: Mapping[str, str], prefix: str) -> None:
+    """A function's own inputs and outputs get their `actual` names, except where a subgraph hides them."""
+
+    def renamed(name: str) -> str:
+        return actual.get(name, f"{prefix}/{name}") if name else ""
+
+    weights = *graph.initializer, *(each.values for each in graph.sparse_initializer)
+    named: Iterable[onnx.ValueInfoProto | onnx.TensorProto] = (*graph.input, *graph.output, *weights)
+    for value in named:
+        value.name = renamed(value.name)
+    for node in graph.node:
+        node.input[:], node.output[:] = map(renamed, list(node.input)), map(renamed, list(node.output))
+        for inner in bodies(node):
+            hidden = own_names(inner)
+            _rename(inner, {formal: name for formal, name in actual.items() if formal not in hidden}, prefix)
 
 
 def _bind_attributes(node: onnx.NodeProto, arguments: Mapping[str, onnx.AttributeProto]) -> None:

@@ -16,7 +16,7 @@ from npulab.compiler.frontend.onnx.own import own_op
 from npulab.compiler.frontend.onnx.prefused import import_fuse
 from npulab.compiler.frontend.onnx.translate import translate
 from npulab.compiler.frontend.onnx.upgrades import OLDEST_OPSET, require_upgradable, restore_shape, upgrade
-from npulab.compiler.frontend.onnx.wiring import domain_of, needed_nodes, node_name, reads, with_nested
+from npulab.compiler.frontend.onnx.wiring import domain_of, needed_nodes, node_name, qualified, reads, with_nested
 from npulab.compiler.graph import DynamicError, Node, Origin, Value, origin
 from npulab.compiler.limits import require_possible
 from npulab.compiler.ops.prefused import Fuse
@@ -65,7 +65,7 @@ class Importer:
         for node in with_nested(nodes):
             domain = domain_of(node)
             if not (own_op(domain, node.op_type) or onnx.defs.has(node.op_type, domain)):
-                op = f"{domain}.{node.op_type}".lstrip(".")
+                op = qualified(domain, node.op_type)
                 counts[op] += 1
                 first.setdefault(op, node_name(node))
         if counts:

@@ -3,13 +3,28 @@
 import onnx
 
 from npulab.compiler.frontend.onnx.files import dtype_of
+from npulab.compiler.frontend.onnx.wiring import bodies, weight_names, with_nested
 from npulab.compiler.frontend.signature import UNNAMED, DeclaredInput
 
 
 def declared_inputs(graph: onnx.GraphProto) -> list[DeclaredInput]:
     """Old models list their weights as inputs too."""
-    weights = {tensor.name for tensor in (*graph.initializer, *(each.values for each in graph.sparse_initializer))}
+    weights = weight_names(graph)
     return [declared(value) for value in graph.input if value.name not in weights]
+
+
+def without_weights_as_body_inputs(source: onnx.ModelProto) -> onnx.ModelProto:
+    """Before IR version 4 a subgraph had to list its weights as inputs too, though its node passes none for them."""
+    if source.ir_version >= 4 or not any(map(bodies, source.graph.node)):
+        return source
+    model = onnx.ModelProto()
+    model.CopyFrom(source)
+    for body in (body for node in with_nested(model.graph.node) for body in bodies(node)):
+        weights = weight_names(body)
+        passed = [value for value in body.input if value.name not in weights]
+        del body.input[:]
+        body.input.extend(passed)
+    return model
 
 
 def declared(value: onnx.ValueInfoProto) -> DeclaredInput:

@@ -55,6 +55,8 @@ def attributes_of(call: Call) -> dict[str, Any]:
 def _attribute(call: Call, name: str, value: Any) -> Any:
     if not call.domain and name in OPTIONAL_DTYPE_ATTRIBUTES and value == onnx.TensorProto.UNDEFINED:
         return None
+    if not call.domain and name == "auto_pad":
+        return value or "NOTSET"  # as old converters spell it
     if name in DTYPE_ATTRIBUTES or (not call.domain and name in OPTIONAL_DTYPE_ATTRIBUTES):
         return dtype_name(dtype_of(value, f"its attribute {name!r}"))
     return value.load().tolist() if isinstance(value, Weight) else value
@@ -79,8 +81,15 @@ def require_legal_dtypes(call: Call) -> None:
     """NumPy would take the square root of integers, say, and the result would be silently cut."""
     for position, value in enumerate(call.inputs):
         name, types = _parameter(call.domain, call.op_type, position)
-        if value and types and _onnx_type(value.dtype) not in types:
+        if value and types and _onnx_type(value.dtype) not in types and not _was_legal(call, name, value):
             raise ShapeError(f"its input {name!r} cannot be {value.type}; cast {value.name!r} first")
+
+
+def _was_legal(call: Call, name: str, value: Value) -> bool:
+    """A few ops have lost dtypes since the model's opset."""
+    key = call.op_type, call.version, call.domain
+    formals = onnx.defs.get_schema(*key).inputs if onnx.defs.has(*key) else []
+    return any(formal.name == name and _onnx_type(value.dtype) in formal.types for formal in formals)
 
 
 @cache

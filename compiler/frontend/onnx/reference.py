@@ -1,5 +1,8 @@
 """Makes fallback nodes, with the output types that ONNX's own inference gives."""
 
+from dataclasses import replace
+
+import numpy as np
 import onnx
 from onnx import helper
 
@@ -7,11 +10,19 @@ from npulab.compiler.frontend.onnx.calls import MAX_STEERING_ELEMENTS, Call, Run
 from npulab.compiler.frontend.onnx.files import dtype_of
 from npulab.compiler.graph import Node, ShapeError, UnsupportedError, Value
 from npulab.compiler.ops.fallback import Fallback
+from npulab.compiler.ops.logic import cast_if_needed
+from npulab.compiler.ops.views import reshape
 from npulab.simulator.errors import some
 from npulab.simulator.tensors import TensorType
 
+_TAKE_SAMPLES = ("FeatureVectorizer", "LinearClassifier", "LinearRegressor")
+"""These ops of `ai.onnx.ml` work in float32, and take a vector for one sample. The library's kernels do neither."""
+
 
 def fall_back(call: Call) -> Node:
+    if call.op_type in _TAKE_SAMPLES:
+        with call.part("samples"):
+            call = replace(call, inputs=tuple(map(_as_samples, filter(None, call.inputs))))
     inputs, model = call.named_inputs, _model_of(call)
     results = _inferred(model, inputs)
     op = Fallback(call.op_type, model.SerializeToString(deterministic=True), results)
@@ -20,6 +31,11 @@ def fall_back(call: Call) -> Node:
     except (NotImplementedError, RuntimeError, ImportError):
         raise UnsupportedError("neither npulab nor onnx.reference has a kernel for it") from None
     return op.node(*inputs.values())
+
+
+def _as_samples(x: Value) -> Value:
+    x = reshape(x, (1, *x.shape)) if x.type.rank == 1 else x
+    return cast_if_needed(x, np.float32)
 
 
 def _model_of(call: Call) -> onnx.ModelProto:

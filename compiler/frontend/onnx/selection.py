@@ -8,8 +8,8 @@ from npulab.compiler.frontend.onnx.extent import require_modest
 from npulab.compiler.frontend.onnx.files import NotNumericError, OnnxSource
 from npulab.compiler.frontend.onnx.functions import inline_functions
 from npulab.compiler.frontend.onnx.importer import Importer, has_effect, opsets_of
-from npulab.compiler.frontend.onnx.interface import declared_inputs
-from npulab.compiler.frontend.onnx.wiring import needed_nodes, reads
+from npulab.compiler.frontend.onnx.interface import declared_inputs, without_weights_as_body_inputs
+from npulab.compiler.frontend.onnx.wiring import needed_nodes, own_names, reads
 from npulab.compiler.frontend.shapes import OpenShape
 from npulab.compiler.frontend.signature import Parameter, bind_inputs
 from npulab.compiler.graph import Graph
@@ -23,7 +23,7 @@ class Selection:
     def __init__(self, source: OnnxSource, outputs: Sequence[str] = ()) -> None:
         """`outputs` may name any tensors of the model in place of its own outputs."""
         require_modest(source.model)
-        model = inline_functions(source.model)
+        model = inline_functions(without_weights_as_body_inputs(source.model))
         self.source, self.proto, self.opsets = source, model.graph, opsets_of(model)
         self.name = source.name or model.graph.name or "model"
         self.inputs = declared_inputs(model.graph)
@@ -54,8 +54,7 @@ class Selection:
 
     def _require_results(self) -> None:
         graph = self.proto
-        given = {each.name for each in (*graph.input, *graph.initializer)}
-        given.update((each.values.name for each in graph.sparse_initializer), *(node.output for node in self.nodes))
+        given = own_names(graph)
         if missing := [name for name in self.results if name not in given]:
             raise InputError(
                 f"nothing in the model gives {some(map(repr, missing))}; {_in_place_of(missing[0], graph)}"

@@ -5,11 +5,13 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
+import ml_dtypes
 import numpy as np
 
 from npulab.compiler.frontend.onnx.attention import attention
 from npulab.compiler.frontend.onnx.calls import Call, known
 from npulab.compiler.frontend.onnx.files import NotNumericError
+from npulab.compiler.frontend.onnx.normalization import layer_normalization, normalizer, scaler
 from npulab.compiler.frontend.onnx.own import attributes_of, own_node, require_legal_dtypes
 from npulab.compiler.graph import Node, ShapeError, UnsupportedError, Value, Weight
 from npulab.compiler.graph.op import DEVICE_DOMAIN
@@ -19,6 +21,7 @@ from npulab.compiler.ops.arithmetic import Max, Min, Sub
 from npulab.compiler.ops.einsum import Einsum, einsum
 from npulab.compiler.ops.framework import TensorFlowOp
 from npulab.compiler.ops.logic import Cast
+from npulab.compiler.ops.matmul import MatMul
 from npulab.compiler.ops.pooling import AveragePool, MaxPool, MaxPoolIndices
 from npulab.compiler.ops.random import Dropout
 from npulab.compiler.ops.reduction import LogSoftmax, ReduceMax, ReduceSum
@@ -26,7 +29,7 @@ from npulab.compiler.ops.shapes import common_dtype, require_one_number
 from npulab.compiler.ops.storage import Constant, Variable, constant
 from npulab.compiler.ops.views import Identity, reshape
 from npulab.simulator.errors import InputError
-from npulab.simulator.tensors import TensorType, dtype_name, dtype_named
+from npulab.simulator.tensors import Array, TensorType, dtype_name, dtype_named, is_float
 from npulab.simulator.units import ceil_div
 
 
@@ -84,9 +87,13 @@ def _cast_like(call: Call) -> Sequence[Node]:
 
 def _clip(call: Call) -> Sequence[Node]:
     """Bounds that are known only at run time make it a maximum and a minimum."""
+    require_legal_dtypes(call)
+    if is_float(dtype := call.operand.dtype):  # a bound that is left out still cuts an infinity
+        largest = float(ml_dtypes.finfo(dtype).max)  # type: ignore[no-untyped-call]
+        for position, default in ((1, -largest), (2, largest)):
+            call = call.with_input(position, call.input(position) or constant(default, dtype))
     if all(bound.weight for bound in filter(None, call.inputs[1:])):
         return [own_node(Clip, call)]
-    require_legal_dtypes(call)
     for bound in filter(None, call.inputs[1:]):
         require_one_number(bound.type, "a bound")
     with call.part("bounds"):
@@ -138,6 +145,31 @@ def _average_pool(call: Call) -> Sequence[Node]:
     return [node]
 
 
+def _affine_grid(call: Call) -> Sequence[Node]:
+    """ONNX's definition divides by zero where corners are aligned along an axis of one pixel. We centre it."""
+    require_legal_dtypes(call)
+    theta, size = filter(None, call.inputs)
+    sizes = np.ravel(known(size)).tolist()
+    if len(sizes) < 3 or min(sizes) < 0 or theta.shape != (sizes[0], len(sizes) - 2, len(sizes) - 1):
+        raise ShapeError(f"the matrices {theta.type} do not fit images of {sizes}")
+    batch, _, *sides = sizes
+    type = theta.type.with_shape((math.prod(sides), len(sides) + 1))
+
+    def pixels() -> Array:
+        aligned = call.attributes.get("align_corners")
+        ends = (1 if aligned and side > 1 else 1 - 1 / max(side, 1) for side in sides)
+        places = np.meshgrid(
+            *(np.linspace(-end, end, side) for end, side in zip(ends, sides, strict=True)), indexing="ij"
+        )
+        return np.stack([*places[::-1], np.ones(sides)], -1).reshape(type.shape).astype(type.dtype)
+
+    with call.part("pixels"):
+        grid = Constant(Weight(type, Stored(pixels)))()
+    with call.part("product"):
+        grid = reshape(MatMul(transB=True)(grid, theta), (batch, *sides, len(sides)))
+    return call.giving(grid)
+
+
 def _dropout(call: Call) -> Sequence[Node]:
     if (training := call.input(2)) and np.any(known(training)):
         return [own_node(Dropout, call)]
@@ -171,6 +203,7 @@ def _tensorflow_op(call: Call) -> Sequence[Node]:
 
 
 SPECIAL: Mapping[str, Callable[[Call], Sequence[Node]]] = {
+    "AffineGrid": _affine_grid,
     "Attention": attention,
     "AveragePool": _average_pool,
     "CastLike": _cast_like,
@@ -180,9 +213,12 @@ SPECIAL: Mapping[str, Callable[[Call], Sequence[Node]]] = {
     "Dropout": _dropout,
     "Einsum": _einsum,
     "EyeLike": _eye_like,
+    "LayerNormalization": layer_normalization,
     "MaxPool": _max_pool,
     "Range": _range,
     "Sub": _subtraction,
+    "ai.onnx.ml.Normalizer": normalizer,
+    "ai.onnx.ml.Scaler": scaler,
     f"{DEVICE_DOMAIN}.TensorFlowOp": _tensorflow_op,
     f"{DEVICE_DOMAIN}.Variable": _variable,
 }

@@ -11,7 +11,7 @@ from npulab.compiler.frontend.onnx.own import own_node, own_op
 from npulab.compiler.frontend.onnx.reference import fall_back
 from npulab.compiler.frontend.onnx.special import SPECIAL
 from npulab.compiler.frontend.onnx.upgrades import RENAMED
-from npulab.compiler.frontend.onnx.wiring import domain_of
+from npulab.compiler.frontend.onnx.wiring import domain_of, qualified
 from npulab.compiler.graph import Node, UnsupportedError, Value
 from npulab.compiler.ops.framework import TensorFlowOp
 from npulab.compiler.ops.random import Random
@@ -25,7 +25,7 @@ def translate(call: Call, expand: Callable[[Call, onnx.ModelProto], Sequence[Val
     """The nodes whose outputs, taken in order, are the call's. `expand` imports a function's body."""
     kind = own_op(call.domain, call.op_type)
     try:
-        if special := SPECIAL.get(f"{call.domain}.{call.op_type}".lstrip(".")):
+        if special := SPECIAL.get(qualified(call.domain, call.op_type)):
             return special(call)
         if call.for_host and not call.domain and call.op_type in SIZED:
             return [own_node(SIZED[call.op_type], call)]
@@ -47,7 +47,7 @@ def translate(call: Call, expand: Callable[[Call, onnx.ModelProto], Sequence[Val
 def has_translation(node: onnx.NodeProto) -> bool:
     """Whether the op can do without the fallback, at least in its usual forms."""
     domain = domain_of(node)
-    if own_op(domain, node.op_type) or node.op_type in (*SPECIAL, *SIZED, *RENAMED):
+    if own_op(domain, node.op_type) or qualified(domain, node.op_type) in (*SPECIAL, *SIZED, *RENAMED):
         return True
     schema: Any = onnx.defs.get_schema(node.op_type, domain)
     return bool(schema.has_function or schema.has_context_dependent_function)

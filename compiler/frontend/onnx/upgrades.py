@@ -10,7 +10,8 @@ import onnx
 
 from npulab.compiler.frontend.onnx.calls import Call, known
 from npulab.compiler.graph import ShapeError, UnsupportedError, Value
-from npulab.compiler.ops.logic import Less, Where
+from npulab.compiler.ops.arithmetic import Expand
+from npulab.compiler.ops.logic import Less, Where, cast_if_needed
 from npulab.compiler.ops.movement import Tile
 from npulab.compiler.ops.shapes import axis_of
 from npulab.compiler.ops.storage import constant
@@ -73,7 +74,9 @@ def _k_becomes_an_input(call: Call) -> Call:
 
 @_before(11, "Clip")
 def _clip_bounds_become_inputs(call: Call) -> Call:
-    dtype = call.operand.dtype
+    dtype, largest = call.operand.dtype, float(np.finfo(np.float32).max)
+    if dtype.kind == "f":  # the defaults are a float32's range, whatever the dtype
+        call = call.with_attributes(**{"min": -largest, "max": largest} | call.attributes)
     with np.errstate(over="ignore"):
         return call.with_attribute_as_input("min", 1, dtype).with_attribute_as_input("max", 2, dtype)
 
@@ -109,8 +112,6 @@ def _resize_gains_coordinate_modes(call: Call) -> Call:
 
 @_before(13, "Resize")
 def _empty_resize_inputs_become_absent(call: Call) -> Call:
-    if call.attributes.get("coordinate_transformation_mode") == "tf_half_pixel_for_nn":
-        raise UnsupportedError("ONNX withdrew the mode tf_half_pixel_for_nn; export at opset 13 or newer")
     return replace(
         call, inputs=(call.operand, *(value if value and value.type.size else None for value in call.inputs[1:]))
     )
@@ -120,6 +121,7 @@ def _empty_resize_inputs_become_absent(call: Call) -> Call:
 def _negative_indices_start_to_wrap(call: Call) -> Call:
     indices, depth = call.operand, call.input(1)
     assert depth
+    indices = cast_if_needed(indices, np.int64)  # the depth may not fit their own dtype
     outside = constant(np.ravel(known(depth))[0], indices.dtype)
     return call.with_input(0, Where()(Less()(indices, constant(0, indices.dtype)), outside, indices))
 
@@ -137,7 +139,9 @@ def _split_becomes_an_input(call: Call) -> Call:
 @_before(18, "Split")
 def _equal_parts_are_counted(call: Call) -> Call:
     sizes = call.input(1)
-    return call if sizes and sizes.type.size else call.with_attributes(num_outputs=call.outputs)
+    if sizes and sizes.type.size:
+        return call
+    return call.with_input(1, None).with_attributes(num_outputs=len(call.origin.tensors))  # unnamed parts count too
 
 
 @_before(13, "Softmax", "LogSoftmax", "Hardmax")
@@ -189,6 +193,22 @@ def _group_factors_become_channel_factors(call: Call) -> Call:
         raise ShapeError(f"the scale and bias need one value for each group of the channels of {x.type}")
     spread = (Tile((1, x.shape[1] // factor.type.size))(reshape(factor, (-1, 1))) for factor in factors)
     return replace(call, inputs=(x, *(reshape(factor, (-1,)) for factor in spread)))
+
+
+@_before(23, "QuantizeLinear")
+def _division_starts_to_follow_the_scale(call: Call) -> Call:
+    """The old op names no precision, and ONNX Runtime divides in float32."""
+    return call if call.operand.dtype.itemsize > 2 else call.with_attributes(precision=onnx.TensorProto.FLOAT)
+
+
+@_before(24, "Attention")
+def _short_masks_start_to_be_padded(call: Call) -> Call:
+    """Until then, a mask with one column stands for every key."""
+    mask, keys = call.input(3), filter(None, (call.input(1), call.input(4)))
+    if not mask or mask.shape[-1:] != (1,):
+        return call
+    with call.part("mask"):
+        return call.with_input(3, Expand((sum(math.prod(each.shape[-2:-1]) for each in keys),))(mask))
 
 
 @_before(29, "HammingWindow")

@@ -17,6 +17,19 @@ def domain_of(node: onnx.NodeProto | onnx.OperatorSetIdProto) -> str:
     return "" if node.domain == "ai.onnx" else node.domain
 
 
+def qualified(domain: str, op_type: str) -> str:
+    return f"{domain}.{op_type}" if domain else op_type
+
+
+def weight_names(graph: onnx.GraphProto) -> set[str]:
+    return {tensor.name for tensor in (*graph.initializer, *(each.values for each in graph.sparse_initializer))}
+
+
+def own_names(graph: onnx.GraphProto) -> set[str]:
+    """Inside the graph, they hide the same names of the graphs around it."""
+    return weight_names(graph).union((value.name for value in graph.input), *(node.output for node in graph.node))
+
+
 def bodies(node: onnx.NodeProto) -> list[onnx.GraphProto]:
     return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
 
@@ -37,8 +50,7 @@ def reads(node: onnx.NodeProto) -> list[str]:
 def captured(node: onnx.NodeProto) -> list[str]:
     names = []
     for body in bodies(node):
-        own = {name for inner in body.node for name in inner.output}
-        own.update((value.name for value in body.input), (tensor.name for tensor in body.initializer))
+        own = own_names(body)
         mentioned = [*(name for inner in body.node for name in reads(inner)), *(output.name for output in body.output)]
         names += [name for name in mentioned if name not in own]
     return names

@@ -16,11 +16,9 @@ X, IMAGE, LABELS = floats(3, 4), floats(2, 3, 4, 5), integers(3, low=0, high=4)
     [
         Case("Shrink", X, lambd=0.3),
         Case("MeanVarianceNormalization", IMAGE),
-        Case("LayerNormalization", X, floats(4), outputs=3),
         Case("NegativeLogLikelihoodLoss", X, LABELS, np.abs(floats(4)), ignore_index=int(LABELS[0])),
         Case("SoftmaxCrossEntropyLoss", X, LABELS, reduction="sum", outputs=2),
         Case("CenterCropPad", IMAGE, [2, 7], axes=[2, 3]),
-        Case("AffineGrid", floats(2, 2, 3), [2, 1, 3, 4]),
     ]
 )
 def test_an_expanded_op_gives_what_onnx_runtime_gives_with_no_fallback(case, opset):

@@ -14,6 +14,12 @@ CHOOSE = """choose(a) => (b) {
     yes = Constant<value = bool {1}>()
     b = If(yes) <then_branch = t() => (r) { r = local.leaky(a) }, else_branch = e() => (r) { r = Abs(a) }>
 }"""
+HIDING = """hiding(a, step) => (b) {
+    trips = Constant<value_int = 2>()
+    b = Loop(trips, "", a) <body = trip(int64 i, bool on, float[2,3] a) => (bool still, float[2,3] next) {
+        still = Identity(on)  next = Add(a, step)
+    }>
+}"""
 
 
 def model_of(nodes, *functions, function_opset=18):
@@ -35,6 +41,7 @@ MODELS = {
     "an input left out": model_of("y = local.capped(x)", CAPPED),
     "an output left out": model_of('"", y = local.both(x)', BOTH),
     "a call in a branch": model_of("y = local.choose(x)", CHOOSE, LEAKY),
+    "an input that a loop hides": model_of("y = local.hiding(x, x)", HIDING),
     "another opset with the same ops": model_of("y = local.leaky(x)", LEAKY, function_opset=17),
 }
 

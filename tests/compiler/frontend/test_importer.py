@@ -119,3 +119,23 @@ def test_a_name_that_is_not_utf8_is_refused_as_damage(tmp_path, name):
     (path := tmp_path / "damaged.onnx").write_bytes(data.replace(name, b"\xe1" + name[1:]))
     with pytest.raises(npulab.InputError, match=r"damaged: the name .* is not UTF-8"):
         npulab.compile(path)
+
+
+def _with_a_branch():
+    model = onnx_model(f"g(float[2] x, bool c) => (float[2] y) {{ n = Neg(x)  {branching('c')} }}", opset=11)
+    return model, model.graph.node[1].attribute[0].g
+
+
+def test_an_old_subgraph_lists_its_weights_as_inputs():
+    model, branch = _with_a_branch()
+    model.ir_version = 3
+    branch.input.append(onnx.helper.make_tensor_value_info("w", onnx.TensorProto.FLOAT, [2]))
+    assert npulab.run(model, X | {"c": np.array(True)}).outputs["y"].tolist() == [11, 18]
+
+
+def test_a_subgraph_may_have_a_sparse_weight():
+    model, branch = _with_a_branch()
+    values, places = onnx.numpy_helper.from_array(np.float32([20]), "w"), onnx.numpy_helper.from_array(np.int64([1]))
+    del branch.initializer[:]
+    branch.sparse_initializer.append(onnx.helper.make_sparse_tensor(values, places, [2]))
+    assert npulab.run(model, X | {"c": np.array(True)}).outputs["y"].tolist() == [1, 18]

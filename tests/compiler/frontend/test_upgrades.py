@@ -6,12 +6,13 @@ import pytest
 import npulab
 from npulab.compiler.frontend.onnx.upgrades import UPGRADES
 from tests.support.nodes import OLDEST_OPSET, Case, at_each_version, integers, opsets_of
-from tests.support.onnx_models import floats
+from tests.support.onnx_models import floats, onnx_model
 
 X, IMAGE = floats(2, 3, 4), floats(1, 4, 5, 6)
 NO_FLOATS = np.float32([])
 REDUCTIONS = "ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd ReduceSumSquare"
 ENLARGE, SHRINK = [1, 1, 2.0, 1.5], [1, 1, 0.6, 0.7]
+AS_TENSORFLOW = {"coordinate_transformation_mode": "tf_half_pixel_for_nn", "nearest_mode": "floor"}
 BATCH_NORM = [IMAGE, floats(4), floats(4, seed=1), floats(4, seed=2), np.abs(floats(4, seed=3))]
 REGIONS = [IMAGE, np.float32([[0.5, 1, 4, 3.5], [1, 1, 1.2, 1.3]]), np.int64([0, 0])]
 
@@ -28,6 +29,7 @@ CASES = [
     *(Case("Resize", IMAGE, by, mode=mode, before=11) for mode in ("nearest", "linear") for by in (ENLARGE, SHRINK)),
     Case("Resize", IMAGE, NO_FLOATS, ENLARGE, mode="cubic", since=11, before=13),
     Case("Resize", IMAGE, NO_FLOATS, NO_FLOATS, [1, 4, 3, 9], since=11, before=13),
+    Case("Resize", IMAGE, NO_FLOATS, ENLARGE, **AS_TENSORFLOW, since=11, before=13),
     Case("OneHot", np.int64([0, 2, 7]), [3], [-1.0, 5.0], before=11),
     Case("Dropout", X, ratio=0.2, before=12),
     Case("Split", X, axis=1, split=[2, 1], outputs=2, before=13),
@@ -40,6 +42,8 @@ CASES = [
     Case("GridSample", IMAGE, floats(1, 3, 3, 2), before=20),
     *(Case("GridSample", IMAGE, floats(1, 3, 3, 2), mode=mode, before=20) for mode in ("nearest", "bicubic")),
     Case("GroupNormalization", IMAGE, floats(2), floats(2, seed=1), num_groups=2, before=21),
+    Case("QuantizeLinear", np.float16([6.848]), np.array(0.37, np.float16), np.int8([0]), since=19, before=23),
+    Case("Attention", IMAGE, IMAGE, IMAGE, floats(5, 5), before=24),
     *(Case("HammingWindow", 8, periodic=periodic) for periodic in (0, 1)),
 ]
 
@@ -82,6 +86,22 @@ def test_negative_indices_of_one_hot_wrap_only_from_opset_11():
     assert case.run(11).outputs["y0"].tolist() == [[0, 0, 1], [0, 1, 0]]
 
 
+def test_an_old_one_hot_may_be_deeper_than_its_indices_can_count():
+    assert not Case("OneHot", np.int8([-1]), [200], [0.0, 1.0]).run(9).outputs["y0"].any()
+
+
+def test_an_attention_mask_of_one_column_stands_for_every_key_until_opset_24():
+    queries, values = np.zeros((1, 1, 1, 1), np.float32), np.float32([[[[1], [3]]]])
+    case = Case("Attention", queries, values, values, np.array([[True]]))
+    assert case.run(23).outputs["y0"].item() == 2
+    assert case.run(24).outputs["y0"].item() == 1
+
+
+def test_an_old_split_counts_the_parts_that_have_no_name():
+    model = onnx_model('g(float[3] x) => (float[1] y) { "", y, "" = Split(x) }', opset=13)
+    assert npulab.run(model, {"x": np.float32([1, 2, 3])}).outputs["y"].tolist() == [2]
+
+
 def test_an_old_batch_norm_with_several_outputs_uses_the_statistics_of_the_batch():
     model = Case("BatchNormalization", np.float32([[1], [3]]), [2.0], [10.0], [0.0], [1.0], epsilon=0.0, outputs=5)
     outputs = model.run(9, outputs=["y0", "y1"]).outputs
@@ -93,10 +113,6 @@ def test_an_old_batch_norm_with_several_outputs_uses_the_statistics_of_the_batch
     ("case", "advice"),
     [
         (Case("Resize", IMAGE, [1, 1, 2, 0.5], before=11), "export at a newer opset"),
-        (
-            Case("Resize", IMAGE, NO_FLOATS, ENLARGE, coordinate_transformation_mode="tf_half_pixel_for_nn", before=13),
-            "export at opset 13 or newer",
-        ),
         (Case("BatchNormalization", *BATCH_NORM, outputs=5, before=14), "export at opset 14 or newer"),
         (Case("Softmax", integers(), before=13), "axis 1 is out of range"),
     ],

@@ -12,6 +12,12 @@ X = floats(3, 4)
 STATISTICS = [np.abs(floats(4, seed=seed)) for seed in range(4)]
 
 
+def classical(op_type, x, **attributes):
+    model = Case(op_type, x, domain="ai.onnx.ml", **attributes).model(21)
+    model.opset_import.add(domain="ai.onnx.ml", version=1)
+    return model
+
+
 @pytest.mark.parametrize(
     "case",
     [
@@ -51,3 +57,31 @@ def test_forbidding_the_fallback_lists_every_op_that_needs_it():
     model = onnx_model("g(float[2,2,2] x) => (float[2] y) { a = DFT(x)  b = DFT(a)  y = Det(b) }")
     with pytest.raises(npulab.InputError, match=r"DFT \(2\), Det \(1\)"):
         npulab.compile(model, fallback=False)
+
+
+@pytest.mark.parametrize(
+    "x", [np.float32([[-3, 1, 2], [0, 0, 0]]), np.float64([[-3, 1, 2]]), np.int64([-3, 1, 2])], ids=str
+)
+@pytest.mark.parametrize(
+    ("op_type", "attributes"),
+    [
+        *(("Normalizer", {"norm": norm}) for norm in ("MAX", "L1", "L2")),
+        ("Scaler", {"offset": [0.5, 1.0, 2.0], "scale": [0.5, 2.0, 3.0]}),
+        ("Scaler", {"offset": [0.5], "scale": [0.5]}),
+        ("FeatureVectorizer", {"inputdimensions": [3]}),
+        (
+            "LinearClassifier",
+            {"coefficients": floats(9).tolist(), "intercepts": [0.0] * 3, "classlabels_ints": [5, 7, 9]},
+        ),
+    ],
+    ids=str,
+)
+def test_a_classical_op_takes_any_dtype_and_a_single_sample(op_type, attributes, x):
+    model = classical(op_type, x, outputs=1 + (op_type == "LinearClassifier"), **attributes)
+    assert_close(npulab.run(model, {"x0": x}).outputs, runtime_outputs(model, {"x0": x}))
+
+
+def test_a_linear_regressor_takes_a_single_sample_of_integers():
+    x = np.int64([-3, 1, 2])
+    model = classical("LinearRegressor", x, coefficients=[0.5, 2.0, 3.0], intercepts=[0.25])
+    assert_close(npulab.run(model, {"x0": x}).outputs, {"y0": np.float32([[6.75]])})

@@ -30,6 +30,8 @@ UNARY = [
     Case("HardSigmoid", X, alpha=0.7, beta=0.2),
     Case("Gelu", 3 * X, approximate="tanh"),
     Case("Clip", X),
+    Case("Clip", EXTREMES),
+    Case("Clip", EXTREMES.astype(np.float16), min=0.0, before=11),
     Case("Clip", X, min=-0.5, max=0.25, before=11),
     Case("Clip", HALF, min=0.1, before=11),
     Case("Clip", X, -0.5, 0.25, since=11),
@@ -135,6 +137,7 @@ MOVEMENT = [
     *(Case("Pad", X, [0, -1, 2, 0, 1, -1], mode=mode, since=11) for mode in ("constant", "reflect", "edge")),
     Case("Pad", X, [2, 5], None, [-1], mode="wrap", since=19),
     Case("Pad", X, [1, 0], -np.inf, [1], since=18),
+    Case("Pad", X, [], None, [], since=18),
     Case("Pad", X, [1, 0], np.nan, [1], since=18),
     Case("Pad", integers(3), [1, 1], LAST, since=11),
     Case("Pad", booleans(3), [1, 1], True, since=13),
@@ -211,6 +214,8 @@ CONVOLUTIONS = [
     Case("Conv", IMAGE.astype(np.float16), floats(3, 4, 2, 2).astype(np.float16)),
     Case("Conv", SIGNAL, floats(3, 4, 4), strides=[3], pads=[5, 0]),
     Case("Conv", VOLUME, floats(3, 2, 2, 3, 2), floats(3), strides=[1, 2, 1]),
+    Case("Conv", IMAGE, floats(6, 4, 3, 2), auto_pad=""),
+    Case("ConvTranspose", IMAGE[:, :0], floats(0, 3, 3, 2), floats(3)),
     Case("Conv", IMAGE[:0], floats(6, 4, 3, 2)),
     *(Case("ConvTranspose", IMAGE, floats(4, 3, 3, 2), floats(3), **geometry) for geometry in GEOMETRIES),
     Case("ConvTranspose", IMAGE, floats(4, 3, 3, 3), floats(6), group=2, strides=[2, 2], output_padding=[1, 0]),
@@ -256,6 +261,7 @@ POOLS = [
 STATISTICS = [floats(4), floats(4, seed=1), floats(4, seed=2), np.abs(floats(4, seed=3))]
 NORMALIZATIONS = [
     *(Case("BatchNormalization", x, *STATISTICS) for x in (IMAGE, floats(3, 4), floats(2, 4, 3))),
+    Case("BatchNormalization", floats(5), *(each[:1] for each in STATISTICS)),
     Case("BatchNormalization", IMAGE, *STATISTICS, epsilon=0.1, momentum=0.5),
     Case("BatchNormalization", IMAGE.astype(np.float16), *STATISTICS, since=15),
     *(Case("InstanceNormalization", x, *STATISTICS[:2], epsilon=0.01) for x in (SIGNAL, IMAGE)),
@@ -270,6 +276,8 @@ NORMALIZATIONS = [
         )
     ),
     Case("LayerNormalization", X, floats(4), floats(4, seed=1)),
+    Case("LayerNormalization", X, floats(4), axis=1, outputs=3),
+    Case("LayerNormalization", DOUBLE, DOUBLE[:, :1], outputs=2),
     Case("LRN", IMAGE, size=3),
     Case("LRN", IMAGE, size=5, alpha=0.5, beta=0.6, bias=2.0),
 ]

@@ -72,6 +72,11 @@ REFUSALS = [
     (Case("RotaryEmbedding", floats(1, 1, 2, 4), *[floats(1, 2, 4)] * 2), "need rows of 2 angles"),
     (Case("GRU", floats(2, 1, 3), floats(1, 6, 4), floats(1, 6, 2)), "the input weights must be [1, 6, 3]"),
     (Case("RNN", floats(2, 1, 3), floats(1, 2, 3), floats(1, 2, 2), None, np.int32([3])), "does not fit 2 steps"),
+    (
+        Case("GRU", floats(2, 1, 3), floats(1, 6, 3), floats(1, 6, 2), activations=["Sigmoid", "Sin"]),
+        "'Sin' is not one",
+    ),
+    (Case("AffineGrid", floats(1, 2, 3), [2, 1, 3, 3]), "do not fit images of [2, 1, 3, 3]"),
     (Case("QuantizeLinear", X, floats(2)), "needs one scale and zero point, or [3] of them"),
     (
         Case("AveragePool", floats(1, 1, 4), kernel_shape=[2], strides=[2], dilations=[2], **ROUNDED_UP),
