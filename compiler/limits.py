@@ -9,6 +9,8 @@ MAX_NESTING = 24
 """Of branches and loops. Protobuf itself reads no file that is much deeper."""
 MAX_CALL_DEPTH = 64
 MAX_RANK = 32
+MAX_PARTS = 1 << 16
+"""Of a split."""
 MAX_TENSOR_BYTES = 1 << 48
 MAX_FOLDED_BYTES = 1 << 35
 

@@ -97,4 +97,7 @@ def shard(batch: Mapping[str, Array], index: int, shards: int) -> dict[str, Arra
     for name, array in batch.items():
         if array.ndim and len(array) % shards:
             raise InputError(f"{name!r} has a batch of {len(array)}, which does not split evenly over {shards} ranks")
-    return {name: np.split(array, shards)[index] if array.ndim else array for name, array in batch.items()}
+    return {
+        name: array[index * len(array) // shards : (index + 1) * len(array) // shards] if array.ndim else array
+        for name, array in batch.items()
+    }

@@ -1,7 +1,8 @@
 """The cost of collectives: first among the ranks of a server, then between servers over one network port a rank."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 from npulab.simulator.cost import transfer_time
@@ -82,17 +83,17 @@ def route_of(
     exchange: Exchange, nbytes: int, group: Group, rank: int, device: Device, slow_links: Mapping[frozenset[int], float]
 ) -> Route:
     links = device.links
-    server = rank // links.ranks_per_server
-    slowdowns = {peer: slow_links.get(frozenset((rank, peer)), 1.0) for peer in group if peer != rank}
-    near = {peer: slowdown for peer, slowdown in slowdowns.items() if peer // links.ranks_per_server == server}
-    servers = len({peer // links.ranks_per_server for peer in group})
+    server, members = rank // links.ranks_per_server, _by_server(group, links.ranks_per_server)
+    slowed = {peer: slowdown for pair, slowdown in slow_links.items() if rank in pair for peer in pair - {rank}}
+    near = {peer: slowed.get(peer, 1.0) for peer in members.get(server, ()) if peer != rank}
+    servers = len(members)
     to_each_peer, to_network = _shares(exchange, len(group), len(near) + 1, servers)
     channels = _channels(nbytes * to_each_peer, rank, near, device)
     is_mesh = links.topology is Topology.MESH
     algorithm = "mesh" if is_mesh else "halving-doubling"
     busy = network = 0.0
     if servers > 1:
-        slowest = max(slowdown for peer, slowdown in slowdowns.items() if peer not in near)
+        slowest = max((slowdown for peer, slowdown in slowed.items() if peer in group and peer not in near), default=1)
         busy = nbytes * to_network / (links.network_gb_s * links.efficiency) * slowest
         between, network = _between_servers(exchange, busy, servers, device.costs.network_hop_ns)
         algorithm = f"{algorithm}, then {between}" if near else between
@@ -108,6 +109,14 @@ def route_of(
         ragged=float(part % 32 != 0),
     )
     return Route(algorithm, needs, channels, busy)
+
+
+@lru_cache(maxsize=1024)
+def _by_server(group: Group, ranks_per_server: int) -> Mapping[int, Sequence[int]]:
+    members: dict[int, list[int]] = {}
+    for rank in group:
+        members.setdefault(rank // ranks_per_server, []).append(rank)
+    return members
 
 
 def _shares(exchange: Exchange, ranks: int, local: int, servers: int) -> tuple[float, float]:

@@ -1,5 +1,7 @@
 """No damaged or absurd file ends in a traceback or a hang. `make test-slow` tries 10,000."""
 
+import resource
+
 import numpy as np
 import onnx
 import pyarrow as pa
@@ -9,7 +11,7 @@ from onnx import helper
 
 import npulab
 from npulab.simulator.tensors import dtype_named
-from tests.support.damage import Samples, mishap
+from tests.support.damage import GRAPH, Samples, mishap
 from tests.support.onnx_models import onnx_model
 from tests.support.runs import trained
 
@@ -73,6 +75,10 @@ LOOP = "y = Loop(two, , x) <other = b (int64 i, bool c, float[2] v) => (bool c, 
             "names the opset",
         ),
         (lambda: of_x('c = Constant<value_float="a">()  y = Add(x, c)'), "exactly one numeric value"),
+        (
+            lambda: of_x("a = Expand(x, to)  s = SplitToSequence(a)  y = SequenceAt(s, i)", to=[70_000, 2], i=0),
+            "65,536 parts",
+        ),
         (lambda: of_x(LOOP, two=2), "it needs one body"),
         (lambda: of_x("y = HannWindow<output_datatype=0>(two)", two=2), "HannWindow"),
     ],
@@ -86,6 +92,32 @@ def test_an_absurd_model_is_refused_with_its_cause(make, message):
 def test_a_model_at_a_limit_runs(make, tmp_path):
     onnx.save(make(), tmp_path / "m.onnx")
     assert npulab.run(tmp_path / "m.onnx", {"x": np.float32([1, 2])}).outputs["y"].tolist() == [-1, -2]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("dim { size: 1 }", "dim { size: 1 } " * 120, "123 dimensions is past the limit"),
+        ("dim { size: 2 } } int_val", f"dim {{ size: {1 << 60} }} }} int_val", "is past the limit"),
+        (
+            'op: "Reshape" input: ["pool", "to"]',
+            'op: "StridedSlice" input: ["pool", "long", "long", "long"]',
+            "subscripts",
+        ),
+    ],
+)
+def test_an_absurd_tensorflow_graph_is_refused_with_its_cause(tmp_path, old, new, message):
+    ones = "tensor { dtype: DT_INT32 tensor_shape { dim { size: 1000000 } } int_val: 1 }"
+    long = f'node {{ name: "long" op: "Const" attr {{ key: "value" value {{ {ones} }} }} }}'
+    (tmp_path / "g.pbtxt").write_text(GRAPH.replace(old, new) + long)
+    with pytest.raises(npulab.InputError, match=message):
+        npulab.run(tmp_path / "g.pbtxt", outputs="y")
+
+
+def test_a_run_that_needs_more_than_the_process_may_have_says_so_first(monkeypatch):
+    monkeypatch.setattr(resource, "getrlimit", lambda _: (1 << 20, 1 << 20))
+    with pytest.raises(npulab.InputError, match=r"may use 1\.00 MiB; try --timing-only"):
+        npulab.run(onnx_model("g (float[512,512] x) => (float[512,512] y) { y = Neg(x) }"))
 
 
 def test_a_name_that_numpy_would_parse_is_no_dtype():

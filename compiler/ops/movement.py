@@ -18,6 +18,7 @@ from npulab.compiler.graph.layouts import (
     images,
     plain,
 )
+from npulab.compiler.limits import MAX_PARTS, require_within
 from npulab.compiler.ops.indexing import Gather
 from npulab.compiler.ops.reduction import ReduceSum
 from npulab.compiler.ops.shapes import axes_of, axis_of, common_dtype, replaced
@@ -102,6 +103,7 @@ class Split(Movement):
 
     def infer(self, x: TensorType) -> tuple[TensorType, ...]:
         axis = axis_of(self.axis, x.rank)
+        require_within(max(len(self.split), self.num_outputs), MAX_PARTS, "parts in a split")
         sizes = self._sizes(x.shape[axis])
         if sum(sizes) != x.shape[axis] or min(sizes) < 0:
             raise ShapeError(f"cannot split axis {self.axis} of {x} into {list(sizes)}")

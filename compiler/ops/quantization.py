@@ -57,7 +57,6 @@ class Linear(Quantized, abstract=True):
 
 
 class QuantizeLinear(Linear):
-    version = 2
     widens = False  # the zero point's dtype is the result's
 
     saturate: bool = True

@@ -100,16 +100,26 @@ class Interpreter:
                 given = wrapped.compute(*(feeds[name] for name in node.input))
                 return [held_of(name, result) for name, result in zip(node.output, given, strict=False)]
             try:
-                results = ReferenceEvaluator(node, opsets=dict(self.opsets)).run(None, feeds)
+                results = ReferenceEvaluator(_graph_of(node), opsets=dict(self.opsets)).run(None, feeds)
             except Exception as error:
                 raise ShapeError(f"onnx.reference failed: {error.__cause__ or error}") from None
-        return [held_of(name, result) for name, result in zip(node.output, results, strict=False)]
+        named = dict(zip(filter(None, node.output), results, strict=False))
+        return [held_of(name, named.get(name)) for name in node.output]
 
     def plain(self, held: Held, need: str) -> Any:
         """With arrays for tensors, and lists for sequences."""
         if isinstance(held, tuple):
             return [self.plain(item, need) for item in held]
         return np.array(self.stretch.contents(held, need)) if isinstance(held, Tensor) else held
+
+
+def _graph_of(node: onnx.NodeProto) -> onnx.GraphProto:
+    """Given a bare node, onnx.reference would take it to be of the newest opset."""
+    inputs, outputs = (
+        [onnx.helper.make_empty_tensor_value_info(name) for name in dict.fromkeys(names) if name]
+        for names in (node.input, node.output)
+    )
+    return onnx.helper.make_graph([node], node.op_type, inputs, outputs)
 
 
 def held_of(name: str, plain: Any) -> Held:

@@ -9,11 +9,13 @@ import onnx
 from npulab.compiler.frontend.onnx.importer import blaming
 from npulab.compiler.frontend.onnx.wiring import node_name
 from npulab.compiler.graph import ShapeError, Value
+from npulab.compiler.limits import MAX_PARTS, require_within
 from npulab.compiler.ops.movement import Concat, Split
 from npulab.compiler.ops.shapes import axis_of
 from npulab.compiler.ops.views import Squeeze, Unsqueeze
 from npulab.runtime.dynamic.stretch import Stretch
 from npulab.runtime.dynamic.tensors import Held, Tensor
+from npulab.simulator.units import ceil_div
 
 
 def sequence_op(stretch: Stretch, node: onnx.NodeProto, inputs: Sequence[Held]) -> Held:
@@ -26,7 +28,7 @@ def sequence_op(stretch: Stretch, node: onnx.NodeProto, inputs: Sequence[Held]) 
         with blaming(node):
             if not -len(items) <= at < len(items) + spare:
                 raise ShapeError(f"position {at} lies outside a sequence of {len(items)}")
-        return at + len(items) * (at < 0)
+        return at + len(items) if at < 0 else at
 
     match node.op_type, [*inputs, None, None]:
         case "SequenceEmpty" | "SequenceConstruct", _:
@@ -79,6 +81,7 @@ def _splitter(axis: int, sizes: Any, *, keeps_axis: bool) -> Any:
             return Split(axis=axis, split=tuple(sizes.tolist())).node(whole).outputs
         if (size := 1 if sizes is None else int(sizes)) < 1:
             raise ShapeError(f"cannot split into parts of {size}")
+        require_within(ceil_div(length, size), MAX_PARTS, "parts in a split")
         lengths = tuple(min(size, length - start) for start in range(0, length, size))
         parts = Split(axis=axis, split=lengths).node(whole).outputs if lengths else ()
         return parts if keeps_axis or sizes is not None else list(map(Squeeze((axis,)), parts))

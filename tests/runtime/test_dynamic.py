@@ -259,3 +259,10 @@ def test_forbidding_the_fallback_refuses_a_dynamic_node_when_it_is_compiled():
         npulab.compile(
             onnx_model("g (float[n,2,2] x) => (float[n] y) { y = Det(x) }"), input_shapes="x:-1,2,2", fallback=False
         )
+
+
+def test_a_node_on_strings_keeps_the_meaning_of_its_opset():
+    model = onnx_model(
+        "g (string[1,2,1] x) => (string[1,1,2] y) { a = Squeeze<axes=[2]>(x)  y = Unsqueeze<axes=[0]>(a) }", 11
+    )
+    assert npulab.run(model, {"x": np.array([[["a"], ["b"]]])}).outputs["y"].tolist() == [[["a", "b"]]]

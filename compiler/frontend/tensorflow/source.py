@@ -22,12 +22,11 @@ from npulab.compiler.frontend.tensorflow.lists import Value
 from npulab.compiler.frontend.tensorflow.nodes import Node, Ref, read_nodes
 from npulab.compiler.frontend.tensorflow.protos import STRING
 from npulab.compiler.frontend.tensorflow.regions import find_regions
-from npulab.compiler.frontend.tensorflow.rules.shapes import MAX_PARTS
 from npulab.compiler.frontend.tensorflow.tensors import Body, Tensor
 from npulab.compiler.frontend.tensorflow.translator import Library, Scope, Translator, UntranslatableError
 from npulab.compiler.frontend.tensorflow.writing import write_model
 from npulab.compiler.graph import Graph, UnsupportedError, Weight
-from npulab.compiler.limits import MAX_NODES, require_within
+from npulab.compiler.limits import MAX_NODES, MAX_PARTS, require_within
 from npulab.compiler.passes.queue import fed_by_queue
 from npulab.compiler.tensorflow_parts import Pipeline, allowing_tensorflow
 from npulab.simulator.errors import InputError, some

@@ -23,8 +23,7 @@ from npulab.compiler.frontend.tensorflow.nodes import Node
 from npulab.compiler.frontend.tensorflow.registry import translates
 from npulab.compiler.frontend.tensorflow.tensors import INT64, Tensor, constant
 from npulab.compiler.graph import ShapeError, UnsupportedError
-
-MAX_PARTS = 1 << 16
+from npulab.compiler.limits import MAX_PARTS
 
 
 @translates("Reshape")
