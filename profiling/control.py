@@ -25,7 +25,7 @@ class Course:
     def __str__(self) -> str:
         if self.is_loop:
             return counted(dict(self.runs).get("body", 0), "trip")
-        return " and ".join(slot + f" × {count}" * (count > 1) for slot, count in self.runs)
+        return " and ".join(slot + (f" × {count}" if count > 1 else "") for slot, count in self.runs)
 
 
 @dataclass

@@ -203,4 +203,5 @@ def _hint(error: ValidationError) -> str:
     places = {key: f"{name}.{key}" for name, section in SECTIONS.items() for key in section.model_fields}
     places |= {key: key for key in ("extends", *Device.model_fields)}
     is_partial = any(fault["type"] == "missing" for fault in error.errors())
-    return suggest_keys(error, places) or '; to change only some figures, start with extends = "910B2"' * is_partial
+    advice = '; to change only some figures, start with extends = "910B2"' if is_partial else ""
+    return suggest_keys(error, places) or advice

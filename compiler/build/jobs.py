@@ -128,7 +128,7 @@ def _steered_job(node: Node, name: str, bodies: Sequence[Body], device: Device) 
     """It is planned as its quickest way through. A loop keeps its condition in a workspace of its own."""
     is_loop = isinstance(node.op, Steered) and node.op.is_loop
     least = bodies[0].bound_ns if is_loop else min(body.bound_ns for body in bodies)
-    sizes = [max(1, *(body.scratch_bytes for body in bodies)), *[ALIGNMENT] * is_loop]
+    sizes = [max(1, *(body.scratch_bytes for body in bodies)), *([ALIGNMENT] if is_loop else [])]
     demand = Demand(least + device.costs.event_record_ns, Engine.VECTOR)
     return Job(node, name, demand, None, make_workspaces(node, sizes), bodies=bodies)
 

@@ -50,7 +50,8 @@ def blaming_gear(number: int, shapes: Mapping[str, OpenShape]) -> Iterator[None]
     try:
         yield
     except InputError as error:
-        advice = "; a gear needs shapes that are all known, so try dynamic shapes" * isinstance(error, DynamicError)
+        is_dynamic = isinstance(error, DynamicError)
+        advice = "; a gear needs shapes that are all known, so try dynamic shapes" if is_dynamic else ""
         raise InputError(f"gear {number} ({format_shapes(shapes)}): {error}{advice}") from None
 
 
@@ -80,7 +81,8 @@ def _require_slots(name: str, shape: OpenShape, kind: GearKind) -> Sequence[int 
     if shape is None or any(isinstance(dim, Span) and dim != ANY for dim in shape):
         raise InputError(f"with gears, each dimension is a size or -1, but {name!r} is [{format_dims(shape)}]")
     slots = [axis for axis, dim in enumerate(shape) if dim == ANY]
-    allowed = [[0]] if kind is GearKind.BATCH else [[2, 3], [1, 2]] * (len(shape) == 4)
+    image_axes = [[2, 3], [1, 2]] if len(shape) == 4 else []
+    allowed = [[0]] if kind is GearKind.BATCH else image_axes
     if slots and kind in _SLOTS and slots not in allowed:
         raise InputError(
             f"for {kind.flag}, an open input needs {_SLOTS[kind]}, but {name!r} is [{format_dims(shape)}]; "

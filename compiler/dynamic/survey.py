@@ -55,7 +55,7 @@ class Survey:
             self.fallback[wrapped.op_type] += 1
         elif reason and not (is_steered(node) or node.op_type in SEQUENCE_OPS or has_translation(node)):
             self.fallback[node.op_type] += 1
-        return reason or "the directives ask for it" * (node_name(node) in self._forced)
+        return reason or ("the directives ask for it" if node_name(node) in self._forced else "")
 
     def _imported(
         self, node: onnx.NodeProto, inputs: Mapping[str, Fact], read: Collection[str], *, is_sure_to_run: bool

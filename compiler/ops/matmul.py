@@ -34,7 +34,8 @@ class MatMul(Op):
         if not a.rank or not b.rank:
             raise ShapeError(f"cannot multiply scalars as matrices, got {a} and {b}")
         *batch, rows, columns = self._product_shape(*_as_matrices(a.shape, b.shape))
-        return TensorType(common_dtype(a, b), (*batch, *[rows] * (a.rank > 1), *[columns] * (b.rank > 1)))
+        matrix = [size for size, operand in ((rows, a), (columns, b)) if operand.rank > 1]
+        return TensorType(common_dtype(a, b), (*batch, *matrix))
 
     def compute(self, a: Array, b: Array) -> Any:
         a, b = a.mT if self.transA else a, b.mT if self.transB else b

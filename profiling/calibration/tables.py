@@ -95,7 +95,7 @@ def read_table(path: Path) -> Table:
         workloads = tuple(filter(None, sheet.text(line, "workload").split("+")))
         rows.append(Row(line, subject, sheet.text(line, "device"), measured * 1000 if measured else None, workloads))
     if not any(row.subject for row in rows):
-        hint = "; profile with shapes recorded (record_shapes=True, or profiler level 1)" * bool(rows)
+        hint = "; profile with shapes recorded (record_shapes=True, or profiler level 1)" if rows else ""
         raise InputError(f"{path} has no row that describes a kernel or a collective{hint}")
     return Table(sheet, rows)
 

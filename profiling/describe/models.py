@@ -79,7 +79,7 @@ def model_facts(model: Model) -> dict[str, Any]:
 
 
 def _least_time(model: Model) -> list[str]:
-    caveat = ", for no trips and the quickest branches" * any(isinstance(task, Jump) for task in model.tasks())
+    caveat = ", for no trips and the quickest branches" if any(isinstance(task, Jump) for task in model.tasks()) else ""
     return [] if model.gears or model.host else [f"at least {format_time(model.step_bound_ns)}{caveat}"]
 
 
@@ -99,6 +99,6 @@ def _passes(model: Model) -> list[str]:
 def _conversions(conversions: Sequence[Converted]) -> list[str]:
     costliest = sorted(conversions, key=lambda each: -each.solo_ns)[:COSTLIEST]
     total = f"{len(conversions)} at run time, taking {format_time(sum(each.solo_ns for each in conversions))}"
-    more = "; --json lists them all" * (len(conversions) > len(costliest))
+    more = "; --json lists them all" if len(conversions) > len(costliest) else ""
     lines = (f"{format_time(each.solo_ns):>10} {each.op}: {each.why}" for each in costliest)
     return [total + more, *lines] if conversions else []

@@ -108,7 +108,7 @@ def _conditions(model: Model, name: str) -> Iterator[str]:
     for holder in sorted(holders, key=lambda jump: len(jump.name)):
         slot = name.removeprefix(f"{holder.name}/").partition("/")[0]
         if holder.loop and slot in ("cond", "body"):
-            yield f"in each trip of {holder.name!r}" + ", and once more to end it" * (slot == "cond")
+            yield f"in each trip of {holder.name!r}" + (", and once more to end it" if slot == "cond" else "")
         elif f"{holder.name}/{slot}" in _targets(model, holder):
             yield f"only if {holder.name!r} takes its {slot}"
 
@@ -130,7 +130,7 @@ def _choices(model: Model, jump: Jump) -> Iterator[str]:
 
 def _waits(program: Program, number: int, position: int, task: DataTask | Jump) -> Iterator[str]:
     """Each task that it must follow, and what makes it."""
-    stream, entry = program.streams[number], task.name + ENTRY * isinstance(task, Jump)
+    stream, entry = program.streams[number], task.name + (ENTRY if isinstance(task, Jump) else "")
     if isinstance(task, Jump):
         position = next(at for at, each in enumerate(stream) if isinstance(each, Label) and each.name == entry)
     earlier = takewhile(lambda each: not isinstance(each, DataTask | Label), reversed(stream[:position]))
@@ -153,7 +153,7 @@ def _waits(program: Program, number: int, position: int, task: DataTask | Jump) 
         yield f"for {need!r}, {_edge_reason(program, source, task)}: by {how}"
     for wait in reversed(waits):
         awaited, _, _ = wait.name.partition(" -> ")
-        reason = ", to reuse bytes within the memory limit" * (awaited in homes)
+        reason = ", to reuse bytes within the memory limit" if awaited in homes else ""
         yield f"for {awaited!r}{reason}: by {wait.signal} {wait.id}"
 
 

@@ -148,7 +148,7 @@ def _costliest(run: Run) -> Iterator[str]:
 def _not_finite(summary: Summary) -> list[str]:
     spoilt = [f"{name!r} ({count:,} of {size:,})" for name, (count, size) in summary.get("not_finite", {}).items()]
     is_narrowed = summary["policies"].get("precision", "keep") != "keep"
-    advice = "; `npulab accuracy` finds the node that overflows" * is_narrowed
+    advice = "; `npulab accuracy` finds the node that overflows" if is_narrowed else ""
     return [f"NaN or infinite values in {some(spoilt)}{advice}"] if spoilt else []
 
 

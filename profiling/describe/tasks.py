@@ -39,7 +39,7 @@ def _line(program: Program, task: Task) -> str:
     match task:
         case DataTask():
             writes = "".join(f" -> {place_of(program, operand)}" for operand in task.writes[:_LISTED_WRITES])
-            return f"{task.op} {task.name!r}{writes}" + " ..." * (len(task.writes) > _LISTED_WRITES)
+            return f"{task.op} {task.name!r}{writes}" + (" ..." if len(task.writes) > _LISTED_WRITES else "")
         case Record() | Wait():
             return f"{task.kind} {task.signal} {task.id} ({task.name})"
         case Mark():
@@ -49,7 +49,7 @@ def _line(program: Program, task: Task) -> str:
                 (f"{old.tensor} is now {new.tensor}" for old, new in zip(task.reads, task.writes, strict=True)),
                 limit=_LISTED_WRITES,
             )
-            return f"label {task.label} ({task.name})" + f": {renamed}" * bool(task.writes)
+            return f"label {task.label} ({task.name})" + (f": {renamed}" if task.writes else "")
         case Jump():
             return _jump(task)
         case Activate():

@@ -39,7 +39,7 @@ def describe_dynamic_nodes(model: Model) -> list[str]:
         alike[re.sub(r"its input (['\"]).*?\1", "an input", step.reason)].append(node_name(step.node))
     commonest = sorted(alike.items(), key=lambda entry: -len(entry[1]))
     lines = [f"{len(names):>5} × {reason}: {some(names, limit=2)}" for reason, names in commonest[:_REASONS]]
-    others = [f"and {counted(len(alike) - _REASONS, 'other reason')}"] * (len(alike) > _REASONS)
+    others = [f"and {counted(len(alike) - _REASONS, 'other reason')}"] if len(alike) > _REASONS else []
     return [
         f"{counted(len(model.host.nodes), 'node')}; --why NODE gives the reason for one, and --json for all",
         *lines,
@@ -62,7 +62,7 @@ def describe_growth(model: Model) -> list[str]:
     if not model.host:
         return []
     weights = format_bytes(sum(weight.type.nbytes for weight in model.host.weights))
-    shared = ", as far as no gear holds them" * bool(model.gears)
+    shared = ", as far as no gear holds them" if model.gears else ""
     return [f"a run adds the dynamic nodes' activations, and their weights ({weights} as stored{shared})"]
 
 

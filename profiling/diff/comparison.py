@@ -66,7 +66,7 @@ def compare(old: Outline, new: Outline, max_step: Allowance | None = None, max_m
     if before.shapes != after.shapes:
         changes["shapes"].append(f"{before.shapes or 'fixed'} → {after.shapes or 'fixed'}")
     for matching in matchings:
-        where = f" on rank {as_ranges(matching.ranks)}" * (len(matchings) > 1)
+        where = f" on rank {as_ranges(matching.ranks)}" if len(matchings) > 1 else ""
         for kind, change in _changes(matching):
             changes[kind].append(change + where)
     return Diff(

@@ -87,6 +87,7 @@ def outline(run: Run) -> Outline:
         own = everything.stand_in(rank)
         taken = courses(passages(last_step.filter(pc.field("rank") == own)))
         alike.setdefault(Schedule((), _entries(history, streams[own]), taken), []).append(rank)
+    causes = (*OVERHEADS, Cause.JUMP) if Cause.JUMP in overheads else OVERHEADS
     figures = Figures(
         model=summary["model"],
         device=summary["device"],
@@ -98,7 +99,7 @@ def outline(run: Run) -> Outline:
         overlap_ns=_overlap([task for tasks in streams[step["rank"]] for task in tasks if task.is_work]),
         hidden_ns=step["hidden_ns"],
         exposed_ns=step["exposed_ns"],
-        overhead_ns={cause: overheads[cause] for cause in (*OVERHEADS, *[Cause.JUMP] * (Cause.JUMP in overheads))},
+        overhead_ns={cause: overheads[cause] for cause in causes},
         memory=summary["memory"],
         shapes=describe_shapes(summary["shapes"]) if "shapes" in summary else "",
     )

@@ -54,7 +54,7 @@ def _figure_lines(figures: dict[str, Any]) -> Iterator[str]:
 def _entry_line(entry: Entry) -> str:
     words = [entry.name, entry.op, entry.type, entry.engine, f"{entry.solo_ns}ns"]
     if entry.runs > 1:
-        words.append(f"×{entry.runs}" + f"({entry.critical}*)" * (0 < entry.critical < entry.runs))
+        words.append(f"×{entry.runs}" + (f"({entry.critical}*)" if 0 < entry.critical < entry.runs else ""))
     words += ["after", *entry.waits] if entry.waits else []
     return f"  {'*' if entry.critical else '.'} {' '.join(map(_quoted, words))}"
 

@@ -36,7 +36,7 @@ def control_bands(tasks: pa.Table) -> Iterator[Band]:
     for passage in passages(tasks):
         lane = next((lane for lane, end in enumerate(ends) if end <= passage.start), len(ends))
         ends[lane : lane + 1] = [passage.end]
-        course, track = passage.course, "control flow" + f" {lane + 1}" * bool(lane)
+        course, track = passage.course, "control flow" + (f" {lane + 1}" if lane else "")
         yield Band(
             track, "loop" if course.is_loop else "branch", f"{course.node}: {course}", passage.start, passage.end
         )

@@ -62,7 +62,9 @@ class ScanForm:
 
         def ways(side: str, count: int) -> list[tuple[int, bool]]:
             axes = given.get(f"scan_{side}_axes", [0] * count)
-            directions = given.get(f"scan_{side}_directions", given.get("directions" * (side == "input"), [0] * count))
+            directions = given.get(f"scan_{side}_directions", [0] * count)
+            if side == "input":
+                directions = given.get("directions", directions)  # its name in opset 8
             if not len(axes) == len(directions) == count:
                 raise InputError(f"it needs an axis and a direction for each of its {count} scan {side}(s)")
             return list(zip(axes, map(bool, directions), strict=True))

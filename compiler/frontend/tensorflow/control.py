@@ -119,7 +119,7 @@ def loop(starts: Sequence[Value], fixed: Collection[int], condition: Translate, 
 
 def _joined(values: Sequence[Value], forms: Sequence[_Form], others: Sequence[Value]) -> list[_Form]:
     kinds, other_kinds = (
-        ", ".join("list of " * isinstance(each, TensorList) + each.dtype.name for each in side)
+        ", ".join(("list of " if isinstance(each, TensorList) else "") + each.dtype.name for each in side)
         for side in (values, others)
     )
     if kinds != other_kinds:

@@ -72,5 +72,7 @@ def graph_of(nodes: Iterable[Node], functions: Mapping[str, Any]) -> Any:
             seen.add(name)
             graph.library.function.append(functions[name])
             for proto in functions[name].node_def:
-                called += [*Node(proto.name, proto.op, proto=proto).functions, *[proto.op] * (proto.op in functions)]
+                called += Node(proto.name, proto.op, proto=proto).functions
+                if proto.op in functions:
+                    called.append(proto.op)
     return graph

@@ -132,7 +132,8 @@ class Expectations:
             found.setdefault(task.rank, []).append(task)
         if not found:
             near = get_close_matches(pattern, list(dict.fromkeys(task.name for task in work)))
-            self._require(False, f"no task runs {pattern!r}" + f"; did you mean {some(map(repr, near))}?" * bool(near))
+            hint = f"; did you mean {some(map(repr, near))}?" if near else ""
+            self._require(False, f"no task runs {pattern!r}{hint}")
         return found
 
 

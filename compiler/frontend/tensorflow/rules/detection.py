@@ -63,7 +63,10 @@ def suppression(node: Node, boxes: Tensor, scores: Tensor, most: Tensor, *thresh
     ]
     batched = unsqueeze(cast(boxes, FLOAT32), 0), unsqueeze(cast(scores, FLOAT32), 0, 1)
     kept = pick(emit("NonMaxSuppression", *batched, vector(most), *limits), 2, 1)
-    results, count = [cast(kept, INT32), *[emit("Gather", scores, kept)] * node.op.endswith("5")], size_of(kept, 0)
+    results = [cast(kept, INT32)]
+    if node.op.endswith("5"):
+        results.append(emit("Gather", scores, kept))
+    count = size_of(kept, 0)
     if node.flag("pad_to_max_output_size"):
         results = [emit("Pad", each, vector(0, sub(cast(most, INT64), count))) for each in results]
     return [*results, cast(count, INT32)]

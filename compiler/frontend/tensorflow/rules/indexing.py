@@ -25,11 +25,10 @@ from npulab.compiler.frontend.tensorflow.emitting import (
 from npulab.compiler.frontend.tensorflow.layouts import along
 from npulab.compiler.frontend.tensorflow.nodes import Node
 from npulab.compiler.frontend.tensorflow.registry import translates
-from npulab.compiler.limits import MAX_PARTS
 from npulab.compiler.frontend.tensorflow.rules.shapes import expand_dims, squeezed
 from npulab.compiler.frontend.tensorflow.tensors import BOOL, INT32, INT64, Tensor, constant
 from npulab.compiler.graph import ShapeError, UnsupportedError
-from npulab.compiler.limits import MAX_RANK
+from npulab.compiler.limits import MAX_PARTS, MAX_RANK
 
 
 def sliced(x: Tensor, starts: Tensor, ends: Tensor, axes: list[int], steps: Tensor | None = None) -> Tensor:

@@ -146,8 +146,8 @@ def mirror_pad(node: Node, x: Tensor, paddings: Tensor) -> Tensor:
 
     def mirrored(x: Tensor, axes: list[int]) -> Tensor:
         for axis, (before, after) in zip(axes, paddings.known().tolist(), strict=True):
-            head = [emit("Slice", x, [before - 1], [-END], [axis], [-1])] * bool(before)
-            tail = [emit("Slice", x, [-1], [-after - 1], [axis], [-1])] * bool(after)
+            head = [emit("Slice", x, [before - 1], [-END], [axis], [-1])] if before else []
+            tail = [emit("Slice", x, [-1], [-after - 1], [axis], [-1])] if after else []
             x = emit("Concat", *head, x, *tail, axis=axis) if head or tail else x
         return x
 
