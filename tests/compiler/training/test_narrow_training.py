@@ -58,7 +58,7 @@ def test_the_loss_scale_saves_gradients_that_float16_would_round_to_zero(loss_sc
 @pytest.mark.parametrize("loss_scale", [0, -1, float("inf"), float("nan")])
 def test_a_loss_scale_must_be_positive_and_finite(loss_scale):
     with pytest.raises(InputError, match="the loss scale must be a number above 0"):
-        npulab.train(mlp(), precision="fp16", loss_scale=loss_scale, batch=batch_of())
+        npulab.train(mlp(), precision="fp16", loss_scale=loss_scale, inputs=batch_of())
 
 
 FIRST = f"""
