@@ -58,6 +58,10 @@ def edited(model, edit):
     return model
 
 
+def add_a_million_nodes(model):
+    model.graph.MergeFromString(onnx.GraphProto(node=[onnx.NodeProto()]).SerializeToString() * 1_000_000)
+
+
 LOOP = "y = Loop(two, , x) <other = b (int64 i, bool c, float[2] v) => (bool c, float[2] v) { }>"
 
 
@@ -65,6 +69,7 @@ LOOP = "y = Loop(two, , x) <other = b (int64 i, bool c, float[2] v) => (bool c, 
     ("make", "message"),
     [
         (lambda: with_calls(40, 2), "more than 1,000,000 nodes"),
+        (lambda: edited(of_x("y = Neg(x)"), add_a_million_nodes), "more than 1,000,000 nodes"),
         (lambda: with_calls(2000, 1), "more than 64 levels of function calls"),
         (lambda: nested(25), "more than 24 levels of branches"),
         (lambda: of_x("y = Expand(x, to)", to=[1 << 47, 2]), r"node 'y' \(Expand\): a tensor of .* is past the limit"),

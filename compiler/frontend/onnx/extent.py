@@ -18,6 +18,7 @@ class _Extent(NamedTuple):
 
 
 def require_modest(model: onnx.ModelProto) -> None:
+    require_within(len(model.graph.node), MAX_NODES, "nodes")  # before a walk over that many takes its time
     functions = {(each.domain, each.name, each.overload): each for each in model.functions}
     known: dict[tuple[str, str, str], _Extent] = {}
 

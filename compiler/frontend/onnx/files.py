@@ -10,6 +10,7 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx.external_data_helper import ExternalDataInfo, uses_external_data
 
+from npulab.compiler.frontend.onnx.extent import require_modest
 from npulab.compiler.frontend.onnx.wiring import bodies, with_nested
 from npulab.compiler.graph import DynamicError, Weight
 from npulab.compiler.graph.weights import FileRange, Stored
@@ -39,6 +40,7 @@ class OnnxSource:
     _weights: dict[int, tuple[object, Weight]] = field(default_factory=dict, init=False, repr=False)
 
     def __post_init__(self) -> None:
+        require_modest(self.model)
         _require_readable_names(self.model)
 
     def weight(self, tensor: onnx.TensorProto | onnx.SparseTensorProto) -> Weight:
@@ -96,14 +98,14 @@ class OnnxSource:
         return FileRange(file, info.offset or 0)
 
 
-def read_onnx(path: Path) -> OnnxSource:
+def read_onnx(path: Path, name: str = "") -> OnnxSource:
     """Read the model, but none of its external data."""
     try:
         model = onnx.load_model(path, format="protobuf", load_external_data=False)
     except DecodeError:
         model = onnx.ModelProto()
     if model.HasField("graph") and model.opset_import:
-        return OnnxSource(model, path)
+        return OnnxSource(model, path, name)
     with path.open("rb") as file:
         if file.read(len(LFS_POINTER)) == LFS_POINTER:
             raise InputError(f"{path} is a Git LFS pointer, not the model; fetch it with `git lfs pull`")

@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 
 import onnx
 
-from npulab.compiler.frontend.onnx.extent import require_modest
 from npulab.compiler.frontend.onnx.files import NotNumericError, OnnxSource
 from npulab.compiler.frontend.onnx.functions import inline_functions
 from npulab.compiler.frontend.onnx.importer import Importer, has_effect, opsets_of
@@ -26,7 +25,6 @@ class Selection:
 
     def __init__(self, source: OnnxSource, outputs: Sequence[str] = ()) -> None:
         """`outputs` may name any tensors of the model in place of its own outputs."""
-        require_modest(source.model)
         model = inline_functions(without_weights_as_body_inputs(source.model))
         self.source, self.proto, self.opsets = source, model.graph, opsets_of(model)
         self.name = source.name or model.graph.name or "model"

@@ -55,7 +55,7 @@ def open_model(model: ModelLike, request: Request | None = None, *, verify_weigh
         return read_model(path, verify_weights=verify_weights)
     if is_graph_def(path):
         return read_tensorflow(path, model_name(model))
-    return replace(read_onnx(path), name=model_name(model))
+    return read_onnx(path, model_name(model))
 
 
 def open_each(
