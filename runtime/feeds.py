@@ -49,7 +49,7 @@ def feed_for(model: Model, given: Mapping[str, Any] | None, shapes: Mapping[str,
     if given is not None:
         values = bind(ports, {name: values for name, values in given.items() if name in numeric})
     elif seed is not None:
-        require_room(sum(port.operand.type.nbytes for port in ports))
+        require_room(3 * sum(port.operand.type.nbytes for port in ports))  # as made, as staged, and on the device
         values = made_up(ports, seed)
     for other in (each for each in model.parameters if each.dtype is None):
         if other.name not in (given or {}) and not other.kind.startswith("optional"):

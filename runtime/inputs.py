@@ -82,12 +82,12 @@ def made_up(ports: Sequence[Port], seed: int, shards: int = 1) -> dict[str, Arra
             type = type.with_shape([type.shape[0] * shards, *type.shape[1:]])
         rng = np.random.default_rng([seed, zlib.crc32(port.name.encode())])
         if is_float(type.dtype):
-            values = rng.random(type.shape, np.float32).astype(type.dtype)
+            values = rng.random(type.shape, np.float32).astype(type.dtype, copy=False)
             values[values == 1] = 0  # a narrow float may round up
         elif port.index_limit is None and "mask" in port.name.lower():
             values = np.ones(type.shape, type.dtype)
         else:
-            values = rng.integers(port.index_limit or 2, size=type.shape).astype(type.dtype)
+            values = rng.integers(port.index_limit or 2, size=type.shape).astype(type.dtype, copy=False)
         inputs[port.name] = values
     return inputs
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from npulab.compiler.model import Model
 from npulab.simulator.errors import InputError
+from npulab.simulator.tasks import Kernel
 from npulab.simulator.units import format_bytes
 
 _CONTAINER_CAPS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
@@ -15,13 +16,20 @@ _CONTAINER_CAPS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memor
 
 def require_host_memory(models: Sequence[Model]) -> None:
     """For one model on each rank."""
-    require_room(sum(region.size for model in models for region in model.program.regions))
+    require_room(sum(map(_need, models)))
+
+
+def _need(model: Model) -> int:
+    """Beside the pools lie the caller's inputs, and the outputs or else a kernel's results before they are stored."""
+    inputs, outputs = (sum(port.operand.type.nbytes for port in ports) for ports in (model.inputs, model.outputs))
+    results = (sum(each.type.nbytes for each in task.writes) for task in model.tasks() if isinstance(task, Kernel))
+    return sum(region.size for region in model.program.regions) + inputs + max([outputs, *results])
 
 
 def require_room(need: int) -> None:
     if need > (have := min(_memory_caps(), default=need)):
         raise InputError(
-            f"a full run keeps {format_bytes(need)} of device memory in this computer's, of which it may use "
+            f"a full run keeps at least {format_bytes(need)} of tensors in this computer's memory, of which it may use "
             f"{format_bytes(have)}; try --timing-only, which keeps none"
         )
 

@@ -121,9 +121,10 @@ class Memory:
             self._executor.put(operand, weight.load())
 
     def _grow(self, region: int, size: int) -> None:
+        growth = size - self._loaded.allocations[region].size
         self._loaded.chip.pools.grow(self._loaded.allocations[region], size)
-        if self._executor.is_full:
-            require_room(sum(allocation.size for allocation in self._loaded.allocations))
+        if self._executor.is_full:  # what will fill the new bytes is an array first
+            require_room(sum(allocation.size for allocation in self._loaded.allocations) + growth)
 
 
 def _as_stored(weight: Weight) -> Weight:

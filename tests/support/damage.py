@@ -161,7 +161,8 @@ def damage_table(rng, table):
     if (way := rng.randrange(5)) == 0 or not len(table):
         return table.drop_columns(name)
     if way == 1:
-        return table.take([row for row in range(len(table)) if rng.random() < 0.9] + [0] * rng.randrange(2))
+        kept = [row for row in range(len(table)) if rng.random() < 0.9] + [0] * rng.randrange(2)
+        return table.take(pa.array(kept, pa.int64()))
     values, type = table[name].to_pylist(), table[name].type
     odd = [*NUMBERS[:9]] if pa.types.is_integer(type) else ["", "x", "f32["] if type == pa.string() else []
     values[rng.randrange(len(values))] = rng.choice([None, rng.choice(values), *odd])
