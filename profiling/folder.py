@@ -3,7 +3,6 @@
 import json
 import time
 import zipfile
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from functools import cached_property
 from os import PathLike
@@ -18,12 +17,11 @@ from pydantic import TypeAdapter, ValidationError
 
 from npulab.compiler.atomic import FileKind, exchange, require_folder, scratch_beside, signed
 from npulab.profiling.checker import Declared
+from npulab.profiling.damage import damage_in
 from npulab.profiling.run import Run
-from npulab.profiling.steps import step_times
 from npulab.profiling.summary import FORMAT, Summary
 from npulab.runtime.inputs import read_inputs
 from npulab.runtime.outputs import flattened
-from npulab.runtime.runtime import MAX_RANKS
 from npulab.simulator.device import Device
 from npulab.simulator.errors import InputError, describe_invalid, some
 from npulab.simulator.tensors import Array, is_float
@@ -119,18 +117,9 @@ def read_run(folder: Path) -> Run:
     if not summary["step_ns"] or any(trace.tasks[column].null_count for column in ("name", "start_ns", "end_ns")):
         raise InputError(f"{folder} lacks its tasks' names or times, so only `npulab check` can read it")
     run = Run(summary, trace, [_StoredArrays(folder / "outputs.npz")], _StoredArrays(folder / "weights.npz"))
-    if step_times(run.steps) != summary["step_ns"]:
-        raise InputError(f"{folder} is damaged: the marks in its tasks do not give the steps in its {SUMMARY}")
-    _require_every_rank(run, folder)
+    if damage := next(damage_in(run), None):
+        raise InputError(f"{folder} is damaged: {damage}")
     return run
-
-
-def _require_every_rank(run: Run, folder: Path) -> None:
-    ranks, steps = run.summary["ranks"], len(run.summary["step_ns"])
-    whole = {rank for rank, count in Counter(run.steps["rank"].to_pylist()).items() if count == steps}
-    standing = run.trace.stand_ins
-    if not 1 <= ranks <= MAX_RANKS or any(standing.get(rank, rank) not in whole for rank in range(ranks)):
-        raise InputError(f"{folder} is damaged: its tables lack some steps of its {ranks} rank(s)")
 
 
 class _StoredArrays(Mapping[str, Array]):

@@ -125,9 +125,52 @@ def test_a_run_that_needs_more_than_the_process_may_have_says_so_first(monkeypat
         npulab.run(onnx_model("g (float[512,512] x) => (float[512,512] y) { y = Neg(x) }"))
 
 
+@pytest.mark.parametrize(
+    ("text", "options", "cap_mib"),
+    [
+        pytest.param("g (float[512,512] x) => (float[512,512] y) { y = Neg(x) }", {}, 5, id="beside the pools"),
+        pytest.param(
+            "g (float[N,512] x) => (float y) { y = ReduceSum(x) }", {"input_shapes": "x:1~512,512"}, 2.5, id="dynamic"
+        ),
+    ],
+)
+def test_the_need_counts_the_arrays_that_the_host_holds(monkeypatch, text, options, cap_mib):
+    """Each large tensor takes 1 MiB, as an array, where it is staged, and on the device."""
+    monkeypatch.setattr(resource, "getrlimit", lambda _: (int(cap_mib * 2**20),) * 2)
+    with pytest.raises(npulab.InputError, match="a full run keeps at least"):
+        npulab.run(onnx_model(text), **options)
+
+
 def test_a_name_that_numpy_would_parse_is_no_dtype():
     with pytest.raises(ValueError, match="not a dtype"):
         dtype_named("f4,(")
+
+
+@pytest.mark.parametrize(
+    ("kind", "column", "value", "message"),
+    [
+        ("kernel", "rank", -7, "a task is on rank -7 of 2"),
+        ("kernel", "rank", 2**31 - 1, "a task is on rank 2147483647 of 2"),
+        ("copy", "stream", -7, "a task is on stream -7"),
+        ("kernel", "op", None, "a kernel has the op None"),
+        ("kernel", "engine", "x", "and the engine 'x'"),
+        ("kernel", "engine", "copy", "and the engine 'copy'"),
+        ("kernel", "input_types", [None], "None in input_types is not the type of a tensor"),
+        ("copy", "output_types", ["x[2]"], r"'x\[2\]' in output_types is not the type of a tensor"),
+        ("collective", "group", None, "in group None, of which it is no member"),
+        ("collective", "group", 9, "in group 9, of which it is no member"),
+        ("collective", "signature", None, "a collective has the signature None"),
+        ("collective", "signature", "x", "a collective has the signature 'x'"),
+    ],
+)
+def test_a_run_with_an_impossible_task_is_damaged(tmp_path, kind, column, value, message):
+    run = trained(layers=1)
+    run.save(tmp_path)
+    rows = run.tasks.to_pylist()
+    next(row for row in reversed(rows) if row["kind"] == kind)[column] = value
+    pq.write_table(pa.Table.from_pylist(rows, run.tasks.schema), tmp_path / "tasks.parquet")
+    with pytest.raises(npulab.InputError, match=f"is damaged: .*{message}"):
+        npulab.Run.load(tmp_path)
 
 
 def test_a_run_whose_stand_in_has_no_rows_is_damaged(tmp_path):
