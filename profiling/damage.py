@@ -1,6 +1,5 @@
 """What reports, exports and comparisons take for granted of a run, and a stored one may have lost."""
 
-import re
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
@@ -8,15 +7,13 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from npulab.profiling.operands import read_operand
 from npulab.profiling.run import Run
 from npulab.profiling.steps import step_times
 from npulab.runtime.runtime import MAX_RANKS
 from npulab.simulator.tasks import HOST_STREAM, Exchange
-from npulab.simulator.tensors import dtype_named
 from npulab.simulator.trace import Trace
 from npulab.simulator.work import CORE_ENGINES
-
-_TYPE = re.compile(r"(\w+)\[[0-9,]*\].*")
 
 
 def damage_in(run: Run) -> Iterator[str]:
@@ -54,10 +51,8 @@ def _in_collectives(trace: Trace) -> Iterator[str]:
 
 
 def _is_type(text: str | None) -> bool:
-    if not (match := _TYPE.fullmatch(text or "")):
-        return False
     try:
-        dtype_named(match[1])
+        read_operand(text or "")
     except ValueError:
         return False
     return True

@@ -1,42 +1,23 @@
 """One rank's part of a run, as a profiler on that device would have seen it."""
 
-import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
-from functools import cache, cached_property
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from npulab.profiling.operands import Operand, read_operand
 from npulab.profiling.selection import Selection
 from npulab.profiling.steps import Span
 from npulab.profiling.timeline.chrome import each_rank
 from npulab.simulator.device import Pool
 from npulab.simulator.tasks import HOST_STREAM, Exchange
-from npulab.simulator.tensors import dtype_named
 from npulab.simulator.trace import Trace
 
 _WORK = ("kernel", "copy", "memset", "collective")
-
-
-class Operand(NamedTuple):
-    dtype: str
-    shape: tuple[int, ...]
-    layout: str
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * dtype_named(self.dtype).itemsize
-
-
-@cache
-def _operand(text: str) -> Operand:
-    """From a type as the trace writes it, such as `f32[1,3]` or `f16[1,1,8,8,16] NC1HWC0 of [1,3,8,8]`."""
-    dtype, _, rest = text.partition("[")
-    sizes, _, blocked = rest.partition("]")
-    return Operand(dtype, tuple(int(size) for size in sizes.split(",") if size), next(iter(blocked.split()), "ND"))
 
 
 @dataclass(slots=True)
@@ -61,11 +42,11 @@ class Task:
 
     @property
     def inputs(self) -> list[Operand]:
-        return [_operand(text) for text in self.input_types or ()]
+        return [read_operand(text) for text in self.input_types or ()]
 
     @property
     def outputs(self) -> list[Operand]:
-        return [_operand(text) for text in self.output_types or ()]
+        return [read_operand(text) for text in self.output_types or ()]
 
     @property
     def span(self) -> Span:

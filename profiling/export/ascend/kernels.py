@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 
 from npulab.profiling.export.ascend.names import CORE_TYPES, MODEL_ID, data_type
 from npulab.profiling.export.files import Table
-from npulab.profiling.export.profile import Operand, Profile, Task
+from npulab.profiling.export.profile import Profile, Task
+from npulab.profiling.operands import Operand
 from npulab.profiling.summary import is_dynamic
 
 # fmt: off
