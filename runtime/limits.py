@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -16,7 +17,7 @@ _CONTAINER_CAPS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memor
 
 def require_host_memory(models: Sequence[Model]) -> None:
     """For one model on each rank."""
-    require_room(sum(map(_need, models)))
+    require_room(sum(ranks * _need(model) for model, ranks in Counter(models).items()))
 
 
 def _need(model: Model) -> int:
