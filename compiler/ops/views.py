@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from npulab.compiler.graph import Node, Op, ShapeError, Value, Weight
+from npulab.compiler.graph import Node, Op, ShapeError, UnsupportedError, Value, Weight
+from npulab.compiler.graph.op import DEVICE_DOMAIN
 from npulab.compiler.graph.weights import Fill
 from npulab.compiler.ops.shapes import axes_of
 from npulab.simulator.tensors import Array, TensorType
@@ -37,6 +38,31 @@ class View(Op, abstract=True):
 class Identity(View):
     def new_shape(self, shape: Dims) -> Dims:
         return shape
+
+
+class GradientBarrier(View, abstract=True):
+    """An identity that means something only to the backward pass."""
+
+    domain = DEVICE_DOMAIN
+
+    def new_shape(self, shape: Dims) -> Dims:
+        return shape
+
+
+class StopGradient(GradientBarrier):
+    """Hands `x` on as a constant: no gradient goes back through it."""
+
+    def gradient(self, node: Node, grad: Value) -> Sequence[Value]:
+        return ()
+
+
+class PreventGradient(GradientBarrier):
+    """Hands `x` on, and refuses training if a gradient would go back through it."""
+
+    reason: str = "PreventGradient has no gradient"
+
+    def gradient(self, node: Node, grad: Value) -> Sequence[Value]:
+        raise UnsupportedError(self.reason)
 
 
 class Reshape(View):

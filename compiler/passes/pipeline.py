@@ -14,7 +14,7 @@ from npulab.compiler.passes.lowering import lower_composites
 from npulab.compiler.passes.overflow import order_around_overflow_ops
 from npulab.compiler.passes.precision import set_precision
 from npulab.compiler.passes.precision.keeping import DtypePolicy, dtype_policy, node_names, require_nodes
-from npulab.compiler.passes.simplify import simplify
+from npulab.compiler.passes.simplify import simplify_for_device
 from npulab.compiler.stages import Observer, unobserved
 from npulab.simulator.errors import InputError
 
@@ -59,7 +59,8 @@ def fuse_kernels(
     """
     disabled, rewrites = disabled_passes(options), {}
     graph = order_around_overflow_ops(lower_composites(lower_control(graph)))
-    graph = simplify(share_named_constants(graph) if options.constants is ConstantLifetime.RUNTIME else graph)
+    graph = share_named_constants(graph) if options.constants is ConstantLifetime.RUNTIME else graph
+    graph = simplify_for_device(graph)
     observe("simplify", graph)
     if options.keep_dtype and not is_part:
         require_nodes(options.keep_dtype, node_names([graph]))

@@ -5,7 +5,7 @@ from npulab.compiler.ops.arithmetic import Expand
 from npulab.compiler.ops.logic import Cast
 from npulab.compiler.ops.movement import Concat, Pad, Tile, Transpose
 from npulab.compiler.ops.storage import Constant, Source, zeros
-from npulab.compiler.ops.views import View, reshape
+from npulab.compiler.ops.views import GradientBarrier, View, reshape
 from npulab.compiler.passes.rewrite import rewrite
 
 
@@ -26,11 +26,18 @@ def drop_empty_results(value: Value) -> Value | None:
 def drop_identities(value: Value) -> Value | None:
     """A view, cast, broadcast or join that changes no type changes nothing."""
     match value:
+        case Value(GradientBarrier()):
+            return None
         case Value(View() | Cast() | Expand() | Tile() | Concat(), [x]) if x.type == value.type:
             return x
         case Value(Pad(pads), [x]) if not any(pads):
             return x
     return None
+
+
+def drop_gradient_barriers(value: Value) -> Value | None:
+    """They have done their work once there is a backward pass, or it is clear that there will be none."""
+    return value.inputs[0] if isinstance(value.op, GradientBarrier) else None
 
 
 def merge_transposes(value: Value) -> Value | None:
@@ -45,4 +52,7 @@ def merge_transposes(value: Value) -> Value | None:
     return None
 
 
-simplify = rewrite(drop_empty_results, fold_constants, drop_identities, merge_transposes)
+_RULES = drop_empty_results, fold_constants, drop_identities, merge_transposes
+simplify = rewrite(*_RULES)
+"""Keeps a graph's gradients as well as its values."""
+simplify_for_device = rewrite(*_RULES, drop_gradient_barriers)

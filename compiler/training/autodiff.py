@@ -10,6 +10,7 @@ from npulab.compiler.ops.arithmetic import Sum
 from npulab.compiler.ops.collectives import Communication, Recv
 from npulab.compiler.ops.reduction import sum_to_shape
 from npulab.compiler.ops.storage import zeros
+from npulab.compiler.ops.views import StopGradient
 from npulab.compiler.passes.rewrite import ancestors
 from npulab.simulator.errors import InputError, some
 from npulab.simulator.tensors import is_float
@@ -68,6 +69,8 @@ def _varying(graph: Graph, sources: Collection[Value]) -> set[Value]:
     """The values that depend on a source. What comes from another rank may depend on that rank's."""
     varying = set(sources)
     for node in graph.nodes:
+        if isinstance(node.op, StopGradient):
+            continue
         if isinstance(node.op, Communication) or not varying.isdisjoint(node.inputs):
             varying.update(value for value in node.outputs if is_float(value.dtype) and not value.weight)
     return varying
