@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NotRequired, cast
 
-import numpy as np
 import pyarrow.compute as pc
 from typing_extensions import TypedDict
 
@@ -13,11 +12,10 @@ from npulab.profiling.calibration.trust import Trust
 from npulab.profiling.checker import Declared, Verdict
 from npulab.profiling.control import has_control_flow
 from npulab.profiling.steps import step_times, step_trace
+from npulab.profiling.values import MadeUp
 from npulab.runtime.execution import Execution
 from npulab.runtime.feeds import Feed
-from npulab.runtime.outputs import flattened
 from npulab.simulator.errors import some
-from npulab.simulator.tensors import is_float
 from npulab.simulator.trace import last_step, on_device
 
 FORMAT = 1
@@ -48,7 +46,9 @@ class Summary(TypedDict):
     wall_s: dict[str, float]
     shapes: NotRequired[ShapesRun]
     timing: NotRequired[Trust]
+    made_up: NotRequired[MadeUp]
     not_finite: NotRequired[dict[str, list[int]]]
+    not_finite_ranks: NotRequired[list[int]]
     loss: NotRequired[list[float | None]]
     trained: NotRequired[list[str]]
 
@@ -56,6 +56,15 @@ class Summary(TypedDict):
 def describe_shapes(shapes: ShapesRun) -> str:
     how = "dynamic" if shapes["gear"] is None else f"gear {shapes['gear']}"
     return f"{how}: {some(f'{name} {type}' for name, type in shapes['inputs'].items())}"
+
+
+def describe_not_finite(summary: Summary) -> list[str]:
+    spoilt = [f"{name!r} ({count:,} of {size:,})" for name, (count, size) in summary.get("not_finite", {}).items()]
+    ranks = summary.get("not_finite_ranks", []) if summary["ranks"] > 1 else []
+    where = f" on rank{'s' * (len(ranks) > 1)} {some(ranks)}" if ranks else ""
+    is_narrowed = summary["policies"].get("precision", "keep") != "keep"
+    advice = "; `npulab accuracy` finds the node that overflows" if is_narrowed else ""
+    return [f"NaN or infinite values in {some(spoilt)}{where}{advice}"] if spoilt else []
 
 
 def is_dynamic(summary: Summary) -> bool:
@@ -112,13 +121,6 @@ def shapes_run(model: Model, feed: Feed, execution: Execution) -> ShapesRun:
     gear = model.gears.index(feed.model) if feed.model in model.gears else None
     inputs = {name: str(type) for name, type in feed.types.items()}
     return ShapesRun(gear=gear, inputs=inputs, outputs=dict(execution.output_types))
-
-
-def not_finite(given: Mapping[str, Any]) -> dict[str, list[int]]:
-    """For each output with NaN or infinite values: how many, and of how many."""
-    outputs = flattened(given)
-    counts = {name: int(np.sum(~np.isfinite(array))) for name, array in outputs.items() if is_float(array.dtype)}
-    return {name: [count, outputs[name].size] for name, count in counts.items() if count}
 
 
 def _most(figures: Sequence[Mapping[str, Any]]) -> dict[str, int]:

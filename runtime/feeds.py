@@ -27,6 +27,8 @@ class Feed:
     """Of a dynamic model's numeric inputs."""
     later: Callable[[], "Feed"] | None = None
     """Gives the feed of each step after the first, if they differ."""
+    made_up: tuple[str, ...] = ()
+    """The inputs whose values are random."""
 
     def at(self, step: int) -> "Feed":
         """To be asked once for each step, in order."""
@@ -51,23 +53,26 @@ def feed_for(model: Model, given: Mapping[str, Any] | None, shapes: Mapping[str,
     elif seed is not None:
         require_room(3 * sum(port.operand.type.nbytes for port in ports))  # as made, as staged, and on the device
         values = made_up(ports, seed)
+    invented = tuple(values) if given is None else ()
     for other in (each for each in model.parameters if each.dtype is None):
         if other.name not in (given or {}) and not other.kind.startswith("optional"):
             raise InputError(
                 f"input {other.name!r} is no numeric tensor ({other.kind}), so it cannot be made up; give it"
             )
         values[other.name] = (given or {}).get(other.name)
-    return Feed(chosen, values, {port.name: port.operand.type for port in ports})
+    return Feed(chosen, values, {port.name: port.operand.type for port in ports}, made_up=invented)
 
 
 def _piped(
     model: Model, pipeline: Pipeline, given: Mapping[str, Any] | None, shapes: Mapping[str, Shape], seed: int
 ) -> Feed:
     batches, plain = pipeline.batches(), replace(model, pipeline=None)
+    invented: tuple[str, ...] = ()
     if given is None and any(each.name not in pipeline.outputs for each in model.parameters):
         given = {
             name: x for name, x in feed_for(plain, None, shapes, seed).values.items() if name not in pipeline.outputs
         }
+        invented = tuple(given)
 
     def following() -> Feed:
         feed = feed_for(plain, {**next(batches), **(given or {})}, shapes, seed)
@@ -79,7 +84,7 @@ def _piped(
         return feed
 
     first = following()
-    return replace(first, later=alike)
+    return replace(first, later=alike, made_up=invented)
 
 
 def _ports(plan: HostPlan, shapes: Mapping[str, Shape]) -> list[Port]:

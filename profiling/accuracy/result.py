@@ -8,6 +8,7 @@ from typing import Any
 
 from npulab.profiling.accuracy.blame import Culprit, TensorError
 from npulab.profiling.describe.sections import laid_out
+from npulab.profiling.values import MadeUp, describe_made_up
 from npulab.simulator.errors import some
 from npulab.simulator.units import counted, format_time
 
@@ -41,6 +42,7 @@ class Accuracy:
     tensors: tuple[TensorError, ...]
     """In the order that they are computed, with the options as given."""
     trials: int
+    made_up: MadeUp | None = None
 
     @property
     def holds(self) -> bool:
@@ -66,6 +68,7 @@ class Accuracy:
 
     def __str__(self) -> str:
         sections = {
+            "made up": describe_made_up(self.made_up) if self.made_up else [],
             "outputs": [f"{name}: {_error(error)}" for name, error in self.as_given.errors.items()],
             "culprit": list(_accusation(self.culprit)) if self.culprit else [],
             "worst": list(self._worst()),
@@ -85,7 +88,7 @@ class Accuracy:
     def _verdict(self) -> Iterator[str]:
         tolerance = f"the tolerance of {self.tolerance:g}"
         if self.holds:
-            yield f"{tolerance} holds"
+            yield f"{tolerance} holds" + " for these made-up values; real ones may miss it" * bool(self.made_up)
         elif not self.mended:
             yield f"{tolerance} is missed, and no keep-list restores it"
         else:

@@ -19,7 +19,8 @@ from npulab.profiling.describe.sections import (
     schedule_lines,
 )
 from npulab.profiling.run import Run
-from npulab.profiling.summary import ShapesRun, Summary, describe_shapes
+from npulab.profiling.summary import ShapesRun, describe_not_finite, describe_shapes
+from npulab.profiling.values import describe_made_up
 from npulab.simulator.errors import some
 from npulab.simulator.host import HOST_ENGINE
 from npulab.simulator.trace import last_step, on_device
@@ -35,6 +36,7 @@ def describe_run(run: Run, folder: Path | None = None) -> str:
     device = f"{summary['ranks']} × {summary['device']}" if summary["ranks"] > 1 else summary["device"]
     title = f"{summary['model']} on {device}, {counted(len(summary['step_ns']), 'step')}"
     sections = [
+        ("made up", describe_made_up(summary["made_up"]) if "made_up" in summary else []),
         ("shapes", _shapes(summary["shapes"]) if "shapes" in summary else []),
         ("step time", [_step_time(summary["step_ns"], summary["step_bound_ns"])]),
         ("host", _host(run)),
@@ -44,7 +46,7 @@ def describe_run(run: Run, folder: Path | None = None) -> str:
         ("schedule", schedule_lines(summary["counts"], summary["policies"])),
         ("costliest", list(_costliest(run))),
         ("fallback", fallback_lines(summary["fallback"])),
-        ("outputs", _not_finite(summary)),
+        ("values", describe_not_finite(summary)),
         ("check", _violations(summary["violations"], folder)),
         ("files", _files(folder) if folder else []),
     ]
@@ -143,13 +145,6 @@ def _costliest(run: Run) -> Iterator[str]:
         longest = f"longest {op['name_first']} ({format_time(op['ns_max'])})"
         share = f"{format_time(op['ns_sum']):>10} {op['ns_sum'] / total:>4.0%}"
         yield f"{op['op']:<{width}} {share} {op['ns_count']:>4} ×  {longest}"
-
-
-def _not_finite(summary: Summary) -> list[str]:
-    spoilt = [f"{name!r} ({count:,} of {size:,})" for name, (count, size) in summary.get("not_finite", {}).items()]
-    is_narrowed = summary["policies"].get("precision", "keep") != "keep"
-    advice = "; `npulab accuracy` finds the node that overflows" if is_narrowed else ""
-    return [f"NaN or infinite values in {some(spoilt)}{advice}"] if spoilt else []
 
 
 def _violations(violations: Sequence[Mapping[str, Any]], folder: Path | None) -> list[str]:

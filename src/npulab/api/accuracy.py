@@ -23,6 +23,7 @@ from npulab.profiling.accuracy.result import Accuracy, Trial
 from npulab.profiling.accuracy.search import smallest_keep_list
 from npulab.profiling.accuracy.tensors import Versions, compare_tensors, declares_narrow_floats, float32_outputs
 from npulab.profiling.steps import step_times, step_trace
+from npulab.profiling.values import made_up_in
 from npulab.runtime.execution import execute
 from npulab.runtime.feeds import Feed
 from npulab.runtime.inputs import bind, made_up
@@ -84,6 +85,7 @@ def accuracy(
         culprit=first_culprit(trail(fused, compared, failed, tolerance), found),
         tensors=tuple(error for each in flat for error in tensor_errors(each)),
         trials=len(trials.done) - 1,
+        made_up=made_up_in([wide], arrays if given is None else (), seed),
     )
 
 

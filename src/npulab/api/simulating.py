@@ -1,6 +1,6 @@
 """What `run` and `train` share: simulate compiled models, check the trace and sum it up."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cache
@@ -14,7 +14,8 @@ from npulab.profiling.calibration.trust import trust_in
 from npulab.profiling.checker import check_trace
 from npulab.profiling.models import check_models
 from npulab.profiling.run import Run
-from npulab.profiling.summary import declared_by, not_finite, shapes_run, summarize
+from npulab.profiling.summary import declared_by, shapes_run, summarize
+from npulab.profiling.values import made_up_in, not_finite, updated_variables
 from npulab.runtime.execution import MAX_STEPS, execute
 from npulab.runtime.feeds import Feed
 from npulab.runtime.inputs import as_arrays, read_inputs
@@ -84,15 +85,27 @@ def simulate_and_check(
             on_step=on_step,
             stand_ins=standing,
         )
+        spoilt, spoilt_ranks = not_finite(() if how.timing_only else _results(loaded, result.outputs))
     with watch.phase("check", "checking the trace"):
         verdict = check_trace(result.trace, declared_by(result.models))
     summary = summarize(result, verdict, watch.seconds, timing_only=how.timing_only)
     if (whole := loaded.models[0]).gears or whole.host:
         summary["shapes"] = shapes_run(whole, feeds[0], result)
     summary["timing"] = trust_in(result.trace.tasks, models[0].device)
-    if result.outputs and (spoilt := not_finite(result.outputs[0])):
-        summary["not_finite"] = spoilt
+    invented = (name for feed in feeds for name in feed.made_up)
+    if not how.timing_only and (made_up := made_up_in(loaded.models, invented, how.seed)):
+        summary["made_up"] = made_up
+    if spoilt:
+        summary["not_finite"], summary["not_finite_ranks"] = spoilt, spoilt_ranks
     return Run(summary, result.trace, result.outputs)
+
+
+def _results(loaded: LoadedModel, outputs: Sequence[Arrays]) -> Iterator[tuple[int, str, Array]]:
+    """Each rank's outputs, and the variables that it has updated, one at a time."""
+    updated = cache(updated_variables)
+    for rank, (model, own) in enumerate(zip(loaded.models, outputs, strict=True)):
+        yield from ((rank, name, value) for name, value in own.items())
+        yield from ((rank, name, loaded.runtime.variables(rank)[name]) for name in updated(model))
 
 
 def _notifies(model: Model) -> list[str]:

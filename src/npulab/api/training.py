@@ -109,6 +109,8 @@ def train(
     models = [built[graph] for graph in graphs]
     parts = [] if timing_only and given is None else _inputs(models, given, training, seed)
     feeds = [Feed(model, parts[rank] if parts else {}) for rank, model in enumerate(models)]
+    if given is None:
+        feeds = [replace(feed, made_up=tuple(feed.values)) for feed in feeds]
     own = runtime or Runtime(device, len(models))
     run = _simulate(lambda ranks: own.load(models) if runtime else own.load_on(ranks, models), feeds, how, watch)
     weights = {} if timing_only else only(find_weights(graphs[0]).names, own.variables())
@@ -208,5 +210,4 @@ def _simulate(
     # Ranks end a step in any order, which must not change how the mean rounds.
     means = (sum(sorted(each)) / len(each) for each in losses.values())
     summary = run.summary | {"loss": [mean if math.isfinite(mean) else None for mean in means]}
-    summary.pop("not_finite", None)  # the only output is the loss, which says so itself
     return Run(summary, run.trace)
