@@ -2,14 +2,10 @@
 
 import json
 import time
-import zipfile
-from collections.abc import Iterator, Mapping
-from functools import cached_property
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
@@ -18,19 +14,18 @@ from pydantic import TypeAdapter, ValidationError
 from npulab.compiler.atomic import FileKind, exchange, require_folder, scratch_beside, signed
 from npulab.profiling.checker import Declared
 from npulab.profiling.damage import damage_in
+from npulab.profiling.rank_arrays import read_ranks, write_ranks
 from npulab.profiling.run import Run
 from npulab.profiling.summary import FORMAT, Summary
-from npulab.runtime.inputs import read_inputs
-from npulab.runtime.outputs import flattened
 from npulab.simulator.device import Device
 from npulab.simulator.errors import InputError, describe_invalid, some
-from npulab.simulator.tensors import Array, is_float
 from npulab.simulator.trace import SCHEMAS, Trace
 
 SUMMARY = "summary.json"
 REPORT = FileKind("report", signed('<meta name="generator" content="npulab">'))
 _TABLES = tuple(f"{name}.parquet" for name in ("steps", *reversed(SCHEMAS)))
-_FILES = (SUMMARY, "device.json", "outputs.npz", "weights.npz", "timeline.json", "timeline.png", *_TABLES)
+_ARRAYS = ("outputs.npz", "rank_outputs.npz", "weights.npz", "rank_weights.npz")
+_FILES = (SUMMARY, "device.json", *_ARRAYS, "timeline.json", "timeline.png", *_TABLES)
 """They come in this order, and go in the opposite one. So whenever the process is killed, the summary marks the others
 as ours, and a folder with tasks is whole."""
 _REQUIRED_COLUMNS = {
@@ -56,7 +51,8 @@ def _earlier_run(folder: Path) -> list[str]:
     if not {"format", "step_ns", "counts"} <= summary.keys():
         return []
     arrays = None if summary.get("timing_only") else "weights.npz" if "loss" in summary else "outputs.npz"
-    own = [name for name in reversed(_FILES) if (folder / name).is_file() and (name == arrays or ".npz" not in name)]
+    written = (name for name in reversed(_FILES) if name not in _ARRAYS or name.removeprefix("rank_") == arrays)
+    own = [name for name in written if (folder / name).is_file()]
     report = folder / "report.html"
     return [report.name, *own] if report.is_file() and REPORT.recognises(report) else own
 
@@ -75,24 +71,13 @@ def write_run(run: Run, folder: str | PathLike[str]) -> None:
                 pq.write_table(table, draft / f"{name}.parquet")
         if run.trace.device:
             (draft / "device.json").write_text(run.trace.device.model_dump_json(indent=2), encoding="utf-8")
-        for name, arrays in (("outputs", run.outputs), ("weights", run.weights)):
-            if arrays:
-                _write_arrays(draft / f"{name}.npz", flattened(arrays))
+        write_ranks(draft, "outputs", run.outputs, run.rank_outputs)
+        write_ranks(draft, "weights", run.weights, run.rank_weights)
         write_chrome_trace(run, draft / "timeline.json")
         draw_timeline(run, draft / "timeline.png")
         run.summary["wall_s"]["write"] = round(time.perf_counter() - started, 4)
         (draft / SUMMARY).write_text(json.dumps(run.summary, indent=2) + "\n", encoding="utf-8")
         exchange(target, _earlier_run(target), draft, [name for name in _FILES if (draft / name).exists()])
-
-
-def _write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
-    """`numpy.savez` cannot take every name. Dtypes that NumPy alone cannot read back are widened, which is exact."""
-    with zipfile.ZipFile(path, "w") as archive:
-        for name, array in arrays.items():
-            is_native = array.dtype.isbuiltin == 1 or array.dtype.kind == "U"
-            native = array if is_native else array.astype(np.float32 if is_float(array.dtype) else np.int8)
-            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                np.lib.format.write_array(member, native, allow_pickle=False)
 
 
 def read_trace(folder: Path) -> tuple[Trace, Declared | None]:
@@ -116,30 +101,10 @@ def read_run(folder: Path) -> Run:
     summary: Summary = _validated(TypeAdapter(Summary), folder / SUMMARY)
     if not summary["step_ns"] or any(trace.tasks[column].null_count for column in ("name", "start_ns", "end_ns")):
         raise InputError(f"{folder} lacks its tasks' names or times, so only `npulab check` can read it")
-    run = Run(summary, trace, [_StoredArrays(folder / "outputs.npz")], _StoredArrays(folder / "weights.npz"))
+    run = Run(summary, trace, *(read_ranks(folder, kind, summary["ranks"]) for kind in ("outputs", "weights")))
     if damage := next(damage_in(run), None):
         raise InputError(f"{folder} is damaged: {damage}")
     return run
-
-
-class _StoredArrays(Mapping[str, Array]):
-    """They may be far larger than the trace, and most readers of a run never want them."""
-
-    def __init__(self, path: Path) -> None:
-        self._path = path
-
-    @cached_property
-    def _arrays(self) -> dict[str, Array]:
-        return read_inputs(self._path) if self._path.exists() else {}
-
-    def __getitem__(self, name: str) -> Array:
-        return self._arrays[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._arrays)
-
-    def __len__(self) -> int:
-        return len(self._arrays)
 
 
 def _validated(adapter: TypeAdapter[Any], path: Path) -> Any:

@@ -1,7 +1,7 @@
 """The result of running a model."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
@@ -25,8 +25,16 @@ class Run:
     summary: Summary
     trace: Trace
     rank_outputs: Sequence[Mapping[str, Array]] = ()
-    weights: Mapping[str, Array] = field(default_factory=dict)
-    """After training, rank 0's weights by the source model's names."""
+    rank_weights: Sequence[Mapping[str, Array]] = ()
+    """After training, each rank's weights by the source model's names."""
+
+    @cached_property
+    def weights(self) -> dict[str, Array]:
+        """Every weight that any rank holds, with the values of the first rank that holds it."""
+        merged: dict[str, Array] = {}
+        for held in self.rank_weights:
+            merged |= {name: held[name] for name in held if name not in merged}
+        return merged
 
     @property
     def outputs(self) -> dict[str, Array]:

@@ -1,32 +1,16 @@
-"""A run's inputs: read from a file, checked against the model, or made up."""
+"""A run's inputs: checked against the model, or made up."""
 
 import zlib
 from collections.abc import Collection, Mapping, Sequence
-from os import PathLike
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.lib.npyio import NpzFile
 
 from npulab.compiler.frontend.pytorch import is_tensor
 from npulab.compiler.frontend.signature import require_known_names
 from npulab.compiler.model import Port
 from npulab.simulator.errors import InputError, some
 from npulab.simulator.tensors import Array, TensorType, is_float, is_numeric
-
-
-def read_inputs(path: str | PathLike[str]) -> dict[str, Array]:
-    how_to = "write one with numpy.savez(path, name=array, ...)"
-    try:
-        with Path(path).open("rb") as file, NpzFile(file) as archive:
-            return {name: np.asarray(archive[name]) for name in archive.files}
-    except FileNotFoundError:
-        raise InputError(f"the inputs file {path} does not exist; {how_to}") from None
-    except (PermissionError, MemoryError):
-        raise
-    except Exception:  # zipfile, zlib and NumPy's header parser each fail in their own ways on damage
-        raise InputError(f"{path} is not an .npz file of numeric arrays; {how_to}") from None
 
 
 def as_arrays(inputs: Mapping[str, Any], untouched: Collection[str] = ()) -> dict[str, Array]:

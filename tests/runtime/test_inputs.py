@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import npulab
-from npulab.runtime.inputs import read_inputs
+from npulab.runtime.npz import read_inputs
 from npulab.simulator.tensors import TensorType
 from tests.support.onnx_models import onnx_model
 

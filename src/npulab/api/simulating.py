@@ -18,7 +18,8 @@ from npulab.profiling.summary import declared_by, shapes_run, summarize
 from npulab.profiling.values import made_up_in, not_finite, updated_variables
 from npulab.runtime.execution import MAX_STEPS, execute
 from npulab.runtime.feeds import Feed
-from npulab.runtime.inputs import as_arrays, read_inputs
+from npulab.runtime.inputs import as_arrays
+from npulab.runtime.npz import read_inputs
 from npulab.runtime.runtime import LoadedModel
 from npulab.simulator.conditions import Conditions, with_faults
 from npulab.simulator.errors import InputError

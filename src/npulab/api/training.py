@@ -113,8 +113,9 @@ def train(
         feeds = [replace(feed, made_up=tuple(feed.values)) for feed in feeds]
     own = runtime or Runtime(device, len(models))
     run = _simulate(lambda ranks: own.load(models) if runtime else own.load_on(ranks, models), feeds, how, watch)
-    weights = {} if timing_only else only(find_weights(graphs[0]).names, own.variables())
-    return replace(run, summary=run.summary | {"trained": trained_in(step_of.values())}, weights=weights)
+    names = {graph: find_weights(graph).names for graph in step_of}
+    weights = [] if timing_only else [only(names[graph], own.variables(rank)) for rank, graph in enumerate(graphs)]
+    return replace(run, summary=run.summary | {"trained": trained_in(step_of.values())}, rank_weights=weights)
 
 
 def _own_part(batch: Batch | None, models: Sequence[ModelLike], ranks: int, groups: Groups | None) -> Batch | None:
