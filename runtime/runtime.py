@@ -88,7 +88,7 @@ class Runtime:
     def _require_loadable(self, model: object) -> None:
         if not isinstance(model, Model):
             raise InputError(f"only a compiled model can be loaded, not a {type(model).__name__}; use npulab.compile")
-        if model.device != self.device:
+        if not self.device.stands_for(model.device):
             raise InputError(f"{model.name!r} was compiled for another device than this runtime's {self.device.name}")
         if (ranks := model.ranks) > len(self.chips):
             raise InputError(

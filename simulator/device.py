@@ -1,9 +1,11 @@
 """Device descriptions. docs/devices.md explains each figure."""
 
+import json
+import zlib
 from collections.abc import Mapping
 from enum import StrEnum
 from os import PathLike
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import (
     BaseModel,
@@ -15,16 +17,28 @@ from pydantic import (
     PositiveInt,
     ValidationError,
     field_validator,
+    model_validator,
 )
 
-from npulab.simulator.devices import read_figures
+from npulab.simulator.devices import read_figures, shipped_name
 from npulab.simulator.errors import InputError, describe_invalid, suggest_keys
 from npulab.simulator.factors import EXCHANGES, CollectiveFactors, FactorTable, KernelFactors, require_known
 from npulab.simulator.units import format_bytes
 from npulab.simulator.work import Engine, OpClass
 
 Fraction = Annotated[float, Field(gt=0, le=1)]
-COLLECTIVE = "collective"
+CubeDtype = Literal["f16", "bf16", "f32", "i8"]
+KERNELS, COLLECTIVE = "kernel", "collective"
+_FIRST_GENERATION = ("310", "310P3", "910A", "910B_gen1")
+_UNTIMED: dict[str, Any] = {
+    **dict.fromkeys(("format", "name", "limits", "accuracy"), True),
+    "memory": {"hbm_bytes", "p2p_bytes", "host_bytes", "overrun_bytes"},
+}
+_OF_COLLECTIVES: dict[str, Any] = {
+    "links": {"topology", "ranks_per_server", "ranks_per_package", "package_gb_s", "peer_gb_s", "network_gb_s"},
+    "costs": {"collective_ns", "network_hop_ns"},
+    "collective_factors": True,
+}
 
 
 class Pool(StrEnum):
@@ -55,6 +69,12 @@ class Cores(_Section):
     cube_accumulator_bytes: Annotated[int, Field(ge=1024)]
     vector_bytes_per_cycle: PositiveInt
     load_bytes_per_cycle: PositiveFloat
+    cube_dtypes: tuple[CubeDtype, ...] = ("bf16", "f16", "f32", "i8")
+
+    @field_validator("cube_dtypes")
+    @classmethod
+    def _in_order(cls, dtypes: tuple[CubeDtype, ...]) -> tuple[CubeDtype, ...]:
+        return tuple(sorted(set(dtypes)))
 
     def count(self, engine: Engine) -> int:
         return {Engine.CUBE: self.cube, Engine.VECTOR: self.vector, Engine.CPU: self.cpu}[engine]
@@ -126,6 +146,13 @@ class Accuracy(_Section):
     errors: dict[str, Annotated[float, Field(ge=0, strict=True)]] = {}
     """By op class, and for collectives. What is not listed is uncalibrated."""
     uncalibrated_error: NonNegativeFloat = 0.5
+    checksums: dict[Literal["kernel", "collective"], str] = {}
+    """`Device.checksums` as they were when the errors were measured, so that a later edit shows."""
+
+    @property
+    def shipped_source(self) -> str | None:
+        """The shipped device that was measured, if it was one."""
+        return shipped_name(self.measured_on.partition(" (")[0])
 
     @field_validator("errors")
     @classmethod
@@ -149,6 +176,16 @@ class Device(_Section):
     kernel_factors: FactorTable = {}
     collective_factors: FactorTable = {}
 
+    @model_validator(mode="before")
+    @classmethod
+    def _know_older_cubes(cls, figures: Any) -> Any:
+        """Files may lack `cube_dtypes`. One that was fitted to a chip of the first generation has that chip's."""
+        match figures:
+            case {"cores": dict(cores), "accuracy": {"measured_on": str(chip)}} if "cube_dtypes" not in cores:
+                if chip.partition(" (")[0] in _FIRST_GENERATION:
+                    return figures | {"cores": cores | {"cube_dtypes": ("f16", "i8")}}
+        return figures
+
     @field_validator("kernel_factors")
     @classmethod
     def _know_kernel_factors(cls, table: FactorTable) -> FactorTable:
@@ -161,6 +198,20 @@ class Device(_Section):
 
     def __hash__(self) -> int:
         return hash((self.name, self.cores, self.memory))
+
+    def checksums(self) -> dict[str, str]:
+        """Of all that decides how long kernels take, and of all that decides it for collectives."""
+        left_out = {KERNELS: _UNTIMED | _OF_COLLECTIVES, COLLECTIVE: _UNTIMED}
+        # Defaults are left out, so that a figure which a later release adds changes no checksum.
+        dumped = {key: self.model_dump(exclude=rest, exclude_defaults=True) for key, rest in left_out.items()}
+        return {key: f"{zlib.crc32(json.dumps(sorted(_flat(each))).encode()):08x}" for key, each in dumped.items()}
+
+    def stands_for(self, stored: "Device") -> bool:
+        """Whether it is the chip that a model was compiled for. A release may correct a shipped one's capacities."""
+        if self == stored.model_copy(update={"accuracy": self.accuracy}):
+            return True
+        is_alike = (self.name, self.limits, self.checksums()) == (stored.name, stored.limits, stored.checksums())
+        return is_alike and bool(shipped_name(self.name)) and self == load_device(self.name)
 
     def shortage(self, need: Mapping[Pool, int]) -> str | None:
         """Why the pools cannot hold `need`, if they cannot. P2P memory is a window of HBM, and counts against both."""
@@ -185,6 +236,17 @@ class Device(_Section):
         return None
 
 
+def _flat(figures: Mapping[str, Any], is_factor: bool = False) -> list[str]:
+    """To as many digits as a file has. A factor of 1 is as good as none."""
+    lines = []
+    for key, value in figures.items():
+        if isinstance(value, dict):
+            lines += [f"{key}.{line}" for line in _flat(value, is_factor or key.endswith("_factors"))]
+        elif not (is_factor and value == 1):
+            lines.append(f"{key}={value:g}" if isinstance(value, int | float) else f"{key}={json.dumps(value)}")
+    return lines
+
+
 DEFAULT_DEVICE = "910B2"
 
 
@@ -192,11 +254,17 @@ def load_device(name: str | PathLike[str]) -> Device:
     """A shipped device, with or without `Ascend` and in any case, or else the TOML file at `name`."""
     if not isinstance(name, str | PathLike):
         raise InputError(f"a device is a name, or the path of a TOML file; got {name!r}")
-    figures = read_figures(name).values
+    figures = read_figures(name)
     try:
-        return Device.model_validate(figures)
+        device = Device.model_validate(figures.values)
+        accuracy = device.accuracy
+        if accuracy.checksums or accuracy.shipped_source or not figures.as_measured:
+            return device
+        # Without checksums, the errors are those of the device that the file which states them describes.
+        checksums = Device.model_validate(figures.as_measured).checksums()
     except ValidationError as error:
         raise InputError(f"{name} does not describe a device: {describe_invalid(error)}{_hint(error)}") from None
+    return device.model_copy(update={"accuracy": accuracy.model_copy(update={"checksums": checksums})})
 
 
 def _hint(error: ValidationError) -> str:

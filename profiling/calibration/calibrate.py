@@ -10,6 +10,7 @@ import numpy as np
 from npulab.profiling.calibration.fitting import Formula, Part, Sample, fit
 from npulab.profiling.calibration.predict import predict
 from npulab.profiling.calibration.tables import Message, Subject, group_of
+from npulab.profiling.calibration.trust import accuracy_of
 from npulab.simulator.cost import factor_keys, kernel_needs
 from npulab.simulator.cost.formula import Needs, kernel_times
 from npulab.simulator.device import COLLECTIVE, Device
@@ -88,8 +89,9 @@ def calibrate(start: Device, own: Sequence[Measurement], relatives: Sequence[Mea
         folds = sorted(workloads.values(), key=len)[-MOST_WORKLOADS:]
         for key, error in class_errors(family, cross_validated(family, folds, fitter), shared_only=True).items():
             errors[key] = max(error, errors.get(key, 0))
-    measured_on = start.name if errors.keys() - {COLLECTIVE} else start.accuracy.measured_on
-    accuracy = start.accuracy.model_copy(update={"measured_on": measured_on, "errors": start.accuracy.errors | errors})
+    earlier = accuracy_of(start)
+    measured_on = start.name if errors.keys() - {COLLECTIVE} else earlier.measured_on or start.name
+    accuracy = earlier.model_copy(update={"measured_on": measured_on, "errors": earlier.errors | errors})
     device = fitted(start, family).model_copy(update={"accuracy": accuracy})
     before = [predict(each.subject, start).ns for each in own]
     return Calibration(device, own, before, [unseen[index] for index in range(len(own))])

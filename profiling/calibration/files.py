@@ -12,13 +12,11 @@ import numpy as np
 from npulab.compiler.atomic import FileKind, signed
 from npulab.profiling.calibration.predict import predict
 from npulab.profiling.calibration.sheets import write_sheet
-from npulab.profiling.calibration.tables import Message, Row, Subject, Table, distinct, group_of, read_table
-from npulab.simulator.cost import factor_keys
+from npulab.profiling.calibration.tables import Row, Table, distinct, group_of, read_table
 from npulab.simulator.device import DEFAULT_DEVICE, Device, load_device
 from npulab.simulator.devices import shipped_name, shipped_names
 from npulab.simulator.errors import InputError, some
 from npulab.simulator.units import counted
-from npulab.simulator.work import OpClass
 
 _PREDICTIONS = FileKind("table of predictions", signed("predicted_us"))
 Result = tuple[dict[str, Any], str]
@@ -28,15 +26,13 @@ def predict_table(path: Path, out: Path, device: str | None = None, explain: boo
     """Each row is predicted for `device`; without one, for the device that the row names."""
     _PREDICTIONS.require_writable(out)
     table, load, predicted = read_table(path), cache(load_device), cache(predict)
-    sheet, added, ratios, unknown = table.sheet, list[dict[str, str]](), [], set[str]()
+    sheet, added, ratios = table.sheet, list[dict[str, str]](), []
     for row in table.rows:
         if not row.subject:
             added.append({})
             continue
         chip = load(device or _device_of(row, table))
         ns, limit, details = predicted(row.subject, chip)
-        if not sheet.text(row.line, "op_class") and (op := _unknown_op(row.subject, chip)):
-            unknown.add(op)
         cells = {"predicted_us": ns / 1000} | ({"limit": limit} | details if explain else {})
         added.append({name: cell if isinstance(cell, str) else f"{cell:.3f}" for name, cell in cells.items()})
         if row.measured_ns:
@@ -52,18 +48,13 @@ def predict_table(path: Path, out: Path, device: str | None = None, explain: boo
     write_sheet(out, [[sheet.header[index] for index in kept] + titles, *lines], sheet.delimiter)
 
     skipped, errors = added.count({}), errors_by_group(ratios)
-    text = [f"predicted {counted(len(added) - skipped, 'row')} into {out}", *_skipped(skipped)]
-    if unknown:
-        text.append(f"costed as elementwise, for want of an op_class or a fit of their own: {some(sorted(unknown))}")
+    unknown = [op for ops in table.unknown.values() for op in ops]
+    text = [f"predicted {counted(len(added) - skipped, 'row')} into {out}", *_skipped(skipped - len(unknown))]
+    text += table.describe_unknown()
     if errors:
         text += ["against the table's own durations, which the device may have been fitted to:", *_tabled(errors)]
-    return {"rows": len(added) - skipped, "skipped": skipped, "errors": errors, "file": str(out)}, "\n".join(text)
-
-
-def _unknown_op(subject: Subject, device: Device) -> str | None:
-    if isinstance(subject, Message) or subject[0].op_class is not OpClass.ELEMENTWISE:
-        return None
-    return None if factor_keys(subject[0])[-1] in device.kernel_factors else subject[0].op_type
+    facts = {"rows": len(added) - skipped, "skipped": skipped, "unknown": sorted(set(unknown))}
+    return facts | {"errors": errors, "file": str(out)}, "\n".join(text)
 
 
 def calibrate_tables(
@@ -83,7 +74,8 @@ def calibrate_tables(
     plot = plot or out.with_suffix(".png")
     if len({target.resolve() for target in (out, plot)} - {path.resolve() for path in paths}) < 2:
         raise InputError("the device file, the plot and the tables must be different files")
-    read = [row for path in paths for row in read_table(path).rows]
+    tables = list(map(read_table, paths))
+    read = [row for table in tables for row in table.rows]
     rows = distinct(read)
     base = device or _only_device(rows)
     fitted_device(base).require_writable(out)
@@ -114,7 +106,8 @@ def calibrate_tables(
     facts = {"device": found.device.name, "extends": chip.name, "rows": len(own), "skipped": skipped}
     text = [
         f"fitted {chip.name} to {counted(len(own), 'distinct row')}",
-        *_skipped(skipped, "no shapes or no duration"),
+        *_skipped(skipped, "no shapes, no duration or an unknown op"),
+        *(line for table in tables for line in table.describe_unknown()),
         *(
             f"left out {counted(count, 'row')} of other devices"
             for count in [len(rows) - len(own) - len(others)]

@@ -9,7 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from npulab.profiling.calibration.attention import by_head
+from npulab.profiling.calibration.op_classes import UnknownKernelError, class_of
 from npulab.simulator.cost.names import steps_of
+from npulab.simulator.cost.products import product_of
 from npulab.simulator.tensors import TensorType, dtype_named
 from npulab.simulator.work import CUBE_CLASSES, Engine, OpClass, Work
 
@@ -18,24 +21,8 @@ MOST_HELPERS = 100
 _DTYPES = {"float": "f32", "double": "f64", "half": "f16", "int4": "i8", "uint1": "u8", "hifloat8": "i8", "fp8": "i8"}
 _LAYOUTS = {"FRACTALNZ": "FRACTAL_NZ", "NZ": "FRACTAL_NZ", "FRACTAL_Z_3D": "FRACTAL_Z", "C1HWNCOC0": "C1HWNCoC0"}
 _RANKS = {"NC1HWC0": 5, "FRACTAL_Z": 4, "FRACTAL_NZ": 4, "C1HWNCoC0": 6}
-# The first pattern that a canonical name matches gives its class.
-_CLASS_PATTERNS = {
-    OpClass.ATTENTION: "attention",
-    OpClass.CONV_GRAD: "conv.*(grad|backprop)|deconv|dbndw",
-    OpClass.CONV: "conv(?!ert)",
-    OpClass.MATMUL: "matmul|fullyconnect|^(linear|dense|addmm|baddbmm|bmm|mm)$",
-    OpClass.OPTIMIZER: "apply|adam",
-    OpClass.SOFTMAX: "softmax",
-    OpClass.REDUCE: "^reduce|^arg|squaresum|biasaddgrad|^cum",
-    OpClass.NORM: "(layer|batch|group|rms|instance)norm|normalization|^bn|^lrn|updatestatistics",
-    OpClass.POOL: "pool|resize|upsample",
-    OpClass.TRANSDATA: "transdata",
-    OpClass.TRANSPOSE: "transpose|depthtospace|spacetodepth",
-    OpClass.CAST: "^cast|quant",
-    OpClass.INDEX: "gather|scatter|index|embedding|onehot|topk|sort|nonzero|segment",
-    OpClass.FILL: "^fill|like$|memset|clean|random|genmask|^range|bernoulli",
-    OpClass.COPY: "slice|concat|split|tile|^expand$|^pad|pack$|tensormove|^assign$|asstrided|copy|identity",
-}
+_FACTORS_AT = {"addmm": (1, 2), "baddbmm": (1, 2), "qlinearconv": (0, 3), "qlinearmatmul": (0, 3)}
+"""For the ops whose first two inputs are not what they multiply."""
 
 
 def works_of(cells: Mapping[str, str]) -> tuple[Work, ...]:
@@ -44,9 +31,7 @@ def works_of(cells: Mapping[str, str]) -> tuple[Work, ...]:
     inputs, outputs = _tensors(cells, "input"), _tensors(cells, "output")
     if not inputs and not outputs:
         raise ValueError(f"{op_type or 'the kernel'} has no shapes")
-    op_class = _class_of(op_type, cells["op_class"])
-    if op_class is OpClass.ATTENTION:
-        inputs, outputs = (tuple(_by_head(each, attributes) for each in side) for side in (inputs, outputs))
+    op_class = class_of(op_type, cells["op_class"])
     engine = Engine.CUBE if op_class in CUBE_CLASSES else Engine.VECTOR
     if cells["core_type"].upper().replace("_", "") == "AICPU":
         engine = Engine.CPU
@@ -55,22 +40,22 @@ def works_of(cells: Mapping[str, str]) -> tuple[Work, ...]:
         op_type,
         op_class,
         engine,
-        inputs,
+        _factors_first(inputs, _FACTORS_AT.get(op_type.lower(), ())),
         outputs,
         window=math.prod(_integers(attributes, "kernel_shape")),
         causal=attributes.get("causal") == "1",
         axis=axes[-1] if axes else None,
         hf32=attributes.get("hf32") == "1" or cells["hf32"].lower() in ("yes", "true", "1"),
     )
+    if op_class is OpClass.ATTENTION:
+        work = by_head(work, max(_integers(attributes, "batch"), default=0))
+    if op_class in CUBE_CLASSES and not product_of(work):
+        raise UnknownKernelError(f"its operands are not those of a {op_class}")
     return (work, *_helpers(work, attributes))
 
 
-def _class_of(op_type: str, stated: str) -> OpClass:
-    if stated.lower() in list(OpClass):
-        return OpClass(stated.lower())
-    name = steps_of(op_type)[0]
-    matching = (op_class for op_class, pattern in _CLASS_PATTERNS.items() if re.search(pattern, name))
-    return next(matching, OpClass.ELEMENTWISE)
+def _factors_first(inputs: tuple[TensorType, ...], places: tuple[int, ...]) -> tuple[TensorType, ...]:
+    return tuple(inputs[at] for at in sorted(range(len(inputs)), key=lambda at: at not in places))
 
 
 def _attributes(text: str) -> dict[str, str]:
@@ -125,27 +110,12 @@ def _layout(text: str, rank: int) -> str:
     return name if rank >= _RANKS.get(name, 0) else "ND"
 
 
-def _by_head(tensor: TensorType, attributes: Mapping[str, str]) -> TensorType:
-    """As [batch, heads, sequence, depth], from packed tokens or from [batch, sequence, heads, depth].
-
-    Without the `batch` attribute, which marks those two orders, a tensor is taken to be by head already.
-    """
-    if not (batch := max(_integers(attributes, "batch"), default=0)):
-        return tensor
-    match tensor.shape:
-        case (tokens, heads, depth) if tokens >= batch:
-            return tensor.with_shape((batch, heads, tokens // batch, depth))
-        case (own_batch, sequence, heads, depth):
-            return tensor.with_shape((own_batch, heads, sequence, depth))
-    return tensor
-
-
 def _helpers(work: Work, attributes: Mapping[str, str]) -> list[Work]:
     """The kernels that `includes=` and `kernels=` name beside the row's own, each taken to pass over one operand."""
     listed = re.findall(r"(\w+)(?:\*(\d+))?", f"{attributes.get('includes', '')}+{attributes.get('kernels', '')}")
     operands, helpers = [*work.inputs[:2], *work.outputs[:1]], []
     for name, count in listed:
-        op_class = _class_of(name, "")
+        op_class = class_of(name)
         is_own = steps_of(name)[0] == steps_of(work.op_type)[0] or op_class is work.op_class
         if is_own or work.op_class is OpClass.CONV:  # a plain convolution's cost has its conversions in it
             continue

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from npulab.profiling.calibration.trust import accuracy_of
 from npulab.simulator.device import COLLECTIVE, SECTIONS, Device, load_device
 from npulab.simulator.devices import read_figures, shipped_names
 from npulab.simulator.units import counted, format_bytes
@@ -39,7 +40,8 @@ def show_device(name: str) -> tuple[dict[str, Any], str]:
     ]
     for section in ("kernel_factors", "collective_factors"):
         rows.append([f"  {section}", counted(sum(map(len, dumped[section].values())), "multiplier"), "fitted", ""])
-    fitted = {key: dumped[key] for key in ("accuracy", "kernel_factors", "collective_factors")}
+    fitted = {key: dumped[key] for key in ("kernel_factors", "collective_factors")}
+    fitted["accuracy"] = accuracy_of(device).model_dump(mode="json", exclude={"checksums"})
     return _facts(device) | {"figures": figures} | fitted, "\n".join([device.name, _columns(rows), *_accuracy(device)])
 
 
@@ -54,19 +56,21 @@ def _facts(device: Device) -> dict[str, Any]:
         "hbm_bytes": memory.hbm_bytes,
         "hbm_gb_s": memory.hbm_gb_s,
         "l2_bytes": memory.l2_bytes,
-        "measured_on": device.accuracy.measured_on,
+        "measured_on": accuracy_of(device).measured_on,
     }
 
 
 def _accuracy(device: Device) -> list[str]:
-    errors = device.accuracy.errors
+    errors = accuracy_of(device).errors
     measured = ", ".join(f"{key} {error:.0%}" for key, error in errors.items())
     missing = ", ".join(key for key in (*OpClass, COLLECTIVE) if key not in errors)
     lines = [f"median error on held-out measurements of {device.accuracy.measured_on}: {measured}"] if errors else []
     return [*lines, f"uncalibrated: {missing}"] if missing else lines
 
 
-def _written(value: str | float) -> str:
+def _written(value: str | float | list[str]) -> str:
+    if isinstance(value, list):
+        return " ".join(value)
     return value if isinstance(value, str) else f"{value:,}".removesuffix(".0")
 
 

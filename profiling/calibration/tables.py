@@ -9,9 +9,11 @@ from statistics import median
 from typing import TypeAlias
 
 from npulab.profiling.calibration.kernels import works_of
+from npulab.profiling.calibration.op_classes import UnknownKernelError
 from npulab.profiling.calibration.sheets import Line, Sheet, read_sheet
-from npulab.simulator.errors import InputError
+from npulab.simulator.errors import InputError, some
 from npulab.simulator.tasks import Exchange
+from npulab.simulator.units import counted
 from npulab.simulator.work import Work
 
 MOST_RANKS = 1 << 16
@@ -57,7 +59,7 @@ Subject: TypeAlias = tuple[Work, ...] | Message
 class Row:
     line: Line
     subject: Subject | None
-    """None for a profiler's row that is no kernel, or that has no shapes."""
+    """None for a profiler's row that is no kernel, or that has no shapes, and for a kernel that is unknown."""
     device: str
     measured_ns: float | None
     workloads: tuple[str, ...]
@@ -68,6 +70,14 @@ class Row:
 class Table:
     sheet: Sheet
     rows: list[Row]
+    unknown: dict[str, list[str]]
+    """For each reason why kernels cannot be timed, the op type of each such row."""
+
+    def describe_unknown(self) -> list[str]:
+        return [
+            f"cannot time {some(sorted(set(ops)), limit=40)} ({counted(len(ops), 'row')}): {reason}"
+            for reason, ops in self.unknown.items()
+        ]
 
 
 def group_of(subject: Subject) -> str:
@@ -77,7 +87,8 @@ def group_of(subject: Subject) -> str:
 
 def read_table(path: Path) -> Table:
     sheet = read_sheet(path, _TITLES, _SIGNATURES)
-    mark, kernels, rows = sheet.decimal_mark("duration_us"), dict[tuple[str, ...], Subject | None](), []
+    mark, kernels, rows = sheet.decimal_mark("duration_us"), dict[tuple[str, ...], Subject | None](), list[Row]()
+    table = Table(sheet, rows, {})
     for line in sheet.lines:
         try:
             if not any(sheet.text(line, column) for column in ("op_type", "input_shapes", "op")):
@@ -89,15 +100,20 @@ def read_table(path: Path) -> Table:
                 subject = kernels[cells]
             else:
                 subject = _message(sheet, line)
+        except UnknownKernelError as error:
+            subject = None
+            table.unknown.setdefault(str(error), []).append(sheet.text(line, "op_type"))
         except ValueError as error:
             raise sheet.fault(line, error) from None
         measured = sheet.number(line, "duration_us", mark)
         workloads = tuple(filter(None, sheet.text(line, "workload").split("+")))
         rows.append(Row(line, subject, sheet.text(line, "device"), measured * 1000 if measured else None, workloads))
     if not any(row.subject for row in rows):
+        if table.unknown:
+            raise InputError("\n  ".join([f"{path} has no kernel that npulab knows", *table.describe_unknown()]))
         hint = "; profile with shapes recorded (record_shapes=True, or profiler level 1)" if rows else ""
         raise InputError(f"{path} has no row that describes a kernel or a collective{hint}")
-    return Table(sheet, rows)
+    return table
 
 
 def distinct(rows: Iterable[Row]) -> list[Row]:

@@ -1,12 +1,17 @@
 """How far a run's times can be trusted."""
 
+from collections import Counter
+from functools import cache
+from typing import NotRequired
+
 import pyarrow as pa
 import pyarrow.compute as pc
 from typing_extensions import TypedDict
 
-from npulab.simulator.device import COLLECTIVE, Device
+from npulab.simulator.device import COLLECTIVE, KERNELS, Accuracy, Device, load_device
+from npulab.simulator.devices import shipped_name, shipped_names
 from npulab.simulator.trace import on_device
-from npulab.simulator.work import Engine
+from npulab.simulator.work import CUBE_CLASSES, Engine
 
 
 class Trust(TypedDict):
@@ -16,36 +21,68 @@ class Trust(TypedDict):
     uncalibrated: list[str]
     """The classes in that share, the costliest first."""
     measured_on: str
+    edited_from: NotRequired[str]
+    """The device that was measured, if this one is timed otherwise."""
+
+
+def accuracy_of(device: Device) -> Accuracy:
+    """What the device says of its errors, less all that an edit of its figures has made void."""
+    accuracy = device.accuracy
+    kept = _unedited(device)
+    errors = {key: error for key, error in accuracy.errors.items() if (key if key == COLLECTIVE else KERNELS) in kept}
+    return accuracy.model_copy(update={"errors": errors, "measured_on": accuracy.measured_on if kept else ""})
+
+
+def _unedited(device: Device) -> set[str]:
+    """Of kernels and collectives, those that are timed as when they were measured, or as on a shipped relative."""
+    accuracy, own = device.accuracy, device.checksums()
+    if not (accuracy.checksums or accuracy.shipped_source):
+        return set(own)  # the user's own word, given in Python
+    kept = {key for key, checksum in accuracy.checksums.items() if own[key] == checksum}
+    for name in sorted(shipped_names(), key=lambda name: name != shipped_name(device.name)):
+        if len(kept) < len(own) and (relative := _shipped(name)).accuracy.measured_on == accuracy.measured_on:
+            kept |= {key for key, checksum in relative.checksums().items() if own[key] == checksum}
+    return kept
+
+
+_shipped = cache(load_device)
 
 
 def trust_in(tasks: pa.Table, device: Device) -> Trust:
-    """Over the work on the device's streams. Copies and kernels on the CPU were never measured."""
+    """Over the work on the device's streams."""
     working = on_device(tasks).filter(pc.field("solo_ns").is_valid())
     totals = working.group_by(["engine", "op_class"], use_threads=False).aggregate([("solo_ns", "sum")]).to_pylist()
-    accuracy, weighted, uncalibrated = device.accuracy, 0.0, dict[str, int]()
+    accuracy, weighted, uncalibrated = accuracy_of(device), 0.0, Counter[str]()
     for row in totals:
-        on_cores = row["engine"] in (Engine.CUBE, Engine.VECTOR)
-        key = (
-            row["op_class"]
-            if on_cores
-            else COLLECTIVE
-            if row["engine"] == Engine.COLLECTIVE
-            else f"{row['engine']} engine"
-        )
+        key = _kind_of_work(row["engine"], row["op_class"])
         weighted += row["solo_ns_sum"] * accuracy.errors.get(key, accuracy.uncalibrated_error)
         if key not in accuracy.errors:
-            uncalibrated[key] = uncalibrated.get(key, 0) + row["solo_ns_sum"]
+            uncalibrated[key] += row["solo_ns_sum"]
     whole = sum(row["solo_ns_sum"] for row in totals) or 1
-    return {
+    trust: Trust = {
         "expected_error": round(weighted / whole, 3),
-        "uncalibrated_share": round(sum(uncalibrated.values()) / whole, 3),
-        "uncalibrated": sorted(uncalibrated, key=lambda key: -uncalibrated[key]),
+        "uncalibrated_share": round(uncalibrated.total() / whole, 3),
+        "uncalibrated": [key for key, _ in uncalibrated.most_common()],
         "measured_on": accuracy.measured_on,
     }
+    if device.accuracy.measured_on and not accuracy.measured_on:
+        trust["edited_from"] = device.accuracy.measured_on
+    return trust
+
+
+def _kind_of_work(engine: str, op_class: str) -> str:
+    """Copies, kernels on the CPU and products on the vector unit were never measured."""
+    if engine == Engine.VECTOR and op_class in CUBE_CLASSES:
+        return f"{op_class} in a dtype that the cube lacks"
+    if engine in (Engine.CUBE, Engine.VECTOR):
+        return op_class
+    return COLLECTIVE if engine == Engine.COLLECTIVE else f"{engine} engine"
 
 
 def describe_trust(trust: Trust) -> str:
     basis = f"by measurements of {trust['measured_on']}" if trust["measured_on"] else "a guess, with no measurements"
+    if "edited_from" in trust:
+        basis = f"a guess, as the device's figures are not those of the measured {trust['edited_from']}"
     share = f"{trust['uncalibrated_share']:.0%} of the time is uncalibrated"
     classes = f" ({', '.join(trust['uncalibrated'][:4])})" if round(trust["uncalibrated_share"], 2) else ""
     return f"expected error {trust['expected_error']:.0%}, {basis}; {share}{classes}"

@@ -39,7 +39,7 @@ def write_device(device: Device, base: str, out: Path) -> None:
         parent = load_device(base)
     lines = [
         *(head, "", MARKER),
-        *_accuracy(device.accuracy, parent.accuracy if parent else Accuracy()),
+        *_accuracy(device, parent.accuracy if parent else Accuracy()),
         *_factors("collective_factors", device.collective_factors, parent.collective_factors if parent else {}),
         *_factors("kernel_factors", device.kernel_factors, parent.kernel_factors if parent else {}),
     ]
@@ -51,13 +51,15 @@ def is_own_file(base: str, out: Path) -> bool:
     return out.exists() and out.samefile(locate(base, Path()))
 
 
-def _accuracy(own: Accuracy, inherited: Accuracy) -> Iterator[str]:
+def _accuracy(device: Device, inherited: Accuracy) -> Iterator[str]:
+    own, checksums = device.accuracy, ", ".join(f'{key} = "{each}"' for key, each in device.checksums().items())
     yield "\n[accuracy]"
     yield f"measured_on = {_quoted(own.measured_on)}  # fitted"
     if own.uncalibrated_error != inherited.uncalibrated_error:
         yield f"uncalibrated_error = {own.uncalibrated_error:g}  # assumed"
-    if errors := {key: error for key, error in own.errors.items() if inherited.errors.get(key) != error}:
-        yield f"errors = {_inline(errors)}  # fitted: on measurements that were held out"
+    if own.errors:
+        yield f"errors = {_inline(own.errors)}  # fitted: on measurements that were held out"
+    yield f"checksums = {{ {checksums} }}  # fitted: of the figures that the errors hold for"
 
 
 def _factors(section: str, own: FactorTable, inherited: FactorTable) -> Iterator[str]:

@@ -3,15 +3,15 @@
 import math
 from typing import NamedTuple
 
-from npulab.simulator.cost.cube import cube_needs
+from npulab.simulator.cost.cube import cube_needs, has_cube_for
 from npulab.simulator.cost.formula import Needs, Times, kernel_times, memory_time
 from npulab.simulator.cost.names import steps_of
 from npulab.simulator.cost.products import product_of
 from npulab.simulator.cost.traffic import moving, touched
-from npulab.simulator.cost.vector import vector_needs
+from npulab.simulator.cost.vector import product_needs, vector_needs
 from npulab.simulator.device import Device
 from npulab.simulator.factors import ALL, KernelFactors, scaled
-from npulab.simulator.work import MEMORY, Demand, Engine, OpClass, Work
+from npulab.simulator.work import CUBE_CLASSES, MEMORY, Demand, Engine, OpClass, Work
 
 _DEFAULTS = KernelFactors()._asdict()
 
@@ -25,6 +25,11 @@ class Estimate(NamedTuple):
     """What takes longest: launch, cube, vector, load, memory or cpu."""
 
 
+def engine_for(work: Work, device: Device) -> Engine:
+    """The vector unit works out a product in a dtype that this chip's cube lacks."""
+    return Engine.VECTOR if work.engine is Engine.CUBE and not has_cube_for(work, device) else work.engine
+
+
 def estimate(work: Work, device: Device) -> Estimate:
     if work.engine is Engine.CPU:
         return _on_cpu(work, device)
@@ -35,7 +40,7 @@ def estimate(work: Work, device: Device) -> Estimate:
 
 def kernel_demand(work: Work, device: Device) -> Demand:
     times, cores, _ = estimate(work, device)
-    return Demand(math.ceil(times.total), work.engine, cores, ((MEMORY, times.memory),), work.blocking)
+    return Demand(math.ceil(times.total), engine_for(work, device), cores, ((MEMORY, times.memory),), work.blocking)
 
 
 def copy_demand(nbytes: int, device: Device) -> Demand:
@@ -59,10 +64,11 @@ def transfer_time(nbytes: int, device: Device) -> float:
 def kernel_needs(work: Work, device: Device) -> Needs:
     if work.engine is not Engine.CUBE:
         return vector_needs(work, device)
+    engine = engine_for(work, device)
     if product := product_of(work):
-        return cube_needs(work, product, device)
+        return (cube_needs if engine is Engine.CUBE else product_needs)(work, product, device)
     needs = vector_needs(work, device)
-    return needs._replace(cores=min(needs.cores, device.cores.cube))
+    return needs._replace(cores=min(needs.cores, device.cores.count(engine)))
 
 
 def factor_keys(work: Work) -> tuple[str, ...]:
@@ -87,7 +93,9 @@ def _factors(work: Work, device: Device) -> KernelFactors:
 
 def _on_cpu(work: Work, device: Device) -> Estimate:
     operands, launch = touched(work), device.costs.cpu_launch_ns
-    compute = max((tensor.size for tensor in operands), default=0) * device.costs.cpu_ns_per_element
+    product = product_of(work) if work.op_class in CUBE_CLASSES else None
+    elements = max([product.multiply_adds if product else 0, *(tensor.size for tensor in operands)])
+    compute = elements * device.costs.cpu_ns_per_element
     memory = transfer_time(sum(tensor.nbytes for tensor in operands), device)
     times = Times(launch, 0, 0, 0, memory, launch + max(compute, memory))
     return Estimate(times, 1, "launch" if launch > max(compute, memory) else "cpu" if compute > memory else "memory")

@@ -5,11 +5,12 @@ from typing import NamedTuple
 
 from npulab.simulator.cost.formula import Needs
 from npulab.simulator.cost.names import steps_of
-from npulab.simulator.cost.products import CUBE_BLOCK, Product
+from npulab.simulator.cost.products import CUBE_BLOCK, Product, factor_dtype
 from npulab.simulator.cost.traffic import moving
 from npulab.simulator.cost.vector import instructions, lane_bytes
 from npulab.simulator.cost.walks import BLOCK_BYTES
 from npulab.simulator.device import Cores, Device
+from npulab.simulator.tensors import dtype_name, is_float
 from npulab.simulator.units import ceil_div, round_up
 from npulab.simulator.work import OpClass, Work
 
@@ -36,13 +37,18 @@ class Tiling(NamedTuple):
     """How many tiles the busiest core computes."""
 
 
+def has_cube_for(work: Work, device: Device) -> bool:
+    dtype = factor_dtype(work)
+    return ("i8" if dtype.itemsize == 1 and not is_float(dtype) else dtype_name(dtype)) in device.cores.cube_dtypes
+
+
 def cube_needs(work: Work, product: Product, device: Device) -> Needs:
     chip, operands = device.cores, (*work.inputs, *work.outputs)
     traffic = sum(tensor.nbytes for tensor in operands)
     macs = product.turns * product.batch * product.rows * product.columns * product.depth
     if not macs:
         return moving(traffic, 1, len(operands), device)
-    itemsize, cycle = work.inputs[0].dtype.itemsize, 1000 / chip.clock_mhz
+    itemsize, cycle = factor_dtype(work).itemsize, 1000 / chip.clock_mhz
     rate = chip.cube_macs_per_cycle * {1: 2, 2: 1}.get(itemsize, 0.5 if work.hf32 else 0.25)
     tiling = tile(*product[:4], product.splits_depth, itemsize, rate, chip)
     cores, waves = tiling.cores, tiling.waves * product.turns
@@ -57,6 +63,8 @@ def cube_needs(work: Work, product: Product, device: Device) -> Needs:
     # One vector instruction on one byte, spread over the vector cores that go with the kernel's cube cores.
     lane = cycle / chip.vector_bytes_per_cycle / (cores * chip.vector / chip.cube)
     queries = product.batch * product.rows if work.op_class is OpClass.ATTENTION else 0
+    scores = queries * product.columns
+    softmaxes = 2 if steps_of(work.op_type)[0] == "attentiongrad" else 1  # the softmax again, and its gradient
     is_ragged = work.inputs[0].layout == "ND" and any(side * itemsize % BLOCK_BYTES for side in product[2:4])
     return moving(traffic, cores, len(operands), device)._replace(
         weights=product.weight_bytes / traffic,
@@ -70,8 +78,8 @@ def cube_needs(work: Work, product: Product, device: Device) -> Needs:
         tiles=waves * cycle,
         drain=result.size * ACCUMULATOR_ITEMSIZE / chip.vector_bytes_per_cycle / cores * cycle,
         epilogue=result.size * lane_bytes(result) * sum(map(instructions, steps_of(work.op_type)[1:])) * lane,
-        arithmetic=queries * product.columns * ACCUMULATOR_ITEMSIZE * instructions("", OpClass.SOFTMAX) * lane,
-        rows=queries / cores * cycle,
+        arithmetic=softmaxes * scores * ACCUMULATOR_ITEMSIZE * instructions("", OpClass.SOFTMAX) * lane,
+        rows=softmaxes * queries / cores * cycle,
         ragged=traffic / BLOCK_BYTES / cores * cycle / 16 if is_ragged else 0,
         load=(loaded + sum(tensor.nbytes for tensor in (*work.inputs[2:], *work.outputs)) / cores) * byte,
     )

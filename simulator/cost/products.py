@@ -1,7 +1,9 @@
 """The matrix products that a cube kernel amounts to, from its operands in whichever layout they are."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from npulab.simulator.cost.names import steps_of
 from npulab.simulator.tensors import TensorType
@@ -27,6 +29,19 @@ class Product(NamedTuple):
     is_plain_convolution: bool = False
     turns: int = 1
     """How many times they are computed, each time from the last results."""
+    unpadded: int | None = None
+    """A convolution's multiply-adds without the channels that fill the cube's blocks, where those are known."""
+
+    @property
+    def multiply_adds(self) -> int:
+        """As a unit that needs no blocks has to do them."""
+        return self.turns * math.prod(self[:4]) if self.unpadded is None else self.unpadded
+
+
+def factor_dtype(work: Work) -> np.dtype[Any]:
+    """That of what is multiplied. A list of sizes may come before it."""
+    factors = [tensor for tensor in work.inputs if tensor.rank > 1] or work.inputs
+    return factors[0].dtype if factors else np.dtype(np.float16)
 
 
 def product_of(work: Work) -> Product | None:
@@ -69,12 +84,17 @@ def _attention(work: Work) -> Product:
     (heads, queries, depth), (_, keys, _) = map(_as_matrices, work.inputs[:2])
     if work.causal:  # blocks that lie wholly above the diagonal are skipped
         keys -= max(0, min(queries, keys) - CAUSAL_BLOCK) // 2
-    return Product(heads, queries, keys, depth + _as_matrices(work.outputs[0])[2])
+    value_depth = _as_matrices(work.outputs[0])[2]
+    if steps_of(work.op_type)[0] == "attentiongrad":  # the scores again, and a gradient for each factor of both
+        return Product(heads, queries, keys, 3 * depth + 2 * value_depth)
+    return Product(heads, queries, keys, depth + value_depth)
 
 
 def _channels(image: TensorType) -> int:
     if image.layout in ("NHWC", "NDHWC"):
         return image.shape[-1]
+    if image.layout == "NDC1HWC0":
+        return image.shape[2] * image.shape[-1]
     return image.shape[1] * (image.shape[-1] if image.layout == "NC1HWC0" else 1)
 
 
@@ -117,6 +137,12 @@ def _is_reversed(first: TensorType, second: TensorType, kernel: TensorType) -> b
 
 
 def _forward(image: TensorType, kernel: TensorType, result: TensorType) -> Product:
+    is_known = kernel.plain.layout not in _FILTER_LAYOUTS
+    unpadded = _pixels(result.plain) * kernel.plain.size if is_known else None
+    return _in_blocks(image, kernel, result)._replace(unpadded=unpadded)
+
+
+def _in_blocks(image: TensorType, kernel: TensorType, result: TensorType) -> Product:
     pixels = _pixels(result)
     if kernel.layout == "C1HWNCoC0":
         return Product(kernel.shape[0], pixels, CUBE_BLOCK, math.prod(kernel.shape[1:]) // CUBE_BLOCK, kernel.nbytes)

@@ -4,6 +4,7 @@ import re
 
 from npulab.simulator.cost.formula import Needs
 from npulab.simulator.cost.names import steps_of
+from npulab.simulator.cost.products import Product, factor_dtype
 from npulab.simulator.cost.traffic import moving, touched
 from npulab.simulator.cost.walks import walk_of
 from npulab.simulator.device import Device
@@ -23,7 +24,8 @@ _OP_PASSES = {
     **dict.fromkeys(("sigmoid", "hardswish", "elu", "selu", "celu", "mod", "maximumgrad", "minimumgrad"), 5),
     **dict.fromkeys(("swish", "silu", "swiglu", "fastgelu", "softplus", "pow", "tanh"), 7),
     **dict.fromkeys(("gelu", "erf", "mish", "sin", "cos", "tan", "atan", "asin", "acos", "applyadamw"), 12),
-    "gelugrad": 20,
+    **dict.fromkeys(("rmsnormgrad", "layernormgrad", "groupnormgrad", "batchnormgrad", "silugrad", "swiglugrad"), 12),
+    **dict.fromkeys(("gelugrad", "fastgelugrad"), 20),
 }
 
 
@@ -65,6 +67,19 @@ def vector_needs(work: Work, device: Device) -> Needs:
         integers=largest.nbytes / 4 * cycle if is_wide_integer else 0,
         load=traffic / chip.load_bytes_per_cycle * cycle,
         imbalance=_imbalance(work, largest, cores),
+    )
+
+
+def product_needs(work: Work, product: Product, device: Device) -> Needs:
+    """A matrix product on the vector unit: one multiply-add in each lane of an instruction."""
+    chip, operands = device.cores, (*work.inputs, *work.outputs)
+    traffic = sum(tensor.nbytes for tensor in operands)
+    through_lanes = product.multiply_adds * lane_bytes(TensorType(factor_dtype(work), ()))
+    cores = max(1, min(chip.vector, ceil_div(through_lanes // max(product.turns, 1), device.costs.vector_tile_bytes)))
+    cycle = 1000 / chip.clock_mhz / cores
+    at_peak = through_lanes / chip.vector_bytes_per_cycle * cycle
+    return moving(traffic, cores, len(operands), device)._replace(
+        vector=at_peak, arithmetic=at_peak, load=traffic / chip.load_bytes_per_cycle * cycle
     )
 
 

@@ -24,6 +24,8 @@ class Figures:
     values: dict[str, Any] = field(default_factory=dict)
     notes: dict[str, str] = field(default_factory=dict)
     """By dotted key, the comment beside a figure, if it starts with "published", "fitted" or "assumed"."""
+    as_measured: dict[str, Any] = field(default_factory=dict)
+    """The values up to the last file that says what was measured."""
 
 
 def shipped_names() -> list[str]:
@@ -47,8 +49,19 @@ def read_figures(name: str | PathLike[str]) -> Figures:
         file = _parent(file, layer.values.pop("extends", None))
     merged = Figures()
     for layer in reversed(layers.values()):
-        merged = Figures(_overlaid(merged.values, layer.values), merged.notes | layer.notes)
+        merged = _extended(merged, layer)
     return merged
+
+
+def _extended(base: Figures, layer: Figures) -> Figures:
+    values, stated = _overlaid(base.values, layer.values), layer.values.get("accuracy")
+    if not isinstance(stated, dict) or "measured_on" not in stated:
+        return Figures(values, base.notes | layer.notes, base.as_measured)
+    # Checksums vouch for the errors that are written beside them, and for no others.
+    values["accuracy"] = {key: each for key, each in values["accuracy"].items() if key != "checksums"}
+    if "checksums" in stated:
+        values["accuracy"] |= {"errors": {}} | stated
+    return Figures(values, base.notes | layer.notes, values)
 
 
 def locate(name: str | PathLike[str], folder: Path) -> Path:

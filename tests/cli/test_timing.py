@@ -57,19 +57,6 @@ def test_predict_gives_the_time_that_the_simulator_gives(cli):
     assert predicted(cli, HEADER + product(512, 256, 128)) == [(kernel["end_ns"] - kernel["start_ns"]) / 1000]
 
 
-def test_predict_knows_a_frameworks_name_for_a_product_and_names_the_ops_that_it_guessed(cli):
-    rows = [f",{op},,512x256;256x128,fp16;fp16,512x128,fp16,,,\n" for op in ("Linear", "Frob", "Add")]
-    finished = cli("predict", written("in.csv", HEADER + "".join(rows)), "--out", "out.csv", "--explain")
-    assert [float(row["cube_us"]) > 0 for row in read("out.csv")] == [True, False, False]
-    assert finished.out.rstrip().endswith("a fit of their own: Frob")
-
-
-def test_an_op_is_known_or_not_to_the_device_of_its_own_row(cli):
-    table = written("in.csv", HEADER + "310P3,Add,,8x8;8x8,fp16,8x8,fp16,,,\n")  # it has no fit for single ops
-    own, other = (cli("predict", table, "--out", "out.csv", *flags) for flags in ((), ("--device", "910B2")))
-    assert (own.status, "Add" in own.out, "Add" in other.out) == (0, True, False)
-
-
 def test_the_steps_of_a_recurrent_layer_take_turns_and_count_as_uncalibrated():
     def summary(steps, batch):
         inputs = f"float[{steps},{batch},64] x, float[1,256,64] w, float[1,256,64] r"

@@ -264,7 +264,7 @@ any_work = st.builds(
 def test_any_operands_get_a_time_that_the_chip_could_keep(work, device):
     demand = kernel_demand(work, device)
     assert demand.duration >= device.costs.kernel_launch_ns
-    assert 1 <= demand.cores <= device.cores.count(work.engine)
+    assert 1 <= demand.cores <= device.cores.count(demand.engine)
     assert all(0 <= busy <= demand.duration for _, busy in demand.loads)
 
 

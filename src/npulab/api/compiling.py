@@ -72,7 +72,7 @@ def require_same_options(model: Model, request: Request) -> None:
     outputs = model.host.body.outputs if model.host else [port.name for port in model.outputs]
     differs = {name: wanted[name] != built[name] for name in wanted} | {
         "fallback": not wanted["fallback"] and bool(model.fallback),
-        "device": request.named_device not in (None, model.device),
+        "device": request.named_device and not request.named_device.stands_for(model.device),
         "input shapes": any(inputs.get(name) != shape for name, shape in shapes.items()),
         "outputs": tuple(request.outputs) not in ((), tuple(outputs)),
     }

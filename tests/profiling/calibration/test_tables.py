@@ -65,12 +65,12 @@ def test_repeats_become_their_median_and_what_is_no_kernel_is_left_out(rows_of):
         ("ArgMaxV2", "", OpClass.REDUCE),
         ("ConcatD", "", OpClass.COPY),
         ("GatherV2", "", OpClass.INDEX),
-        ("Novel", "", OpClass.ELEMENTWISE),
         ("Novel", "softmax", OpClass.SOFTMAX),
     ],
 )
 def test_an_op_has_the_class_that_is_stated_or_else_that_of_its_name(rows_of, op_type, stated, op_class):
-    assert rows_of(f"{OURS}{op_type},{stated},8x8,fp16,ND,8x8,fp16,,\n")[0].subject[0].op_class is op_class
+    table = f"{OURS}{op_type},{stated},1x8x8x8;1x8x8x8;1x8x8x8,fp16,ND,1x8x8x8,fp16,,\n"
+    assert rows_of(table)[0].subject[0].op_class is op_class
 
 
 @pytest.mark.parametrize("shape", ["2048x8x64", "4x512x8x64"])

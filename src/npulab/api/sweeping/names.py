@@ -17,6 +17,7 @@ DEVICE_FIGURES = {
     f"{section}.{key}": field.annotation
     for section, figures in SECTIONS.items()
     for key, field in figures.model_fields.items()
+    if key != "cube_dtypes"  # a list, which an axis cannot hold
 }
 _ALIASES = {
     **{figure.partition(".")[2]: figure for figure in DEVICE_FIGURES},

@@ -1,0 +1,76 @@
+"""The ops that a table may name, each with its class. A name that merely resembles one of them is none of them."""
+
+import re
+from functools import cache
+
+from npulab.simulator.cost.names import steps_of
+from npulab.simulator.work import CUBE_CLASSES, OpClass
+
+# Beside npulab's own ops, those of CANN and of the frameworks, as `steps_of` spells them.
+_FOREIGN = {
+    OpClass.ATTENTION: "attentiongrad scaleddotproductattention",
+    OpClass.CONV: "convolution conv1d",
+    OpClass.CONV_GRAD: "fuseddbndw",
+    OpClass.MATMUL: "addmm baddbmm bmm dense fullyconnection linear mm weightquantbatchmatmul",
+    OpClass.OPTIMIZER: """adamapplyone adamapplyonewithdecay applyadagrad applyrmsprop lambapplyoptimizerassign
+        lambapplyweightassign sgd""",
+    OpClass.SOFTMAX: """scaledmaskedsoftmax scaledmaskedsoftmaxgrad softmaxcrossentropywithlogits
+        sparsesoftmaxcrossentropywithlogits""",
+    OpClass.REDUCE: "biasaddgrad reduceall reduceany squaresum",
+    OpClass.NORM: """addlayernorm addrmsnorm batchnormgrad bntrainingreducegrad bntrainingupdategrad groupnormgrad
+        inplaceaddrmsnorm layernormbetagammabackprop layernormgrad rmsnormgrad""",
+    OpClass.POOL: """adaptiveavgpool2d adaptiveavgpool2dgrad adaptiveavgpool3d adaptiveavgpool3dgrad maxpoolwithargmax
+        pooling resizebilinear resizebilineargrad resizenearestneighborgrad upsample""",
+    OpClass.TRANSPOSE: "confusiontranspose permute transposenod",
+    OpClass.CAST: "ascenddequant ascendquant dequantize dynamicquant quantize",
+    OpClass.INDEX: """embedding index indexput indexselect nllloss nlllossgrad onehot scatterndupdate scatterupdate sort
+        topk""",
+    OpClass.FILL: "atomicaddrclean dropoutgenmask fill fills memset oneslike range zeroslike",
+    OpClass.COPY: "asstrided pack rotarymul rotarymulgrad splitv tensormove unpack viewcopy",
+    OpClass.ELEMENTWISE: """addcdiv addcmul adds assignadd assignsub axpy clipbynormnodivsum divnonan fastgelu
+        fastgelugrad floordiv floormod foreachaddlist foreachmulscalar fusedmuladd lerp lpnormupdate maskedfill
+        maximumgrad minimumgrad muls notequal pows rsqrt sigmoidcrossentropywithlogits
+        sigmoidcrossentropywithlogitsgrad silu silugrad square squareddifference swiglu swiglugrad tril triu""",
+}
+_NOT_BY_SHAPES = ("AttentionScores", "Einsum", "GRU", "LSTM", "RNN")
+"""Their operands do not show which products they are."""
+_BACKWARD = re.compile(r"grad|backward|backprop|bwd")
+
+
+class UnknownKernelError(ValueError):
+    """A row that is well formed, but does not say enough for its kernel to be timed."""
+
+
+def class_of(op_type: str, stated: str = "") -> OpClass:
+    """A stated class serves for any op but a cube op's gradient, which is several products of unknown shapes."""
+    (first, *fused), known = steps_of(op_type), _known()
+    if stated.lower() in list(OpClass):
+        op_class = OpClass(stated.lower())
+        is_forward = op_class in CUBE_CLASSES and op_class is not OpClass.CONV_GRAD
+        if not (is_forward and _BACKWARD.search(first)):
+            return op_class
+        if first not in known:
+            raise UnknownKernelError(f"it is a backward op, which cannot be timed as one {op_class}")
+    if first not in known or any(known.get(step, OpClass.MATMUL) in CUBE_CLASSES for step in fused):
+        raise UnknownKernelError("its name is unknown, and it has no op_class")
+    return known[first]
+
+
+@cache
+def _known() -> dict[str, OpClass]:
+    from npulab.compiler.graph.registry import OPS, is_built_in
+    from npulab.compiler.ops.activations import Unary
+    from npulab.compiler.ops.collectives import Communication
+    from npulab.compiler.ops.composite import Composite
+    from npulab.compiler.ops.normalization import ChannelNormalization, LayerNormalization
+    from npulab.compiler.ops.views import View
+
+    classes = {}
+    for name, op in OPS.items():
+        is_kernel = op.op_class is not OpClass.OTHER and not issubclass(op, Communication | Composite)
+        if is_kernel and is_built_in(op) and name not in _NOT_BY_SHAPES:
+            classes[name] = OpClass.COPY if issubclass(op, View) else op.op_class
+            if issubclass(op, Unary | LayerNormalization | ChannelNormalization):  # they name their gradients
+                classes[f"{name}Grad"] = op.op_class
+    foreign = {name: op_class for op_class, names in _FOREIGN.items() for name in names.split()}
+    return {steps_of(name)[0]: op_class for name, op_class in classes.items()} | foreign
