@@ -24,13 +24,11 @@ def by_head(work: Work, batch: int) -> Work:
     others = (*work.inputs[3:], *work.outputs)
     statistics = next((each for each in others if _is_statistics(each)), None)
     q, k, v = _by_statistics(work, statistics) if statistics else _by_sizes(work)
-    result = max(work.outputs, key=lambda each: (not _is_statistics(each), each.size))
-    outputs = list(work.outputs)
-    outputs.remove(result)
+    result, *rest = sorted(work.outputs, key=lambda each: (_is_statistics(each), -each.size))
     return replace(
         work,
         inputs=(q, k, v, *work.inputs[3:]),
-        outputs=(result.with_shape((*q.shape[:-1], v.shape[-1])), *outputs),
+        outputs=(result.with_shape((*q.shape[:-1], v.shape[-1])), *rest),
         causal=work.causal or any(each.shape == _COMPRESSED_MASK and each.dtype.itemsize == 1 for each in others),
     )
 

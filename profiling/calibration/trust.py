@@ -38,7 +38,7 @@ def _unedited(device: Device) -> set[str]:
     accuracy, own = device.accuracy, device.checksums()
     if not (accuracy.checksums or accuracy.shipped_source):
         return set(own)  # the user's own word, given in Python
-    kept = {key for key, checksum in accuracy.checksums.items() if own[key] == checksum}
+    kept: set[str] = {key for key, checksum in accuracy.checksums.items() if own[key] == checksum}
     for name in sorted(shipped_names(), key=lambda name: name != shipped_name(device.name)):
         if len(kept) < len(own) and (relative := _shipped(name)).accuracy.measured_on == accuracy.measured_on:
             kept |= {key for key, checksum in relative.checksums().items() if own[key] == checksum}
