@@ -220,7 +220,8 @@ def test_nv12_becomes_the_colours_of_bt_601(built):
         ("input_format: XRGB8888_U8", [1, 2, 3, 9], [1, 2, 3]),
         ('input_format: YUV400_U8  related_input_name: "x"', [7], [7]),
         (
-            "input_format: RGB888_U8  csc_switch: true  matrix_r0c0: 128  matrix_r0c2: 64  output_bias_0: 0",
+            "input_format: RGB888_U8  csc_switch: true  output_bias_0: 0  "
+            "matrix_r0c0: 128  matrix_r0c1: 0  matrix_r0c2: 64",
             [100, 9, 40],
             [60],
         ),
@@ -228,6 +229,49 @@ def test_nv12_becomes_the_colours_of_bt_601(built):
 )
 def test_other_formats_give_their_channels(built, entries, pixel, values):
     assert preprocessed(built, entries, [[[pixel]]], f"1,{len(values)},1,1").ravel().tolist() == values
+
+
+@pytest.mark.parametrize(
+    ("entries", "image", "values"),
+    [
+        ("input_format: YUV420SP_U8", [[[81], [81]], [[81], [81]], [[90], [240]]], [0, 0, 255]),
+        ("input_format: YUV420SP_U8 matrix_r0c1: 0", [[[81], [81]], [[81], [81]], [[90], [240]]], [75, 0, 255]),
+        ("input_format: RGB888_U8", [[[255, 0, 0]] * 2] * 2, [81, 90, 240]),
+        ("input_format: XRGB8888_U8", [[[0, 255, 0, 9]] * 2] * 2, [145, 54, 34]),
+        ("input_format: YUV400_U8", [[[126]] * 2] * 2, [128, 128, 128]),
+    ],
+    ids=["red as BGR", "one entry given", "red as YUV", "green as YUV", "grey"],
+)
+def test_each_entry_of_the_colour_matrix_defaults_to_bt_601(built, entries, image, values):
+    found = preprocessed(built, f"{entries} csc_switch: true", [image], "1,3,2,2")
+    np.testing.assert_allclose(found[0, :, 0, 0], values, atol=1)
+
+
+@pytest.mark.parametrize(
+    "entries",
+    [
+        "input_format: RGB888_U8 rbuv_swap_switch: true mean_chn_0: 10 var_reci_chn_0: 0.5f",
+        "input_format: 3; rbuv_swap_switch: t, min_chn_0: 1e1F var_reci_chn_0: [.5]",
+        "input_format:RGB888_U8 rbuv_swap_switch:True min_chn_0:10. var_reci_chn_0:5e-1 src_image_size_w:0x1",
+        "input_format: RGB888_U8 # } aipp_op {\n rbuv_swap_switch: 1 mean_chn_0: 10 var_reci_chn_0: 0.5"
+        " related_input_name: 'x' max_src_image_size: 752640 support_rotation: false resize: false cpadding_value: 0.0",
+    ],
+    ids=["suffix", "short forms", "no spaces", "keys with no effect"],
+)
+def test_an_aipp_file_may_use_any_spelling_of_protobufs_text_form(built, entries):
+    assert preprocessed(built, entries, [[[[1, 2, 30]]]], "1,3,1,1").ravel().tolist() == [10, 2, 1]
+
+
+@pytest.mark.parametrize("shape", ["-input_shape=x:1,3,8,8", "-input_shape x:1,3,8,8", "--input-shape=x:1,3,8,8"])
+def test_one_dash_does_for_two_and_a_hyphen_for_an_underscore(built, shape):
+    model = built(f"{shape} -static_model_ops_lower_limit -1", base=BASE.replace("--", "-"))
+    assert (str(model.parameters[0]), model.options.static_ops) == ("f32[1,3,8,8]", -1)
+
+
+@pytest.mark.parametrize("flag", ["-h", "-help", "--help"])
+def test_the_help_is_shown_only_on_request(atc, flag):
+    finished = atc(flag)
+    assert (finished.status, finished.out.count("Usage"), Path("out").exists()) == (0, 1, False)
 
 
 def test_preprocessing_goes_with_gears(built):
@@ -277,7 +321,7 @@ RGB = "aipp_op { aipp_mode: static input_format: RGB888_U8 %s }"
             "white-list to-add",
         ),
         ("--insert_op_conf=file", "aipp_op { aipp_mode: dynamic }", "does not implement aipp_mode: dynamic"),
-        ("--insert_op_conf=file", RGB % "cpadding_value: 1", "does not implement cpadding_value"),
+        ("--insert_op_conf=file", RGB % "input_edge_idx: 0", "does not implement input_edge_idx"),
         ("--insert_op_conf=file", RGB % "resize: true", "resize"),
         ("--insert_op_conf=file", RGB % "src_image_size_w: 9", "gives 8 × 9 pixels"),
         (
@@ -286,8 +330,19 @@ RGB = "aipp_op { aipp_mode: static input_format: RGB888_U8 %s }"
             "do not lie in",
         ),
         ("--insert_op_conf=file", RGB % "related_input_rank: 1", "the model has 1 input"),
-        ("--insert_op_conf=file", RGB % "crop", "cannot read 'crop'"),
-        ("--insert_op_conf=file", "aipp_op {", "must hold aipp_op"),
+        ("--insert_op_conf=file", RGB % "crop", 'Expected ":"'),
+        ("--insert_op_conf=file", "aipp_op {", "cannot read file as aipp_op"),
+        ("--insert_op_conf=file", "# nothing", "must hold aipp_op"),
+        ("--insert_op_conf=file", "aipp_op { aipp_mode: static }", "needs an input_format"),
+        ("--insert_op_conf=file", RGB % "mean_chn0: 1", 'no field named "mean_chn0"'),
+        ("--insert_op_conf=file", RGB % "min_chn_0: 1 min_chn_0: 2", "gives min_chn_0 twice"),
+        ("--insert_op_conf=file", RGB % "min_chn_0: 0,5", "cannot read file"),
+        ("--insert_op_conf=file", RGB % "var_reci_chn_0: inf", "cannot be inf"),
+        ("--insert_op_conf=file", RGB % "top_padding_size: -1", "cannot be -1"),
+        ("--insert_op_conf", "", "--insert_op_conf has no value"),
+        ("-keep_dtype -log=info", "", "--keep_dtype has no value"),
+        ("-host_env_os=linux", "", "does not implement --host_env_os"),
+        ("--precision_mode_v2=cube_fp16in_fp32out", "", "does not implement --precision_mode_v2=cube_fp16in_fp32out"),
         ("--insert_op_conf=file --input_fp16_nodes=x", RGB % "", "--input_fp16_nodes"),
         ("--insert_op_conf=file --input_format=ND", RGB % "", "NCHW or NHWC"),
     ],

@@ -5,7 +5,8 @@ import typer
 from npulab.cli.printing import print_result
 from npulab.cli.progress import showing_progress
 
-PASSING_FLAGS_ON = {"allow_extra_args": True, "ignore_unknown_options": True}
+# With a short option of its own, the parser would find it among the letters of a flag such as -input_shape.
+PASSING_FLAGS_ON = {"allow_extra_args": True, "ignore_unknown_options": True, "help_option_names": ["--help"]}
 
 
 def atc(context: typer.Context) -> None:
@@ -21,6 +22,9 @@ def atc(context: typer.Context) -> None:
     --atomic_clean_policy, --static_model_ops_lower_limit, --oo_level, --fusion_switch_file, --optimization_switch,
     --insert_op_conf and --log. Any other flag is refused.
     """
+    if {"-h", "-help"}.intersection(context.args):
+        typer.echo(context.get_help())
+        return
     from npulab.api.atc import run_atc
 
     with showing_progress():

@@ -1,42 +1,13 @@
-"""ATC's files of image preprocessing: `aipp_op { key: value … }` blocks in protobuf's text form."""
+"""An `aipp_op` block as the op that preprocesses one input."""
 
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
-from pydantic import ConfigDict, NonNegativeInt, ValidationError, create_model
-
-from npulab.api.atc.translation import read_text
+from npulab.api.atc.aipp_file import FORMATS, MATRIX, SIDES
 from npulab.compiler.frontend.shapes import OpenShape, Span, format_dims
 from npulab.compiler.ops.images import CHANNELS, Preprocess
-from npulab.simulator.errors import InputError, describe_invalid
-
-_FORMATS = {"RGB888_U8": "RGB", "XRGB8888_U8": "RGBX", "YUV420SP_U8": "NV12", "YUV400_U8": "GREY"}
-_SIDES = ("top", "bottom", "left", "right")
-_BIASES = (16, 128, 128)
-_KEYS: dict[str, Any] = {
-    "aipp_mode": (Literal["static"], ...),
-    "input_format": (Literal["RGB888_U8", "XRGB8888_U8", "YUV420SP_U8", "YUV400_U8"], ...),
-    "related_input_rank": (NonNegativeInt, 0),
-    "related_input_name": (str, ""),
-    **dict.fromkeys(("crop", "padding", "csc_switch", "rbuv_swap_switch", "ax_swap_switch"), (bool, False)),
-    **{
-        f"{key}_{side}": (NonNegativeInt, 0)
-        for key in ("src_image_size", "load_start_pos", "crop_size")
-        for side in "hw"
-    },
-    **{f"{side}_padding_size": (NonNegativeInt, 0) for side in _SIDES},
-    "padding_value": (float, 0),
-    **{f"matrix_r{row}c{column}": (int, 0) for row in range(3) for column in range(3)},
-    **{f"{side}_bias_{at}": (int, bias) for side in ("input", "output") for at, bias in enumerate(_BIASES)},
-    **{f"{key}_chn_{at}": (float, key == "var_reci") for key in ("mean", "min", "var_reci") for at in range(4)},
-    # Resizing is not implemented, so these may only say that it is off.
-    **dict.fromkeys(("resize", "single_line_mode"), (Literal["false"], "false")),
-}
-_Settings = create_model("aipp_op", __config__=ConfigDict(extra="forbid"), **_KEYS)
-_BLOCK = re.compile(r"aipp_op\s*:?\s*\{([^{}]*)\}")
-_ENTRY = re.compile(r"""(\w+)\s*:\s*("[^"]*"|'[^']*'|[^\s,;]+)[,;]?""")
+from npulab.simulator.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -57,11 +28,11 @@ class Aipp:
             )
         settings, (batch, *sides) = self.settings, shape
         channels = sides.pop(2 if channels_last else 0)
-        pads = self._each("{}_padding_size", _SIDES) if settings["padding"] else (0,) * 4
+        pads = self._each("{}_padding_size", SIDES) if settings["padding"] else (0,) * 4
         format = (
             "XRGB"
             if settings["ax_swap_switch"] and settings["input_format"] == "XRGB8888_U8"
-            else _FORMATS[settings["input_format"]]
+            else FORMATS[settings["input_format"]]
         )
         (rows, columns), crop = self._geometry(name, sides, pads)
         if format == "NV12":
@@ -75,7 +46,7 @@ class Aipp:
             "format": format,
             "crop": crop,
             "swap": settings["rbuv_swap_switch"],
-            **(self._colours(from_yuv=format in ("NV12", "GREY")) if settings["csc_switch"] else {}),
+            **(self._colours(format) if settings["csc_switch"] else {}),
             "mean": [mean + least for mean, least in means],
             "scale": self._each("var_reci_chn_{}", "012"),
             "pads": pads,
@@ -106,31 +77,12 @@ class Aipp:
             raise InputError("an aipp_op that crops needs src_image_size_h and src_image_size_w")
         return (source, (*self._each("load_start_pos_{}", "hw"), *wanted)) if is_cropped else (wanted, None)
 
-    def _colours(self, *, from_yuv: bool) -> dict[str, Any]:
-        """The biases belong to the side that is YUV."""
-        bias = "input_bias" if from_yuv else "output_bias"
-        matrix = self._each("matrix_{}", [f"r{row}c{column}" for row in range(3) for column in range(3)])
+    def _colours(self, format: str) -> dict[str, Any]:
+        """The biases belong to the side that is YUV. A grey image has no U and V to contribute."""
+        bias = "input_bias" if format in ("NV12", "GREY") else "output_bias"
+        entries = enumerate(self._each("matrix_{}", MATRIX))
+        matrix = [0 if format == "GREY" and at % 3 else entry for at, entry in entries]
         return {"matrix": matrix, bias: self._each(bias + "_{}", "012")}
 
     def _each(self, pattern: str, parts: Sequence[str]) -> tuple[Any, ...]:
         return tuple(self.settings[pattern.format(part)] for part in parts)
-
-
-def read_aipp(path: str) -> Iterator[Aipp]:
-    text = re.sub(r"#.*", "", read_text(path))
-    if not (blocks := _BLOCK.findall(text)) or _BLOCK.sub("", text).strip():
-        raise InputError(f"{path} must hold aipp_op {{ … }} blocks, and nothing else")
-    for block in blocks:
-        pairs = [(key, value.strip("\"'")) for key, value in _ENTRY.findall(block)]
-        if rest := _ENTRY.sub("", block).split():
-            raise InputError(f"cannot read {rest[0]!r} in {path}; write each entry as key: value")
-        if len(given := dict(pairs)) < len(pairs):
-            raise InputError(f"{path} gives a key twice in one aipp_op")
-        if given.get("aipp_mode") == "dynamic":
-            raise InputError(f"npulab does not implement aipp_mode: dynamic in {path}")
-        if unknown := [key for key in given if key not in _KEYS]:
-            raise InputError(f"npulab does not implement {unknown[0]} in {path}")
-        try:
-            yield Aipp(_Settings.model_validate(given).model_dump())
-        except ValidationError as error:
-            raise InputError(f"cannot use {path}: {describe_invalid(error)}") from None

@@ -3,7 +3,8 @@
 import numpy as np
 import onnx
 
-from npulab.api.atc.aipp import read_aipp
+from npulab.api.atc.aipp import Aipp
+from npulab.api.atc.aipp_file import read_aipp_file
 from npulab.api.atc.flags import Flags, entries
 from npulab.api.options import CompileOptions
 from npulab.api.sources import respelt
@@ -77,7 +78,7 @@ def _preprocess(
     inputs = {each.name: each for each in declared_inputs(model.graph)}
     require_known_names(shapes, inputs)
     images: dict[str, OpenShape] = {}
-    for block in read_aipp(flags.insert_op_conf):
+    for block in map(Aipp, read_aipp_file(flags.insert_op_conf)):
         require_known_names([name := block.input_among(list(inputs))], inputs)
         if name in (*halved, *images):
             raise InputError(f"input {name!r} has an aipp_op, and so cannot have another, or be in --input_fp16_nodes")

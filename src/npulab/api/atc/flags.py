@@ -11,6 +11,7 @@ from npulab.simulator.errors import InputError, some
 
 FRAMEWORKS = {"3": "TensorFlow", "5": "ONNX"}
 _REQUIRED = {"0": ("model", "framework", "output", "soc_version"), "6": ("om",)}
+_FLAG = re.compile(r"--?([A-Za-z][\w-]*)(?:=(.*))?", re.DOTALL)
 _Switch = Literal["0", "1"]
 
 
@@ -73,17 +74,19 @@ def read_flags(arguments: Sequence[str]) -> Flags:
 
 
 def _by_name(arguments: Sequence[str]) -> dict[str, str]:
-    """From `--flag=value` and `--flag value`."""
+    """From `--flag=value` and `--flag value`. As in ATC, one dash does for two, and a hyphen for an underscore."""
     given, pending = {}, list(arguments)[::-1]
     while pending:
-        if not (found := re.fullmatch(r"--?([A-Za-z][\w-]*)(?:=(.*))?", word := pending.pop(), re.DOTALL)):
+        if not (found := _FLAG.fullmatch(word := pending.pop())):
             raise InputError(f"cannot read {word!r}; write each flag as --name=value, and quote a value with spaces")
-        name, value = found.groups()
-        if value is None:
-            value = pending.pop() if pending and not pending[-1].startswith("--") else ""
+        name, value = found[1].replace("-", "_"), found[2]
+        if value is None and pending and not _FLAG.fullmatch(pending[-1]):
+            value = pending.pop()
+        if value is None and name in Flags.model_fields:
+            raise InputError(f"--{name} has no value; write --{name}=VALUE")
         if name in given:
             raise InputError(f"--{name} is given twice")
-        given[name] = value
+        given[name] = value or ""
     return given
 
 

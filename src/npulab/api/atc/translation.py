@@ -18,7 +18,6 @@ _PRECISIONS = {
         "force_fp16": Precision.FP16,
         "must_keep_origin_dtype": Precision.KEEP,
         "force_fp32": Precision.KEEP,
-        "cube_fp16in_fp32out": Precision.KEEP,
         "allow_fp32_to_fp16": Precision.CUBE,
         "allow_mix_precision": Precision.MIXED,
         "allow_mix_precision_fp16": Precision.MIXED,
@@ -26,7 +25,6 @@ _PRECISIONS = {
     "precision_mode_v2": {
         "fp16": Precision.FP16,
         "origin": Precision.KEEP,
-        "cube_fp16in_fp32out": Precision.KEEP,
         "mixed_float16": Precision.MIXED,
     },
 }
