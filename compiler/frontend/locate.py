@@ -1,23 +1,30 @@
 """Finds the file that a MODEL argument names."""
 
+import posixpath
 import re
 from os import PathLike
-from pathlib import Path, PurePosixPath
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote
 
-from npulab.compiler.frontend.onnx.files import external_files, read_onnx
+from npulab.compiler.frontend.onnx.files import external_files, is_beside, is_onnx, read_onnx
 from npulab.simulator.errors import InputError
 
 HUB_PREFIX = "hf://"
-_HUB_PAGE = re.compile(r"https?://huggingface\.co/([^/]+/[^/]+)/(?:blob|resolve)/main/([^?]+).*")
+_REVISION = r"refs/(?:pr|convert|heads|tags)/[^/]+|[^/]+"
+"""Any other slash in a revision is written %2F."""
+_ADDRESS = re.compile(rf"{HUB_PREFIX}(?P<repository>[^/@]+/[^/@]+)(?:@(?P<revision>{_REVISION}))?/(?P<path>.+)")
+_HUB_PAGE = re.compile(rf"https?://huggingface\.co/([^/]+/[^/]+)/(?:blob|resolve)/({_REVISION})/([^?]+).*")
 
 
 def locate(model: str | PathLike[str]) -> Path:
-    """A local file as it is, or `hf://OWNER/REPO/PATH` from the Hugging Face cache, downloaded if need be."""
+    """A local file as it is, or `hf://OWNER/REPO[@REVISION]/PATH` from the Hub's cache, downloaded if need be."""
     if isinstance(model, str) and model.startswith(HUB_PREFIX):
         return _download(model)
     if isinstance(model, str) and re.match("https?://", model):
-        page = _HUB_PAGE.fullmatch(model)
-        remedy = f"write {HUB_PREFIX}{page[1]}/{page[2]}" if page else "download the file, and name that"
+        remedy = "download the file, and name that"
+        if page := _HUB_PAGE.fullmatch(model):
+            remedy = f"write {HUB_PREFIX}{page[1]}{'' if page[2] == 'main' else f'@{page[2]}'}/{page[3]}"
         raise InputError(f"{model} is a web address; {remedy}")
     path = Path(model)
     if path.is_dir():
@@ -30,29 +37,46 @@ def locate(model: str | PathLike[str]) -> Path:
 def model_name(model: str | PathLike[str]) -> str:
     """The file's name, or its repository's if the file is called just "model"."""
     path = Path(model)
-    return path.parts[2] if str(model).startswith(HUB_PREFIX) and path.stem == "model" else path.stem
+    address = _ADDRESS.fullmatch(str(model))
+    return address["repository"].partition("/")[2] if address and path.stem == "model" else path.stem
 
 
 def _download(url: str) -> Path:
     """The file, and the external data that belongs beside it."""
-    parts = url.removeprefix(HUB_PREFIX).split("/", 2)
-    if len(parts) < 3 or not all(parts):
-        raise InputError(f"{url} names no file; write hf://OWNER/REPO/PATH")
-    repository, name = "/".join(parts[:2]), PurePosixPath(parts[2])
-    path = _fetch(repository, name)
-    if name.suffix == ".onnx":
-        for location in map(PurePosixPath, external_files(read_onnx(path).model)):
-            if not location.is_absolute() and ".." not in location.parts:  # the importer refuses the others
-                _fetch(repository, name.parent / location)
+    if not (address := _ADDRESS.fullmatch(url)):
+        raise InputError(f"{url} names no file; write hf://OWNER/REPO/PATH, or hf://OWNER/REPO@REVISION/PATH")
+    repository, revision, name = address["repository"], unquote(address["revision"] or ""), address["path"]
+    path = _fetch(repository, revision, name)
+    if name.lower().endswith(".onnx") or is_onnx(path):
+        for location in filter(is_beside, external_files(read_onnx(path).model)):  # the importer refuses the others
+            _fetch(repository, revision, posixpath.normpath(posixpath.join(posixpath.dirname(name), location)))
     return path
 
 
-def _fetch(repository: str, name: PurePosixPath) -> Path:
+def _fetch(repository: str, revision: str, name: str) -> Path:
     from huggingface_hub import hf_hub_download
 
+    pinned: dict[str, Any] = {"revision": revision} if revision else {}
     try:
-        return Path(hf_hub_download(repository, str(name)))
+        return Path(hf_hub_download(repository, name, **pinned))
     except Exception as error:  # the library passes on the errors of whichever HTTP client it uses
-        reason = next(filter(None, str(error).splitlines()), type(error).__name__)
-        url = f"{HUB_PREFIX}{repository}/{name}"
-        raise InputError(f"cannot download {url}: {reason}\n  check the owner, repository and path") from None
+        url = f"{HUB_PREFIX}{repository}{f'@{revision}' if revision else ''}/{name}"
+        raise InputError(f"cannot download {url}: {_cause(error, repository, revision)}") from None
+
+
+def _cause(error: BaseException, repository: str, revision: str) -> str:
+    from huggingface_hub import errors
+
+    log_in = "log in with `hf auth login` or set HF_TOKEN"
+    is_uncached = isinstance(error, errors.LocalEntryNotFoundError)
+    match cause := (is_uncached and error.__cause__) or error:
+        case errors.GatedRepoError():
+            return f"the repository is gated\n  ask for access at https://huggingface.co/{repository}, and {log_in}"
+        case errors.RepositoryNotFoundError():
+            return f"there is no such repository, or it is private\n  check the owner and the name, or {log_in}"
+        case errors.RevisionNotFoundError():
+            return f"the repository has no branch, tag or commit {revision or 'main'!r}"
+    reason = next(filter(None, str(cause).splitlines()), type(cause).__name__)
+    if is_uncached:
+        return f"it is not in the cache, and the Hub did not give it\n  {reason}"
+    return f"{reason}\n  check the owner, repository and path"

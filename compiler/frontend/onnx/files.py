@@ -1,5 +1,6 @@
 """ONNX files, and the tensors in and beside them."""
 
+import os
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -86,8 +87,8 @@ class OnnxSource:
         if self.path is None:
             raise InputError(f"{what}; pass the model's path, or load it with its external data")
         file = (self.path.parent / info.location).resolve()
-        # A download cache links each file to a blob, so the folder of the model's own blob counts as its folder too.
-        if not any(file.is_relative_to(folder) for folder in (self.path.parent.resolve(), self.path.resolve().parent)):
+        stores = _blob_stores(self.path) if is_beside(info.location) else []
+        if not any(file.is_relative_to(folder) for folder in (self.path.parent.resolve(), *stores)):
             raise InputError(f"{what}, which is outside the model's folder")
         if not file.is_file():
             raise InputError(f"{what}, which is missing; put it beside the model")
@@ -96,6 +97,29 @@ class OnnxSource:
         if (info.offset or 0) + size > file.stat().st_size:
             raise InputError(f"{what}, which is too short; it may be truncated")
         return FileRange(file, info.offset or 0)
+
+
+def is_onnx(path: Path) -> bool:
+    """By its first field, the IR's version. A SavedModel starts alike, with the version 1."""
+    with path.open("rb") as file:
+        start = file.read(2)
+    return start.startswith(b"\x08") and start != b"\x08\x01"
+
+
+def is_beside(location: str) -> bool:
+    """Whether a location, as it is written, stays in the model's folder."""
+    return not (Path(location).is_absolute() or ".." in Path(os.path.normpath(location)).parts)
+
+
+def _blob_stores(model: Path) -> list[Path]:
+    """Where a download cache keeps what its files link to: with the repository, or in a store that all share."""
+    blob, folder = model.resolve(), model.parent.resolve()
+    repositories = [each.parent for each in folder.parents if each.name == "snapshots"]
+    return [
+        blob.parent,
+        *(each for each in blob.parents if each.name == "blobs" and model.is_symlink()),
+        *(home / "blobs" for repository in repositories for home in (repository, repository.parent)),
+    ]
 
 
 def read_onnx(path: Path, name: str = "") -> OnnxSource:
@@ -134,12 +158,21 @@ def _nodes_and_graphs(model: onnx.ModelProto) -> tuple[list[onnx.NodeProto], lis
     return nodes, [model.graph, *(body for node in nodes for body in bodies(node))]
 
 
+def external_tensors(model: onnx.ModelProto) -> list[onnx.TensorProto]:
+    nodes, graphs = _nodes_and_graphs(model)
+    attributes = [each for node in nodes for each in node.attribute]
+    attributes += [each for function in model.functions for each in function.attribute_proto]
+    tensors = [tensor for graph in graphs for tensor in graph.initializer]
+    tensors += [tensor for each in attributes for tensor in (each.t, *each.tensors)]
+    sparse = [tensor for graph in graphs for tensor in graph.sparse_initializer]
+    sparse += [each.sparse_tensor for each in attributes if each.HasField("sparse_tensor")]
+    tensors += [part for tensor in sparse for part in (tensor.values, tensor.indices)]
+    return list(filter(uses_external_data, tensors))
+
+
 def external_files(model: onnx.ModelProto) -> list[str]:
     """Where the model says that its weights are, relative to its own file."""
-    nodes, graphs = _nodes_and_graphs(model)
-    tensors = [tensor for graph in graphs for tensor in graph.initializer]
-    tensors += [attribute.t for node in nodes for attribute in node.attribute]
-    entries = (entry for tensor in tensors if uses_external_data(tensor) for entry in tensor.external_data)
+    entries = (entry for tensor in external_tensors(model) for entry in tensor.external_data)
     return sorted({entry.value for entry in entries if entry.key == "location"})
 
 

@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import onnx
-from onnx.external_data_helper import ExternalDataInfo, uses_external_data
+from onnx.external_data_helper import ExternalDataInfo
 
 from npulab.compiler.frontend.onnx import OnnxSource
-from npulab.compiler.frontend.onnx.wiring import bodies, with_nested
+from npulab.compiler.frontend.onnx.files import external_tensors
+from npulab.compiler.frontend.onnx.wiring import with_nested
 from npulab.simulator.errors import InputError
 from npulab.simulator.tensors import SMALL_BYTES
 from npulab.simulator.units import MIB
@@ -54,7 +55,7 @@ class WeightFile:
 def weight_files(source: OnnxSource, *, timing_only: bool) -> tuple[WeightFile, ...]:
     """A timing-only run reads only small weights, which may steer shapes."""
     spans: defaultdict[str, list[tuple[int, int]]] = defaultdict(list)
-    for tensor in filter(uses_external_data, _tensors(source.model)):
+    for tensor in external_tensors(source.model):
         if not (size := source.weight(tensor).type.nbytes):  # this also refuses a missing or truncated file
             continue
         info = ExternalDataInfo(tensor)
@@ -71,10 +72,3 @@ def weight_files(source: OnnxSource, *, timing_only: bool) -> tuple[WeightFile, 
 
 def nodes_of(model: onnx.ModelProto) -> list[onnx.NodeProto]:
     return list(with_nested([*model.graph.node, *(node for function in model.functions for node in function.node)]))
-
-
-def _tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
-    yield from model.graph.initializer
-    for node in nodes_of(model):
-        yield from (attribute.t for attribute in node.attribute)
-        yield from (tensor for body in bodies(node) for tensor in body.initializer)
