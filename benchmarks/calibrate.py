@@ -13,7 +13,7 @@ from pathlib import Path
 from benchmarks.hardware import STEPS, TABLES, require_measurements
 from benchmarks.models import Family, print_table
 from npulab.profiling.calibration.files import calibrate_tables
-from npulab.profiling.calibration.writing import MARKER, write_device
+from npulab.profiling.calibration.writing import MARKER, device_text
 from npulab.simulator.devices import FOLDER
 
 
@@ -35,7 +35,8 @@ def fit_310_family():
     for chip in family.starts:
         ratios = family.held_out(chip)
         print_table(chip, ratios)
-        write_device(family.calibrated(chip, ratios), chip, FOLDER / f"{chip}.toml")
+        file = FOLDER / f"{chip}.toml"
+        file.write_text(device_text(family.calibrated(chip, ratios), chip, file), encoding="utf-8")
 
 
 def main():

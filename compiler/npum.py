@@ -3,6 +3,7 @@
 import struct
 import zlib
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from os import PathLike
@@ -12,14 +13,15 @@ from typing import BinaryIO, Literal, NamedTuple
 import numpy as np
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
-from npulab.compiler.atomic import FileKind
+from npulab.compiler.delivery import FileKind, Output
 from npulab.compiler.directives.memory import WeightFiles
 from npulab.compiler.graph import Weight
 from npulab.compiler.graph.weight_keys import WeightKey, WeightKeys
 from npulab.compiler.graph.weights import Fill, Repacked, Stored
 from npulab.compiler.model import Model
-from npulab.compiler.weight_files import External, WeightReader, WeightWriter
+from npulab.compiler.weight_files import FOLDER, External, WeightReader, WeightWriter, combined_file
 from npulab.simulator.errors import InputError, describe_invalid
+from npulab.simulator.reading import reading
 from npulab.simulator.tensors import Array, Layout, TensorType
 
 MAGIC = b"NPULABM\n"
@@ -63,40 +65,63 @@ _DESCRIPTION = TypeAdapter(_Description)
 
 
 def is_compiled(path: Path) -> bool:
-    with path.open("rb") as file:
+    """Every model's file is first looked at here."""
+    with reading(path).open("rb") as file:
         return file.read(len(MAGIC)) == MAGIC or path.suffix.lower() == ".npum"
 
 
-COMPILED_MODEL = FileKind("compiled model", is_compiled)
+def _has_magic(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(len(MAGIC)) == MAGIC
+
+
+def _is_intact(path: Path) -> bool:
+    with path.open("rb") as file, suppress(InputError):
+        return bool(_packed_description(file, path, verify_weights=True))
+    return False
+
+
+COMPILED_MODEL = FileKind("compiled model", resembles=_has_magic, proves=_is_intact)
 
 
 def write_model(model: Model, path: str | PathLike[str]) -> None:
     target, mode = Path(path), model.options.directives.memory.weight_files
-    with COMPILED_MODEL.writing(target) as draft:
-        beside = None if mode is WeightFiles.NONE else WeightWriter(target, draft.parent, mode)
-        with draft.open("w+b") as file:
-            file.write(bytes(_PREFIX.size))
-            described = _describe(model, partial(_write_weight, file, beside))
-            start = file.tell()
-            description = zlib.compress(_DESCRIPTION.dump_json(described))
-            file.write(description)
-            checksums = _weights_crc(file, start), zlib.crc32(description)
-            file.seek(0)
-            file.write(_PREFIX.pack(MAGIC, FORMAT, start, start + len(description), *checksums))
-        if beside:
-            beside.publish()
+    with _output(target, mode).drafting() as draft, (draft / target.name).open("w+b") as file:
+        beside = None if mode is WeightFiles.NONE else WeightWriter(target, draft, mode)
+        file.write(bytes(_PREFIX.size))
+        described = _describe(model, partial(_write_weight, file, beside))
+        start = file.tell()
+        description = zlib.compress(_DESCRIPTION.dump_json(described))
+        file.write(description)
+        checksums = _weights_crc(file, start), zlib.crc32(description)
+        file.seek(0)
+        file.write(_PREFIX.pack(MAGIC, FORMAT, start, start + len(description), *checksums))
+
+
+def _output(target: Path, mode: WeightFiles) -> Output:
+    """A combined file holds bare values, so only a receipt shows whose it is."""
+    alone = COMPILED_MODEL.at(target)
+
+    def resembles(path: Path) -> bool:
+        if path == target:
+            return _has_magic(path)
+        return path.parent == target.parent / FOLDER or _keeps_weights_in(target, path.name)
+
+    receipt = COMPILED_MODEL.receipt(target) if mode is WeightFiles.COMBINED else None
+    names = (combined_file(target), target.name) if receipt else alone.names
+    return replace(alone, receipt=receipt, names=names, resembles=resembles)
+
+
+def _keeps_weights_in(model: Path, location: str) -> bool:
+    with suppress(InputError, OSError, zlib.error), model.open("rb") as file:
+        return location.encode() in zlib.decompress(_packed_description(file, model, verify_weights=False))
+    return False
 
 
 def read_model(path: Path, *, verify_weights: bool = True) -> Model:
     """The weights are mapped, not read. Verifying their checksum reads them once, in small pieces."""
     with path.open("rb") as file:
-        prefix = _read_prefix(file, path)
-        file.seek(prefix.description_start)
-        packed = file.read()
-        if zlib.crc32(packed) != prefix.description_crc:
-            raise _damaged(path, "its tasks fail their checksum")
-        if verify_weights and _weights_crc(file, prefix.description_start) != prefix.weights_crc:
-            raise _damaged(path, "its weights fail their checksum")
+        packed = _packed_description(file, path, verify_weights=verify_weights)
         mapped = np.asarray(np.memmap(file, np.uint8, "r"))
     try:
         description = _DESCRIPTION.validate_json(zlib.decompress(packed))
@@ -105,6 +130,17 @@ def read_model(path: Path, *, verify_weights: bool = True) -> Model:
     except ValidationError as error:
         raise _damaged(path, describe_invalid(error)) from None
     return _with_weights(description, mapped, WeightReader(path, verify=verify_weights))
+
+
+def _packed_description(file: BinaryIO, path: Path, *, verify_weights: bool) -> bytes:
+    prefix = _read_prefix(file, path)
+    file.seek(prefix.description_start)
+    packed = file.read()
+    if zlib.crc32(packed) != prefix.description_crc:
+        raise _damaged(path, "its tasks fail their checksum")
+    if verify_weights and _weights_crc(file, prefix.description_start) != prefix.weights_crc:
+        raise _damaged(path, "its weights fail their checksum")
+    return packed
 
 
 def part_sizes(path: Path) -> dict[str, int]:

@@ -1,6 +1,7 @@
 """Weights that a compiled model keeps in files beside it. Each is known by its SHA-256, and is stored once."""
 
 import hashlib
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
@@ -8,14 +9,16 @@ from typing import Annotated
 import numpy as np
 from pydantic import Field, NonNegativeInt
 
-from npulab.compiler.atomic import publish
+from npulab.compiler.delivery import digest_of
 from npulab.compiler.directives.memory import WeightFiles
 from npulab.compiler.graph.weights import FileRange, Stored, Weight
-from npulab.simulator.errors import InputError
+from npulab.simulator.errors import InputError, printable
 from npulab.simulator.memory import ALIGNMENT
+from npulab.simulator.reading import reading
 from npulab.simulator.tensors import Array, TensorType
 
 FOLDER = "weight"
+_LONGEST_STEM = 255 - len("_weight_combined")
 
 
 @dataclass(frozen=True)
@@ -26,34 +29,36 @@ class External:
     sha256: str
 
 
-class WeightWriter:
-    """Writes to a scratch folder, so that nothing appears beside `target` until all is ready."""
+def combined_file(model: Path) -> str:
+    """It is named after the model, or after a digest of a name that a `location` cannot hold."""
+    stem, spelt = model.stem, os.fsencode(model.stem)
+    if len(spelt) > _LONGEST_STEM or "\\" in printable(stem):
+        stem = hashlib.sha256(spelt).hexdigest()[:16]
+    return f"{stem}_weight_combined"
 
-    def __init__(self, target: Path, scratch: Path, mode: WeightFiles) -> None:
-        self._folder, self._scratch = target.parent, scratch
-        self._combined = f"{target.stem}_weight_combined" if mode is WeightFiles.COMBINED else None
+
+class WeightWriter:
+    """Writes into the `draft` of the folder of `target`, but no separate file that is already there."""
+
+    def __init__(self, target: Path, draft: Path, mode: WeightFiles) -> None:
+        self._folder, self._draft = target.parent, draft
+        self._combined = combined_file(target) if mode is WeightFiles.COMBINED else None
         self._written: dict[str, External] = {}
 
     def add(self, weight: Weight) -> External:
         data = weight.content()
         digest = hashlib.sha256(data).hexdigest()
-        if digest not in self._written:
-            location = self._combined or f"{FOLDER}/weight_{digest}"
-            with self._draft(location).open("ab") as file:
-                file.write(bytes(-file.tell() % ALIGNMENT))
-                self._written[digest] = External(location, file.tell(), digest)
-                file.write(data)
+        location = self._combined or f"{FOLDER}/weight_{digest}"
+        if digest in self._written:
+            return self._written[digest]
+        if not self._combined and (shared := self._folder / location).is_file() and digest_of(shared) == digest:
+            return self._written.setdefault(digest, External(location, 0, digest))
+        (self._draft / location).parent.mkdir(exist_ok=True)
+        with (self._draft / location).open("ab") as file:
+            file.write(bytes(-file.tell() % ALIGNMENT))
+            self._written[digest] = External(location, file.tell(), digest)
+            file.write(data)
         return self._written[digest]
-
-    def publish(self) -> None:
-        for location in dict.fromkeys(entry.location for entry in self._written.values()):
-            try:
-                publish(self._draft(location), self._folder / location)
-            except OSError as error:
-                raise InputError(f"cannot write the weights to {self._folder / location}: {error.strerror}") from None
-
-    def _draft(self, location: str) -> Path:
-        return self._scratch / Path(location).name
 
 
 class WeightReader:
@@ -63,7 +68,7 @@ class WeightReader:
 
     def weight(self, entry: External, name: str, type: TensorType) -> Weight:
         """Its file must be there now, but is read only to `verify` it."""
-        path = self._model.absolute().parent / entry.location
+        path = reading(self._model.absolute().parent / entry.location)
         what = f"{self._model} keeps weight {name!r} in {entry.location}"
         if not path.is_file():
             raise InputError(f"{what}, which is missing; put it beside the model")

@@ -2,32 +2,38 @@
 
 import json
 import time
+import zipfile
+from dataclasses import replace
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.parquet as pq
 from pydantic import TypeAdapter, ValidationError
 
-from npulab.compiler.atomic import FileKind, exchange, require_folder, scratch_beside, signed
+from npulab.compiler.delivery import FileKind, Output, digest_of, signed
+from npulab.compiler.seals import IN_HTML
 from npulab.profiling.checker import Declared
 from npulab.profiling.damage import damage_in
+from npulab.profiling.parquet import read_parquet, write_parquet
 from npulab.profiling.rank_arrays import read_ranks, write_ranks
 from npulab.profiling.run import Run
 from npulab.profiling.summary import FORMAT, Summary
 from npulab.simulator.device import Device
-from npulab.simulator.errors import InputError, describe_invalid, some
+from npulab.simulator.errors import InputError, describe_invalid
+from npulab.simulator.reading import noting_reads
+from npulab.simulator.tensors import is_float
 from npulab.simulator.trace import SCHEMAS, Trace
 
-SUMMARY = "summary.json"
-REPORT = FileKind("report", signed('<meta name="generator" content="npulab">'))
+SUMMARY, RECEIPT = "summary.json", "npulab-receipt.json"
+REPORT = FileKind("report", signed('<meta name="generator" content="npulab">'), IN_HTML)
 _TABLES = tuple(f"{name}.parquet" for name in ("steps", *reversed(SCHEMAS)))
 _ARRAYS = ("outputs.npz", "rank_outputs.npz", "weights.npz", "rank_weights.npz")
 _FILES = (SUMMARY, "device.json", *_ARRAYS, "timeline.json", "timeline.png", *_TABLES)
-"""They come in this order, and go in the opposite one. So whenever the process is killed, the summary marks the others
-as ours, and a folder with tasks is whole."""
+"""They come in this order, and go in the opposite one. So even after a kill, a folder with tasks is whole."""
 _REQUIRED_COLUMNS = {
     "tasks": ("task", "rank", "step", "stream", "kind"),
     "accesses": ("task", "pool", "address", "size", "write", "tensor"),
@@ -36,25 +42,29 @@ _REQUIRED_COLUMNS = {
 
 def require_writable(folder: Path) -> None:
     """Refuse a place where writing a run would destroy something that is not an earlier run's."""
-    require_folder(folder, "run")
-    earlier = _earlier_run(folder)
-    if foreign := [name for name in _FILES if (folder / name).exists() and name not in earlier]:
-        raise InputError(f"{folder} has its own {some(foreign)}, which a run would overwrite; name another folder")
+    _output(folder).require_writable()
 
 
-def _earlier_run(folder: Path) -> list[str]:
-    """Its files, in the order in which they go."""
-    try:
-        summary = _read_summary(folder)
-    except InputError:
-        return []
-    if not {"format", "step_ns", "counts"} <= summary.keys():
-        return []
-    arrays = None if summary.get("timing_only") else "weights.npz" if "loss" in summary else "outputs.npz"
-    written = (name for name in reversed(_FILES) if name not in _ARRAYS or name.removeprefix("rank_") == arrays)
-    own = [name for name in written if (folder / name).is_file()]
+def _output(folder: Path) -> Output:
     report = folder / "report.html"
-    return [report.name, *own] if report.is_file() and REPORT.recognises(report) else own
+    derived = [REPORT.at(report)] if report.is_file() else []
+    return Output("run", folder, _FILES, RECEIPT, resembles=_is_of_a_run, derived=derived)
+
+
+def _is_of_a_run(file: Path) -> bool:
+    """For a folder with no receipt, its summary says which files it should have."""
+    summary = _summary_if_any(file.parent)
+    if not {"format", "step_ns", "counts"} <= summary.keys():
+        return False
+    arrays = None if summary.get("timing_only") else "weights.npz" if "loss" in summary else "outputs.npz"
+    return file.name not in _ARRAYS or file.name.removeprefix("rank_") == arrays
+
+
+def _summary_if_any(folder: Path) -> dict[str, Any]:
+    try:
+        return _read_summary(folder)
+    except InputError:
+        return {}
 
 
 def write_run(run: Run, folder: str | PathLike[str]) -> None:
@@ -62,13 +72,11 @@ def write_run(run: Run, folder: str | PathLike[str]) -> None:
     from npulab.profiling.timeline.picture import draw_timeline
 
     started, target = time.perf_counter(), Path(folder)
-    require_writable(target)
-    with scratch_beside(target) as scratch:
-        draft = scratch / "run"
-        draft.mkdir()
+    output = replace(_output(target), is_worth_keeping=partial(_would_lose_weights, run, target))
+    with noting_reads(run.files_read), output.drafting() as draft:
         for name, table in {**{name: getattr(run.trace, name) for name in SCHEMAS}, "steps": run.steps}.items():
             if table is not None:
-                pq.write_table(table, draft / f"{name}.parquet")
+                write_parquet(table, draft / f"{name}.parquet")
         if run.trace.device:
             (draft / "device.json").write_text(run.trace.device.model_dump_json(indent=2), encoding="utf-8")
         write_ranks(draft, "outputs", run.outputs, run.rank_outputs)
@@ -77,7 +85,22 @@ def write_run(run: Run, folder: str | PathLike[str]) -> None:
         draw_timeline(run, draft / "timeline.png")
         run.summary["wall_s"]["write"] = round(time.perf_counter() - started, 4)
         (draft / SUMMARY).write_text(json.dumps(run.summary, indent=2) + "\n", encoding="utf-8")
-        exchange(target, _earlier_run(target), draft, [name for name in _FILES if (draft / name).exists()])
+
+
+def _would_lose_weights(run: Run, folder: Path, draft: Path) -> bool:
+    """Trained weights give way only to a training of the same model that has them all, and has not diverged."""
+    old, new = folder / "weights.npz", draft / "weights.npz"
+    if not (old.exists() and new.exists()):
+        return old.exists()
+    if _summary_if_any(folder).get("model") != run.summary["model"] or not _sizes(old) <= _sizes(new):
+        return True
+    floats = (array for held in run.rank_weights for array in held.values() if is_float(array.dtype))
+    return not all(np.isfinite(array).all() for array in floats) and digest_of(old) != digest_of(new)
+
+
+def _sizes(arrays: Path) -> set[tuple[str, int]]:
+    with zipfile.ZipFile(arrays) as archive:
+        return {(member.filename, member.file_size) for member in archive.infolist()}
 
 
 def read_trace(folder: Path) -> tuple[Trace, Declared | None]:
@@ -101,7 +124,8 @@ def read_run(folder: Path) -> Run:
     summary: Summary = _validated(TypeAdapter(Summary), folder / SUMMARY)
     if not summary["step_ns"] or any(trace.tasks[column].null_count for column in ("name", "start_ns", "end_ns")):
         raise InputError(f"{folder} lacks its tasks' names or times, so only `npulab check` can read it")
-    run = Run(summary, trace, *(read_ranks(folder, kind, summary["ranks"]) for kind in ("outputs", "weights")))
+    outputs, weights = (read_ranks(folder, kind, summary["ranks"]) for kind in ("outputs", "weights"))
+    run = Run(summary, trace, outputs, weights)
     if damage := next(damage_in(run), None):
         raise InputError(f"{folder} is damaged: {damage}")
     return run
@@ -129,7 +153,7 @@ def _read_table(path: Path, name: str) -> pa.Table:
     """Columns are cast to their types, and those that are optional and absent are empty."""
     schema = SCHEMAS[name]
     try:
-        table = pq.read_table(path)
+        table = read_parquet(path)
         columns = {
             field.name: _without_nans(table[field.name]).cast(field.type)
             for field in schema

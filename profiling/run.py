@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 
 from npulab.profiling.steps import step_trace
 from npulab.profiling.summary import Summary
+from npulab.simulator.reading import FileId
 from npulab.simulator.tensors import Array
 from npulab.simulator.trace import Trace
 
@@ -27,6 +28,8 @@ class Run:
     rank_outputs: Sequence[Mapping[str, Array]] = ()
     rank_weights: Sequence[Mapping[str, Array]] = ()
     """After training, each rank's weights by the source model's names."""
+    files_read: frozenset[FileId] = frozenset()
+    """Those that it was made from, which saving it must not replace."""
 
     @cached_property
     def weights(self) -> dict[str, Array]:

@@ -15,6 +15,10 @@ from npulab.simulator.units import format_bytes
 _CONTAINER_CAPS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 
 
+class HostMemoryError(InputError):
+    """The model may well run on another computer, or on this one at another time."""
+
+
 def require_host_memory(models: Sequence[Model]) -> None:
     """For one model on each rank."""
     require_room(sum(ranks * _need(model) for model, ranks in Counter(models).items()))
@@ -29,7 +33,7 @@ def _need(model: Model) -> int:
 
 def require_room(need: int) -> None:
     if need > (have := min(_memory_caps(), default=need)):
-        raise InputError(
+        raise HostMemoryError(
             f"a full run keeps at least {format_bytes(need)} of tensors in this computer's memory, of which it may use "
             f"{format_bytes(have)}; try --timing-only, which keeps none"
         )

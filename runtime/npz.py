@@ -10,6 +10,7 @@ from typing import IO
 import numpy as np
 
 from npulab.simulator.errors import InputError
+from npulab.simulator.reading import reading
 from npulab.simulator.tensors import Array, is_float
 
 _NAMES = "names.json"
@@ -20,7 +21,7 @@ _LONGEST_NAME = 4096
 def read_inputs(path: str | PathLike[str]) -> dict[str, Array]:
     how_to = "write one with numpy.savez(path, name=array, ...)"
     try:
-        with Path(path).open("rb") as file:
+        with reading(path).open("rb") as file:
             return read_arrays(file)
     except FileNotFoundError:
         raise InputError(f"the inputs file {path} does not exist; {how_to}") from None

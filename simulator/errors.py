@@ -1,5 +1,6 @@
 """The two kinds of failure that users meet. Every layer raises these; only the command line prints them."""
 
+import re
 from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
 from typing import TYPE_CHECKING
@@ -7,9 +8,23 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from pydantic import ValidationError
 
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """`text`, with escapes for what a terminal would obey, and for the bytes of a file name that are not UTF-8."""
+
+    def escape(found: re.Match[str]) -> str:
+        return ascii(found[0])[1:-1].replace("udc", "x")
+
+    return _UNPRINTABLE.sub(escape, text)
+
 
 class NpulabError(Exception):
     """A failure with a message written for the user."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__())
 
 
 class InputError(NpulabError):

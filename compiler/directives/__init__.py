@@ -3,7 +3,6 @@
 import tomllib
 from collections.abc import Mapping
 from os import PathLike
-from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
@@ -14,6 +13,7 @@ from npulab.compiler.directives.section import Section
 from npulab.compiler.directives.shapes import ShapeDirectives
 from npulab.compiler.directives.streams import StreamDirectives
 from npulab.simulator.errors import InputError, describe_invalid, suggest_keys
+from npulab.simulator.reading import reading
 
 
 class Directives(Section):
@@ -37,9 +37,9 @@ _PLACES = {key: prefix + key for prefix, section in _SECTIONS.items() for key in
 def read_directives(given: Directives | Mapping[str, Any] | str | PathLike[str]) -> Directives:
     is_file = isinstance(given, str | PathLike)
     try:
-        table = (
-            tomllib.loads(Path(given).read_text(encoding="utf-8-sig")) if isinstance(given, str | PathLike) else given
-        )
+        table = given
+        if isinstance(given, str | PathLike):
+            table = tomllib.loads(reading(given).read_text(encoding="utf-8-sig"))
         return Directives.model_validate(table)
     except ValidationError as error:
         faults = describe_invalid(error) + suggest_keys(error, _PLACES)

@@ -8,7 +8,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from npulab.compiler.frontend.onnx.files import external_files, is_beside, is_onnx, read_onnx
-from npulab.simulator.errors import InputError
+from npulab.simulator.errors import InputError, printable
 
 HUB_PREFIX = "hf://"
 _REVISION = r"refs/(?:pr|convert|heads|tags)/[^/]+|[^/]+"
@@ -38,7 +38,7 @@ def model_name(model: str | PathLike[str]) -> str:
     """The file's name, or its repository's if the file is called just "model"."""
     path = Path(model)
     address = _ADDRESS.fullmatch(str(model))
-    return address["repository"].partition("/")[2] if address and path.stem == "model" else path.stem
+    return address["repository"].partition("/")[2] if address and path.stem == "model" else printable(path.stem)
 
 
 def _download(url: str) -> Path:

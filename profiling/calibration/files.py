@@ -1,5 +1,6 @@
 """`predict` and `calibrate`, from files to files. Each returns its facts, and the text that says them."""
 
+import re
 import shlex
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -9,22 +10,24 @@ from typing import Any
 
 import numpy as np
 
-from npulab.compiler.atomic import FileKind, signed
+from npulab.compiler.delivery import FileKind
 from npulab.profiling.calibration.predict import predict
 from npulab.profiling.calibration.sheets import write_sheet
 from npulab.profiling.calibration.tables import Row, Table, distinct, group_of, read_table
 from npulab.simulator.device import DEFAULT_DEVICE, Device, load_device
 from npulab.simulator.devices import shipped_name, shipped_names
-from npulab.simulator.errors import InputError, some
+from npulab.simulator.errors import InputError, printable, some
 from npulab.simulator.units import counted
 
-_PREDICTIONS = FileKind("table of predictions", signed("predicted_us"))
+_AS_WE_WRITE = re.compile(
+    rb"(?i).*(?:shapes|ranks).*[,;\t|]predicted_us([,;\t|]limit.*)?\r\n(?s:.*?)[,;\t|]\d+[.,]\d{3}(?(1)[,;\t|]|\r\n)"
+)
+_PREDICTIONS = FileKind("table of predictions", resembles=lambda path: bool(_AS_WE_WRITE.match(_start_of(path))))
 Result = tuple[dict[str, Any], str]
 
 
 def predict_table(path: Path, out: Path, device: str | None = None, explain: bool = False) -> Result:
     """Each row is predicted for `device`; without one, for the device that the row names."""
-    _PREDICTIONS.require_writable(out)
     table, load, predicted = read_table(path), cache(load_device), cache(predict)
     sheet, added, ratios = table.sheet, list[dict[str, str]](), []
     for row in table.rows:
@@ -45,7 +48,8 @@ def predict_table(path: Path, out: Path, device: str | None = None, explain: boo
         [row.line.cells[index] for index in kept] + [cells.get(title, "") for title in titles]
         for row, cells in zip(table.rows, added, strict=True)
     )
-    write_sheet(out, [[sheet.header[index] for index in kept] + titles, *lines], sheet.delimiter)
+    with _PREDICTIONS.writing(out) as draft:
+        write_sheet(draft, [[sheet.header[index] for index in kept] + titles, *lines], sheet.delimiter)
 
     skipped, errors = added.count({}), errors_by_group(ratios)
     unknown = [op for ops in table.unknown.values() for op in ops]
@@ -55,6 +59,11 @@ def predict_table(path: Path, out: Path, device: str | None = None, explain: boo
         text += ["against the table's own durations, which the device may have been fitted to:", *_tabled(errors)]
     facts = {"rows": len(added) - skipped, "skipped": skipped, "unknown": sorted(set(unknown))}
     return facts | {"errors": errors, "file": str(out)}, "\n".join(text)
+
+
+def _start_of(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return b"".join(file.readline(4096) for _ in range(100))
 
 
 def calibrate_tables(
@@ -69,16 +78,16 @@ def calibrate_tables(
     """Fit `device` to its rows and those of `relatives`, beginning with its own factors or with those of `start`."""
     from npulab.profiling.calibration.calibrate import FEWEST_ROWS, Measurement, borrowing, calibrate
     from npulab.profiling.calibration.plot import PLOT, plot_calibration
-    from npulab.profiling.calibration.writing import fitted_device, is_own_file, write_device
+    from npulab.profiling.calibration.writing import device_text, fitted_device, is_own_file
 
-    plot = plot or out.with_suffix(".png")
+    plot = plot or out.parent / f"{out.stem}.png"
     if len({target.resolve() for target in (out, plot)} - {path.resolve() for path in paths}) < 2:
         raise InputError("the device file, the plot and the tables must be different files")
     tables = list(map(read_table, paths))
     read = [row for table in tables for row in table.rows]
     rows = distinct(read)
     base = device or _only_device(rows)
-    fitted_device(base).require_writable(out)
+    fitted_device(base, out).require_writable()
     PLOT.require_writable(plot)
     chip, own = load_device(base), _rows_of(rows, base)
     if len(own) < FEWEST_ROWS:
@@ -88,15 +97,17 @@ def calibrate_tables(
         )
     first = borrowing(chip, load_device(start)) if start else chip
     if not is_own_file(base, out):
-        first = first.model_copy(update={"name": out.stem})
+        first = first.model_copy(update={"name": printable(out.stem)})
 
     def measured_on(each: Device, chosen: Iterable[Row]) -> list[Measurement]:
         return [Measurement(r.subject, each, r.measured_ns, r.workloads) for r in chosen if r.subject and r.measured_ns]
 
     others = [each for name in relatives for each in measured_on(load_device(name), _named(rows, name))]
     found = calibrate(first, measured_on(chip, own), others)
-    write_device(found.device, base, out)
-    plot_calibration(found, plot)
+    with fitted_device(base, out).drafting() as draft:
+        (draft / out.name).write_text(device_text(found.device, base, out), encoding="utf-8")
+        with PLOT.writing(plot) as picture:
+            plot_calibration(found, picture)
 
     before, after = (
         errors_by_group((each.group, ns / each.ns) for each, ns in zip(found.measurements, predicted, strict=True))

@@ -1,5 +1,6 @@
 """The picture of a calibration: predicted against measured."""
 
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -7,16 +8,17 @@ from matplotlib import colormaps
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from npulab.compiler.atomic import FileKind, signed
+from npulab.compiler.delivery import FileKind, signed
+from npulab.compiler.seals import IN_PNG
 from npulab.profiling.calibration.calibrate import Calibration
 from npulab.profiling.timeline.palette import INK, MUTED
 
 BAND = 1.25
 _SIGNATURE = "npulab calibrate"
-PLOT = FileKind("plot", signed(f"Software\0{_SIGNATURE}"))
+PLOT = FileKind("plot", signed(f"Software\0{_SIGNATURE}"), IN_PNG)
 
 
-def plot_calibration(calibration: Calibration, out: Path) -> None:
+def plot_calibration(calibration: Calibration, file: Path) -> None:
     measured = np.array([each.ns for each in calibration.measurements]) / 1000
     before, after = np.array(calibration.before) / 1000, np.array(calibration.held_out) / 1000
     groups = np.array([each.group for each in calibration.measurements])
@@ -46,5 +48,5 @@ def plot_calibration(calibration: Calibration, out: Path) -> None:
     shares.yaxis.set_major_formatter(PercentFormatter(1))
     shares.legend(loc="lower right", frameon=False)
     shares.grid(alpha=0.3)
-    with PLOT.writing(out) as draft:
-        figure.savefig(draft, format="png", dpi=110, metadata={"Software": _SIGNATURE})
+    with warnings.catch_warnings(action="ignore"):  # a font may lack glyphs
+        figure.savefig(file, format="png", dpi=110, metadata={"Software": _SIGNATURE})

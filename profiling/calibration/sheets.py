@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
-from npulab.compiler.atomic import writing
 from npulab.simulator.errors import InputError
+from npulab.simulator.reading import reading
 
 DELIMITERS = ",;\t|"
 TITLE_LINES = 30
@@ -76,7 +76,7 @@ class Sheet:
 
 def read_sheet(path: Path, titles: Mapping[str, Sequence[str]], signatures: Sequence[Sequence[str]]) -> Sheet:
     """`titles` lists what each column may be called. The header is the first line with all columns of a signature."""
-    raw = path.read_bytes()
+    raw = reading(path).read_bytes()
     if raw.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise InputError(f"{path} is a workbook or an archive; save the table as CSV")
     known = {_squeezed(title): column for column, spellings in titles.items() for title in (column, *spellings)}
@@ -113,7 +113,7 @@ def _body(path: Path, header: list[str], lines: Iterable[Line]) -> list[Line]:
 
 
 def write_sheet(path: Path, rows: Iterable[Sequence[str]], delimiter: str = ",") -> None:
-    with writing(path) as draft, draft.open("w", encoding="utf-8", errors="surrogateescape", newline="") as file:
+    with path.open("w", encoding="utf-8", errors="surrogateescape", newline="") as file:
         csv.writer(file, delimiter=delimiter).writerows(map(_as_text, row) for row in rows)
 
 

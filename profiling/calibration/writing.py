@@ -5,9 +5,11 @@ import os
 import re
 import tomllib
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 
-from npulab.compiler.atomic import FileKind, writing
+from npulab.compiler.delivery import FileKind, Output, Standing
+from npulab.compiler.seals import IN_A_COMMENT
 from npulab.simulator.device import Accuracy, Device, load_device
 from npulab.simulator.devices import locate, shipped_name
 from npulab.simulator.errors import InputError
@@ -17,15 +19,25 @@ MARKER = "# `npulab calibrate` writes all that follows."
 _UNTOUCHED_HEAD = re.compile(rf"format = .*\s+name = .*\s+extends = .*\s+{re.escape(MARKER)}".encode())
 
 
-def fitted_device(base: str) -> FileKind:
-    """A fit replaces an earlier one, or the fitted part of the device's own file, but no figure of the user's."""
-    return FileKind(
-        "fitted device", lambda out: is_own_file(base, out) or bool(_UNTOUCHED_HEAD.match(out.read_bytes()))
+_FITTED = FileKind("fitted device", lambda out: bool(_UNTOUCHED_HEAD.match(out.read_bytes())), IN_A_COMMENT)
+
+
+def fitted_device(base: str, out: Path) -> Output:
+    """A fit may go into the device's own file, below the user's part. The fit that it replaces there is kept."""
+    output = _FITTED.at(out)
+    if not is_own_file(base, out):
+        return output
+    return replace(
+        output,
+        seal=output.seal if set(output.standings().values()) == {Standing.OURS} else None,
+        proves=lambda file: MARKER.encode() not in file.read_bytes(),
+        resembles=Path.is_file,
+        revises=True,
     )
 
 
-def write_device(device: Device, base: str, out: Path) -> None:
-    """Write what `device` changes in `base`. If `out` is the file of `base`, its fitted part is replaced."""
+def device_text(device: Device, base: str, out: Path) -> str:
+    """What `device` changes in `base`, for the file `out`. In the file of `base`, that follows the user's part."""
     if is_own_file(base, out):
         head = out.read_text(encoding="utf-8-sig").partition(MARKER)[0].rstrip()
         stated = tomllib.loads(head)
@@ -34,7 +46,7 @@ def write_device(device: Device, base: str, out: Path) -> None:
         extends = stated.get("extends")
         parent = load_device(locate(extends, out.parent)) if extends else None
     else:
-        extends = shipped_name(base) or Path(os.path.relpath(base, out.parent)).as_posix()
+        extends = shipped_name(base) or _way_to(Path(base), out.parent)
         head = f"format = {device.format}\nname = {_quoted(device.name)}\nextends = {_quoted(extends)}"
         parent = load_device(base)
     lines = [
@@ -43,8 +55,15 @@ def write_device(device: Device, base: str, out: Path) -> None:
         *_factors("collective_factors", device.collective_factors, parent.collective_factors if parent else {}),
         *_factors("kernel_factors", device.kernel_factors, parent.kernel_factors if parent else {}),
     ]
-    with writing(out) as draft:
-        draft.write_text("\n".join(lines) + "\n", encoding="utf-8")
+    return "\n".join(lines) + "\n"
+
+
+def _way_to(base: Path, folder: Path) -> str:
+    """As `extends` reads it. From a folder that is a link, `..` leads to the parent of its target."""
+    way = Path(os.path.relpath(base.parent.resolve() / base.name, folder.resolve())).as_posix()
+    if re.search("[\ud800-\udfff]", way):
+        raise InputError(f"a device file is UTF-8, so it cannot say that it extends {way}; rename that")
+    return f"./{way}" if shipped_name(way) else way
 
 
 def is_own_file(base: str, out: Path) -> bool:
@@ -79,4 +98,4 @@ def _inline(figures: Mapping[str, float]) -> str:
 
 
 def _quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from pydantic import TypeAdapter, ValidationError
 
+from npulab.compiler.delivery import FileKind, signed
 from npulab.profiling.control import Course
 from npulab.profiling.diff.outline import Entry, Figures, Outline, Schedule
 from npulab.profiling.selection import as_ranges, read_ranges
@@ -26,6 +27,16 @@ class _Section(NamedTuple):
     ranks: list[int]
     streams: list[list[Entry]]
     courses: list[Course]
+
+
+def _is_plain_snapshot(path: Path) -> bool:
+    """With no remark of the user's. It needs no receipt: it lives in version control, and is written when asked for."""
+    lines = path.read_text(encoding="utf-8-sig", errors="replace").strip().splitlines() or [""]
+    remarks = [line for line in lines if line.lstrip().startswith("#") and line != _LEGEND]
+    return lines[0] == f"npulab schedule {FORMAT}" and not remarks
+
+
+SNAPSHOT = FileKind("snapshot", resembles=signed("npulab schedule "), proves=_is_plain_snapshot)
 
 
 def format_snapshot(outline: Outline) -> str:

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
+from npulab.compiler.delivery import Output, files_in
 from npulab.profiling.export.ascend import write_ascend
-from npulab.profiling.export.delivery import deliver
 from npulab.profiling.export.files import Draft
 from npulab.profiling.export.kineto import write_kineto
 from npulab.profiling.garbage import collector_paused
@@ -35,5 +35,7 @@ def export_run(selection: Selection, format: str, out: Path, *, compress: bool =
     tasks = selection.run.tasks
     if tasks["start_ns"].null_count or tasks["end_ns"].null_count:
         raise InputError("the run cannot be exported: some of its tasks have no start_ns or end_ns")
-    with collector_paused():
-        return deliver(lambda folder: FORMATS[format](selection, Draft(folder, compress)), out, format)
+    receipt = f".npulab-{format}-export"  # not `.json`: Holistic Trace Analysis takes every such file for a trace
+    with Output("export", out, receipt=receipt).drafting() as draft, collector_paused():
+        FORMATS[format](selection, Draft(draft, compress))
+        return [out / name for name in files_in(draft)]

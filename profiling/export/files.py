@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, TextIO
 
+from npulab.compiler.delivery import files_in
+
 ABSENT = "N/A"
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
 
@@ -56,10 +58,6 @@ def _cell(value: str | float | None) -> str | int:
     if isinstance(value, float):
         return f"{value:.3f}"
     return ABSENT if value is None else value
-
-
-def files_in(folder: Path) -> list[str]:
-    return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
 
 
 def pack(folder: Path, archive: Path) -> None:

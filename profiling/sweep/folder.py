@@ -1,13 +1,15 @@
 """A sweep's folder."""
 
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
-from npulab.compiler.atomic import FileKind, require_folder, signed
-from npulab.profiling.sweep.journal import Journal, is_journal
+from npulab.compiler.delivery import FileKind, signed
+from npulab.compiler.seals import IN_PARQUET, IN_PNG
+from npulab.profiling.parquet import read_parquet, write_parquet
+from npulab.profiling.sweep.journal import Journal
 from npulab.profiling.sweep.result import Sweep
 from npulab.profiling.sweep.table import METADATA_KEY
 from npulab.simulator.errors import InputError
@@ -17,9 +19,8 @@ _SIGNATURE = "npulab sweep"
 
 
 def open_journal(folder: Path, identity: Mapping[str, str]) -> Journal:
-    require_folder(folder, "sweep")
-    for name, kind in _KINDS.items():
-        kind.require_writable(folder / name)
+    _TABLE.require_writable(folder / TABLE)
+    _PICTURE.require_writable(folder / PICTURE)
     if (folder / TABLE).exists() and not (folder / JOURNAL).exists():
         raise InputError(f"{folder} holds a {TABLE} without the {JOURNAL} that resumes it; name another folder")
     return Journal(folder / JOURNAL, identity)
@@ -28,20 +29,18 @@ def open_journal(folder: Path, identity: Mapping[str, str]) -> Journal:
 def write_sweep(sweep: Sweep, folder: Path) -> None:
     from npulab.profiling.sweep.picture import draw_sweep
 
-    with _KINDS[TABLE].writing(folder / TABLE) as table, _KINDS[PICTURE].writing(folder / PICTURE) as picture:
-        pq.write_table(sweep.table, table)
-        draw_sweep(sweep).savefig(picture, metadata={"Software": _SIGNATURE})
+    with _TABLE.writing(folder / TABLE) as table, _PICTURE.writing(folder / PICTURE) as picture:
+        write_parquet(sweep.table, table)
+        with warnings.catch_warnings(action="ignore"):  # a font may lack glyphs
+            draw_sweep(sweep).savefig(picture, metadata={"Software": _SIGNATURE})
 
 
 def _is_table(path: Path) -> bool:
     try:
-        return METADATA_KEY in (pq.read_schema(path).metadata or {})
-    except pa.ArrowException:
+        return METADATA_KEY in (read_parquet(path).schema.metadata or {})
+    except (pa.ArrowException, OSError):
         return False
 
 
-_KINDS = {
-    TABLE: FileKind("sweep's table", _is_table),
-    PICTURE: FileKind("sweep's plot", signed(f"Software\0{_SIGNATURE}")),
-    JOURNAL: FileKind("sweep's journal", is_journal),
-}
+_TABLE = FileKind("sweep's table", _is_table, IN_PARQUET)
+_PICTURE = FileKind("sweep's plot", signed(f"Software\0{_SIGNATURE}"), IN_PNG)

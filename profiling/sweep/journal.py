@@ -8,7 +8,7 @@ from pathlib import Path
 
 from pydantic import TypeAdapter, ValidationError
 
-from npulab.compiler.atomic import writing
+from npulab.compiler.delivery import FileKind
 from npulab.profiling.sweep.table import FORMAT, Outcome, Status
 from npulab.simulator.errors import InputError, some
 
@@ -22,13 +22,13 @@ class _Heading:
 _HEADING, _ENTRY = TypeAdapter(_Heading), TypeAdapter(tuple[str, Outcome])
 
 
-def is_journal(path: Path) -> bool:
-    return _heading(path) is not None
+_JOURNAL = FileKind("sweep's journal", proves=lambda path: _heading(path) is not None)
 
 
 class Journal:
     def __init__(self, path: Path, identity: Mapping[str, str]) -> None:
         """`identity` has a fingerprint, by name, of each thing that all points share."""
+        _JOURNAL.require_writable(path)
         heading = _heading(path) if path.exists() else None
         if heading and heading.npulab_sweep != FORMAT:
             raise InputError(f"{path} has format {heading.npulab_sweep}, and this npulab reads format {FORMAT}")
@@ -38,7 +38,7 @@ class Journal:
             if heading and any(each.status is Status.OK for each in self.outcomes.values()):
                 raise _of_another_sweep(path, heading.identity, identity)
             self.outcomes = {}
-            with writing(path) as draft:
+            with _JOURNAL.writing(path) as draft:
                 draft.write_bytes(_HEADING.dump_json(_Heading(FORMAT, identity)))
         self._file = path.open("ab")
 

@@ -8,6 +8,8 @@ from typing import Any
 
 import pyarrow as pa
 
+from npulab.simulator.errors import printable
+
 FORMAT = 1
 METADATA_KEY = b"npulab.sweep"
 MEMORY_PARTS = ("activations", "activations_bound", "weights", "variables", "io", "p2p")
@@ -37,11 +39,18 @@ class Outcome:
     status: Status
     reason: str | None
     figures: Mapping[str, int | float | None] = field(default_factory=dict)
+    is_lasting: bool = False
+    """Whether a failure is known to be the point's own, and not for want of this computer's memory or files."""
+
+    @property
+    def is_final(self) -> bool:
+        return self.is_lasting or self.status in (Status.OK, Status.VIOLATION)
 
 
 def row_of(labels: Mapping[str, Any], samples: int | None, outcome: Outcome) -> dict[str, Any]:
     step_ns = outcome.figures.get("step_ns")
     rates = {"samples": samples, "samples_per_s": samples * 1e9 / step_ns if samples and step_ns else None}
+    labels = {name: printable(label) if isinstance(label, str) else label for name, label in labels.items()}
     return {**labels, "status": outcome.status.value, "reason": outcome.reason, **outcome.figures, **rates}
 
 

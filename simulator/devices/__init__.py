@@ -9,7 +9,8 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from npulab.simulator.errors import InputError
+from npulab.simulator.errors import InputError, printable
+from npulab.simulator.reading import reading
 
 FOLDER = Path(__file__).parent
 # In CANN, 910B with no digit is the first generation, and no relative of 910B1 to 910B4.
@@ -83,12 +84,12 @@ def _parent(file: Path, extends: object) -> Path | None:
 
 def _read(file: Path) -> Figures:
     try:
-        text = file.read_text(encoding="utf-8-sig")
+        text = reading(file).read_text(encoding="utf-8-sig")
         values = tomllib.loads(text)
     except ValueError as error:
         raise InputError(f"{file} is not a TOML file in UTF-8: {error}") from None
     # A variant must not pass for the device that it extends.
-    return Figures({"name": file.stem} | _in_lower_case(values, file), _notes(text))
+    return Figures({"name": printable(file.stem)} | _in_lower_case(values, file), _notes(text))
 
 
 def _in_lower_case(table: Mapping[str, Any], file: Path) -> dict[str, Any]:

@@ -112,7 +112,7 @@ BAD_COMMANDS = [
     ("run towers.onnx -o run --seed -1", "got -1", "must not be negative"),
     ("run towers.onnx -o run --fault slow", "cannot read the fault", "slow-rank:RANK:FACTOR"),
     ("run towers.onnx -o towers.onnx", "is not a folder", "name a folder"),
-    ("run towers.onnx -o results", "which a run would overwrite", "name another folder"),
+    ("run towers.onnx -o results", "which the run would overwrite", "name another folder"),
     ("compile towers.onnx -o towers.onnx", "is not a compiled model", "write elsewhere"),
     ("compile towers.onnx -o folder", "is a folder", "name a file for the compiled model"),
     ("compile towers.onnx -o new/", "is a folder", "name a file for the compiled model"),

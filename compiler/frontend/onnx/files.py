@@ -16,6 +16,7 @@ from npulab.compiler.frontend.onnx.wiring import bodies, with_nested
 from npulab.compiler.graph import DynamicError, Weight
 from npulab.compiler.graph.weights import FileRange, Stored
 from npulab.simulator.errors import InputError
+from npulab.simulator.reading import reading
 from npulab.simulator.tensors import Array, TensorType, is_numeric
 from npulab.simulator.units import ceil_div
 
@@ -96,7 +97,7 @@ class OnnxSource:
             raise InputError(f"{what} as {info.length} bytes, but a {type} takes {size}")
         if (info.offset or 0) + size > file.stat().st_size:
             raise InputError(f"{what}, which is too short; it may be truncated")
-        return FileRange(file, info.offset or 0)
+        return FileRange(reading(file), info.offset or 0)
 
 
 def is_onnx(path: Path) -> bool:

@@ -1,6 +1,7 @@
 """What surrounds each call of a public function that simulates."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import wraps
 from numbers import Integral, Real
 from typing import Any, ParamSpec, TypeVar
@@ -8,7 +9,9 @@ from typing import Any, ParamSpec, TypeVar
 import numpy as np
 
 from npulab.compiler.tensorflow_parts import allowing_tensorflow
+from npulab.profiling.run import Run
 from npulab.simulator.errors import InputError
+from npulab.simulator.reading import noting_reads
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -20,13 +23,17 @@ _KINDS: Mapping[type, tuple[Any, str]] = {
 
 
 def simulating(function: Callable[P, T]) -> Callable[P, T]:
-    """TensorFlow may run only within a call that allows it, whatever the model was compiled with."""
+    """TensorFlow may run only within a call that allows it, whatever the model was compiled with.
+
+    A run remembers the files that were read for it.
+    """
 
     @wraps(function)
     def call(*arguments: P.args, **options: P.kwargs) -> T:
         require_kinds(options, function.__annotations__)
-        with allowing_tensorflow(bool(options.get("allow_tensorflow"))):
-            return function(*arguments, **options)
+        with allowing_tensorflow(bool(options.get("allow_tensorflow"))), noting_reads() as use:
+            result = function(*arguments, **options)
+        return replace(result, files_read=frozenset(use.read)) if isinstance(result, Run) else result
 
     return call
 

@@ -11,6 +11,7 @@ from npulab.compiler.graph.registry import OPS, all_or_none
 from npulab.compiler.operators.custom import CustomOp
 from npulab.compiler.operators.guards import describe_failure
 from npulab.simulator.errors import InputError
+from npulab.simulator.reading import reading
 
 _MODULE_PREFIX = "npulab_ops_"
 
@@ -49,7 +50,7 @@ def _run(file: Path) -> ModuleType:
     sys.modules[module.__name__] = module  # annotations are resolved through it
     sys.path.insert(0, str(file.parent))
     try:
-        exec(compile(file.read_bytes(), file, "exec"), vars(module))
+        exec(compile(reading(file).read_bytes(), file, "exec"), vars(module))
     finally:
         sys.path.remove(str(file.parent))
     return module

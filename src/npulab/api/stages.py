@@ -2,20 +2,22 @@
 
 import time
 from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
 
 from npulab.api.stopwatch import progress
-from npulab.compiler.atomic import FileKind, require_folder, signed, writing
 from npulab.compiler.build import Resources
 from npulab.compiler.build.events import Schedule
 from npulab.compiler.build.jobs import Job, Jobs
+from npulab.compiler.delivery import Output, signed
 from npulab.compiler.graph import Graph
 from npulab.compiler.model import Model
+from npulab.compiler.seals import IN_A_COMMENT
 from npulab.profiling.describe.tasks import task_listing
 
 _HEADING = "# npulab dump after "
-_DUMP = FileKind("dump", signed(_HEADING))
+_is_dump = signed(_HEADING)
 
 
 class Stages:
@@ -25,8 +27,6 @@ class Stages:
         self.seconds: dict[str, float] = {}
         self._folder, self._numbers = folder, count()
         self._graph: Graph | None = None
-        if folder:
-            _clear(folder)
         self._started = time.perf_counter()
 
     def __call__(self, stage: str, result: object) -> None:
@@ -38,20 +38,28 @@ class Stages:
         if self._folder and self._graph and result is not None:
             # Decisions are no part of the graph, so they follow it as comments, and the file still parses.
             lines = [_HEADING + stage, str(self._graph), *(f"# {line}" for line in _decisions(result))]
-            file = self._folder / f"{number:02}-{stage}.txt"
-            with writing(file) as draft:
-                draft.write_text("\n".join(lines) + "\n", encoding="utf-8")
+            (self._folder / f"{number:02}-{stage}.txt").write_text("\n".join(lines) + "\n", encoding="utf-8")
         self._started = time.perf_counter()
 
 
-def _clear(folder: Path) -> None:
-    """An earlier build may have had other stages."""
-    require_folder(folder, "dumps")
-    earlier = list(folder.glob("[0-9][0-9]*-*.txt"))
-    for file in earlier:
-        _DUMP.require_writable(file)
-    for file in earlier:
-        file.unlink()
+@contextmanager
+def dumping(folder: Path | None) -> Iterator[Stages]:
+    """An observer whose dumps replace an earlier build's, even if this build fails: they show how far it came."""
+    if folder is None:
+        yield Stages()
+        return
+    earlier = sorted(file.name for file in folder.glob("[0-9][0-9]*-*.txt") if file.is_file() and _is_dump(file))
+    output, failure = Output("dump", folder, earlier, seal=IN_A_COMMENT, resembles=_is_dump), None
+    output.require_writable()
+    with output.drafting() as draft:
+        try:
+            yield Stages(draft)
+        except Exception as error:
+            if not any(draft.iterdir()):
+                raise
+            failure = error
+    if failure:
+        raise failure
 
 
 def _decisions(result: object) -> Iterator[str]:

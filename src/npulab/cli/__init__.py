@@ -4,7 +4,8 @@ import io
 import signal
 import sys
 
-from npulab.simulator.errors import NpulabError, ScheduleError
+from npulab.simulator.errors import NpulabError, ScheduleError, printable
+from npulab.simulator.reading import noting_reads
 
 
 def main() -> None:
@@ -14,8 +15,10 @@ def main() -> None:
     signal.signal(signal.SIGTERM, _terminate)
     try:
         from npulab.cli.commands import app  # here, so that an early Ctrl-C is caught too
+        from npulab.cli.progress import showing_warnings
 
-        app(prog_name="npulab")
+        with noting_reads(), showing_warnings():
+            app(prog_name="npulab")
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
     except NpulabError as error:
@@ -33,5 +36,5 @@ def _terminate(number: int, _: object) -> None:
 
 
 def _fail(message: str, status: int) -> None:
-    print(f"error: {message}", file=sys.stderr)
+    print(printable(f"error: {message}"), file=sys.stderr)
     sys.exit(status)

@@ -32,12 +32,13 @@ def compile(
 ) -> None:
     """Compile and check a model, and write it as one self-contained file."""
     from npulab.api.options import read_options
-    from npulab.api.stages import Stages
+    from npulab.api.stages import dumping
     from npulab.profiling.describe.models import describe_stages
 
     out = None if estimate else _writable(file)
-    request, stages = read_options(options), Stages(dump)
-    facts, text = _compile_into(out, model, stages, request) if out else _estimate(model, stages, request)
+    request = read_options(options)
+    with dumping(dump) as stages:
+        facts, text = _compile_into(out, model, stages, request) if out else _estimate(model, stages, request)
     print_result(
         as_json, facts | {"wall_s": stages.seconds}, f"{text}\n{describe_stages(stages.seconds)}" if timings else text
     )

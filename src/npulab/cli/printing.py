@@ -7,10 +7,12 @@ from typing import Any
 
 import typer
 
+from npulab.simulator.errors import printable
+
 
 def print_result(as_json: bool, facts: Any, text: str) -> None:
     """A reader that has seen enough, such as `head`, does not change the exit status."""
     try:
-        typer.echo(json.dumps(facts, indent=2) if as_json else text)
+        typer.echo(json.dumps(facts, indent=2) if as_json else printable(text))
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the last flush would fail too

@@ -1,21 +1,45 @@
 """Shows what a long command is doing, on stderr."""
 
 import logging
+import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+
+from npulab.simulator.errors import printable
 
 QUIET_SECONDS = 10
 """In a log file, progress is worth a line at most this often."""
 
 
 class _Forward(logging.Handler):
-    def __init__(self, show: Callable[[str], None]) -> None:
-        super().__init__()
+    """Passes on the records of one level."""
+
+    def __init__(self, level: int, show: Callable[[str], None]) -> None:
+        super().__init__(level)
         self._show = show
 
     def emit(self, record: logging.LogRecord) -> None:
-        self._show(record.getMessage())
+        if record.levelno == self.level:
+            self._show(record.getMessage())
+
+
+@contextmanager
+def _forwarding(level: int, show: Callable[[str], None]) -> Iterator[None]:
+    logger, handler = logging.getLogger("npulab"), _Forward(level, show)
+    usual = logger.level
+    logger.setLevel(level)
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(usual)
+
+
+def showing_warnings() -> AbstractContextManager[None]:
+    """Unlike progress, they stay on the screen."""
+    return _forwarding(logging.WARNING, lambda message: print(printable(f"note: {message}"), file=sys.stderr))
 
 
 @contextmanager
@@ -29,17 +53,10 @@ def showing_progress() -> Iterator[Callable[[str], None]]:
 
         def show(message: str) -> None:
             nonlocal last_line
-            status.update(Text(message))
+            status.update(text := Text(printable(message)))
             if not console.is_terminal and time.monotonic() - last_line > QUIET_SECONDS:
-                console.print(Text(message))
+                console.print(text)
                 last_line = time.monotonic()
 
-        logger, handler = logging.getLogger("npulab"), _Forward(show)
-        level = logger.level
-        logger.setLevel(logging.INFO)
-        logger.addHandler(handler)
-        try:
+        with _forwarding(logging.INFO, show):
             yield show
-        finally:
-            logger.removeHandler(handler)
-            logger.setLevel(level)

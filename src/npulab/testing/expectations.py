@@ -8,7 +8,6 @@ from itertools import product
 from pathlib import Path
 from typing import Self
 
-from npulab.compiler.atomic import writing
 from npulab.profiling.analysis.history import History, Task
 from npulab.profiling.analysis.opportunities import opportunities
 from npulab.profiling.analysis.path import critical_paths
@@ -17,11 +16,11 @@ from npulab.profiling.checker.order import derive_order
 from npulab.profiling.checker.rows import Rows
 from npulab.profiling.diff.comparison import compare
 from npulab.profiling.diff.outline import Outline, outline
-from npulab.profiling.diff.snapshot import format_snapshot, read_snapshot
+from npulab.profiling.diff.snapshot import SNAPSHOT, format_snapshot, read_snapshot
 from npulab.profiling.quantities import BYTES, PERCENT, TIME, quantity
 from npulab.profiling.run import Run
 from npulab.profiling.summary import device_memory
-from npulab.simulator.errors import InputError, some
+from npulab.simulator.errors import InputError, printable, some
 from npulab.simulator.units import format_bytes, format_time
 from npulab.testing import UPDATE_FLAG
 
@@ -93,7 +92,7 @@ class Expectations:
         if self._on_update:
             text = format_snapshot(self._outline)
             if not path.exists() or path.read_text(encoding="utf-8-sig", errors="replace") != text:
-                with writing(path) as draft:
+                with SNAPSHOT.writing(path) as draft:
                     draft.write_text(text, encoding="utf-8", newline="\n")
                 self._on_update(path)
             return self
@@ -107,7 +106,7 @@ class Expectations:
             return self
         if self._snapshot.exists() and (change := compare(read_snapshot(self._snapshot), self._outline)).changed:
             fault += f"\n\nSince the snapshot, {change}"
-        raise AssertionError(fault)
+        raise AssertionError(printable(fault))
 
     @cached_property
     def _outline(self) -> Outline:

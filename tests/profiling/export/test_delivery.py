@@ -110,7 +110,7 @@ def fail_once(monkeypatch, method, name):
     real = getattr(Path, method)
 
     def failing(path, *arguments, **options):
-        if path.name == name and "new" in path.parts:
+        if path.name == name and "export" in path.parts:
             monkeypatch.setattr(Path, method, real)
             raise OSError(errno.ENOSPC, "No space left on device")
         return real(path, *arguments, **options)

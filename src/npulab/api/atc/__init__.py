@@ -1,6 +1,7 @@
 """An ATC command line, as a translation to our options."""
 
 import json
+import re
 import shlex
 from collections.abc import Sequence
 from dataclasses import replace
@@ -14,14 +15,17 @@ from npulab.api.compiling import compile_observed
 from npulab.api.options import read_options
 from npulab.api.sources import open_model
 from npulab.api.stages import Stages
-from npulab.compiler.atomic import writing
+from npulab.compiler.delivery import FileKind
 from npulab.compiler.frontend.onnx import OnnxSource
 from npulab.compiler.frontend.tensorflow import TensorFlowSource
 from npulab.compiler.model import Model
 from npulab.compiler.npum import COMPILED_MODEL, part_sizes, read_model
 from npulab.profiling.describe.models import describe_model, describe_stages
 from npulab.profiling.summary import device_memory
-from npulab.simulator.errors import InputError
+from npulab.simulator.errors import InputError, printable
+
+_OUR_RESULTS = re.compile(rb'\{\s+"[^"]*": \{(\}|\s+"[^"]*": \{\s+"match_times": \d)')
+_FUSION_RESULT = FileKind("fusion result", lambda path: bool(_OUR_RESULTS.match(path.read_bytes())))
 
 
 def run_atc(arguments: Sequence[str]) -> str:
@@ -37,6 +41,8 @@ def _compile(flags: Flags, command: str) -> str:
     if flags.output.endswith("/"):
         raise InputError(f"--output is a path with no suffix, as in {flags.output}net, and not a folder")
     COMPILED_MODEL.require_writable(out := Path(f"{flags.output}.npum"))
+    if flags.fusion_switch_file or flags.optimization_switch:
+        _FUSION_RESULT.require_writable(out.with_name("fusion_result.json"))
     if not isinstance(given := open_model(flags.model), OnnxSource | TensorFlowSource):
         raise InputError(f"{flags.model} is already compiled; --mode=6 --om={flags.model} describes it")
     if isinstance(given, TensorFlowSource) != (flags.framework == "3"):
@@ -45,7 +51,7 @@ def _compile(flags: Flags, command: str) -> str:
         )
     stages, options = Stages(), compile_options(flags)
     source, edges = apply_edges(flags, given)
-    made_by = {"command": command, "version": version("npulab"), "framework": FRAMEWORKS[flags.framework]}
+    made_by = {"command": printable(command), "version": version("npulab"), "framework": FRAMEWORKS[flags.framework]}
     model = replace(compile_observed(source, stages, read_options(options | edges)), made_by=made_by)
     model.save(out)
     if flags.fusion_switch_file or flags.optimization_switch:
@@ -60,7 +66,7 @@ def _write_fusion_result(model: Model, path: Path) -> None:
         title or model.name: {name: {"match_times": n, "effect_times": n} for name, n in variant.rewrites.items()}
         for title, variant in model.variants.items()
     }
-    with writing(path) as draft:
+    with _FUSION_RESULT.writing(path) as draft:
         draft.write_text(json.dumps(results, indent=2) + "\n", encoding="utf-8")
 
 

@@ -1,7 +1,6 @@
 """From ATC's flags, and the files that they name, to the options of a build."""
 
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import TypeAdapter, ValidationError
@@ -12,6 +11,7 @@ from npulab.compiler.options import GearKind, Precision
 from npulab.compiler.passes.fusion import FUSIONS
 from npulab.compiler.passes.precision.keeping import BY_OP_TYPE
 from npulab.simulator.errors import InputError, describe_invalid, some
+from npulab.simulator.reading import reading
 
 _PRECISIONS = {
     "precision_mode": {
@@ -128,6 +128,6 @@ def _json(form: TypeAdapter[Any], path: str) -> Any:
 
 def read_text(path: str) -> str:
     try:
-        return Path(path).read_text(encoding="utf-8-sig")
+        return reading(path).read_text(encoding="utf-8-sig")
     except UnicodeDecodeError:
         raise InputError(f"{path} is not text in UTF-8; save it so") from None

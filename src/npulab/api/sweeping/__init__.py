@@ -21,7 +21,7 @@ from npulab.compiler.frontend.onnx import declared_inputs
 from npulab.profiling.sweep.folder import open_journal, write_sweep
 from npulab.profiling.sweep.journal import Journal
 from npulab.profiling.sweep.result import Per, Sweep
-from npulab.profiling.sweep.table import Outcome, Status, row_of, table_of
+from npulab.profiling.sweep.table import Outcome, row_of, table_of
 from npulab.simulator.device import DEFAULT_DEVICE, Device
 from npulab.simulator.errors import InputError
 
@@ -63,7 +63,7 @@ def sweep(
 
     with nullcontext() if out is None else closing(open_journal(Path(out), identity)) as journal:
         kept = {} if journal is None else journal.outcomes
-        outcomes = {key: each for key, each in kept.items() if each.status is not Status.CRASHED}
+        outcomes = {key: each for key, each in kept.items() if each.is_final}
         reused = sum(point.key in outcomes for point in points)
         pending = list({point.key: point for point in points if point.key not in outcomes}.values())
         outcomes |= _simulate(job, pending, journal, workers, scheduler) if pending else {}

@@ -21,7 +21,8 @@ from npulab.compiler.frontend.onnx import OnnxSource
 from npulab.profiling.run import Run
 from npulab.profiling.summary import device_memory
 from npulab.profiling.sweep.table import MEMORY_PARTS, Outcome, Status
-from npulab.simulator.errors import InputError, NpulabError, ScheduleError, some
+from npulab.runtime.limits import HostMemoryError
+from npulab.simulator.errors import InputError, NpulabError, ScheduleError, printable, some
 from npulab.simulator.trace import last_step
 
 
@@ -66,11 +67,19 @@ def _simulate(job: Job, model: onnx.ModelProto, options: Mapping[str, Any]) -> O
     try:
         return _outcome((train if job.training else run)(source, job.inputs, **options))
     except NpulabError as error:
-        return Outcome(Status.VIOLATION if isinstance(error, ScheduleError) else Status.FAILED, str(error))
+        status = Status.VIOLATION if isinstance(error, ScheduleError) else Status.FAILED
+        return Outcome(status, str(error), is_lasting=not _is_of_the_host(error))
     except MemoryError:
         return Outcome(Status.CRASHED, "its worker ran out of memory; try --timing-only, or fewer workers")
     except Exception as error:
-        return Outcome(Status.CRASHED, f"{type(error).__name__}: {error}")
+        return Outcome(Status.CRASHED, printable(f"{type(error).__name__}: {error}"))
+
+
+def _is_of_the_host(error: BaseException | None) -> bool:
+    """A refusal may only put into words that memory, a file or a package was lacking."""
+    while error and not isinstance(error, HostMemoryError | MemoryError | OSError | ImportError):
+        error = error.__context__
+    return error is not None
 
 
 def _outcome(result: Run) -> Outcome:

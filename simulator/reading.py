@@ -1,0 +1,62 @@
+"""The files that a command reads, noted so that it never writes over one. Every layer's readers call `reading`."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from os import PathLike
+from pathlib import Path
+from typing import TypeAlias
+
+from npulab.simulator.errors import InputError
+
+FileId: TypeAlias = tuple[int, int, int]
+"""The same under any spelling, link or hard link of a file. It has a time, as a later file may get the same inode."""
+
+
+@dataclass
+class FileUse:
+    read: set[FileId] = field(default_factory=set)
+    to_replace: dict[FileId, Path] = field(default_factory=dict)
+
+
+_USE: ContextVar[FileUse | None] = ContextVar("file_use", default=None)
+
+
+@contextmanager
+def noting_reads(already: Iterable[FileId] = ()) -> Iterator[FileUse]:
+    """Surrounds a command or a public function. Within another, it adds to that one's notes."""
+    use = _USE.get() or FileUse()
+    use.read.update(already)
+    token = _USE.set(use)
+    try:
+        yield use
+    finally:
+        _USE.reset(token)
+
+
+def reading(file: str | PathLike[str]) -> Path:
+    """Note that `file` is read. If the command would replace it, that is said now and not after the work."""
+    path = Path(file)
+    if (use := _USE.get()) and path.is_file():
+        use.read.add(own := _identity(path))
+        if own in use.to_replace:
+            raise _both_ways(use.to_replace[own])
+    return path
+
+
+def require_unread(path: Path) -> None:
+    """Note that `path` is to be replaced, which the command must then not read, before or after."""
+    if use := _USE.get():
+        if (own := _identity(path)) in use.read:
+            raise _both_ways(path)
+        use.to_replace[own] = path
+
+
+def _identity(path: Path) -> FileId:
+    status = path.stat()
+    return status.st_dev, status.st_ino, status.st_mtime_ns
+
+
+def _both_ways(path: Path) -> InputError:
+    return InputError(f"{path} is read here, and writing the result would destroy it; write elsewhere")
