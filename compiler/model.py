@@ -14,9 +14,11 @@ from npulab.compiler.graph import Weight
 from npulab.compiler.host_plan import HostPlan
 from npulab.compiler.ops.fallback import Fallback
 from npulab.compiler.ops.framework import TensorFlowOp
+from npulab.compiler.ops.precision import overflows_in
 from npulab.compiler.options import BuildOptions
 from npulab.compiler.tensorflow_parts import Pipeline
 from npulab.simulator.device import Device, Pool
+from npulab.simulator.overflow import Overflow
 from npulab.simulator.tasks import Collective, Kernel, Operand, Program, Region, Role, Task, home_rank, members_of
 from npulab.simulator.tensors import TensorType
 
@@ -104,6 +106,8 @@ class Model:
     """With gears or a plan for the host, `program` has no tasks. It holds all that they share."""
     pipeline: Pipeline | None = None
     """What makes some of its inputs afresh for each step, unless the caller gives them."""
+    saved_overflows: tuple[Overflow, ...] = ()
+    """Those that came to light when its weights were written to a file."""
     weights: Annotated[tuple[InstanceOf[Weight], ...], Field(exclude=True)] = field(default=())
     """The values of `program.preloaded`."""
 
@@ -112,6 +116,11 @@ class Model:
         from npulab.compiler.npum import write_model
 
         write_model(self, path)
+
+    @property
+    def overflows(self) -> list[Overflow]:
+        """The large constants that its precision cannot hold, as far as its weights have been read."""
+        return [*self.saved_overflows, *overflows_in(self.weights)]
 
     @property
     def variants(self) -> dict[str, "Model"]:

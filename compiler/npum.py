@@ -164,6 +164,7 @@ def _describe(model: Model, write: Callable[[Weight], _WeightEntry]) -> _Descrip
         return written[key]
 
     own, *variants = (tuple(map(entry, each.weights)) for each in (model, *model.gears, *model.submodels))
+    model = replace(model, saved_overflows=tuple(model.overflows))
     return _Description(model, own, tuple(variants), tuple((weight.type, entry(weight)) for weight in of_host))
 
 

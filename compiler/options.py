@@ -74,6 +74,8 @@ class BuildOptions:
     precision: Precision = Precision.KEEP
     keep_dtype: tuple[str, ...] = ()
     """Patterns and op types of the nodes that `precision` leaves as they are."""
+    exact_nodes: tuple[str, ...] = ()
+    """Set by the compiler for a model that it builds in parts: the nodes that some part needs unrounded."""
     disable_passes: tuple[str, ...] = ()
     memory_limit: MemoryLimit | None = None
     """None leaves it to the stream policy."""

@@ -12,10 +12,11 @@ from npulab.profiling.calibration.trust import Trust
 from npulab.profiling.checker import Declared, Verdict
 from npulab.profiling.control import has_control_flow
 from npulab.profiling.steps import step_times, step_trace
-from npulab.profiling.values import MadeUp
+from npulab.profiling.values import MadeUp, describe_made_up, describe_overflows
 from npulab.runtime.execution import Execution
 from npulab.runtime.feeds import Feed
 from npulab.simulator.errors import some
+from npulab.simulator.overflow import Overflow
 from npulab.simulator.trace import last_step, on_device
 
 FORMAT = 1
@@ -49,6 +50,7 @@ class Summary(TypedDict):
     made_up: NotRequired[MadeUp]
     not_finite: NotRequired[dict[str, list[int]]]
     not_finite_ranks: NotRequired[list[int]]
+    overflows: NotRequired[list[Overflow]]
     loss: NotRequired[list[float | None]]
     trained: NotRequired[list[str]]
 
@@ -58,13 +60,23 @@ def describe_shapes(shapes: ShapesRun) -> str:
     return f"{how}: {some(f'{name} {type}' for name, type in shapes['inputs'].items())}"
 
 
-def describe_not_finite(summary: Summary) -> list[str]:
+def describe_stand_ins(summary: Summary) -> list[str]:
+    """A timing-only run computes nothing from them."""
+    return describe_made_up(summary["made_up"]) if "made_up" in summary and not summary["timing_only"] else []
+
+
+def describe_spoilt(summary: Summary) -> list[str]:
+    """The results that are not finite, and the values that were lost on the way, whether or not the results show it."""
     spoilt = [f"{name!r} ({count:,} of {size:,})" for name, (count, size) in summary.get("not_finite", {}).items()]
     ranks = summary.get("not_finite_ranks", []) if summary["ranks"] > 1 else []
     where = f" on rank{'s' * (len(ranks) > 1)} {some(ranks)}" if ranks else ""
     is_narrowed = summary["policies"].get("precision", "keep") != "keep"
     advice = "; `npulab accuracy` finds the node that overflows" if is_narrowed else ""
-    return [f"NaN or infinite values in {some(spoilt)}{where}{advice}"] if spoilt else []
+    lines = describe_overflows(summary.get("overflows", []))
+    if spoilt:
+        return [f"NaN or infinite values in {some(spoilt)}{where}{advice}", *lines]
+    remedy = "; --keep-dtype keeps a node wide, and `npulab accuracy` finds which" if is_narrowed else ""
+    return [*lines, f"the results are finite, but may be wrong{remedy}"] if lines else []
 
 
 def is_dynamic(summary: Summary) -> bool:

@@ -1,4 +1,4 @@
-"""What a run's values rest on and what spoils them: stand-ins for real data, and NaN or infinite results."""
+"""What a run's values rest on and what spoils them: stand-ins for real data, overflows, and NaN or infinite results."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -10,8 +10,12 @@ from npulab.compiler.graph.weights import Fill, Weight
 from npulab.compiler.model import Model
 from npulab.runtime.outputs import flattened
 from npulab.simulator.errors import some
+from npulab.simulator.overflow import Overflow
 from npulab.simulator.tasks import DataTask, Role
 from npulab.simulator.tensors import is_float
+from npulab.simulator.units import counted
+
+OVERFLOWS_SHOWN = 3
 
 
 class MadeUp(TypedDict):
@@ -33,6 +37,20 @@ def describe_made_up(made_up: MadeUp) -> list[str]:
         *[f"random values from seed {made_up['seed']} stand in for {inputs}; --inputs gives real ones"] * bool(inputs),
         *[f"the model has no values for {weights}, so one number fills each"] * bool(weights),
     ]
+
+
+def describe_overflows(overflows: Sequence[Overflow]) -> list[str]:
+    """Later ops may hide them, so that the outputs look sound and are not."""
+    lines = []
+    for each in overflows[:OVERFLOWS_SHOWN]:
+        what = f"{'the constant ' * each['constant']}{each['tensor']!r}"
+        how = "overflows" if each["magnitude"] > 1 else "underflows"
+        where = f" at node {some(map(repr, each['nodes']), limit=3)}" if each["nodes"] else ""
+        size = f"{counted(each['count'], 'value')} of up to {each['magnitude']:.6g}"
+        lines.append(f"{what} {how} {each['dtype']}{where}: {size}")
+    if more := overflows[OVERFLOWS_SHOWN:]:
+        lines.append(f"and {counted(len(more), 'more tensor')}, which --json lists")
+    return lines
 
 
 def _placeholders(model: Model) -> list[str]:

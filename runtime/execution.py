@@ -18,6 +18,7 @@ from npulab.simulator.chip import LoadedProgram
 from npulab.simulator.conditions import Conditions
 from npulab.simulator.errors import InputError
 from npulab.simulator.executor import Executor
+from npulab.simulator.overflow import Overflow
 from npulab.simulator.replay import Launch, replay
 from npulab.simulator.simulation import Simulation
 from npulab.simulator.small_values import SmallValues
@@ -36,6 +37,8 @@ class Execution:
     models: Sequence[Model]
     """What each rank ran, with the memory that it had."""
     output_types: Mapping[str, str]
+    overflows: Sequence[Overflow]
+    """On all ranks: those of constants, and then those of kernels in the order in which they came about."""
     fallback: Mapping[str, int] | None = None
     """Set for a dynamic run, where only the run can tell."""
 
@@ -71,10 +74,14 @@ def execute(
         outputs[rank].update(results)
         on_step(rank, step, results)
 
+    lost: dict[str, Overflow] = {}
     launches = [
-        _launch(feeds[rank], program, Kernels(seed, rank), partial(after_step, rank), timing_only=timing_only)
+        _launch(
+            feeds[rank], program, Kernels(seed, rank, None, lost), partial(after_step, rank), timing_only=timing_only
+        )
         for rank, program in programs.items()
     ]
+    spoilt = [] if timing_only else [found for model in dict.fromkeys(loaded.models) for found in model.overflows]
     if plan := models[0].host:
         launch = launches[0]
         run = DynamicRun(
@@ -83,14 +90,16 @@ def execute(
         for step in range(steps):
             after_step(0, step, run.step(step, feeds[0].at(step)))
         ran = _as_loaded(models[0], launch.loaded, run.activations_bound)
-        return Execution(run.trace(), outputs, [ran], run.output_types, run.fallback)
+        trace, spoilt = run.trace(), [] if timing_only else [*spoilt, *run.overflows]
+        return Execution(trace, outputs, [ran], run.output_types, [*spoilt, *lost.values()], run.fallback)
     ran_as = list(models)
     for rank, launch in zip(programs, launches, strict=True):
         if (whole := loaded.models[rank]).gears:
             ran_as[rank] = _as_loaded(models[rank], launch.loaded, whole.activations_bound)
     ran_as = [ran_as[rank] for rank in stand_ins] or ran_as
     types = {port.name: str(port.operand.type) for port in models[0].outputs}
-    return Execution(replay(launches, steps, conditions, stand_ins), outputs, ran_as, types)
+    trace = replay(launches, steps, conditions, stand_ins)
+    return Execution(trace, outputs, ran_as, types, [*spoilt, *lost.values()])
 
 
 def _launch(

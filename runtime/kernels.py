@@ -9,7 +9,8 @@ from typing import Any
 from npulab.compiler.graph.op import Op, op_of
 from npulab.compiler.ops.random import Random
 from npulab.compiler.ops.status import OverflowAccess
-from npulab.simulator.overflow import OverflowFlag
+from npulab.runtime.overflows import find_overflow, may_have_overflowed
+from npulab.simulator.overflow import Overflow, OverflowFlag
 from npulab.simulator.sites import Compute
 from npulab.simulator.tasks import Kernel
 from npulab.simulator.tensors import Array
@@ -22,6 +23,8 @@ class Kernels:
     seed: int
     rank: int
     overflow: OverflowFlag | None = None
+    overflows: dict[str, Overflow] = field(default_factory=dict)
+    """By task, the first time that it lost values to a 16-bit type."""
     _draws: Counter[tuple[str, int]] = field(default_factory=Counter)
     """How often each random kernel has run in each step."""
 
@@ -32,16 +35,20 @@ class Kernels:
         evaluate = partial(op.evaluate_stored, name, task.routine.absent, reads, writes)
 
         def compute(operands: Sequence[Array], step: int) -> Sequence[Array]:
+            if isinstance(op, Random):
+                self._draws[task.name, step] += 1
             results = evaluate(operands, **self._context(op, task.name, step))
             if self.overflow:
                 self.overflow.watch(results)
+                if task.name not in self.overflows and may_have_overflowed(op, results):
+                    context = self._context(op, task.name, step)
+                    if found := find_overflow(op, task, operands, results, context):
+                        self.overflows[task.name] = found
             return results
 
         return compute
 
     def _context(self, op: Op, name: str, step: int) -> dict[str, Any]:
         if isinstance(op, Random):
-            trip = self._draws[name, step]
-            self._draws[name, step] += 1
-            return {"rng": op.generator(self.seed, name, self.rank, step, trip)}
+            return {"rng": op.generator(self.seed, name, self.rank, step, self._draws[name, step] - 1)}
         return {"flag": self.overflow or OverflowFlag()} if isinstance(op, OverflowAccess) else {}

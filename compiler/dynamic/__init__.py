@@ -2,8 +2,10 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 
 from npulab.compiler.build import build
+from npulab.compiler.dynamic.exact import exact_nodes_of
 from npulab.compiler.dynamic.gears import build_gears, open_slots
 from npulab.compiler.dynamic.planning import plan_for_host
 from npulab.compiler.dynamic.sharing import share_memory
@@ -11,7 +13,7 @@ from npulab.compiler.frontend.onnx import Selection
 from npulab.compiler.frontend.shapes import OpenShape, fixed
 from npulab.compiler.graph import DynamicError
 from npulab.compiler.model import Model
-from npulab.compiler.options import BuildOptions
+from npulab.compiler.options import BuildOptions, Precision
 from npulab.compiler.stages import Observer, unobserved
 from npulab.simulator.device import Device
 
@@ -30,7 +32,11 @@ def build_for_shapes(
         gears = build_gears(selection, shapes, options.gearing, device, options, observe)
     elif not options.asks_for_host and (static := _static(selection, shapes, device, options, observe)):
         return static
-    planned = None if gears and not options.hybrid else plan_for_host(selection, shapes, device, options)
+    planned = None
+    if options.hybrid or not gears:
+        if options.precision is not Precision.KEEP:
+            options = replace(options, exact_nodes=exact_nodes_of(selection))
+        planned = plan_for_host(selection, shapes, device, options)
     model = share_memory(selection.name, device, options, gears, planned)
     observe("sharing", None)
     return model

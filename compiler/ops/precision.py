@@ -1,20 +1,52 @@
-"""The ops that a precision mode adds to a model."""
+"""The ops that a precision mode adds to a model, and what a narrow type can hold."""
 
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 
-from npulab.compiler.graph import Op
+from npulab.compiler.graph import Op, Weight
 from npulab.compiler.graph.layouts import Layouts, Types, pairwise
 from npulab.compiler.graph.op import Narrowing
+from npulab.compiler.graph.weights import Expression
 from npulab.compiler.ops.conversions import Conversion
+from npulab.simulator.overflow import Overflow, overflow_of
 from npulab.simulator.tensors import Array, DType, TensorType
 from npulab.simulator.work import OpClass
+
+MASKED = -1e9
+"""A value this low stands for minus infinity, as in an attention mask. Any other that a softmax ignores is as good."""
 
 
 def largest_value(dtype: np.dtype[Any]) -> float:
     return float(ml_dtypes.finfo(dtype).max)  # type: ignore[no-untyped-call]
+
+
+def is_mask(values: Array, dtype: np.dtype[Any]) -> bool:
+    """Whether some lie beyond `dtype`, and all of those only stand for minus infinity: they are one number, or huge."""
+    largest = largest_value(dtype)
+    if values.min(initial=0) >= -largest:
+        return False
+    beyond = values[(np.abs(values) > largest) & np.isfinite(values)]
+    return bool(beyond.size and (beyond.max() <= MASKED or beyond.min() == beyond.max() < 0))
+
+
+def beyond_range(values: Array, dtype: np.dtype[Any], *, each: bool = False) -> tuple[int, float] | None:
+    """How many values `dtype` loses, and the largest: any that overflow, or all if none keeps two digits.
+
+    With `each`, it is enough that one of them becomes zero.
+    """
+    least = 50 * float(ml_dtypes.finfo(dtype).smallest_subnormal)  # type: ignore[no-untyped-call]
+    if not each and least < max(values.max(initial=0), -values.min(initial=0)) <= largest_value(dtype):
+        return None
+    sizes = np.abs(values[np.isfinite(values) & (values != 0)])
+    with np.errstate(all="ignore"):
+        rounded = sizes.astype(dtype)
+    lost = sizes if sizes.max(initial=0) < least else sizes[np.isinf(rounded) | ((rounded == 0) & each)]
+    return (lost.size, float(lost.max())) if lost.size else None
 
 
 class PrecisionCast(Conversion):
@@ -24,7 +56,7 @@ class PrecisionCast(Conversion):
 
     to: DType
     saturates: bool = False
-    """Whether finite values stay finite. Masks need that: they use float32's lowest value as a finite infinity."""
+    """Whether a mask stays finite. Masks use float32's lowest value, or another very low one, as a finite infinity."""
 
     @property
     def type_name(self) -> str:
@@ -34,10 +66,36 @@ class PrecisionCast(Conversion):
         return x.with_dtype(self.to)
 
     def compute(self, x: Array) -> Array:
-        largest = largest_value(self.to)
-        if self.saturates and not -largest <= x.min(initial=0) <= x.max(initial=0) <= largest:
-            x = np.where(np.isfinite(x), np.clip(x, -largest, largest), x)
+        if self.saturates and is_mask(x, self.to):
+            x = np.where(np.isfinite(x), np.maximum(x, -largest_value(self.to)), x)
         return x.astype(self.to)
+
+
+@dataclass(frozen=True, eq=False)
+class Rounded(Expression):
+    """A weight in a narrower type. It is read late, so only then does it learn whether it fits."""
+
+    overflows: list[Overflow]
+
+
+def rounded_weight(weight: Weight, cast: PrecisionCast, name: str, readers: Sequence[str]) -> Weight:
+    """What looks like a mask stays finite, but goes unreported only if `cast` knows it for one."""
+    saturating = replace(cast, saturates=True)
+    type, overflows = weight.type.with_dtype(cast.to), list[Overflow]()
+
+    def evaluate(operands: Sequence[Array]) -> list[Array]:
+        (values,) = operands
+        if not (cast.saturates and is_mask(values, cast.to)) and (lost := beyond_range(values, cast.to)):
+            overflows[:] = [overflow_of(name, readers, cast.to, *lost, constant=True)]
+        return saturating.evaluate(name, (), [type], operands)
+
+    return Weight(type, Rounded(evaluate, (weight,), 0, partial(saturating.recipe, ()), overflows))
+
+
+def overflows_in(weights: Iterable[Weight]) -> list[Overflow]:
+    """Of those that have been read."""
+    sources = (each.source for weight in weights for each in (weight, *weight.operands))
+    return [found for source in sources if isinstance(source, Rounded) for found in source.overflows]
 
 
 class Unscale(Op):

@@ -1,11 +1,27 @@
-"""Constant lifetimes: whether a constant belongs to its model, or to the runtime that outlives it."""
+"""Constants: those that a pass may read, and whether each belongs to its model or to the runtime that outlives it."""
 
 import hashlib
 
 from npulab.compiler.graph import Graph, Node, Weight
+from npulab.compiler.graph.weights import Expression, Fill, Stored
 from npulab.compiler.ops.storage import Constant, Variable
 from npulab.compiler.passes.rewrite import rebuild
-from npulab.simulator.tensors import SMALL_BYTES, is_float
+from npulab.simulator.tensors import SMALL_BYTES, Array, is_float
+
+_MAX_FOLDED_OPS = 64
+
+
+def small_weight(weight: Weight) -> Array | None:
+    """Its elements, if they are known and can be had without reading a file or a large weight."""
+    pending = [weight]
+    for _ in range(_MAX_FOLDED_OPS):
+        part = pending.pop()
+        if part.type.nbytes > SMALL_BYTES or not isinstance(part.source, Stored | Fill | Expression):
+            return None
+        pending += part.operands
+        if not pending:
+            return weight.load()
+    return None
 
 
 def share_named_constants(graph: Graph) -> Graph:

@@ -42,12 +42,16 @@ def optimise(
         graph = share_small_constants(graph)
 
     def optimise_body(body: Graph) -> Graph:
-        done = optimise(body, replace(options, constants=ConstantLifetime.MODEL), is_part=True)
+        done = optimise(body, for_body(options, policy), is_part=True)
         rewrites.update(done.rewrites)
         return done.graph
 
     graph = optimise_bodies(graph, optimise_body)
     return Optimised(order_around_overflow_ops(graph), dict(rewrites))  # again, for the conversions that were added
+
+
+def for_body(options: BuildOptions, outer: DtypePolicy) -> BuildOptions:
+    return replace(options, constants=ConstantLifetime.MODEL, exact_nodes=tuple(outer.exact))
 
 
 def fuse_kernels(
@@ -58,13 +62,13 @@ def fuse_kernels(
     In a part of a model, such as a loop's body, an entry of `keep_dtype` may match nothing.
     """
     disabled, rewrites = disabled_passes(options), {}
+    if options.keep_dtype and not is_part:
+        require_nodes(options.keep_dtype, node_names([graph]))
     graph = order_around_overflow_ops(lower_composites(lower_control(graph)))
     graph = share_named_constants(graph) if options.constants is ConstantLifetime.RUNTIME else graph
     graph = simplify_for_device(graph)
     observe("simplify", graph)
-    if options.keep_dtype and not is_part:
-        require_nodes(options.keep_dtype, node_names([graph]))
-    policy = dtype_policy(graph, options.precision, options.keep_dtype)
+    policy = dtype_policy(graph, options.precision, options.keep_dtype, options.exact_nodes)
     for name, fuse in FUSIONS.items():
         if name not in disabled:
             graph, rewrites[name] = fuse(graph, policy)

@@ -1,14 +1,14 @@
 """How far a tensor is from its float32 counterpart."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
+from npulab.compiler.ops.precision import MASKED
 from npulab.simulator.tensors import Array, is_float
 
-MASKED = -1e9
-"""A value this low stands for minus infinity, as in an attention mask. Any other that a softmax ignores is as good."""
 STILL_MASKED = -3e4
 
 
@@ -20,6 +20,14 @@ class Deviation:
     """How many elements are infinite or NaN where the expected ones are not. If any is, the error is infinite."""
     largest: float = 0
     """The largest expected magnitude."""
+
+
+def output_errors(found: Mapping[str, Array], expected: Mapping[str, Array]) -> dict[str, float]:
+    """Where the data decides an output's shape or a sequence's length, another one is an error of 1."""
+    alike = {name for name in expected.keys() & found.keys() if found[name].shape == expected[name].shape}
+    return {
+        name: deviation(found[name], expected[name]).error if name in alike else 1.0 for name in {**expected, **found}
+    }
 
 
 def deviation(found: Array, expected: Array) -> Deviation:

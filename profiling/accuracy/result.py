@@ -8,8 +8,9 @@ from typing import Any
 
 from npulab.profiling.accuracy.blame import Culprit, TensorError
 from npulab.profiling.describe.sections import laid_out
-from npulab.profiling.values import MadeUp, describe_made_up
+from npulab.profiling.values import MadeUp, describe_made_up, describe_overflows
 from npulab.simulator.errors import some
+from npulab.simulator.overflow import Overflow
 from npulab.simulator.units import counted, format_time
 
 WORST_SHOWN = 5
@@ -23,6 +24,7 @@ class Trial:
     errors: Mapping[str, float]
     """By output. An overflow is an infinite error."""
     step_ns: int
+    overflows: tuple[Overflow, ...] = ()
 
     @property
     def error(self) -> float:
@@ -71,13 +73,15 @@ class Accuracy:
             "made up": describe_made_up(self.made_up) if self.made_up else [],
             "outputs": [f"{name}: {_error(error)}" for name, error in self.as_given.errors.items()],
             "culprit": list(_accusation(self.culprit)) if self.culprit else [],
+            "lost": describe_overflows(self.as_given.overflows),
             "worst": list(self._worst()),
             "step time": [
                 f"{format_time(self.as_given.step_ns)}; {format_time(self.float32_step_ns)} with --precision keep"
             ],
             "verdict": list(self._verdict()),
         }
-        title = f"{self.model} in {self.precision} against float32, {counted(len(self.tensors), 'tensor')} compared"
+        compared = counted(len(self.tensors), "tensor") if self.tensors else "only the outputs"
+        title = f"{self.model} in {self.precision} against float32, {compared} compared"
         return laid_out(title, list(sections.items()))
 
     def _worst(self) -> Iterator[str]:
@@ -99,6 +103,9 @@ class Accuracy:
             yield f"a step then takes {format_time(self.mended.step_ns)} ({extra / (before or 1):+.1%})"
             if self.mended.step_ns >= self.float32_step_ns:
                 yield "that is no faster than --precision keep"
+        if self.passed and (hidden := (self.mended or self.as_given).overflows):
+            tensors = some((repr(each["tensor"]) for each in hidden), limit=3)
+            yield f"but later ops only hide what {tensors} lost, and other inputs may bring that out"
 
 
 def _accusation(culprit: Culprit) -> Iterator[str]:

@@ -14,6 +14,7 @@ import numpy as np
 
 from npulab.compiler.graph import Graph, Node, Value
 from npulab.compiler.ops.fallback import Fallback
+from npulab.compiler.ops.precision import MASKED
 from npulab.compiler.ops.random import Random
 from npulab.compiler.ops.status import OverflowAccess
 from npulab.compiler.ops.steered import Steered
@@ -22,7 +23,7 @@ from npulab.compiler.ops.training import Assignment
 from npulab.compiler.ops.views import View
 from npulab.compiler.passes.control.bodies import homes
 from npulab.compiler.passes.precision.casts import Retyped
-from npulab.profiling.accuracy.deviation import MASKED, Deviation, deviation
+from npulab.profiling.accuracy.deviation import Deviation, deviation
 from npulab.simulator.conditions import MAX_TRIPS
 from npulab.simulator.errors import InputError
 from npulab.simulator.overflow import OverflowFlag
@@ -86,8 +87,9 @@ def _compare(
 ) -> Iterator[Compared]:
     """Both runs go in step, so that neither holds more than its live tensors."""
     retyped, narrow_nodes = wide_run.versions(graph).retyped, narrow_run.evaluate(graph, narrow_inputs)
+    running = set(retyped.graph.nodes)  # a cast of the model's own may have become needless
     for wide in wide_run.evaluate(graph, wide_inputs):
-        if isinstance(wide.node.op, View):
+        if isinstance(wide.node.op, View) or retyped.nodes[wide.node] not in running:
             continue
         counterpart, is_narrowed = retyped.nodes[wide.node], wide.node in retyped.narrow
         narrow = next(evaluated for evaluated in narrow_nodes if evaluated.node is counterpart)

@@ -16,6 +16,7 @@ from npulab.profiling.describe.variants import (
     host_facts,
 )
 from npulab.profiling.summary import policies_of
+from npulab.profiling.values import describe_overflows
 from npulab.simulator.device import Device
 from npulab.simulator.errors import some
 from npulab.simulator.tasks import Jump
@@ -34,6 +35,7 @@ def describe_model(model: Model, file: Path | None = None) -> str:
         ("schedule", schedule_lines(model.counts, policies_of(model))),
         ("passes", _passes(model)),
         ("conversions", _conversions(model.conversions)),
+        ("values", describe_overflows(model.overflows)),
         ("fallback", fallback_lines(model.fallback)),
         ("file", [f"{file} ({format_bytes(file.stat().st_size)})"] if file else []),
     ]
@@ -69,6 +71,7 @@ def model_facts(model: Model) -> dict[str, Any]:
         "passes": model.rewrites,
         "conversions": list(map(asdict, model.conversions)),
         "fallback": model.fallback,
+        **({"overflows": model.overflows} if model.overflows else {}),
         **{
             kind: list(map(model_facts, getattr(model, kind)))
             for kind in ("gears", "submodels")

@@ -19,8 +19,7 @@ from npulab.profiling.describe.sections import (
     schedule_lines,
 )
 from npulab.profiling.run import Run
-from npulab.profiling.summary import ShapesRun, describe_not_finite, describe_shapes
-from npulab.profiling.values import describe_made_up
+from npulab.profiling.summary import ShapesRun, describe_shapes, describe_spoilt, describe_stand_ins
 from npulab.simulator.errors import some
 from npulab.simulator.host import HOST_ENGINE
 from npulab.simulator.trace import last_step, on_device
@@ -36,7 +35,7 @@ def describe_run(run: Run, folder: Path | None = None) -> str:
     device = f"{summary['ranks']} × {summary['device']}" if summary["ranks"] > 1 else summary["device"]
     title = f"{summary['model']} on {device}, {counted(len(summary['step_ns']), 'step')}"
     sections = [
-        ("made up", describe_made_up(summary["made_up"]) if "made_up" in summary else []),
+        ("made up", describe_stand_ins(summary)),
         ("shapes", _shapes(summary["shapes"]) if "shapes" in summary else []),
         ("step time", [_step_time(summary["step_ns"], summary["step_bound_ns"])]),
         ("host", _host(run)),
@@ -46,7 +45,7 @@ def describe_run(run: Run, folder: Path | None = None) -> str:
         ("schedule", schedule_lines(summary["counts"], summary["policies"])),
         ("costliest", list(_costliest(run))),
         ("fallback", fallback_lines(summary["fallback"])),
-        ("values", describe_not_finite(summary)),
+        ("values", describe_spoilt(summary)),
         ("check", _violations(summary["violations"], folder)),
         ("files", _files(folder) if folder else []),
     ]

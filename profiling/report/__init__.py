@@ -16,8 +16,7 @@ from npulab.profiling.report.scope import Scope
 from npulab.profiling.report.tables import path_shares, rank_tables
 from npulab.profiling.run import Run
 from npulab.profiling.selection import Numbers, as_ranges
-from npulab.profiling.summary import describe_not_finite, device_memory
-from npulab.profiling.values import describe_made_up
+from npulab.profiling.summary import describe_spoilt, describe_stand_ins, device_memory
 from npulab.simulator.errors import InputError
 from npulab.simulator.units import counted, format_bytes, format_time
 
@@ -45,8 +44,8 @@ def write_report(run: Run, path: Path, ranks: Numbers = None, steps: Numbers = N
         step=scope.path.step,
         shown_rank=scope.shown_rank,
         verdict=verdict,
-        made_up=describe_made_up(run.summary["made_up"]) if "made_up" in run.summary else [],
-        spoilt=describe_not_finite(run.summary),
+        made_up=describe_stand_ins(run.summary),
+        spoilt=describe_spoilt(run.summary),
         violations=violations,
         advice=verdict.advice[:LISTED_FINDINGS],
         opportunities=opportunities(run, scope.path)[:WORTH_FIXING],

@@ -21,6 +21,7 @@ from npulab.runtime.dynamic.stretch import Stretch
 from npulab.runtime.dynamic.tensors import Held, Tensor, computed
 from npulab.runtime.feeds import Feed
 from npulab.simulator.executor import Executor
+from npulab.simulator.overflow import Overflow
 from npulab.simulator.trace import Trace
 
 
@@ -58,6 +59,11 @@ class DynamicRun:
     @property
     def fallback(self) -> Counter[str]:
         return self._launcher.fallback
+
+    @property
+    def overflows(self) -> list[Overflow]:
+        """Of the constants that the run has narrowed."""
+        return list(self._memory.overflows.values())
 
     def trace(self) -> Trace:
         loaded, simulation = self._executor.loaded, self._executor.simulation

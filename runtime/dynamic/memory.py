@@ -13,11 +13,13 @@ from npulab.compiler.graph import Weight
 from npulab.compiler.graph.weight_keys import WeightKeys
 from npulab.compiler.graph.weights import Expression, Stored
 from npulab.compiler.host_plan import HostPlan
+from npulab.compiler.ops.precision import overflows_in
 from npulab.runtime.dynamic.cache import Cache, Lease
 from npulab.runtime.dynamic.queues import HOST, MAIN, Queues, Ticket
 from npulab.runtime.dynamic.tensors import Placed
 from npulab.runtime.limits import require_room
 from npulab.simulator.executor import Executor
+from npulab.simulator.overflow import Overflow
 from npulab.simulator.tasks import Copy, Operand, Role, Task
 from npulab.simulator.tensors import Array, TensorType
 
@@ -33,6 +35,7 @@ class Memory:
         self._caches = {stream: Cache(stream, partial(self._grow, index)) for stream, index in self._regions.items()}
         self.peak = 0
         """The most that tensors have held of the device's caches at one time."""
+        self.overflows: dict[str, Overflow] = {}
         self.preloaded = list(program.preloaded)
         self._versions = Counter(operand.tensor for operand in program.preloaded)
         self.weights = list(map(_as_stored, plan.weights))
@@ -119,6 +122,7 @@ class Memory:
     def _put(self, operand: Operand, weight: Weight) -> None:
         if self._executor.is_full or weight.is_small:
             self._executor.put(operand, weight.load())
+            self.overflows.update((found["tensor"], found) for found in overflows_in([weight]))
 
     def _grow(self, region: int, size: int) -> None:
         growth = size - self._loaded.allocations[region].size

@@ -230,11 +230,11 @@ def test_accuracy_draws_afresh_in_each_trip_as_the_device_does():
     assert npulab.accuracy(ops.graph([x], {"y": loop}), {"x": 0.0}).holds
 
 
-def test_accuracy_names_a_loop_that_ends_only_in_float32():
-    x = ops.Input("x", ())
-    loop = ops.While(x, cond=lambda v: ops.Less(v, 2060), body=lambda v: ops.Add(v, 1), name="count")
+def test_accuracy_names_a_loop_that_a_layer_ends_only_in_float32():
+    x, growth = ops.Input("x", (1, 1)), np.float32([[1.0001]])
+    loop = ops.While(x, cond=lambda v: ops.Less(v, 2060), body=lambda v: ops.MatMul(v, growth), name="count")
     with pytest.raises(npulab.InputError, match=r"the loop 'count' does not end .* --keep-dtype"):
-        npulab.accuracy(ops.graph([x], {"y": loop}), {"x": 2040.0})
+        npulab.accuracy(ops.graph([x], {"y": loop}), {"x": [[2040.0]]})
 
 
 def test_accuracy_keeps_an_overflow_flag_for_each_precision():

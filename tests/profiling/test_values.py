@@ -29,7 +29,7 @@ def test_made_up_inputs_are_named_wherever_a_run_is_shown(command, names, cli, t
 def test_given_inputs_and_a_timing_only_run_make_nothing_up():
     assert "made_up" not in npulab.run(DENSE, {"x": floats(2, 4)}).summary
     assert "made_up" not in npulab.train(DENSE, {"x": floats(2, 4), "target": floats(2, 4)}).summary
-    assert "made_up" not in npulab.run(WEIGHTLESS, timing_only=True).summary
+    assert "made up" not in describe_run(npulab.run(WEIGHTLESS, timing_only=True))
 
 
 def test_a_dynamic_model_says_that_its_inputs_are_made_up():

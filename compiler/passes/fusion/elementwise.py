@@ -33,7 +33,7 @@ def fuse_chains(graph: Graph, policy: DtypePolicy) -> tuple[Graph, int]:
 
     def chain(last: Value) -> Value | None:
         def admits(node: Node) -> bool:
-            return _may_join(node, last.op.narrowing(), policy) and node.output.shape == last.shape
+            return _may_join(node, last.node, last.op.narrowing(), policy) and node.output.shape == last.shape
 
         if not admits(last.node):
             return None
@@ -81,7 +81,7 @@ def _epilogue(main: Node, ready: Mapping[Node, int], uses: Uses, policy: DtypePo
         node = pending[0][1]
         while pending and pending[0][1] is node:
             heapq.heappop(pending)
-        fits = _may_join(node, Narrowing.FOLLOWS, policy) and node.output.shape == main.output.shape
+        fits = _may_join(node, main, Narrowing.FOLLOWS, policy) and node.output.shape == main.output.shape
         if not (fits and uses.is_movable(node) and ready[node] == main.serial):
             break
         region.append(node)
@@ -102,8 +102,8 @@ def _readiness(graph: Graph) -> dict[Node, int]:
     return ready
 
 
-def _may_join(node: Node, narrowing: Narrowing, policy: DtypePolicy) -> bool:
+def _may_join(node: Node, other: Node, narrowing: Narrowing, policy: DtypePolicy) -> bool:
     """A kernel has one float dtype, so ops for which the policy chooses different ones stay apart."""
-    if not is_elementwise(node) or policy.keeps(node):
+    if not is_elementwise(node) or policy.keeps(node) or policy.is_exact(node) != policy.is_exact(other):
         return False
     return policy.precision is not Precision.MIXED or node.op.narrowing() is narrowing

@@ -5,30 +5,17 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from npulab.compiler.graph import Op, Value, Weight
-from npulab.compiler.graph.weights import Expression, Fill, Stored
+from npulab.compiler.graph import Op, Value
 from npulab.compiler.ops.arithmetic import Div, Mul
-from npulab.simulator.tensors import SMALL_BYTES, Array
+from npulab.compiler.passes.constants import small_weight
+from npulab.simulator.tensors import Array
 
-_MAX_FOLDED_OPS = 64
 _TYPED_DIGITS = 1e-5
 """Models spell constants such as the root of 2 with as few as six digits."""
 
 
 def small_constant(value: Value) -> Array | None:
-    """Its elements, if they are known and can be had without reading a file or a large weight."""
-    if not value.weight:
-        return None
-    pending: list[Weight] = [value.weight]
-    for _ in range(_MAX_FOLDED_OPS):
-        weight = pending.pop()
-        if weight.type.nbytes > SMALL_BYTES or not isinstance(weight.source, Stored | Fill | Expression):
-            return None
-        if isinstance(weight.source, Expression):
-            pending += weight.source.operands
-        if not pending:
-            return value.weight.load()
-    return None
+    return small_weight(value.weight) if value.weight else None
 
 
 def number(value: Value) -> float | None:

@@ -4,8 +4,9 @@ from npulab.compiler.graph import Graph
 from npulab.compiler.options import Precision
 from npulab.compiler.passes.precision.casts import Retyped, retype
 from npulab.compiler.passes.precision.choice import choose_narrow
+from npulab.compiler.passes.precision.constants import out_of_range_nodes
 from npulab.compiler.passes.precision.keeping import DtypePolicy
-from npulab.compiler.passes.precision.ports import NARROW_DTYPES
+from npulab.compiler.passes.precision.ports import NARROW_DTYPES, attention_masks
 from npulab.compiler.passes.precision.quantised import quantisation_nodes
 
 
@@ -15,5 +16,7 @@ def set_precision(graph: Graph, policy: DtypePolicy) -> Graph:
 
 def narrowed(graph: Graph, policy: DtypePolicy) -> Retyped:
     """The graph in the policy's precision, and what became of each node."""
-    kept = set(filter(policy.keeps, graph.nodes)) | quantisation_nodes(graph)
-    return retype(graph, choose_narrow(graph, policy.precision, kept), NARROW_DTYPES[policy.precision])
+    dtype, masks = NARROW_DTYPES[policy.precision], attention_masks(graph)
+    kept = {node for node in graph.nodes if policy.keeps(node) or policy.is_exact(node)}
+    kept |= quantisation_nodes(graph) | out_of_range_nodes(graph, dtype, masks)
+    return retype(graph, choose_narrow(graph, policy.precision, kept), dtype, masks)

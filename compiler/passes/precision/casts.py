@@ -3,13 +3,13 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
-from npulab.compiler.graph import Graph, Node, Origin, Value, origin
-from npulab.compiler.ops.precision import PrecisionCast
+from npulab.compiler.graph import Graph, Node, Op, Origin, Value, origin
+from npulab.compiler.ops.logic import Cast
+from npulab.compiler.ops.precision import PrecisionCast, rounded_weight
 from npulab.compiler.ops.storage import Constant
-from npulab.compiler.ops.views import View
+from npulab.compiler.ops.views import Identity, View
 from npulab.compiler.passes.precision.ports import (
     Float,
-    attention_masks,
     narrow_results,
     narrowable_inputs,
     takes_any_float,
@@ -26,8 +26,8 @@ class Retyped:
     """Those of the original graph that now read narrow floats."""
 
 
-def retype(graph: Graph, narrow: Collection[Node], dtype: Float) -> Retyped:
-    copies = _Copies(attention_masks(graph))
+def retype(graph: Graph, narrow: Collection[Node], dtype: Float, masks: Collection[Value]) -> Retyped:
+    copies = _Copies(masks)
     for node in graph.nodes:
         types: Sequence[TensorType] = [value.type for value in node.outputs]
         dtypes = [value.dtype for value in node.inputs]
@@ -41,7 +41,8 @@ def retype(graph: Graph, narrow: Collection[Node], dtype: Float) -> Retyped:
                 dtypes[position] = dtype
         reader = f"{node.op.type_name} {node.name!r} runs in"
         inputs = [copies.read(value, wanted, reader, node) for value, wanted in zip(node.inputs, dtypes, strict=True)]
-        copies.nodes[node] = copies.copy(node, inputs, types)
+        is_idle = isinstance(node.op, Cast) and inputs[0].type == types[0]
+        copies.nodes[node] = copies.copy(node, inputs, types, Identity() if is_idle else None)
     outputs = {
         name: copies.read(value, value.dtype, f"output {name!r} of {value.node.name!r} is", value.node)
         for name, value in graph.outputs.items()
@@ -60,9 +61,9 @@ class _Copies:
         self._converted: dict[Value, Value] = {}
         self._masks = masks
 
-    def copy(self, node: Node, inputs: Sequence[Value], types: Sequence[TensorType]) -> Node:
+    def copy(self, node: Node, inputs: Sequence[Value], types: Sequence[TensorType], op: Op | None = None) -> Node:
         with origin(node.origin):
-            return Node(node.op, tuple(inputs), types, node.absent, self._after(node))
+            return Node(op or node.op, tuple(inputs), types, node.absent, self._after(node))
 
     def as_written(self, value: Value) -> Value:
         return self.nodes[value.node].outputs[value.index]
@@ -84,9 +85,14 @@ class _Copies:
 
     def _cast(self, value: Value, dtype: Float, why: str, reader: Node) -> Value:
         name, written = f"{value.name}/{dtype_name(dtype)}", self.as_written(value)
+        if isinstance(written.op, Cast) and written.inputs[0].dtype == dtype and not written.node.after:
+            return written.inputs[0]  # the model itself has widened it
         with origin(Origin(name, (name,), reader.origin.nodes)):
-            cast = PrecisionCast(why, dtype, saturates=bool(written.weight) or value in self._masks)(written)
-            return Constant(cast.weight)(after=self._after(value.node)) if cast.weight else cast
+            cast = PrecisionCast(why, dtype, saturates=value in self._masks)
+            if not written.weight:
+                return cast(written)
+            weight = rounded_weight(written.weight, cast, value.name, reader.origin.nodes)
+            return Constant(weight)(after=self._after(value.node))
 
     def _after(self, node: Node) -> tuple[Node, ...]:
         return tuple(self.nodes[earlier] for earlier in node.after)

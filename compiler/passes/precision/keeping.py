@@ -1,4 +1,4 @@
-"""Finds the nodes that `--keep-dtype` names."""
+"""Finds the nodes that a precision mode leaves as they are: those that `--keep-dtype` names, and the exact ones."""
 
 import difflib
 import fnmatch
@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 from npulab.compiler.graph import Graph, Node
 from npulab.compiler.options import Precision
+from npulab.compiler.passes.precision.exact import exact_nodes, graph_flows
+from npulab.compiler.passes.precision.op_types import op_types_named
 from npulab.simulator.errors import InputError, some
 
 BY_OP_TYPE = "optype::"
@@ -18,21 +20,35 @@ class DtypePolicy:
     precision: Precision
     kept: frozenset[str] = frozenset()
     """The user's nodes that `precision` leaves as they are."""
+    kept_types: frozenset[str] = frozenset()
+    """They also match a kernel that stands for several nodes, such as a LayerNorm that the model spells out."""
+    exact: frozenset[str] = frozenset()
+    """The user's nodes that work on shapes, indices and counts. They stay wide too, but may fuse with each other."""
 
     def keeps(self, node: Node) -> bool:
         """A fused kernel is kept if any of the user's nodes in it is."""
-        return not self.kept.isdisjoint(node.origin.nodes)
+        return not self.kept.isdisjoint(node.origin.nodes) or node.op.type_name.lower() in self.kept_types
+
+    def is_exact(self, node: Node) -> bool:
+        return not self.exact.isdisjoint(node.origin.nodes)
 
 
-def dtype_policy(graph: Graph, precision: Precision, entries: Sequence[str]) -> DtypePolicy:
-    if precision is Precision.KEEP or not entries:
+def dtype_policy(graph: Graph, precision: Precision, entries: Sequence[str], exact: Iterable[str] = ()) -> DtypePolicy:
+    """`exact` has the nodes that only the whole model shows to be so, if `graph` is a part."""
+    if precision is Precision.KEEP:
         return DtypePolicy(precision)
     names = node_names([graph])
     by_name = (name for entry in entries for name in matching(entry, names))
-    lower = {entry.lower() for entry in entries}
-    typed = (node for node in graph.nodes if BY_OP_TYPE + node.origin.op_type.lower() in lower)
+    types = frozenset(_op_types(entries))
+    typed = (node for node in graph.nodes if node.origin.op_type.lower() in types)
     by_type = (name for node in typed for name in node.origin.nodes)
-    return DtypePolicy(precision, frozenset((*by_name, *by_type)))
+    flows = list(graph_flows(graph))
+    return DtypePolicy(precision, frozenset((*by_name, *by_type)), types, frozenset(exact_nodes(flows)).union(exact))
+
+
+def _op_types(entries: Sequence[str]) -> list[str]:
+    named = (entry[len(BY_OP_TYPE) :] for entry in entries if entry.lower().startswith(BY_OP_TYPE))
+    return [op_type for name in named for op_type in op_types_named(name)]
 
 
 def node_names(graphs: Iterable[Graph]) -> Collection[str]:
@@ -56,6 +72,7 @@ def matching(pattern: str, names: Collection[str]) -> list[str]:
 
 
 def require_nodes(entries: Sequence[str], names: Collection[str]) -> None:
+    _op_types(entries)
     for entry in entries:
         if not applies(entry, names):
             similar = [name for name in names if name.lower() == entry.lower()] or difflib.get_close_matches(
@@ -64,4 +81,4 @@ def require_nodes(entries: Sequence[str], names: Collection[str]) -> None:
             known = (
                 f"similar names are {some(map(repr, similar))}" if similar else "`npulab inspect --tasks` lists them"
             )
-            raise InputError(f"--keep-dtype {entry!r} matches no node that is left after simplifying; {known}")
+            raise InputError(f"--keep-dtype {entry!r} matches no node; {known}")

@@ -1,13 +1,15 @@
 """What a precision mode needs to know of a node's inputs and outputs."""
 
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import ml_dtypes
 import numpy as np
 
-from npulab.compiler.graph import Graph, Node, Value
+from npulab.compiler.graph import Graph, Node, Op, Value
 from npulab.compiler.graph.nodes import with_gaps
 from npulab.compiler.ops.arithmetic import Add
+from npulab.compiler.ops.fused import Fused
 from npulab.compiler.ops.logic import Cast, Where
 from npulab.compiler.ops.normalization import ChannelNormalization
 from npulab.compiler.ops.precision import Unscale
@@ -46,8 +48,15 @@ def takes_any_float(node: Node) -> bool:
 
 def only_moves(node: Node) -> bool:
     """Whether each result is one of its inputs' elements, so that a cast gives the same before it as after it."""
-    moves = node.op.op_class in (OpClass.COPY, OpClass.TRANSPOSE, OpClass.INDEX) and not node.op.widens
-    return moves or isinstance(node.op, Where)
+    return rearranges(type(node.op)) or isinstance(node.op, Where)
+
+
+def rearranges(kind: type[Op]) -> bool:
+    return kind.op_class in (OpClass.COPY, OpClass.TRANSPOSE, OpClass.INDEX) and not kind.widens
+
+
+def ops_in(node: Node) -> Sequence[Op]:
+    return node.op.ops if isinstance(node.op, Fused) else [node.op]
 
 
 def narrow_results(node: Node, dtype: Float) -> tuple[TensorType, ...] | None:
@@ -76,7 +85,7 @@ def viewed_tensors(graph: Graph) -> dict[Value, Value]:
 
 
 def attention_masks(graph: Graph) -> set[Value]:
-    """What is added to scores ahead of a softmax, back to where it was computed."""
+    """What is added to scores ahead of a softmax, or put in their place, back to where it was computed."""
     scores: set[Value] = set()
     masks: set[Value] = set()
     for node in reversed(graph.nodes):
@@ -85,6 +94,7 @@ def attention_masks(graph: Graph) -> set[Value]:
             scores.update(node.inputs)
         if node.op.op_class is OpClass.ATTENTION:
             masks.update(node.inputs[_BEYOND_QKV])
-        if (isinstance(node.op, Add) and node.output in scores) or (passes_on and not masks.isdisjoint(node.outputs)):
+        applies = not scores.isdisjoint(node.outputs) and any(isinstance(op, Add | Where) for op in ops_in(node))
+        if applies or ((passes_on or isinstance(node.op, Add)) and not masks.isdisjoint(node.outputs)):
             masks.update(node.inputs)
     return masks

@@ -1,38 +1,53 @@
 """`npulab.accuracy`."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
-from typing import Unpack
+from typing import TypeAlias, Unpack
+
+import pyarrow.compute as pc
 
 from npulab.api.calls import simulating
 from npulab.api.options import Options, Request, read_options
 from npulab.api.simulating import Inputs, arrays_of
-from npulab.api.sources import ModelLike, open_model, require_inputs, respelt, shaped_by, static_graph, traced_with
+from npulab.api.sources import (
+    ModelLike,
+    Source,
+    open_model,
+    require_inputs,
+    respelt,
+    selection_of,
+    shaped_by,
+    static_graph,
+    traced_with,
+)
 from npulab.api.stopwatch import progress
 from npulab.compiler.build import build
-from npulab.compiler.graph import Graph
+from npulab.compiler.dynamic import build_for_shapes
+from npulab.compiler.frontend.shapes import require_fixed
+from npulab.compiler.graph import DynamicError, Graph
 from npulab.compiler.model import Model
-from npulab.compiler.options import BuildOptions, ConstantLifetime, Precision
-from npulab.compiler.passes.pipeline import fuse_kernels
+from npulab.compiler.options import BuildOptions, Precision
+from npulab.compiler.passes.pipeline import for_body, fuse_kernels
 from npulab.compiler.passes.precision import narrowed
 from npulab.profiling.accuracy.blame import first_culprit, suspects, tensor_errors, trail
-from npulab.profiling.accuracy.deviation import deviation
+from npulab.profiling.accuracy.deviation import output_errors
 from npulab.profiling.accuracy.result import Accuracy, Trial
 from npulab.profiling.accuracy.search import smallest_keep_list
 from npulab.profiling.accuracy.tensors import Versions, compare_tensors, declares_narrow_floats, float32_outputs
 from npulab.profiling.steps import step_times, step_trace
 from npulab.profiling.values import made_up_in
-from npulab.runtime.execution import execute
-from npulab.runtime.feeds import Feed
-from npulab.runtime.inputs import bind, made_up
+from npulab.runtime.execution import Execution, execute
+from npulab.runtime.feeds import Feed, feed_for
 from npulab.runtime.limits import require_host_memory
+from npulab.runtime.outputs import flattened
 from npulab.runtime.runtime import Runtime
 from npulab.simulator.conditions import Conditions
-from npulab.simulator.device import Device
 from npulab.simulator.errors import InputError
 from npulab.simulator.tensors import Array
+
+Builder: TypeAlias = Callable[[BuildOptions], Model]
 
 
 @simulating
@@ -53,87 +68,115 @@ def accuracy(
         raise InputError(f"the tolerance must be a number of at least 0, got {tolerance}")
     if seed < 0:
         raise InputError(f"the seed must not be negative, got {seed}")
-    device, chosen = request.device, request.build_options(BuildOptions(precision=Precision.FP16))
+    chosen = request.build_options(BuildOptions(precision=Precision.FP16))
     progress.info("reading the model")
     given = None if inputs is None else arrays_of(inputs)
-    graph = _graph(model, given or {}, request)
-    given = given and respelt(given, [graph])
+    source = _source(model, given or {}, request)
+    given = given and respelt(given, [source])
+    graph, builder = _builder(source, shaped_by(given or {}, source, request), chosen)
 
     progress.info("running in float32")
-    wide = build(graph, device, replace(chosen, precision=Precision.KEEP, keep_dtype=()))
-    arrays = _inputs(wide, given, seed)
-    wide_outputs, wide_ns = _simulate(wide, arrays, seed)
-    versions = cache(partial(_versions, model=graph, options=chosen))
-    fused = versions(graph).wide
-    expected = float32_outputs(graph, versions, arrays, seed) if declares_narrow_floats(fused) else wide_outputs
-
-    progress.info("comparing every tensor")
-    compared = compare_tensors(graph, versions, arrays, seed)
+    wide = builder(replace(chosen, precision=Precision.KEEP, keep_dtype=()))
+    feed = _feed(wide, given, seed)
+    in_float32 = _simulate(wide, feed.values, seed)
+    expected, fused, compared = flattened(in_float32.outputs[0]), None, []
+    if graph:
+        progress.info("comparing every tensor")
+        versions = _versions(graph, chosen)
+        if declares_narrow_floats(fused := versions(graph).wide):
+            expected = float32_outputs(graph, versions, feed.values, seed)
+        compared = compare_tensors(graph, versions, feed.values, seed)
     flat = [each for outer in compared for each in outer.with_inner()]
-    trials = _Trials(graph, device, chosen, arrays, expected, seed)
+    trials = _Trials(builder, chosen, feed.values, expected, seed)
     as_given = trials.keeping(())
-    failed = [fused.outputs[name] for name, error in as_given.errors.items() if error > tolerance]
-    candidates = suspects(flat)
+    failed = [name for name, error in as_given.errors.items() if error > tolerance]
+    spoiling = [tuple(each["nodes"]) for each in as_given.overflows if each["nodes"]]
+    candidates = suspects(flat) if graph else list(dict.fromkeys([*spoiling, *_kernels(in_float32)]))
     found = smallest_keep_list(candidates, lambda kept: trials.keeping(kept).error <= tolerance) if failed else None
+    culprits = trail(fused, compared, [fused.outputs[name] for name in failed], tolerance) if fused else []
     return Accuracy(
-        model=graph.name,
+        model=wide.name,
         precision=chosen.precision.value,
         tolerance=tolerance,
-        float32_step_ns=wide_ns,
+        float32_step_ns=_step_ns(in_float32),
         as_given=as_given,
         mended=trials.keeping(found) if found else None,
-        culprit=first_culprit(trail(fused, compared, failed, tolerance), found),
+        culprit=first_culprit(culprits, found),
         tensors=tuple(error for each in flat for error in tensor_errors(each)),
         trials=len(trials.done) - 1,
-        made_up=made_up_in([wide], arrays if given is None else (), seed),
+        made_up=made_up_in([wide], feed.made_up, seed),
     )
 
 
-def _versions(graph: Graph, model: Graph, options: BuildOptions) -> Versions:
+def _versions(model: Graph, options: BuildOptions) -> Callable[[Graph], Versions]:
     """Of `model`, or of a body in it."""
-    if graph is not model:
-        options = replace(options, constants=ConstantLifetime.MODEL)
-    fused, policy = fuse_kernels(graph, options, is_part=graph is not model)
-    return Versions(fused.graph, narrowed(fused.graph, policy))
+    whole = fuse_kernels(model, options)
+
+    @cache
+    def of(graph: Graph) -> Versions:
+        fused, policy = whole if graph is model else fuse_kernels(graph, for_body(options, whole[1]), is_part=True)
+        return Versions(fused.graph, narrowed(fused.graph, policy))
+
+    return of
 
 
-def _graph(model: ModelLike, given: Mapping[str, Array], request: Request) -> Graph:
+def _source(model: ModelLike, given: Mapping[str, Array], request: Request) -> Source:
     source = open_model(model, traced_with(given, [model], request))
     if isinstance(source, Model):
         raise InputError("a compiled model has one precision, and no graph to compare it with; give its source model")
-    given = respelt(given, [source])
-    require_inputs([source], given, respelt(request.shapes, [source]))
-    return static_graph(source, shaped_by(given, source, request), "accuracy")
+    require_inputs([source], respelt(given, [source]), respelt(request.shapes, [source]))
+    return source
 
 
-def _inputs(model: Model, given: Mapping[str, Array] | None, seed: int) -> Mapping[str, Array]:
+def _builder(source: Source, request: Request, options: BuildOptions) -> tuple[Graph | None, Builder]:
+    """With the graph, unless the data decides some of its shapes. Only the outputs can be compared then."""
+    if isinstance(source, Graph) or options.gearing or options.asks_for_host:
+        graph = static_graph(source, request, "accuracy")
+    else:
+        shapes = require_fixed(respelt(request.shapes, [source]), "accuracy")
+        selection = selection_of(source, request, queued=False)
+        try:
+            graph = selection.graph(shapes)
+        except DynamicError:
+            return None, partial(build_for_shapes, selection, shapes, request.device)
+    return graph, partial(build, graph, request.device)
+
+
+def _feed(model: Model, given: Mapping[str, Array] | None, seed: int) -> Feed:
     if model.ranks > 1:
         raise InputError(f"accuracy runs a model on one rank, and {model.name!r} has collectives for {model.ranks}")
     require_host_memory([model])
-    return made_up(model.inputs, seed) if given is None else bind(model.inputs, given)
+    return feed_for(model, given, {}, seed)
 
 
-def _simulate(model: Model, inputs: Mapping[str, Array], seed: int) -> tuple[Mapping[str, Array], int]:
-    """The outputs and the time of one step."""
+def _simulate(model: Model, inputs: Mapping[str, Array], seed: int) -> Execution:
     with Runtime(model.device).load(model) as loaded:
-        result = execute(
+        return execute(
             loaded,
-            [Feed(model, inputs)],
+            [feed_for(model, inputs, {}, seed)],
             timing_only=False,
             steps=1,
             seed=seed,
             conditions=Conditions(),
             on_step=lambda *_: None,
         )
-    return result.outputs[0], step_times(step_trace(result.trace.tasks))[0]
+
+
+def _step_ns(execution: Execution) -> int:
+    return step_times(step_trace(execution.trace.tasks))[0]
+
+
+def _kernels(execution: Execution) -> Iterator[tuple[str, ...]]:
+    """The user's nodes in each."""
+    kernels = execution.trace.tasks.filter(pc.field("kind") == "kernel")
+    return (tuple(nodes) for nodes in kernels["nodes"].to_pylist() if nodes)
 
 
 @dataclass
 class _Trials:
     """Compiles and simulates the model once for each keep-list, as `npulab run` would."""
 
-    graph: Graph
-    device: Device
+    builder: Builder
     options: BuildOptions
     inputs: Mapping[str, Array]
     expected: Mapping[str, Array]
@@ -144,8 +187,7 @@ class _Trials:
         if (key := frozenset(entries)) not in self.done:
             progress.info("run %d in %s, with a keep-list of %d", len(self.done) + 1, self.options.precision, len(key))
             kept = (*self.options.keep_dtype, *sorted(key))
-            model = build(self.graph, self.device, replace(self.options, keep_dtype=kept))
-            outputs, step_ns = _simulate(model, self.inputs, self.seed)
-            errors = {name: deviation(outputs[name], array).error for name, array in self.expected.items()}
-            self.done[key] = Trial(kept, errors, step_ns)
+            ran = _simulate(self.builder(replace(self.options, keep_dtype=kept)), self.inputs, self.seed)
+            errors = output_errors(flattened(ran.outputs[0]), self.expected)
+            self.done[key] = Trial(kept, errors, _step_ns(ran), tuple(ran.overflows))
         return self.done[key]

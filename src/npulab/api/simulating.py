@@ -93,12 +93,20 @@ def simulate_and_check(
     if (whole := loaded.models[0]).gears or whole.host:
         summary["shapes"] = shapes_run(whole, feeds[0], result)
     summary["timing"] = trust_in(result.trace.tasks, models[0].device)
-    invented = (name for feed in feeds for name in feed.made_up)
-    if not how.timing_only and (made_up := made_up_in(loaded.models, invented, how.seed)):
+    invented = (name for feed in feeds for name in (feed.made_up if feed.values else _needed(feed)))
+    if made_up := made_up_in(loaded.models, invented, how.seed):
         summary["made_up"] = made_up
+    if result.overflows:
+        summary["overflows"] = list(result.overflows)
     if spoilt:
         summary["not_finite"], summary["not_finite_ranks"] = spoilt, spoilt_ranks
     return Run(summary, result.trace, result.outputs)
+
+
+def _needed(feed: Feed) -> list[str]:
+    """The inputs that a timing-only run has done without, and that a full one would make up."""
+    piped = feed.model.pipeline.outputs if feed.model.pipeline else ()
+    return [each.name for each in feed.model.parameters if each.dtype is not None and each.name not in piped]
 
 
 def _results(loaded: LoadedModel, outputs: Sequence[Arrays]) -> Iterator[tuple[int, str, Array]]:

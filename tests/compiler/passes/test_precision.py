@@ -171,10 +171,10 @@ def test_an_input_beyond_float16_becomes_infinite():
     assert y.tolist() == [-65504, -np.inf, 0]
 
 
-def test_a_large_constant_saturates_and_an_infinite_one_stays_so():
+def test_a_constant_beyond_float16_keeps_its_values():
     graph = narrowed("c = Constant(weight=f32[3]([-1e30, 1e5, -inf])); z = Input(type=f32[3]); y = Add(z, c); return y")
     y = evaluate(graph, {"x": floats(4, 8), "z": np.zeros(3, np.float32)})["y"]
-    assert y.tolist() == [-65504, 65504, -np.inf]
+    assert y.tolist() == np.float32([-1e30, 1e5, -np.inf]).tolist()
 
 
 MASKS = {

@@ -1,0 +1,166 @@
+"""Finds the float arithmetic on shapes, indices, counts and positions, which no precision mode narrows.
+
+The search sees only how values flow, so that it serves both a graph and the ONNX nodes of a dynamic model, which is
+compiled in pieces.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from npulab.compiler.graph import Graph, Node, Op, Value
+from npulab.compiler.ops.logic import Cast
+from npulab.compiler.ops.steered import Steered
+from npulab.compiler.ops.training import Assign
+from npulab.compiler.ops.views import View
+from npulab.compiler.passes.precision.ports import WIDE, rearranges
+from npulab.simulator.work import CUBE_CLASSES, OpClass
+
+_STEERING = {
+    **dict.fromkeys(("Range", "NonZero", "Unique"), slice(None)),
+    **dict.fromkeys(("Resize", "Upsample", "Compress", "GridSample", "RoiAlign"), slice(1, None)),
+    "OneHot": slice(2),
+    "NonMaxSuppression": slice(2, None),
+}
+"""The inputs of each op that decide a shape or a position."""
+_READS_POSITIONS = ("GridSample", "RoiAlign", "OneHot")
+"""Their kernels take those inputs as floats, and so stay wide themselves."""
+_PERIODIC = ("Sin", "Cos")
+_CHOOSING = {"ArgMax": 0, "ArgMin": 0, "Hardmax": 0, "Multinomial": 0, "NonMaxSuppression": 0, "TopK": 1}
+"""From that output on, each gives a choice among scores. Rounding only breaks near ties, so they may be narrow."""
+
+
+@dataclass(frozen=True)
+class Flow:
+    """A node, or a handover between a body and the graph around it. `reads` lacks the constants."""
+
+    reads: Sequence[Hashable]
+    writes: Sequence[Hashable] = ()
+    steering: Sequence[Hashable] = ()
+    """The reads that must not be rounded."""
+    names: Sequence[str] = ()
+    """The user's nodes that must stay wide if its results must be exact."""
+    op_type: str = ""
+    op_class: OpClass | None = None
+    counts: bool = False
+    """Whether it gives sizes, or integers as floats."""
+
+
+def node_flow(
+    op_type: str,
+    kind: type[Op] | None,
+    names: Sequence[str],
+    inputs: Sequence[Hashable | None],
+    outputs: Sequence[Hashable],
+    *,
+    gives_integers: bool,
+    counts: bool,
+) -> Flow:
+    """`inputs` has None for each constant."""
+    steering = inputs if gives_integers else inputs[_STEERING.get(op_type, slice(0))]
+    rounds = not (kind and (issubclass(kind, View) or rearranges(kind)))
+    return Flow(
+        reads=[each for each in inputs if each is not None],
+        writes=outputs[: _CHOOSING.get(op_type)],
+        steering=[each for each in steering if each is not None],
+        names=names if rounds else (),
+        op_type=op_type,
+        op_class=kind.op_class if kind else None,
+        counts=counts,
+    )
+
+
+def holds_counts(dtype: np.dtype[Any]) -> bool:
+    """Bytes are pixels or quantised values, and 16-bit floats hold them all."""
+    return dtype.kind in "iu" and dtype.itemsize > 1
+
+
+def exact_nodes(flows: Sequence[Flow]) -> set[str]:
+    """The user's nodes that lead to what steers, or that work on counts alone. Both end at a network's layers.
+
+    A matrix product with no layer before it is taken for arithmetic, as where coordinates are multiplied by strides.
+    """
+    readers, writers = _index(flows, lambda flow: flow.reads), _index(flows, lambda flow: flow.writes)
+
+    def following(layers: Iterable[int]) -> set[int]:
+        def later(at: int) -> Iterator[int]:
+            return (reader for value in flows[at].writes for reader in readers[value])
+
+        return _reached((reader for at in layers for reader in later(at)), later)
+
+    on_cube = [at for at, flow in enumerate(flows) if flow.op_class in CUBE_CLASSES]
+    after_cube = following(on_cube)
+    layers = {at for at in on_cube if at in after_cube or flows[at].op_class is not OpClass.MATMUL}
+    in_network = following(layers)
+
+    def making(values: Iterable[Hashable]) -> Iterator[int]:
+        return (at for value in values for at in writers[value] if at not in layers)
+
+    angles = [at for at, flow in enumerate(flows) if flow.op_type in _PERIODIC and at not in in_network]
+    steering = making(value for flow in flows for value in flow.steering)
+    exact = _reached([*angles, *steering], lambda at: making(flows[at].reads))
+    exact.update(at for at, flow in enumerate(flows) if flow.op_type in _READS_POSITIONS and flow.steering)
+    exact.update(_counting(flows))
+    return {name for at in exact for name in flows[at].names}
+
+
+def _counting(flows: Sequence[Flow]) -> Iterator[int]:
+    counts: set[Hashable] = set()
+    for at, flow in enumerate(flows):
+        follows = flow.op_type and flow.reads and flow.op_class not in CUBE_CLASSES and counts.issuperset(flow.reads)
+        if flow.counts or follows:
+            counts.update(flow.writes)
+            yield at
+
+
+def _index(flows: Sequence[Flow], values: Callable[[Flow], Sequence[Hashable]]) -> Mapping[Hashable, list[int]]:
+    index = defaultdict(list)
+    for at, flow in enumerate(flows):
+        for value in values(flow):
+            index[value].append(at)
+    return index
+
+
+def _reached(starts: Iterable[int], neighbours: Callable[[int], Iterable[int]]) -> set[int]:
+    reached: set[int] = set()
+    pending = list(starts)
+    while pending:
+        if (at := pending.pop()) not in reached:
+            reached.add(at)
+            pending += neighbours(at)
+    return reached
+
+
+def graph_flows(graph: Graph, outer: Mapping[Value, Value] | None = None) -> Iterator[Flow]:
+    """Once control flow is lowered. `outer` gives the value that each input of a body stands for."""
+    same = outer or {}
+    for node in graph.nodes:
+        inputs = [same.get(value, value) for value in node.inputs]
+        if isinstance(node.op, Steered):
+            yield from _steered_flows(node, node.op, inputs)
+        elif isinstance(node.op, Assign):
+            yield Flow(inputs[1:], [inputs[0], *node.outputs])
+        elif inputs:
+            is_cast = isinstance(node.op, Cast)
+            yield node_flow(
+                node.op.type_name,
+                type(node.op),
+                node.origin.nodes,
+                [None if value.weight else value for value in inputs],
+                node.outputs,
+                gives_integers=is_cast and holds_counts(node.output.dtype),
+                counts=is_cast and holds_counts(inputs[0].dtype) and node.output.dtype == WIDE,
+            )
+
+
+def _steered_flows(node: Node, op: Steered, inputs: Sequence[Value]) -> Iterator[Flow]:
+    yield from (Flow([old], [new]) for old, new in zip(inputs[: op.state], node.outputs, strict=False))
+    for body, feed in zip(op.bodies, op.feeds, strict=True):
+        same = {inner: inputs[at] for inner, at in zip(body.inputs, feed, strict=True)}
+        yield from graph_flows(body, same)
+        results = [same.get(value, value) for value in body.outputs.values()]
+        yield from (Flow([inner], [own]) for inner, own in zip(results, node.outputs[op.state :], strict=False))
+        yield Flow((), steering=results) if op.is_loop else Flow(inputs[-1:], node.outputs)
