@@ -115,8 +115,7 @@ def read_trace(folder: Path) -> tuple[Trace, Declared | None]:
     device = None
     if (path := folder / "device.json").exists():
         device = _validated(TypeAdapter(Device), path)
-    counts, memory = (section if isinstance(section := summary.get(key), dict) else {} for key in ("counts", "memory"))
-    return Trace(**tables, device=device), Declared(counts, memory) if summary else None
+    return Trace(**tables, device=device), Declared.of(summary) if summary else None
 
 
 def read_run(folder: Path) -> Run:

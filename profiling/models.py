@@ -13,6 +13,7 @@ from npulab.simulator.conditions import IDEAL
 from npulab.simulator.errors import InputError
 from npulab.simulator.rehearsal import rehearse
 from npulab.simulator.symmetry import stand_ins
+from npulab.simulator.units import counted
 
 STEPS = 2
 """Every step is the same, so two show all that can go wrong between any two."""
@@ -39,7 +40,13 @@ def check_model(model: Model, *, with_advice: bool = False) -> Verdict:
         title: _check([Chip(model.device, rank).load(each.program)], [each], with_advice)
         for title, each in model.variants.items()
     }
-    return replace(_together(verdicts), left_to_runs=len(model.host.nodes) if model.host else 0)
+    verdict, left = _together(verdicts), len(model.host.nodes) if model.host else 0
+    unchecked = list(verdict.unchecked)
+    if model.ranks > 1:
+        unchecked.append("that the other ranks enter the same collectives; give a model for each rank")
+    if model.host:
+        unchecked.append(f"what the host launches for {counted(left, 'dynamic node')}; each run makes and checks that")
+    return replace(verdict, unchecked=tuple(unchecked), left_to_runs=left)
 
 
 def _check(
@@ -54,4 +61,5 @@ def _together(verdicts: Mapping[str, Verdict]) -> Verdict:
         return tuple(replace(each, message=f"{title}: {each.message}") if title else each for title, each in found)
 
     tasks, accesses = (sum(getattr(each, size) for each in verdicts.values()) for size in ("tasks", "accesses"))
-    return Verdict(titled("violations"), titled("advice"), (), tasks=tasks, accesses=accesses)
+    unchecked = tuple(dict.fromkeys(claim for each in verdicts.values() for claim in each.unchecked))
+    return Verdict(titled("violations"), titled("advice"), unchecked, tasks=tasks, accesses=accesses)

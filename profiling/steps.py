@@ -1,4 +1,7 @@
-"""The step trace: iterations and their phases, from log ids alone. A figure whose mark is missing is None, never 0."""
+"""The step trace: iterations and their phases, from log ids, and how much of their communication kernels hide.
+
+A figure whose mark is missing is None, never 0.
+"""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,6 +14,7 @@ import pyarrow.compute as pc
 from npulab.simulator.errors import ScheduleError
 from npulab.simulator.tasks import LogId
 from npulab.simulator.tensors import Array
+from npulab.simulator.trace import last_step
 
 _TIME, _TIMES = pa.int64(), pa.list_(pa.int64())
 # fmt: off
@@ -43,12 +47,16 @@ class _Iteration:
 
 def step_trace(tasks: pa.Table) -> pa.Table:
     """A row for each iteration of each rank."""
-    marks, kernels = _by_rank(tasks, "mark", "log_id"), _by_rank(tasks, "kernel", "end_ns")
+    kind = pc.field("kind")
+    marks, kernels = _by_rank(tasks, kind == "mark", "log_id"), _by_rank(tasks, kind == "kernel", "end_ns")
+    # A collective's rows also hold its wait for its peers.
+    exchanges = _by_rank(tasks, (kind == "collective") | pc.field("group").is_valid(), "end_ns")
     rows = []
     for rank, (times, log_ids) in marks.items():
-        computing = _Coverage(*kernels.get(rank, np.empty((2, 0), np.int64)))
+        computing, talking = (spans.get(rank, np.empty((2, 0), np.int64)) for spans in (kernels, exchanges))
+        coverage = _Coverage(*computing)
         for step, iteration in enumerate(_iterations(zip(log_ids.tolist(), times.tolist(), strict=True))):
-            rows.append({"rank": rank, "step": step, **_metrics(iteration, computing)})
+            rows.append({"rank": rank, "step": step, **_metrics(iteration, coverage, talking)})
     return pa.Table.from_pylist(rows, SCHEMA)
 
 
@@ -58,10 +66,25 @@ def step_times(steps: pa.Table) -> list[int]:
     return list(slowest["iteration_ns_max"].to_pylist())
 
 
-def _by_rank(tasks: pa.Table, kind: str, column: str) -> dict[int, Array]:
-    """For each rank, two rows: the starts of its tasks of one kind, in rising order, and their values in `column`."""
+def least_hidden(steps: pa.Table) -> dict[str, Any] | None:
+    """The last step, on the rank that hides the smallest share of its communication. None if no rank has any."""
+    talking = [step for step in last_step(steps).to_pylist() if step["hidden_ns"] + step["exposed_ns"]]
+    return min(
+        talking,
+        key=lambda step: (step["hidden_ns"] / (step["hidden_ns"] + step["exposed_ns"]), -step["exposed_ns"]),
+        default=None,
+    )
+
+
+def hidden_share(step: Mapping[str, Any]) -> str:
+    """Rounded down, so that 100% means all."""
+    return f"{100 * step['hidden_ns'] // max(step['hidden_ns'] + step['exposed_ns'], 1)}%"
+
+
+def _by_rank(tasks: pa.Table, which: pc.Expression, column: str) -> dict[int, Array]:
+    """For each rank, two rows: the starts of some of its tasks, in rising order, and their values in `column`."""
     keys = ["rank", "start_ns", "task"]
-    chosen = tasks.select([*keys, column]).filter(pc.equal(tasks["kind"], kind))
+    chosen = tasks.select([*keys, column, "kind", "group"]).filter(which)
     chosen = chosen.sort_by([(key, "ascending") for key in keys])
     ranks, firsts = np.unique(chosen["rank"].to_numpy(), return_index=True)
     pairs = np.stack([chosen["start_ns"].to_numpy(), chosen[column].to_numpy()])
@@ -101,11 +124,13 @@ def _executions(marks: Iterable[tuple[int, int]]) -> list[list[tuple[int, int]]]
     return list(filter(None, executions))
 
 
-def _metrics(iteration: _Iteration, computing: "_Coverage") -> dict[str, Any]:
+def _metrics(iteration: _Iteration, computing: "_Coverage", exchanges: Array) -> dict[str, Any]:
     start, end = iteration.span
     forward, backward = iteration.marks.get(LogId.FP_START), iteration.marks.get(LogId.BP_END)
     reads, reduces = iteration.pairs(LogId.GET_NEXT), iteration.pairs(LogId.ALL_REDUCE)
-    hidden = sum(map(computing.within, reduces))
+    first, last = np.searchsorted(exchanges[0], iteration.span)
+    talking = _union([*reduces, *(Span(begin, min(stop, end)) for begin, stop in exchanges[:, first:last].T.tolist())])
+    hidden = sum(map(computing.within, talking))
     return {
         "start_ns": start,
         "end_ns": end,
@@ -120,8 +145,18 @@ def _metrics(iteration: _Iteration, computing: "_Coverage") -> dict[str, Any]:
         "reduce_start_ns": [span.start for span in reduces],
         "reduce_ns": _lengths(reduces),
         "hidden_ns": hidden,
-        "exposed_ns": sum(_lengths(reduces)) - hidden,
+        "exposed_ns": sum(_lengths(talking)) - hidden,
     }
+
+
+def _union(spans: Iterable[Span]) -> list[Span]:
+    union: list[Span] = []
+    for span in sorted(spans):
+        if union and span.start <= union[-1].end:
+            union[-1] = Span(union[-1].start, max(union[-1].end, span.end))
+        else:
+            union.append(span)
+    return union
 
 
 def _between(start: int | None, end: int | None) -> int | None:

@@ -1,5 +1,6 @@
 """A run's figures, as `summary.json` holds them."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, NotRequired, cast
 
@@ -10,14 +11,17 @@ from npulab.compiler.model import Counts, MemoryUse, Model
 from npulab.profiling.bounds import path_bound
 from npulab.profiling.calibration.trust import Trust
 from npulab.profiling.checker import Declared, Verdict
+from npulab.profiling.checker.coverage import row_counts
+from npulab.profiling.checker.rows import records
 from npulab.profiling.control import has_control_flow
 from npulab.profiling.steps import step_times, step_trace
 from npulab.profiling.values import MadeUp, describe_made_up, describe_overflows
 from npulab.runtime.execution import Execution
 from npulab.runtime.feeds import Feed
+from npulab.simulator.device import Pool
 from npulab.simulator.errors import some
 from npulab.simulator.overflow import Overflow
-from npulab.simulator.trace import last_step, on_device
+from npulab.simulator.trace import Trace, last_step, on_device
 
 FORMAT = 1
 PHASES = ("load", "compile", "simulate", "check", "write")
@@ -45,6 +49,9 @@ class Summary(TypedDict):
     fallback: dict[str, int]
     violations: list[dict[str, Any]]
     wall_s: dict[str, float]
+    rows: NotRequired[dict[str, int]]
+    unchecked: NotRequired[list[str]]
+    conditions: NotRequired[list[str]]
     shapes: NotRequired[ShapesRun]
     timing: NotRequired[Trust]
     made_up: NotRequired[MadeUp]
@@ -72,10 +79,12 @@ def describe_spoilt(summary: Summary) -> list[str]:
     where = f" on rank{'s' * (len(ranks) > 1)} {some(ranks)}" if ranks else ""
     is_narrowed = summary["policies"].get("precision", "keep") != "keep"
     advice = "; `npulab accuracy` finds the node that overflows" if is_narrowed else ""
+    remedy = "; --keep-dtype keeps a node wide, and `npulab accuracy` finds which" if is_narrowed else ""
+    if is_narrowed and "loss" in summary:
+        advice = remedy = "; try --keep-dtype, --precision bf16 or, if a gradient overflows, a smaller loss_scale"
     lines = describe_overflows(summary.get("overflows", []))
     if spoilt:
         return [f"NaN or infinite values in {some(spoilt)}{where}{advice}", *lines]
-    remedy = "; --keep-dtype keeps a node wide, and `npulab accuracy` finds which" if is_narrowed else ""
     return [*lines, f"the results are finite, but may be wrong{remedy}"] if lines else []
 
 
@@ -86,6 +95,14 @@ def is_dynamic(summary: Summary) -> bool:
 def device_memory(memory: MemoryUse) -> int:
     """All that a model takes of HBM, of which the P2P pool is a part."""
     return memory["activations"] + memory["weights"] + memory["variables"] + memory["io"] + memory["p2p"]
+
+
+def fullest_device(memory: MemoryUse, trace: Trace) -> int:
+    """What the rank with the most takes of HBM. Where ranks differ, that is less than the sum of each part's most."""
+    taken: Counter[int] = Counter()
+    for rank, pool, size in records(trace.regions, "rank", "pool", "size"):
+        taken[rank] += size if pool in (Pool.HBM, Pool.P2P) else 0
+    return max(taken.values(), default=device_memory(memory))
 
 
 def policies_of(model: Model) -> dict[str, str]:
@@ -112,7 +129,7 @@ def summarize(execution: Execution, verdict: Verdict, wall_s: Mapping[str, float
     fallback = (
         [model.fallback for model in dict.fromkeys(models)] if execution.fallback is None else [execution.fallback]
     )
-    return {
+    summary: Summary = {
         "format": FORMAT,
         "model": first.name,
         "device": first.device.name,
@@ -126,7 +143,11 @@ def summarize(execution: Execution, verdict: Verdict, wall_s: Mapping[str, float
         "fallback": _most(fallback),
         "violations": [finding.as_json() for finding in verdict.violations],
         "wall_s": {phase: round(wall_s.get(phase, 0.0), 4) for phase in PHASES},
+        "rows": row_counts(execution.trace),
     }
+    if verdict.unchecked:
+        summary["unchecked"] = list(verdict.unchecked)
+    return summary
 
 
 def shapes_run(model: Model, feed: Feed, execution: Execution) -> ShapesRun:

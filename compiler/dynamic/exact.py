@@ -13,6 +13,7 @@ from npulab.compiler.passes.precision.exact import Flow, exact_nodes, node_flow
 _SIZES = ("Shape", "Size")
 _FROM_SIZES = ("Range", "ConstantOfShape", "EyeLike")
 """A static build folds them, and all that follows from them alone, in float32."""
+_FLOAT = onnx.TensorProto.FLOAT
 _COUNTS = tuple(getattr(onnx.TensorProto, f"{sign}INT{bits}") for sign in ("", "U") for bits in (16, 32, 64))
 
 
@@ -43,7 +44,7 @@ def _flows(
                 [] if op_type in _SIZES else inputs[: 1 if op_type == "CastLike" else None],
                 list(node.output),
                 gives_integers=to in _COUNTS or (op_type == "CastLike" and node.input[-1] in integers),
-                counts=op_type in (*_SIZES, *_FROM_SIZES) or (to is not None and not integers.isdisjoint(node.input)),
+                counts=op_type in (*_SIZES, *_FROM_SIZES) or (to == _FLOAT and node.input[0] in integers),
             )
             if to in _COUNTS:
                 integers.update(node.output)

@@ -45,6 +45,8 @@ class Accuracy:
     """In the order that they are computed, with the options as given."""
     trials: int
     made_up: MadeUp | None = None
+    undefined: tuple[str, ...] = ()
+    """The outputs in which float32 itself has NaNs, which are not compared."""
 
     @property
     def holds(self) -> bool:
@@ -103,6 +105,8 @@ class Accuracy:
             yield f"a step then takes {format_time(self.mended.step_ns)} ({extra / (before or 1):+.1%})"
             if self.mended.step_ns >= self.float32_step_ns:
                 yield "that is no faster than --precision keep"
+        if self.undefined:
+            yield f"float32 itself gives NaNs in {some(map(repr, self.undefined))}, and those are not compared"
         if self.passed and (hidden := (self.mended or self.as_given).overflows):
             tensors = some((repr(each["tensor"]) for each in hidden), limit=3)
             yield f"but later ops only hide what {tensors} lost, and other inputs may bring that out"

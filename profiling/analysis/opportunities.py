@@ -59,8 +59,8 @@ def _in_the_work(run: Run, path: CriticalPath) -> Iterator[Opportunity]:
             yield _of_time(path, title, sum(map(_alone, taken)) - hidden, f"{facts} {advice}", longest)
 
     launch = run.trace.device.costs.kernel_launch_ns if run.trace.device else 0
-    # While kernels run beside a reduce, ending it sooner would only put them on the path in its place.
-    reducing = sum(_alone(segment) for segment in left if segment.task.op == "AllReduce")
+    # While kernels run beside a collective, ending it sooner would only put them on the path in its place.
+    reducing = sum(_alone(segment) for segment in left if segment.task.kind == "collective")
     hidden = max(0, reducing - path.step["exposed_ns"])
     yield from claim(
         "Exposed communication", _to_hide(run.summary, path), lambda task: task.kind == "collective", hidden
@@ -111,7 +111,10 @@ def _to_hide(summary: Summary, path: CriticalPath) -> str:
     reduces = path.step["reduce_ns"]
     if summary["policies"]["streams"] == "single":
         return "On one stream nothing can hide them: try --streams auto."
-    if "loss" not in summary or not reduces:
+    on_path = Counter[bool]()
+    for segment in (segment for segment in path.work if segment.task.kind == "collective"):
+        on_path[segment.task.op == "AllReduce"] += _alone(segment)
+    if "loss" not in summary or not reduces or on_path[False] > on_path[True]:
         return "Give the device independent work to do meanwhile, or exchange less."
     if len(reduces) == 1:
         return "One bucket can start only when the backward pass is over: try a smaller --bucket-mb."

@@ -2,6 +2,7 @@
 
 from npulab.profiling.checker.advice import advise
 from npulab.profiling.checker.collectives import check_collectives
+from npulab.profiling.checker.coverage import missing_evidence, ways_not_taken
 from npulab.profiling.checker.declared import Declared, check_declared, check_limits
 from npulab.profiling.checker.findings import Finding, Verdict, once_each
 from npulab.profiling.checker.hazards import check_hazards
@@ -14,13 +15,6 @@ from npulab.profiling.garbage import collector_paused
 from npulab.simulator.trace import Trace
 
 __all__ = ["Declared", "Finding", "Verdict", "check_trace"]
-
-_NEEDS = {
-    "regions": "that accesses stay in their pools and off the weights",
-    "preloaded": "that what no task writes was loaded",
-    "edges": "control edges",
-    "device": "device limits and contiguous groups",
-}
 
 
 @collector_paused()
@@ -44,5 +38,5 @@ def check_trace(
         ]
     )
     advice = once_each(advise(rows, order)) if with_advice and not violations else ()
-    unchecked = tuple(claim for part, claim in _NEEDS.items() if getattr(trace, part) is None)
+    unchecked = (*missing_evidence(rows, declared), *ways_not_taken(rows, is_rehearsal=endless))
     return Verdict(violations, advice, unchecked, tasks=len(rows.kind), accesses=trace.accesses.num_rows)

@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from npulab.profiling.checker.findings import Finding
@@ -27,6 +27,13 @@ class Declared:
 
     counts: Mapping[str, Any]
     memory: Mapping[str, Any]
+    rows: Mapping[str, Any] = field(default_factory=dict)
+    """How many its tables had when they were written."""
+
+    @classmethod
+    def of(cls, summary: Mapping[str, Any]) -> "Declared":
+        sections = (summary.get(key) for key in ("counts", "memory", "rows"))
+        return cls(*(section if isinstance(section, dict) else {} for section in sections))
 
 
 def check_limits(rows: Rows) -> Iterator[Finding]:

@@ -67,7 +67,7 @@ class Verdict:
     violations: tuple[Finding, ...]
     advice: tuple[Finding, ...]
     unchecked: tuple[str, ...]
-    """What could not be checked, because a trace from another tool lacks a table."""
+    """What a pass does not cover: for want of rows or tables, of a model's peers, or of a way not taken."""
     tasks: int
     accesses: int
     left_to_runs: int = 0

@@ -1,6 +1,7 @@
 """The summary of a run."""
 
 import shlex
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -19,7 +20,15 @@ from npulab.profiling.describe.sections import (
     schedule_lines,
 )
 from npulab.profiling.run import Run
-from npulab.profiling.summary import ShapesRun, describe_shapes, describe_spoilt, describe_stand_ins
+from npulab.profiling.steps import hidden_share, least_hidden
+from npulab.profiling.summary import (
+    ShapesRun,
+    Summary,
+    describe_shapes,
+    describe_spoilt,
+    describe_stand_ins,
+    fullest_device,
+)
 from npulab.simulator.errors import some
 from npulab.simulator.host import HOST_ENGINE
 from npulab.simulator.trace import last_step, on_device
@@ -38,15 +47,16 @@ def describe_run(run: Run, folder: Path | None = None) -> str:
         ("made up", describe_stand_ins(summary)),
         ("shapes", _shapes(summary["shapes"]) if "shapes" in summary else []),
         ("step time", [_step_time(summary["step_ns"], summary["step_bound_ns"])]),
+        ("under", [" ".join(summary["conditions"])] if "conditions" in summary else []),
         ("host", _host(run)),
         ("timing", [describe_trust(summary["timing"])] if "timing" in summary else []),
-        *(_training(run) if "loss" in summary else ()),
-        ("memory", memory_lines(summary["memory"], run.trace.device)),
+        *(_training(run) if "loss" in summary else [("exchanges", _exchanges(run))]),
+        ("memory", memory_lines(summary["memory"], run.trace.device, fullest_device(summary["memory"], run.trace))),
         ("schedule", schedule_lines(summary["counts"], summary["policies"])),
         ("costliest", list(_costliest(run))),
         ("fallback", fallback_lines(summary["fallback"])),
         ("values", describe_spoilt(summary)),
-        ("check", _violations(summary["violations"], folder)),
+        ("check", _check(summary, folder)),
         ("files", _files(folder) if folder else []),
     ]
     return laid_out(title + ", timing only" * summary["timing_only"], sections)
@@ -92,7 +102,7 @@ def _training(run: Run) -> list[Section]:
         phases += f" (rank {last['rank']}, the busiest)"
     return [
         ("phases", [phases, *_starvation(last, first)]),
-        ("all-reduce", _reduces(last, run)),
+        *_reduces(last, run),
         ("loss", _losses(run.summary["loss"])),
         ("trained", [f"{counted(len(trained), 'parameter')}: {some(trained, limit=3)}"] if trained else []),
     ]
@@ -111,18 +121,40 @@ def _starvation(step: Step, first: Step) -> list[str]:
     return [f"input-bound: the device waits {format_time(waited)} for the host's next batch"]
 
 
-def _reduces(step: Step, run: Run) -> list[str]:
+def _reduces(step: Step, run: Run) -> list[Section]:
+    """The all-reduces have a line of their own, which tells what is hidden too if nothing else is exchanged."""
     if not (times := step["reduce_ns"]):
-        return []
+        return [("exchanges", _exchanges(run))]
     own = (pc.field("rank") == step["rank"]) & (pc.field("step") == step["step"])
     reduces = run.tasks.filter(own & (pc.field("op") == "AllReduce"))["task"]
     written = run.accesses.filter(pc.field("task").isin(reduces) & pc.field("write"))
-    size, total, hidden = sum(written["size"].to_pylist()), sum(times), step["hidden_ns"]
-    split = f"{format_time(hidden)} hidden ({hidden / total:.0%}), {format_time(step['exposed_ns'])} exposed"
+    size = format_bytes(sum(written["size"].to_pylist()))
+    taking = f"{size} in {counted(len(times), 'reduce')} taking {format_time(sum(times))}"
+    each, worst = f"each: {some(map(format_time, times))}", least_hidden(run.steps)
+    if worst and _hidden(worst) == _hidden(step) and _collectives(run, worst) == {"AllReduce": len(times)}:
+        return [("all-reduce", [f"{taking}: {_hidden(step)}", each])]
+    return [("all-reduce", [taking, each]), ("exchanges", _exchanges(run))]
+
+
+def _exchanges(run: Run) -> list[str]:
+    """All communication in the last step, on the rank that hides the least of it."""
+    if not (step := least_hidden(run.steps)):
+        return []
+    ops = some(f"{op} × {count}" for op, count in _collectives(run, step).items())
+    total = format_time(step["hidden_ns"] + step["exposed_ns"])
+    is_alike = all(_hidden(other) == _hidden(step) for other in last_step(run.steps).to_pylist())
     return [
-        f"{format_bytes(size)} in {counted(len(times), 'reduce')} taking {format_time(total)}: {split}",
-        f"each: {some(map(format_time, times))}",
+        f"{ops} taking {total}: {_hidden(step)}" + ("" if is_alike else f" (rank {step['rank']}, the most exposed)")
     ]
+
+
+def _collectives(run: Run, step: Step) -> Counter[str]:
+    own = (pc.field("rank") == step["rank"]) & (pc.field("step") == step["step"])
+    return Counter(run.tasks.filter(own & (pc.field("kind") == "collective"))["op"].to_pylist())
+
+
+def _hidden(step: Step) -> str:
+    return f"{format_time(step['hidden_ns'])} hidden ({hidden_share(step)}), {format_time(step['exposed_ns'])} exposed"
 
 
 def _losses(losses: Sequence[float | None]) -> list[str]:
@@ -146,9 +178,10 @@ def _costliest(run: Run) -> Iterator[str]:
         yield f"{op['op']:<{width}} {share} {op['ns_count']:>4} ×  {longest}"
 
 
-def _violations(violations: Sequence[Mapping[str, Any]], folder: Path | None) -> list[str]:
-    if not violations:
-        return ["passed: no race, deadlock or stray access under any timing"]
+def _check(summary: Summary, folder: Path | None) -> list[str]:
+    if not (violations := summary["violations"]):
+        unchecked = [f"not checked: {claim}" for claim in summary.get("unchecked", [])]
+        return [f"passed{' in part' * bool(unchecked)}: no race, deadlock or stray access under any timing", *unchecked]
     command = f"npulab check {shlex.quote(str(folder))}" if folder else "npulab.check(run)"
     first = [f"{finding['rule']}: {finding['message']}" for finding in violations[:3]]
     return [

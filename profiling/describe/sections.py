@@ -23,7 +23,7 @@ def against(figure: float, bound: float, text: str) -> str:
     return f"{figure / bound:.2f}× the bound of {text}" if bound else "the bound is 0"
 
 
-def memory_lines(memory: MemoryUse, device: Device | None) -> list[str]:
+def memory_lines(memory: MemoryUse, device: Device | None, total: int | None = None) -> list[str]:
     activations, bound = memory["activations"], memory["activations_bound"]
     others = {
         "weights": memory["weights"],
@@ -31,7 +31,7 @@ def memory_lines(memory: MemoryUse, device: Device | None) -> list[str]:
         "inputs and outputs": memory["io"],
         "P2P": memory["p2p"],
     }
-    total = device_memory(memory)
+    total = total or device_memory(memory)
     svm = f", SVM {format_bytes(memory['svm'])}" if memory["svm"] else ""
     capacity = f" of {format_bytes(device.memory.hbm_bytes)} ({total / device.memory.hbm_bytes:.1%})" if device else ""
     return [

@@ -12,6 +12,7 @@ from npulab.profiling.analysis.path import critical_paths
 from npulab.profiling.control import Course, courses, passages
 from npulab.profiling.run import Run
 from npulab.profiling.selection import select
+from npulab.profiling.steps import least_hidden
 from npulab.profiling.summary import describe_shapes
 
 OVERHEADS = (Cause.EVENT, Cause.HOST, Cause.INPUT, Cause.PEER)
@@ -58,6 +59,7 @@ class Figures:
     """How much longer the slowest rank's work would take end to end."""
     hidden_ns: int
     exposed_ns: int
+    """Of all communication, on the rank that hides the least."""
     overhead_ns: Mapping[Cause, int]
     """The time on the critical path that is not work."""
     memory: MemoryUse
@@ -77,6 +79,7 @@ def outline(run: Run) -> Outline:
     history = History(run.tasks, everything.steps[-1:])
     (path,) = critical_paths(history, run.steps)
     step, overheads = path.step, path.overheads
+    exchanging = least_hidden(run.steps) or step
     streams: dict[int, list[list[Task]]] = {}
     for (rank, _), tasks in history.streams.items():
         streams.setdefault(rank, []).append(tasks)
@@ -97,8 +100,8 @@ def outline(run: Run) -> Outline:
         events=summary["counts"]["events"],
         step_ns=step["iteration_ns"],
         overlap_ns=_overlap([task for tasks in streams[step["rank"]] for task in tasks if task.is_work]),
-        hidden_ns=step["hidden_ns"],
-        exposed_ns=step["exposed_ns"],
+        hidden_ns=exchanging["hidden_ns"],
+        exposed_ns=exchanging["exposed_ns"],
         overhead_ns={cause: overheads[cause] for cause in causes},
         memory=summary["memory"],
         shapes=describe_shapes(summary["shapes"]) if "shapes" in summary else "",

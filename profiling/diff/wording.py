@@ -64,8 +64,8 @@ def _figures(diff: "Diff") -> Iterator[tuple[str, str, str, str]]:
         "memory": (device_memory(old.memory), device_memory(new.memory), "bytes"),
         "activations": (old.memory["activations"], new.memory["activations"], "bytes"),
         "overlapped work": (old.overlap_ns, new.overlap_ns, "ns"),
-        "hidden reduces": (old.hidden_ns, new.hidden_ns, "ns"),
-        "exposed reduces": (old.exposed_ns, new.exposed_ns, "ns"),
+        "hidden exchanges": (old.hidden_ns, new.hidden_ns, "ns"),
+        "exposed exchanges": (old.exposed_ns, new.exposed_ns, "ns"),
     }
     for name, (before, after, unit) in measured.items():
         if before != after or name in ("step time", "memory"):

@@ -4,6 +4,7 @@ from importlib.resources import files
 from pathlib import Path
 
 import jinja2
+import pyarrow.compute as pc
 from markupsafe import Markup
 
 from npulab.profiling.analysis.history import Cause
@@ -16,7 +17,8 @@ from npulab.profiling.report.scope import Scope
 from npulab.profiling.report.tables import path_shares, rank_tables
 from npulab.profiling.run import Run
 from npulab.profiling.selection import Numbers, as_ranges
-from npulab.profiling.summary import describe_spoilt, describe_stand_ins, device_memory
+from npulab.profiling.steps import hidden_share, least_hidden
+from npulab.profiling.summary import describe_spoilt, describe_stand_ins, fullest_device
 from npulab.simulator.errors import InputError
 from npulab.simulator.units import counted, format_bytes, format_time
 
@@ -31,7 +33,7 @@ def write_report(run: Run, path: Path, ranks: Numbers = None, steps: Numbers = N
         raise InputError(f"{path} cannot be the report; name an .html file")
     REPORT.require_writable(path)
     scope = Scope(run, ranks, steps)
-    verdict = check_trace(run.trace, Declared(run.summary["counts"], run.summary["memory"]), with_advice=True)
+    verdict = check_trace(run.trace, Declared.of(run.summary), with_advice=True)
     violations = verdict.violations[:LISTED_FINDINGS]
     tables = [rank_tables(scope, rank) for rank in scope.selection.ranks]
     idling = [spent for each in tables for spent in each.streams.values()]
@@ -39,9 +41,10 @@ def write_report(run: Run, path: Path, ranks: Numbers = None, steps: Numbers = N
     html = page.render(
         summary=run.summary,
         device=run.trace.device,
-        device_memory=device_memory(run.summary["memory"]),
+        device_memory=fullest_device(run.summary["memory"], run.trace),
         selection=scope.selection,
         step=scope.path.step,
+        exchanging=least_hidden(run.steps.filter(pc.field("step") == scope.path.step["step"])),
         shown_rank=scope.shown_rank,
         verdict=verdict,
         made_up=describe_stand_ins(run.summary),
@@ -76,6 +79,7 @@ def _environment() -> jinja2.Environment:
         "time": format_time,
         "bytes": format_bytes,
         "counted": counted,
+        "hidden_share": hidden_share,
         "ranges": as_ranges,
         "percent": "{:.0%}".format,
     }

@@ -146,8 +146,10 @@ def _title(run: Run, rank: int, window: _Window) -> tuple[str, str]:
     ]
     if "shapes" in summary:
         facts.append(shorten(describe_shapes(summary["shapes"]), 90, placeholder=" …"))
-    if (last := window.steps[-1])["reduce_ns"]:
-        facts.append(f"all-reduce {format_time(last['hidden_ns'])} hidden, {format_time(last['exposed_ns'])} exposed")
+    if (last := window.steps[-1])["hidden_ns"] + last["exposed_ns"]:
+        facts.append(
+            f"communication {format_time(last['hidden_ns'])} hidden, {format_time(last['exposed_ns'])} exposed"
+        )
     if summary["violations"]:
         facts.append("CHECK FAILED")
     return f"{summary['model'][:60]} on {where}{shown}", "   ·   ".join(facts)

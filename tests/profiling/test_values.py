@@ -61,3 +61,10 @@ def test_weights_that_the_last_step_spoils_are_reported_though_its_loss_is_finit
     run = npulab.train(DENSE, {"x": floats(2, 4) * 1e10, "target": floats(2, 4)}, lr=1e30)
     assert None not in run.summary["loss"]
     assert run.summary["not_finite"] == {"w": [int(np.sum(~np.isfinite(run.weights["w"]))), 16]}
+
+
+def test_accuracy_does_not_pass_outputs_that_are_nan_in_float32_too():
+    root = onnx_model("g (float[2] x) => (float[2] y) { y = Sqrt(x) }")
+    assert "float32 itself gives NaNs in 'y'" in str(npulab.accuracy(root, {"x": np.float32([-1, 4])}))
+    with pytest.raises(npulab.InputError, match="nothing to compare"):
+        npulab.accuracy(root, {"x": np.float32([-1, -4])})

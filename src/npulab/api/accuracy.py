@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from typing import TypeAlias, Unpack
 
+import numpy as np
 import pyarrow.compute as pc
 
 from npulab.api.calls import simulating
@@ -44,8 +45,8 @@ from npulab.runtime.limits import require_host_memory
 from npulab.runtime.outputs import flattened
 from npulab.runtime.runtime import Runtime
 from npulab.simulator.conditions import Conditions
-from npulab.simulator.errors import InputError
-from npulab.simulator.tensors import Array
+from npulab.simulator.errors import InputError, some
+from npulab.simulator.tensors import Array, is_float
 
 Builder: TypeAlias = Callable[[BuildOptions], Model]
 
@@ -86,6 +87,9 @@ def accuracy(
         if declares_narrow_floats(fused := versions(graph).wide):
             expected = float32_outputs(graph, versions, feed.values, seed)
         compared = compare_tensors(graph, versions, feed.values, seed)
+    undefined = [name for name, array in expected.items() if is_float(array.dtype) and np.isnan(array).any()]
+    if blank := [name for name in undefined if np.isnan(expected[name]).all()]:
+        raise InputError(f"float32 itself gives only NaN in {some(map(repr, blank))}, so there is nothing to compare")
     flat = [each for outer in compared for each in outer.with_inner()]
     trials = _Trials(builder, chosen, feed.values, expected, seed)
     as_given = trials.keeping(())
@@ -105,6 +109,7 @@ def accuracy(
         tensors=tuple(error for each in flat for error in tensor_errors(each)),
         trials=len(trials.done) - 1,
         made_up=made_up_in([wide], feed.made_up, seed),
+        undefined=tuple(undefined),
     )
 
 

@@ -22,8 +22,7 @@ def check(subject: Run | ModelLike | Sequence[ModelLike], **options: Unpack[Opti
     if options and (is_folder or isinstance(subject, Run)):
         raise InputError(f"{subject} is a run, to which compile options do not apply")
     if isinstance(subject, Run):
-        declared = Declared(subject.summary["counts"], subject.summary["memory"])
-        return check_trace(subject.trace, declared, with_advice=True)
+        return check_trace(subject.trace, Declared.of(subject.summary), with_advice=True)
     if is_folder:
         progress.info("checking the run")
         return check_trace(*read_trace(Path(str(subject))), with_advice=True)

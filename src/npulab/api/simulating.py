@@ -50,6 +50,12 @@ class RunOptions:
         if self.conditions.assumed and not self.timing_only:
             raise InputError("a full run computes every value, so --assume applies only with --timing-only")
 
+    @property
+    def distortions(self) -> list[str]:
+        """The flags that make its times other than the model's own."""
+        jitter = [] if self.conditions.jitter is None else [f"--jitter {self.conditions.jitter}"]
+        return [*jitter, *(f"--fault {fault}" for fault in self.faults)]
+
 
 def simulate_and_check(
     load: Callable[[Sequence[int]], AbstractContextManager[LoadedModel]],
@@ -96,6 +102,8 @@ def simulate_and_check(
     invented = (name for feed in feeds for name in (feed.made_up if feed.values else _needed(feed)))
     if made_up := made_up_in(loaded.models, invented, how.seed):
         summary["made_up"] = made_up
+    if how.distortions:
+        summary["conditions"] = how.distortions
     if result.overflows:
         summary["overflows"] = list(result.overflows)
     if spoilt:

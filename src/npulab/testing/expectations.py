@@ -11,7 +11,8 @@ from typing import Self
 from npulab.profiling.analysis.history import History, Task
 from npulab.profiling.analysis.opportunities import opportunities
 from npulab.profiling.analysis.path import critical_paths
-from npulab.profiling.checker import check_trace
+from npulab.profiling.checker import Declared, check_trace
+from npulab.profiling.checker.coverage import missing_evidence
 from npulab.profiling.checker.order import derive_order
 from npulab.profiling.checker.rows import Rows
 from npulab.profiling.diff.comparison import compare
@@ -19,7 +20,8 @@ from npulab.profiling.diff.outline import Outline, outline
 from npulab.profiling.diff.snapshot import SNAPSHOT, format_snapshot, read_snapshot
 from npulab.profiling.quantities import BYTES, PERCENT, TIME, quantity
 from npulab.profiling.run import Run
-from npulab.profiling.summary import device_memory
+from npulab.profiling.steps import hidden_share, least_hidden
+from npulab.profiling.summary import fullest_device
 from npulab.simulator.errors import InputError, printable, some
 from npulab.simulator.units import format_bytes, format_time
 from npulab.testing import UPDATE_FLAG
@@ -38,8 +40,12 @@ class Expectations:
         self._on_update = on_update
 
     def no_violations(self) -> Self:
-        found = check_trace(self._run.trace).violations
-        return self._require(not found, "the schedule fails its check\n" + some(found, "\n"))
+        """Along the way that the run took. Tables that have lost rows show nothing, and so fail."""
+        trace, declared = self._run.trace, Declared.of(self._run.summary)
+        found = check_trace(trace, declared).violations
+        self._require(not found, "the schedule fails its check\n" + some(found, "\n"))
+        missing = list(missing_evidence(Rows(trace), declared))
+        return self._require(not missing, f"the run's tables are not whole; not checked: {'; '.join(missing)}")
 
     def step_at_most(self, limit: str) -> Self:
         """As in "1.5ms"."""
@@ -55,18 +61,17 @@ class Expectations:
         memory = self._run.summary["memory"]
         if part is not None and part not in memory:
             raise InputError(f"the memory has no part {part!r}; its parts are {', '.join(memory)}")
-        size = device_memory(memory) if part is None else memory[part]  # type: ignore[literal-required]
+        size = fullest_device(memory, self._run.trace) if part is None else memory[part]  # type: ignore[literal-required]
         fault = f"{part or 'the model'} takes {format_bytes(size)}, more than {limit}"
         return self._require(size <= quantity(limit, BYTES), fault)
 
     def hidden_at_least(self, share: str) -> Self:
-        """As in "80%": how much of the all-reduce time lies behind kernels, on the slowest rank."""
-        hidden, exposed = self._outline.figures.hidden_ns, self._outline.figures.exposed_ns
-        self._require(hidden + exposed > 0, "the step has no all-reduce to hide")
-        found = hidden / (hidden + exposed)
-        return self._require(
-            found >= quantity(share, PERCENT), f"{found:.1%} of all-reduce is hidden, less than {share}"
-        )
+        """As in "80%": how much of the time in collectives, sends and receives lies behind kernels, on every rank."""
+        step = least_hidden(self._run.steps) or {}
+        self._require(bool(step), "the step has no all-reduce or other communication to hide")
+        found = step["hidden_ns"] / (step["hidden_ns"] + step["exposed_ns"])
+        fault = f"on rank {step['rank']}, {hidden_share(step)} of the communication is hidden, less than {share}"
+        return self._require(found >= quantity(share, PERCENT), fault)
 
     def overlaps(self, one: str, other: str) -> Self:
         """On each rank that runs both, some task of `one` ran while some task of `other` did."""
@@ -123,11 +128,18 @@ class Expectations:
         return ([tasks[rank] for tasks in found] for rank in ranks)
 
     def _by_rank(self, pattern: str) -> dict[int, list[Task]]:
-        """A task's own name comes first, since a node's name also stands for the tasks of its gradient."""
+        """On each rank a task's own name comes first, since a node's name also stands for the tasks of its gradient."""
+
+        def matches(name: str) -> bool:
+            return name == pattern or fnmatchcase(name, pattern)
+
         work = [task for task in self._history.tasks if task.is_work]
-        by_name = [task for task in work if task.name == pattern or fnmatchcase(task.name, pattern)]
+        by_name = [task for task in work if matches(task.name)]
         found: dict[int, list[Task]] = {}
-        for task in by_name or [task for task in work if any(fnmatchcase(node, pattern) for node in task.nodes or ())]:
+        named = {task.rank for task in by_name}
+        others = (task for task in work if task.rank not in named)
+        by_node = [task for task in others if any(matches(node) for node in task.nodes or ())]
+        for task in (*by_name, *by_node):
             found.setdefault(task.rank, []).append(task)
         if not found:
             near = get_close_matches(pattern, list(dict.fromkeys(task.name for task in work)))

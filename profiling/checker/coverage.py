@@ -1,0 +1,100 @@
+"""What a trace gives the checker no way to judge. Each claim reads on from "not checked:"."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from npulab.profiling.checker.declared import Declared
+from npulab.profiling.checker.rows import WORK, Rows, records
+from npulab.simulator.errors import some
+from npulab.simulator.tensors import Array
+from npulab.simulator.trace import ENTRY, Trace
+from npulab.simulator.units import counted
+
+NAMED = 3
+_NEEDS = {
+    "regions": "that accesses stay in their pools and off the weights",
+    "preloaded": "that what no task writes was loaded",
+    "edges": "control edges",
+    "device": "device limits and contiguous groups",
+}
+_EMPTY_TYPE = r"^[^\[]*\[([0-9]+,)*0[,\]]"
+
+
+def row_counts(trace: Trace) -> dict[str, int]:
+    """Of the tables that can lose rows unnoticed. A row counts once for each rank that it stands for."""
+    tasks, stand_ins = trace.tasks, list(trace.stand_ins.values())
+    ranks = {
+        "tasks": tasks["rank"],
+        "accesses": tasks["rank"].take(pc.index_in(trace.accesses["task"], tasks["task"])).drop_null(),
+        **({} if trace.edges is None else {"edges": trace.edges["rank"]}),
+    }
+    counts = {name: Counter(own.to_numpy().tolist()) for name, own in ranks.items()}
+    return {name: sum(own[rank] for rank in stand_ins or own) for name, own in counts.items()}
+
+
+def missing_evidence(rows: Rows, declared: Declared | None) -> Iterator[str]:
+    """What the tables should hold, and do not."""
+    trace = rows.trace
+    yield from (claim for part, claim in _NEEDS.items() if getattr(trace, part) is None)
+    if not rows.kind:
+        yield "anything, as there are no tasks"
+    if absent := sorted(set(trace.stand_ins.values()).difference(rows.rank)):
+        yield f"rank{'s' * (len(absent) > 1)} {some(absent)}, for which there are no tasks"
+    listed = {group for (group,) in records(trace.groups, "group")}
+    if any(kind == "collective" and group not in listed for kind, group in zip(rows.kind, rows.group, strict=True)):
+        yield "that every rank of a collective's group enters it"
+    if (unlisted := _without_accesses(rows)).size:
+        names = some(map(repr, dict.fromkeys(rows.name[row] for row in unlisted)), limit=NAMED)
+        yield f"the bytes that {counted(unlisted.size, 'task')} touch, as their accesses are not all listed: {names}"
+    said = declared.rows if declared else {}
+    for table, count in row_counts(trace).items() if said else ():
+        if isinstance(written := said.get(table), int) and count < written:
+            yield f"the {table} that the table has lost: {written - count:,} of {written:,}"
+
+
+def _without_accesses(rows: Rows) -> Array:
+    """The rows that do work, and list fewer accesses than they have operands. One read may serve several."""
+    accesses, size = rows.trace.accesses, len(rows.kind)
+    touching, is_write = accesses["size"].to_numpy() > 0, accesses["write"].to_numpy()
+    reads, writes = (np.bincount(rows.access_rows[touching & side], minlength=size) for side in (~is_write, is_write))
+    inputs, outputs = (_operands(rows.table[side], size) for side in ("input_types", "output_types"))
+    is_untyped = pc.and_(rows.table["input_types"].is_null(), rows.table["output_types"].is_null()).to_numpy()
+    lacking = (writes < outputs) | ((reads == 0) & (inputs > 0)) | (is_untyped & (reads + writes == 0))
+    return np.flatnonzero(lacking & pc.is_in(rows.table["kind"], pa.array(WORK)).to_numpy())
+
+
+def _operands(types: pa.ChunkedArray, size: int) -> Array:
+    """For each row, how many have any bytes."""
+    lists = types.combine_chunks()
+    has_bytes = pc.invert(pc.match_substring_regex(pc.list_flatten(lists), _EMPTY_TYPE))
+    return np.bincount(pc.list_parent_indices(lists).filter(has_bytes).to_numpy(), minlength=size)
+
+
+def ways_not_taken(rows: Rows, *, is_rehearsal: bool) -> Iterator[str]:
+    """A rehearsal takes each branch, and a run those that its data chose. A `Case` does not show how many it has."""
+    if not rows.is_steered:
+        return
+    labels: defaultdict[int, dict[str, None]] = defaultdict(dict)
+    skipping: dict[str, None] = {}
+    for rank, kind, name, op in records(rows.table, "rank", "kind", "name", "op"):
+        if kind == "label" and name:
+            labels[rank][name] = None
+        elif kind == "host" and op == "If":
+            skipping[name] = None
+    branching: dict[str, None] = {}
+    for passed in labels.values():
+        for node in (name.removesuffix(ENTRY) for name in passed if name.endswith(ENTRY)):
+            is_loop = f"{node}/cond" in passed
+            slots = ("body",) if is_loop else ("then_branch", "else_branch")
+            if not is_loop:
+                branching[node] = None
+            if not (is_rehearsal or all(f"{node}/{slot}" in passed for slot in slots)):
+                skipping[node] = None
+    if skipping:
+        yield f"any way through {some(map(repr, skipping), limit=NAMED)} that the run did not take"
+    elif len(branching) > 1:
+        yield f"every combination of the branches of {some(map(repr, branching), limit=NAMED)}"
