@@ -18,6 +18,7 @@ from npulab.compiler.graph.op import DEVICE_DOMAIN
 from npulab.compiler.graph.weights import Stored
 from npulab.compiler.ops.activations import Clip, Exp, Log
 from npulab.compiler.ops.arithmetic import Max, Min, Sub
+from npulab.compiler.ops.assertions import After
 from npulab.compiler.ops.einsum import Einsum, einsum
 from npulab.compiler.ops.framework import TensorFlowOp
 from npulab.compiler.ops.logic import Cast
@@ -191,6 +192,12 @@ def _variable(call: Call) -> Sequence[Node]:
     raise ShapeError("it takes no inputs, a tensor as `initial`, and if you wish a string as `name`")
 
 
+def _after(call: Call) -> Sequence[Node]:
+    if not call.inputs or not all(call.inputs) or call.attributes:
+        raise ShapeError("it takes a tensor and those that it is to follow, and no attributes")
+    return [After().node(call.operand, after=[value.node for value in call.inputs[1:] if value and not value.weight])]
+
+
 def _tensorflow_op(call: Call) -> Sequence[Node]:
     try:
         op_type, subgraph, listed = (call.attributes[name] for name in ("op_type", "subgraph", "results"))
@@ -219,6 +226,7 @@ SPECIAL: Mapping[str, Callable[[Call], Sequence[Node]]] = {
     "Sub": _subtraction,
     "ai.onnx.ml.Normalizer": normalizer,
     "ai.onnx.ml.Scaler": scaler,
+    f"{DEVICE_DOMAIN}.After": _after,
     f"{DEVICE_DOMAIN}.TensorFlowOp": _tensorflow_op,
     f"{DEVICE_DOMAIN}.Variable": _variable,
 }

@@ -1,8 +1,9 @@
 """Orders the nodes that some tensors need, and nests Switch/Merge branches and frames as blocks of their own."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeAlias
 
 from npulab.compiler.frontend.tensorflow.nodes import Node, Ref
@@ -46,15 +47,25 @@ class Frame:
 Item: TypeAlias = Node | Branch | Frame
 
 
-def block_for(regions: Regions, results: Sequence[Ref], is_given: Callable[[Node], bool] = lambda _: False) -> Block:
-    """Control edges are not followed: all that they can order in a frozen graph is assertions and printing."""
+def block_for(
+    regions: Regions,
+    results: Sequence[Ref],
+    checks: Collection[str],
+    ends: Sequence[str] = (),
+    is_given: Callable[[Node], bool] = lambda _: False,
+) -> Block:
+    """With those `checks` that TensorFlow would run for the results and the `ends`.
+
+    A control edge is followed only if it leads to one. All else that it can order in a frozen graph is printing.
+    """
     for ref in results:
         if regions.of(ref):
             raise InputError(f"{str(ref)!r} lies inside a branch or loop; name a tensor after its Merge or Exit")
+    nesting = partial(_Nesting, regions, [ref.node for ref in results], ends, checks, is_given)
     try:  # the Merges of one `tf.cond` share a name scope, but so may those of several branches built by hand
-        return _Nesting(regions, results, is_given, lambda merge: merge.rpartition("/")[0]).block(results, ())
+        return nesting(lambda merge: merge.rpartition("/")[0]).block(results, (), ends)
     except InputError:
-        return _Nesting(regions, results, is_given, regions.merges_before.get).block(results, ())
+        return nesting(regions.merges_before.get).block(results, (), ends)
 
 
 def nodes_in(block: Block) -> Iterator[Node]:
@@ -66,19 +77,38 @@ def nodes_in(block: Block) -> Iterator[Node]:
                 yield from nodes_in(inner)
 
 
+def reached(starts: Iterable[str], following: Callable[[str], Iterable[str]]) -> set[str]:
+    found = set(starts)
+    pending = list(found)
+    while pending:
+        fresh = set(following(pending.pop())) - found
+        found |= fresh
+        pending += fresh
+    return found
+
+
 class _Nesting:
     def __init__(
-        self, regions: Regions, results: Iterable[Ref], is_given: Callable[[Node], bool], kin: Callable[[str], Hashable]
+        self,
+        regions: Regions,
+        results: Sequence[str],
+        ends: Sequence[str],
+        checks: Collection[str],
+        is_given: Callable[[Node], bool],
+        kin: Callable[[str], Hashable],
     ) -> None:
         """Merges of one predicate make one branch if they have the same `kin`."""
         self._kin = kin
         self._regions, self._nodes, self._is_given = regions, regions.nodes, is_given
-        needed = {ref.node for ref in results}
-        pending = list(needed)
-        while pending:
-            fresh = {ref.node for ref in self._inputs(self._nodes[pending.pop()])} - needed
-            needed |= fresh
-            pending += fresh
+        readers: defaultdict[str, list[str]] = defaultdict(list)
+        for node in self._nodes.values() if checks else ():
+            for name in () if is_given(node) else node.earlier:
+                readers[name].append(node.name)
+        self._behind_checks = reached(checks, readers.__getitem__)
+        followed = reached(self._checked([*results, *ends]), lambda name: self._checked(self._earlier(name)))
+        whole = [name for name in followed if name in checks or self._nodes[name].op in (*MERGE, *EXIT)]
+        self._computed = reached([*results, *whole], lambda name: [ref.node for ref in self._inputs(self._nodes[name])])
+        needed = self._computed | followed
         self._numbers = {name: number for number, name in enumerate(regions.of_node)}
         self._groups: defaultdict[Hashable, list[Node]] = defaultdict(list)
         self._variables: defaultdict[Region, list[Node]] = defaultdict(list)
@@ -87,12 +117,13 @@ class _Nesting:
             if regions.starts_trip(node):
                 self._variables[regions.of_node[node.name]].append(node)
 
-    def block(self, results: Sequence[Ref], region: Region) -> Block:
+    def block(self, results: Sequence[Ref], region: Region, ends: Sequence[str] = ()) -> Block:
         if len(region) > MAX_NESTING:
             raise InputError(f"the graph nests branches and loops more than {MAX_NESTING} deep")
+        followed = self._checked([*(ref.node for ref in results), *ends])
         results = [self._through(ref) for ref in results]
         found: dict[Hashable, tuple[Item, list[str]]] = {}
-        pending, captured = [ref.node for ref in results], dict[str, None]()
+        pending, captured = [*followed, *(ref.node for ref in results)], dict[str, None]()
         while pending:
             node = self._nodes[pending.pop()]
             if (place := self._regions.of_node[node.name]) != region[: len(place)]:
@@ -110,7 +141,17 @@ class _Nesting:
         return Block([found[groups[number]][0] for number in order], results, list(captured))
 
     def _inputs(self, node: Node) -> Sequence[Ref]:
+        """What an assertion would show need not be computed, so it reads only the constants among that."""
+        if node.op == "Assert":
+            return [ref for at, ref in enumerate(node.inputs) if not at or self._nodes[ref.node].op == "Const"]
         return () if self._is_given(node) else node.inputs
+
+    def _earlier(self, name: str) -> Sequence[str]:
+        return () if self._is_given(node := self._nodes[name]) else node.earlier
+
+    def _checked(self, names: Iterable[str]) -> list[str]:
+        """Those that are a check, or come after one."""
+        return [name for name in names if name in self._behind_checks]
 
     def _group(self, node: Node) -> Hashable:
         """The Exits of a frame make one item, and so do the Merges of a branch."""
@@ -128,9 +169,12 @@ class _Nesting:
             return self._frame(members)
         if first.op in MERGE and len(first.inputs) > 1:
             return self._branch(members, region)
+        followed = self._checked(self._earlier(first.name))
+        if first.name not in self._computed or first.op in _PASSING:
+            return Node(first.name, "NoOp", (), tuple(followed), first.proto), followed
         inputs = tuple(map(self._through, self._inputs(first)))
-        node = Node(first.name, "Identity" if first.op in MERGE else first.op, inputs, (), first.proto)
-        return node, [ref.node for ref in inputs]
+        node = Node(first.name, "Identity" if first.op in MERGE else first.op, inputs, tuple(followed), first.proto)
+        return node, [*followed, *(ref.node for ref in inputs)]
 
     def _branch(self, merges: Sequence[Node], region: Region) -> tuple[Branch, list[str]]:
         side = (self._regions.of(merges[0].inputs[0]) or (None,))[-1]
@@ -140,12 +184,16 @@ class _Nesting:
                 raise InputError(f"node {merge.name!r} (Merge) must join the two sides of one Switch")
         assert isinstance(side, Side)
         ports = [int(self._regions.of(merge.inputs[1]) == places[1]) for merge in merges]
+        followed = self._checked(name for merge in merges for name in merge.after)  # a Merge may follow either side
+        inside = [[name for name in followed if self._regions.of_node[name] == place] for place in places]
         false, true = (
-            self.block([merge.inputs[port ^ flip] for merge, port in zip(merges, ports, strict=True)], place)
-            for place, flip in zip(places, (1, 0), strict=True)
+            self.block([merge.inputs[port ^ flip] for merge, port in zip(merges, ports, strict=True)], place, ends)
+            for place, flip, ends in zip(places, (1, 0), inside, strict=True)
         )
         predicate = self._through(side.predicate)
-        return Branch(merges, predicate, (false, true), ports), [predicate.node, *false.captured, *true.captured]
+        outside = [name for name in followed if self._regions.of_node[name] not in places]
+        read = [predicate.node, *false.captured, *true.captured, *outside]
+        return Branch(merges, predicate, (false, true), ports), read
 
     def _frame(self, exits: Sequence[Node]) -> tuple[Frame, list[str]]:
         region = self._regions.of(exits[0].inputs[0])
@@ -161,8 +209,9 @@ class _Nesting:
         if not is_whole or switch.op not in SWITCH:
             raise InputError(f"each value of the loop {name!r} needs an Enter, a Merge, a Switch and a NextIteration")
         condition, body = self.block(switch.inputs[1:], region), self.block(following, region)
+        followed = self._checked(name for ref in starts for name in self._earlier(ref.node))
         starts = [self._through(ref) for ref in starts]
-        read = [*(ref.node for ref in starts), *condition.captured, *body.captured]
+        read = [*followed, *(ref.node for ref in starts), *condition.captured, *body.captured]
         ports = {exit: positions[merge] for exit, merge in leaving.items()}
         frame = Frame(
             name.removesuffix("/").removesuffix("/while_context"), list(positions), starts, condition, body, ports

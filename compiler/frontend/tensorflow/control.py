@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 
-from npulab.compiler.frontend.tensorflow.emitting import add_step, cast, emit, reshape, shape_of, writing
+from npulab.compiler.frontend.tensorflow.checks import hoist, only_assert
+from npulab.compiler.frontend.tensorflow.emitting import add_step, cast, current_body, emit, reshape, shape_of, writing
 from npulab.compiler.frontend.tensorflow.layouts import first_order, from_first, to_first
 from npulab.compiler.frontend.tensorflow.lists import TensorList, Value
 from npulab.compiler.frontend.tensorflow.protos import Dims
-from npulab.compiler.frontend.tensorflow.tensors import BOOL, INT64, Body, Tensor, either
+from npulab.compiler.frontend.tensorflow.tensors import BOOL, INT64, Body, Tensor, constant, either
 from npulab.compiler.graph import ShapeError
 
 Translate = Callable[..., Sequence[Value]]
@@ -80,11 +82,20 @@ def branch(condition: Tensor, if_true: Translate, if_false: Translate) -> Sequen
         with writing(body):
             sides.append(translate())
     forms = _joined(sides[0], list(map(_Form.of, sides[0])), sides[1])
+    if only_assert(bodies) and all(isinstance(x, Tensor) and (x.dtype, x.dims) == (BOOL, ()) for x in chain(*sides)):
+        otherwise = emit("Not", condition)  # the form that `tf.Assert` takes
+        hoist(bodies[0], otherwise)
+        hoist(bodies[1], condition)
+        pairs = zip(*([x for x in side if isinstance(x, Tensor)] for side in sides), strict=True)
+        return [emit("Or", emit("And", condition, a), emit("And", otherwise, b)) for a, b in pairs]
+    tokens = [Tensor(BOOL, ())] if any(body.checks for body in bodies) else []
     for body, values in zip(bodies, sides, strict=True):
         with writing(body):
             body.outputs = [form.packed(value) for form, value in zip(forms, values, strict=True)]
+            body.outputs += [constant(True, BOOL) for _ in tokens]
     edges = [form.fresh(value) for form, value in zip(forms, sides[0], strict=True)]
-    add_step("If", [condition], edges, then_branch=bodies[0], else_branch=bodies[1])
+    add_step("If", [condition], [*edges, *tokens], then_branch=bodies[0], else_branch=bodies[1])
+    current_body().checks += tokens
     return list(map(_Form.unpacked, forms, edges, sides[0]))
 
 
@@ -113,7 +124,13 @@ def loop(starts: Sequence[Value], fixed: Collection[int], condition: Translate, 
         forms = wider
     edges = [form.fresh(first) for form, first in zip(forms, firsts, strict=True)]
     packed = [form.packed(first) for form, first in zip(forms, firsts, strict=True)]
-    add_step("Loop", [None, enters, *packed], edges, body=body)
+    tokens = [Tensor(BOOL, ())] if body.checks else []
+    if tokens:
+        body.inputs.append(Tensor(BOOL, (), "checked"))
+        body.outputs.append(body.checks[-1])
+        packed.append(constant(True, BOOL))
+    add_step("Loop", [None, enters, *packed], [*edges, *tokens], body=body)
+    current_body().checks += tokens
     return with_fixed(map(_Form.unpacked, forms, edges, firsts))
 
 

@@ -14,7 +14,7 @@ from npulab.compiler.frontend.tensorflow.tensors import INT64, Body, Operand, St
 
 _BODY: ContextVar[Body] = ContextVar("body")
 _NODE: ContextVar[str] = ContextVar("node", default="")
-_ASIDES = frozenset({"Transpose", "Reshape", "Squeeze", "Unsqueeze", "Cast", "Identity", "Shape"})
+_ASIDES = frozenset({"Transpose", "Reshape", "Squeeze", "Unsqueeze", "Cast", "Identity", "Shape", "After"})
 END = np.iinfo(np.int64).max
 
 
@@ -27,6 +27,10 @@ def writing(body: Body) -> Iterator[Body]:
         _BODY.reset(token)
 
 
+def current_body() -> Body:
+    return _BODY.get()
+
+
 @contextmanager
 def standing_for(name: str) -> Iterator[None]:
     """The last step that does real work takes the user's name for the node, and the others `NAME/OP`."""
@@ -37,7 +41,7 @@ def standing_for(name: str) -> Iterator[None]:
     finally:
         _NODE.reset(token)
     if own := [step for step in steps[start:] if step.name == f"{name}/{step.op}" and not step.is_named]:
-        main = ([step for step in own if step.op not in _ASIDES] or own)[-1]
+        main = ([step for step in own if step.op not in _ASIDES and not step.op.endswith("Gradient")] or own)[-1]
         main.name, main.is_named = name, True
 
 

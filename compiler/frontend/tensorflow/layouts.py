@@ -6,9 +6,10 @@ behind it. The next op reads that one if it can, so that most of the Transposes 
 
 from collections.abc import Callable, Sequence
 
-from npulab.compiler.frontend.tensorflow.emitting import transpose, unsqueeze
+from npulab.compiler.frontend.tensorflow.emitting import add_step, transpose, unsqueeze
 from npulab.compiler.frontend.tensorflow.nodes import Node
 from npulab.compiler.frontend.tensorflow.tensors import Tensor
+from npulab.compiler.graph.op import DEVICE_DOMAIN
 
 _LAST, _FIRST = ("NHWC", "NDHWC"), ("NCHW", "NCDHW")
 
@@ -57,6 +58,16 @@ def pointwise(make: Callable[..., Tensor], *operands: Tensor) -> Tensor:
     if not any(each.first and each.rank == rank for each in operands):
         return make(*operands)
     return from_first(make(*(to_first(each, rank) if each.rank else each for each in operands)))
+
+
+def handed_on(op: str, x: Tensor, *others: Tensor, **attributes: str) -> Tensor:
+    """For an op of the device that gives `x` as it is. What is known of `x` is known of the result."""
+    if x.first:
+        return from_first(handed_on(op, x.first, *others, **attributes))
+    result = Tensor(x.dtype, x.dims, is_constant=x.is_constant, value=x.value)
+    result.flattened = x.flattened and handed_on(op, x.flattened, *others, **attributes)
+    add_step(op, [x, *others], [result], DEVICE_DOMAIN, **attributes)
+    return result
 
 
 def along(x: Tensor, axes: Sequence[int], make: Callable[[Tensor, list[int]], Tensor]) -> Tensor:

@@ -60,6 +60,11 @@ class Node:
     after: tuple[str, ...] = ()
     proto: Any = None
 
+    @property
+    def earlier(self) -> list[str]:
+        """The nodes that it reads or follows."""
+        return [*(ref.node for ref in self.inputs), *self.after]
+
     def has(self, name: str) -> bool:
         return self.proto is not None and name in self.proto.attr
 

@@ -24,6 +24,7 @@ from npulab.compiler.frontend.tensorflow.protos import STRING
 from npulab.compiler.frontend.tensorflow.regions import find_regions
 from npulab.compiler.frontend.tensorflow.tensors import Body, Tensor
 from npulab.compiler.frontend.tensorflow.translator import Library, Scope, Translator, UntranslatableError
+from npulab.compiler.frontend.tensorflow.variables import note_variables
 from npulab.compiler.frontend.tensorflow.writing import write_model
 from npulab.compiler.graph import Graph, UnsupportedError, Weight
 from npulab.compiler.limits import MAX_NODES, MAX_PARTS, require_within
@@ -46,7 +47,10 @@ class TensorFlowSource:
         require_within(len(graph.node), MAX_NODES, "nodes")
         self.name, self._nodes = name, read_nodes(graph.node)
         self._regions, self._version = find_regions(self._nodes), graph.versions.producer
-        self._library = Library({function.signature.name: function for function in graph.library.function})
+        functions, library = {each.signature.name: each for each in graph.library.function}, graph.library
+        self._library = Library(
+            functions, {each.function_name for each in (*library.gradient, *library.registered_gradients)}
+        )
         self._weights: dict[Hashable, Weight] = {}
         self._declared: dict[str, DeclaredInput] = {}
         for node in self._nodes.values():
@@ -68,7 +72,8 @@ class TensorFlowSource:
         """Unless it is `queued`, a pipeline's batch is an input like any other."""
         require_known_names(shapes, self._declared)
         wanted = {name: self._output(name) for name in outputs or self._unread()}
-        block = block_for(self._regions, list(wanted.values()), lambda node: self._is_fed(node, shapes))
+        checks = self._library.checks_in(self._nodes)
+        block = block_for(self._regions, list(wanted.values()), checks, (), lambda node: self._is_fed(node, shapes))
         fed = {node.name: node for node in nodes_in(block) if self._is_fed(node, shapes)}
         takers = [self._nodes[name] for name, node in fed.items() if node.op in GET_NEXT]
         batch = [ref for node in takers for ref in batch_of(node) if str(ref) in self._declared]
@@ -97,13 +102,14 @@ class TensorFlowSource:
             for name, declared in self._declared.items()
             if name in shapes or Ref.parse(name).node in plan.fed
         }
-        with writing(Body(list(inputs.values()))) as body:
+        with writing(Body(list(inputs.values()), is_root=True)) as body:
             scope: Scope = dict(zip(map(Ref.parse, inputs), body.inputs, strict=True))
             given = dict(scope)
             try:
                 results = Translator(self._library, plan.allows_tensorflow).run(plan.block, scope)
             except UntranslatableError as error:
                 raise self._refusal(plan.block, given, error, allowed=plan.allows_tensorflow) from None
+            note_variables(self._regions, scope)
             body.outputs = [_output(name, x) for name, x in zip(plan.outputs, results, strict=True)]
         return _Translated(write_model(body, self.name), name=self.name, shared=self._weights)
 
@@ -128,7 +134,7 @@ class TensorFlowSource:
 
     def _unread(self) -> list[str]:
         """Constants and placeholders count only if there is nothing else."""
-        read = {name for node in self._nodes.values() for name in (*(ref.node for ref in node.inputs), *node.after)}
+        read = {name for node in self._nodes.values() for name in node.earlier}
         ends = [node for node in self._nodes.values() if node.name not in read and node.op not in _NO_RESULT]
         ends = [node for node in ends if not (self._regions.of_node[node.name] or gives_handle(node))]
         if not ends:

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
+from enum import IntEnum
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -15,6 +16,15 @@ INT32, INT64, FLOAT32, BOOL = (np.dtype(kind) for kind in (np.int32, np.int64, n
 MAX_FOLDED = 64
 
 
+class Provenance(IntEnum):
+    """What a constant was before its graph was frozen. Of two findings, the later in this list holds."""
+
+    LITERAL = 0
+    UNCLEAR = 1
+    VARIABLE = 2
+    STATISTIC = 3
+
+
 @dataclass(eq=False)
 class Tensor:
     dtype: NumpyType
@@ -25,6 +35,7 @@ class Tensor:
     stored: Array | None = None
     """The elements of a constant that no node gives."""
     is_weight: bool = False
+    provenance: Provenance = Provenance.LITERAL
     is_constant: bool = False
     value: Array | None = None
     """The elements, if they are few and known."""
@@ -112,6 +123,9 @@ class Body:
     inputs: list[Tensor] = field(default_factory=list)
     steps: list[Step] = field(default_factory=list)
     outputs: list[Tensor] = field(default_factory=list)
+    checks: list[Tensor] = field(default_factory=list)
+    """A result of each step that can stop the run, and so stays though nothing reads it."""
+    is_root: bool = False
 
 
 def constant(values: Any, dtype: Any = INT64) -> Tensor:

@@ -1,21 +1,24 @@
 """Goes through a block's nodes in order, and inlines the functions that they call."""
 
-from collections import ChainMap, Counter
-from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from collections import ChainMap, Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, TypeAlias
 
-from npulab.compiler.frontend.tensorflow.blocks import MAX_NESTING, Block, Branch, Frame, block_for, nodes_in
+from npulab.compiler.frontend.tensorflow.blocks import MAX_NESTING, Block, Branch, Frame, block_for, nodes_in, reached
+from npulab.compiler.frontend.tensorflow.checks import CHECKS, guarded, joined
 from npulab.compiler.frontend.tensorflow.control import branch, loop
-from npulab.compiler.frontend.tensorflow.emitting import cast, emit, standing_for
+from npulab.compiler.frontend.tensorflow.emitting import cast, current_body, emit, standing_for
+from npulab.compiler.frontend.tensorflow.gradients import overridden, prevented
 from npulab.compiler.frontend.tensorflow.host_ops import host_op
 from npulab.compiler.frontend.tensorflow.lists import Value
-from npulab.compiler.frontend.tensorflow.nodes import ARGUMENT, Node, Ref, read_function
-from npulab.compiler.frontend.tensorflow.regions import find_regions
+from npulab.compiler.frontend.tensorflow.nodes import ARGUMENT, Node, Nodes, Ref, read_function
+from npulab.compiler.frontend.tensorflow.regions import Regions, find_regions
 from npulab.compiler.frontend.tensorflow.rules import RULES
 from npulab.compiler.frontend.tensorflow.tensors import INT32, Tensor
+from npulab.compiler.frontend.tensorflow.variables import note_variables
 from npulab.compiler.graph import ShapeError, UnsupportedError
 from npulab.simulator.errors import InputError
 
@@ -23,6 +26,8 @@ Scope: TypeAlias = MutableMapping[Ref, Value]
 CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 IFS, WHILES, CASES = ((op, f"Stateless{op}") for op in ("If", "While", "Case"))
 _VARIABLES = ("Variable", "VariableV2", "VarHandleOp")
+_CHECKED, _OWED = -1, -2
+"""Ports at which a scope holds a token: of the checks before a node, and of those that its readers must wait for."""
 
 
 class NamedError(InputError):
@@ -39,6 +44,7 @@ class UntranslatableError(NamedError):
 @dataclass(frozen=True)
 class Callee:
     arguments: Sequence[str]
+    regions: Regions
     block: Block
     unchanged: frozenset[int]
     """The arguments that it gives back as they are, in their places."""
@@ -47,7 +53,21 @@ class Callee:
 @dataclass
 class Library:
     protos: Mapping[str, Any]
+    with_own_gradient: Collection[str] = ()
     _read: dict[str, Callee] = field(default_factory=dict)
+
+    def checks_in(self, nodes: Nodes) -> set[str]:
+        """The nodes that are there to stop a run, or that call one which is."""
+        return {name for name, node in nodes.items() if not self._checking.isdisjoint((node.op, *node.functions))}
+
+    @cached_property
+    def _checking(self) -> set[str]:
+        callers: defaultdict[str, set[str]] = defaultdict(set)
+        for name, function in self.protos.items():
+            for node in (Node(proto.name, proto.op, proto=proto) for proto in function.node_def):
+                for called in (node.op, *node.functions):
+                    callers[called].add(name)
+        return reached(CHECKS, callers.__getitem__)
 
     def callee(self, name: str) -> Callee:
         if name not in self.protos:
@@ -57,7 +77,10 @@ class Library:
             regions = find_regions(nodes)
             pairs = enumerate(zip(arguments, results, strict=False))
             unchanged = frozenset(at for at, (given, result) in pairs if regions.source(result) == Ref(given))
-            self._read[name] = Callee(arguments, block_for(regions, results), unchanged)
+            checks = self.checks_in(nodes)  # a function runs them even if its results do not need them
+            ends = [each for each in nodes if each in checks or each in self.protos[name].control_ret.values()]
+            block = block_for(regions, results, checks, [each for each in ends if not regions.of_node[each]])
+            self._read[name] = Callee(arguments, regions, block, unchanged)
         return self._read[name]
 
     def untranslatable(self, block: Block, given: Scope) -> dict[str, tuple[int, str]]:
@@ -91,13 +114,13 @@ class Translator:
         """A node whose results are in `scope` already is left out."""
         for item in block.items:
             if isinstance(item, Branch):
-                with self._as(item.merges[0].name, "Merge"):
+                with self._as(item.merges[0].name, "Merge"), _noting_checks([each.name for each in item.merges], scope):
                     self._branch(item, scope)
             elif isinstance(item, Frame):
-                with self._as(item.name, "a loop"):
+                with self._as(item.name, "a loop"), _noting_checks(item.exits, scope):
                     self._frame(item, scope)
             elif item.op != ARGUMENT and Ref(item.name) not in scope:
-                with self._as(item.name, item.op):
+                with self._as(item.name, item.op), _noting_checks([item.name], scope, item.after):
                     self._node(item, scope)
         return [_lookup(scope, ref) for ref in block.results]
 
@@ -124,7 +147,7 @@ class Translator:
     def _node(self, node: Node, scope: Scope) -> None:
         if node.op in _VARIABLES:
             raise InputError("the graph is not frozen; turn its variables into constants first")
-        inputs = [_lookup(scope, ref) for ref in node.inputs]
+        inputs = _awaited_inputs(node, scope)
         results = self._steered(node, inputs)
         try:
             if results is None and node.op not in RULES:
@@ -135,6 +158,8 @@ class Translator:
                 raise
             results, groups = host_op(node, inputs, self.library.protos)
             scope.update(zip(groups, results, strict=True))
+        if gradient := overridden(node):
+            results = [prevented(each, _own_gradient(f"{node.op} has the gradient {gradient!r}")) for each in results]
         for port, result in enumerate(results):
             self._bind(scope, Ref(node.name, port), result)
 
@@ -173,9 +198,12 @@ class Translator:
             raise ShapeError(f"{function!r} takes {len(callee.arguments)} argument(s), and is given {len(arguments)}")
         scope: Scope = dict(zip(map(Ref, callee.arguments), arguments, strict=True))
         full = f"{self._in_full(caller)}/"
-        return replace(self, prefix=full + slot, caller=(f"{caller}/", full), depth=self.depth + 1).run(
-            callee.block, scope
-        )
+        inner = replace(self, prefix=full + slot, caller=(f"{caller}/", full), depth=self.depth + 1)
+        results = inner.run(callee.block, scope)
+        note_variables(callee.regions, scope)
+        if function in self.library.with_own_gradient:
+            return [prevented(each, _own_gradient(f"{function!r} has a gradient of its own")) for each in results]
+        return results
 
     def _branch(self, item: Branch, scope: Scope) -> None:
         predicate = _tensor(_lookup(scope, item.predicate))
@@ -197,6 +225,36 @@ class Translator:
         results = loop(starts, unchanged, partial(run, item.condition), partial(run, item.body))
         for name, at in item.exits.items():
             self._bind(scope, Ref(name), results[at])
+
+
+@contextmanager
+def _noting_checks(names: Iterable[str], scope: Scope, earlier: Iterable[str] = ()) -> Iterator[None]:
+    """What follows these nodes follows the checks that are translated meanwhile, and those before them."""
+    checks = current_body().checks
+    start = len(checks)
+    yield
+    if token := joined([*checks[start:], *_tokens(earlier, _CHECKED, scope)]):
+        scope.update((Ref(name, _CHECKED), token) for name in names)
+
+
+def _awaited_inputs(node: Node, scope: Scope) -> list[Value]:
+    """TensorFlow often hangs a control edge on a constant alone. Since that cannot wait, its readers do."""
+    inputs = [_lookup(scope, ref) for ref in node.inputs]
+    controls = {name[1:] for name in node.proto.input if name.startswith("^")}
+    followed = _tokens((name for name in node.after if name in controls), _CHECKED, scope)
+    if not (token := joined([*followed, *_tokens(node.after, _OWED, scope)])):
+        return inputs
+    if (waiting := guarded(inputs, token)) is None:
+        scope[Ref(node.name, _OWED)] = token
+    return waiting or inputs
+
+
+def _tokens(names: Iterable[str], port: int, scope: Scope) -> list[Tensor]:
+    return [token for name in names if isinstance(token := scope.get(Ref(name, port)), Tensor)]
+
+
+def _own_gradient(what: str) -> str:
+    return f"{what}, which npulab cannot take from a frozen graph"
 
 
 def _case(index: Tensor, branches: Sequence[partial[list[Value]]], first: int) -> Sequence[Value]:

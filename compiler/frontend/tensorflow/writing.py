@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,9 +11,10 @@ from onnx import helper, numpy_helper
 
 from npulab.compiler.frontend.tensorflow.inference import OPSET, type_of
 from npulab.compiler.frontend.tensorflow.tensors import MAX_FOLDED, Body, Step, Tensor
+from npulab.compiler.frontend.tensorflow.variables import unlearnt
 from npulab.compiler.graph.op import DEVICE_DOMAIN
 from npulab.simulator.errors import InputError
-from npulab.simulator.tensors import Array
+from npulab.simulator.tensors import Array, is_float
 
 
 class _Names:
@@ -37,6 +39,8 @@ def write_model(body: Body, name: str) -> onnx.ModelProto:
     read: dict[Tensor, None] = {}
     _prune(body, read)
     constants = [tensor for tensor in read if tensor.stored is not None][::-1]
+    held = {x: _held_fixed(x, body) for x in unlearnt(constants) if x.is_weight and x.dims and is_float(x.dtype)}
+    constants = [held.get(tensor, tensor) for tensor in constants]
     steps, names = list(_steps(body)), _Names()
     made = [x for step in steps for x in (*step.outputs, *(x for inner in _bodies(step) for x in inner.inputs))]
     names.settle(dict.fromkeys([*body.inputs, *body.outputs, *constants, *made]))
@@ -49,12 +53,20 @@ def write_model(body: Body, name: str) -> onnx.ModelProto:
     return model
 
 
+def _held_fixed(weight: Tensor, body: Body) -> Tensor:
+    """Puts a StopGradient between a weight and its readers, and gives the weight. `--freeze` still knows it."""
+    stored = replace(weight)
+    weight.stored, weight.name, weight.is_named = None, f"{weight.name}/fixed", False
+    body.steps.insert(0, Step("StopGradient", [stored], [weight], {}, weight.name, DEVICE_DOMAIN))
+    return stored
+
+
 def _bodies(step: Step) -> Iterable[Body]:
     return (value for value in step.attributes.values() if isinstance(value, Body))
 
 
 def _prune(body: Body, read: dict[Tensor, None]) -> None:
-    read.update(dict.fromkeys(body.outputs))
+    read.update(dict.fromkeys([*body.outputs, *body.checks]))
     live = []
     for step in reversed(body.steps):
         if any(output in read for output in step.outputs):

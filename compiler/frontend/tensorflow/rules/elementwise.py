@@ -6,6 +6,7 @@ from functools import partial, reduce
 import numpy as np
 
 from npulab.compiler.frontend.tensorflow.emitting import add, cast, div, emit, mul, sub, unsqueeze
+from npulab.compiler.frontend.tensorflow.gradients import prevented
 from npulab.compiler.frontend.tensorflow.layouts import is_channels_last, pointwise
 from npulab.compiler.frontend.tensorflow.nodes import Node
 from npulab.compiler.frontend.tensorflow.registry import translates
@@ -68,6 +69,11 @@ def _shift(direction: str, a: Tensor, b: Tensor) -> Tensor:
     return where(emit("Less", a, 0), emit("BitwiseNot", shifted(emit("BitwiseNot", a))), shifted(a))
 
 
+def _one_where_zero(test: Tensor, x: Tensor) -> Tensor:
+    """An infinity in the result that is not chosen would still make the gradient NaN."""
+    return emit("Where", emit("Equal", test, 0), 1, x)
+
+
 def _unless_zero(guard: Tensor, result: Tensor) -> Tensor:
     return where(emit("Equal", guard, 0), 0, result)
 
@@ -105,7 +111,7 @@ _BINARY: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     **dict.fromkeys(("Mod", "TruncateMod"), partial(emit, "Mod", fmod=1)),
     "AddV2": add,
     "Atan2": _atan2,
-    "DivNoNan": lambda a, b: _unless_zero(b, div(a, b)),
+    "DivNoNan": lambda a, b: _unless_zero(b, div(a, _one_where_zero(b, b))),
     "FloorDiv": _floor_div,
     "FloorMod": _floor_mod,
     "GreaterEqual": partial(emit, "GreaterOrEqual"),
@@ -121,9 +127,9 @@ _BINARY: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "RightShift": partial(_shift, "RIGHT"),
     "SquaredDifference": lambda a, b: _square(sub(a, b)),
     "TruncateDiv": _truncate_div,
-    "Xdivy": lambda a, b: _unless_zero(a, div(a, b)),
-    "Xlog1py": lambda a, b: _unless_zero(a, mul(a, _log1p(b))),
-    "Xlogy": lambda a, b: _unless_zero(a, mul(a, emit("Log", b))),
+    "Xdivy": lambda a, b: _unless_zero(a, div(a, _one_where_zero(a, b))),
+    "Xlog1py": lambda a, b: _unless_zero(a, mul(a, _log1p(_one_where_zero(a, b)))),
+    "Xlogy": lambda a, b: _unless_zero(a, mul(a, emit("Log", _one_where_zero(a, b)))),
 }
 
 
@@ -198,4 +204,5 @@ def fake_quantised(node: Node, x: Tensor, *bounds: Tensor) -> Tensor:
         level = emit("Floor", add(mul(sub(emit("Max", emit("Min", x, high), low), low), density), 0.5))
         return add(mul(level, step), low)
 
-    return pointwise(rounded, x, *(constant(each, FLOAT32) for each in numbers))
+    result = pointwise(rounded, x, *(constant(each, FLOAT32) for each in numbers))
+    return prevented(result, f"{node.op} has a straight-through gradient in TensorFlow, and none here")

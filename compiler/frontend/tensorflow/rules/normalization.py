@@ -1,6 +1,7 @@
 """Batch and local response normalisation, and contrast."""
 
 from npulab.compiler.frontend.tensorflow.emitting import add, cast, div, emit, mul, reshape, shape_of, size_of, sub
+from npulab.compiler.frontend.tensorflow.gradients import stopped
 from npulab.compiler.frontend.tensorflow.layouts import from_first, is_channels_last, on_image, to_first
 from npulab.compiler.frontend.tensorflow.nodes import Node
 from npulab.compiler.frontend.tensorflow.registry import translates
@@ -12,7 +13,7 @@ def batch_norm(node: Node, x: Tensor, scale: Tensor, offset: Tensor, mean: Tenso
     rank, is_last = len(node.text("data_format", "NHWC")), is_channels_last(node)
     x.dims = x.dims or (None,) * rank
     image = cast(to_first(x, rank) if is_last else x, scale.dtype)
-    used = running = [mean, variance]
+    used = running = [stopped(mean), stopped(variance)]  # so training leaves the norm on these statistics
     if node.flag("is_training", True):
         axes = [0, *range(2, rank)]
         centre = emit("ReduceMean", image, axes)
@@ -24,13 +25,13 @@ def batch_norm(node: Node, x: Tensor, scale: Tensor, offset: Tensor, mean: Tenso
                 add(mul(old, 1 - share), mul(new, share)) for old, new in zip((mean, variance), running, strict=True)
             ]
     y = cast(emit("BatchNormalization", image, scale, offset, *used, epsilon=node.real("epsilon", 1e-4)), x.dtype)
-    return [from_first(y) if is_last else y, *running, *used]
+    return [from_first(y) if is_last else y, *map(stopped, (*running, *used))]
 
 
 @translates("BatchNormWithGlobalNormalization")
 def global_norm(node: Node, x: Tensor, mean: Tensor, variance: Tensor, offset: Tensor, scale: Tensor) -> Tensor:
     scale = scale if node.flag("scale_after_normalization") else add(mul(scale, 0), 1)
-    vectors, epsilon = (scale, offset, mean, variance), node.real("variance_epsilon")
+    vectors, epsilon = (scale, offset, stopped(mean), stopped(variance)), node.real("variance_epsilon")
     return on_image(node, x, 4, lambda image: emit("BatchNormalization", image, *vectors, epsilon=epsilon))
 
 

@@ -5,6 +5,7 @@ from functools import partial
 import numpy as np
 
 from npulab.compiler.frontend.tensorflow.emitting import add, cast, div, emit, mul, sub
+from npulab.compiler.frontend.tensorflow.gradients import stopped
 from npulab.compiler.frontend.tensorflow.layouts import on_image, pointwise
 from npulab.compiler.frontend.tensorflow.nodes import Node
 from npulab.compiler.frontend.tensorflow.registry import RULES, translates
@@ -38,9 +39,7 @@ def with_epilogue(node: Node, x: Tensor, w: Tensor, *operands: Tensor) -> Tensor
         elif op == "Add":
             y = pointwise(add, y, rest.pop(0))
         elif op == "FusedBatchNorm":
-            y = on_image(
-                node, y, 4, lambda y: emit("BatchNormalization", y, *rest[:4], epsilon=node.real("epsilon", 1e-4))
-            )
+            y = on_image(node, y, 4, partial(_normalised, rest[:4], node.real("epsilon", 1e-4)))
         elif op == "LeakyRelu":
             y = pointwise(partial(emit, op, alpha=node.real("leakyrelu_alpha", 0.2)), y)
         elif op in _ACTIVATIONS:
@@ -48,6 +47,10 @@ def with_epilogue(node: Node, x: Tensor, w: Tensor, *operands: Tensor) -> Tensor
         else:
             raise UnsupportedError(f"it fuses {op}")
     return y
+
+
+def _normalised(vectors: list[Tensor], epsilon: float, y: Tensor) -> Tensor:
+    return emit("BatchNormalization", y, *vectors[:2], *map(stopped, vectors[2:]), epsilon=epsilon)
 
 
 @translates("Dequantize")

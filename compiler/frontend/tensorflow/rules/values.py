@@ -17,6 +17,7 @@ from npulab.compiler.frontend.tensorflow.emitting import (
     sub,
     unsqueeze,
 )
+from npulab.compiler.frontend.tensorflow.gradients import prevented, stopped
 from npulab.compiler.frontend.tensorflow.layouts import pointwise
 from npulab.compiler.frontend.tensorflow.lists import Value
 from npulab.compiler.frontend.tensorflow.nodes import Node
@@ -37,10 +38,20 @@ def const(node: Node) -> Tensor:
     return tensor
 
 
-@translates("Identity", "RefIdentity", "StopGradient", "PreventGradient", "Snapshot", "GuaranteeConst", "DeepCopy")
-@translates("CheckNumerics", "CheckNumericsV2", "DebugIdentity", "DebugIdentityV2", "PlaceholderWithDefault")
+@translates("Identity", "RefIdentity", "Snapshot", "GuaranteeConst", "DeepCopy")
+@translates("DebugIdentity", "DebugIdentityV2", "PlaceholderWithDefault")
 def identity(node: Node, x: Value) -> Value:
     return x
+
+
+@translates("StopGradient")
+def stop_gradient(node: Node, x: Value) -> Value:
+    return stopped(x)
+
+
+@translates("PreventGradient")
+def prevent_gradient(node: Node, x: Value) -> Value:
+    return prevented(x, f"PreventGradient forbids a gradient: {node.text('message', '')}".removesuffix(": "))
 
 
 @translates("Placeholder", "PlaceholderV2")
@@ -57,15 +68,6 @@ def identities(node: Node, *values: Value) -> Sequence[Value]:
 @translates("Print")
 def unprinted(node: Node, x: Tensor, *shown: Tensor) -> Tensor:
     return x
-
-
-@translates("EnsureShape")
-def ensure_shape(node: Node, x: Tensor) -> Tensor:
-    if x.dims is not None or (dims := node.dims("shape")) is None:
-        return x
-    result = emit("Identity", x)
-    result.dims = dims
-    return result
 
 
 @translates("Cast")

@@ -12,38 +12,10 @@ from tensorboard.compat.proto.graph_pb2 import GraphDef
 import npulab
 from npulab.simulator.errors import InputError
 from tests.support.builds import branching_model
+from tests.support.graph_text import const, node, placeholder, shape
 
 X = np.array([[-1, 2], [3, -4]], np.float32)
-
-
-def node(name, op, *inputs, **attributes):
-    listed = "".join(f' input: "{each}"' for each in inputs)
-    listed += "".join(f' attr {{ key: "{key}" value {{ {value} }} }}' for key, value in attributes.items())
-    return f'node {{ name: "{name}" op: "{op}"{listed} }}\n'
-
-
-def shape(*dims):
-    return " ".join(f"dim {{ size: {size} }}" for size in dims)
-
-
-def placeholder(name="x", dims=(-1, 2)):
-    return node(name, "Placeholder", dtype="type: DT_FLOAT", shape=f"shape {{ {shape(*dims)} }}")
-
-
-def const(name, values, *dims, dtype="FLOAT"):
-    return node(name, "Const", value=f"tensor {{ dtype: DT_{dtype} tensor_shape {{ {shape(*dims)} }} {values} }}")
-
-
 RELU = placeholder() + node("act", "Relu", "x") + node("y", "Neg", "act:0")
-
-
-@pytest.fixture
-def graph(tmp_path):
-    def write(*nodes, name="graph.pbtxt"):
-        (tmp_path / name).write_text("".join(nodes))
-        return tmp_path / name
-
-    return write
 
 
 def binary(text):

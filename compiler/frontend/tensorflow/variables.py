@@ -1,0 +1,76 @@
+"""Which constants of a frozen graph were trained variables. Freezing leaves only traces of that, in names and shape."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+
+from npulab.compiler.frontend.tensorflow.lists import Value
+from npulab.compiler.frontend.tensorflow.nodes import Node, Ref
+from npulab.compiler.frontend.tensorflow.regions import ENTER, SWITCH, Regions
+from npulab.compiler.frontend.tensorflow.tensors import Provenance, Tensor
+
+_READ = re.compile(r"(.*/read|(.*/)?ReadVariableOp)(_\d+)?")
+_HANDLE = re.compile(r".*/resource(_\d+)?")
+_UNCLEAR = re.compile(r"/read\b|ReadVariableOp|__cf__|^ConstantFolding/|/\d+$")
+"""What an optimiser worked out from a variable, and the tables of Keras 2."""
+_MOVING = re.compile(r"(.*/)?moving_(mean|variance)(_\d+)?")
+_HANDING_IN = (*SWITCH, *ENTER)
+_RESHAPING = (*_HANDING_IN, "Cast", "Reshape", "ExpandDims")
+
+
+def note_variables(regions: Regions, scope: Mapping[Ref, Value]) -> None:
+    """Marks the weights in the scope of a graph or function that has been translated."""
+    for ref, provenance in _traces(regions):
+        if isinstance(weight := scope.get(Ref(ref.node)), Tensor) and weight.is_weight:
+            weight.provenance = max(weight.provenance, provenance)
+
+
+def unlearnt(weights: Sequence[Tensor]) -> list[Tensor]:
+    """A graph that shows no variable may have lost its traces, so any of its constants may have been one."""
+    has_traces = any(weight.provenance is Provenance.VARIABLE for weight in weights)
+    fixed = (Provenance.STATISTIC, Provenance.LITERAL) if has_traces else (Provenance.STATISTIC,)
+    return [weight for weight in weights if weight.provenance in fixed]
+
+
+def _traces(regions: Regions) -> Iterator[tuple[Ref, Provenance]]:
+    for node in regions.nodes.values():
+        if node.op == "Identity" and _READ.fullmatch(node.name):
+            yield _source(regions, node.inputs[0], _HANDING_IN), Provenance.VARIABLE
+        elif node.op.startswith("Gather") and node.inputs:  # a lookup needs no read
+            yield _source(regions, node.inputs[0], _HANDING_IN), Provenance.UNCLEAR
+        elif node.op == "Const" and _MOVING.fullmatch(node.name):
+            yield Ref(node.name), Provenance.STATISTIC
+        elif node.op == "Const" and _HANDLE.fullmatch(node.name):
+            yield Ref(node.name), Provenance.VARIABLE
+        elif node.op == "Const" and _UNCLEAR.search(node.name):
+            yield Ref(node.name), Provenance.UNCLEAR
+    for ref in _spelt_out_statistics(regions):
+        yield _source(regions, ref, _RESHAPING), Provenance.STATISTIC
+
+
+def _spelt_out_statistics(regions: Regions) -> Iterator[Ref]:
+    """The mean and variance in `offset - mean * (rsqrt(variance + epsilon) * scale)`, with or without the extras."""
+    readers: defaultdict[str, list[Node]] = defaultdict(list)
+    for node in regions.nodes.values():
+        for ref in node.inputs:
+            readers[ref.node].append(node)
+
+    def products(name: str) -> list[Node]:
+        return [node for node in readers[name] if node.op == "Mul" and len(node.inputs) == 2]
+
+    for root in (node for node in regions.nodes.values() if node.op == "Rsqrt" and node.inputs):
+        if (total := regions.nodes[root.inputs[0].node]).op not in ("Add", "AddV2"):
+            continue
+        for factor in (root, *products(root.name)):
+            for product in products(factor.name):
+                first = product.inputs[0]
+                if regions.nodes[first.node].op == "Neg":
+                    yield from (*regions.nodes[first.node].inputs, *total.inputs)
+                elif any(each.op == "Sub" and each.inputs[-1].node == product.name for each in readers[product.name]):
+                    yield from (first, *total.inputs)
+
+
+def _source(regions: Regions, ref: Ref, passing: Sequence[str]) -> Ref:
+    while (node := regions.nodes[(ref := regions.source(ref)).node]).op in passing and node.inputs:
+        ref = node.inputs[0]
+    return ref
