@@ -26,9 +26,10 @@ _STEERING = {
     "NonMaxSuppression": slice(2, None),
 }
 """The inputs of each op that decide a shape or a position."""
-_READS_POSITIONS = ("GridSample", "RoiAlign", "OneHot")
+_SAMPLING = ("GridSample", "RoiAlign", "OneHot")
 """Their kernels take those inputs as floats, and so stay wide themselves."""
-_PERIODIC = ("Sin", "Cos")
+_ON_POSITIONS = ("Sin", "Cos", "Mod", "Floor", "Ceil", "Round")
+"""Ahead of a network they read angles, or make whole numbers. Inside one, they are activations."""
 _CHOOSING = {"ArgMax": 0, "ArgMin": 0, "Hardmax": 0, "Multinomial": 0, "NonMaxSuppression": 0, "TopK": 1}
 """From that output on, each gives a choice among scores. Rounding only breaks near ties, so they may be narrow."""
 
@@ -99,10 +100,10 @@ def exact_nodes(flows: Sequence[Flow]) -> set[str]:
     def making(values: Iterable[Hashable]) -> Iterator[int]:
         return (at for value in values for at in writers[value] if at not in layers)
 
-    angles = [at for at, flow in enumerate(flows) if flow.op_type in _PERIODIC and at not in in_network]
+    places = [at for at, flow in enumerate(flows) if flow.op_type in _ON_POSITIONS and at not in in_network]
     steering = making(value for flow in flows for value in flow.steering)
-    exact = _reached([*angles, *steering], lambda at: making(flows[at].reads))
-    exact.update(at for at, flow in enumerate(flows) if flow.op_type in _READS_POSITIONS and flow.steering)
+    exact = _reached([*places, *steering], lambda at: making(flows[at].reads))
+    exact.update(at for at, flow in enumerate(flows) if flow.op_type in _SAMPLING and flow.steering)
     exact.update(_counting(flows))
     return {name for at in exact for name in flows[at].names}
 

@@ -26,6 +26,7 @@ CONSTANTS = {
 COUNTING = "l (int64 i, bool c, float n) => (bool more, float m) { m = Add(n, one)  more = Less(m, limit) }"
 CASES = {
     "a length": ("float[2] x) => (int64[2] y) { p = Mul(x, rate)  c = Ceil(p)  y = Cast<to=7>(c) }", {"x": [3, 41]}),
+    "a whole number as a float": ("float[2] x) => (float[2] y) { p = Mul(x, rate)  y = Floor(p) }", {"x": [3, 41]}),
     "a sum of a mask": ("float[4099] x) => (int32[1] y) { s = ReduceSum(x)  y = Cast<to=6>(s) }", {"x": [1] * 4099}),
     "an index by strides": (
         "float[1,2] x) => (float[1,1] y) { p = MatMul(x, strides)  i = Cast<to=7>(p)  y = Gather(table, i) }",
