@@ -60,6 +60,7 @@ class Summary(TypedDict):
     overflows: NotRequired[list[Overflow]]
     loss: NotRequired[list[float | None]]
     trained: NotRequired[list[str]]
+    loss_scale: NotRequired[float]
 
 
 def describe_shapes(shapes: ShapesRun) -> str:

@@ -77,7 +77,11 @@ def execute(
     lost: dict[str, Overflow] = {}
     launches = [
         _launch(
-            feeds[rank], program, Kernels(seed, rank, None, lost), partial(after_step, rank), timing_only=timing_only
+            feeds[rank],
+            program,
+            Kernels(seed, rank, None, lost, loaded.runtime.steps_trained),
+            partial(after_step, rank),
+            timing_only=timing_only,
         )
         for rank, program in programs.items()
     ]

@@ -74,14 +74,3 @@ def made_up(ports: Sequence[Port], seed: int, shards: int = 1) -> dict[str, Arra
             values = rng.integers(port.index_limit or 2, size=type.shape).astype(type.dtype, copy=False)
         inputs[port.name] = values
     return inputs
-
-
-def shard(batch: Mapping[str, Array], index: int, shards: int) -> dict[str, Array]:
-    """One rank's part of the global batch, along axis 0. Every rank gets the scalars."""
-    for name, array in batch.items():
-        if array.ndim and len(array) % shards:
-            raise InputError(f"{name!r} has a batch of {len(array)}, which does not split evenly over {shards} ranks")
-    return {
-        name: array[index * len(array) // shards : (index + 1) * len(array) // shards] if array.ndim else array
-        for name, array in batch.items()
-    }

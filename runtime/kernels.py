@@ -25,6 +25,8 @@ class Kernels:
     overflow: OverflowFlag | None = None
     overflows: dict[str, Overflow] = field(default_factory=dict)
     """By task, the first time that it lost values to a 16-bit type."""
+    first_step: int = 0
+    """Training that goes on from an earlier call draws on from there too."""
     _draws: Counter[tuple[str, int]] = field(default_factory=Counter)
     """How often each random kernel has run in each step."""
 
@@ -50,5 +52,7 @@ class Kernels:
 
     def _context(self, op: Op, name: str, step: int) -> dict[str, Any]:
         if isinstance(op, Random):
-            return {"rng": op.generator(self.seed, name, self.rank, step, self._draws[name, step] - 1)}
+            return {
+                "rng": op.generator(self.seed, name, self.rank, self.first_step + step, self._draws[name, step] - 1)
+            }
         return {"flag": self.overflow or OverflowFlag()} if isinstance(op, OverflowAccess) else {}

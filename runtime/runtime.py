@@ -1,6 +1,6 @@
 """Devices that outlive a run, and the models loaded on them."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from os import PathLike
@@ -24,11 +24,22 @@ class Runtime:
         self.device = device if isinstance(device, Device) else load_device(device)
         self.chips = tuple(Chip(self.device, rank) for rank in range(ranks))
         self._variables = tuple(map(Variables, self.chips))
+        self.steps_trained = 0
 
     def variables(self, rank: int = 0) -> Variables:
         if rank not in range(len(self.chips)):
             raise InputError(f"there is no rank {rank!r} among this runtime's {len(self.chips)}")
         return self._variables[rank]
+
+    def checkpoint(self) -> Callable[[], None]:
+        """Gives what sets every variable back to its present values."""
+        saved = [(variables, variables.written()) for variables in self._variables]
+
+        def roll_back() -> None:
+            for variables, values in saved:
+                variables.restore(values)
+
+        return roll_back
 
     def buffer(self, values: Any) -> DeviceBuffer:
         """Put `values` in device memory that stays the caller's."""

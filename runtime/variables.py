@@ -56,6 +56,15 @@ class Variables(Mapping[str, Array]):
             self._filled.add(name)
         return view
 
+    def written(self) -> dict[str, Array]:
+        """A copy of those that may no longer have their first values."""
+        return {name: self[name] for name in self._filled}
+
+    def restore(self, written: Mapping[str, Array]) -> None:
+        self._filled = set(written)
+        for name, values in written.items():
+            np.copyto(self.view(name), pack(values, self._held[name]))
+
     def __getitem__(self, name: str) -> Array:
         return unpack(self.view(name), self._held[name]).copy()
 

@@ -5,10 +5,13 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from npulab.compiler.graph import Node, Op, ShapeError, UnsupportedError, Value
+from npulab.compiler.graph import Node, Op, ShapeError, Value
 from npulab.compiler.graph.layouts import ANY_IMAGE, Layouts, Types, images, plain
+from npulab.compiler.ops.activations import Sqrt
+from npulab.compiler.ops.arithmetic import add, div, mul, scaled, sub
 from npulab.compiler.ops.reduction import sum_to_shape
 from npulab.compiler.ops.shapes import axis_of, floating, require_broadcasts_to
+from npulab.compiler.ops.storage import scalar
 from npulab.compiler.ops.views import reshape
 from npulab.simulator.tensors import Array, Layout, Shape, TensorType
 from npulab.simulator.work import OpClass
@@ -158,9 +161,17 @@ class BatchNormalization(ChannelNormalization):
         return y
 
     def gradient(self, node: Node, grad: Value) -> Sequence[Value | None]:
-        if not self.training_mode:
-            raise UnsupportedError("BatchNormalization has a gradient only on batch statistics")
-        return super().gradient(node, grad)
+        if self.training_mode:
+            return super().gradient(node, grad)
+        x, *vectors = node.inputs
+        scale, _, mean, variance = (reshape(vector, _per_channel(x.type.rank)) for vector in vectors)
+        spread = Sqrt()(add(variance, scalar(self.epsilon, variance)))
+        by_scale = div(sum_to_shape(mul(grad, sub(x, mean)), scale.shape), spread)
+        by_bias = sum_to_shape(grad, scale.shape)
+        factor = div(scale, spread)
+        by_mean, by_variance = scaled(mul(by_bias, factor), -1), scaled(div(mul(by_scale, factor), spread), -0.5)
+        by_vector = by_scale, by_bias, by_mean, by_variance
+        return mul(grad, factor), *(reshape(each, vectors[0].shape) for each in by_vector)
 
 
 class LRN(Op):

@@ -42,6 +42,9 @@ class Noise(Random, abstract=True):
         like = like or TensorType(np.dtype(np.float32), self.shape)
         return like if self.dtype is None else like.with_dtype(self.dtype)
 
+    def gradient(self, node: Node, grad: Value) -> Sequence[Value]:
+        return ()
+
     def _shape(self, like: Array | None) -> tuple[int, ...]:
         return self.shape if like is None else like.shape
 

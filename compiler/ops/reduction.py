@@ -8,6 +8,7 @@ import numpy as np
 
 from npulab.compiler.graph import Node, Op, Value
 from npulab.compiler.graph.layouts import ANY_IMAGE, CHANNELS, Layouts, Types, beside_channels
+from npulab.compiler.graph.op import DEVICE_DOMAIN
 from npulab.compiler.ops.arithmetic import Expand, div, mul, ones_for_zeros, scaled
 from npulab.compiler.ops.logic import Cast, Equal
 from npulab.compiler.ops.shapes import axes_of, axis_of, floating
@@ -162,7 +163,7 @@ class LogSoftmax(Normalizer):
 
 
 class SoftmaxGrad(Op):
-    domain = None
+    domain = DEVICE_DOMAIN
     op_class = OpClass.SOFTMAX
 
     axis: int

@@ -31,6 +31,8 @@ class Constant(Source):
     weight: Weight
     name: str = ""
     """Set for the weights that the source model declares, which may be trained or shared."""
+    learnt: bool | None = None
+    """Whether it is a parameter, if the source says so."""
 
     def infer(self) -> TensorType:
         return self.weight.type

@@ -15,6 +15,9 @@ from npulab.compiler.ops.views import reshape
 from npulab.simulator.tensors import Array, TensorType
 from npulab.simulator.work import OpClass
 
+IGNORED_CLASS = -100
+"""As in PyTorch, a row with this target takes no part in the loss."""
+
 
 class SoftmaxCrossEntropy(Op):
     """The loss of each row of logits, and that loss's slope, which one pass gives together."""
@@ -28,12 +31,13 @@ class SoftmaxCrossEntropy(Op):
         return floating(logits).with_shape(target.shape), logits
 
     def compute(self, logits: Array, target: Array) -> tuple[Any, Any]:
-        classes = logits.shape[-1]
-        if (wrong := target[(target < 0) | (target >= classes)]).size:
+        classes, counts = logits.shape[-1], target[..., None] != IGNORED_CLASS
+        chosen = np.where(counts, target[..., None], 0)
+        if (wrong := chosen[(chosen < 0) | (chosen >= classes)]).size:
             raise ShapeError(f"target {wrong.flat[0]} is not one of the classes 0 to {classes - 1}")
         log_odds = LogSoftmax().compute(logits)
-        chosen = target[..., None]
-        return -np.take_along_axis(log_odds, chosen, -1)[..., 0], np.exp(log_odds) - (chosen == np.arange(classes))
+        losses, slope = -np.take_along_axis(log_odds, chosen, -1), np.exp(log_odds) - (chosen == np.arange(classes))
+        return np.where(counts, losses, 0)[..., 0], np.where(counts, slope, 0)
 
     def index_limit(self, node: Node, position: int) -> int | None:
         return node.inputs[0].shape[-1] if position == 1 else None
@@ -75,12 +79,16 @@ class Assign(Assignment):
         return value
 
 
-class UpdateStatistics(Assignment):
-    """Moves a batch norm's running mean and variance toward those of the batch. As in ONNX, the variance is biased."""
+class RunningStatistics(Op):
+    """A batch norm's running mean and variance, moved toward those of the batch."""
 
+    domain: ClassVar[str | None] = DEVICE_DOMAIN
     op_class = OpClass.NORM
 
     momentum: float
+    """The share of the old values that stays."""
+    correction: int = 0
+    """What the variance's divisor lacks of the number of samples: 0 in ONNX, and 1 in PyTorch."""
 
     def infer(self, mean: TensorType, variance: TensorType, x: TensorType) -> tuple[TensorType, TensorType]:
         return mean, variance
@@ -90,7 +98,11 @@ class UpdateStatistics(Assignment):
 
     def compute(self, mean: Array, variance: Array, x: Array) -> tuple[Any, Any]:
         axes, kept = (0, *range(2, x.ndim)), self.momentum
-        return kept * mean + (1 - kept) * x.mean(axes), kept * variance + (1 - kept) * x.var(axes)
+        return kept * mean + (1 - kept) * x.mean(axes), kept * variance + (1 - kept) * x.var(axes, ddof=self.correction)
+
+
+class UpdateStatistics(RunningStatistics, Assignment):
+    domain = None
 
 
 class Update(Assignment, abstract=True):

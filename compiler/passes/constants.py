@@ -29,7 +29,7 @@ def share_named_constants(graph: Graph) -> Graph:
 
     def share(node: Node, copy: Node) -> Node:
         match node.op:
-            case Constant(weight, name) if name and not _is_incidental(weight):
+            case Constant(weight, name, learnt) if name and (learnt or not _is_incidental(weight)):
                 return Variable(weight, name).node(after=copy.after)
         return copy
 

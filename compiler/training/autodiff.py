@@ -5,38 +5,60 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from types import MappingProxyType
 
-from npulab.compiler.graph import Graph, Node, UnsupportedError, Value, origin
+from npulab.compiler.graph import Node, ShapeError, UnsupportedError, Value, origin
 from npulab.compiler.ops.arithmetic import Sum
 from npulab.compiler.ops.collectives import Communication, Recv
+from npulab.compiler.ops.composite import Composite
 from npulab.compiler.ops.reduction import sum_to_shape
-from npulab.compiler.ops.storage import zeros
+from npulab.compiler.ops.storage import Input, zeros
 from npulab.compiler.ops.views import StopGradient
 from npulab.compiler.passes.rewrite import ancestors
 from npulab.simulator.errors import InputError, some
-from npulab.simulator.tensors import is_float
+from npulab.simulator.tensors import TensorType, is_float
 
 MOST_FLAGS = 40
 
 
+class Gradient(Composite):
+    """Takes a result, its gradient and the operands that it was computed from, and gives the gradient of each operand.
+
+    So a backward pass that another framework has derived can ask for the device's own kernels.
+    """
+
+    def infer(self, result: TensorType, grad: TensorType, *operands: TensorType) -> tuple[TensorType, ...]:
+        if grad != result or not operands:
+            raise ShapeError(f"needs a result, a gradient of its type and its operands, got {result} and {grad}")
+        return operands
+
+    def parts(self, node: Node) -> Sequence[Value]:
+        result, grad, *operands = node.inputs
+        found: dict[Value, Value] = {}
+        between = ancestors([result], stop=operands.__contains__)
+        if any(isinstance(each.op, Input) for each in between):
+            raise InputError(f"node {node.name!r} needs the nodes between its operands and {result.name!r}")
+        backpropagate(between, {result: grad}, operands, found.__setitem__)
+        return [found.get(operand) or zeros(operand.type) for operand in operands]
+
+
 def backpropagate(
-    graph: Graph,
+    nodes: Sequence[Node],
     seeds: Mapping[Value, Value],
     sources: Collection[Value],
     deliver: Callable[[Value, Value], None],
     enclosed: Mapping[str, Node] = MappingProxyType({}),
 ) -> list[Node]:
-    """Carry the gradients `seeds` back to `sources`, and `deliver` each one's gradient as soon as it is whole.
+    """Carry the gradients `seeds` back through `nodes`, and `deliver` each source's as soon as it is whole.
 
     Returns the exchanges that the backward pass makes. Peers count on them, whether or not this rank needs the result.
     `enclosed` names the parameters that lie in a node's bodies, where no gradient reaches.
     """
-    varying = _varying(graph, sources)
+    varying = _varying(nodes, sources)
     terms: defaultdict[Value, list[Value]] = defaultdict(list, {value: [grad] for value, grad in seeds.items()})
-    unvisited = Counter(value for node in graph.nodes for value in node.inputs if value in sources)
+    unvisited = Counter(value for node in nodes for value in node.inputs if value in sources)
     exchanges: list[Node] = []
     missing = {f"{node.op.type_name} has no gradient": node.name for node in enclosed.values()}
     cut_off: list[Value] = []
-    for node in reversed(graph.nodes):
+    for node in reversed(nodes):
         with origin(node.origin.derived("grad")):
             try:
                 grads = _input_gradients(node, terms, varying, exchanges)
@@ -65,14 +87,14 @@ def _no_gradient(nodes: Mapping[str, str], parameters: Sequence[str]) -> InputEr
     return InputError(f"cannot train this model:{listed}\n  cut them off with --outputs{freezing}")
 
 
-def _varying(graph: Graph, sources: Collection[Value]) -> set[Value]:
+def _varying(nodes: Sequence[Node], sources: Collection[Value]) -> set[Value]:
     """The values that depend on a source. What comes from another rank may depend on that rank's."""
     varying = set(sources)
-    for node in graph.nodes:
+    for node in nodes:
         if isinstance(node.op, StopGradient):
             continue
         if isinstance(node.op, Communication) or not varying.isdisjoint(node.inputs):
-            varying.update(value for value in node.outputs if is_float(value.dtype) and not value.weight)
+            varying.update(value for value in node.outputs if is_float(value.dtype))
     return varying
 
 

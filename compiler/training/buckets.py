@@ -31,9 +31,9 @@ class Buckets:
     With a `loss_scale`, which every narrow precision has, it is unscaled first. So ranks always add up float32.
     """
 
-    def __init__(self, options: TrainingOptions, loss_scale: float | None) -> None:
+    def __init__(self, options: TrainingOptions) -> None:
         self._options = options
-        self._loss_scale = loss_scale
+        self._loss_scale = options.loss_scale
         self._open: dict[_Kind, _Bucket] = {}
         self._closed = 0
         self._replicated: dict[str, tuple[Value, tuple[Group, ...]]] = {}

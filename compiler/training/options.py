@@ -35,12 +35,14 @@ class TrainingOptions:
     data_parallel: tuple[Group, ...]
     """Groups of ranks that hold the same parameters. A rank's position in its group picks its part of the batch."""
     frozen: tuple[str, ...] = ()
-    """Patterns for the names of parameters that stay as they are."""
+    """Patterns for the names of weights that stay as they are."""
     replicas: Mapping[str, tuple[Group, ...]] = field(default_factory=dict)
     """Patterns for parameters that more ranks hold than `data_parallel` says, with the groups that hold them."""
     precision: Precision = Precision.KEEP
     loss_scale: float | None = None
-    """What gradients are multiplied by during the backward pass, or None to have it chosen."""
+    """What gradients are multiplied by during the backward pass, if they are to be widened and unscaled."""
+    counted_share: float = 1
+    """The share of the global batch's targets that the loss does not ignore."""
 
     def __post_init__(self) -> None:
         for what, number in (("the learning rate", self.lr), ("the bucket size", self.bucket_mb)):
@@ -54,6 +56,13 @@ class TrainingOptions:
                 raise InputError(f"a group names rank {last}, but there are {self.ranks} rank(s)")
         if left_out := set(range(self.ranks)).difference(*self.data_parallel):
             raise InputError(f"the data-parallel groups leave out rank {min(left_out)}")
+        for pattern, groups in self.replicas.items():
+            holders = {rank: group for group in groups for rank in group}
+            if cut := [group for group in self.data_parallel if len({holders.get(rank) for rank in group}) > 1]:
+                raise InputError(
+                    f"the replicas of {pattern!r} part the data-parallel ranks {list(cut[0])}, which hold the same "
+                    "parameters; put them in one group"
+                )
 
     @property
     def shards(self) -> int:

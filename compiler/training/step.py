@@ -1,51 +1,49 @@
 """One training step: take a batch, run the model, take the loss, go back, reduce the gradients, and update."""
 
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from typing import TypeAlias
 
 import numpy as np
 
 from npulab.compiler.graph import Graph, Node, Origin, Value, Weight, origin
-from npulab.compiler.ops.arithmetic import mul, sub
+from npulab.compiler.ops.arithmetic import mul, scaled, sub
 from npulab.compiler.ops.reduction import ReduceMean
 from npulab.compiler.ops.storage import Input, Variable, scalar
-from npulab.compiler.ops.training import ApplyAdamW, ApplyMomentum, ApplySGD, SoftmaxCrossEntropy, Update
+from npulab.compiler.ops.training import ApplyAdamW, ApplyMomentum, ApplySGD, Assign, SoftmaxCrossEntropy, Update
 from npulab.compiler.passes.lowering import lower_composites
 from npulab.compiler.passes.queue import fed_by_queue
+from npulab.compiler.passes.rewrite import ancestors
 from npulab.compiler.passes.simplify import simplify
 from npulab.compiler.training.autodiff import backpropagate
 from npulab.compiler.training.buckets import Buckets
+from npulab.compiler.training.buffers import kept_wide, with_broadcast_buffers
 from npulab.compiler.training.options import Loss, Optimizer, TrainingOptions
-from npulab.compiler.training.parameters import (
-    Weights,
-    find_weights,
-    in_training_mode,
-    matches,
-    require_matches,
-    weights_in_bodies,
-)
-from npulab.compiler.training.precision import LOSS_NODE, loss_scale
+from npulab.compiler.training.parameters import matches, require_matches, weights_in_bodies
+from npulab.compiler.training.precision import LOSS_NODE
+from npulab.compiler.training.trainable import OutputGradient, Trainable
 from npulab.simulator.errors import InputError
 from npulab.simulator.tensors import TensorType, is_float
 
 TARGET = "target"
 LOSS = "loss"
+Deliver: TypeAlias = Callable[[str, Value], None]
+"""Takes a parameter's name and its whole gradient."""
 
 
-def training_steps(models: Sequence[Graph], options: TrainingOptions) -> dict[Graph, Graph]:
+def training_steps(models: Sequence[Trainable], options: TrainingOptions) -> dict[Trainable, Graph]:
     """From a model for each rank, the step of each distinct one. Its only output is `LOSS`.
 
     A model with no outputs is an early stage of a pipeline, and takes no loss. The others' are averaged.
     """
-    weights = {model: find_weights(model) for model in dict.fromkeys(models)}
-    parameters = dict.fromkeys(name for found in weights.values() for name in found.parameters)
-    enclosed = dict.fromkeys(name for model in weights for name in weights_in_bodies(model))
-    require_matches([*options.frozen, *options.replicas], parameters | enclosed)
-    losses = sum(bool(model.outputs) for model in models)
+    distinct = dict.fromkeys(models)
+    names = dict.fromkeys(name for model in distinct for name in model.freezable)
+    require_matches([*options.frozen, *options.replicas], names)
+    losses = sum(bool(model.graph.outputs) for model in models)
     if not losses:
         raise InputError("there is nothing to train: no rank's model has an output to take the loss of")
-    scale = loss_scale(models, options)
-    steps = {model: _step(model, found, options, losses, scale) for model, found in weights.items()}
+    steps = {model: _step(model, options, losses) for model in distinct}
     if not trained_in(steps.values()):
         raise InputError("there is nothing to train: the loss depends on no float weight that is not frozen")
     return steps
@@ -57,26 +55,76 @@ def trained_in(steps: Iterable[Graph]) -> list[str]:
     return sorted({node.inputs[0].name for node in updates})
 
 
-def _step(model: Graph, weights: Weights, options: TrainingOptions, losses: int, scale: float | None) -> Graph:
-    forward = fed_by_queue(_with_loss(simplify(lower_composites(in_training_mode(model, weights))), options.loss))
-    variables = {node.op.name: node.output for node in forward.nodes if isinstance(node.op, Variable)}
-    trained = {variables[name]: name for name in weights.parameters if not matches(name, *options.frozen)}
-    # Seeding with the mean's weight lets every reduce be a plain sum.
-    seeds = {loss: scalar((scale or 1) / losses, loss) for loss in forward.outputs.values()}
-    buckets = Buckets(options, scale)
-    behind_loss = weights_in_bodies(replace(forward, effects=()))
-    enclosed = {name: node for name, node in behind_loss.items() if not matches(name, *options.frozen)}
-    exchanges = backpropagate(
-        forward, seeds, trained, lambda weight, grad: buckets.add(trained[weight], grad), enclosed
-    )
+def _step(model: Trainable, options: TrainingOptions, losses: int) -> Graph:
+    graph = simplify(lower_composites(model.graph))
+    if model.has_backward:
+        graph = with_broadcast_buffers(kept_wide(graph), options.data_parallel)
+    graph = fed_by_queue(_with_loss(graph, options))
+    forward = replace(graph, outputs=dict(zip([LOSS], graph.outputs.values(), strict=False)))
+    variables, buckets, scale = _latest_values(forward), Buckets(options), options.loss_scale or 1
+    # Each rank's gradients carry its loss's share of the mean, so that every reduce is a plain sum.
+    if model.has_backward:
+        exchanges = _take_over_backward(graph, forward, model.trained, scale, 1 / losses, buckets.add)
+    else:
+        exchanges = _derive_backward(forward, model.trained, scale / losses, options.frozen, buckets.add)
     updates = [_update(name, variables[name], grad, options) for name, grad in buckets.finish().items()]
     return replace(forward, effects=(*forward.effects, *exchanges, *updates))
 
 
-def _with_loss(model: Graph, kind: Loss) -> Graph:
+def _latest_values(forward: Graph) -> dict[str, Value]:
+    """Each variable, as the forward pass leaves it."""
+    names = {node.output: node.op.name for node in forward.nodes if isinstance(node.op, Variable)}
+    for node in forward.nodes:
+        if isinstance(node.op, Assign) and node.inputs[0] in names:
+            names[node.output] = names[node.inputs[0]]
+    return {name: value for value, name in names.items()}
+
+
+def _derive_backward(
+    forward: Graph, trained: Sequence[str], seed: float, frozen: Sequence[str], deliver: Deliver
+) -> list[Node]:
+    variables = {node.op.name: node.output for node in forward.nodes if isinstance(node.op, Variable)}
+    names = {variables[name]: name for name in trained}
+    seeds = {loss: scalar(seed, loss) for loss in forward.outputs.values()}
+    behind_loss = weights_in_bodies(replace(forward, effects=()))
+    enclosed = {name: node for name, node in behind_loss.items() if not matches(name, *frozen)}
+    return backpropagate(forward.nodes, seeds, names, lambda weight, grad: deliver(names[weight], grad), enclosed)
+
+
+def _take_over_backward(
+    joint: Graph, forward: Graph, trained: Sequence[str], seed: float, share: float, deliver: Deliver
+) -> list[Node]:
+    """The share is taken last, as by DistributedDataParallel: a model's own backward pass need not be linear."""
+    loss, prediction, *gradients = joint.outputs.values()
+    values: dict[Value, Value] = {}
+    backpropagate(
+        ancestors([loss], lambda value: value is prediction),
+        {loss: scalar(seed, loss)},
+        [prediction],
+        values.__setitem__,
+    )
+    output_gradient = values.pop(prediction)
+    parameters: defaultdict[Value, list[str]] = defaultdict(list)
+    for name, gradient in zip(trained, gradients, strict=True):
+        parameters[gradient].append(name)
+    for node in joint.nodes:
+        if isinstance(node.op, OutputGradient):
+            values[node.output] = output_gradient
+        elif node.output not in forward.readers:
+            copy = node.with_inputs([values.get(value, value) for value in node.inputs], node.after)
+            values.update(zip(node.outputs, copy.outputs, strict=True))
+        for value in node.outputs:
+            for name in parameters.get(value, ()):
+                with origin(Origin(f"{name}/share", (), node.origin.nodes)):
+                    deliver(name, scaled(values.get(value, value), share))
+    return []
+
+
+def _with_loss(model: Graph, options: TrainingOptions) -> Graph:
+    """The loss of the first output comes before the other outputs."""
     if not model.outputs:
         return model
-    name, prediction = next(iter(model.outputs.items()))
+    (name, prediction), kind = next(iter(model.outputs.items())), options.loss
     if not is_float(prediction.dtype) or (kind is Loss.CROSS_ENTROPY and not prediction.type.rank):
         raise InputError(
             f"cannot take the {kind} loss of the first output, {name!r} ({prediction.type}); pick one with --outputs"
@@ -87,17 +135,21 @@ def _with_loss(model: Graph, kind: Loss) -> Graph:
         raise InputError(
             f"the model has an input named {TARGET!r}, which training needs for the expected output; rename it"
         )
-    classes = TensorType(np.dtype(np.int64), prediction.shape[:-1])
     with origin(Origin(TARGET, (TARGET,))):
-        target = Input(prediction.type if kind is Loss.MSE else classes)()
+        target = Input(target_type(prediction.type, kind))()
     with origin(Origin(LOSS, (LOSS,), (LOSS_NODE,))):
         if kind is Loss.MSE:
             error = sub(prediction, target)
             losses = mul(error, error)
         else:
             losses = SoftmaxCrossEntropy()(prediction, target)
-        loss = ReduceMean(keepdims=False)(losses)
-    return replace(model, inputs=(*model.inputs, target), outputs={LOSS: loss})
+        loss = scaled(ReduceMean(keepdims=False)(losses), 1 / options.counted_share)
+    outputs = {str(position): value for position, value in enumerate((loss, *model.outputs.values()))}
+    return replace(model, inputs=(*model.inputs, target), outputs=outputs)
+
+
+def target_type(prediction: TensorType, loss: Loss) -> TensorType:
+    return prediction if loss is Loss.MSE else TensorType(np.dtype(np.int64), prediction.shape[:-1])
 
 
 def _update(name: str, weight: Value, grad: Value, options: TrainingOptions) -> Node:

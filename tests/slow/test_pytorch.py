@@ -100,11 +100,6 @@ def test_torch_compile_follows_new_shapes_new_weights_and_graph_breaks(torch):
             module[4].weight.mul_(1.5)
 
 
-def test_a_module_in_training_mode_is_refused_by_torch_compile_if_it_updates_buffers(torch):
-    with pytest.raises(npulab.InputError, match="in place"):
-        torch.compile(small_network(torch), backend="npulab")(torch.randn(2, 3, 5, 5))
-
-
 def test_a_module_trains_as_it_does_in_pytorch(torch):
     module = small_network(torch)
     module[4].bias.requires_grad = False

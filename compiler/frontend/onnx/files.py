@@ -1,7 +1,7 @@
 """ONNX files, and the tensors in and beside them."""
 
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -37,8 +37,6 @@ class OnnxSource:
     name: str = ""
     held: Mapping[str, Weight] = field(default_factory=dict)
     """The values of initializers that the model only declares."""
-    frozen: Collection[str] = ()
-    """The initializers that training leaves as they are."""
     _weights: dict[int, tuple[object, Weight]] = field(default_factory=dict, init=False, repr=False)
 
     def __post_init__(self) -> None:

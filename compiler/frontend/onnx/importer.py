@@ -11,6 +11,7 @@ import onnx
 from npulab.compiler.frontend.onnx.calls import Call, Scope, known, lookup
 from npulab.compiler.frontend.onnx.control import Imported, import_control_flow
 from npulab.compiler.frontend.onnx.files import OnnxSource
+from npulab.compiler.frontend.onnx.learnt import learnt_weights
 from npulab.compiler.frontend.onnx.loops import is_steered
 from npulab.compiler.frontend.onnx.own import own_op
 from npulab.compiler.frontend.onnx.prefused import import_fuse
@@ -76,12 +77,12 @@ class Importer:
             )
 
     def initializers(self, graph: onnx.GraphProto, read: Collection[str]) -> dict[str, Value]:
-        scope = {}
+        scope, learnt = {}, learnt_weights(graph)
         dense = [(tensor.name, tensor) for tensor in graph.initializer]
         for name, tensor in (*dense, *((tensor.values.name, tensor) for tensor in graph.sparse_initializer)):
             if name in read:
                 with origin(Origin(name, (name,))):
-                    scope[name] = Constant(self._source.weight(tensor), name)()
+                    scope[name] = Constant(self._source.weight(tensor), name, learnt.get(name))()
         return scope
 
     def add(self, nodes: Iterable[onnx.NodeProto], scope: Scope, read: Collection[str]) -> None:

@@ -1,13 +1,19 @@
 """PyTorch modules, by way of PyTorch's own ONNX exporter. Importing this package does not import PyTorch."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from npulab.compiler.frontend.onnx import OnnxSource
 from npulab.compiler.frontend.shapes import OpenShape
 from npulab.simulator.errors import InputError
+from npulab.simulator.tensors import Shape
+
+if TYPE_CHECKING:
+    from npulab.compiler.frontend.pytorch.modules import ModuleSource
+
+_NO_EXAMPLE = "a PyTorch module needs example inputs to be traced with; give example_inputs"
 
 
 def is_module(model: object) -> bool:
@@ -22,10 +28,26 @@ def read_module(module: Any, example: Any, shapes: Mapping[str, OpenShape]) -> O
     """The dimensions that `shapes` leaves open are exported so. All others are those of the `example` inputs."""
     require_exporter()
     if example is None:
-        raise InputError("a PyTorch module needs example inputs to be traced with; give example_inputs")
+        raise InputError(_NO_EXAMPLE)
     from npulab.compiler.frontend.pytorch.exporting import export_module
 
     return export_module(module, example, shapes)
+
+
+def module_to_train(
+    module: Any, example: Any, batch: Mapping[str, Any], shapes: Mapping[str, Shape], outputs: Sequence[str]
+) -> "ModuleSource":
+    """With no `example`, the global `batch` shows what the module takes."""
+    require_exporter()
+    if example is None and not batch:
+        raise InputError(_NO_EXAMPLE)
+    from npulab.compiler.frontend.pytorch.modules import ModuleSource
+
+    return (
+        ModuleSource(module, batch, outputs, shapes)
+        if example is None
+        else ModuleSource(module, example, outputs, None)
+    )
 
 
 def require_exporter() -> None:

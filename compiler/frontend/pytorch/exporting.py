@@ -13,6 +13,7 @@ import torch
 from onnxscript import ir
 
 from npulab.compiler.frontend.onnx import OnnxSource
+from npulab.compiler.frontend.onnx.wiring import with_nested
 from npulab.compiler.frontend.pytorch.naming import module_path, name_nodes, name_outputs
 from npulab.compiler.frontend.pytorch.tensors import dtype_of, to_array, to_tensor
 from npulab.compiler.frontend.shapes import OpenShape, Span
@@ -26,7 +27,7 @@ OPSET = 23
 
 
 def export_module(module: Any, example: Any, shapes: Mapping[str, OpenShape]) -> OnnxSource:
-    arguments = _by_parameter(module, example)
+    arguments = by_parameter(module, example)
     dims = {
         name: {
             axis: torch.export.Dim.DYNAMIC for axis, dim in enumerate(shapes.get(name) or ()) if isinstance(dim, Span)
@@ -34,52 +35,71 @@ def export_module(module: Any, example: Any, shapes: Mapping[str, OpenShape]) ->
         for name in arguments
     }
     open_dims = {name: axes or None for name, axes in dims.items()} if any(dims.values()) else None
-    with _evaluating(module):
+    with evaluating(module):
         program = export(module, (), kwargs=arguments, dynamic_shapes=open_dims)
     name_outputs(program)
-    trained = {name for name, parameter in module.named_parameters(remove_duplicate=False) if parameter.requires_grad}
-    frozen = tuple(name for name in program.model.graph.initializers if name not in trained)
-    return source_of(program, type(module).__name__, module_path, frozen)
+    first_names = {id(parameter): name for name, parameter in module.named_parameters()}
+    for name, value in list(
+        program.model.graph.initializers.items()
+    ):  # a tied weight goes by the name that training has
+        if (first := first_names.get(id(value.const_value.raw), name)) != name:
+            if first in program.model.graph.initializers:
+                value.replace_all_uses_with(program.model.graph.initializers[first])
+            else:
+                value.name = first
+    return source_of(program, type(module).__name__, module_path)
 
 
 def export(module: Any, arguments: tuple[Any, ...], **options: Any) -> Any:
-    try:
-        with _quiet():  # its optimiser would fold batch norms into weights that then could not be trained
-            program = torch.onnx.export(
-                module, arguments, opset_version=OPSET, optimize=False, verbose=False, **options
-            )
-    except torch.onnx.OnnxExporterError as error:
-        cause = error.__cause__ or error
-        reason = next(filter(None, str(cause).splitlines()), type(cause).__name__)
-        raise InputError(f"PyTorch cannot export {type(module).__name__}: {reason}") from error
+    with refusing(module), quiet():  # its optimiser would fold weights, which then could not be shared by name
+        program = torch.onnx.export(module, arguments, opset_version=OPSET, optimize=False, verbose=False, **options)
     signature = program.exported_program.graph_signature
     if changed := [*signature.buffers_to_mutate.values(), *signature.user_inputs_to_mutate.values()]:
         raise InputError(f"the module changes {changed[0]!r} in place, which a compiled model cannot hand back")
     return program
 
 
-def source_of(program: Any, name: str, path_of: Callable[[Any], str], frozen: tuple[str, ...] = ()) -> OnnxSource:
+@contextmanager
+def refusing(module: Any) -> Iterator[None]:
+    """Tracing runs the user's code, which may fail in any way."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        cause: BaseException = error
+        while type(cause).__module__.startswith("torch.onnx") and cause.__cause__:
+            cause = cause.__cause__
+        reason = next(filter(None, str(cause).splitlines()), type(cause).__name__)
+        raise InputError(f"PyTorch cannot export {type(module).__name__}: {reason}") from error
+
+
+def source_of(program: Any, name: str, path_of: Callable[[Any], str]) -> OnnxSource:
     """`path_of` gives the path of the module that a node of the traced graph belongs to."""
     name_nodes(program, path_of)
     initializers = program.model.graph.initializers
-    weights = {name: _weight(value.const_value) for name, value in initializers.items()}
+    weights = {
+        name: weight_of(getattr(value.const_value, "raw", value.const_value)) for name, value in initializers.items()
+    }
     initializers.clear()
     model = ir.serde.serialize_model(program.model)
+    for node in with_nested(model.graph.node):
+        del node.metadata_props[:]
     for weight_name, weight in weights.items():
         element = onnx.helper.np_dtype_to_tensor_dtype(weight.type.dtype)
         model.graph.initializer.add(name=weight_name, data_type=element, dims=weight.type.shape)
-    return OnnxSource(model, name=name, held=weights, frozen=frozen)
+    return OnnxSource(model, name=name, held=weights)
 
 
-def _weight(tensor: Any) -> Weight:
-    raw = getattr(tensor, "raw", None)
-    if isinstance(raw, torch.Tensor) and raw.is_meta:
-        return Weight(TensorType(dtype_of(raw), tuple(raw.shape)))
-    array = to_array(raw) if isinstance(raw, torch.Tensor) else tensor.numpy()
+def weight_of(tensor: Any) -> Weight:
+    """A copy of a tensor's values, if it has any."""
+    if isinstance(tensor, torch.Tensor) and tensor.is_meta:
+        return Weight(TensorType(dtype_of(tensor), tuple(tensor.shape)))
+    array = to_array(tensor) if isinstance(tensor, torch.Tensor) else np.asarray(tensor)
     return Weight(TensorType.of(array), Stored(lambda: array))
 
 
-def _by_parameter(module: Any, example: Any) -> dict[str, Any]:
+def by_parameter(module: Any, example: Any) -> dict[str, Any]:
     """By the names of `forward`'s parameters, on the module's own device."""
     signature = inspect.signature(module.forward)
     try:
@@ -102,7 +122,7 @@ def _plain(signature: inspect.Signature) -> str:
 
 
 @contextmanager
-def _evaluating(module: Any) -> Iterator[None]:
+def evaluating(module: Any) -> Iterator[None]:
     modes = {part: part.training for part in module.modules()}
     module.eval()
     try:
@@ -113,7 +133,7 @@ def _evaluating(module: Any) -> Iterator[None]:
 
 
 @contextmanager
-def _quiet() -> Iterator[None]:
+def quiet() -> Iterator[None]:
     """The exporter warns of its own affairs, such as that torchvision is not installed."""
     logger = logging.getLogger("torch.onnx")
     level = logger.level

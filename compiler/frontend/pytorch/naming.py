@@ -2,14 +2,32 @@
 
 import ast
 import re
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
+import torch
 from onnxscript import ir
 from torch.export.graph_signature import ConstantArgument, OutputKind
 from torch.utils._pytree import keystr, tree_flatten_with_path
 
 from npulab.compiler.graph.names import unique_names
+
+SCOPE = "npulab_scope"
+"""A key of a traced node's custom metadata, which alone survives a second tracing."""
+_MOVING = ("Constant", "Identity", "Reshape", "Cast", "Shape", "Expand")
+
+
+class Scope(NamedTuple):
+    """Where an op of a traced graph comes from."""
+
+    path: str
+    number: int = -1
+    """Counts the ops of the forward pass. A backward op has the number of the one that it goes back over."""
+    is_backward: bool = False
+
+
+def scope_of(traced: Any) -> Scope:
+    return Scope(*traced.meta.get("custom", {}).get(SCOPE, [""]))
 
 
 def module_path(traced: Any) -> str:
@@ -20,18 +38,41 @@ def module_path(traced: Any) -> str:
 
 
 def name_nodes(program: Any, path_of: Callable[[Any], str]) -> None:
-    paths = {traced.name: path_of(traced) for traced in program.exported_program.graph.nodes}
-
-    def path(node: Any) -> str:
-        scopes = ast.literal_eval(node.metadata_props.get("pkg.torch.onnx.name_scopes", "['']"))
-        return paths.get(scopes[-1], "")
-
-    nodes = list(ir.traversal.RecursiveGraphIterator(program.model.graph))
-    for node, name in zip(
-        nodes, unique_names(f"{path(node)}/{node.op_type}".lstrip("/") for node in nodes), strict=True
-    ):
+    nodes = dict(_with_traced_nodes(program))
+    wanted = (f"{path_of(traced) if traced else ''}/{node.op_type}".lstrip("/") for node, traced in nodes.items())
+    for node, name in zip(nodes, unique_names(wanted), strict=True):
         node.name = name
-        node.metadata_props.clear()
+
+
+def forward_nodes(program: Any) -> dict[str, str]:
+    """For each node of the backward pass, the node that does the work of the op that it goes back over."""
+    scopes = {node: scope_of(traced) for node, traced in _with_traced_nodes(program) if traced}
+    working: dict[int, str] = {}
+    for node in sorted(scopes, key=lambda node: node.op_type in _MOVING):
+        if not scopes[node].is_backward:
+            working.setdefault(scopes[node].number, node.name)
+    return {
+        node.name: working[scope.number]
+        for node, scope in scopes.items()
+        if scope.is_backward and scope.number >= 0 and scope.number in working
+    }
+
+
+def named_results(results: Any) -> dict[str, Any]:
+    """The tensors among what `forward` returns, by the names that an export gives them."""
+    leaves, _ = tree_flatten_with_path(results)
+    return {_output_name(path): leaf for path, leaf in leaves if isinstance(leaf, torch.Tensor)}
+
+
+def _output_name(path: Sequence[Any]) -> str:
+    words = re.findall(r"\w+", keystr(path))
+    return ".".join(words if words and not words[0].isdigit() else ["output", *words])
+
+
+def _with_traced_nodes(program: Any) -> Iterator[tuple[Any, Any]]:
+    traced = {each.name: each for each in program.exported_program.graph.nodes}
+    for node in ir.traversal.RecursiveGraphIterator(program.model.graph):
+        yield node, traced.get(ast.literal_eval(node.metadata_props.get("pkg.torch.onnx.name_scopes", "['']"))[-1])
 
 
 def name_outputs(program: Any) -> None:
@@ -42,8 +83,7 @@ def name_outputs(program: Any) -> None:
     kept = (
         path for path, at in leaves if not (isinstance(specs[at].arg, ConstantArgument) and specs[at].arg.value is None)
     )
-    words = [re.findall(r"\w+", keystr(path)) for path in kept]
-    wanted = [".".join(each if each and not each[0].isdigit() else ["output", *each]) for each in words]
+    wanted = list(map(_output_name, kept))
     taken = [value.name for value in (*graph.inputs, *graph.initializers.values())]
     inner = [value for node in graph for value in node.outputs]
     names = unique_names([*taken, *wanted, *(value.name for value in inner)])[len(taken) :]

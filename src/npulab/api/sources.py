@@ -1,6 +1,6 @@
 """Opens whatever the user gives as a model."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
 from os import PathLike
@@ -61,13 +61,28 @@ def open_model(model: ModelLike, request: Request | None = None, *, verify_weigh
 def open_each(
     models: Sequence[ModelLike], request: Request | None = None, *, verify_weights: bool = True
 ) -> list[Source | Model]:
-    """A model that several ranks share is opened once."""
+    return each_once(models, lambda model: open_model(model, request, verify_weights=verify_weights))
+
+
+def each_once(models: Sequence[ModelLike], open_one: Callable[[ModelLike], T]) -> list[T]:
+    """A model that several ranks share is opened once, under whatever spelling or link each of them names it."""
     if not models:
         raise InputError("the list of models is empty; give one for each rank")
-    keys = [model if isinstance(model, str | PathLike) else id(model) for model in models]
-    distinct = dict(zip(keys, models, strict=True))
-    opened = {key: open_model(model, request, verify_weights=verify_weights) for key, model in distinct.items()}
+    keys, opened = list(map(_identity, models)), {}
+    for key, model in zip(keys, models, strict=True):
+        if key not in opened:
+            opened[key] = open_one(model)
     return [opened[key] for key in keys]
+
+
+def _identity(model: ModelLike) -> Hashable:
+    if not isinstance(model, str | PathLike):
+        return id(model)
+    try:
+        status = Path(model).stat()
+    except (OSError, ValueError):  # it is on the hub, or opening it will say what is wrong
+        return str(model)
+    return status.st_dev, status.st_ino
 
 
 def traced_with(inputs: Any, models: Sequence[ModelLike], request: Request) -> Request:
@@ -77,19 +92,25 @@ def traced_with(inputs: Any, models: Sequence[ModelLike], request: Request) -> R
     return request
 
 
-def inputs_of(source: Source | Model) -> Sequence[DeclaredInput | Parameter | Value]:
+class WithInputs(Protocol):
+    @property
+    def inputs(self) -> Sequence[DeclaredInput | Value]: ...
+
+
+Opened: TypeAlias = OnnxSource | Model | WithInputs
+
+
+def inputs_of(source: Opened) -> Sequence[DeclaredInput | Parameter | Value]:
     if isinstance(source, OnnxSource):
         return declared_inputs(source.model.graph)
-    if isinstance(source, TensorFlowSource):
-        return source.inputs
     return source.parameters if isinstance(source, Model) else source.inputs
 
 
-def input_names(source: Source | Model) -> list[str]:
+def input_names(source: Opened) -> list[str]:
     return [each.name for each in inputs_of(source)]
 
 
-def respelt(entries: Mapping[str, T], sources: Iterable[Source | Model]) -> dict[str, T]:
+def respelt(entries: Mapping[str, T], sources: Iterable[Opened]) -> dict[str, T]:
     """TensorFlow's users may write `x:0` for the input `x`."""
     names = {name for source in dict.fromkeys(sources) for name in input_names(source)}
     spellings = {f"{name}:0": name for name in names if f"{name}:0" not in names}
@@ -109,7 +130,7 @@ def shaped_by(arrays: Mapping[str, Array], source: Source | Model, request: Requ
     return replace(request, shapes=shapes)
 
 
-def require_inputs(sources: Sequence[Source | Model], *named: Mapping[str, Any], also: Sequence[str] = ()) -> None:
+def require_inputs(sources: Sequence[Opened], *named: Mapping[str, Any], also: Sequence[str] = ()) -> None:
     """Each name must be that of an input on some rank."""
     known = dict.fromkeys(name for source in dict.fromkeys(sources) for name in input_names(source))
     require_known_names(dict.fromkeys(chain(*named)), known | dict.fromkeys(also))

@@ -2,47 +2,42 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import TypeAlias, Unpack
+from functools import partial
+from typing import TypeAlias, Unpack, cast
 
+import numpy as np
+
+from npulab.api.batches import Axes, Batch, Sharing, part_of
 from npulab.api.calls import simulating
-from npulab.api.options import Options, Request, choose, read_options
+from npulab.api.options import Options, choose, read_options
 from npulab.api.simulating import Inputs, RunOptions, arrays_of, only, simulate_and_check
-from npulab.api.sources import (
-    ModelLike,
-    Source,
-    as_list,
-    open_each,
-    require_inputs,
-    respelt,
-    shaped_by,
-    static_graph,
-    traced_with,
-)
+from npulab.api.sources import ModelLike, as_list, require_inputs, respelt
 from npulab.api.stopwatch import Stopwatch
+from npulab.api.trainees import Trainee, open_trainees
 from npulab.compiler.build import build
-from npulab.compiler.frontend.onnx import OnnxSource, declared_inputs
-from npulab.compiler.frontend.pytorch import is_module
-from npulab.compiler.graph import Graph
 from npulab.compiler.model import Model
+from npulab.compiler.ops.training import IGNORED_CLASS
 from npulab.compiler.options import BuildOptions, ConstantLifetime
 from npulab.compiler.training.options import DEFAULT_LEARNING_RATES, Loss, Optimizer, TrainingOptions
-from npulab.compiler.training.parameters import find_weights
-from npulab.compiler.training.precision import options_for_each
+from npulab.compiler.training.precision import loss_scales, options_for_each
+from npulab.compiler.training.replicas import with_replicas
 from npulab.compiler.training.step import LOSS, TARGET, trained_in, training_steps
+from npulab.compiler.training.trainable import Trainable
 from npulab.profiling.run import Run
+from npulab.profiling.summary import Summary
 from npulab.runtime.feeds import Feed
-from npulab.runtime.inputs import bind, made_up, shard
+from npulab.runtime.inputs import bind, made_up
 from npulab.runtime.limits import require_host_memory
 from npulab.runtime.runtime import LoadedModel, Runtime, require_ranks
 from npulab.simulator.conditions import Conditions, input_interval
+from npulab.simulator.device import Device
 from npulab.simulator.errors import InputError
 from npulab.simulator.tasks import Group
 from npulab.simulator.tensors import Array
 
 Groups: TypeAlias = Sequence[Sequence[int]]
-Batch: TypeAlias = Mapping[str, Array]
 
 
 @simulating
@@ -68,7 +63,7 @@ def train(
     faults: Sequence[str] = (),
     **options: Unpack[Options],
 ) -> Run:
-    """Train on `inputs`: the global batch with a `target`, which is split along axis 0 over the ranks.
+    """Train on `inputs`: the global batch with a `target`, which is split evenly over the ranks.
 
     `model` may be a list with a graph for each rank. `data_parallel` then lists the groups of ranks that hold the same
     parameters; by default those that run the same model do. `replicas` gives other groups for the parameters whose
@@ -82,72 +77,83 @@ def train(
         given, listed = None if inputs is None else arrays_of(inputs), as_list(model)
         if ranks is None:
             ranks = len(runtime.chips if runtime else listed)
-        example = _own_part(given, listed, ranks, data_parallel)
-        sources = _for_each_rank(open_each(listed, traced_with(example, listed, request)), ranks)
-        given = given and respelt(given, sources)
+        trainees = _for_each_rank(open_trainees(listed, given, request), ranks)
+        given = given and respelt(given, trainees)
+        require_inputs(trainees, given or {}, respelt(request.shapes, trainees), also=[TARGET])
     device = runtime.device if runtime and not request.named_device else request.device
     building = request.build_options(BuildOptions(constants=ConstantLifetime.RUNTIME))
     method = choose(Optimizer, "the optimizer", optimizer)
     training = TrainingOptions(
-        ranks=len(sources),
+        ranks=len(trainees),
         loss=choose(Loss, "the loss", loss),
         optimizer=method,
         lr=DEFAULT_LEARNING_RATES[method] if lr is None else lr,
         bucket_mb=bucket_mb,
-        data_parallel=_as_groups(data_parallel or _by_source(sources)),
+        data_parallel=_as_groups(data_parallel or _by_model(trainees)),
         frozen=tuple(as_list(freeze)),
         replicas={pattern: _as_groups(groups) for pattern, groups in (replicas or {}).items()},
         precision=building.precision,
         loss_scale=loss_scale,
+        counted_share=_counted_share(given or {}),
     )
 
     with watch.phase("compile", "compiling the training step"):
-        graphs = _graphs(sources, given or {}, training.shards, request)
-        step_of = training_steps(graphs, replace(training, frozen=(*training.frozen, *_never_trained(sources, graphs))))
-        options_of = options_for_each(step_of.values(), building)
-        built = {graph: build(step, device, options_of[step]) for graph, step in step_of.items()}
-    models = [built[graph] for graph in graphs]
-    parts = [] if timing_only and given is None else _inputs(models, given, training, seed)
-    feeds = [Feed(model, parts[rank] if parts else {}) for rank, model in enumerate(models)]
-    if given is None:
-        feeds = [replace(feed, made_up=tuple(feed.values)) for feed in feeds]
-    own = runtime or Runtime(device, len(models))
-    run = _simulate(lambda ranks: own.load(models) if runtime else own.load_on(ranks, models), feeds, how, watch)
-    names = {graph: find_weights(graph).names for graph in step_of}
-    weights = [] if timing_only else [only(names[graph], own.variables(rank)) for rank, graph in enumerate(graphs)]
-    return replace(run, summary=run.summary | {"trained": trained_in(step_of.values())}, rank_weights=weights)
+        axes = {
+            each: Sharing(each, given or {}, training.shards, training.loss).batch_axes(with_values=not timing_only)
+            for each in (dict.fromkeys(trainees) if given else ())
+        }
+        trainables = _trainables(trainees, given or {}, axes, training, steps)
+        training = with_replicas(trainables, training, with_values=not timing_only)
+    scales = loss_scales([each.graph for each in trainables], training)
+    for scale in scales:
+        with watch.phase("compile", "compiling the training step"):
+            models, trained = _compile(trainables, replace(training, loss_scale=scale), device, building)
+        if given is None:
+            feeds = [Feed(model) for model in models] if timing_only else _made_up_feeds(models, training, seed)
+        else:
+            feeds = _feeds(models, given, [axes.get(each, {}) for each in trainees], training)
+        own = runtime or Runtime(device, len(models))
+        roll_back = own.checkpoint() if scale != scales[-1] and not timing_only else None
+        run = _simulate(partial(_load, own, models, is_shared=bool(runtime)), feeds, how, watch)
+        if not (roll_back and _gradients_overflowed(run.summary)):
+            break
+        roll_back()
+    own.steps_trained += 0 if timing_only else steps
+    weights = [] if timing_only else [_weights(each, own.variables(rank)) for rank, each in enumerate(trainables)]
+    scaled = {} if scale is None else {"loss_scale": scale}
+    return replace(run, summary=cast(Summary, {**run.summary, "trained": trained, **scaled}), rank_weights=weights)
 
 
-def _own_part(batch: Batch | None, models: Sequence[ModelLike], ranks: int, groups: Groups | None) -> Batch | None:
-    """The inputs of the first rank, if a module needs them to be traced."""
-    if batch is None or not any(map(is_module, models)):
-        return None
+def _compile(
+    trainables: Sequence[Trainable], training: TrainingOptions, device: Device, building: BuildOptions
+) -> tuple[list[Model], list[str]]:
+    """Each rank's step, and the names of the parameters that any of them updates."""
+    step_of = training_steps(trainables, training)
+    options_of = options_for_each(step_of.values(), building)
+    built = {each: build(step, device, options_of[step]) for each, step in step_of.items()}
+    return [built[each] for each in trainables], trained_in(step_of.values())
+
+
+def _load(runtime: Runtime, models: Sequence[Model], ranks: Sequence[int], *, is_shared: bool) -> LoadedModel:
+    return runtime.load(models) if is_shared else runtime.load_on(ranks, models)
+
+
+def _gradients_overflowed(summary: Summary) -> bool:
+    """If the first loss is not finite, the forward pass is to blame, and no scale helps."""
+    return "overflows" in summary and "not_finite" in summary and summary["loss"][0] is not None
+
+
+def _for_each_rank(trainees: list[Trainee], ranks: int) -> list[Trainee]:
     require_ranks(ranks)
-    alike = ranks if len(models) == 1 else sum(each is models[0] for each in models)
-    inputs = {name: array for name, array in batch.items() if name != TARGET}
-    return shard(inputs, 0, len(_as_groups(groups)[0]) if groups else alike)
+    if len(trainees) not in (1, ranks):
+        raise InputError(f"{ranks} ranks need one model, or one each; got {len(trainees)}")
+    return trainees * (ranks // len(trainees))
 
 
-def _for_each_rank(opened: Sequence[Source | Model], ranks: int) -> list[Source]:
-    sources = [source for source in opened if not isinstance(source, Model)]
-    if len(sources) < len(opened):
-        raise InputError("a compiled model holds no graph to take gradients of; train its source model")
-    require_ranks(ranks)
-    if len(sources) not in (1, ranks):
-        raise InputError(f"{ranks} ranks need one model, or one each; got {len(sources)}")
-    return sources * (ranks // len(sources))
-
-
-def _never_trained(sources: Sequence[Source], graphs: Sequence[Graph]) -> Iterator[str]:
-    for source, graph in dict(zip(sources, graphs, strict=True)).items():
-        if isinstance(source, OnnxSource) and source.frozen:
-            yield from (name for name in find_weights(graph).parameters if name in source.frozen)
-
-
-def _by_source(sources: Sequence[Source]) -> Groups:
-    groups: defaultdict[Source, list[int]] = defaultdict(list)
-    for rank, source in enumerate(sources):
-        groups[source].append(rank)
+def _by_model(trainees: Sequence[Trainee]) -> Groups:
+    groups: defaultdict[Trainee, list[int]] = defaultdict(list)
+    for rank, trainee in enumerate(trainees):
+        groups[trainee].append(rank)
     return list(groups.values())
 
 
@@ -158,43 +164,52 @@ def _as_groups(groups: Groups) -> tuple[Group, ...]:
         raise InputError(f"groups are lists of ranks, as in [[0, 1], [2, 3]]; got {groups!r}") from None
 
 
-def _graphs(sources: Sequence[Source], batch: Batch, shards: int, request: Request) -> list[Graph]:
-    """Each rank's graph, for its part of the batch. Ranks that share a source share a graph."""
-    part, graphs = shard(batch, 0, shards), {}
-    require_inputs(sources, part, respelt(request.shapes, sources), also=[TARGET])
-    for source in dict.fromkeys(sources):
-        _require_whole_batch(source, batch, shards)
-        graphs[source] = static_graph(source, shaped_by(part, source, request), "training")
-    return [graphs[source] for source in sources]
+def _counted_share(batch: Batch) -> float:
+    """The loss is the mean over the targets that count in the whole batch, however they fall among the ranks."""
+    if (target := batch.get(TARGET)) is None or target.dtype.kind != "i" or not target.size:
+        return 1
+    if not (counted := int(np.count_nonzero(target != IGNORED_CLASS))):
+        raise InputError(f"every {TARGET} is {IGNORED_CLASS}, which the loss leaves out, so there is nothing to learn")
+    return counted / target.size
 
 
-def _require_whole_batch(source: Source, batch: Batch, shards: int) -> None:
-    """A model that was exported with a fixed batch takes that many rows on every rank."""
-    for declared in declared_inputs(source.model.graph) if isinstance(source, OnnxSource) else ():
-        rows, given = (declared.dims or [None])[0], batch.get(declared.name)
-        if shards > 1 and isinstance(rows, int) and given is not None and given.shape[:1] != (rows * shards,):
-            raise InputError(
-                f"input {declared.name!r} is {declared} on each of {shards} ranks, so the global batch needs "
-                f"{rows * shards} rows; got the shape {list(given.shape)}"
-            )
+def _trainables(
+    trainees: Sequence[Trainee], batch: Batch, axes: Mapping[Trainee, Axes], training: TrainingOptions, steps: int
+) -> list[Trainable]:
+    """Each rank's model, for its part of the batch. Ranks that were given the same model share it."""
+    found = {}
+    for trainee in dict.fromkeys(trainees):
+        part = part_of(batch, axes.get(trainee, {}), 0, training.shards)
+        shapes = {name: array.shape for name, array in part.items() if name != TARGET}
+        found[trainee] = trainee.trainable(shapes, training.frozen, steps)
+    return [found[trainee] for trainee in trainees]
 
 
-def _inputs(models: Sequence[Model], batch: Batch | None, training: TrainingOptions, seed: int) -> list[Batch]:
-    """Each rank's part of the global batch, which is made up if there is none."""
-    if batch is None:
-        require_host_memory(models)  # the batch alone may be too much
-        batch = made_up([port for model in dict.fromkeys(models) for port in model.inputs], seed, training.shards)
-    elif training.loss is Loss.MSE and TARGET in batch and batch[TARGET].dtype.kind in "iu":
+def _made_up_feeds(models: Sequence[Model], training: TrainingOptions, seed: int) -> list[Feed]:
+    require_host_memory(models)  # the batch alone may be too much
+    batch = made_up([port for model in dict.fromkeys(models) for port in model.inputs], seed, training.shards)
+    axes = {name: 0 if array.ndim else None for name, array in batch.items()}
+    return [replace(feed, made_up=tuple(feed.values)) for feed in _feeds(models, batch, [axes] * len(models), training)]
+
+
+def _feeds(models: Sequence[Model], batch: Batch, axes: Sequence[Axes], training: TrainingOptions) -> list[Feed]:
+    """Each rank's part of the global batch."""
+    if training.loss is Loss.MSE and TARGET in batch and batch[TARGET].dtype.kind in "iu":
         raise InputError(
             f"{TARGET!r} holds integers, but the mse loss takes floats in the output's shape and dtype; "
             "if they are classes, use --loss cross-entropy"
         )
-    parts = [shard(batch, index, training.shards) for index in range(training.shards)]
-    part_of = {rank: part for group in training.data_parallel for rank, part in zip(group, parts, strict=True)}
-    return [
-        bind(model.inputs, only((port.name for port in model.inputs), part_of[rank]))
-        for rank, model in enumerate(models)
-    ]
+    position = {rank: index for group in training.data_parallel for index, rank in enumerate(group)}
+    feeds = []
+    for rank, model in enumerate(models):
+        part = part_of(batch, only((port.name for port in model.inputs), axes[rank]), position[rank], training.shards)
+        feeds.append(Feed(model, bind(model.inputs, part)))
+    return feeds
+
+
+def _weights(model: Trainable, variables: Batch) -> dict[str, Array]:
+    values = only(dict.fromkeys(model.weights.values()), variables)
+    return {name: values[variable] for name, variable in model.weights.items() if variable in values}
 
 
 def _simulate(

@@ -61,7 +61,9 @@ def test_a_backward_pass_reads_back_with_the_same_ops():
         return y
     """)
     y, grads = forward.outputs["y"], {}
-    backpropagate(forward, {y: zeros(y.type)}, forward.inputs, lambda source, grad: grads.update({source.name: grad}))
+    backpropagate(
+        forward.nodes, {y: zeros(y.type)}, forward.inputs, lambda source, grad: grads.update({source.name: grad})
+    )
     backward = replace(forward, outputs=grads)
     assert "UnaryGrad(Constant_0, n, forward=Clip(min=-inf, max=6.0))" in str(backward)
     read_back = npulab.parse_graph(str(backward))

@@ -103,6 +103,7 @@ CASES = [
     ("LayerNormalization(a, b, axis=1, epsilon=0.1)", X, COLUMN),
     ("RMSNormalization(a, b, axis=-2)", X, normal(3, 4)),
     ("InstanceNormalization(a, b, c)", SIGNAL, ROW, normal(4, seed=1)),
+    ("BatchNormalization(a, b, c, d, e)", SIGNAL, ROW, normal(4, seed=1), normal(4, seed=2), 1 + ROW**2),
     *(("BatchNormalization(a, b, c, training_mode=True)", x, ROW, normal(4, seed=1)) for x in (SIGNAL, normal(3, 4))),
     *((f"LRN(a, size={size}, alpha=0.5, beta=0.6, bias=2.0)", SIGNAL) for size in (2, 3)),
     ("Dropout(a, ratio=0.4)", X),
@@ -151,7 +152,7 @@ def gradients(graph, inputs, directions):
     seeds = {value: Constant(Weight.of(directions[name]))() for name, value in graph.outputs.items()}
     sources = {value for value in graph.inputs if value.dtype.kind == "f"}
     delivered = {}
-    backpropagate(graph, seeds, sources, lambda source, grad: delivered.update({source.name: grad}))
+    backpropagate(graph.nodes, seeds, sources, lambda source, grad: delivered.update({source.name: grad}))
     zeros = {value.name: np.zeros(value.shape) for value in sources}
     return zeros | evaluate(replace(graph, outputs=delivered), inputs)
 
@@ -168,7 +169,7 @@ def central_differences(graph, inputs, directions, name):
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case[0].replace(" ", ""))
 def test_a_gradient_matches_central_differences(case):
-    call, inputs = case[0], dict(zip("abcd", case[1:], strict=False))
+    call, inputs = case[0], dict(zip("abcde", case[1:], strict=False))
     graph = graph_of(call, inputs)
     directions = {name: normal(*value.shape, seed=ord(name)) for name, value in graph.outputs.items()}
     found = gradients(graph, inputs, directions)

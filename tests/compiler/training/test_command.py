@@ -99,7 +99,7 @@ def test_a_bad_flag_is_a_short_error_and_writes_nothing(train, tmp_path, flags, 
         (batch_of() | {"label": floats(8)}, "mse", "no input 'label'"),
         (batch_of() | {"target": floats(8)}, "cross-entropy", "has dtype float32, but the model takes int64"),
         (batch_of() | {"target": np.full(8, 8)}, "cross-entropy", "target 8 is not one of the classes 0 to 7"),
-        (batch_of() | {"target": np.full(8, -100)}, "cross-entropy", "target -100 is not one of the classes"),
+        (batch_of() | {"target": np.full(8, -1)}, "cross-entropy", "target -1 is not one of the classes"),
     ],
 )
 def test_a_bad_batch_is_a_short_error(train, batch, loss, message):

@@ -55,6 +55,22 @@ def test_the_loss_scale_saves_gradients_that_float16_would_round_to_zero(loss_sc
     np.testing.assert_array_equal(run.weights["w"], np.full((16, 16), moved * 4096 * 2**-27))
 
 
+def test_gradients_that_overflow_at_the_first_scale_cost_no_weights():
+    graph = parse_graph("""
+        x = Input(type=f32[1,16])
+        w = Constant(weight=f32[16,1](0), name="w")
+        y = MatMul(x, w)
+        return y
+    """)
+    runtime, x = npulab.Runtime(), np.ones((1, 16), np.float32)
+    for target, expected in ((1, 2**-4), (4097, 2**-4 + 256)):  # the second gradient is 8,192, before any scale
+        batch = {"x": x, "target": np.float32([[target]])}
+        run = npulab.train(graph, batch, lr=2**-5, precision="fp16", runtime=runtime)
+        np.testing.assert_array_equal(run.weights["w"], np.full((16, 1), expected))
+    assert run.summary["loss_scale"] == 0.5
+    assert "overflows" not in run.summary
+
+
 @pytest.mark.parametrize("loss_scale", [0, -1, float("inf"), float("nan")])
 def test_a_loss_scale_must_be_positive_and_finite(loss_scale):
     with pytest.raises(InputError, match="the loss scale must be a number above 0"):

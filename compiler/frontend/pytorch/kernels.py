@@ -1,0 +1,318 @@
+"""What stands for some of ATen's ops in an export, so that the device runs its own kernels for them.
+
+Left alone, the exporter would break these ops into pieces, or find no translation. A rule takes the op's arguments, and
+returns `NotImplemented` to leave it alone after all.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from itertools import accumulate
+from typing import Any, TypeAlias
+from unittest.mock import patch
+
+import torch
+from torch._decomp import decomposition_table
+from torch.onnx.ops import symbolic_multi_out
+
+from npulab.compiler.graph.op import DEVICE_DOMAIN, Op
+from npulab.compiler.ops.reduction import LogSoftmaxGrad, SoftmaxGrad
+from npulab.compiler.ops.training import RunningStatistics
+from npulab.compiler.training.autodiff import Gradient
+from npulab.simulator.errors import InputError
+
+aten = torch.ops.aten
+Tensor: TypeAlias = Any
+Rule: TypeAlias = Callable[..., Any]
+
+
+def _device_op(kind: type[Op], operands: Sequence[Tensor], like: Sequence[Tensor], **attributes: Any) -> list[Tensor]:
+    types = {"dtypes": [each.dtype for each in like], "shapes": [list(each.shape) for each in like]}
+    return list(symbolic_multi_out(f"{DEVICE_DOMAIN}::{kind.__name__}", operands, attributes, version=1, **types))
+
+
+def _gradients(forward: Rule, grad: Tensor, *operands: Tensor) -> list[Tensor]:
+    """Of `forward(*operands)`, by the device's own rules. The forward kernel runs only if a rule reads its result."""
+    own = [None if each is None else each.clone() for each in operands]  # one tensor may fill several places
+    present = [each for each in own if each is not None]
+    found = iter(_device_op(Gradient, [forward(*own), grad, *present], present))
+    return [None if each is None else next(found) for each in own]
+
+
+def _wanted(gradients: Sequence[Tensor], mask: Sequence[bool]) -> tuple[Tensor, ...]:
+    return tuple(gradient if is_wanted else None for gradient, is_wanted in zip(gradients, mask, strict=True))
+
+
+def _beside_channels(x: Tensor) -> list[int]:
+    return [0, *range(2, x.ndim)]
+
+
+def _of_input(forward: Rule) -> Rule:
+    """For a backward op that takes the gradient, and then the forward op's arguments."""
+    return lambda grad, x, *rest, **named: _gradients(lambda x: forward(x, *rest, **named), grad, x)[0]
+
+
+def _of_shape(forward: Rule) -> Rule:
+    """The same for a linear op, whose backward op takes only the shape of its input."""
+    return lambda grad, shape, *rest: _of_input(forward)(grad, grad.new_zeros(shape), *rest)
+
+
+def _convolution_backward(grad: Tensor, x: Tensor, weight: Tensor, _: Any, *rest: Any) -> tuple[Tensor, ...]:
+    *window, mask = rest
+    by_operand = _gradients(lambda x, weight: aten.convolution(x, weight, None, *window), grad, x, weight)
+    return _wanted([*by_operand, grad.sum(_beside_channels(grad))], mask)
+
+
+def _max_pool_backward(pool: Rule) -> Rule:
+    return lambda grad, x, *rest: _of_input(pool)(grad, x, *rest[:-1])
+
+
+def _adaptive_max_pool_backward(rank: int) -> Rule:
+    def rule(grad: Tensor, x: Tensor, indices: Tensor) -> Tensor:
+        return torch.zeros_like(x).flatten(-rank).scatter_add(-1, indices.flatten(-rank), grad.flatten(-rank))
+
+    return lambda grad, x, indices: rule(grad, x, indices).reshape(x.shape)
+
+
+def _adaptive_avg_pool_backward(pool: Rule, rank: int) -> Rule:
+    return lambda grad, x: _of_input(pool)(grad, x, grad.shape[-rank:])
+
+
+def _embedding_backward(grad: Tensor, indices: Tensor, rows: int, padding: int, by_frequency: bool) -> Any:
+    if by_frequency:
+        return NotImplemented
+    if padding >= 0:
+        grad = grad.masked_fill((indices == padding).unsqueeze(-1), 0)
+    return _gradients(aten.embedding, grad, grad.new_zeros(rows, grad.shape[-1]), indices)[0]
+
+
+def _softmax_backward(kind: type[Op], grad: Tensor, y: Tensor, axis: int, dtype: Any) -> Any:
+    return _device_op(kind, [grad, y], [grad], axis=axis)[0].to(dtype) if grad.ndim else NotImplemented
+
+
+def _attention(q: Tensor, k: Tensor, v: Tensor, dropout: float = 0, is_causal: bool = False, **named: Any) -> Tensor:
+    is_grouped = q.shape[1] != k.shape[1]
+    return aten.scaled_dot_product_attention(
+        q, k, v, named.get("attn_mask"), dropout, is_causal, scale=named.get("scale"), enable_gqa=is_grouped
+    )
+
+
+def _flash_attention(q: Tensor, *rest: Any, **named: Any) -> tuple[Tensor, Tensor]:
+    """Its second result serves only its backward op, whose rule does without."""
+    return _attention(q, *rest, **named), q.new_zeros(q.shape[:3], dtype=torch.promote_types(q.dtype, torch.float32))
+
+
+def _flash_attention_backward(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, *rest: Any, **named: Any) -> Any:
+    def forward(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
+        return _attention(q, k, v, *rest[2:], attn_mask=mask, scale=named.get("scale"))
+
+    return tuple(_gradients(forward, grad, q, k, v, named.get("attn_mask"))[:3])
+
+
+def _moments(x: Tensor, axes: Sequence[int], epsilon: float) -> tuple[Tensor, Tensor]:
+    """The mean and the inverse deviation. The latter carries `epsilon` to backward ops, which are not told it."""
+    variance, mean = torch.var_mean(x, axes, correction=0)
+    factor = (variance + epsilon).rsqrt()
+    factor.epsilon = epsilon
+    return mean, factor
+
+
+def _layer_norm(x: Tensor, shape: Sequence[int], weight: Tensor, bias: Tensor, epsilon: float) -> tuple[Tensor, ...]:
+    rows = x.flatten(-len(shape))
+    kept = (*rows.shape[:-1], *[1] * len(shape), -1)
+    return aten.layer_norm(x, shape, weight, bias, epsilon), *_moments(rows.reshape(kept), [-1], epsilon)
+
+
+def _layer_norm_backward(grad: Tensor, x: Tensor, shape: Sequence[int], _: Tensor, factor: Tensor, *rest: Any) -> Any:
+    if not hasattr(factor, "epsilon"):  # the forward op is in another graph
+        return NotImplemented
+    weight, bias, mask = rest
+
+    def forward(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        return aten.layer_norm(x, shape, weight, bias, factor.epsilon)
+
+    return _wanted(_gradients(forward, grad, x, weight, bias), mask)
+
+
+def _group_norm(x: Tensor, weight: Tensor, bias: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    samples, _, _, groups, epsilon = rest
+    return aten.group_norm(x, groups, weight, bias, epsilon), *_moments(x.reshape(samples, groups, -1), [-1], epsilon)
+
+
+def _group_norm_backward(grad: Tensor, x: Tensor, _: Tensor, factor: Tensor, weight: Tensor, *rest: Any) -> Any:
+    if not hasattr(factor, "epsilon"):
+        return NotImplemented
+    *_, groups, mask = rest
+
+    def forward(x: Tensor, weight: Tensor) -> Tensor:
+        return aten.group_norm(x, groups, weight, None, factor.epsilon)
+
+    return _wanted([*_gradients(forward, grad, x, weight), grad.sum(_beside_channels(grad))], mask)
+
+
+def _batch_norm(x: Tensor, weight: Tensor, bias: Tensor, mean: Tensor, variance: Tensor, epsilon: float) -> Tensor:
+    """With no `mean` and `variance`, by those of the batch."""
+    ones, zeros = x.new_ones(x.shape[1]), x.new_zeros(x.shape[1])
+    given = zip((weight, bias, mean, variance), (ones, zeros, zeros, ones), strict=True)
+    operands = [x, *(default if vector is None else vector for vector, default in given)]
+    attributes = {"epsilon": epsilon, "training_mode": int(mean is None)}
+    return symbolic_multi_out("::BatchNormalization", operands, attributes, dtypes=[x.dtype], shapes=[x.shape])[0]
+
+
+def _functional_batch_norm(x: Tensor, weight: Tensor, bias: Tensor, mean: Tensor, variance: Tensor, *rest: Any) -> Any:
+    is_training, momentum, _ = rest
+    if not is_training:
+        return NotImplemented
+    running = [mean, variance]
+    moved = _device_op(RunningStatistics, [*running, x], running, momentum=1.0 - momentum, correction=1)
+    return *_batch_norm_without_statistics(x, weight, bias, *rest), *moved
+
+
+def _batch_norm_in_place(x: Tensor, weight: Tensor, bias: Tensor, mean: Tensor, variance: Tensor, *rest: Any) -> Any:
+    if (results := _functional_batch_norm(x, weight, bias, mean, variance, *rest)) is NotImplemented:
+        return NotImplemented
+    mean.copy_(results[3])
+    variance.copy_(results[4])
+    return results[:3]
+
+
+def _batch_norm_without_statistics(x: Tensor, weight: Tensor, bias: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    epsilon = rest[-1]
+    return _batch_norm(x, weight, bias, None, None, epsilon), *_moments(x, _beside_channels(x), epsilon)
+
+
+def _batch_norm_backward(grad: Tensor, x: Tensor, weight: Tensor, mean: Tensor, variance: Tensor, *rest: Any) -> Any:
+    *_, is_training, epsilon, mask = rest
+
+    def forward(x: Tensor, weight: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
+        return _batch_norm(x, weight, None, mean, variance, epsilon)
+
+    by_x, by_weight, *_ = _gradients(forward, grad, x, weight, *([None, None] if is_training else [mean, variance]))
+    return _wanted([by_x, by_weight, grad.sum(_beside_channels(grad))], mask)
+
+
+def _weight_norm(direction: Tensor, length: Tensor, axis: int = 0) -> tuple[Tensor, Tensor]:
+    norm = direction.square().sum([other for other in range(direction.ndim) if other != axis], keepdim=True).sqrt()
+    return direction * (length / norm), norm
+
+
+def _weight_norm_backward(grad: Tensor, direction: Tensor, length: Tensor, _: Tensor, axis: int) -> tuple[Tensor, ...]:
+    return tuple(_gradients(lambda v, g: _weight_norm(v, g, axis)[0], grad, direction, length))
+
+
+def _split(x: Tensor, sizes: int | Sequence[int], axis: int = 0) -> list[Tensor]:
+    """The exporter would make a sequence, which only the host can hold."""
+    if isinstance(sizes, int):
+        sizes = [min(sizes, x.shape[axis] - start) for start in range(0, max(x.shape[axis], 1), max(sizes, 1))]
+    return [x.narrow(axis, end - size, size) for size, end in zip(sizes, accumulate(sizes), strict=True)]
+
+
+def _embedding_renorm(table: Tensor, indices: Tensor, most: float, order: float) -> Tensor:
+    norms = torch.linalg.vector_norm(table, order, dim=1)
+    is_used = torch.zeros_like(norms).scatter(0, indices.flatten().long(), 1.0) > 0
+    return table.mul_(torch.where(is_used & (norms > most), most / (norms + 1e-7), 1).unsqueeze(1))
+
+
+def _distances(left: Tensor, right: Tensor, order: float, _: int | None = None) -> Tensor:
+    return torch.linalg.vector_norm(left.unsqueeze(-2) - right.unsqueeze(-3), order, dim=-1)
+
+
+def _distances_backward(grad: Tensor, left: Tensor, right: Tensor, order: float, _: Tensor) -> Tensor:
+    return _gradients(partial(_distances, order=order), grad, left, right)[0]
+
+
+def _fake_quantize(x: Tensor, scale: float, zero: int, low: int, high: int) -> tuple[Tensor, Tensor]:
+    steps = torch.round(x * (1 / scale)) + zero
+    return (steps.clamp(low, high) - zero) * scale, (steps >= low) & (steps <= high)
+
+
+def _upsample(op: Any, x: Tensor, size: Sequence[int], *rest: Any) -> Tensor:
+    """The exporter takes the scales from the sizes, so it is right only where the sizes were not rounded."""
+    scales = [each for each in rest if isinstance(each, float)]
+    is_exact = all(old * scale == new for old, scale, new in zip(x.shape[2:], scales, size, strict=False))
+    aligns_corners = [each for each in rest if isinstance(each, bool)]
+    return (
+        op.overloadpacket.vec(x, size, *aligns_corners, None) if is_exact else decomposition_table[op](x, size, *rest)
+    )
+
+
+def _upsample_backward(op: Any, grad: Tensor, size: Sequence[int], shape: Sequence[int], *rest: Any) -> Tensor:
+    return _of_shape(partial(_upsample, op))(grad, shape, size, *rest)
+
+
+def _as_strided(x: Tensor, shape: Sequence[int], strides: Sequence[int], offset: int | None = None) -> Tensor:
+    """The exporter takes `x` to lie in its memory row by row, from the start."""
+    in_memory = x.permute(sorted(range(x.ndim), key=x.stride, reverse=True))
+    start = 0 if offset is None else offset - x.storage_offset()
+    end = start + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    if not in_memory.is_contiguous() or start < 0 or end >= max(x.numel(), 1):
+        raise InputError("as_strided reads memory outside of its tensor, which an export does not hold")
+    return aten.as_strided(in_memory.reshape(math.prod(x.shape)), shape, strides, start)
+
+
+_UPSAMPLING = ("nearest1d", "nearest2d", "nearest3d", "linear1d", "bilinear2d", "trilinear3d", "bicubic2d")
+_BY_INPUT = (
+    *("gelu", "silu", "hardswish", "hardshrink", "softshrink", "avg_pool2d", "avg_pool3d"),
+    *(f"{kind}_pad{rank}d" for kind in ("reflection", "replication") for rank in (1, 2, 3)),
+)
+
+
+def _op(name: str) -> Any:
+    return getattr(aten, name).default
+
+
+RULES: dict[Any, Rule] = {
+    aten.alias.default: lambda x: x,
+    aten.detach.default: lambda x: x,
+    aten.as_strided.default: _as_strided,
+    aten.convolution_backward.default: _convolution_backward,
+    aten.embedding_dense_backward.default: _embedding_backward,
+    aten.embedding_renorm_.default: _embedding_renorm,
+    aten._cdist_forward.default: _distances,
+    aten._cdist_backward.default: _distances_backward,
+    aten.fake_quantize_per_tensor_affine_cachemask.default: _fake_quantize,
+    **dict.fromkeys((aten.split.Tensor, aten.unsafe_split.Tensor), _split),
+    **dict.fromkeys((aten.split_with_sizes.default, aten.unsafe_split_with_sizes.default), _split),
+    aten.slice_backward.default: _of_shape(aten.slice),
+    aten.select_backward.default: _of_shape(aten.select),
+    aten._softmax_backward_data.default: partial(_softmax_backward, SoftmaxGrad),
+    aten._log_softmax_backward_data.default: partial(_softmax_backward, LogSoftmaxGrad),
+    aten._scaled_dot_product_flash_attention_for_cpu.default: _flash_attention,
+    aten._scaled_dot_product_flash_attention_for_cpu_backward.default: _flash_attention_backward,
+    aten.native_layer_norm.default: _layer_norm,
+    aten.native_layer_norm_backward.default: _layer_norm_backward,
+    aten.native_group_norm.default: _group_norm,
+    aten.native_group_norm_backward.default: _group_norm_backward,
+    aten._native_batch_norm_legit.default: _batch_norm_in_place,
+    aten._native_batch_norm_legit.no_stats: _batch_norm_without_statistics,
+    aten._native_batch_norm_legit_functional.default: _functional_batch_norm,
+    aten.native_batch_norm_backward.default: _batch_norm_backward,
+    aten._weight_norm_interface.default: _weight_norm,
+    aten._weight_norm_interface_backward.default: _weight_norm_backward,
+    **{_op(f"{name}_backward"): _of_input(_op(name)) for name in _BY_INPUT},
+    **{_op(f"upsample_{kind}"): partial(_upsample, _op(f"upsample_{kind}")) for kind in _UPSAMPLING},
+    **{_op(f"upsample_{kind}_backward"): partial(_upsample_backward, _op(f"upsample_{kind}")) for kind in _UPSAMPLING},
+}
+for _rank in (2, 3):
+    RULES[_op(f"max_pool{_rank}d_with_indices_backward")] = _max_pool_backward(_op(f"max_pool{_rank}d"))
+    RULES[_op(f"adaptive_max_pool{_rank}d_backward")] = _adaptive_max_pool_backward(_rank)
+    RULES[_op(f"_adaptive_avg_pool{_rank}d_backward")] = _adaptive_avg_pool_backward(
+        _op(f"_adaptive_avg_pool{_rank}d"), _rank
+    )
+
+
+def draws_random_numbers(op: Any) -> bool:
+    """Fused attention is tagged so, but PyTorch chooses it on a CPU only where there is no dropout."""
+    return torch.Tag.nondeterministic_seeded in getattr(op, "tags", ()) and op not in RULES
+
+
+@contextmanager
+def upsampling_kept_whole() -> Iterator[None]:
+    """While PyTorch traces, it would break upsampling into lookups before any rule could see it."""
+    ops = [getattr(getattr(aten, f"upsample_{kind}"), form) for kind in _UPSAMPLING for form in ("default", "vec")]
+    with ExitStack() as undo:
+        for op in ops:
+            undo.enter_context(patch.dict(op.py_kernels, clear=True))
+            undo.enter_context(patch.dict(op._dispatch_cache, clear=True))
+        yield

@@ -1,0 +1,76 @@
+"""A module that is to be trained. It is traced once it is known how the batch is shared among the ranks."""
+
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch._subclasses import FakeTensorMode
+from torch.utils._pytree import keystr, tree_flatten_with_path
+
+from npulab.compiler.frontend.pytorch.exporting import by_parameter, evaluating, quiet, refusing
+from npulab.compiler.frontend.pytorch.naming import named_results
+from npulab.compiler.frontend.pytorch.state import slots_of, standing_in
+from npulab.compiler.frontend.pytorch.tensors import dtype_of, to_array, to_tensor
+from npulab.compiler.frontend.pytorch.training import trainable_module
+from npulab.compiler.frontend.signature import UNNAMED, DeclaredInput, bind_inputs
+from npulab.compiler.training.trainable import Trainable
+from npulab.simulator.errors import InputError, some
+from npulab.simulator.tensors import Array, Shape
+
+
+class ModuleSource:
+    def __init__(self, module: Any, example: Any, outputs: Sequence[str], shapes: Mapping[str, Shape] | None) -> None:
+        """The `example` is one rank's, unless there are `shapes`. Those then fix what they name, and no more."""
+        self._module, self._outputs = module, outputs
+        leaves, self._structure = tree_flatten_with_path(by_parameter(module, example))
+        self._leaves = {"_".join(re.findall(r"\w+", keystr(path))): leaf for path, leaf in leaves}
+        tensors = {name: leaf for name, leaf in self._leaves.items() if isinstance(leaf, torch.Tensor)}
+        fixed = {name: tuple(each.shape) for name, each in tensors.items()} if shapes is None else shapes
+        self.inputs = [
+            DeclaredInput(name, dtype_of(each), fixed.get(name, (UNNAMED,) * each.ndim))
+            for name, each in tensors.items()
+        ]
+
+    def trainable(self, shapes: Mapping[str, Shape], frozen: Sequence[str], steps: int) -> Trainable:
+        return trainable_module(self._module, self._call, self._blank_inputs(shapes), frozen, steps)
+
+    def prediction_shape(self, shapes: Mapping[str, Shape]) -> Shape:
+        return tuple(self._evaluate(self._blank_inputs(shapes), with_values=False).shape)
+
+    def prediction(self, inputs: Mapping[str, Array]) -> Array:
+        """In evaluation mode, where nothing is random and no sample affects another."""
+        return to_array(self._evaluate({name: to_tensor(array) for name, array in inputs.items()}, with_values=True))
+
+    def _call(self, inputs: Mapping[str, Any]) -> tuple[str, Any]:
+        arguments = self._structure.unflatten(inputs.get(name, leaf) for name, leaf in self._leaves.items())
+        if not (results := named_results(self._module(**arguments))):
+            raise InputError("the module returns no tensor to take the loss of")
+        if missing := some(repr(name) for name in self._outputs if name not in results):
+            raise InputError(f"the module gives no {missing}; its outputs are {some(map(repr, results))}")
+        name = next(iter(self._outputs or results))
+        return name, results[name]
+
+    def _blank_inputs(self, shapes: Mapping[str, Shape]) -> dict[str, Any]:
+        bound = bind_inputs(self.inputs, shapes, self._leaves)
+        return {
+            each.name: torch.empty(each.shape, dtype=self._leaves[each.name].dtype, device="meta") for each in bound
+        }
+
+    def _evaluate(self, inputs: Mapping[str, Any], *, with_values: bool) -> Any:
+        def own(tensor: Any) -> Any:
+            return (
+                tensor.detach().to("cpu", copy=True) if with_values else torch.empty(tensor.shape, dtype=tensor.dtype)
+            )
+
+        with (
+            refusing(self._module),
+            quiet(),
+            torch.no_grad(),
+            torch.random.fork_rng(devices=[]),
+            nullcontext() if with_values else FakeTensorMode(allow_non_fake_inputs=True),
+        ):
+            stand_ins = {id(first.tensor): own(first.tensor) for first, *_ in slots_of(self._module).values()}
+            with standing_in(self._module, stand_ins), evaluating(self._module):
+                return self._call({name: own(tensor) for name, tensor in inputs.items()})[1]

@@ -1,0 +1,54 @@
+"""Watches the ops of a traced training step, to tell where each comes from and to repeat repeated random draws."""
+
+from collections.abc import Sequence
+from itertools import count
+from typing import Any
+
+import torch
+from torch.fx import traceback
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_map_only
+
+from npulab.compiler.frontend.pytorch.kernels import draws_random_numbers
+from npulab.compiler.frontend.pytorch.naming import SCOPE, Scope
+
+
+class Watcher(TorchDispatchMode):  # type: ignore[misc]
+    def __init__(self, module: Any) -> None:
+        """It leaves hooks on `module`."""
+        super().__init__()
+        self._paths, self._numbers = [""], count()
+        self._by_autograd_node: dict[int, Scope] = {}
+        self._draws: dict[tuple[int, str], Any] = {}
+        for path, part in module.named_modules():
+            part.register_forward_pre_hook(lambda *_, path=path: self._paths.append(path), prepend=True)
+            part.register_forward_hook(self._leave, always_call=True)
+
+    def __torch_dispatch__(self, op: Any, _: Any, arguments: Sequence[Any] = (), named: Any = None) -> Any:
+        with traceback.annotate({SCOPE: self._scope(op)}):
+            if draws_random_numbers(op):
+                return self._draw(op, arguments, named or {})
+            return op(*arguments, **(named or {}))
+
+    def _leave(self, *_: Any) -> None:
+        self._paths.pop()
+
+    def _scope(self, op: Any) -> Scope:
+        if (running := torch._C._current_autograd_node()) is not None:
+            return self._by_autograd_node.get(running._sequence_nr(), Scope("", -1))._replace(is_backward=True)
+        scope = Scope(self._paths[-1], next(self._numbers))
+        # Autograd makes a node, looks at and saves the operands, and only then runs the node's op.
+        if op.namespace == "aten" and op is not torch.ops.aten.detach.default:
+            self._by_autograd_node.setdefault(torch.autograd._get_sequence_nr() - 1, scope)
+        return scope
+
+    def _draw(self, op: Any, arguments: Sequence[Any], named: Any) -> Any:
+        """A checkpoint rewinds the generator to draw the same again. A real draw from it shows where it stands."""
+        with _disable_current_modes():
+            key = int(torch.randint(2**62, ())), f"{op} {arguments}"
+        if key not in self._draws:
+            drawn = op(*arguments, **named)
+            self._draws[key] = tree_map_only(torch.Tensor, torch.clone, drawn)
+            return drawn
+        again = tree_map_only(torch.Tensor, torch.clone, self._draws[key])
+        return arguments[0].copy_(again) if op._schema.is_mutable else again

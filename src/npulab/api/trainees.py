@@ -1,0 +1,89 @@
+"""Opens the models that are to be trained. Their shapes are settled later, by how the batch is shared."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Protocol
+
+from npulab.api.options import Request
+from npulab.api.simulating import only
+from npulab.api.sources import ModelLike, Source, each_once, open_model, respelt, static_graph
+from npulab.compiler.frontend.onnx import OnnxSource, declared_inputs
+from npulab.compiler.frontend.onnx.learnt import with_own_parameters
+from npulab.compiler.frontend.pytorch import is_module, module_to_train
+from npulab.compiler.frontend.shapes import fixed, require_fixed
+from npulab.compiler.frontend.signature import DeclaredInput
+from npulab.compiler.graph import Graph, Weight
+from npulab.compiler.model import Model
+from npulab.compiler.ops.storage import Constant
+from npulab.compiler.passes.rewrite import rebuild
+from npulab.compiler.training.parameters import trainable_graph
+from npulab.compiler.training.step import TARGET
+from npulab.compiler.training.trainable import Trainable
+from npulab.simulator.errors import InputError
+from npulab.simulator.tensors import Array, Shape
+
+
+class Trainee(Protocol):
+    @property
+    def inputs(self) -> Sequence[DeclaredInput]:
+        """As one rank takes them."""
+
+    def trainable(self, shapes: Mapping[str, Shape], frozen: Sequence[str], steps: int) -> Trainable: ...
+
+    def prediction_shape(self, shapes: Mapping[str, Shape]) -> Shape | None:
+        """Of the output that takes the loss, if there is one."""
+
+    def prediction(self, inputs: Mapping[str, Array]) -> Array | None:
+        """That output, if the host can work it out by itself."""
+
+
+def open_trainees(models: Sequence[ModelLike], batch: Mapping[str, Any] | None, request: Request) -> list[Trainee]:
+    if (chosen := request.build_options()).gearing or chosen.asks_for_host:
+        raise InputError("training needs fixed shapes, and takes no options for gears or dynamic execution")
+    require_fixed(request.shapes, "training")
+
+    def open_one(model: ModelLike) -> Trainee:
+        if is_module(model):
+            inputs = {name: array for name, array in (batch or {}).items() if name != TARGET}
+            return module_to_train(model, request.example_inputs, inputs, request.fixed_shapes, request.outputs)
+        if isinstance(source := open_model(model, request), Model):
+            raise InputError("a compiled model holds no graph to take gradients of; train its source model")
+        return _GraphTrainee(with_own_parameters(source) if isinstance(source, OnnxSource) else source, request)
+
+    return each_once(models, open_one)
+
+
+class _GraphTrainee:
+    def __init__(self, source: Source, request: Request) -> None:
+        self._source, self._request = source, request
+        self._asked = asked = respelt(request.fixed_shapes, [source])
+        self.inputs = [
+            replace(each, dims=fixed(each.narrowed(asked[each.name]))) if each.name in asked else each
+            for each in _declared_inputs(source)
+        ]
+
+    def trainable(self, shapes: Mapping[str, Shape], frozen: Sequence[str], steps: int) -> Trainable:
+        return trainable_graph(self._graph(shapes), frozen)
+
+    def prediction_shape(self, shapes: Mapping[str, Shape]) -> Shape | None:
+        return next((value.shape for value in self._graph(shapes).outputs.values()), None)
+
+    def prediction(self, inputs: Mapping[str, Array]) -> Array | None:
+        graph = self._graph({name: array.shape for name, array in inputs.items()})
+        given = {
+            value.node: Constant(Weight.of(inputs[value.name], value.dtype)).node()
+            for value in graph.inputs
+            if value.name in inputs and inputs[value.name].shape == value.shape
+        }
+        folded = rebuild(graph, lambda node, copy: given.get(node, copy))
+        return next((value.weight.load() for value in list(folded.outputs.values())[:1] if value.weight), None)
+
+    def _graph(self, shapes: Mapping[str, Shape]) -> Graph:
+        asked = only((each.name for each in self.inputs), self._asked)
+        return static_graph(self._source, replace(self._request, shapes={**shapes, **asked}), "training")
+
+
+def _declared_inputs(source: Source) -> Sequence[DeclaredInput]:
+    if isinstance(source, Graph):
+        return [DeclaredInput(value.name, value.dtype, value.shape) for value in source.inputs]
+    return declared_inputs(source.model.graph) if isinstance(source, OnnxSource) else source.inputs

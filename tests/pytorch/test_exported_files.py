@@ -1,0 +1,47 @@
+"""A file from PyTorch's exporter trains as its module does, as far as the file tells."""
+
+import io
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from torch import nn
+
+import npulab
+from tests.support.eager import Holding, descend
+
+
+def assert_trains_like(module, model, batch, names):
+    run = npulab.train(model, batch, lr=0.1, steps=3)
+    descend(module, batch)
+    assert run.summary["trained"] == names
+    for name in names:
+        np.testing.assert_allclose(run.weights[name], module.state_dict()[name], atol=1e-5, err_msg=name)
+
+
+def two_norms(how, **parts):
+    return Holding(how, norms=nn.Sequential(nn.LayerNorm(4), nn.Tanh(), nn.LayerNorm(4)), **parts).eval()
+
+
+NORMS = ["norms.0.bias", "norms.0.weight", "norms.2.bias", "norms.2.weight"]
+
+
+def test_buffers_stay_a_scalar_learns_and_norms_that_start_alike_part():
+    module = two_norms(
+        lambda module, x: module.norms(x + module.places[:2] + module.shift) * module.scale,
+        places=torch.randn(5, 4),
+        shift=torch.randn(4),
+        scale=nn.Parameter(torch.tensor(2.0)),
+    )
+    batch = {"x": torch.randn(2, 4), "target": torch.randn(2, 4)}
+    model = torch.onnx.export(module, (batch["x"],), verbose=False).model_proto
+    assert_trains_like(module, model, batch, [*NORMS, "scale"])
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_norms_that_the_older_exporter_stored_as_one_part():
+    module, file = two_norms(lambda module, x: module.norms(x)), io.BytesIO()
+    batch = {"x": torch.randn(2, 4), "target": torch.randn(2, 4)}
+    torch.onnx.export(module, (batch["x"],), file, dynamo=False, input_names=["x"])
+    assert_trains_like(module, onnx.load_from_string(file.getvalue()), batch, NORMS)
