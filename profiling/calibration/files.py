@@ -12,13 +12,13 @@ import numpy as np
 
 from npulab.compiler.delivery import FileKind
 from npulab.profiling.calibration.predict import predict
-from npulab.profiling.calibration.sheets import write_sheet
 from npulab.profiling.calibration.tables import Row, Table, distinct, group_of, read_table
 from npulab.simulator.device import DEFAULT_DEVICE, Device, load_device
 from npulab.simulator.devices import shipped_name, shipped_names
 from npulab.simulator.errors import InputError, printable, some
 from npulab.simulator.units import counted
 
+_PREDICTED = "predicted_us"
 _AS_WE_WRITE = re.compile(
     rb"(?i).*(?:shapes|ranks).*[,;\t|]predicted_us([,;\t|]limit.*)?\r\n(?s:.*?)[,;\t|]\d+[.,]\d{3}(?(1)[,;\t|]|\r\n)"
 )
@@ -30,26 +30,26 @@ def predict_table(path: Path, out: Path, device: str | None = None, explain: boo
     """Each row is predicted for `device`; without one, for the device that the row names."""
     table, load, predicted = read_table(path), cache(load_device), cache(predict)
     sheet, added, ratios = table.sheet, list[dict[str, str]](), []
+    mark = table.decimal_mark if sheet.delimiter != "," else "."
     for row in table.rows:
         if not row.subject:
             added.append({})
             continue
-        chip = load(device or _device_of(row, table))
-        ns, limit, details = predicted(row.subject, chip)
-        cells = {"predicted_us": ns / 1000} | ({"limit": limit} | details if explain else {})
-        added.append({name: cell if isinstance(cell, str) else f"{cell:.3f}" for name, cell in cells.items()})
+        ns, limit, details = predicted(row.subject, load(device or _device_of(row, table)))
+        cells = {_PREDICTED: ns / 1000, "limit": limit} | details
+        added.append({k: v if isinstance(v, str) else f"{v:.3f}".replace(".", mark) for k, v in cells.items()})
         if row.measured_ns:
             ratios.append((group_of(row.subject), ns / row.measured_ns))
-    if sheet.delimiter != "," and sheet.decimal_mark("duration_us") == ",":
-        added = [{name: cell.replace(".", ",") for name, cell in cells.items()} for cells in added]
-    titles = list(next(cells for cells in added if cells))
-    kept = [index for index, title in enumerate(sheet.header) if title not in titles]
+    ours = list(next(cells for cells in added if cells))
+    kept, titles = _own_columns(sheet.header, ours), ours if explain else [_PREDICTED]
+    header = [sheet.header[index] for index in kept]
+    header += [f"predicted_{title}" if title in header else title for title in titles]
     lines = (
         [row.line.cells[index] for index in kept] + [cells.get(title, "") for title in titles]
         for row, cells in zip(table.rows, added, strict=True)
     )
     with _PREDICTIONS.writing(out) as draft:
-        write_sheet(draft, [[sheet.header[index] for index in kept] + titles, *lines], sheet.delimiter)
+        sheet.write_copy(draft, [header, *lines])
 
     skipped, errors = added.count({}), errors_by_group(ratios)
     unknown = [op for ops in table.unknown.values() for op in ops]
@@ -59,6 +59,14 @@ def predict_table(path: Path, out: Path, device: str | None = None, explain: boo
         text += ["against the table's own durations, which the device may have been fitted to:", *_tabled(errors)]
     facts = {"rows": len(added) - skipped, "skipped": skipped, "unknown": sorted(set(unknown))}
     return facts | {"errors": errors, "file": str(out)}, "\n".join(text)
+
+
+def _own_columns(header: Sequence[str], ours: Sequence[str]) -> list[int]:
+    """All but an earlier prediction and its explanation. The user's table may well have a `cores` or a `limit`."""
+    start = header.index(_PREDICTED) if _PREDICTED in header else len(header)
+    is_explained = start + 1 < len(header) and header[start + 1] in ("limit", "predicted_limit")
+    stale = {*ours, *(f"predicted_{title}" for title in ours)} if is_explained else {_PREDICTED}
+    return [index for index, title in enumerate(header) if index < start or title not in stale]
 
 
 def _start_of(path: Path) -> bytes:

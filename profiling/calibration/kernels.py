@@ -18,11 +18,21 @@ from npulab.simulator.work import CUBE_CLASSES, Engine, OpClass, Work
 
 MOST_ELEMENTS = 1 << 62
 MOST_HELPERS = 100
-_DTYPES = {"float": "f32", "double": "f64", "half": "f16", "int4": "i8", "uint1": "u8", "hifloat8": "i8", "fp8": "i8"}
+_DTYPES = (
+    {"float": "f32", "double": "f64", "half": "f16", "complex32": "f32", "uint1": "u8", "dual_sub_uint8": "u8"}
+    | dict.fromkeys(("int4", "hifloat8", "fp8", "dual_sub_int8"), "i8")
+    | dict.fromkeys(("float8_e8m0", "float6_e3m2", "float6_e2m3", "float4_e2m1", "float4_e1m2"), "float8_e4m3fn")
+)
 _LAYOUTS = {"FRACTALNZ": "FRACTAL_NZ", "NZ": "FRACTAL_NZ", "FRACTAL_Z_3D": "FRACTAL_Z", "C1HWNCOC0": "C1HWNCoC0"}
 _RANKS = {"NC1HWC0": 5, "FRACTAL_Z": 4, "FRACTAL_NZ": 4, "C1HWNCoC0": 6}
 _FACTORS_AT = {"addmm": (1, 2), "baddbmm": (1, 2), "qlinearconv": (0, 3), "qlinearmatmul": (0, 3)}
 """For the ops whose first two inputs are not what they multiply."""
+
+
+class UnknownDtypeError(ValueError):
+    def __init__(self, name: str) -> None:
+        super().__init__(f"{name!r} is no dtype; write one as fp16, bf16, fp32 or int8")
+        self.name = name
 
 
 def works_of(cells: Mapping[str, str]) -> tuple[Work, ...]:
@@ -97,11 +107,12 @@ def _shape(text: str) -> tuple[int, ...]:
 
 
 def _dtype(text: str) -> np.dtype[Any]:
-    name = text.lower().removeprefix("dt_").removeprefix("torch.")
+    """One that NumPy lacks is costed as another of its width."""
+    name = re.sub(r"^q(?=u?int)", "", text.lower().removeprefix("dt_").removeprefix("torch."))
     try:
         return dtype_named(_DTYPES.get(name) or re.sub(r"^fp(?=\d)", "f", name))
     except ValueError:
-        raise ValueError(f"{text!r} is no dtype; write one as fp16, bf16, fp32 or int8") from None
+        raise UnknownDtypeError(text) from None
 
 
 def _layout(text: str, rank: int) -> str:

@@ -2,12 +2,15 @@
 
 import csv
 import io
-import json
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import product
 from pathlib import Path
+from unicodedata import normalize
+
+from charset_normalizer import from_bytes
 
 from npulab.simulator.errors import InputError
 from npulab.simulator.reading import reading
@@ -25,6 +28,10 @@ class Line:
     number: int
     cells: list[str]
 
+    @property
+    def filled(self) -> int:
+        return sum(bool(cell.strip()) for cell in self.cells)
+
 
 @dataclass(frozen=True)
 class Sheet:
@@ -34,6 +41,8 @@ class Sheet:
     delimiter: str
     columns: dict[str, int]
     """The position of each column that we know, by our name for it."""
+    encoding: str
+    """For a copy, so that the program that saved the table reads that rightly too."""
 
     def text(self, line: Line, column: str) -> str:
         """Empty if the column or the value is absent."""
@@ -43,14 +52,14 @@ class Sheet:
     def fault(self, line: Line, cause: object) -> InputError:
         return InputError(f"{self.path}, line {line.number}: {cause}")
 
-    def decimal_mark(self, column: str) -> str:
-        """Whether a column's numbers have a decimal point or a decimal comma, as any one of them shows."""
+    def decimal_mark(self, column: str, witness: str) -> str:
+        """Whether a column has a decimal point or a decimal comma, as any number in it or in `witness` shows."""
         unclear = None
-        for line in self.lines:
-            text = _GROUPING.sub("", self.text(line, column))
+        for name, line in product((column, witness), self.lines):
+            text = self._digits(line, name)
             marks = re.findall(r"[.,]", text)
             if _THOUSANDS.fullmatch(text):
-                unclear = unclear or line
+                unclear = unclear or (line if name == column else None)
             elif marks:
                 is_grouping = marks.count(marks[-1]) > 1
                 return "." if (marks[-1] == ".") != is_grouping else ","
@@ -65,13 +74,23 @@ class Sheet:
     def number(self, line: Line, column: str, decimal_mark: str) -> float | None:
         if not (text := self.text(line, column)):
             return None
-        digits = _GROUPING.sub("", text).replace("," if decimal_mark == "." else ".", "").replace(",", ".")
+        written, grouping = self._digits(line, column), "," if decimal_mark == "." else "."
+        if re.search(rf"[{grouping}](?!(\d\d[{grouping}])*\d{{3}}(?!\d))\d", written):
+            raise self.fault(line, f"{self.title(column)} is {text!r}, but the decimal mark is {decimal_mark!r}")
+        digits = written.replace(grouping, "").replace(",", ".")
         if not re.fullmatch(r"\+?(\d+\.?\d*|\.\d+)([eE][+-]?\d{1,2})?", digits):
             raise self.fault(line, f"{self.title(column)} is {text!r}, which is no number from 0 up")
         return float(digits)
 
+    def _digits(self, line: Line, column: str) -> str:
+        return _GROUPING.sub("", normalize("NFKC", self.text(line, column)))
+
     def title(self, column: str) -> str:
         return self.header[self.columns[column]].strip()
+
+    def write_copy(self, file: Path, rows: Iterable[Sequence[str]]) -> None:
+        with file.open("w", encoding=self.encoding, newline="") as copy:
+            csv.writer(copy, delimiter=self.delimiter).writerows(map(_as_text, row) for row in rows)
 
 
 def read_sheet(path: Path, titles: Mapping[str, Sequence[str]], signatures: Sequence[Sequence[str]]) -> Sheet:
@@ -79,42 +98,87 @@ def read_sheet(path: Path, titles: Mapping[str, Sequence[str]], signatures: Sequ
     raw = reading(path).read_bytes()
     if raw.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise InputError(f"{path} is a workbook or an archive; save the table as CSV")
-    known = {_squeezed(title): column for column, spellings in titles.items() for title in (column, *spellings)}
-    try:
-        # Bytes of a legacy code page can only be in free text, which is written back as it came.
-        text = raw.decode(json.detect_encoding(raw), errors="surrogateescape")
-        for delimiter in DELIMITERS:
-            reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
-            for header in islice(reader, TITLE_LINES):
-                named = [(known[key], index) for index, key in enumerate(map(_squeezed, header)) if key in known]
-                columns = dict(reversed(named))
-                if any(columns.keys() >= set(signature) for signature in signatures):
-                    lines = [Line(reader.line_num, cells) for cells in reader]
-                    return Sheet(path, header, _body(path, header, lines), delimiter, columns)
-    except (csv.Error, UnicodeError) as error:
-        raise InputError(f"{path} is not a CSV file: {error}") from None
+    if (decoded := from_bytes(raw).best()) is None:
+        raise InputError(f"{path} is not text in any one encoding; save the table as CSV in UTF-8")
+    encoding = "utf-8-sig" if decoded.bom or decoded.encoding.startswith(("utf_16", "utf_32")) else decoded.encoding
+    text = io.StringIO(str(decoded), newline="").readlines()
+    for start, delimiter in product(range(min(TITLE_LINES, len(text))), DELIMITERS):
+        try:
+            first = next(_lines(path, text, start, delimiter))
+        except InputError:  # a title may hold anything
+            continue
+        columns = _columns(first.cells, titles)
+        if needed := next((each for each in signatures if columns.keys() >= set(each)), None):
+            _, *lines = _lines(path, text, start, delimiter, max(columns[name][0] for name in needed))
+            chosen = {name: places[0] for name, places in columns.items()}
+            sheet = Sheet(path, first.cells, list(_body(path, first.cells, lines)), delimiter, chosen, encoding)
+            _require_one_meaning(sheet, columns)
+            return sheet
     wanted = "; or ".join(", ".join(signature) for signature in signatures)
     raise InputError(f"{path} has no header with the columns {wanted}")
 
 
-def _squeezed(title: str) -> str:
-    return re.sub(r"[^a-z0-9]", "", title.lower().replace("µ", "u").replace("μ", "u"))
+def _lines(path: Path, text: Sequence[str], start: int, delimiter: str, row_marks: int | None = None) -> Iterator[Line]:
+    """A quoted cell may hold line breaks, but not whole rows, which have at least `row_marks` delimiters.
+
+    Arrow's reader is no use here: it takes neither rows of several widths, nor an open quote for a fault.
+    """
+    reader, done = csv.reader(text[start:], delimiter=delimiter, skipinitialspace=True), start
+    try:
+        for cells in reader:
+            spanned = text[done : start + reader.line_num]
+            has_rows = row_marks and sum(line.count(delimiter) >= row_marks for line in spanned) > 1
+            if has_rows or (any("\n" in cell or "\r" in cell for cell in cells) and _is_open(spanned, delimiter)):
+                raise csv.Error
+            yield Line(done + 1, cells)
+            done += len(spanned)
+    except csv.Error:
+        raise InputError(
+            f"{path}, line {done + 1}: a cell opens a quote and does not close it, or is far too long; "
+            'close it, and write any " within the cell as ""'
+        ) from None
 
 
-def _body(path: Path, header: list[str], lines: Iterable[Line]) -> list[Line]:
-    """Without blank lines, notes of one cell and repeated headers, and with every line as wide as the header."""
-    body = []
+def _is_open(spanned: Sequence[str], delimiter: str) -> bool:
+    try:
+        list(csv.reader(spanned, delimiter=delimiter, skipinitialspace=True, strict=True))
+    except csv.Error:
+        return True
+    return False
+
+
+def _columns(header: Sequence[str], titles: Mapping[str, Sequence[str]]) -> dict[str, list[int]]:
+    """Where each column stands under the first of its titles that the header has."""
+    places = defaultdict(list)
+    for index, title in enumerate(header):
+        places[squeezed(title)].append(index)
+    spellings = ((name, squeezed(title)) for name, others in titles.items() for title in reversed([name, *others]))
+    return {name: places[title] for name, title in spellings if title in places}
+
+
+def squeezed(title: str) -> str:
+    """A µ has two code points, and one byte of it is too little to tell its code page by."""
+    return re.sub(r"[^a-z0-9]", "", re.sub(r"[^\0-\x7f](?=s\b)", "u", title.lower()))
+
+
+def _body(path: Path, header: list[str], lines: Iterable[Line]) -> Iterator[Line]:
+    """Without blank lines and repeated headers, and with every line as wide as the header."""
+    titles = set(header) - {""}
     for line in lines:
-        if any(cell.strip() for cell in line.cells[len(header) :]):
+        if len(titles.intersection(line.cells)) > len(titles) // 2:
+            if list(map(squeezed, line.cells)) != list(map(squeezed, header)):
+                raise InputError(f"{path}, line {line.number}: a second table starts, with other columns; split them")
+        elif any(cell.strip() for cell in line.cells[len(header) :]):
             raise InputError(f"{path}, line {line.number}: {len(line.cells)} cells under {len(header)} columns")
-        if sum(bool(cell.strip()) for cell in line.cells) > 1 and line.cells != header:
-            body.append(Line(line.number, (line.cells + [""] * len(header))[: len(header)]))
-    return body
+        elif line.filled:
+            yield Line(line.number, (line.cells + [""] * len(header))[: len(header)])
 
 
-def write_sheet(path: Path, rows: Iterable[Sequence[str]], delimiter: str = ",") -> None:
-    with path.open("w", encoding="utf-8", errors="surrogateescape", newline="") as file:
-        csv.writer(file, delimiter=delimiter).writerows(map(_as_text, row) for row in rows)
+def _require_one_meaning(sheet: Sheet, columns: Mapping[str, Sequence[int]]) -> None:
+    for name, places in columns.items():
+        for line in sheet.lines if places[1:] else ():
+            if len({line.cells[place].strip() for place in places}) > 1:
+                raise sheet.fault(line, f"{len(places)} columns are called {sheet.title(name)}, and differ; keep one")
 
 
 def _as_text(cell: str) -> str:

@@ -8,9 +8,9 @@ from pathlib import Path
 from statistics import median
 from typing import TypeAlias
 
-from npulab.profiling.calibration.kernels import works_of
+from npulab.profiling.calibration.kernels import UnknownDtypeError, works_of
 from npulab.profiling.calibration.op_classes import UnknownKernelError
-from npulab.profiling.calibration.sheets import Line, Sheet, read_sheet
+from npulab.profiling.calibration.sheets import Line, Sheet, read_sheet, squeezed
 from npulab.simulator.errors import InputError, some
 from npulab.simulator.tasks import Exchange
 from npulab.simulator.units import counted
@@ -40,6 +40,7 @@ _TITLES = _KERNEL_TITLES | {
     "start": ["Start Time(us)", "Task Start Time(us)"],
 }
 _SIGNATURES = (("op_type", "input_shapes", "input_dtypes", "output_shapes", "output_dtypes"), ("op", "ranks", "bytes"))
+_TOTALS = re.compile(r"((grand |sub)?totals?|sum|mean|average|合计|总计):?", re.IGNORECASE)
 _NOT_A_KERNEL = re.compile(r"hccl|communication|dvpp|dsa|memcpy|sdma", re.IGNORECASE)
 
 
@@ -69,6 +70,7 @@ class Row:
 @dataclass(frozen=True)
 class Table:
     sheet: Sheet
+    decimal_mark: str
     rows: list[Row]
     unknown: dict[str, list[str]]
     """For each reason why kernels cannot be timed, the op type of each such row."""
@@ -87,16 +89,18 @@ def group_of(subject: Subject) -> str:
 
 def read_table(path: Path) -> Table:
     sheet = read_sheet(path, _TITLES, _SIGNATURES)
-    mark, kernels, rows = sheet.decimal_mark("duration_us"), dict[tuple[str, ...], Subject | None](), list[Row]()
-    table = Table(sheet, rows, {})
+    mark = sheet.decimal_mark("duration_us", "start")
+    kernels, rows = dict[tuple[str, ...], Subject | None](), list[Row]()
+    table = Table(sheet, mark, rows, {})
+    is_profile = "start" in sheet.columns or "inputdatatypes" in map(squeezed, sheet.header)
     for line in sheet.lines:
         try:
-            if not any(sheet.text(line, column) for column in ("op_type", "input_shapes", "op")):
-                subject = None  # such as a row of totals
+            if _is_remark(sheet, line):
+                subject = None
             elif "input_shapes" in sheet.columns:
                 cells = tuple(sheet.text(line, column) for column in _KERNEL_TITLES)
                 if cells not in kernels:  # a profile repeats each kernel many times
-                    kernels[cells] = _kernel(dict(zip(_KERNEL_TITLES, cells, strict=True)), "start" in sheet.columns)
+                    kernels[cells] = _kernel(dict(zip(_KERNEL_TITLES, cells, strict=True)), is_profile)
                 subject = kernels[cells]
             else:
                 subject = _message(sheet, line)
@@ -105,7 +109,7 @@ def read_table(path: Path) -> Table:
             table.unknown.setdefault(str(error), []).append(sheet.text(line, "op_type"))
         except ValueError as error:
             raise sheet.fault(line, error) from None
-        measured = sheet.number(line, "duration_us", mark)
+        measured = sheet.number(line, "duration_us", mark) if subject else None
         workloads = tuple(filter(None, sheet.text(line, "workload").split("+")))
         rows.append(Row(line, subject, sheet.text(line, "device"), measured * 1000 if measured else None, workloads))
     if not any(row.subject for row in rows):
@@ -114,6 +118,13 @@ def read_table(path: Path) -> Table:
         hint = "; profile with shapes recorded (record_shapes=True, or profiler level 1)" if rows else ""
         raise InputError(f"{path} has no row that describes a kernel or a collective{hint}")
     return table
+
+
+def _is_remark(sheet: Sheet, line: Line) -> bool:
+    """Such as a note, or a row of totals."""
+    label = sheet.text(line, "op_type") or sheet.text(line, "op")
+    is_total = not label or bool(_TOTALS.fullmatch(label))
+    return line.filled == 1 or (is_total and not sheet.text(line, "input_shapes"))
 
 
 def distinct(rows: Iterable[Row]) -> list[Row]:
@@ -133,12 +144,19 @@ def distinct(rows: Iterable[Row]) -> list[Row]:
 
 
 def _kernel(cells: dict[str, str], is_profile: bool) -> Subject | None:
-    has_shapes = cells["input_shapes"] or cells["output_shapes"]
-    if _NOT_A_KERNEL.search(cells["core_type"]) or (is_profile and not has_shapes):
+    """A profile is not its user's to correct, so a row of it that cannot be timed does not stop the others."""
+    shapes = cells["input_shapes"] + cells["output_shapes"]
+    dtypes = f"{cells['input_dtypes']};{cells['output_dtypes']}".lower().split(";")
+    has_operands = shapes and any(dtype.strip(' "') and "undefined" not in dtype for dtype in dtypes)
+    is_open = "-" in shapes  # a dimension of -1
+    if _NOT_A_KERNEL.search(cells["core_type"]) or (is_profile and (is_open or not has_operands)):
         return None
-    if is_profile and "-" in cells["input_shapes"] + cells["output_shapes"]:  # a dimension that was left open
-        return None
-    return works_of(cells)
+    try:
+        return works_of(cells)
+    except UnknownDtypeError as error:
+        if is_profile:
+            raise UnknownKernelError(f"the size of a {error.name} is unknown") from None
+        raise
 
 
 def _message(sheet: Sheet, line: Line) -> Message:
