@@ -94,7 +94,10 @@ class Output:
         with self._scratch() as scratch:
             (draft := scratch / self.purpose).mkdir()
             yield draft
-            self._deliver(draft)
+            try:
+                self._deliver(draft)
+            except OSError as error:
+                raise InputError(f"cannot write {self.title or self.folder}: {error.strerror}") from None
 
     def standings(self, names: Iterable[str] = ()) -> dict[str, Standing]:
         """Of each file that is there, among its own names, those in its receipt and `names`."""

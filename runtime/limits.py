@@ -33,8 +33,9 @@ def _need(model: Model) -> int:
 
 def require_room(need: int) -> None:
     if need > (have := min(_memory_caps(), default=need)):
+        least = format_bytes(need).replace(".00", "")
         raise HostMemoryError(
-            f"a full run keeps at least {format_bytes(need)} of tensors in this computer's memory, of which it may use "
+            f"a full run keeps at least {least} of tensors in this computer's memory, of which it may use "
             f"{format_bytes(have)}; try --timing-only, which keeps none"
         )
 

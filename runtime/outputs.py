@@ -13,7 +13,11 @@ def flattened(outputs: Mapping[Any, Any], prefix: str = "") -> dict[str, Array]:
     arrays: dict[str, Array] = {}
     for name, value in outputs.items():
         if isinstance(value, list | dict):
-            arrays |= flattened(dict(enumerate(value)) if isinstance(value, list) else value, f"{prefix}{name}/")
+            items = dict(enumerate(value)) if isinstance(value, list) else value
+            for key, array in flattened(items, f"{prefix}{name}/").items():
+                while key in arrays or key in outputs:  # another output has that very name
+                    key += "'"
+                arrays[key] = array
         elif value is not None:
             array = np.asarray(value)
             arrays[f"{prefix}{name}"] = array.astype(str) if array.dtype == object else array

@@ -7,6 +7,7 @@ from typing import Any
 
 from npulab.profiling.sweep.folder import PICTURE, TABLE
 from npulab.profiling.sweep.result import Per, Row, Sweep
+from npulab.simulator.errors import some
 from npulab.simulator.units import counted, format_bytes, format_time
 
 MAX_REASONS = 5
@@ -17,9 +18,12 @@ def describe_sweep(sweep: Sweep, folder: Path, top: int) -> str:
     if sweep.best:
         parts.append(f"fastest per {sweep.per}\n{_columns(sweep, sweep.best[:top])}")
         parts.append(f"time-memory front: nothing is both faster and smaller\n{_columns(sweep, sweep.front)}")
+    if spoilt := [f"  {settings_of(sweep, row)}" for row in sweep.best if row["spoilt_tensors"]]:
+        parts.append("values overflow or are not finite, so these results are wrong\n" + some(spoilt, "\n"))
     if sweep.failed:
         parts.append("\n".join(["failed", *_failures(sweep)]))
-    return "\n\n".join([*parts, f"wrote {folder / TABLE} and {folder / PICTURE}"])
+    made_up = "random values stand in for the inputs; --inputs gives real ones\n" * sweep.about["made_up_inputs"]
+    return "\n\n".join([*parts, f"{made_up}wrote {folder / TABLE} and {folder / PICTURE}"])
 
 
 def sweep_facts(sweep: Sweep, top: int) -> dict[str, Any]:

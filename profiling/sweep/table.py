@@ -19,7 +19,7 @@ _RESULTS = {
     **dict.fromkeys(("step_ns", "step_bound_ns", "exposed_ns", "samples"), pa.int64()),
     "samples_per_s": pa.float64(),
     **{f"{part}_bytes": pa.int64() for part in ("memory", *MEMORY_PARTS)},
-    **dict.fromkeys(("task_count", "stream_count"), pa.int64()),
+    **dict.fromkeys(("task_count", "stream_count", "spoilt_tensors"), pa.int64()),
     **dict.fromkeys(("expected_error", "last_loss"), pa.float64()),
 }
 

@@ -8,6 +8,7 @@ import pytest
 import npulab
 from npulab.profiling import rank_arrays
 from npulab.runtime.npz import read_inputs, write_arrays
+from npulab.runtime.outputs import flattened
 
 NEGATE = npulab.parse_graph("x = Input(type=f32[2])\ny = Neg(x)\nreturn y")
 STAGES = (
@@ -98,3 +99,7 @@ def test_numpy_alone_finds_each_array_that_a_zip_file_can_name(tmp_path):
     write_arrays(tmp_path / "arrays.npz", arrays)
     with np.load(tmp_path / "arrays.npz") as found:
         assert dict(found) == arrays
+
+
+def test_an_item_of_a_sequence_does_not_take_the_place_of_another_output():
+    assert listed([flattened({"s": [np.int8(1)], "s/0": np.int8(2)})]) == [{"s/0'": 1, "s/0": 2}]

@@ -1,16 +1,31 @@
 """The application, and the list of its commands."""
 
 from collections.abc import Callable
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from npulab.cli import models, runs, simulating, timing
 from npulab.cli.accuracy import accuracy
 from npulab.cli.atc import PASSING_FLAGS_ON, atc
 from npulab.cli.sweep import sweep
+from npulab.simulator.errors import printable
+
+
+class _Commands(TyperGroup):
+    def invoke(self, ctx: Any) -> Any:
+        """A usage error may quote a file's name, and not every version of Typer escapes that."""
+        try:
+            return super().invoke(ctx)
+        except Exception as error:
+            if hasattr(error, "format_message") and hasattr(error, "message"):
+                error.message = printable(error.message)
+            raise
+
 
 app = typer.Typer(
+    cls=_Commands,
     help="Compile a model for an Ascend-like NPU, run it on a simulated device, and check its schedule.",
     epilog="Exit status: 0 on success, 1 if a check fails, 2 on bad input or usage.",
     context_settings={"help_option_names": ["--help", "-h"]},

@@ -70,6 +70,7 @@ def sweep(
 
     rows = [row_of(point.labels, point.samples, outcomes[point.key]) for point in points]
     about = {"model": source.name or source.model.graph.name, "train": train, "options": _as_text(given)}
+    about["made_up_inputs"] = inputs is None and not fixed.get("timing_only")
     result = Sweep(table_of({axis.name: axis.kind for axis in axes}, rows, about), measure, reused)
     if out is not None:
         progress.info("writing %s", out)

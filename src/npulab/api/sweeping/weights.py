@@ -11,10 +11,11 @@ import onnx
 from onnx.external_data_helper import ExternalDataInfo
 
 from npulab.compiler.frontend.onnx import OnnxSource
+from npulab.compiler.frontend.onnx.calls import MAX_STEERING_ELEMENTS
 from npulab.compiler.frontend.onnx.files import external_tensors
 from npulab.compiler.frontend.onnx.wiring import with_nested
 from npulab.simulator.errors import InputError
-from npulab.simulator.tensors import SMALL_BYTES
+from npulab.simulator.tensors import SMALL_BYTES, is_float
 from npulab.simulator.units import MIB
 
 _PIECE_BYTES = 64 * MIB
@@ -53,16 +54,17 @@ class WeightFile:
 
 
 def weight_files(source: OnnxSource, *, timing_only: bool) -> tuple[WeightFile, ...]:
-    """A timing-only run reads only small weights, which may steer shapes."""
+    """A timing-only run reads only the weights that may steer shapes."""
     spans: defaultdict[str, list[tuple[int, int]]] = defaultdict(list)
     for tensor in external_tensors(source.model):
-        if not (size := source.weight(tensor).type.nbytes):  # this also refuses a missing or truncated file
+        if not (size := (type := source.weight(tensor).type).nbytes):  # this also refuses a missing file
             continue
         info = ExternalDataInfo(tensor)
         location, start = os.path.normpath(info.location), info.offset or 0
         if Path(location).is_absolute() or ".." in Path(location).parts:
             raise InputError(f"weight {tensor.name!r} is stored in {location!r}; a sweep needs it beside the model")
-        spans[location] += [] if timing_only and size > SMALL_BYTES else [(start, start + (info.length or size))]
+        may_steer = size <= SMALL_BYTES or (not is_float(type.dtype) and type.size <= MAX_STEERING_ELEMENTS)
+        spans[location] += [] if timing_only and not may_steer else [(start, start + (info.length or size))]
     folder = source.path.absolute().parent if source.path else Path()
     return tuple(
         WeightFile(location, folder / location, (folder / location).stat().st_size, tuple(read))

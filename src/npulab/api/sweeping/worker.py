@@ -19,7 +19,7 @@ from npulab.api.sweeping.job import Job
 from npulab.api.training import train
 from npulab.compiler.frontend.onnx import OnnxSource
 from npulab.profiling.run import Run
-from npulab.profiling.summary import device_memory
+from npulab.profiling.summary import Summary, device_memory
 from npulab.profiling.sweep.table import MEMORY_PARTS, Outcome, Status
 from npulab.runtime.limits import HostMemoryError
 from npulab.simulator.errors import InputError, NpulabError, ScheduleError, printable, some
@@ -96,6 +96,13 @@ def _outcome(result: Run) -> Outcome:
         "task_count": summary["counts"]["tasks"],
         "stream_count": summary["counts"]["streams"],
         "expected_error": summary["timing"]["expected_error"],
+        "spoilt_tensors": None if summary["timing_only"] else _spoilt(summary),
         "last_loss": (summary.get("loss") or [None])[-1],
     }
     return Outcome(Status.OK, None, figures)
+
+
+def _spoilt(summary: Summary) -> int:
+    """How many tensors overflowed, or ended with NaN or infinite values."""
+    names = {*summary.get("not_finite", {}), *(each["tensor"] for each in summary.get("overflows", []))}
+    return len(names) or int(None in summary.get("loss", []))
