@@ -64,6 +64,20 @@ def _convolution_backward(grad: Tensor, x: Tensor, weight: Tensor, _: Any, *rest
     return _wanted([*by_operand, grad.sum(_beside_channels(grad))], mask)
 
 
+def _avg_pool(rank: int, x: Tensor, window: Sequence[int], *rest: Any) -> Tensor:
+    """The exporter ignores a divisor."""
+    pool = _op(f"avg_pool{rank}d")
+    if len(rest) < 5 or rest[4] is None:
+        return pool(x, window, *rest)
+    strides, pads, ceil_mode, _, divisor = rest
+    y = pool(x, window, strides, pads, ceil_mode, False)
+    for axis in range(-rank, 0):
+        size, stride, pad = (each[axis % len(each)] for each in (window, strides or window, pads))
+        starts = torch.arange(y.shape[axis]) * stride - pad
+        y = y * ((starts + size).clamp(max=x.shape[axis]) - starts.clamp(min=0)).reshape(-1, *[1] * (-1 - axis))
+    return y / divisor
+
+
 def _max_pool_backward(pool: Rule) -> Rule:
     return lambda grad, x, *rest: _of_input(pool)(grad, x, *rest[:-1])
 
@@ -253,7 +267,7 @@ def _as_strided(x: Tensor, shape: Sequence[int], strides: Sequence[int], offset:
 
 _UPSAMPLING = ("nearest1d", "nearest2d", "nearest3d", "linear1d", "bilinear2d", "trilinear3d", "bicubic2d")
 _BY_INPUT = (
-    *("gelu", "silu", "hardswish", "hardshrink", "softshrink", "avg_pool2d", "avg_pool3d"),
+    *("gelu", "silu", "mish", "hardswish", "hardshrink", "softshrink"),
     *(f"{kind}_pad{rank}d" for kind in ("reflection", "replication") for rank in (1, 2, 3)),
 )
 
@@ -274,6 +288,9 @@ RULES: dict[Any, Rule] = {
     aten.fake_quantize_per_tensor_affine_cachemask.default: _fake_quantize,
     **dict.fromkeys((aten.split.Tensor, aten.unsafe_split.Tensor), _split),
     **dict.fromkeys((aten.split_with_sizes.default, aten.unsafe_split_with_sizes.default), _split),
+    # The exporter makes up the total weight, by which the backward op divides.
+    **{op: decomposition_table[op] for op in (aten.nll_loss_forward.default, aten.nll_loss2d_forward.default)},
+    aten.diagonal_backward.default: _of_shape(aten.diagonal),
     aten.slice_backward.default: _of_shape(aten.slice),
     aten.select_backward.default: _of_shape(aten.select),
     aten._softmax_backward_data.default: partial(_softmax_backward, SoftmaxGrad),
@@ -295,6 +312,8 @@ RULES: dict[Any, Rule] = {
     **{_op(f"upsample_{kind}_backward"): partial(_upsample_backward, _op(f"upsample_{kind}")) for kind in _UPSAMPLING},
 }
 for _rank in (2, 3):
+    RULES[_op(f"avg_pool{_rank}d")] = partial(_avg_pool, _rank)
+    RULES[_op(f"avg_pool{_rank}d_backward")] = _of_input(partial(_avg_pool, _rank))
     RULES[_op(f"max_pool{_rank}d_with_indices_backward")] = _max_pool_backward(_op(f"max_pool{_rank}d"))
     RULES[_op(f"adaptive_max_pool{_rank}d_backward")] = _adaptive_max_pool_backward(_rank)
     RULES[_op(f"_adaptive_avg_pool{_rank}d_backward")] = _adaptive_avg_pool_backward(
