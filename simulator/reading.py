@@ -45,6 +45,15 @@ def reading(file: str | PathLike[str]) -> Path:
     return path
 
 
+def read_text(file: str | PathLike[str]) -> str:
+    """A file that a user wrote, in whichever encoding their editor saved it."""
+    from charset_normalizer import from_bytes
+
+    if (decoded := from_bytes(reading(file).read_bytes()).best()) is None:
+        raise InputError(f"{file} is not text in any one encoding; save it in UTF-8")
+    return str(decoded).replace("\r\n", "\n").replace("\r", "\n")
+
+
 def require_unread(path: Path) -> None:
     """Note that `path` is to be replaced, which the command must then not read, before or after."""
     if use := _USE.get():

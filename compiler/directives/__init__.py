@@ -13,7 +13,7 @@ from npulab.compiler.directives.section import Section
 from npulab.compiler.directives.shapes import ShapeDirectives
 from npulab.compiler.directives.streams import StreamDirectives
 from npulab.simulator.errors import InputError, describe_invalid, suggest_keys
-from npulab.simulator.reading import reading
+from npulab.simulator.reading import read_text
 
 
 class Directives(Section):
@@ -39,10 +39,10 @@ def read_directives(given: Directives | Mapping[str, Any] | str | PathLike[str])
     try:
         table = given
         if isinstance(given, str | PathLike):
-            table = tomllib.loads(reading(given).read_text(encoding="utf-8-sig"))
+            table = tomllib.loads(read_text(given))
         return Directives.model_validate(table)
     except ValidationError as error:
         faults = describe_invalid(error) + suggest_keys(error, _PLACES)
         raise InputError(f"the directives{f' in {given}' * is_file} are wrong: {faults}") from None
     except (OSError, ValueError) as error:
-        raise InputError(f"cannot read the directives in {given} as TOML in UTF-8: {error}") from None
+        raise InputError(f"cannot read the directives in {given} as TOML: {error}") from None

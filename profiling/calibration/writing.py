@@ -39,7 +39,10 @@ def fitted_device(base: str, out: Path) -> Output:
 def device_text(device: Device, base: str, out: Path) -> str:
     """What `device` changes in `base`, for the file `out`. In the file of `base`, that follows the user's part."""
     if is_own_file(base, out):
-        head = out.read_text(encoding="utf-8-sig").partition(MARKER)[0].rstrip()
+        try:
+            head = out.read_text(encoding="utf-8-sig").partition(MARKER)[0].rstrip()
+        except UnicodeDecodeError:  # a guess at the encoding could garble the user's comments for good
+            raise InputError(f"{out} is not in UTF-8, so a fit cannot rewrite it; name another file to write") from None
         stated = tomllib.loads(head)
         if clashes := sorted(stated.keys() & {"accuracy", "kernel_factors", "collective_factors"}):
             raise InputError(f"{out} sets {clashes[0]} itself, which a fit would replace; name another file to write")

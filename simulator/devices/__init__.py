@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from npulab.simulator.errors import InputError, printable
-from npulab.simulator.reading import reading
+from npulab.simulator.reading import read_text, reading
 
 FOLDER = Path(__file__).parent
 # In CANN, 910B with no digit is the first generation, and no relative of 910B1 to 910B4.
@@ -83,11 +83,11 @@ def _parent(file: Path, extends: object) -> Path | None:
 
 
 def _read(file: Path) -> Figures:
+    text = reading(file).read_text(encoding="utf-8") if file.parent == FOLDER else read_text(file)
     try:
-        text = reading(file).read_text(encoding="utf-8-sig")
         values = tomllib.loads(text)
     except ValueError as error:
-        raise InputError(f"{file} is not a TOML file in UTF-8: {error}") from None
+        raise InputError(f"{file} is not a TOML file: {error}") from None
     # A variant must not pass for the device that it extends.
     return Figures({"name": printable(file.stem)} | _in_lower_case(values, file), _notes(text))
 

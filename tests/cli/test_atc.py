@@ -262,6 +262,15 @@ def test_an_aipp_file_may_use_any_spelling_of_protobufs_text_form(built, entries
     assert preprocessed(built, entries, [[[[1, 2, 30]]]], "1,3,1,1").ravel().tolist() == [10, 2, 1]
 
 
+@pytest.mark.parametrize(
+    ("comment", "encoding"), [("交换通道", "gbk"), ("Größe", "cp1252"), ("通道", "utf-16"), ("通道", "utf-8-sig")]
+)
+def test_an_aipp_file_may_be_in_any_encoding(built, comment, encoding):
+    Path("aipp").write_bytes((RGB % f"# {comment}\r\n rbuv_swap_switch: true").encode(encoding))
+    model = built("--insert_op_conf=aipp", onnx_model("g (float[1,3,1,1] x) => (float[1,3,1,1] y) { y = Identity(x) }"))
+    assert npulab.run(model, {"x": np.uint8([[[[1, 2, 3]]]])}).outputs["y"].ravel().tolist() == [3, 2, 1]
+
+
 @pytest.mark.parametrize("shape", ["-input_shape=x:1,3,8,8", "-input_shape x:1,3,8,8", "--input-shape=x:1,3,8,8"])
 def test_one_dash_does_for_two_and_a_hyphen_for_an_underscore(built, shape):
     model = built(f"{shape} -static_model_ops_lower_limit -1", base=BASE.replace("--", "-"))

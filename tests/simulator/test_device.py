@@ -41,8 +41,14 @@ def test_an_unknown_device_gets_the_list_of_known_ones(name):
 
 @pytest.mark.parametrize(
     ("text", "encoding"),
-    [(SHIPPED, "utf-8-sig"), (SHIPPED.replace("\n", "\r\n"), "utf-8"), (edited("cube", "cube = 24.0"), "utf-8")],
-    ids=["byte order mark", "CRLF", "a whole float"],
+    [
+        (SHIPPED, "utf-8-sig"),
+        (SHIPPED.replace("\n", "\r\n"), "utf-8"),
+        (edited("cube", "cube = 24.0"), "utf-8"),
+        (SHIPPED, "utf-16"),
+        (f"# 我的设备\n{SHIPPED}", "gbk"),
+    ],
+    ids=["byte order mark", "CRLF", "a whole float", "UTF-16", "a comment in GBK"],
 )
 def test_a_copy_saved_another_way_is_the_same_device(saved, text, encoding):
     assert load_device(saved(text, encoding)) == load_device("910B2")
@@ -74,14 +80,9 @@ def test_a_wrong_figure_is_named_by_its_key(saved, key, line, message):
         load_device(saved(edited(key, line)))
 
 
-@pytest.mark.parametrize(
-    ("text", "encoding", "cause"),
-    [("format = 1\nname = 910B2\n", "utf-8", "line 2"), (SHIPPED, "utf-16", "can't decode")],
-    ids=["syntax", "UTF-16"],
-)
-def test_a_file_that_is_not_toml_is_refused_with_the_cause(saved, text, encoding, cause):
-    with pytest.raises(InputError, match=f"is not a TOML file in UTF-8: .*{cause}"):
-        load_device(saved(text, encoding))
+def test_a_file_that_is_not_toml_is_refused_with_the_cause(saved):
+    with pytest.raises(InputError, match=r"is not a TOML file: .*line 2"):
+        load_device(saved("format = 1\nname = 910B2\n"))
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from google.protobuf.message import DecodeError
 
 from npulab.compiler.frontend.onnx.files import LFS_POINTER
 from npulab.simulator.errors import InputError
+from npulab.simulator.reading import read_text
 
 _FREEZE = "freeze it with convert_variables_to_constants_v2, and write the graph with tf.io.write_graph"
 _KINDS = {
@@ -49,9 +50,9 @@ def read_graph_def(path: Path) -> Any:
     # tf.io.write_graph writes text unless told otherwise, whatever the file is called.
     if not graph.node and (path.suffix.lower() == ".pbtxt" or re.search(rb"\bnode\s*:?\s*\{", data[:4096])):
         try:
-            text_format.Parse(data.decode("utf-8-sig"), graph, allow_unknown_field=True)
+            text_format.Parse(read_text(path), graph, allow_unknown_field=True)
         except (text_format.ParseError, ValueError, RecursionError) as error:
-            raise InputError(f"{path} is not a GraphDef in UTF-8 text: {str(error)[:200]}") from None
+            raise InputError(f"{path} is not a GraphDef in text: {str(error)[:200]}") from None
     if not graph.node:
         raise InputError(f"{path} is not a TensorFlow GraphDef, or is truncated or empty; export or download it again")
     return graph

@@ -7,8 +7,8 @@ from typing import Any
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format
 
-from npulab.api.atc.translation import read_text
 from npulab.simulator.errors import InputError
+from npulab.simulator.reading import read_text
 
 SIDES = ("top", "bottom", "left", "right")
 MATRIX = [f"r{row}c{column}" for row in range(3) for column in range(3)]

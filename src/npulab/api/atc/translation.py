@@ -11,7 +11,7 @@ from npulab.compiler.options import GearKind, Precision
 from npulab.compiler.passes.fusion import FUSIONS
 from npulab.compiler.passes.precision.keeping import BY_OP_TYPE
 from npulab.simulator.errors import InputError, describe_invalid, some
-from npulab.simulator.reading import reading
+from npulab.simulator.reading import read_text
 
 _PRECISIONS = {
     "precision_mode": {
@@ -124,10 +124,3 @@ def _json(form: TypeAdapter[Any], path: str) -> Any:
         return form.validate_json(read_text(path))
     except ValidationError as error:
         raise InputError(f"cannot read {path}: {describe_invalid(error)}") from None
-
-
-def read_text(path: str) -> str:
-    try:
-        return reading(path).read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError:
-        raise InputError(f"{path} is not text in UTF-8; save it so") from None

@@ -27,6 +27,8 @@ def binary(text):
     [
         ("a.pbtxt", RELU.encode()),
         ("windows.PBTXT", RELU.replace("\n", "\r\n").encode("utf-8-sig")),
+        ("unicode.pbtxt", RELU.encode("utf-16")),
+        ("comment.pbtxt", f"# 输入图像\n{RELU}".encode("gbk")),
         ("text.pb", RELU.encode()),
         ("a.pb", binary(RELU)),
         ("a.graphdef", binary(RELU)),
@@ -164,7 +166,7 @@ BROKEN = {
     "'f' calls itself": calls("f") + ENDLESS,
     "must join the two sides of one Switch": node("y", "Merge", "x", "x"),
     "'y' .Exit.: it lies in no loop": node("y", "Exit", "x"),
-    "not a GraphDef in UTF-8 text: 2:": "node { name: ",
+    "not a GraphDef in text: 2:": "node { name: ",
 }
 
 
