@@ -1,6 +1,17 @@
 """Batch and local response normalisation, and contrast."""
 
-from npulab.compiler.frontend.tensorflow.emitting import add, cast, div, emit, mul, reshape, shape_of, size_of, sub
+from npulab.compiler.frontend.tensorflow.emitting import (
+    add,
+    cast,
+    div,
+    emit,
+    emit_several,
+    mul,
+    reshape,
+    shape_of,
+    size_of,
+    sub,
+)
 from npulab.compiler.frontend.tensorflow.gradients import stopped
 from npulab.compiler.frontend.tensorflow.layouts import from_first, is_channels_last, on_image, to_first
 from npulab.compiler.frontend.tensorflow.nodes import Node
@@ -14,7 +25,12 @@ def batch_norm(node: Node, x: Tensor, scale: Tensor, offset: Tensor, mean: Tenso
     x.dims = x.dims or (None,) * rank
     image = cast(to_first(x, rank) if is_last else x, scale.dtype)
     used = running = [stopped(mean), stopped(variance)]  # so training leaves the norm on these statistics
+    epsilon = node.real("epsilon", 1e-4)
     if node.flag("is_training", True):
+        # The running statistics that ONNX asks for are not used in this mode.
+        y = emit_several("BatchNormalization", 3, image, scale, offset, scale, scale, epsilon=epsilon, training_mode=1)[
+            0
+        ]
         axes = [0, *range(2, rank)]
         centre = emit("ReduceMean", image, axes)
         used = [reshape(centre, [-1]), emit("ReduceMean", emit("Pow", sub(image, centre), 2), axes, keepdims=0)]
@@ -24,7 +40,9 @@ def batch_norm(node: Node, x: Tensor, scale: Tensor, offset: Tensor, mean: Tenso
             running = [
                 add(mul(old, 1 - share), mul(new, share)) for old, new in zip((mean, variance), running, strict=True)
             ]
-    y = cast(emit("BatchNormalization", image, scale, offset, *used, epsilon=node.real("epsilon", 1e-4)), x.dtype)
+    else:
+        y = emit("BatchNormalization", image, scale, offset, *used, epsilon=epsilon)
+    y = cast(y, x.dtype)
     return [from_first(y) if is_last else y, *map(stopped, (*running, *used))]
 
 

@@ -114,3 +114,16 @@ def test_the_statistics_of_a_batch_norm_that_is_spelt_out_are_not_trained(graph,
         node("shift", "Sub", f"d/{read}", "centre") + node("y", "AddV2", "scaled", "shift"),
     ]
     assert moved(graph(placeholder(), *vectors, *norm)) == ["c", "d"]
+
+
+def test_a_gradient_goes_through_the_batchs_statistics_of_a_norm_in_training_mode(graph):
+    image = const("shape", "int_val: [4, 1, 1, 2]", 4, dtype="INT32") + node("image", "Reshape", "h", "shape")
+    norm = node("y", "FusedBatchNormV3", "image", "scale", "offset", "none", "none", epsilon="f: 0.01")
+    path = graph(HIDDEN, image, vector("scale"), vector("offset"), const("none", "", 0), norm)
+    weights = npulab.train(path, {"x": X, "target": TARGET.reshape(4, 1, 1, 2)}, lr=0.1).weights
+    h = X @ W
+    spread = np.sqrt(h.var(0) + 0.01)
+    unit = (h - h.mean(0)) / spread
+    by_unit = 2 * (unit * [1, 2] + [1, 2] - TARGET) / h.size * [1, 2]
+    by_h = (by_unit - by_unit.mean(0) - unit * (by_unit * unit).mean(0)) / spread
+    np.testing.assert_allclose(weights["w"], W - 0.1 * X.T @ by_h, rtol=1e-5)
