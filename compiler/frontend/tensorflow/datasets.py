@@ -32,6 +32,11 @@ def cluster_name(takers: Sequence[Node]) -> str:
     return next((ref.node for ref in takers[0].inputs), takers[0].name)
 
 
+def _has_state(op: str) -> bool:
+    """Such an op follows all that its function did before, as a batch does the starter that must run only once."""
+    return "Iterator" in op or op in ("Assert", "If")
+
+
 def fused(nodes: Nodes, takers: Sequence[Node], taken: Sequence[Ref], functions: Mapping[str, Any]) -> Pipeline:
     iterators = {ref.node for node in takers for ref in node.inputs}
     starters = {
@@ -44,12 +49,14 @@ def fused(nodes: Nodes, takers: Sequence[Node], taken: Sequence[Ref], functions:
     while pending:
         if (node := pending.pop()).op == "Placeholder":
             raise InputError(f"the input pipeline reads the placeholder {node.name!r}; it must hold all that it needs")
-        fresh = {ref.node: nodes[ref.node] for ref in node.inputs if ref.node not in members}
+        read = [ref.node for ref in node.inputs] if _has_state(node.op) else node.earlier
+        fresh = {name: nodes[name] for name in read if name not in members}
         members |= fresh
         pending += fresh.values()
     graph = graph_of(members.values(), functions)
-    for proto in graph.node:  # a starter runs once, and not before each batch
-        proto.input[:] = [name for name in proto.input if not name.startswith("^")]
+    for proto in graph.node:
+        if _has_state(proto.op):
+            proto.input[:] = [name for name in proto.input if not name.startswith("^")]
         if proto.op in _SHAREABLE:
             proto.op, proto.attr["shared_name"].s, proto.attr["container"].s = "IteratorV2", proto.name.encode(), b""
     fetches = tuple(f"{ref.node}:{ref.port}" for ref in taken)
