@@ -15,6 +15,8 @@ _STATISTICS_WIDTH = 8
 
 def by_head(work: Work, batch: int) -> Work:
     """A `batch` above 0 says that the operands are packed tokens, or [batch, sequence, heads, depth]."""
+    results = sorted(work.outputs, key=lambda each: each.rank < 3 or each.shape[-1] == _STATISTICS_WIDTH)
+    work = replace(work, outputs=tuple(results))  # CANN lists the statistics before the result
     if batch:
         inputs, outputs = (tuple(_of_batch(each, batch) for each in side) for side in (work.inputs, work.outputs))
         return replace(work, inputs=inputs, outputs=outputs)
@@ -24,7 +26,7 @@ def by_head(work: Work, batch: int) -> Work:
     others = (*work.inputs[3:], *work.outputs)
     statistics = next((each for each in others if _is_statistics(each)), None)
     q, k, v = _by_statistics(work, statistics) if statistics else _by_sizes(work)
-    result, *rest = sorted(work.outputs, key=lambda each: (_is_statistics(each), -each.size))
+    result, *rest = work.outputs
     return replace(
         work,
         inputs=(q, k, v, *work.inputs[3:]),

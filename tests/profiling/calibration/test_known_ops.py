@@ -85,6 +85,15 @@ def test_attention_is_two_products_and_its_gradient_five_in_any_layout(predict, 
     assert max(5, 2 * two) < five < 20
 
 
+def test_packed_tokens_cost_what_their_sequences_do(predict):
+    rows = (
+        f"FlashAttentionScore,,{q};{q};{q},bf16,{kept};{kept};{q},fp32;fp32;bf16,{attributes}"
+        for q, kept, attributes in (("8192x16x128", "8192x16x8", "batch=2"), ("2x16x4096x128", "2x16x4096x8", ""))
+    )
+    packed, by_head = predict(*rows)[0]
+    assert packed == by_head
+
+
 def test_an_op_that_lists_its_bias_first_multiplies_the_other_two(predict):
     (biased,), _ = predict("addmm,,4096;4096x8192;8192x4096,fp16,4096x4096,fp16,")
     assert biased > 4096 * 8192 * 4096 / PEAK_MACS_PER_US
