@@ -8,7 +8,7 @@ from npulab.compiler.graph import Graph, Node, Value, origin
 from npulab.compiler.ops.normalization import BatchNormalization
 from npulab.compiler.ops.storage import Constant, Variable
 from npulab.compiler.ops.training import UpdateStatistics
-from npulab.compiler.ops.views import Identity
+from npulab.compiler.ops.views import Identity, StopGradient
 from npulab.compiler.passes.rewrite import rebuild
 from npulab.compiler.training.masks import masks_among
 from npulab.compiler.training.trainable import Trainable
@@ -82,7 +82,7 @@ def _original(value: Value) -> Value:
 def _in_training_mode(graph: Graph, weights: Collection[Value], moving: Collection[Value]) -> Graph:
     """Weights become variables. A batch norm uses the batch's statistics, and moves the running ones toward them.
 
-    It stays in inference mode if its statistics are frozen or computed, or if the graph has others in training mode.
+    It stays in inference mode if its statistics are frozen, stopped or computed, or if others are in training mode.
     """
     norms = [node.op for node in graph.nodes if isinstance(node.op, BatchNormalization)]
     knows_its_modes = any(norm.training_mode for norm in norms)
@@ -97,7 +97,8 @@ def _in_training_mode(graph: Graph, weights: Collection[Value], moving: Collecti
                 return effects[-1]
             case BatchNormalization() as norm if running := [_original(each) for each in node.inputs[_STATISTICS]]:
                 is_given = any(value not in moving and (value in weights or not value.weight) for value in running)
-                if not norm.training_mode and (knows_its_modes or is_given):
+                is_stopped = any(isinstance(value.op, StopGradient) for value in running)
+                if not norm.training_mode and (knows_its_modes or is_given or is_stopped):
                     return copy
                 x, scale, bias = copy.inputs[: _STATISTICS.start]
                 if all(value in moving for value in running):

@@ -107,7 +107,9 @@ def test_a_frozen_function_keeps_its_assertion_with_its_words_and_can_be_timed(l
 @pytest.mark.parametrize("values", [GOOD, BAD], ids=["good", "bad"])
 def test_an_input_pipeline_keeps_its_assertions(values, tmp_path):
     def first_row():
-        return tf.identity(next(iter(tf.data.Dataset.from_tensor_slices(checked(tf.sin(tf.constant(values) / 9))))), "y")
+        return tf.identity(
+            next(iter(tf.data.Dataset.from_tensor_slices(checked(tf.sin(tf.constant(values) / 9))))), "y"
+        )
 
     path = saved(tf.function(first_row).get_concrete_function().graph.as_graph_def(), tmp_path)
     if values is GOOD:

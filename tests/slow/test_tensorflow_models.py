@@ -242,6 +242,24 @@ def test_a_frozen_graph_trains_as_in_tensorflow(tmp_path):
         np.testing.assert_allclose(run.weights[name], values - 0.1 * slope, rtol=1e-5, atol=1e-5)
 
 
+def test_a_frozen_keras_model_trains_its_trainable_variables_as_tensorflow_does(tmp_path):
+    layers = tf.keras.layers
+    model = tf.keras.Sequential([layers.Input((3,)), layers.Dense(4), layers.BatchNormalization(), layers.Dense(2)])
+    model.set_weights([np.abs(floats(*each.shape, at + 1)[..., 0]) for at, each in enumerate(model.weights)])
+    x, target = floats(6, 3), floats(6, 2)
+
+    def predict(x):
+        return model(x) * np.float32([2, 3]) / 9
+
+    path = saved(frozen(predict, tf.TensorSpec([6, 3], name="x")).graph.as_graph_def(), tmp_path)
+    with tf.GradientTape() as tape:
+        loss = tf.reduce_mean((predict(x) - target) ** 2)
+    for variable, slope in zip(model.trainable_weights, tape.gradient(loss, model.trainable_weights), strict=True):
+        variable.assign_sub(0.1 * slope)
+    run = npulab.train(path, {"x": x, "target": target}, lr=0.1, steps=2)
+    assert run.summary["loss"] == pytest.approx([float(loss), float(np.mean((predict(x) - target) ** 2))], rel=1e-5)
+
+
 HOSTED = {
     "Lgamma": lambda x: tf.nn.relu(tf.math.lgamma(x * x + 1) + x),
     "UniqueV2": lambda x: [2 * each for each in raw.UniqueV2(x=tf.round(x), axis=[1])],

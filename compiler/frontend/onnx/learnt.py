@@ -9,6 +9,8 @@ import onnx
 
 from npulab.compiler.frontend.onnx.files import OnnxSource
 
+LEARNT = "npulab.learnt"
+"""Marks an initializer that a translation of ours knows to be a parameter."""
 _KIND = "pkg.torch.export.graph_signature.InputSpec.kind"
 _FOLDED_FROM = "pkg.onnxscript.optimizer.folded_from"
 _SIGNATURE = "pkg.torch.export.ExportedProgram.graph_signature"
@@ -18,7 +20,7 @@ _TRACED_NODE = "pkg.torch.onnx.fx_node"
 def learnt_weights(graph: onnx.GraphProto) -> dict[str, bool]:
     """For each initializer of which the file tells it, whether it is a parameter or was worked out from one."""
     parameters = {name for kind, name in _module_tensors(graph).values() if kind == "PARAMETER"}
-    learnt = {}
+    learnt = {tensor.name: True for tensor in graph.initializer if LEARNT in _notes(tensor)}
     for value in graph.value_info if _SIGNATURE in _notes(graph) else ():
         notes = _notes(value)
         if _KIND in notes:

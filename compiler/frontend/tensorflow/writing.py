@@ -9,8 +9,9 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from npulab.compiler.frontend.onnx.learnt import LEARNT
 from npulab.compiler.frontend.tensorflow.inference import OPSET, type_of
-from npulab.compiler.frontend.tensorflow.tensors import MAX_FOLDED, Body, Step, Tensor
+from npulab.compiler.frontend.tensorflow.tensors import MAX_FOLDED, Body, Provenance, Step, Tensor
 from npulab.compiler.frontend.tensorflow.variables import unlearnt
 from npulab.compiler.graph.op import DEVICE_DOMAIN
 from npulab.simulator.errors import InputError
@@ -94,6 +95,8 @@ def _store(tensor: Tensor, graph: onnx.GraphProto, names: _Names) -> None:
         graph.node.append(helper.make_node("ConstantOfShape", [shape], [tensor.name], value=element))
     elif tensor.is_weight:
         graph.initializer.append(_proto(values, tensor.name))
+        if tensor.provenance is Provenance.VARIABLE:
+            graph.initializer[-1].metadata_props.add(key=LEARNT)
     else:
         graph.node.append(helper.make_node("Constant", [], [tensor.name], value=_proto(values)))
 

@@ -127,3 +127,27 @@ def test_a_gradient_goes_through_the_batchs_statistics_of_a_norm_in_training_mod
     by_unit = 2 * (unit * [1, 2] + [1, 2] - TARGET) / h.size * [1, 2]
     by_h = (by_unit - by_unit.mean(0) - unit * (by_unit * unit).mean(0)) / spread
     np.testing.assert_allclose(weights["w"], W - 0.1 * X.T @ by_h, rtol=1e-5)
+
+
+@pytest.mark.parametrize("is_training", [False, True])
+def test_a_fused_batch_norm_is_trained_in_the_mode_that_it_is_in(graph, is_training):
+    vectors = vector("scale"), vector("offset"), vector("mean", "[0.5, -1]"), vector("variance", "[4, 9]")
+    mode = f"b: {str(is_training).lower()}"
+    norm = node(
+        "y", "FusedBatchNormV3", "x", "scale", "offset", "mean", "variance", is_training=mode, epsilon="f: 0.01"
+    )
+    x, target = (each.reshape(4, 1, 1, 2) for each in (X, TARGET))
+    weights = npulab.train(graph(placeholder(dims=x.shape), *vectors, norm), {"x": x, "target": target}, lr=0.1).weights
+    mean, variance = (X.mean(0), X.var(0)) if is_training else (np.float32([0.5, -1]), np.float32([4, 9]))
+    unit = (X - mean) / np.sqrt(variance + 0.01)
+    slope = 2 * (unit * [1, 2] + [1, 2] - TARGET) / X.size
+    np.testing.assert_allclose(weights["scale"], [1, 2] - 0.1 * (slope * unit).sum(0), rtol=1e-5)
+    np.testing.assert_allclose(weights["offset"], [1, 2] - 0.1 * slope.sum(0), rtol=1e-5)
+    assert is_training or (weights["mean"].tolist(), weights["variance"].tolist()) == ([0.5, -1], [4, 9])
+
+
+def test_a_variable_with_no_dimensions_is_trained(graph):
+    gain = const("gain", "float_val: 2") + node("gain/read", "Identity", "gain") + const("half", "float_val: 0.5")
+    path = graph(placeholder(), gain, node("m", "Mul", "x", "gain/read"), node("y", "Mul", "m", "half"))
+    weights = npulab.train(path, BATCH, lr=0.1).weights
+    assert weights == pytest.approx({"gain": 2 - 0.1 * np.mean((X - TARGET) * X)})
