@@ -18,10 +18,10 @@ import npulab
 from benchmarks.hardware import MODELS, require_measurements
 from benchmarks.networks import NETWORKS, network
 from npulab.profiling.calibration.calibrate import KERNELS
-from npulab.profiling.calibration.fitting import Part, Sample, fit
+from npulab.profiling.calibration.fitting import MeasuredPart, Sample, fit
 from npulab.simulator.cost import factor_keys, kernel_demand, kernel_needs
 from npulab.simulator.cost.formula import kernel_times
-from npulab.simulator.device import Accuracy, load_device
+from npulab.simulator.device import FitErrors, load_device
 from npulab.simulator.factors import ALL, KernelFactors, scaled
 from npulab.simulator.tasks import Kernel
 
@@ -63,7 +63,9 @@ def sample_of(latency, device, batches):
     """The step as a sum of kernels, scaled by what overlap and events make of that sum. Each model weighs the same."""
     works, step = simulated(latency, device)
     scale = step / sum(kernel_demand(work, device).duration * count for work, count in works.items())
-    parts = [Part(kernel_needs(work, device), factor_keys(work)[:2], count * scale) for work, count in works.items()]
+    parts = [
+        MeasuredPart(kernel_needs(work, device), factor_keys(work)[:2], count * scale) for work, count in works.items()
+    ]
     return Sample(parts, latency.ns, weight=2 / batches**0.5)
 
 
@@ -112,7 +114,7 @@ class Family:
                 paid = KernelFactors(**scaled(KERNELS.defaults, device.kernel_factors, keys))
                 times[keys[1]] += kernel_times(needs, paid).total * count
             classes |= {name for name, ns in times.items() if ns >= CALIBRATED_SHARE * times.total()}
-        accuracy = Accuracy(measured_on=f"{chip} (whole models)", errors=dict.fromkeys(classes, error))
+        accuracy = FitErrors(measured_on=f"{chip} (whole models)", errors=dict.fromkeys(classes, error))
         return device.model_copy(update={"accuracy": accuracy})
 
 

@@ -14,7 +14,7 @@ import sys
 import time
 from pathlib import Path
 
-from npulab.compiler.build.packing import Request, pack, peak_load
+from npulab.compiler.build.packing import ByteRequest, pack, peak_load
 from npulab.compiler.options import MemoryPolicy
 
 PROBLEMS = Path(os.environ.get("NPULAB_SHARED", Path(__file__).resolve().parents[2] / "shared")) / "packing"
@@ -26,7 +26,9 @@ def read_problem(path):
     try:
         with path.open(encoding="utf-8-sig", newline="") as file:
             rows = list(csv.DictReader(file))
-        requests = [Request.on_one_stream(int(row["size"]), int(row["lower"]), int(row["upper"]) - 1) for row in rows]
+        requests = [
+            ByteRequest.on_one_stream(int(row["size"]), int(row["lower"]), int(row["upper"]) - 1) for row in rows
+        ]
     except (OSError, KeyError, TypeError, ValueError) as error:
         sys.exit(f"{path} is not a CSV file with whole numbers for lower, upper and size: {error!r}")
     if not rows or any(request.size < 0 or request.last < request.first for request in requests):

@@ -53,7 +53,7 @@ def files_in(folder: Path) -> list[str]:
     return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
 
 
-class Standing(Enum):
+class Ownership(Enum):
     OURS = auto()
     UNPROVEN = auto()
     CHANGED = auto()
@@ -61,7 +61,7 @@ class Standing(Enum):
 
 
 @dataclass(frozen=True, eq=False)
-class Output:
+class OutputFiles:
     """Files in one folder that come and go together. They take the place of all that their receipt lists."""
 
     purpose: str
@@ -76,7 +76,7 @@ class Output:
     """For files with no proof, such as those that lost their receipt."""
     is_worth_keeping: Test = never
     """Given the draft, whether the earlier files must be kept even if they are ours."""
-    derived: Sequence["Output"] = ()
+    derived: Sequence["OutputFiles"] = ()
     """What was made from the earlier files, and goes with them if it is ours."""
     revises: bool = False
     """The user has asked for a file to be read and written again."""
@@ -99,23 +99,23 @@ class Output:
             except OSError as error:
                 raise InputError(f"cannot write {self.title or self.folder}: {error.strerror}") from None
 
-    def standings(self, names: Iterable[str] = ()) -> dict[str, Standing]:
+    def ownership(self, names: Iterable[str] = ()) -> dict[str, Ownership]:
         """Of each file that is there, among its own names, those in its receipt and `names`."""
         recorded = self._recorded()
         places = (self.folder / name for name in (*recorded, *names, *self.names))
         present = (path if os.path.lexists(path) else in_the_way(path.parent) for path in places)
         taken = dict.fromkeys(path.relative_to(self.folder).as_posix() for path in present if path)
-        return {name: self._standing(self.folder / name, recorded.get(name)) for name in self._in_order(taken)}
+        return {name: self._owner(self.folder / name, recorded.get(name)) for name in self._in_order(taken)}
 
-    def _standing(self, path: Path, recorded: str | None) -> Standing:
+    def _owner(self, path: Path, recorded: str | None) -> Ownership:
         if path.is_symlink() or not path.is_file():
-            return Standing.FOREIGN
+            return Ownership.FOREIGN
         if self.proves(path):
-            return Standing.OURS
+            return Ownership.OURS
         is_intact = digest_of(path) == recorded if recorded else self.seal and self.seal.holds(path, self.purpose)
         if is_intact is None or self.revises:
-            return Standing.UNPROVEN if self.resembles(path) else Standing.FOREIGN
-        return Standing.OURS if is_intact else Standing.CHANGED
+            return Ownership.UNPROVEN if self.resembles(path) else Ownership.FOREIGN
+        return Ownership.OURS if is_intact else Ownership.CHANGED
 
     def _recorded(self) -> dict[str, str]:
         if not (self.receipt and (path := self.folder / self.receipt).exists()):
@@ -139,12 +139,12 @@ class Output:
         with scratch_beside(self.title or self.folder) as scratch:
             yield scratch
 
-    def _earlier(self, new: Iterable[str]) -> dict[str, Standing]:
+    def _earlier(self, new: Iterable[str]) -> dict[str, Ownership]:
         """The files that must make room, if they all may."""
-        found = self.standings(new)
-        if foreign := [name for name, standing in found.items() if standing is Standing.FOREIGN]:
+        found = self.ownership(new)
+        if foreign := [name for name, ownership in found.items() if ownership is Ownership.FOREIGN]:
             raise self._not_ours(foreign)
-        if changed := [name for name, standing in found.items() if standing is Standing.CHANGED]:
+        if changed := [name for name, ownership in found.items() if ownership is Ownership.CHANGED]:
             raise InputError(
                 f"{some(changed)} in {self.folder.absolute()} changed after the last {self.purpose} was written, and "
                 "would be lost; move that away, or write elsewhere"
@@ -179,13 +179,15 @@ class Output:
         with locked(self.folder):
             self._exchange(draft, [self.receipt, *new] if self.receipt else new, self._earlier(new))
 
-    def _exchange(self, draft: Path, new: Sequence[str], earlier: Mapping[str, Standing]) -> None:
+    def _exchange(self, draft: Path, new: Sequence[str], earlier: Mapping[str, Ownership]) -> None:
         """A receipt comes before its files and goes after them, so that no kill leaves one of ours unaccounted for."""
         leaving = {self: earlier}
         for each in self.derived:
-            if (found := each.standings()) and set(found.values()) <= {Standing.OURS, Standing.UNPROVEN}:
+            if (found := each.ownership()) and set(found.values()) <= {Ownership.OURS, Ownership.UNPROVEN}:
                 leaving = {each: found, **leaving}
-        is_kept = any(Standing.UNPROVEN in found.values() for found in leaving.values()) or self.is_worth_keeping(draft)
+        is_kept = any(Ownership.UNPROVEN in found.values() for found in leaving.values()) or self.is_worth_keeping(
+            draft
+        )
         old = [
             name
             for output, found in leaving.items()
@@ -215,7 +217,7 @@ class FileKind:
     proves: Test = never
     """With neither this nor a seal, each file gets a receipt."""
 
-    def at(self, target: Path) -> Output:
+    def at(self, target: Path) -> OutputFiles:
         if target.is_dir():
             raise InputError(f"{target} is a folder; name a file for the {self.name}")
         if target.exists() and not target.is_file():  # such as a pipe or the null device, which a rename would destroy
@@ -225,7 +227,9 @@ class FileKind:
             return not path.stat().st_size or self.proves(path)
 
         receipt = None if self.seal or self.proves is not never else self.receipt(target)
-        return Output(self.name, target.parent, [target.name], receipt, self.seal, proves, self.resembles, title=target)
+        return OutputFiles(
+            self.name, target.parent, [target.name], receipt, self.seal, proves, self.resembles, title=target
+        )
 
     def receipt(self, target: Path) -> str:
         """Each file has its own, so that commands that write side by side share none."""

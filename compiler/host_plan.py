@@ -26,7 +26,7 @@ class HostNode:
     encoded: bytes
     """An ONNX node. Its subgraphs have kept only their inputs and outputs."""
     reason: str
-    bodies: dict[str, "Body"] = field(default_factory=dict)
+    bodies: dict[str, "HostBody"] = field(default_factory=dict)
     frees: tuple[str, ...] = ()
     """The values that nothing reads after this step."""
     kind: Literal["node"] = "node"
@@ -53,7 +53,7 @@ Step: TypeAlias = Annotated[HostNode | SubmodelCall, Field(discriminator="kind")
 
 
 @dataclass(frozen=True)
-class Body:
+class HostBody:
     inputs: tuple[str, ...]
     steps: tuple[Step, ...]
     outputs: tuple[str, ...]
@@ -74,7 +74,7 @@ class HostPlan:
     declared: tuple[DeclaredInput, ...]
     parameters: tuple[Parameter, ...]
     opsets: dict[str, int]
-    body: Body
+    body: HostBody
     fallback: dict[str, int]
     """The nodes that are sure to need `onnx.reference`."""
     keys: tuple[str, ...] = ()

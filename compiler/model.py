@@ -19,7 +19,7 @@ from npulab.compiler.options import BuildOptions
 from npulab.compiler.tensorflow_parts import Pipeline
 from npulab.simulator.device import Device, Pool
 from npulab.simulator.overflow import Overflow
-from npulab.simulator.tasks import Collective, Kernel, Operand, Program, Region, Role, Task, home_rank, members_of
+from npulab.simulator.tasks import CollectiveTask, Kernel, Operand, Program, Region, Role, Task, home_rank, members_of
 from npulab.simulator.tensors import TensorType
 
 
@@ -164,7 +164,8 @@ class Model:
     def counts(self) -> Counts:
         """For one step on one rank. A collective is three tasks: it posts a notify, waits for its peers', and runs."""
         tasks = max(
-            sum(3 if isinstance(task, Collective) else 1 for task in model.tasks()) for model in self.gears or [self]
+            sum(3 if isinstance(task, CollectiveTask) else 1 for task in model.tasks())
+            for model in self.gears or [self]
         )
         held = self.program.resources
         return Counts(

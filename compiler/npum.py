@@ -13,7 +13,7 @@ from typing import BinaryIO, Literal, NamedTuple
 import numpy as np
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
-from npulab.compiler.delivery import FileKind, Output
+from npulab.compiler.delivery import FileKind, OutputFiles
 from npulab.compiler.directives.memory import WeightFiles
 from npulab.compiler.graph import Weight
 from npulab.compiler.graph.weight_keys import WeightKey, WeightKeys
@@ -98,7 +98,7 @@ def write_model(model: Model, path: str | PathLike[str]) -> None:
         file.write(_PREFIX.pack(MAGIC, FORMAT, start, start + len(description), *checksums))
 
 
-def _output(target: Path, mode: WeightFiles) -> Output:
+def _output(target: Path, mode: WeightFiles) -> OutputFiles:
     """A combined file holds bare values, so only a receipt shows whose it is."""
     alone = COMPILED_MODEL.at(target)
 

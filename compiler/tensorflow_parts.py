@@ -16,7 +16,7 @@ import numpy as np
 from npulab.simulator.errors import InputError
 from npulab.simulator.tensors import Array
 
-_sessions: ContextVar[Callable[[str], tuple["Subgraph", Any]] | None] = ContextVar("sessions", default=None)
+_sessions: ContextVar[Callable[[str], tuple["TensorFlowSubgraph", Any]] | None] = ContextVar("sessions", default=None)
 """Gives the session for a subgraph's text. It is None where TensorFlow is not allowed."""
 
 
@@ -26,8 +26,8 @@ def allowing_tensorflow(is_allowed: bool) -> Iterator[None]:
     with ExitStack() as ending:
 
         @cache
-        def opened(text: str) -> tuple[Subgraph, Any]:
-            subgraph = Subgraph.from_text(text)
+        def opened(text: str) -> tuple[TensorFlowSubgraph, Any]:
+            subgraph = TensorFlowSubgraph.from_text(text)
             return subgraph, ending.enter_context(closing(subgraph.started()))
 
         ending.callback(_sessions.reset, _sessions.set(opened if is_allowed else None))
@@ -46,7 +46,7 @@ def tensorflow() -> Any:
 
 
 @dataclass(frozen=True)
-class Subgraph:
+class TensorFlowSubgraph:
     graph_def: bytes
     feeds: tuple[str, ...] = ()
     fetches: tuple[str, ...] = ()
@@ -57,7 +57,7 @@ class Subgraph:
         return json.dumps([b64encode(self.graph_def).decode(), self.feeds, self.fetches, self.starters])
 
     @classmethod
-    def from_text(cls, text: str) -> "Subgraph":
+    def from_text(cls, text: str) -> "TensorFlowSubgraph":
         try:
             encoded, feeds, fetches, starters = json.loads(text)
             return cls(b64decode(encoded), tuple(feeds), tuple(fetches), tuple(starters))
@@ -93,7 +93,7 @@ class Pipeline:
 
     def batches(self) -> Generator[dict[str, Array], None, None]:
         _require_leave(f"the input pipeline {self.name!r}")
-        subgraph = Subgraph.from_text(self.subgraph)
+        subgraph = TensorFlowSubgraph.from_text(self.subgraph)
         session = subgraph.started()
         try:
             for number in count(1):
@@ -125,7 +125,7 @@ def _as_text(values: Array) -> Array:
     return np.array([each.decode(errors="surrogateescape") for each in values.flat], object).reshape(values.shape)
 
 
-def _require_leave(what: str) -> Callable[[str], tuple[Subgraph, Any]]:
+def _require_leave(what: str) -> Callable[[str], tuple[TensorFlowSubgraph, Any]]:
     if (opened := _sessions.get()) is None:
         raise InputError(
             f"only TensorFlow can run {what}; if you trust the model, allow that with --allow-tensorflow\n"

@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pydantic import TypeAdapter, ValidationError
 
-from npulab.compiler.delivery import FileKind, Output, digest_of, signed
+from npulab.compiler.delivery import FileKind, OutputFiles, digest_of, signed
 from npulab.compiler.seals import IN_HTML
 from npulab.profiling.checker import Declared
 from npulab.profiling.damage import damage_in
@@ -45,10 +45,10 @@ def require_writable(folder: Path) -> None:
     _output(folder).require_writable()
 
 
-def _output(folder: Path) -> Output:
+def _output(folder: Path) -> OutputFiles:
     report = folder / "report.html"
     derived = [REPORT.at(report)] if report.is_file() else []
-    return Output("run", folder, _FILES, RECEIPT, resembles=_is_of_a_run, derived=derived)
+    return OutputFiles("run", folder, _FILES, RECEIPT, resembles=_is_of_a_run, derived=derived)
 
 
 def _is_of_a_run(file: Path) -> bool:

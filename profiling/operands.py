@@ -10,7 +10,7 @@ from npulab.simulator.tensors import dtype_named
 _TYPE = re.compile(r"(\w+)\[([0-9,]*)\](.*)")
 
 
-class Operand(NamedTuple):
+class OperandType(NamedTuple):
     dtype: str
     shape: tuple[int, ...]
     layout: str
@@ -18,10 +18,10 @@ class Operand(NamedTuple):
 
 
 @cache
-def read_operand(text: str) -> Operand:
+def read_operand(text: str) -> OperandType:
     """From a type such as `f32[1,3]` or `f16[1,1,8,8,16] NC1HWC0 of [1,3,8,8]`. Other text is a `ValueError`."""
     if not (match := _TYPE.fullmatch(text)):
         raise ValueError(f"{text!r} is not the type of a tensor")
     dtype, sizes, blocked = match.groups()
     shape = tuple(int(size) for size in sizes.split(",") if size)
-    return Operand(dtype, shape, next(iter(blocked.split()), "ND"), math.prod(shape) * dtype_named(dtype).itemsize)
+    return OperandType(dtype, shape, next(iter(blocked.split()), "ND"), math.prod(shape) * dtype_named(dtype).itemsize)

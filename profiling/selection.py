@@ -16,7 +16,7 @@ Numbers: TypeAlias = str | int | Iterable[int] | None
 
 
 @dataclass(frozen=True)
-class Selection:
+class RunSelection:
     run: Run
     ranks: Sequence[int]
     steps: Sequence[int]
@@ -35,9 +35,9 @@ class Selection:
         return table.filter((pc.field("rank") == self.stand_in(rank)) & pc.field("step").isin(self.steps))
 
 
-def select(run: Run, ranks: Numbers = None, steps: Numbers = None) -> Selection:
+def select(run: Run, ranks: Numbers = None, steps: Numbers = None) -> RunSelection:
     counts = run.summary["ranks"], len(run.summary["step_ns"])
-    return Selection(run, _chosen(ranks, counts[0], "rank"), _chosen(steps, counts[1], "step"))
+    return RunSelection(run, _chosen(ranks, counts[0], "rank"), _chosen(steps, counts[1], "step"))
 
 
 def as_ranges(numbers: Iterable[int]) -> str:

@@ -27,22 +27,22 @@ SCHEMA = pa.schema({
 # fmt: on
 
 
-class Span(NamedTuple):
+class TimeSpan(NamedTuple):
     start: int
     end: int
 
 
 @dataclass(frozen=True)
 class _Iteration:
-    span: Span
+    span: TimeSpan
     marks: Mapping[int, int]
     previous_end: int | None
 
-    def pairs(self, ids: range) -> list[Span]:
+    def pairs(self, ids: range) -> list[TimeSpan]:
         begins = sorted(
             log_id for log_id in self.marks if log_id in ids and not log_id % 2 and log_id + 1 in self.marks
         )
-        return [Span(self.marks[begin], self.marks[begin + 1]) for begin in begins]
+        return [TimeSpan(self.marks[begin], self.marks[begin + 1]) for begin in begins]
 
 
 def step_trace(tasks: pa.Table) -> pa.Table:
@@ -104,7 +104,7 @@ def _iterations(marks: Iterable[tuple[int, int]]) -> Iterator[_Iteration]:
             if log_id == last_id:
                 if time == start:
                     raise ScheduleError(f"the iteration at {start} ns has no length")
-                yield _Iteration(Span(start, time), seen, previous_end)
+                yield _Iteration(TimeSpan(start, time), seen, previous_end)
                 start, previous_end, seen = time, time, {}
             elif log_id != LogId.MODEL_END:
                 seen[log_id] = time
@@ -129,7 +129,9 @@ def _metrics(iteration: _Iteration, computing: "_Coverage", exchanges: Array) ->
     forward, backward = iteration.marks.get(LogId.FP_START), iteration.marks.get(LogId.BP_END)
     reads, reduces = iteration.pairs(LogId.GET_NEXT), iteration.pairs(LogId.ALL_REDUCE)
     first, last = np.searchsorted(exchanges[0], iteration.span)
-    talking = _union([*reduces, *(Span(begin, min(stop, end)) for begin, stop in exchanges[:, first:last].T.tolist())])
+    talking = _union(
+        [*reduces, *(TimeSpan(begin, min(stop, end)) for begin, stop in exchanges[:, first:last].T.tolist())]
+    )
     hidden = sum(map(computing.within, talking))
     return {
         "start_ns": start,
@@ -149,11 +151,11 @@ def _metrics(iteration: _Iteration, computing: "_Coverage", exchanges: Array) ->
     }
 
 
-def _union(spans: Iterable[Span]) -> list[Span]:
-    union: list[Span] = []
+def _union(spans: Iterable[TimeSpan]) -> list[TimeSpan]:
+    union: list[TimeSpan] = []
     for span in sorted(spans):
         if union and span.start <= union[-1].end:
-            union[-1] = Span(union[-1].start, max(union[-1].end, span.end))
+            union[-1] = TimeSpan(union[-1].start, max(union[-1].end, span.end))
         else:
             union.append(span)
     return union
@@ -163,7 +165,7 @@ def _between(start: int | None, end: int | None) -> int | None:
     return None if start is None or end is None else end - start
 
 
-def _lengths(spans: Sequence[Span]) -> list[int]:
+def _lengths(spans: Sequence[TimeSpan]) -> list[int]:
     return [span.end - span.start for span in spans]
 
 
@@ -175,7 +177,7 @@ class _Coverage:
         self._starts = np.maximum(starts, self._ends[:-1])
         self._total = np.concatenate(([0], np.cumsum(self._ends[1:] - self._starts)))
 
-    def within(self, span: Span) -> int:
+    def within(self, span: TimeSpan) -> int:
         return self._until(span.end) - self._until(span.start)
 
     def _until(self, time: int) -> int:

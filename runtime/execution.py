@@ -22,7 +22,7 @@ from npulab.simulator.overflow import Overflow
 from npulab.simulator.replay import Launch, replay
 from npulab.simulator.simulation import Simulation
 from npulab.simulator.small_values import SmallValues
-from npulab.simulator.tasks import Activate, Collective, Group, Jump, Role
+from npulab.simulator.tasks import Activate, CollectiveTask, Group, Jump, Role
 from npulab.simulator.tensors import Array, TensorType
 from npulab.simulator.trace import Trace
 
@@ -153,7 +153,7 @@ def _require_same_layouts(models: Mapping[int, Model]) -> None:
     distinct = dict.fromkeys(models.values())
     if len(distinct) == 1:
         return
-    exchanges = {model: [task for task in model.tasks() if isinstance(task, Collective)] for model in distinct}
+    exchanges = {model: [task for task in model.tasks() if isinstance(task, CollectiveTask)] for model in distinct}
     seen: dict[tuple[Group, str], TensorType] = {}
     for rank, model in models.items():
         for task in exchanges[model]:

@@ -9,11 +9,11 @@ import numpy as np
 import simpy
 
 from npulab.simulator.errors import ScheduleError
-from npulab.simulator.tasks import Collective, Exchange, Group
+from npulab.simulator.tasks import CollectiveTask, Exchange, Group
 from npulab.simulator.tensors import Array, dtype_name, is_float
 
 
-def signature(task: Collective) -> str:
+def signature(task: CollectiveTask) -> str:
     """What all ranks of a collective must agree on."""
     rooted = f" rooted at member {task.root}" if task.exchange in (Exchange.BROADCAST, Exchange.REDUCE) else ""
     return f"{task.exchange} of {task.payload.size:,} {dtype_name(task.payload.dtype)}{rooted}"
@@ -28,10 +28,10 @@ class Meeting:
     """The members that are simulated."""
     gathered: simpy.Event
     done: simpy.Event
-    arrived: dict[int, tuple[Collective, tuple[Array, ...]]] = field(default_factory=dict)
+    arrived: dict[int, tuple[CollectiveTask, tuple[Array, ...]]] = field(default_factory=dict)
     finished: int = 0
 
-    def arrive(self, rank: int, task: Collective, operands: tuple[Array, ...]) -> None:
+    def arrive(self, rank: int, task: CollectiveTask, operands: tuple[Array, ...]) -> None:
         other_rank, (other, _) = next(iter(self.arrived.items()), (rank, (task, ())))
         if signature(other) != signature(task):
             raise ScheduleError(
@@ -60,7 +60,7 @@ class Meeting:
         return dict(zip(self.group, _deliver(task, sent), strict=True))
 
 
-def _deliver(task: Collective, sent: list[Array]) -> list[Array]:
+def _deliver(task: CollectiveTask, sent: list[Array]) -> list[Array]:
     ranks = len(sent)
     match task.exchange:
         case Exchange.ALL_REDUCE:

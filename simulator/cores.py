@@ -5,7 +5,7 @@ from collections import deque
 import simpy
 
 
-class Cores:
+class CorePool:
     def __init__(self, env: simpy.Environment, count: int) -> None:
         self._env, self._free = env, count
         self._queue: deque[tuple[int, simpy.Event]] = deque()

@@ -60,7 +60,7 @@ class _Section(BaseModel):
         return value
 
 
-class Cores(_Section):
+class CoreFigures(_Section):
     cube: PositiveInt
     vector: PositiveInt
     cpu: PositiveInt
@@ -80,7 +80,7 @@ class Cores(_Section):
         return {Engine.CUBE: self.cube, Engine.VECTOR: self.vector, Engine.CPU: self.cpu}[engine]
 
 
-class Memory(_Section):
+class MemoryFigures(_Section):
     hbm_bytes: PositiveInt
     p2p_bytes: NonNegativeInt
     host_bytes: PositiveInt
@@ -130,8 +130,8 @@ class Costs(_Section):
 
 
 SECTIONS: dict[str, type[BaseModel]] = {
-    "cores": Cores,
-    "memory": Memory,
+    "cores": CoreFigures,
+    "memory": MemoryFigures,
     "links": Links,
     "limits": Limits,
     "costs": Costs,
@@ -139,7 +139,7 @@ SECTIONS: dict[str, type[BaseModel]] = {
 """The data sheet, as against what is fitted."""
 
 
-class Accuracy(_Section):
+class FitErrors(_Section):
     """How far the fitted factors were from measurements that they were not fitted to, as median relative errors."""
 
     measured_on: str = ""
@@ -167,12 +167,12 @@ class Device(_Section):
 
     format: Literal[1]
     name: str
-    cores: Cores
-    memory: Memory
+    cores: CoreFigures
+    memory: MemoryFigures
     links: Links
     limits: Limits
     costs: Costs
-    accuracy: Accuracy = Accuracy()
+    accuracy: FitErrors = FitErrors()
     kernel_factors: FactorTable = {}
     collective_factors: FactorTable = {}
 

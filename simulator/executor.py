@@ -14,7 +14,7 @@ from npulab.simulator import tasks as t
 from npulab.simulator.bandwidth import Bandwidth
 from npulab.simulator.chip import LoadedProgram
 from npulab.simulator.collectives import Meeting
-from npulab.simulator.cores import Cores
+from npulab.simulator.cores import CorePool
 from npulab.simulator.errors import ScheduleError, some
 from npulab.simulator.memory import POISON
 from npulab.simulator.simulation import Process, Simulation, stream_name
@@ -42,7 +42,7 @@ class Executor:
         self._log = simulation.recorder.log
         self._kernels, self._small = kernels, small
         self._costs, cores = loaded.chip.device.costs, loaded.chip.device.cores
-        self._cores = {engine: Cores(env, cores.count(engine)) for engine in CORE_ENGINES}
+        self._cores = {engine: CorePool(env, cores.count(engine)) for engine in CORE_ENGINES}
         self._all_cores = {engine: count for engine in CORE_ENGINES if (count := cores.count(engine))}
         self._bandwidth = Bandwidth(env)
         jitter = simulation.conditions.jitter
@@ -67,10 +67,10 @@ class Executor:
                 case t.Record():
                     yield env.timeout(self._record_cost(stream, task))
                     self._record(stream, task)
-                case t.Kernel() | t.Copy() | t.Memset():
+                case t.Kernel() | t.CopyTask() | t.Memset():
                     yield from self._work(site, task, step)
                     continue
-                case t.Collective():
+                case t.CollectiveTask():
                     yield from self._exchange(stream, site, task, step)
                     continue
                 case t.Produce():
@@ -109,7 +109,7 @@ class Executor:
             return self.loaded.view(operand)
         return self._small.get(operand) if self._small else None
 
-    def _work(self, site: Site, task: t.Kernel | t.Copy | t.Memset, step: int) -> Process:
+    def _work(self, site: Site, task: t.Kernel | t.CopyTask | t.Memset, step: int) -> Process:
         demand = site.demand
         assert demand is not None
         held = self._all_cores if demand.blocking else {demand.engine: demand.cores} if demand.cores else {}
@@ -132,7 +132,7 @@ class Executor:
     def _operands(self, task: t.DataTask) -> tuple[Array, ...]:
         return tuple(map(self.loaded.view, task.reads)) if self._kernels else ()
 
-    def _compute(self, task: t.Kernel | t.Copy | t.Memset, step: int) -> Sequence[Array] | None:
+    def _compute(self, task: t.Kernel | t.CopyTask | t.Memset, step: int) -> Sequence[Array] | None:
         if self._kernels is None:
             if self._small:
                 self._small.follow(task, step)
@@ -140,7 +140,7 @@ class Executor:
         if isinstance(task, t.Memset):
             return [np.zeros((), operand.type.dtype) for operand in task.writes]
         operands = self._operands(task)
-        if isinstance(task, t.Copy):
+        if isinstance(task, t.CopyTask):
             return [operand.copy() for operand in operands]
         return [_detached(result, operands) for result in self._kernels(task)(operands, step)]
 
@@ -151,7 +151,7 @@ class Executor:
             for workspace in task.workspaces:
                 self.loaded.view(workspace).view(np.uint8).fill(POISON)
 
-    def _exchange(self, stream: int, site: Site, task: t.Collective, step: int) -> Process:
+    def _exchange(self, stream: int, site: Site, task: t.CollectiveTask, step: int) -> Process:
         env, (record_row, wait_row) = self._env, site.meeting_rows
         meeting = self.simulation.meeting(site.group, step, site.sequence)
         entered = env.now
@@ -239,7 +239,7 @@ class _Awaited:
 
 @dataclass(frozen=True)
 class _Absent:
-    task: t.Collective
+    task: t.CollectiveTask
     meeting: Meeting
 
     def __str__(self) -> str:

@@ -7,7 +7,7 @@ import simpy
 
 from npulab.simulator.errors import InputError
 from npulab.simulator.executor import Executor
-from npulab.simulator.recorder import Access, Row
+from npulab.simulator.recorder import RecordedAccess, TaskRow
 from npulab.simulator.simulation import Process
 from npulab.simulator.tasks import HOST_STREAM, Operand, Task
 
@@ -122,8 +122,12 @@ class Host:
         """Time that the host spends by itself."""
         start, recorder = self._env.now, self._simulation.recorder
         yield self._env.timeout(ns)
-        row = Row(self._chip.rank, HOST_STREAM, "host", name, op, HOST_ENGINE, op_class=DISPATCH, nodes=tuple(nodes))
-        accesses = (Access.of(self._executor.loaded, operand, port, True) for port, operand in enumerate(writes))
+        row = TaskRow(
+            self._chip.rank, HOST_STREAM, "host", name, op, HOST_ENGINE, op_class=DISPATCH, nodes=tuple(nodes)
+        )
+        accesses = (
+            RecordedAccess.of(self._executor.loaded, operand, port, True) for port, operand in enumerate(writes)
+        )
         recorder.log(recorder.declare(row, accesses), self.step, start, self._env.now)
 
     def record(self, stream: Stream, event: Event) -> None:
@@ -190,5 +194,5 @@ class Host:
     def _log(self, stream: int, kind: str, name: str, signal: object, start: float) -> None:
         recorder = self._simulation.recorder
         doing = None if stream != HOST_STREAM else SYNCHRONIZE if kind == "event_wait" else DISPATCH
-        row = Row(self._chip.rank, stream, kind, name, None, HOST_ENGINE, recorder.sync_id(signal), op_class=doing)
+        row = TaskRow(self._chip.rank, stream, kind, name, None, HOST_ENGINE, recorder.sync_id(signal), op_class=doing)
         recorder.log(recorder.declare(row), self.step, start, self._env.now)

@@ -20,7 +20,7 @@ STEPS = -1
 """Stands for the counter of an operand that has none."""
 
 
-class Row(NamedTuple):
+class TaskRow(NamedTuple):
     rank: int
     stream: int
     kind: str
@@ -42,7 +42,7 @@ class Row(NamedTuple):
     link_ns: int | None = None
 
 
-class Access(NamedTuple):
+class RecordedAccess(NamedTuple):
     allocation: Allocation
     offset: int
     size: int
@@ -57,7 +57,7 @@ class Access(NamedTuple):
     @classmethod
     def of(
         cls, loaded: LoadedProgram, operand: Operand, port: int = 0, write: bool = False, in_place: bool = False
-    ) -> "Access":
+    ) -> "RecordedAccess":
         place = loaded.allocations[operand.region], operand.offset, operand.type.nbytes
         counter = STEPS if operand.counter is None else operand.counter
         return cls(*place, operand.tensor, write, in_place, port, operand.version, operand.stride, counter)
@@ -65,8 +65,8 @@ class Access(NamedTuple):
 
 class Recorder:
     def __init__(self) -> None:
-        self._rows: list[Row] = []
-        self._accesses: list[Access] = []
+        self._rows: list[TaskRow] = []
+        self._accesses: list[RecordedAccess] = []
         self._first_access = [0]
         self._log = array("q")
         self._sync_ids: dict[Hashable, int] = {}
@@ -80,7 +80,7 @@ class Recorder:
     def group_id(self, group: Group) -> int:
         return self._groups.setdefault(group, len(self._groups))
 
-    def declare(self, row: Row, accesses: Iterable[Access] = ()) -> int:
+    def declare(self, row: TaskRow, accesses: Iterable[RecordedAccess] = ()) -> int:
         self._rows.append(row)
         self._accesses.extend(access for access in accesses if access.size)
         self._first_access.append(len(self._accesses))
@@ -127,7 +127,7 @@ class Recorder:
 
     def _task_table(self, rows: Array, steps: Array, starts: Array, ends: Array) -> pa.Table:
         schema = SCHEMAS["tasks"]
-        static = _columns(Row._fields, self._rows)
+        static = _columns(TaskRow._fields, self._rows)
         columns = {name: pa.array(values, schema.field(name).type).take(rows) for name, values in static.items()}
         # Ranks meet on a fresh sync id in each step, since only the collective itself orders one use before the next.
         fresh = pc.is_valid(columns["group"]).to_numpy(zero_copy_only=False) * steps * len(self._sync_ids)
@@ -141,11 +141,13 @@ class Recorder:
         counts = np.diff(first)[rows]
         tasks = np.repeat(np.arange(len(rows)), counts)
         picked = np.arange(counts.sum()) + np.repeat(first[rows] - (counts.cumsum() - counts), counts)
-        static = _columns(Access._fields, self._accesses)
+        static = _columns(RecordedAccess._fields, self._accesses)
         homes, offsets = static.pop("allocation"), static.pop("offset")
         static["pool"] = [home.pool.value for home in homes]
         static["address"] = [home.address + offset for home, offset in zip(homes, offsets, strict=True)]
-        version, stride, counter = (np.array(static.pop(name), np.int64)[picked] for name in Access._fields[-3:])
+        version, stride, counter = (
+            np.array(static.pop(name), np.int64)[picked] for name in RecordedAccess._fields[-3:]
+        )
         columns = {name: pa.array(values, schema.field(name).type).take(picked) for name, values in static.items()}
         versions = version + stride * self._counts(rows, steps, tasks, counter)
         versioned = pc.binary_join_element_wise(columns["tensor"], pa.array(versions).cast(pa.string()), "@")

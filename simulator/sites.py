@@ -17,7 +17,7 @@ from npulab.simulator.device import Device, Pool
 from npulab.simulator.errors import InputError
 from npulab.simulator.links import collective_demand
 from npulab.simulator.memory import Allocation
-from npulab.simulator.recorder import Access, Recorder, Row
+from npulab.simulator.recorder import RecordedAccess, Recorder, TaskRow
 from npulab.simulator.tensors import Array
 from npulab.simulator.work import MEMORY, Demand
 
@@ -61,7 +61,7 @@ class Sites:
         }
 
     def prepare(self, stream: int, task: t.Task) -> Site:
-        if isinstance(task, t.Collective):
+        if isinstance(task, t.CollectiveTask):
             return self._prepare_collective(stream, task)
         if isinstance(task, t.DataTask):
             demand = self._demand(task)
@@ -71,13 +71,13 @@ class Sites:
             self._recorder.label_rows[self._rank, task.label] = row
         return Site(task, row)
 
-    def _demand(self, task: t.Kernel | t.Copy | t.Memset) -> Demand:
+    def _demand(self, task: t.Kernel | t.CopyTask | t.Memset) -> Demand:
         if isinstance(task, t.Kernel):
             demand = self._kernel_demand(task.work)
             return without_launch(demand, self._device) if task.name in self._launched else demand
         return _transfer_demand(task, self._loaded.allocations, self._device)
 
-    def _prepare_collective(self, stream: int, task: t.Collective) -> Site:
+    def _prepare_collective(self, stream: int, task: t.CollectiveTask) -> Site:
         rank, recorder = self._rank, self._recorder
         group = _own_group(task, rank)
         if group is None:
@@ -93,17 +93,19 @@ class Sites:
             task.exchange, task.payload.nbytes, group, rank, self._device, self._conditions.slow_links
         )
         row = self._data_row(stream, task, demand)._replace(group=number, sequence=sequence, signature=signature(task))
-        handshake = Row(rank, stream, "", task.name, group=number, sequence=sequence)
+        handshake = TaskRow(rank, stream, "", task.name, group=number, sequence=sequence)
         meeting_rows = tuple(
             recorder.declare(handshake._replace(kind=kind, sync_id=recorder.sync_id((number, sequence, sender))))
             for kind, sender in (("notify_record", rank), ("notify_wait", group[group.index(rank) - 1]))
         )
         return Site(task, self._declare(row, task), demand, group, sequence, meeting_rows)
 
-    def _data_row(self, stream: int, task: t.Kernel | t.Copy | t.Memset | t.Collective, demand: Demand) -> Row:
+    def _data_row(
+        self, stream: int, task: t.Kernel | t.CopyTask | t.Memset | t.CollectiveTask, demand: Demand
+    ) -> TaskRow:
         op_class = task.work.op_class.value if isinstance(task, t.Kernel) else None
         loads = dict(demand.loads)
-        return Row(
+        return TaskRow(
             *(self._rank, stream, task.kind, task.name, task.op, demand.engine.value),
             op_class=op_class,
             cores=demand.cores,
@@ -117,32 +119,32 @@ class Sites:
 
     def _control_row(
         self, stream: int, task: t.Produce | t.Consume | t.Record | t.Wait | t.Mark | t.Label | t.Jump | t.Activate
-    ) -> Row:
+    ) -> TaskRow:
         rank = self._rank
         match task:
             case t.Record() | t.Wait():
                 sync_id = self._recorder.sync_id(flag_key(rank, task))
-                return Row(rank, stream, f"{task.signal}_{task.kind}", task.name, sync_id=sync_id)
+                return TaskRow(rank, stream, f"{task.signal}_{task.kind}", task.name, sync_id=sync_id)
             case t.Mark():
-                return Row(rank, stream, task.kind, task.name, log_id=task.log_id)
+                return TaskRow(rank, stream, task.kind, task.name, log_id=task.log_id)
             case t.Activate():
                 return self._activation_row(stream, "notify_record", task.stream)
             case t.Produce():
-                return Row(rank, stream, task.kind, "inputs")
+                return TaskRow(rank, stream, task.kind, "inputs")
             case t.Consume():
-                return Row(rank, stream, task.kind, "outputs")
+                return TaskRow(rank, stream, task.kind, "outputs")
             case t.Label():
-                return Row(rank, stream, task.kind, task.name or task.kind)
+                return TaskRow(rank, stream, task.kind, task.name or task.kind)
             case t.Jump():
-                return Row(rank, stream, task.kind, task.name or task.kind, nodes=task.nodes)
+                return TaskRow(rank, stream, task.kind, task.name or task.kind, nodes=task.nodes)
             case _:
                 assert_never(task)
 
-    def _activation_row(self, stream: int, kind: str, woken: int) -> Row:
+    def _activation_row(self, stream: int, kind: str, woken: int) -> TaskRow:
         sync_id = self._recorder.sync_id((self._rank, "activation", woken))
-        return Row(self._rank, stream, kind, f"activate stream {woken}", sync_id=sync_id)
+        return TaskRow(self._rank, stream, kind, f"activate stream {woken}", sync_id=sync_id)
 
-    def _declare(self, row: Row, task: t.Task) -> int:
+    def _declare(self, row: TaskRow, task: t.Task) -> int:
         reads, writes = t.accesses(task)
         in_place = (
             set(task.in_place)
@@ -153,8 +155,10 @@ class Sites:
         )
         loaded = self._loaded
         parts = (part for operand in reads for part in operand.parts or (operand,))
-        read = (Access.of(loaded, operand, port) for port, operand in enumerate(dict.fromkeys(parts)))
-        written = (Access.of(loaded, operand, port, True, port in in_place) for port, operand in enumerate(writes))
+        read = (RecordedAccess.of(loaded, operand, port) for port, operand in enumerate(dict.fromkeys(parts)))
+        written = (
+            RecordedAccess.of(loaded, operand, port, True, port in in_place) for port, operand in enumerate(writes)
+        )
         return self._recorder.declare(row, (*read, *written))
 
 
@@ -162,14 +166,14 @@ def label_positions(sites: Sequence[Site]) -> dict[int, int]:
     return {site.task.label: position for position, site in enumerate(sites) if isinstance(site.task, t.Label)}
 
 
-def _own_group(task: t.Collective, rank: int) -> t.Group | None:
+def _own_group(task: t.CollectiveTask, rank: int) -> t.Group | None:
     return next((group for group in task.groups if rank in group), None)
 
 
 def _sequences(program: t.Program, rank: int) -> Iterator[int]:
     """For each collective, stream by stream, how many the rank enters before it in the same group."""
     streams = (program.feed, *program.streams, program.collect)
-    exchanges = [task for stream in streams for task in stream if isinstance(task, t.Collective)]
+    exchanges = [task for stream in streams for task in stream if isinstance(task, t.CollectiveTask)]
     entered: Counter[t.Group | None] = Counter()
     sequences = [0] * len(exchanges)
     for index, task in sorted(enumerate(exchanges), key=lambda numbered: numbered[1].turn):
@@ -201,7 +205,7 @@ def flag_key(rank: int, task: t.Record | t.Wait) -> tuple[int, t.Signal, int]:
     return owner, task.signal, task.id
 
 
-def _transfer_demand(task: t.Copy | t.Memset, regions: Sequence[Allocation], device: Device) -> Demand:
+def _transfer_demand(task: t.CopyTask | t.Memset, regions: Sequence[Allocation], device: Device) -> Demand:
     operands = (*task.reads, *task.writes)
     if any(regions[operand.region].pool is Pool.HOST for operand in operands):
         return host_copy_demand(sum(operand.type.nbytes for operand in task.writes), device)

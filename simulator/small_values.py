@@ -33,7 +33,9 @@ class SmallValues:
         return found[1][start : start + operand.type.nbytes].view(operand.type.dtype).reshape(operand.type.shape)
 
     def follow(self, task: t.DataTask | t.Label, step: int) -> None:
-        results = list(map(self.get, task.reads)) if isinstance(task, t.Copy | t.Label) else self._results(task, step)
+        results = (
+            list(map(self.get, task.reads)) if isinstance(task, t.CopyTask | t.Label) else self._results(task, step)
+        )
         for position, operand in enumerate(task.writes):
             self.put(operand, results[position] if results else None)
 

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 
 from npulab.simulator.conditions import Conditions
 from npulab.simulator.device import Device
-from npulab.simulator.tasks import Activate, Collective, Group, Jump, Program
+from npulab.simulator.tasks import Activate, CollectiveTask, Group, Jump, Program
 
 
 def stand_ins(programs: Sequence[Program], device: Device, conditions: Conditions) -> list[int]:
@@ -46,7 +46,7 @@ _Groups = Sequence[Sequence[_Members | None]]
 
 def _own_groups(program: Program, known: dict[Group, _Members]) -> list[Mapping[int, _Members]]:
     """For each way in which the program groups the ranks, each rank's group."""
-    tasks = (task for stream in program.streams for task in stream if isinstance(task, Collective))
+    tasks = (task for stream in program.streams for task in stream if isinstance(task, CollectiveTask))
     groupings = dict.fromkeys(task.groups for task in tasks)
     shared = ([known.setdefault(group, _Members(group)) for group in grouping] for grouping in groupings)
     return [{rank: members for members in grouping for rank in members.ranks} for grouping in shared]

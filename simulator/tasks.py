@@ -94,7 +94,7 @@ class Kernel(DataTask):
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Copy(DataTask):
+class CopyTask(DataTask):
     kind: Literal["copy"] = "copy"
 
 
@@ -114,7 +114,7 @@ class Exchange(StrEnum):
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Collective(DataTask):
+class CollectiveTask(DataTask):
     """An exchange within whichever of `groups` holds the running rank, so that one program can serve every rank."""
 
     exchange: Exchange
@@ -227,7 +227,7 @@ class Activate:
 
 
 Task: TypeAlias = Annotated[
-    Kernel | Copy | Memset | Collective | Produce | Consume | Record | Wait | Mark | Label | Jump | Activate,
+    Kernel | CopyTask | Memset | CollectiveTask | Produce | Consume | Record | Wait | Mark | Label | Jump | Activate,
     Field(discriminator="kind"),
 ]
 
@@ -277,13 +277,13 @@ def relocated(task: Task, move: Callable[[Operand], Operand]) -> Task:
 
 def members_of(tasks: Iterable[Task]) -> list[set[int]]:
     """For each way in which the collectives among `tasks` group the ranks, those that can take part."""
-    groupings = {task.groups for task in tasks if isinstance(task, Collective)}
+    groupings = {task.groups for task in tasks if isinstance(task, CollectiveTask)}
     return [{rank for group in groups for rank in group} for groups in groupings]
 
 
 def home_rank(tasks: Iterable[Task]) -> int:
     """The first rank that can run all of `tasks`."""
-    exchanges = [task for task in tasks if isinstance(task, Collective)]
+    exchanges = [task for task in tasks if isinstance(task, CollectiveTask)]
     ends = [{task.groups[0][0 if task.reads else 1]} for task in exchanges if task.exchange is Exchange.SEND]
     members = ends + members_of(exchanges)
     return min(set.intersection(*members), default=0) if members else 0
@@ -313,6 +313,6 @@ class Program:
     @property
     def resources(self) -> dict[str, int]:
         """What loading reserves. A collective has a notify to meet its peers, and a dormant stream one to wake it."""
-        meetings = sum(isinstance(task, Collective) for stream in self.streams for task in stream)
+        meetings = sum(isinstance(task, CollectiveTask) for stream in self.streams for task in stream)
         notifies = self.notifies + meetings + len(self.dormant)
         return {"streams": len(self.streams), "events": self.events, "notifies": notifies}

@@ -14,7 +14,7 @@ import pytest
 from matplotlib.image import imread
 
 import npulab
-from npulab.compiler.delivery import Output
+from npulab.compiler.delivery import OutputFiles
 from npulab.compiler.seals import IN_PARQUET
 from npulab.profiling.calibration.files import calibrate_tables
 from npulab.profiling.diff.snapshot import SNAPSHOT
@@ -277,7 +277,7 @@ def test_sealed_files_are_read_as_any_other():
 
 def test_a_file_that_appears_during_the_work_is_left_alone():
     def write():
-        with Output("export", Path("run"), receipt="receipt").drafting() as draft:
+        with OutputFiles("export", Path("run"), receipt="receipt").drafting() as draft:
             (draft / "notes").write_text("ours")
             Path("run/notes").write_text("mine")
 
@@ -288,7 +288,7 @@ def test_a_file_that_appears_during_the_work_is_left_alone():
 
 def test_writers_of_one_folder_take_turns():
     def write(number):
-        with Output("export", Path("both"), receipt="receipt").drafting() as draft:
+        with OutputFiles("export", Path("both"), receipt="receipt").drafting() as draft:
             for name in "abcdef":
                 (draft / name).write_text(str(number))
 

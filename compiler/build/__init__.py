@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from npulab.compiler.build.bodies import Body
+from npulab.compiler.build.bodies import BuiltBody
 from npulab.compiler.build.bounds import step_bound
 from npulab.compiler.build.budget import MemoryLimitError, plan_to_fit
 from npulab.compiler.build.events import Schedule
@@ -64,11 +64,11 @@ def _resources(
     return resources
 
 
-def _build_body(graph: Graph, state: int, device: Device, options: BuildOptions) -> Body:
+def _build_body(graph: Graph, state: int, device: Device, options: BuildOptions) -> BuiltBody:
     options = for_part(options, (value.name for value in graph.inputs[:state]))
     resources = _resources(Optimised(graph, {}), device, options)
     jobs, operand = resources.jobs, resources.memory.operand
-    return Body(
+    return BuiltBody(
         generate_body(jobs, resources.schedule, resources.memory, device, options),
         inputs=tuple(map(operand, jobs.graph.inputs)),
         outputs=tuple(map(operand, jobs.graph.outputs.values())),

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from npulab.compiler.build.events import Schedule
 from npulab.compiler.build.lifetimes import Buffer, Peak, find_peak
-from npulab.compiler.build.packing import Packing, Request, pack
+from npulab.compiler.build.packing import ByteRequest, Packing, pack
 from npulab.compiler.options import BuildOptions
 
 
@@ -17,5 +17,5 @@ class Arena:
 
 
 def pack_arena(buffers: Sequence[Buffer], schedule: Schedule, options: BuildOptions) -> Arena:
-    requests = [Request(each.size, each.first, each.last, each.stream, each.born, each.done) for each in buffers]
+    requests = [ByteRequest(each.size, each.first, each.last, each.stream, each.born, each.done) for each in buffers]
     return Arena(buffers, pack(requests, options.memory, options.effort), find_peak(buffers, schedule))

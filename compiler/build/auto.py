@@ -11,9 +11,9 @@ from npulab.compiler.build.list_scheduling import COLLECTIVES
 from npulab.compiler.build.marks import place_marks
 from npulab.compiler.build.search import Search
 from npulab.compiler.build.sections import find_sections
-from npulab.compiler.build.streams import MAIN, Seat, StreamPlan, attached, grouped, labelled, single_stream
-from npulab.compiler.build.trials import Trials, priced
-from npulab.compiler.build.wishes import Wishes, read_wishes
+from npulab.compiler.build.streams import MAIN, StreamPlan, StreamSlot, attached, grouped, labelled, single_stream
+from npulab.compiler.build.trials import Evaluator, priced
+from npulab.compiler.build.wishes import StreamRequests, read_stream_requests
 from npulab.compiler.options import BuildOptions, StreamPolicy
 from npulab.simulator.device import Device
 from npulab.simulator.errors import InputError
@@ -23,12 +23,12 @@ JOBS_PER_EFFORT = 10_000
 """One unit of effort simulates about this many jobs, in at least one and at most `MOST_CANDIDATES` candidates."""
 MOST_CANDIDATES = 12
 
-_ON_MAIN = Seat(MAIN, "no other stream would end the step sooner")
-_WAIST = Seat(MAIN, "nothing can run beside it, so it stays on the main stream")
+_ON_MAIN = StreamSlot(MAIN, "no other stream would end the step sooner")
+_WAIST = StreamSlot(MAIN, "nothing can run beside it, so it stays on the main stream")
 
 
 def fastest_schedule(jobs: Jobs, device: Device, options: BuildOptions) -> Schedule:
-    wishes = read_wishes(jobs, options.directives.streams)
+    wishes = read_stream_requests(jobs, options.directives.streams)
     if excess := device.excess({"streams": len(set(wishes.labels.values()))}):
         raise InputError(f"the model {excess}; use fewer stream labels")
     match options.streams:
@@ -37,7 +37,7 @@ def fastest_schedule(jobs: Jobs, device: Device, options: BuildOptions) -> Sched
         case StreamPolicy.ENGINE:
             plan = engine_streams(jobs, wishes, options.directives.streams)
             return insert_events(place_marks(jobs, plan, options), minimal=False)
-    trials = Trials(jobs, device, options)
+    trials = Evaluator(jobs, device, options)
     contest = _Contest(jobs, options, trials)
     for plan in _plans(jobs, wishes, device, options, trials):
         contest.enter(plan)
@@ -49,7 +49,7 @@ class _Contest:
 
     winner: Schedule
 
-    def __init__(self, jobs: Jobs, options: BuildOptions, trials: Trials) -> None:
+    def __init__(self, jobs: Jobs, options: BuildOptions, trials: Evaluator) -> None:
         self._jobs, self._options, self._trials = jobs, options, trials
         self._last: StreamPlan | None = None
         self._duration: float | None = None
@@ -71,7 +71,9 @@ class _Contest:
             self.winner, self._duration = schedule, duration
 
 
-def _plans(jobs: Jobs, wishes: Wishes, device: Device, options: BuildOptions, trials: Trials) -> Iterator[StreamPlan]:
+def _plans(
+    jobs: Jobs, wishes: StreamRequests, device: Device, options: BuildOptions, trials: Evaluator
+) -> Iterator[StreamPlan]:
     """The plainest plan, the baseline's, and then each unit of effort's, if it found a better one."""
     wanted = _wanted_seats(wishes)
     yield StreamPlan.of(jobs.order, dict.fromkeys(jobs.order, _ON_MAIN) | wanted, wishes)
@@ -103,22 +105,22 @@ def _plans(jobs: Jobs, wishes: Wishes, device: Device, options: BuildOptions, tr
             yield _assembled(jobs, sections, wanted, wishes)
 
 
-def _wanted_seats(wishes: Wishes) -> dict[Job, Seat]:
+def _wanted_seats(wishes: StreamRequests) -> dict[Job, StreamSlot]:
     """The streams that the user chose. A group's collectives have one of their own."""
     seats = {job: labelled(label) for job, label in wishes.labels.items()}
     seats |= {job: grouped(group, job.demand.engine is Engine.COLLECTIVE) for job, group in wishes.groups.items()}
     return seats | {job: attached(attachment) for job, attachment in wishes.attached.items()}
 
 
-def _within(section: Jobs, wishes: Wishes) -> Wishes:
+def _within(section: Jobs, wishes: StreamRequests) -> StreamRequests:
     """Those of `wishes` that bear on a section's time, apart from its lanes."""
-    return Wishes(
+    return StreamRequests(
         attached={job: wishes.attached[job] for job in section.order if job in wishes.attached},
         scopes={job: wishes.scopes[job] for job in section.order if job in wishes.scopes},
     )
 
 
-def _shape(section: Jobs, pinned: Mapping[Job, int], wishes: Wishes) -> Hashable:
+def _shape(section: Jobs, pinned: Mapping[Job, int], wishes: StreamRequests) -> Hashable:
     """Equal for sections that have the same best schedule, as the layers of a network do."""
     index = {job: position for position, job in enumerate(section.order)}
     return tuple(
@@ -128,7 +130,7 @@ def _shape(section: Jobs, pinned: Mapping[Job, int], wishes: Wishes) -> Hashable
 
 
 def _assembled(
-    jobs: Jobs, sections: Sequence[tuple[Jobs, Search]], wanted: Mapping[Job, Seat], wishes: Wishes
+    jobs: Jobs, sections: Sequence[tuple[Jobs, Search]], wanted: Mapping[Job, StreamSlot], wishes: StreamRequests
 ) -> StreamPlan:
     seats = dict.fromkeys(jobs.order, _WAIST)
     placed_at: dict[Job, Job] = {}
@@ -140,9 +142,9 @@ def _assembled(
     return StreamPlan.of([placed_at.get(job, job) for job in jobs.order], seats | dict(wanted), wishes)
 
 
-def _seats(lanes: Sequence[int]) -> list[Seat]:
+def _seats(lanes: Sequence[int]) -> list[StreamSlot]:
     """Sections share their side lanes: the busiest of each are one stream, and so on."""
-    seats = {MAIN: _ON_MAIN, COLLECTIVES: Seat(COLLECTIVES, "collectives run beside the kernels")}
+    seats = {MAIN: _ON_MAIN, COLLECTIVES: StreamSlot(COLLECTIVES, "collectives run beside the kernels")}
     for number, (lane, _) in enumerate(Counter(lane for lane in lanes if lane > MAIN).most_common(), 1):
-        seats[lane] = Seat(number, "it could start sooner there, beside the main stream")
+        seats[lane] = StreamSlot(number, "it could start sooner there, beside the main stream")
     return [seats.get(lane, _ON_MAIN) for lane in lanes]

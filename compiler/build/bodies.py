@@ -9,7 +9,7 @@ from npulab.simulator.tasks import Operand, Program, Role
 
 
 @dataclass(frozen=True, eq=False)
-class Body:
+class BuiltBody:
     program: Program
     """Its stream 0 goes into the parent's stream, and wakes the others."""
     inputs: tuple[Operand, ...]

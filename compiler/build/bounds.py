@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 from npulab.compiler.build.jobs import Job, Jobs
-from npulab.compiler.build.wishes import read_wishes
+from npulab.compiler.build.wishes import read_stream_requests
 from npulab.compiler.options import BuildOptions
 from npulab.simulator.device import Device
 from npulab.simulator.sites import without_launch
@@ -15,7 +15,7 @@ def step_bound(jobs: Jobs, device: Device, options: BuildOptions | None = None) 
 
     Any member of a super kernel that `options` asks for may be spared its launch.
     """
-    fused = read_wishes(jobs, options.directives.streams).scopes if options else {}
+    fused = read_stream_requests(jobs, options.directives.streams).scopes if options else {}
     durations: dict[Job, int] = {}
     busy: defaultdict[str, float] = defaultdict(float)
     for job in jobs.order:

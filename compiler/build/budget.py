@@ -13,7 +13,7 @@ from npulab.compiler.build.memory import activation_buffers, plan_memory, reserv
 from npulab.compiler.build.operands import MemoryPlan
 from npulab.compiler.build.packing import Packing
 from npulab.compiler.build.serial import Serial, with_reuse_edges
-from npulab.compiler.build.trials import Trials
+from npulab.compiler.build.trials import Evaluator
 from npulab.compiler.options import BuildOptions, MemoryLimit, MemoryPolicy, StreamPolicy
 from npulab.compiler.stages import Observer, unobserved
 from npulab.simulator.device import Device
@@ -109,7 +109,7 @@ def _squeezed(jobs: Jobs, fastest: Plan, size: int, device: Device, options: Bui
         baseline = fastest_schedule(jobs, device, replace(options, streams=StreamPolicy.ENGINE))
         plans.append(_placed(jobs, baseline, device, options))
     if fitting := [plan for plan in plans if plan.size <= size]:
-        trials = Trials(jobs, device, options)
+        trials = Evaluator(jobs, device, options)
         return min(fitting, key=lambda plan: (trials.duration(plan.schedule), plan.schedule.streams))
     return min(plans, key=lambda plan: plan.size)
 

@@ -7,7 +7,7 @@ from itertools import count
 from npulab.compiler.build.events import Schedule
 from npulab.compiler.build.jobs import Job
 from npulab.compiler.build.marks import BP_END, Entry
-from npulab.simulator.tasks import Collective, Kernel, Record, Signal, Task, Wait
+from npulab.simulator.tasks import CollectiveTask, Kernel, Record, Signal, Task, Wait
 
 TO_DEVICE, TO_HOST = HOST_NOTIFIES = range(2)
 """The notifies by which host and device hand each other the inputs' and outputs' buffers."""
@@ -80,7 +80,7 @@ def lay_out(
 
 def _in_turn(task: Task, turns: Iterator[int]) -> Task:
     """Peers match their collectives by this order, since each may have put them on other streams."""
-    return replace(task, turn=next(turns)) if isinstance(task, Collective) else task
+    return replace(task, turn=next(turns)) if isinstance(task, CollectiveTask) else task
 
 
 def _join_super_kernel(bundle: Bundle, scope: str) -> None:

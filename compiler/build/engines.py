@@ -6,8 +6,8 @@ from itertools import pairwise
 
 from npulab.compiler.build.jobs import Job, Jobs
 from npulab.compiler.build.partitions import Partition, find_partitions
-from npulab.compiler.build.streams import Seat, StreamPlan, grouped, labelled
-from npulab.compiler.build.wishes import Wishes, engine_of
+from npulab.compiler.build.streams import StreamPlan, StreamSlot, grouped, labelled
+from npulab.compiler.build.wishes import StreamRequests, engine_of
 from npulab.compiler.directives.streams import StreamDirectives, StreamEngine, StreamsPerEngine
 from npulab.compiler.ops.collectives import AllReduce
 
@@ -15,19 +15,21 @@ _PRIORITY = list(StreamEngine)
 _ATTACHING = (StreamEngine.CPU, StreamEngine.COPY)
 
 
-def engine_streams(jobs: Jobs, wishes: Wishes, directives: StreamDirectives) -> StreamPlan:
+def engine_streams(jobs: Jobs, wishes: StreamRequests, directives: StreamDirectives) -> StreamPlan:
     seats = _by_partition(find_partitions(jobs, wishes.labels), wishes.forced, directives.per_engine)
     for job, group in wishes.groups.items():
         seats[job] = grouped(group, seats[job].lane)
     for job in _after_buckets(jobs, wishes.labels) if directives.overlap_all_reduce else ():
-        seats[job] = Seat(("after bucket", seats[job].lane), "it follows an all-reduce, and would block other work")
+        seats[job] = StreamSlot(
+            ("after bucket", seats[job].lane), "it follows an all-reduce, and would block other work"
+        )
     return StreamPlan.of(jobs.order, _without_idle_detours(seats, jobs, wishes), wishes)
 
 
 def _by_partition(
     partitions: Sequence[Partition], forced: Collection[Job], limits: StreamsPerEngine
-) -> dict[Job, Seat]:
-    seats: dict[Partition, Seat] = {}
+) -> dict[Job, StreamSlot]:
+    seats: dict[Partition, StreamSlot] = {}
     owner: dict[Partition, StreamEngine] = {}
     """The engine that the stream of each partition was opened for."""
     opened: Counter[StreamEngine] = Counter()
@@ -46,15 +48,15 @@ def _by_partition(
         if partition.label:
             seats[partition] = labelled(partition.label)
         elif engine is StreamEngine.COLLECTIVE:
-            seats[partition] = Seat(engine, "collectives have a stream of their own")
+            seats[partition] = StreamSlot(engine, "collectives have a stream of their own")
         elif hosts := [earlier for earlier in partition.predecessors if may_follow(partition, earlier, is_forced)]:
             host = min(hosts, key=lambda earlier: _PRIORITY.index(earlier.engine))
             owner[partition] = owner[host]
-            seats[partition] = Seat(seats[host].lane, f"its partition follows that of {host.jobs[-1].name!r}")
+            seats[partition] = StreamSlot(seats[host].lane, f"its partition follows that of {host.jobs[-1].name!r}")
         else:
             turn = opened[engine] % getattr(limits, engine)
             opened[engine] += 1
-            seats[partition] = Seat((engine, turn), f"its partition took the next stream of the engine {engine}")
+            seats[partition] = StreamSlot((engine, turn), f"its partition took the next stream of the engine {engine}")
     return {job: seats[partition] for partition in partitions for job in partition.jobs}
 
 
@@ -69,7 +71,7 @@ def _after_buckets(jobs: Jobs, labels: Mapping[Job, str]) -> list[Job]:
     return [job for job in reached if not isinstance(job.node.op, AllReduce) and job not in labels]
 
 
-def _without_idle_detours(seats: Mapping[Job, Seat], jobs: Jobs, wishes: Wishes) -> dict[Job, Seat]:
+def _without_idle_detours(seats: Mapping[Job, StreamSlot], jobs: Jobs, wishes: StreamRequests) -> dict[Job, StreamSlot]:
     """A lone job between two neighbours on another stream overlaps nothing, so it joins them."""
     seats = dict(seats)
     stream = StreamPlan.of(jobs.order, seats, wishes).stream
@@ -82,5 +84,7 @@ def _without_idle_detours(seats: Mapping[Job, Seat], jobs: Jobs, wishes: Wishes)
         earlier, later = jobs.needs[job], set(jobs.needed_by[job])
         is_alone = all(seats[other].lane != seats[job].lane for other in (*earlier, *later))
         if is_alone and (host := next((need for need in earlier if follower.get(need) in later), None)):
-            seats[job] = Seat(seats[host].lane, f"it would overlap nothing, so it joins its producer {host.name!r}")
+            seats[job] = StreamSlot(
+                seats[host].lane, f"it would overlap nothing, so it joins its producer {host.name!r}"
+            )
     return seats

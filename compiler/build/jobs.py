@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import cache, cached_property
 
 from npulab.compiler.build.aliases import Aliases
-from npulab.compiler.build.bodies import Body
+from npulab.compiler.build.bodies import BuiltBody
 from npulab.compiler.build.constraints import Constraints, find_constraints
 from npulab.compiler.build.kernels import kernel_work
 from npulab.compiler.build.requests import find_requests
@@ -38,7 +38,7 @@ class Job:
     workspaces: tuple[Workspace, ...] = ()
     appended: tuple[Workspace, ...] = ()
     """The workspaces that get their place after the activations are packed."""
-    bodies: Sequence[Body] = ()
+    bodies: Sequence[BuiltBody] = ()
     """Set for a branch or loop."""
 
 
@@ -96,7 +96,7 @@ def make_jobs(
     device: Device,
     constraints: Constraints | None = None,
     kernels: KernelDirectives | None = None,
-    bodies: Mapping[Node, Sequence[Body]] | None = None,
+    bodies: Mapping[Node, Sequence[BuiltBody]] | None = None,
 ) -> Jobs:
     constraints = constraints or find_constraints(graph, aliases, find_requests(graph, MemoryDirectives()))
     nodes = [node for node in graph.nodes if not (isinstance(node.op, Source | View) or node in aliases.taskless)]
@@ -124,7 +124,7 @@ def make_jobs(
     return Jobs(graph, aliases, tuple(jobs[index] for index in order), by_job, constraints)
 
 
-def _steered_job(node: Node, name: str, bodies: Sequence[Body], device: Device) -> Job:
+def _steered_job(node: Node, name: str, bodies: Sequence[BuiltBody], device: Device) -> Job:
     """It is planned as its quickest way through. A loop keeps its condition in a workspace of its own."""
     is_loop = isinstance(node.op, Steered) and node.op.is_loop
     least = bodies[0].bound_ns if is_loop else min(body.bound_ns for body in bodies)

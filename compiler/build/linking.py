@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-from npulab.compiler.build.bodies import Body
+from npulab.compiler.build.bodies import BuiltBody
 from npulab.compiler.build.jobs import Job, Jobs
 from npulab.compiler.build.memory import MemoryPlan
 from npulab.compiler.build.physical import PhysicalStreams
@@ -159,7 +159,7 @@ def _state(owner: str, held: Operand, counter: int, stride: int) -> Operand:
 
 
 def _mover(
-    body: Body,
+    body: BuiltBody,
     prefix: str,
     given: Sequence[Operand],
     results: Sequence[Operand],

@@ -30,13 +30,13 @@ class Style:
 
 
 @dataclass(frozen=True)
-class Draft:
+class ListSchedule:
     order: tuple[Job, ...]
     lanes: tuple[int, ...]
     """One for each job in `order`."""
 
 
-def list_schedule(jobs: Jobs, pinned: Mapping[Job, int], device: Device, style: Style) -> Draft:
+def list_schedule(jobs: Jobs, pinned: Mapping[Job, int], device: Device, style: Style) -> ListSchedule:
     """Cores and events are modelled here. Bandwidth is left to the simulator, which judges the draft."""
     urgency = time_to_end(jobs, _durations(jobs, style.seed))
     board = _Board(jobs, device, style, urgency)
@@ -48,7 +48,7 @@ def list_schedule(jobs: Jobs, pinned: Mapping[Job, int], device: Device, style: 
             board.place(job, [COLLECTIVES])
         else:
             board.place(job, [MAIN] if job in chain else board.candidates(job))
-    return Draft(tuple(board.lane), tuple(board.lane.values()))
+    return ListSchedule(tuple(board.lane), tuple(board.lane.values()))
 
 
 def _durations(jobs: Jobs, seed: int | None) -> dict[Job, int] | None:

@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 from npulab.compiler.build.jobs import Job, Jobs
 from npulab.compiler.build.streams import StreamPlan
-from npulab.compiler.build.wishes import Wishes
+from npulab.compiler.build.wishes import StreamRequests
 from npulab.compiler.graph import Op, Value
 from npulab.compiler.ops.collectives import AllReduce, Recv
 from npulab.compiler.ops.storage import GetNext
@@ -37,7 +37,7 @@ class MarkedPlan:
     before: Mapping[Entry, Sequence[Mark]]
     after: Mapping[Entry, Sequence[Mark]]
     reason: Mapping[Job, str] = field(default_factory=dict)
-    wishes: Wishes = field(default_factory=Wishes)
+    wishes: StreamRequests = field(default_factory=StreamRequests)
 
     @cached_property
     def streams(self) -> int:

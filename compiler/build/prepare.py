@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from npulab.compiler.build.aliases import find_aliases
-from npulab.compiler.build.bodies import Body
+from npulab.compiler.build.bodies import BuiltBody
 from npulab.compiler.build.clears import gather_clears
 from npulab.compiler.build.constraints import find_constraints
 from npulab.compiler.build.copies import isolate_outputs, isolate_writers
@@ -28,7 +28,7 @@ def prepare_jobs(
     device: Device,
     directives: MemoryDirectives,
     kernels: KernelDirectives | None = None,
-    bodies: Mapping[Node, Sequence[Body]] | None = None,
+    bodies: Mapping[Node, Sequence[BuiltBody]] | None = None,
 ) -> Jobs:
     """No stream or memory policy has a say, so all are judged on the same jobs."""
     aliases = find_aliases(graph)

@@ -15,7 +15,7 @@ from npulab.compiler.ops.storage import GetNext
 from npulab.compiler.options import BuildOptions
 from npulab.simulator.device import Device
 from npulab.simulator.errors import InputError
-from npulab.simulator.tasks import Activate, Consume, Copy, Operand, Produce, Program, Record, Signal, Task, Wait
+from npulab.simulator.tasks import Activate, Consume, CopyTask, Operand, Produce, Program, Record, Signal, Task, Wait
 
 
 def generate_program(
@@ -97,5 +97,5 @@ def _queue(jobs: Jobs) -> Job | None:
     return takers[0] if takers else None
 
 
-def _host_copy(name: str, source: Operand, target: Operand) -> Copy:
-    return Copy(name=name, op="HostCopy", reads=(source,), writes=(target,))
+def _host_copy(name: str, source: Operand, target: Operand) -> CopyTask:
+    return CopyTask(name=name, op="HostCopy", reads=(source,), writes=(target,))

@@ -9,11 +9,11 @@ from itertools import count
 from npulab.compiler.build.bounds import step_bound
 from npulab.compiler.build.events import insert_events
 from npulab.compiler.build.jobs import Job, Jobs
-from npulab.compiler.build.list_scheduling import COLLECTIVES, Draft, Style, list_schedule
+from npulab.compiler.build.list_scheduling import COLLECTIVES, ListSchedule, Style, list_schedule
 from npulab.compiler.build.marks import enclose
 from npulab.compiler.build.streams import MAIN, StreamPlan
-from npulab.compiler.build.trials import Trials, priced
-from npulab.compiler.build.wishes import Wishes
+from npulab.compiler.build.trials import Evaluator, priced
+from npulab.compiler.build.wishes import StreamRequests
 from npulab.simulator.device import Device
 
 REDRAFT_SHARE = 0.25
@@ -24,10 +24,16 @@ class Search:
     """It tries the same candidates in the same order however long it runs, so a longer search is never worse."""
 
     def __init__(
-        self, jobs: Jobs, pinned: Mapping[Job, int], wishes: Wishes, width: int, device: Device, trials: Trials
+        self,
+        jobs: Jobs,
+        pinned: Mapping[Job, int],
+        wishes: StreamRequests,
+        width: int,
+        device: Device,
+        trials: Evaluator,
     ) -> None:
         self.jobs = jobs
-        self.best = Draft(jobs.order, tuple(pinned.get(job, MAIN) for job in jobs.order))
+        self.best = ListSchedule(jobs.order, tuple(pinned.get(job, MAIN) for job in jobs.order))
         self._pinned, self._width, self._device, self._trials = pinned, width, device, trials
         self._wishes = wishes
         self._index = {job: position for position, job in enumerate(jobs.order)}
@@ -48,7 +54,7 @@ class Search:
             if not any(map(self._try, self._mergers())):
                 break
 
-    def _try(self, draft: Draft) -> bool:
+    def _try(self, draft: ListSchedule) -> bool:
         if (key := self._key(draft)) in self._seen:
             return False
         self._seen.add(key)
@@ -58,18 +64,18 @@ class Search:
             self.best, self._score = draft, score
         return is_better
 
-    def _key(self, draft: Draft) -> int:
+    def _key(self, draft: ListSchedule) -> int:
         """Drafts are the same if each lane runs the same jobs in the same order."""
         by_lane = sorted(zip(draft.lanes, draft.order, strict=True), key=lambda placed: placed[0])
         return hash(tuple((2 * lane, self._index[job]) for lane, job in by_lane))  # -1 and -2 hash alike
 
-    def _judge(self, draft: Draft) -> tuple[float, int]:
+    def _judge(self, draft: ListSchedule) -> tuple[float, int]:
         numbers = {lane: number for number, lane in enumerate(dict.fromkeys((MAIN, *draft.lanes)))}
         stream = {job: numbers[lane] for job, lane in zip(draft.order, draft.lanes, strict=True)}
         schedule = insert_events(enclose(self.jobs, StreamPlan(draft.order, stream, {}, self._wishes)))
         return priced(self._trials.duration(schedule), schedule.streams), schedule.events
 
-    def _propose(self) -> Iterator[Draft]:
+    def _propose(self) -> Iterator[ListSchedule]:
         yield (widest := self._draft(Style(self._width)))
         used = max(1, 1 + max(widest.lanes))
         yield self._draft(Style(min(used, 4), keeps_order=True))
@@ -80,15 +86,15 @@ class Search:
         for seed in count():
             yield self._redrafted(seed) if self._rng.random() < REDRAFT_SHARE else self._altered()
 
-    def _draft(self, style: Style) -> Draft:
+    def _draft(self, style: Style) -> ListSchedule:
         return list_schedule(self.jobs, self._pinned, self._device, style)
 
-    def _redrafted(self, seed: int) -> Draft:
+    def _redrafted(self, seed: int) -> ListSchedule:
         used = max(1, 1 + max(self.best.lanes))
         width = min(self._width, self._rng.randint((used + 1) // 2, 2 * used))
         return self._draft(Style(width, self._rng.choice((0, 0.25, 0.5, 1, 2, 4)), seed=seed))
 
-    def _altered(self) -> Draft:
+    def _altered(self) -> ListSchedule:
         """The best draft with a chain of jobs on another lane, and perhaps at another place in the order."""
         rng, lanes = self._rng, dict(zip(self.best.order, self.best.lanes, strict=True))
         chain = self._chain_from(rng.choice(self.best.order), lanes)
@@ -100,7 +106,7 @@ class Search:
         if rng.random() < 0.5:
             for job in chain:
                 self._shift(job, order)
-        return Draft(tuple(order), tuple(map(lanes.__getitem__, order)))
+        return ListSchedule(tuple(order), tuple(map(lanes.__getitem__, order)))
 
     def _chain_from(self, job: Job, lanes: Mapping[Job, int]) -> list[Job]:
         """Up to four jobs on one lane, each of which needs the one before."""
@@ -117,7 +123,7 @@ class Search:
         latest = min(map(position.__getitem__, self.jobs.needed_by[job]), default=len(order))
         order.insert(self._rng.randint(earliest, latest), job)
 
-    def _mergers(self) -> Iterator[Draft]:
+    def _mergers(self) -> Iterator[ListSchedule]:
         """The best draft without its least used lane, whose jobs go to the next least used, or to the main one."""
         draft, load = self.best, Counter[int]()
         for job, lane in zip(draft.order, draft.lanes, strict=True):

@@ -12,7 +12,7 @@ from functools import cached_property
 
 from npulab.compiler.build.jobs import Job, Jobs
 from npulab.compiler.build.lifetimes import Buffer
-from npulab.compiler.build.packing import Packing, Request, pack, peak_load
+from npulab.compiler.build.packing import ByteRequest, Packing, pack, peak_load
 from npulab.compiler.options import MemoryPolicy
 
 LONGEST_REST = 256
@@ -32,7 +32,7 @@ class Serial:
         }
         self.order = order
         self.buffers = sorted(buffers, key=lambda buffer: lives[buffer][0])
-        self.requests = [Request.on_one_stream(buffer.size, *lives[buffer]) for buffer in self.buffers]
+        self.requests = [ByteRequest.on_one_stream(buffer.size, *lives[buffer]) for buffer in self.buffers]
 
     @cached_property
     def peak(self) -> int:
@@ -46,14 +46,14 @@ class Serial:
                 return packing
         return pack(self.requests, MemoryPolicy.PACKED, effort, enough=size)
 
-    def _rested(self, load: float) -> list[Request]:
+    def _rested(self, load: float) -> list[ByteRequest]:
         """Each request goes on after its last use until its bytes are wanted, the longest at rest being taken first."""
         requests, held = list(self.requests), 0
         by_death = deque(sorted(range(len(requests)), key=lambda index: requests[index].last))
 
         def release(position: int) -> int:
             old = requests[index := by_death.popleft()]
-            requests[index] = Request.on_one_stream(old.size, old.first, min(position - 1, old.last + LONGEST_REST))
+            requests[index] = ByteRequest.on_one_stream(old.size, old.first, min(position - 1, old.last + LONGEST_REST))
             return old.size
 
         for new in self.requests:

@@ -5,7 +5,7 @@ from itertools import chain, groupby
 
 from npulab.compiler.build.bundles import Bundle, Ids
 from npulab.simulator.errors import InputError
-from npulab.simulator.tasks import Collective, Signal, Task, Wait
+from npulab.simulator.tasks import CollectiveTask, Signal, Task, Wait
 
 RESERVED_SLOTS = 27
 """Kept free in each stream, for the runtime and for the events that link its parts."""
@@ -94,7 +94,7 @@ def _tasks(bundles: Iterable[Bundle]) -> list[Task]:
 def _slots(tasks: Iterable[Task]) -> int:
     slots = 0
     for task in tasks:
-        if isinstance(task, Collective):  # it posts a notify, waits for its peers', and runs
+        if isinstance(task, CollectiveTask):  # it posts a notify, waits for its peers', and runs
             slots += 3
         elif isinstance(task, Wait) and task.signal is Signal.EVENT:  # it waits, and then resets
             slots += 2

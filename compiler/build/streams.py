@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from npulab.compiler.build.jobs import Job, Jobs
-from npulab.compiler.build.wishes import Wishes, engine_of
+from npulab.compiler.build.wishes import StreamRequests, engine_of
 from npulab.compiler.directives.streams import Attachment, StreamEngine
 from npulab.simulator.errors import InputError
 
@@ -13,7 +13,7 @@ MAIN = 0
 """The lane that becomes stream 0, if any job is on it."""
 
 
-class Seat(NamedTuple):
+class StreamSlot(NamedTuple):
     lane: Hashable
     """A stream that has no number yet."""
     reason: str
@@ -25,16 +25,16 @@ class StreamPlan:
     """A topological order, which each stream follows."""
     stream: Mapping[Job, int]
     reason: Mapping[Job, str]
-    wishes: Wishes
+    wishes: StreamRequests
 
     @classmethod
-    def of(cls, order: Sequence[Job], seats: Mapping[Job, Seat], wishes: Wishes) -> "StreamPlan":
+    def of(cls, order: Sequence[Job], seats: Mapping[Job, StreamSlot], wishes: StreamRequests) -> "StreamPlan":
         """Number the lanes without gaps, the side streams last. Stream 0 starts and ends the step."""
         seats = dict(seats)
         for job, attachment in wishes.attached.items():
             seats[job] = attached(attachment)
         for job, leader in wishes.leaders.items():
-            seats[job] = Seat(seats[leader].lane, f"it was asked to stay with its producer {leader.name!r}")
+            seats[job] = StreamSlot(seats[leader].lane, f"it was asked to stay with its producer {leader.name!r}")
 
         def rank(job: Job) -> tuple[bool, ...]:
             return seats[job].lane in side, seats[job].lane != MAIN, engine_of(job) is not StreamEngine.AI_CORE
@@ -47,24 +47,24 @@ class StreamPlan:
         return cls(tuple(order), stream, {job: seats[job].reason for job in order}, wishes)
 
 
-def labelled(label: str) -> Seat:
-    return Seat(("label", label), f"its label {label!r}")
+def labelled(label: str) -> StreamSlot:
+    return StreamSlot(("label", label), f"its label {label!r}")
 
 
-def attached(attachment: Attachment) -> Seat:
-    return Seat(("attached", attachment.key), f"it is attached to the side stream {attachment.key!r}")
+def attached(attachment: Attachment) -> StreamSlot:
+    return StreamSlot(("attached", attachment.key), f"it is attached to the side stream {attachment.key!r}")
 
 
-def grouped(group: str, lane: Hashable) -> Seat:
+def grouped(group: str, lane: Hashable) -> StreamSlot:
     """For a member of `group` that would otherwise be on `lane`."""
-    return Seat(("group", group, lane), f"its parallel group {group!r}")
+    return StreamSlot(("group", group, lane), f"its parallel group {group!r}")
 
 
-def single_stream(jobs: Jobs, wishes: Wishes) -> StreamPlan:
+def single_stream(jobs: Jobs, wishes: StreamRequests) -> StreamPlan:
     if wishes.labels:
         job, label = next(iter(wishes.labels.items()))
         raise InputError(
             f"{job.name!r} has the stream label {label!r}, but --streams single allows only one stream; "
             "drop the label, or use auto or engine"
         )
-    return StreamPlan.of(jobs.order, dict.fromkeys(jobs.order, Seat(MAIN, "there is only one stream")), wishes)
+    return StreamPlan.of(jobs.order, dict.fromkeys(jobs.order, StreamSlot(MAIN, "there is only one stream")), wishes)

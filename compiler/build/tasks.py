@@ -6,7 +6,7 @@ from typing import Any
 from npulab.compiler.build.jobs import Job
 from npulab.compiler.graph import Value
 from npulab.compiler.ops.collectives import Communication
-from npulab.simulator.tasks import Collective, Copy, Kernel, Memset, Operand, Task
+from npulab.simulator.tasks import CollectiveTask, CopyTask, Kernel, Memset, Operand, Task
 
 
 def job_task(
@@ -26,5 +26,5 @@ def job_task(
     if job.work:
         return Kernel(work=job.work, routine=op.routine(node.absent), **common)
     if isinstance(op, Communication):
-        return Collective(exchange=op.exchange, groups=op.rank_groups, root=op.root_member, **common)
-    return Copy(**common) if node.inputs else Memset(**common)
+        return CollectiveTask(exchange=op.exchange, groups=op.rank_groups, root=op.root_member, **common)
+    return CopyTask(**common) if node.inputs else Memset(**common)

@@ -26,7 +26,7 @@ def priced(duration: float, streams: int) -> float:
     return duration * (1 + STREAM_PRICE * math.log2(max(streams, 1)) + CROWD_PRICE * max(streams - FEW_STREAMS, 0))
 
 
-class Trials:
+class Evaluator:
     """Each runs on one rank whose peers keep pace. Tasks are stand-ins, which ask the chip for what their jobs do."""
 
     def __init__(self, jobs: Jobs, device: Device, options: BuildOptions) -> None:

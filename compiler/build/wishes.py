@@ -26,7 +26,7 @@ def engine_of(job: Job) -> StreamEngine:
 
 
 @dataclass(frozen=True)
-class Wishes:
+class StreamRequests:
     """A job has at most one of a label, a side stream, a group and a leader, which outrank each other in that order."""
 
     labels: Mapping[Job, str] = field(default_factory=dict)
@@ -40,7 +40,7 @@ class Wishes:
     """Those of a super kernel's members that can be fused."""
 
 
-def read_wishes(jobs: Jobs, directives: StreamDirectives) -> Wishes:
+def read_stream_requests(jobs: Jobs, directives: StreamDirectives) -> StreamRequests:
     names = {job: (job.name, *job.node.origin.nodes) for job in jobs.order}
     placed: set[Job] = set()
 
@@ -52,7 +52,7 @@ def read_wishes(jobs: Jobs, directives: StreamDirectives) -> Wishes:
         placed.update(chosen)
         return chosen
 
-    return Wishes(
+    return StreamRequests(
         labels=claimed(directives.labels, "labels"),
         attached=claimed(directives.attached, "attached"),
         groups=claimed(directives.groups, "groups"),

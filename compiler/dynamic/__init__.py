@@ -9,7 +9,7 @@ from npulab.compiler.dynamic.exact import exact_nodes_of
 from npulab.compiler.dynamic.gears import build_gears, open_slots
 from npulab.compiler.dynamic.planning import plan_for_host
 from npulab.compiler.dynamic.sharing import share_memory
-from npulab.compiler.frontend.onnx import Selection
+from npulab.compiler.frontend.onnx import OnnxSelection
 from npulab.compiler.frontend.shapes import OpenShape, fixed
 from npulab.compiler.graph import DynamicError
 from npulab.compiler.model import Model
@@ -19,7 +19,7 @@ from npulab.simulator.device import Device
 
 
 def build_for_shapes(
-    selection: Selection,
+    selection: OnnxSelection,
     shapes: Mapping[str, OpenShape],
     device: Device,
     options: BuildOptions,
@@ -43,7 +43,7 @@ def build_for_shapes(
 
 
 def _static(
-    selection: Selection, shapes: Mapping[str, OpenShape], device: Device, options: BuildOptions, observe: Observer
+    selection: OnnxSelection, shapes: Mapping[str, OpenShape], device: Device, options: BuildOptions, observe: Observer
 ) -> Model | None:
     closed = {name: sizes for name, shape in shapes.items() if (sizes := fixed(shape)) is not None}
     if len(closed) == len(shapes):

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import onnx
 
-from npulab.compiler.frontend.onnx import Selection
+from npulab.compiler.frontend.onnx import OnnxSelection
 from npulab.compiler.frontend.onnx.loops import is_steered
 from npulab.compiler.frontend.onnx.own import own_op
 from npulab.compiler.frontend.onnx.wiring import bodies, domain_of, node_name, weight_names
@@ -17,7 +17,7 @@ _FLOAT = onnx.TensorProto.FLOAT
 _COUNTS = tuple(getattr(onnx.TensorProto, f"{sign}INT{bits}") for sign in ("", "U") for bits in (16, 32, 64))
 
 
-def exact_nodes_of(selection: Selection) -> tuple[str, ...]:
+def exact_nodes_of(selection: OnnxSelection) -> tuple[str, ...]:
     return tuple(sorted(exact_nodes(list(_flows(selection.proto, selection.nodes, set(), set())))))
 
 

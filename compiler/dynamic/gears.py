@@ -6,8 +6,8 @@ from dataclasses import replace
 from itertools import cycle
 
 from npulab.compiler.build import build
-from npulab.compiler.frontend.onnx import Selection
-from npulab.compiler.frontend.shapes import ANY, OpenShape, Span, format_dims, format_shapes
+from npulab.compiler.frontend.onnx import OnnxSelection
+from npulab.compiler.frontend.shapes import ANY, OpenShape, SizeRange, format_dims, format_shapes
 from npulab.compiler.graph import DynamicError
 from npulab.compiler.model import Model
 from npulab.compiler.options import BuildOptions, Gearing, GearKind
@@ -23,13 +23,13 @@ _SLOTS = {
 }
 
 
-def open_slots(selection: Selection, shapes: Mapping[str, OpenShape]) -> Mapping[str, OpenShape]:
+def open_slots(selection: OnnxSelection, shapes: Mapping[str, OpenShape]) -> Mapping[str, OpenShape]:
     """Where the user names no shapes, the slots are the dimensions that the model leaves open."""
     return shapes or {each.name: each.open_shape({}) for each in selection.inputs if not each.is_fixed}
 
 
 def build_gears(
-    selection: Selection,
+    selection: OnnxSelection,
     shapes: Mapping[str, OpenShape],
     gearing: Gearing,
     device: Device,
@@ -77,8 +77,8 @@ def gear_shapes(shapes: Mapping[str, OpenShape], gearing: Gearing) -> list[dict[
     return filled
 
 
-def _require_slots(name: str, shape: OpenShape, kind: GearKind) -> Sequence[int | Span]:
-    if shape is None or any(isinstance(dim, Span) and dim != ANY for dim in shape):
+def _require_slots(name: str, shape: OpenShape, kind: GearKind) -> Sequence[int | SizeRange]:
+    if shape is None or any(isinstance(dim, SizeRange) and dim != ANY for dim in shape):
         raise InputError(f"with gears, each dimension is a size or -1, but {name!r} is [{format_dims(shape)}]")
     slots = [axis for axis, dim in enumerate(shape) if dim == ANY]
     image_axes = [[2, 3], [1, 2]] if len(shape) == 4 else []

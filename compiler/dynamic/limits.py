@@ -1,7 +1,7 @@
 """What a dynamic model cannot have is refused when it is compiled, and never ignored."""
 
 from npulab.compiler.directives import Directives
-from npulab.compiler.frontend.onnx import Selection
+from npulab.compiler.frontend.onnx import OnnxSelection
 from npulab.compiler.frontend.onnx.own import own_op
 from npulab.compiler.frontend.onnx.wiring import domain_of, node_name, with_nested
 from npulab.compiler.ops.collectives import Communication
@@ -13,7 +13,7 @@ from npulab.simulator.errors import InputError, some
 _ADVICE = "give it fixed shapes, or gears"
 
 
-def require_supported(selection: Selection, options: BuildOptions) -> None:
+def require_supported(selection: OnnxSelection, options: BuildOptions) -> None:
     nodes = list(with_nested(selection.nodes))
     for node in nodes:
         if (kind := own_op(domain_of(node), node.op_type)) and issubclass(kind, Communication):

@@ -13,9 +13,9 @@ from npulab.compiler.directives.section import assign
 from npulab.compiler.dynamic.clusters import Alone, partition
 from npulab.compiler.dynamic.facts import Fact, Facts, parameter_fact
 from npulab.compiler.dynamic.limits import require_supported
-from npulab.compiler.dynamic.submodels import Part, Submodels
+from npulab.compiler.dynamic.submodels import KnownPart, Submodels
 from npulab.compiler.dynamic.survey import Survey, body_inputs, steered_outputs
-from npulab.compiler.frontend.onnx import Selection
+from npulab.compiler.frontend.onnx import OnnxSelection
 from npulab.compiler.frontend.onnx.calls import lookup
 from npulab.compiler.frontend.onnx.importer import blaming, has_effect
 from npulab.compiler.frontend.onnx.loops import is_steered, require_form
@@ -25,7 +25,7 @@ from npulab.compiler.frontend.signature import Parameter
 from npulab.compiler.graph import Value, Weight
 from npulab.compiler.graph.op import DEVICE_DOMAIN
 from npulab.compiler.graph.order import topological_order
-from npulab.compiler.host_plan import Body, HostNode, HostPlan, Step
+from npulab.compiler.host_plan import HostBody, HostNode, HostPlan, Step
 from npulab.compiler.model import Model
 from npulab.compiler.ops.storage import Variable, named_input
 from npulab.compiler.options import BuildOptions
@@ -42,7 +42,7 @@ class Planned(NamedTuple):
 
 
 def plan_for_host(
-    selection: Selection, shapes: Mapping[str, OpenShape], device: Device, options: BuildOptions
+    selection: OnnxSelection, shapes: Mapping[str, OpenShape], device: Device, options: BuildOptions
 ) -> Planned:
     require_supported(selection, options)
     planner, parameters = _Planner(selection, device, options), selection.parameters(shapes)
@@ -78,11 +78,11 @@ class _Surveyed:
     node: onnx.NodeProto
     reason: str
     reads: Sequence[str]
-    bodies: dict[str, Body] = field(default_factory=dict)
+    bodies: dict[str, HostBody] = field(default_factory=dict)
 
 
 class _Planner:
-    def __init__(self, selection: Selection, device: Device, options: BuildOptions) -> None:
+    def __init__(self, selection: OnnxSelection, device: Device, options: BuildOptions) -> None:
         self._selection, self._options, self._directives = selection, options, options.directives.shapes
         names = {node_name(node): (node_name(node), node.op_type) for node in with_nested(selection.nodes)}
         self.survey = Survey(selection, assign(dict.fromkeys(self._directives.dynamic), names, "shapes.dynamic"))
@@ -102,7 +102,7 @@ class _Planner:
         inputs: Sequence[str],
         results: Sequence[str],
         scope: _Scope,
-    ) -> tuple[Body, list[str]]:
+    ) -> tuple[HostBody, list[str]]:
         """The plan for one graph, and the names that it takes from the graphs around it."""
         facts, read = scope.facts, {name for node in nodes for name in reads(node)}.union(results)
         texts = [tensor for tensor in graph.initializer if tensor.data_type == onnx.TensorProto.STRING]
@@ -114,7 +114,7 @@ class _Planner:
         mentioned = dict.fromkeys([*(name for names, _ in uses for name in names), *results])
         known = {name: weight for name in mentioned if (weight := lookup(facts, name).weight)}
         own = {name for _, made in uses for name in made}.union(inputs)
-        body = Body(
+        body = HostBody(
             tuple(inputs),
             _with_frees(steps, uses, own.difference(results)),
             tuple(results),
@@ -175,7 +175,7 @@ class _Planner:
             wanted.update(results)
             nodes = [surveyed[at].node for at in item.members]
             made = [name for node in nodes for name in node.output if name in wanted]
-            part = Part(nodes, made, scope.facts, scope.variables)
+            part = KnownPart(nodes, made, scope.facts, scope.variables)
             steps.append(call := self.submodels.call(part, None if item.gears is None else gears[item.gears].shapes))
             uses.append((call.inputs, made))
         return steps, uses

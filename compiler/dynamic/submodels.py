@@ -9,7 +9,7 @@ from npulab.compiler.build import build
 from npulab.compiler.build.aliases import find_aliases
 from npulab.compiler.dynamic.facts import Fact, Facts
 from npulab.compiler.dynamic.gears import blaming_gear
-from npulab.compiler.frontend.onnx import Selection
+from npulab.compiler.frontend.onnx import OnnxSelection
 from npulab.compiler.frontend.onnx.files import dtype_of
 from npulab.compiler.frontend.onnx.interface import declared
 from npulab.compiler.frontend.onnx.wiring import reads
@@ -26,7 +26,7 @@ from npulab.simulator.tensors import TensorType
 
 
 @dataclass(frozen=True)
-class Part:
+class KnownPart:
     nodes: Sequence[onnx.NodeProto]
     results: Sequence[str]
     facts: Facts
@@ -41,13 +41,13 @@ class Part:
 
 @dataclass
 class Submodels:
-    selection: Selection
+    selection: OnnxSelection
     device: Device
     options: BuildOptions
     built: list[Model] = field(default_factory=list)
     _calls: int = 0
 
-    def call(self, part: Part, gears: Sequence[str] | None = None) -> SubmodelCall:
+    def call(self, part: KnownPart, gears: Sequence[str] | None = None) -> SubmodelCall:
         name, first = f"submodel {self._calls}", len(self.built)
         self._calls += 1
         inputs = {name: fact for name, fact in part.outside.items() if not fact.weight}
@@ -61,7 +61,7 @@ class Submodels:
                     updates = self._build(f"{name} gear {number}", part, _inputs(inputs, shapes))
         return SubmodelCall(name, tuple(range(first, len(self.built))), tuple(inputs), updates)
 
-    def _build(self, name: str, part: Part, inputs: Mapping[str, Value]) -> dict[str, str]:
+    def _build(self, name: str, part: KnownPart, inputs: Mapping[str, Value]) -> dict[str, str]:
         """Returns the results that are the new values of variables, which the host goes on using where they lie."""
         scope = {name: fact.value for name, fact in part.outside.items() if fact.value} | dict(inputs)
         importer = self.selection.importer(for_host=True)

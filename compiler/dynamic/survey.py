@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 import onnx
 
 from npulab.compiler.dynamic.facts import Fact, Facts, either, inferred, of_any_shape
-from npulab.compiler.frontend.onnx import Selection
+from npulab.compiler.frontend.onnx import OnnxSelection
 from npulab.compiler.frontend.onnx.calls import lookup
 from npulab.compiler.frontend.onnx.files import NotNumericError
 from npulab.compiler.frontend.onnx.importer import blaming
@@ -22,7 +22,7 @@ _SHAPE_QUERIES = ("Shape", "Size")
 
 
 class Survey:
-    def __init__(self, selection: Selection, forced: Collection[str]) -> None:
+    def __init__(self, selection: OnnxSelection, forced: Collection[str]) -> None:
         self._selection, self._forced = selection, forced
         self._importer = selection.importer(for_host=True)
         self.fallback: Counter[str] = Counter()

@@ -13,7 +13,7 @@ UNKNOWN_RANK = -2
 
 
 @dataclass(frozen=True)
-class Span:
+class SizeRange:
     """The sizes that an open dimension may take."""
 
     low: int = 0
@@ -26,8 +26,8 @@ class Span:
         return "-1" if self == ANY else f"{self.low}~{-1 if self.high is None else self.high}"
 
 
-ANY = Span()
-OpenShape: TypeAlias = tuple[int | Span, ...] | None
+ANY = SizeRange()
+OpenShape: TypeAlias = tuple[int | SizeRange, ...] | None
 """None if even the rank is open."""
 
 
@@ -48,7 +48,7 @@ def fits(shape: Shape, allowed: OpenShape) -> bool:
         return True
     dims = zip(shape, allowed, strict=False)
     return len(shape) == len(allowed) and all(
-        size in dim if isinstance(dim, Span) else size == dim for size, dim in dims
+        size in dim if isinstance(dim, SizeRange) else size == dim for size, dim in dims
     )
 
 
@@ -122,7 +122,7 @@ def _open_shape(words: list[str]) -> OpenShape:
     return None if words == [str(UNKNOWN_RANK)] else tuple(map(_dim, words))
 
 
-def _dim(word: str) -> int | Span:
+def _dim(word: str) -> int | SizeRange:
     if word == "-1":
         return ANY
     if not (found := re.fullmatch(r"([0-9]{1,18})(?:~([0-9]{1,18}|-1))?", word)):
@@ -130,4 +130,4 @@ def _dim(word: str) -> int | Span:
     low, high = int(found[1]), int(found[2] or found[1])
     if 0 <= high < low:
         raise ValueError(word)
-    return low if low == high else Span(low, None if high < 0 else high)
+    return low if low == high else SizeRange(low, None if high < 0 else high)

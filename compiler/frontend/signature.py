@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from npulab.compiler.frontend.shapes import ANY, OpenShape, Span, fixed, format_dims
+from npulab.compiler.frontend.shapes import ANY, OpenShape, SizeRange, fixed, format_dims
 from npulab.simulator.errors import InputError, some
 from npulab.simulator.tensors import DType, TensorType, dtype_name
 
@@ -47,7 +47,7 @@ class DeclaredInput:
     def is_fixed(self) -> bool:
         return self.dtype is None or fixed(self.open_shape({})) is not None
 
-    def open_shape(self, named: Mapping[Dim, int | Span]) -> OpenShape:
+    def open_shape(self, named: Mapping[Dim, int | SizeRange]) -> OpenShape:
         if self.dims is None:
             return None
         return tuple(dim if isinstance(dim, int) else named.get(dim, ANY) for dim in self.dims)
@@ -74,7 +74,7 @@ def bind_inputs(
     """Unless the user leaves some shape open, an input that stays open is an error if `needed`, or is dropped."""
     require_known_names(shapes, [declared.name for declared in inputs])
     given = {each.name: each.narrowed(shapes[each.name]) for each in inputs if each.name in shapes}
-    named: dict[Dim, int | Span] = {}
+    named: dict[Dim, int | SizeRange] = {}
     for declared in inputs:
         sizes = zip(declared.dims or (), given.get(declared.name) or (), strict=False)
         named |= {dim: size for dim, size in sizes if dim != UNNAMED}

@@ -7,7 +7,7 @@ from typing import Any, cast
 from npulab.compiler.graph import Op, Value
 from npulab.compiler.operators import inference
 from npulab.compiler.operators.attributes import weight_of
-from npulab.compiler.operators.draft import Draft, explained, running_scope
+from npulab.compiler.operators.draft import OperatorDraft, explained, running_scope
 from npulab.compiler.operators.operator import Operator, Output, control_input, handle_of, link_to, tap_of
 from npulab.compiler.operators.signature import Arity, Signature, signature_of
 from npulab.compiler.ops import storage
@@ -74,7 +74,7 @@ def holds_sources(given: Any) -> bool:
 def call(kind: type[Op], inputs: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
     """An operator. A gradient rule passes the graph's own values, and gets one back, or a tuple of them."""
     keywords = dict(keywords)
-    draft = Draft(signature_of(kind), keywords.pop("name", None))
+    draft = OperatorDraft(signature_of(kind), keywords.pop("name", None))
     after = keywords.pop("after", ())
     with draft.blamed():
         earlier = after if isinstance(after, Iterable) and not is_source(after) else [after]
@@ -94,7 +94,7 @@ def call(kind: type[Op], inputs: Sequence[Any], keywords: Mapping[str, Any]) -> 
     return handle_of(draft)
 
 
-def _by_port(draft: Draft, inputs: Sequence[Any], keywords: dict[str, Any]) -> dict[str, Any]:
+def _by_port(draft: OperatorDraft, inputs: Sequence[Any], keywords: dict[str, Any]) -> dict[str, Any]:
     """Match the arguments to the ports, and take those that are given by name out of `keywords`."""
     remaining = list(inputs)
     given: dict[str, Any] = {}
@@ -117,7 +117,7 @@ def _by_port(draft: Draft, inputs: Sequence[Any], keywords: dict[str, Any]) -> d
     return {name: source for name, source in given.items() if source is not None}
 
 
-def _infer_if_possible(draft: Draft) -> None:
+def _infer_if_possible(draft: OperatorDraft) -> None:
     """Builders wait for the enclosing graph, and so does whatever follows an operator that is still being wired."""
     has_builders = any(attribute.is_slot for attribute in draft.signature.attributes.values())
     if has_builders or not all(producer.inferred for producer in draft.producers):
@@ -131,7 +131,7 @@ def _infer_if_possible(draft: Draft) -> None:
         inference.require_expected(draft)
 
 
-def _on_values(draft: Draft, given: Mapping[str, Any]) -> Value | tuple[Value, ...]:
+def _on_values(draft: OperatorDraft, given: Mapping[str, Any]) -> Value | tuple[Value, ...]:
     values = {}
     for name, source in given.items():
         if tap := tap_of(source):

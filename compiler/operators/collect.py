@@ -10,7 +10,7 @@ from typing import Any
 from npulab.compiler.graph import Graph, Node, Origin, Value, origin
 from npulab.compiler.graph.names import unique_names
 from npulab.compiler.operators import inference
-from npulab.compiler.operators.draft import Draft, Scope, Tap, explained, running_scope
+from npulab.compiler.operators.draft import BuilderScope, OperatorDraft, Tap, explained, running_scope
 from npulab.compiler.operators.operator import Operator, handle_of, tap_of
 from npulab.compiler.ops.control import NoOp
 from npulab.compiler.ops.storage import Constant, Input, Source, Variable
@@ -91,9 +91,11 @@ def _wanted(outputs: Any) -> list[tuple[str | None, Tap]]:
     return wanted
 
 
-def _reached(entries: Sequence[Draft], ends: Sequence[Draft], home: Collection[Scope | None]) -> list[Draft]:
+def _reached(
+    entries: Sequence[OperatorDraft], ends: Sequence[OperatorDraft], home: Collection[BuilderScope | None]
+) -> list[OperatorDraft]:
     """Breadth first, followers before producers. What another builder's call has made belongs to its graph."""
-    reached: dict[Draft, None] = {}
+    reached: dict[OperatorDraft, None] = {}
     for seeds in (entries, ends):
         queue = deque(seeds)
         while queue:
@@ -118,7 +120,7 @@ def _require_unique(names: Iterable[str], what: str) -> None:
         seen.add(name)
 
 
-def _bind(arguments: Sequence[Draft], scope: Scope | None) -> None:
+def _bind(arguments: Sequence[OperatorDraft], scope: BuilderScope | None) -> None:
     """Show a subgraph's inputs the constants that its parent passes in."""
     declared = [draft.attributes.get("type") for draft in arguments]
     fits = scope and [type and replace(type, layout="ND") for type in declared] == list(scope.types)
@@ -128,7 +130,7 @@ def _bind(arguments: Sequence[Draft], scope: Scope | None) -> None:
             draft.forget()
 
 
-def _unread(drafts: Sequence[Draft]) -> list[tuple[str | None, Tap]]:
+def _unread(drafts: Sequence[OperatorDraft]) -> list[tuple[str | None, Tap]]:
     """The results of operators that nothing reads, in the order they were made. Updates and sends give none."""
     read = {tap.draft for draft in drafts for tap in draft.sources.values() if isinstance(tap, Tap)}
     ends = [draft for draft in drafts if draft not in read and not draft.signature.kind.has_effect]

@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 
 from npulab.compiler.graph import Graph, Value, Weight
 from npulab.compiler.operators.attributes import field_value
-from npulab.compiler.operators.signature import Arity, Port, Signature
+from npulab.compiler.operators.signature import Arity, FormalPort, Signature
 from npulab.compiler.ops.control import Expansion
 from npulab.simulator.errors import InputError, some
 from npulab.simulator.tensors import TensorType
 
 
 @dataclass(frozen=True, eq=False)
-class Scope:
+class BuilderScope:
     """One call of a subgraph's builder."""
 
     path: str
@@ -24,13 +24,13 @@ class Scope:
     """The type of each of the subgraph's inputs, and its value where that is known."""
 
 
-running_scope: ContextVar[Scope | None] = ContextVar("running_scope", default=None)
+running_scope: ContextVar[BuilderScope | None] = ContextVar("running_scope", default=None)
 
 
 class Tap(NamedTuple):
     """An output, by name or index, or None for the only one. Only the shape rule can say how many there are."""
 
-    draft: "Draft"
+    draft: "OperatorDraft"
     key: str | int | None
 
 
@@ -57,7 +57,7 @@ def explained(subject: str) -> Iterator[None]:
         raise
 
 
-class Draft:
+class OperatorDraft:
     count = 0
     """How many have been kept. It gives their order."""
     unnamed = 0
@@ -67,8 +67,8 @@ class Draft:
             raise InputError(f"the name of a {signature.type_name} must be a string that is not empty, got {name!r}")
         self.signature = signature
         self.is_named = name is not None
-        self.name = name or f"{signature.type_name}_{Draft.unnamed}"
-        self.serial = Draft.count
+        self.name = name or f"{signature.type_name}_{OperatorDraft.unnamed}"
+        self.serial = OperatorDraft.count
         self.scope = running_scope.get()
         self.attributes: dict[str, Any] = {}
         self.notes: dict[str, Any] = {}
@@ -76,8 +76,8 @@ class Draft:
         self.expected: dict[str, TensorType] = {}
         self.layouts: dict[str, str] = {}
         """What the user has said of each input: its dtype and shape since it was connected, and its layout."""
-        self.after: dict[Draft, None] = {}
-        self.followers: dict[Draft, None] = {}
+        self.after: dict[OperatorDraft, None] = {}
+        self.followers: dict[OperatorDraft, None] = {}
         """Those that read it or wait for it. These dicts are sets that keep their order."""
         self.constant: Weight | None = None
         """What the parent feeds it with, if it is a subgraph's input."""
@@ -89,8 +89,8 @@ class Draft:
 
     def keep(self) -> None:
         """Join the producers, and use up the name. Until then the draft can be dropped without a trace."""
-        Draft.count += 1
-        Draft.unnamed += not self.is_named
+        OperatorDraft.count += 1
+        OperatorDraft.unnamed += not self.is_named
         for producer in self.producers:
             producer.followers[self] = None
 
@@ -98,12 +98,12 @@ class Draft:
         return explained(f"operator {self.name!r} ({self.signature.type_name})")
 
     @property
-    def producers(self) -> list["Draft"]:
+    def producers(self) -> list["OperatorDraft"]:
         taps = (self.sources.get(name) for name in self.ports)
         return list(dict.fromkeys([*(tap.draft for tap in taps if isinstance(tap, Tap)), *self.after]))
 
-    def _ports(self, group_size: int) -> dict[str, Port]:
-        ports: dict[str, Port] = {}
+    def _ports(self, group_size: int) -> dict[str, FormalPort]:
+        ports: dict[str, FormalPort] = {}
         for port in self.signature.inputs:
             members = [f"{port.name}{member}" for member in range(group_size)]
             ports |= dict.fromkeys(members if port.arity is Arity.GROUP else [port.name], port)
@@ -183,12 +183,12 @@ class Draft:
             if source.draft.inferred:
                 self.ports[name].require_dtype(name, source.draft.output(source.key)[0].type)
 
-    def require_not_upstream_of(self, producer: "Draft") -> None:
+    def require_not_upstream_of(self, producer: "OperatorDraft") -> None:
         # Wiring a chain from either end needs no search.
         if producer is self or (self.followers and producer.producers and producer in self._downstream()):
             raise InputError(f"{producer.name!r} depends on it, so that would close a cycle")
 
-    def _downstream(self) -> set["Draft"]:
+    def _downstream(self) -> set["OperatorDraft"]:
         reached, pending = {self}, [self]
         while pending:
             fresh = [draft for draft in pending.pop().followers if draft not in reached]
@@ -209,7 +209,7 @@ class Draft:
             self.expected.pop(name, None)
             self.layouts.pop(name, None)
 
-    def inputs_from(self, producer: "Draft") -> list[str]:
+    def inputs_from(self, producer: "OperatorDraft") -> list[str]:
         return [name for name, tap in self.sources.items() if isinstance(tap, Tap) and tap.draft is producer]
 
     def forget(self) -> None:

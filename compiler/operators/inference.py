@@ -9,8 +9,8 @@ import numpy as np
 from npulab.compiler.graph import Node, Op, Origin, Value, origin
 from npulab.compiler.graph.order import topological_order
 from npulab.compiler.operators.attributes import field_value, is_list, numbers_of, weight_of
-from npulab.compiler.operators.draft import Draft, Inferred, Literal, Tap, explained
-from npulab.compiler.operators.signature import Arity, Port
+from npulab.compiler.operators.draft import Inferred, Literal, OperatorDraft, Tap, explained
+from npulab.compiler.operators.signature import Arity, FormalPort
 from npulab.compiler.ops.control import Argument, Expansion, expand
 from npulab.compiler.ops.random import Dropout
 from npulab.compiler.ops.storage import Constant, Input, Variable
@@ -24,9 +24,9 @@ class NotConstantError(InputError):
     """An input that steers an op is known only at run time."""
 
 
-def infer_upstream(draft: Draft) -> Inferred:
+def infer_upstream(draft: OperatorDraft) -> Inferred:
     """Infer `draft`, after whatever it needs that is not inferred yet."""
-    stale: set[Draft] = set()
+    stale: set[OperatorDraft] = set()
     pending = [draft]
     while pending:
         if not (each := pending.pop()).inferred and each not in stale:
@@ -38,7 +38,7 @@ def infer_upstream(draft: Draft) -> Inferred:
     return draft.inferred
 
 
-def in_order(drafts: Collection[Draft]) -> list[Draft]:
+def in_order(drafts: Collection[OperatorDraft]) -> list[OperatorDraft]:
     """Producers first, and otherwise as the user made them: collectives must keep that order."""
     ordered = sorted(drafts, key=lambda draft: draft.serial)
     position = {draft: index for index, draft in enumerate(ordered)}
@@ -46,7 +46,7 @@ def in_order(drafts: Collection[Draft]) -> list[Draft]:
     return [ordered[index] for index in topological_order(needs)]
 
 
-def infer(draft: Draft) -> None:
+def infer(draft: OperatorDraft) -> None:
     """Its producers must be inferred."""
     with draft.blamed():
         require_complete(draft)
@@ -62,7 +62,7 @@ def infer(draft: Draft) -> None:
         draft.inferred = Inferred(made, tuple(_layout(draft, each, values, layouts) for each in made.outputs))
 
 
-def require_complete(draft: Draft, also_given: Collection[str] = ()) -> None:
+def require_complete(draft: OperatorDraft, also_given: Collection[str] = ()) -> None:
     attributes, given = draft.signature.attributes, {*draft.sources, *draft.attributes, *also_given}
     for name, port in draft.ports.items():
         if port.arity is not Arity.OPTIONAL and name not in given:
@@ -76,7 +76,7 @@ def require_complete(draft: Draft, also_given: Collection[str] = ()) -> None:
             )
 
 
-def make_nodes(draft: Draft, connected: Mapping[str, Value], after: Sequence[Node] = ()) -> Expansion:
+def make_nodes(draft: OperatorDraft, connected: Mapping[str, Value], after: Sequence[Node] = ()) -> Expansion:
     values = _with_literals(draft, connected)
     fields, arguments, after = dict(draft.attributes), [], list(after)
     for name, port in draft.ports.items():
@@ -100,7 +100,7 @@ def make_nodes(draft: Draft, connected: Mapping[str, Value], after: Sequence[Nod
         raise InputError(f"its attributes do not suit its inputs: {error}") from error
 
 
-def _op(draft: Draft, fields: dict[str, Any]) -> Op:
+def _op(draft: OperatorDraft, fields: dict[str, Any]) -> Op:
     kind = draft.signature.kind
     if kind is Input:
         return Argument(draft.constant) if draft.constant else Input(replace(fields["type"], layout="ND"))
@@ -111,7 +111,7 @@ def _op(draft: Draft, fields: dict[str, Any]) -> Op:
     return kind(**fields)
 
 
-def fed_with(draft: Draft, name: str) -> tuple[Value | None, str]:
+def fed_with(draft: OperatorDraft, name: str) -> tuple[Value | None, str]:
     """What one input gets, and in which layout. The draft itself may be incomplete."""
     if name not in draft.sources:
         return None, "ND"
@@ -143,7 +143,7 @@ def _steering(name: str, value: Value, hint: Any) -> dict[str, Any]:
         return {name: field_value(hint, elements[0])} if elements else {}
 
 
-def _with_literals(draft: Draft, connected: Mapping[str, Value]) -> dict[str, Value]:
+def _with_literals(draft: OperatorDraft, connected: Mapping[str, Value]) -> dict[str, Value]:
     values = dict(connected)
     literals = {name: source.numbers for name, source in draft.sources.items() if isinstance(source, Literal)}
     # Arrays go first, since Python's numbers may take their dtype.
@@ -154,7 +154,9 @@ def _with_literals(draft: Draft, connected: Mapping[str, Value]) -> dict[str, Va
     return values
 
 
-def _dtype_beside(draft: Draft, port: Port, numbers: Any, values: Mapping[str, Value]) -> np.dtype[Any] | None:
+def _dtype_beside(
+    draft: OperatorDraft, port: FormalPort, numbers: Any, values: Mapping[str, Value]
+) -> np.dtype[Any] | None:
     dtypes = [value.dtype for name, value in values.items() if draft.ports[name].family == port.family]
     if not port.family:  # nothing says that the ports agree, so only a float follows another
         dtypes = [dtype for dtype in dtypes if is_float(dtype) and is_float(numbers_of(numbers).dtype)]
@@ -163,7 +165,7 @@ def _dtype_beside(draft: Draft, port: Port, numbers: Any, values: Mapping[str, V
     return next(iter(dtypes), None)
 
 
-def _layout(draft: Draft, output: Value, values: Mapping[str, Value], layouts: Mapping[str, str]) -> str:
+def _layout(draft: OperatorDraft, output: Value, values: Mapping[str, Value], layouts: Mapping[str, str]) -> str:
     """A stated axis order spreads through elementwise ops, which move no axis."""
     kind = draft.signature.kind
     if kind is Input:
@@ -175,13 +177,13 @@ def _layout(draft: Draft, output: Value, values: Mapping[str, Value], layouts: M
     return next((layout for layout in stated if layout != "ND"), "ND")
 
 
-def _seen_layout(draft: Draft, name: str, of_source: str) -> str:
+def _seen_layout(draft: OperatorDraft, name: str, of_source: str) -> str:
     """An input's own layout survives wiring."""
     own = draft.layouts.get(name, "ND")
     return of_source if own == "ND" else own
 
 
-def require_expected(draft: Draft) -> None:
+def require_expected(draft: OperatorDraft) -> None:
     """Each input must get what it is declared to. Convolutions and pools take their channels first."""
     spatial = draft.signature.kind.op_class in (OpClass.CONV, OpClass.POOL)
     for name, tap in draft.sources.items():

@@ -10,7 +10,7 @@ import numpy as np
 from npulab.compiler.graph import Graph, Op, Value, Weight
 from npulab.compiler.operators import inference
 from npulab.compiler.operators.attributes import checked_type, kind_of, numbers_of, plain
-from npulab.compiler.operators.draft import Draft, Literal, Tap, explained
+from npulab.compiler.operators.draft import Literal, OperatorDraft, Tap, explained
 from npulab.compiler.operators.signature import op_class_named, signature_of
 from npulab.simulator.errors import InputError, some
 from npulab.simulator.tensors import Array, TensorType
@@ -44,7 +44,9 @@ class Operator:
     def __init__(self, op_type: OpClassOrName, name: str | None = None) -> None:
         if not isinstance(op_type, str) and not (isinstance(op_type, type) and issubclass(op_type, Op)):
             raise InputError(f"an operator's type is a name such as 'Add', or a custom op's class, got {op_type!r}")
-        self._draft = Draft(signature_of(op_class_named(op_type) if isinstance(op_type, str) else op_type), name)
+        self._draft = OperatorDraft(
+            signature_of(op_class_named(op_type) if isinstance(op_type, str) else op_type), name
+        )
         self._draft.keep()
 
     @property
@@ -250,7 +252,7 @@ class Operator:
         return f"<{self.op_type} operator {self.name!r}>"
 
 
-def handle_of(draft: Draft) -> Operator:
+def handle_of(draft: OperatorDraft) -> Operator:
     operator = object.__new__(Operator)
     operator._draft = draft
     return operator
@@ -262,7 +264,7 @@ def tap_of(source: object) -> Tap | None:
     return source._tap if isinstance(source, Output) else None
 
 
-def control_input(operator: object) -> Draft:
+def control_input(operator: object) -> OperatorDraft:
     if tap := tap_of(operator):
         return tap.draft
     raise InputError(f"a control input must be an operator, got {reprlib.repr(operator)}")

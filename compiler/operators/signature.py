@@ -30,7 +30,7 @@ class Arity(Enum):
 
 
 @dataclass(frozen=True)
-class Port:
+class FormalPort:
     name: str
     arity: Arity = Arity.REQUIRED
     dtypes: frozenset[str] = frozenset()
@@ -58,9 +58,9 @@ class Attribute:
 @dataclass(frozen=True)
 class Signature:
     kind: type[Op]
-    inputs: tuple[Port, ...]
+    inputs: tuple[FormalPort, ...]
     """One that is also an attribute steers the op, as Reshape's `shape` does. It is set, or fed by a constant."""
-    outputs: tuple[Port, ...]
+    outputs: tuple[FormalPort, ...]
     """Empty if they have no declared names. The shape rule says how many there are."""
     attributes: Mapping[str, Attribute]
 
@@ -69,7 +69,7 @@ class Signature:
         return self.kind.__name__
 
     @property
-    def group(self) -> Port | None:
+    def group(self) -> FormalPort | None:
         return next((port for port in self.inputs if port.arity is Arity.GROUP), None)
 
     @property
@@ -79,7 +79,7 @@ class Signature:
         return [port.name for port in self.inputs[position + 1 :]]
 
     def output_names(self, count: int) -> list[str]:
-        declared = self.outputs or (Port("y", Arity.REQUIRED if count == 1 else Arity.GROUP),)
+        declared = self.outputs or (FormalPort("y", Arity.REQUIRED if count == 1 else Arity.GROUP),)
         names = [port.name for port in declared if port.arity is not Arity.GROUP]
         names += [f"{declared[-1].name}{member}" for member in range(count - len(names))]
         return names[:count]
@@ -112,7 +112,7 @@ def _read_signature(kind: type[Op]) -> Signature:
     }
     if schema:
         return Signature(kind, _covered(kind, schema), tuple(map(_port, schema.outputs)), attributes)
-    outputs = tuple(map(Port, getattr(kind, "output_names", ())))
+    outputs = tuple(map(FormalPort, getattr(kind, "output_names", ())))
     return Signature(kind, _parameters(kind), outputs, attributes)
 
 
@@ -123,17 +123,19 @@ def _has_no_default(field: dataclasses.Field[Any]) -> bool:
     return field.default is dataclasses.MISSING and field.default_factory is dataclasses.MISSING
 
 
-def _parameters(kind: type[Op]) -> tuple[Port, ...]:
+def _parameters(kind: type[Op]) -> tuple[FormalPort, ...]:
     accepts = getattr(kind, "accepts", {})
     _, *parameters = inspect.signature(kind.infer).parameters.values()
     return tuple(
-        Port(each.name, _arity(each), frozenset(dtype_name(dtype_named(dtype)) for dtype in accepts.get(each.name, ())))
+        FormalPort(
+            each.name, _arity(each), frozenset(dtype_name(dtype_named(dtype)) for dtype in accepts.get(each.name, ()))
+        )
         for each in parameters
         if each.kind is not each.VAR_KEYWORD
     )
 
 
-def _covered(kind: type[Op], schema: onnx.defs.OpSchema) -> tuple[Port, ...]:
+def _covered(kind: type[Op], schema: onnx.defs.OpSchema) -> tuple[FormalPort, ...]:
     """The schema's inputs. Where the shape rule takes fewer, position no longer tells which optional one is which."""
     formal, own = tuple(map(_port, schema.inputs)), _parameters(kind)
     data = [port for port in formal if not kind.has_attribute(port.name)]
@@ -152,13 +154,13 @@ def _arity(parameter: inspect.Parameter) -> Arity:
     return Arity.REQUIRED if parameter.default is parameter.empty else Arity.OPTIONAL
 
 
-def _port(formal: onnx.defs.OpSchema.FormalParameter) -> Port:
+def _port(formal: onnx.defs.OpSchema.FormalParameter) -> FormalPort:
     option = onnx.defs.OpSchema.FormalParameterOption
     arity = {option.Single: Arity.REQUIRED, option.Optional: Arity.OPTIONAL, option.Variadic: Arity.GROUP}[
         formal.option
     ]
     dtypes = frozenset(name for onnx_name, name in _onnx_dtypes().items() if onnx_name in formal.types)
-    return Port(formal.name, arity, dtypes, formal.type_str)
+    return FormalPort(formal.name, arity, dtypes, formal.type_str)
 
 
 @cache

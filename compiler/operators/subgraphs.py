@@ -9,7 +9,7 @@ from typing import Any
 from npulab.compiler.graph import Graph, Value
 from npulab.compiler.operators import inference
 from npulab.compiler.operators.collect import collect
-from npulab.compiler.operators.draft import Draft, Scope, explained, running_scope
+from npulab.compiler.operators.draft import BuilderScope, OperatorDraft, explained, running_scope
 from npulab.compiler.operators.operator import Operator, Output, handle_of
 from npulab.compiler.operators.signature import signature_of
 from npulab.compiler.ops.control import ControlFlow, While
@@ -17,7 +17,7 @@ from npulab.compiler.ops.storage import Input
 from npulab.simulator.errors import InputError
 
 
-def subgraph_fields(draft: Draft, inputs: Sequence[Value]) -> dict[str, Graph | tuple[Graph, ...]]:
+def subgraph_fields(draft: OperatorDraft, inputs: Sequence[Value]) -> dict[str, Graph | tuple[Graph, ...]]:
     """The op's fields that hold graphs. Each builder is called once, and again only if the operator's inputs change."""
     kind = draft.signature.kind
     assert issubclass(kind, ControlFlow)
@@ -30,7 +30,7 @@ def subgraph_fields(draft: Draft, inputs: Sequence[Value]) -> dict[str, Graph | 
     def subgraph(slot: str, builder: Any) -> Graph:
         if slot not in built:
             with explained(f"its {slot}"):
-                built[slot] = _build(builder, Scope(f"{parent}/{slot}", types, constants))
+                built[slot] = _build(builder, BuilderScope(f"{parent}/{slot}", types, constants))
         return built[slot]
 
     fields: dict[str, Graph | tuple[Graph, ...]] = {}
@@ -43,7 +43,7 @@ def subgraph_fields(draft: Draft, inputs: Sequence[Value]) -> dict[str, Graph | 
     return fields
 
 
-def _build(builder: Graph | Callable[..., Any], scope: Scope) -> Graph:
+def _build(builder: Graph | Callable[..., Any], scope: BuilderScope) -> Graph:
     body = builder if isinstance(builder, Graph) else _call(builder, scope)
     for value, constant in zip(body.inputs, scope.constants, strict=False):
         if value.weight and value.weight is not constant:
@@ -53,7 +53,7 @@ def _build(builder: Graph | Callable[..., Any], scope: Scope) -> Graph:
     return replace(body, name=scope.path) if body.name == Graph.name else body
 
 
-def _call(builder: Callable[..., Any], scope: Scope) -> Graph:
+def _call(builder: Callable[..., Any], scope: BuilderScope) -> Graph:
     """A builder takes the subgraph's inputs and returns its outputs, or takes nothing and returns the whole graph."""
     signature = inspect.signature(builder)
     token = running_scope.set(scope)
@@ -75,8 +75,8 @@ def _call(builder: Callable[..., Any], scope: Scope) -> Graph:
         running_scope.reset(token)
 
 
-def _argument(scope: Scope, position: int) -> Operator:
-    draft = Draft(signature_of(Input), f"argument{position}")
+def _argument(scope: BuilderScope, position: int) -> Operator:
+    draft = OperatorDraft(signature_of(Input), f"argument{position}")
     draft.attributes["type"], draft.constant = scope.types[position], scope.constants[position]
     inference.infer(draft)
     draft.keep()

@@ -40,7 +40,7 @@ _ACTIVATIONS: dict[str, type[Unary]] = {
 }
 
 
-class Cell(NamedTuple):
+class RecurrentCell(NamedTuple):
     """What one direction needs at every step."""
 
     recurrence: Array
@@ -70,7 +70,7 @@ class Recurrent(Op, abstract=True):
     activation_alpha: tuple[float, ...] = ()
     activation_beta: tuple[float, ...] = ()
 
-    def step(self, cell: Cell, projected: Array, *states: Array) -> tuple[Array, ...]:
+    def step(self, cell: RecurrentCell, projected: Array, *states: Array) -> tuple[Array, ...]:
         """The next states, given the input's share of each gate."""
         raise NotImplementedError
 
@@ -111,7 +111,9 @@ class Recurrent(Op, abstract=True):
         histories, lasts = [], []
         for way, backward in enumerate(self._backward):
             input_bias, bias = np.split(biases[way], 2)
-            cell = Cell(r[way].T, bias, None if peepholes is None else peepholes[way], functions[way * count :][:count])
+            cell = RecurrentCell(
+                r[way].T, bias, None if peepholes is None else peepholes[way], functions[way * count :][:count]
+            )
             projected = (backwards if backward else x) @ w[way].T + input_bias
             history, last = self._scan(cell, projected, [start[way] for start in starts], lengths)
             histories.append(reversed_in_time(history, lengths) if backward else history)
@@ -129,7 +131,7 @@ class Recurrent(Op, abstract=True):
         return super().work(matrices, (outputs[0].with_shape((steps, ways, batch, width)),))
 
     def _scan(
-        self, cell: Cell, projected: Array, states: Sequence[Array], lengths: Array
+        self, cell: RecurrentCell, projected: Array, states: Sequence[Array], lengths: Array
     ) -> tuple[Array, Sequence[Array]]:
         history = np.zeros((len(projected), *states[0].shape), projected.dtype)
         for time, share in enumerate(projected):
@@ -162,7 +164,7 @@ class RNN(Recurrent):
     gates = 1
     usual_activations = ("Tanh",)
 
-    def step(self, cell: Cell, projected: Array, *states: Array) -> tuple[Array, ...]:
+    def step(self, cell: RecurrentCell, projected: Array, *states: Array) -> tuple[Array, ...]:
         (hidden,), (activate,) = states, cell.activations
         return (activate(self._clipped(projected + hidden @ cell.recurrence + cell.bias)),)
 
@@ -173,7 +175,7 @@ class GRU(Recurrent):
 
     linear_before_reset: bool = False
 
-    def step(self, cell: Cell, projected: Array, *states: Array) -> tuple[Array, ...]:
+    def step(self, cell: RecurrentCell, projected: Array, *states: Array) -> tuple[Array, ...]:
         (hidden,), (gate, activate) = states, cell.activations
         gating, proposing = slice(2 * hidden.shape[1]), slice(2 * hidden.shape[1], None)
 
@@ -193,7 +195,7 @@ class LSTM(Recurrent):
 
     input_forget: bool = False
 
-    def step(self, cell: Cell, projected: Array, *states: Array) -> tuple[Array, ...]:
+    def step(self, cell: RecurrentCell, projected: Array, *states: Array) -> tuple[Array, ...]:
         (hidden, memory), (gate, activate, squash) = states, cell.activations
         admit, emit, forget, proposal = np.split(projected + hidden @ cell.recurrence + cell.bias, 4, 1)
         peep_admit, peep_emit, peep_forget = (0, 0, 0) if cell.peepholes is None else np.split(cell.peepholes, 3)

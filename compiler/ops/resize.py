@@ -25,7 +25,7 @@ def interpolation_weights(mode: str, distance: Array, a: float = CUBIC_COEFFICIE
     return np.select([far <= 1, far < 2], [inner, outer])
 
 
-class Stretch(NamedTuple):
+class AxisResize(NamedTuple):
     """What happens to one axis. The scale is a float32, as in ONNX Runtime, so that ties fall alike."""
 
     axis: int
@@ -110,7 +110,7 @@ class Resize(Op):
     def _crops(self) -> bool:
         return self.coordinate_transformation_mode == "tf_crop_and_resize"
 
-    def _stretches(self, shape: Shape) -> list[Stretch]:
+    def _stretches(self, shape: Shape) -> list[AxisResize]:
         """Only of the axes that change."""
         axes = axes_of(self.axes or range(len(shape)), len(shape))
         sizes = self.sizes
@@ -131,10 +131,10 @@ class Resize(Op):
             scales[:] = scales.min() if self.keep_aspect_ratio_policy == "not_larger" else scales.max()
             new = np.floor(scales * old + 0.5)
         regions = zip(self.roi, self.roi[len(axes) :], strict=False) if self._crops else [(0.0, 1.0)] * len(axes)
-        every = map(Stretch, axes, map(int, old), map(int, new), scales, regions)
+        every = map(AxisResize, axes, map(int, old), map(int, new), scales, regions)
         return [each for each in every if shape[each.axis] and (each.scale != 1 or each.region != (0, 1))]
 
-    def _places(self, stretch: Stretch) -> Any:
+    def _places(self, stretch: AxisResize) -> Any:
         """Where each new element lies among the old."""
         _, old, new, scale, (start, end) = stretch
         index = np.arange(new, dtype=np.float32)
@@ -163,7 +163,7 @@ class Resize(Op):
                 return np.floor(places + 0.5)
         return np.floor(places) if self.nearest_mode == "floor" else np.ceil(places)
 
-    def _neighbours(self, places: Array, stretch: Stretch) -> tuple[Array, Array]:
+    def _neighbours(self, places: Array, stretch: AxisResize) -> tuple[Array, Array]:
         """Antialiasing widens the filter as much as the axis shrinks."""
         squeeze = min(float(stretch.scale), 1) if self.antialias else 1
         reach = math.ceil(RADIUS[self.mode] / squeeze)

@@ -13,7 +13,7 @@ from npulab.simulator.units import ceil_div
 
 
 @dataclass(frozen=True)
-class Axis:
+class WindowAxis:
     """How windows lie along one spatial dimension."""
 
     size: int
@@ -37,7 +37,7 @@ class Axis:
 
 @dataclass(frozen=True)
 class Windows:
-    axes: tuple[Axis, ...]
+    axes: tuple[WindowAxis, ...]
 
     @property
     def counts(self) -> Shape:
@@ -91,7 +91,7 @@ class Sliding(Op, abstract=True):
 
     def _axis(
         self, round_up: bool, size: int, kernel: int, stride: int, dilation: int, before: int, after: int
-    ) -> Axis:
+    ) -> WindowAxis:
         span = (kernel - 1) * dilation + 1
         if self.auto_pad.startswith("SAME"):
             total = max((ceil_div(size, stride) - 1) * stride + span - size, 0)
@@ -103,4 +103,4 @@ class Sliding(Op, abstract=True):
             count -= 1
         if count < 1:
             raise ShapeError(f"a window of {span} does not fit a padded length of {before + size + after}")
-        return Axis(size, kernel, stride, dilation, before, after, count)
+        return WindowAxis(size, kernel, stride, dilation, before, after, count)

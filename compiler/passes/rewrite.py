@@ -16,14 +16,14 @@ Rule: TypeAlias = Callable[[Value], Value | None]
 
 
 @dataclass(frozen=True)
-class Standing:
+class StandIn:
     """A node that stands for another in the graph's order, though not output for output."""
 
     node: Node
     outputs: Sequence[Value]
 
 
-def rebuild(graph: Graph, replace: Callable[[Node, Node], Node | Standing | Sequence[Value]]) -> Graph:
+def rebuild(graph: Graph, replace: Callable[[Node, Node], Node | StandIn | Sequence[Value]]) -> Graph:
     """Copy `graph` node by node. `replace` gets each node and its copy, and returns what stands for it."""
     values: dict[Value, Value] = {}
     # What a control edge from each node must now follow. A node that is gone hands on its own control inputs.
@@ -33,11 +33,11 @@ def rebuild(graph: Graph, replace: Callable[[Node, Node], Node | Standing | Sequ
         copy = node.with_inputs([values[value] for value in node.inputs], list(after))
         with origin(node.origin):
             result = replace(node, copy)
-        outputs = result.outputs if isinstance(result, Node | Standing) else result
+        outputs = result.outputs if isinstance(result, Node | StandIn) else result
         for old, new in zip(node.outputs, outputs, strict=True):
             assert old.type == new.type, f"a rewrite of {node} turned {old.type} into {new.type}"
             values[old] = new
-        result = result.node if isinstance(result, Standing) else result
+        result = result.node if isinstance(result, StandIn) else result
         stand_ins[node] = (result,) if isinstance(result, Node) else (*(value.node for value in outputs), *after)
     return Graph(
         inputs=tuple(values[value] for value in graph.inputs),

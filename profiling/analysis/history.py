@@ -27,7 +27,7 @@ class Cause(StrEnum):
 
 
 @dataclass(eq=False, slots=True)
-class Task:
+class TimedTask:
     """A row of the task table."""
 
     task: int
@@ -86,19 +86,21 @@ class Task:
 class History:
     def __init__(self, table: pa.Table, steps: Collection[int]) -> None:
         table = table.filter(pc.field("step").isin(steps)).sort_by("task")
-        self.tasks: list[Task] = list(map(Task, *(table[field.name].to_pylist() for field in fields(Task))))
-        self.streams: defaultdict[tuple[int, int], list[Task]] = defaultdict(list)
+        self.tasks: list[TimedTask] = list(
+            map(TimedTask, *(table[field.name].to_pylist() for field in fields(TimedTask)))
+        )
+        self.streams: defaultdict[tuple[int, int], list[TimedTask]] = defaultdict(list)
         """By rank and number."""
-        self.previous: dict[Task, Task] = {}
-        self.last_work: dict[Task, Task] = {}
+        self.previous: dict[TimedTask, TimedTask] = {}
+        self.last_work: dict[TimedTask, TimedTask] = {}
         """For a task that is not work, the latest work before it in its stream and step."""
-        self._ended: dict[tuple[int, int, str | None], Task] = {}
+        self._ended: dict[tuple[int, int, str | None], TimedTask] = {}
         for task in self.tasks:
             self._add(task)
-        self.record_of: dict[Task, Task] = dict(_pair_signals(self.tasks))
+        self.record_of: dict[TimedTask, TimedTask] = dict(_pair_signals(self.tasks))
         """The record that released each wait. At a collective, that of the last rank to come."""
 
-    def _add(self, task: Task) -> None:
+    def _add(self, task: TimedTask) -> None:
         stream = self.streams[task.rank, task.stream]
         if stream:
             self.previous[task] = before = stream[-1]
@@ -109,7 +111,7 @@ class History:
         if task.duration and not task.is_wait:
             self._ended[task.rank, task.end_ns, task.engine] = self._ended[task.rank, task.end_ns, None] = task
 
-    def held_up_by(self, task: Task) -> Task | None:
+    def held_up_by(self, task: TimedTask) -> TimedTask | None:
         """The task whose end let this one start, or for a wait, end."""
         if task.is_wait and (task.duration or task.is_waking) and task in self.record_of:
             return self.record_of[task]
@@ -120,9 +122,9 @@ class History:
         return self._ended.get((task.rank, task.start_ns, task.engine), before)
 
 
-def _pair_signals(tasks: Sequence[Task]) -> Iterator[tuple[Task, Task]]:
-    records: defaultdict[Hashable, list[Task]] = defaultdict(list)
-    waits: defaultdict[Hashable, list[Task]] = defaultdict(list)
+def _pair_signals(tasks: Sequence[TimedTask]) -> Iterator[tuple[TimedTask, TimedTask]]:
+    records: defaultdict[Hashable, list[TimedTask]] = defaultdict(list)
+    waits: defaultdict[Hashable, list[TimedTask]] = defaultdict(list)
     for task in sorted((task for task in tasks if task.sync_id is not None), key=lambda task: task.end_ns):
         signal = task.sync_id if task.group is None else (task.group, task.step, task.sequence)
         (waits if task.is_wait else records)[signal].append(task)

@@ -3,44 +3,44 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from npulab.profiling.analysis.history import Cause, History, Task
+from npulab.profiling.analysis.history import Cause, History, TimedTask
 from npulab.simulator.host import HOST_ENGINE
 
 
-class Gap(NamedTuple):
+class IdleGap(NamedTuple):
     cause: Cause
     start: int
     end: int
-    culprit: Task | None = None
+    culprit: TimedTask | None = None
     """The work that the stream waited for."""
 
 
-def idle_gaps(history: History, stream: Sequence[Task], start: int, end: int) -> list[Gap]:
+def idle_gaps(history: History, stream: Sequence[TimedTask], start: int, end: int) -> list[IdleGap]:
     """With the work among `stream`, they fill the time from `start` to `end`."""
     gaps, resting = [], Cause.DORMANT if stream and stream[0].is_waking else Cause.FINISHED
     for task in stream:
         if task.kind == "kernel" and task.start_ns > start:
-            gaps.append(Gap(Cause.CORES, start, task.start_ns, history.held_up_by(task)))
+            gaps.append(IdleGap(Cause.CORES, start, task.start_ns, history.held_up_by(task)))
         else:
-            gaps.append(Gap(resting, start, task.start_ns))
+            gaps.append(IdleGap(resting, start, task.start_ns))
         if not task.is_work:
             gaps.extend(_during(history, task))
         start = task.end_ns
-    return [gap for gap in (*gaps, Gap(resting, start, end)) if gap.start < gap.end]
+    return [gap for gap in (*gaps, IdleGap(resting, start, end)) if gap.start < gap.end]
 
 
-def _during(history: History, task: Task) -> Iterator[Gap]:
+def _during(history: History, task: TimedTask) -> Iterator[IdleGap]:
     record, start = history.record_of.get(task), task.start_ns
     is_batch = record and task.overhead is Cause.HOST and task.engine != HOST_ENGINE
     if record and is_batch and (made := _batch_behind(history, record)):
         start = max(start, made.end_ns)
-        yield Gap(Cause.INPUT, task.start_ns, start)
-    yield Gap(task.overhead, start, task.end_ns, record and history.last_work.get(record))
+        yield IdleGap(Cause.INPUT, task.start_ns, start)
+    yield IdleGap(task.overhead, start, task.end_ns, record and history.last_work.get(record))
 
 
-def _batch_behind(history: History, record: Task) -> Task | None:
+def _batch_behind(history: History, record: TimedTask) -> TimedTask | None:
     """The host's making of the batch that `record` hands over, if that took any time."""
-    task: Task | None = record
+    task: TimedTask | None = record
     while task and task.step == record.step and task.kind != "produce":
         task = history.previous.get(task)
     return task if task and task.kind == "produce" and task.duration else None

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from npulab.profiling.analysis.history import Cause, Task
+from npulab.profiling.analysis.history import Cause, TimedTask
 from npulab.profiling.analysis.path import CriticalPath, Segment
 from npulab.profiling.control import has_control_flow
 from npulab.profiling.run import Run
@@ -23,7 +23,7 @@ class Opportunity:
     share: float
     """Of the step's time, or of the device memory that the model takes. The most that a fix could win."""
     advice: str
-    task: Task | None = None
+    task: TimedTask | None = None
     """The largest instance."""
 
     def __str__(self) -> str:
@@ -36,7 +36,7 @@ def opportunities(run: Run, path: CriticalPath) -> list[Opportunity]:
     return sorted((each for each in found if each.share >= NEGLIGIBLE), key=lambda each: -each.share)
 
 
-def _of_time(path: CriticalPath, title: str, ns: int, advice: str, task: Task | None = None) -> Opportunity:
+def _of_time(path: CriticalPath, title: str, ns: int, advice: str, task: TimedTask | None = None) -> Opportunity:
     share = ns / path.step["iteration_ns"]
     return Opportunity(title, f"{format_time(ns)}, {share:.0%} of the step", share, advice, task)
 
@@ -49,7 +49,7 @@ def _alone(segment: Segment) -> int:
 def _in_the_work(run: Run, path: CriticalPath) -> Iterator[Opportunity]:
     left = path.work
 
-    def claim(title: str, advice: str, matches: Callable[[Task], bool], hidden: int = 0) -> Iterator[Opportunity]:
+    def claim(title: str, advice: str, matches: Callable[[TimedTask], bool], hidden: int = 0) -> Iterator[Opportunity]:
         nonlocal left
         taken = [segment for segment in left if matches(segment.task)]
         left = [segment for segment in left if not matches(segment.task)]
@@ -95,7 +95,7 @@ def _to_shorten(summary: Summary, op_class: str | None) -> str:
     return "Smaller shapes shorten them."
 
 
-def _is_op(op: str | None) -> Callable[[Task], bool]:
+def _is_op(op: str | None) -> Callable[[TimedTask], bool]:
     return lambda task: task.op == op
 
 

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from npulab.profiling.analysis.history import Cause, History, Task
+from npulab.profiling.analysis.history import Cause, History, TimedTask
 from npulab.simulator.tasks import LogId
 
 
 class Segment(NamedTuple):
-    task: Task
+    task: TimedTask
     start: int
     end: int
 
@@ -52,7 +52,7 @@ def critical_paths(history: History, steps: pa.Table) -> list[CriticalPath]:
     ]
 
 
-def _walk_back(history: History, task: Task | None, start: int) -> Iterator[Segment]:
+def _walk_back(history: History, task: TimedTask | None, start: int) -> Iterator[Segment]:
     seen = set()  # the times of a damaged table could lead in a circle
     while task and task.end_ns > start and task not in seen:
         seen.add(task)

@@ -7,7 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
-from npulab.profiling.calibration.fitting import Formula, Part, Sample, fit
+from npulab.profiling.calibration.fitting import Formula, MeasuredPart, Sample, fit
 from npulab.profiling.calibration.predict import predict
 from npulab.profiling.calibration.tables import Message, Subject, group_of
 from npulab.profiling.calibration.trust import accuracy_of
@@ -55,10 +55,10 @@ class Measurement:
         """None for a kernel on the CPU, whose cost has no factors."""
         if isinstance(message := self.subject, Message):
             route = route_of(message.exchange, message.nbytes, tuple(range(message.ranks)), 0, self.chip, {})
-            return Sample([Part(route.needs, (ALL, message.exchange.value))], self.ns)
+            return Sample([MeasuredPart(route.needs, (ALL, message.exchange.value))], self.ns)
         if any(work.engine is Engine.CPU for work in message):
             return None
-        return Sample([Part(kernel_needs(work, self.chip), factor_keys(work)) for work in message], self.ns)
+        return Sample([MeasuredPart(kernel_needs(work, self.chip), factor_keys(work)) for work in message], self.ns)
 
 
 @dataclass(frozen=True)

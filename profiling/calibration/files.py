@@ -12,7 +12,7 @@ import numpy as np
 
 from npulab.compiler.delivery import FileKind
 from npulab.profiling.calibration.predict import predict
-from npulab.profiling.calibration.tables import Row, Table, distinct, group_of, read_table
+from npulab.profiling.calibration.tables import MeasuredRow, MeasuredTable, distinct, group_of, read_table
 from npulab.simulator.device import DEFAULT_DEVICE, Device, load_device
 from npulab.simulator.devices import shipped_name, shipped_names
 from npulab.simulator.errors import InputError, printable, some
@@ -107,7 +107,7 @@ def calibrate_tables(
     if not is_own_file(base, out):
         first = first.model_copy(update={"name": printable(out.stem)})
 
-    def measured_on(each: Device, chosen: Iterable[Row]) -> list[Measurement]:
+    def measured_on(each: Device, chosen: Iterable[MeasuredRow]) -> list[Measurement]:
         return [Measurement(r.subject, each, r.measured_ns, r.workloads) for r in chosen if r.subject and r.measured_ns]
 
     others = [each for name in relatives for each in measured_on(load_device(name), _named(rows, name))]
@@ -164,7 +164,7 @@ def _skipped(count: int, lack: str = "no shapes") -> list[str]:
     return [f"skipped {counted(count, 'row')} with {lack}, or of tasks that are no kernels"] if count else []
 
 
-def _device_of(row: Row, table: Table) -> str:
+def _device_of(row: MeasuredRow, table: MeasuredTable) -> str:
     """A cell can name a shipped device, but never a file."""
     if name := _shipped(row.device or DEFAULT_DEVICE):
         return name
@@ -174,19 +174,19 @@ def _device_of(row: Row, table: Table) -> str:
 _shipped = cache(shipped_name)
 
 
-def _only_device(rows: Sequence[Row]) -> str:
+def _only_device(rows: Sequence[MeasuredRow]) -> str:
     names = sorted({_shipped(row.device) or row.device for row in rows if row.device}) or [DEFAULT_DEVICE]
     if len(names) > 1 or not _shipped(names[0]):
         raise InputError(f"the rows are of {some(names)}; choose the device to fit with --device")
     return names[0]
 
 
-def _named(rows: Sequence[Row], device: str) -> list[Row]:
+def _named(rows: Sequence[MeasuredRow], device: str) -> list[MeasuredRow]:
     wanted = _shipped(device) or load_device(device).name
     return [row for row in rows if (_shipped(row.device) or row.device) == wanted]
 
 
-def _rows_of(rows: Sequence[Row], device: str) -> list[Row]:
+def _rows_of(rows: Sequence[MeasuredRow], device: str) -> list[MeasuredRow]:
     """The rows that name `device` or none. A table of one device is taken to be of this one, whatever it calls it."""
     if len({_shipped(row.device) or row.device for row in rows if row.device}) <= 1:
         return list(rows)

@@ -26,7 +26,7 @@ NEGLIGIBLE = 0.02
 """A multiplier that would change by less than this is left as it was, which keeps device files short."""
 
 
-class Part(NamedTuple):
+class MeasuredPart(NamedTuple):
     """A kernel or collective within a measured time."""
 
     needs: tuple[float, ...]
@@ -35,7 +35,7 @@ class Part(NamedTuple):
 
 
 class Sample(NamedTuple):
-    parts: Sequence[Part]
+    parts: Sequence[MeasuredPart]
     measured_ns: float
     weight: float = 1
 

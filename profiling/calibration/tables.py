@@ -57,7 +57,7 @@ Subject: TypeAlias = tuple[Work, ...] | Message
 
 
 @dataclass(frozen=True)
-class Row:
+class MeasuredRow:
     line: Line
     subject: Subject | None
     """None for a profiler's row that is no kernel, or that has no shapes, and for a kernel that is unknown."""
@@ -68,10 +68,10 @@ class Row:
 
 
 @dataclass(frozen=True)
-class Table:
+class MeasuredTable:
     sheet: Sheet
     decimal_mark: str
-    rows: list[Row]
+    rows: list[MeasuredRow]
     unknown: dict[str, list[str]]
     """For each reason why kernels cannot be timed, the op type of each such row."""
 
@@ -87,11 +87,11 @@ def group_of(subject: Subject) -> str:
     return subject.exchange.value if isinstance(subject, Message) else subject[0].op_class.value
 
 
-def read_table(path: Path) -> Table:
+def read_table(path: Path) -> MeasuredTable:
     sheet = read_sheet(path, _TITLES, _SIGNATURES)
     mark = sheet.decimal_mark("duration_us", "start")
-    kernels, rows = dict[tuple[str, ...], Subject | None](), list[Row]()
-    table = Table(sheet, mark, rows, {})
+    kernels, rows = dict[tuple[str, ...], Subject | None](), list[MeasuredRow]()
+    table = MeasuredTable(sheet, mark, rows, {})
     is_profile = "start" in sheet.columns or "inputdatatypes" in map(squeezed, sheet.header)
     for line in sheet.lines:
         try:
@@ -111,7 +111,9 @@ def read_table(path: Path) -> Table:
             raise sheet.fault(line, error) from None
         measured = sheet.number(line, "duration_us", mark) if subject else None
         workloads = tuple(filter(None, sheet.text(line, "workload").split("+")))
-        rows.append(Row(line, subject, sheet.text(line, "device"), measured * 1000 if measured else None, workloads))
+        rows.append(
+            MeasuredRow(line, subject, sheet.text(line, "device"), measured * 1000 if measured else None, workloads)
+        )
     if not any(row.subject for row in rows):
         if table.unknown:
             raise InputError("\n  ".join([f"{path} has no kernel that npulab knows", *table.describe_unknown()]))
@@ -127,7 +129,7 @@ def _is_remark(sheet: Sheet, line: Line) -> bool:
     return line.filled == 1 or (is_total and not sheet.text(line, "input_shapes"))
 
 
-def distinct(rows: Iterable[Row]) -> list[Row]:
+def distinct(rows: Iterable[MeasuredRow]) -> list[MeasuredRow]:
     """The measured rows, with repeats merged into their median, so that none is both fitted and held out."""
     repeats = defaultdict(list)
     for row in rows:

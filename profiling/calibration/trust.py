@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from typing_extensions import TypedDict
 
-from npulab.simulator.device import COLLECTIVE, KERNELS, Accuracy, Device, load_device
+from npulab.simulator.device import COLLECTIVE, KERNELS, Device, FitErrors, load_device
 from npulab.simulator.devices import shipped_name, shipped_names
 from npulab.simulator.trace import on_device
 from npulab.simulator.work import CUBE_CLASSES, Engine
@@ -25,7 +25,7 @@ class Trust(TypedDict):
     """The device that was measured, if this one is timed otherwise."""
 
 
-def accuracy_of(device: Device) -> Accuracy:
+def accuracy_of(device: Device) -> FitErrors:
     """What the device says of its errors, less all that an edit of its figures has made void."""
     accuracy = device.accuracy
     kept = _unedited(device)

@@ -8,9 +8,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from npulab.compiler.delivery import FileKind, Output, Standing
+from npulab.compiler.delivery import FileKind, OutputFiles, Ownership
 from npulab.compiler.seals import IN_A_COMMENT
-from npulab.simulator.device import Accuracy, Device, load_device
+from npulab.simulator.device import Device, FitErrors, load_device
 from npulab.simulator.devices import locate, shipped_name
 from npulab.simulator.errors import InputError
 from npulab.simulator.factors import ALL, FactorTable
@@ -22,14 +22,14 @@ _UNTOUCHED_HEAD = re.compile(rf"format = .*\s+name = .*\s+extends = .*\s+{re.esc
 _FITTED = FileKind("fitted device", lambda out: bool(_UNTOUCHED_HEAD.match(out.read_bytes())), IN_A_COMMENT)
 
 
-def fitted_device(base: str, out: Path) -> Output:
+def fitted_device(base: str, out: Path) -> OutputFiles:
     """A fit may go into the device's own file, below the user's part. The fit that it replaces there is kept."""
     output = _FITTED.at(out)
     if not is_own_file(base, out):
         return output
     return replace(
         output,
-        seal=output.seal if set(output.standings().values()) == {Standing.OURS} else None,
+        seal=output.seal if set(output.ownership().values()) == {Ownership.OURS} else None,
         proves=lambda file: MARKER.encode() not in file.read_bytes(),
         resembles=Path.is_file,
         revises=True,
@@ -54,7 +54,7 @@ def device_text(device: Device, base: str, out: Path) -> str:
         parent = load_device(base)
     lines = [
         *(head, "", MARKER),
-        *_accuracy(device, parent.accuracy if parent else Accuracy()),
+        *_accuracy(device, parent.accuracy if parent else FitErrors()),
         *_factors("collective_factors", device.collective_factors, parent.collective_factors if parent else {}),
         *_factors("kernel_factors", device.kernel_factors, parent.kernel_factors if parent else {}),
     ]
@@ -73,7 +73,7 @@ def is_own_file(base: str, out: Path) -> bool:
     return out.exists() and out.samefile(locate(base, Path()))
 
 
-def _accuracy(device: Device, inherited: Accuracy) -> Iterator[str]:
+def _accuracy(device: Device, inherited: FitErrors) -> Iterator[str]:
     own, checksums = device.accuracy, ", ".join(f'{key} = "{each}"' for key, each in device.checksums().items())
     yield "\n[accuracy]"
     yield f"measured_on = {_quoted(own.measured_on)}  # fitted"

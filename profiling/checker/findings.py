@@ -17,7 +17,7 @@ class Bytes(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Site:
+class TaskReference:
     """A task that a finding speaks of."""
 
     task: int
@@ -33,7 +33,7 @@ class Finding:
     rule: str
     message: str
     mend: str
-    tasks: tuple[Site, ...] = ()
+    tasks: tuple[TaskReference, ...] = ()
     tensor: str | None = None
     bytes: Bytes | None = None
     count: int = 1

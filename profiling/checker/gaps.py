@@ -12,22 +12,22 @@ MAX_COMPARED = 200
 """Beyond this many mends, they are no longer compared pair by pair."""
 
 
-class Gap(NamedTuple):
+class MissingOrder(NamedTuple):
     earlier: int
     later: int
     accesses: tuple[Access, ...]
     """The two that clash, or none for an edge that carries no bytes."""
 
 
-def report_gaps(rows: Rows, order: Order, gaps: Sequence[Gap]) -> Iterator[Finding]:
-    def closes(mend: Gap, gap: Gap) -> bool:
+def report_gaps(rows: Rows, order: Order, gaps: Sequence[MissingOrder]) -> Iterator[Finding]:
+    def closes(mend: MissingOrder, gap: MissingOrder) -> bool:
         return (gap.earlier == mend.earlier or order.before(gap.earlier, mend.earlier)) and (
             gap.later == mend.later or order.before(mend.later, gap.later)
         )
 
     # Between two lanes, sorting finds the gaps that another closes. Across lanes, few are left to compare.
-    counts: dict[Gap, int] = {}
-    last: dict[tuple[int, int], Gap] = {}
+    counts: dict[MissingOrder, int] = {}
+    last: dict[tuple[int, int], MissingOrder] = {}
     for gap in sorted(gaps, key=lambda gap: (rows.position[gap.later], -rows.position[gap.earlier], not gap.accesses)):
         lanes = rows.lane[gap.earlier], rows.lane[gap.later]
         if lanes not in last or not closes(last[lanes], gap):
@@ -40,7 +40,7 @@ def report_gaps(rows: Rows, order: Order, gaps: Sequence[Gap]) -> Iterator[Findi
         yield replace(_finding(rows, order, gap), count=counts[gap])
 
 
-def _finding(rows: Rows, order: Order, gap: Gap) -> Finding:
+def _finding(rows: Rows, order: Order, gap: MissingOrder) -> Finding:
     earlier, later, sites = rows.describe(gap.earlier), rows.describe(gap.later), rows.sites(gap.earlier, gap.later)
     first, second = rows.name[gap.earlier], rows.name[gap.later]
     reversed_ = order.before(gap.later, gap.earlier)

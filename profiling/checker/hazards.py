@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from npulab.profiling.checker.findings import Bytes, Finding
-from npulab.profiling.checker.gaps import Gap, report_gaps
+from npulab.profiling.checker.gaps import MissingOrder, report_gaps
 from npulab.profiling.checker.order import Order, derive_order
 from npulab.profiling.checker.rows import IDLE, Access, Rows, records
 from npulab.profiling.checker.shadow import Shadow
@@ -52,17 +52,17 @@ def _writers(rows: Rows) -> Mapping[Hashable, list[Access]]:
     return dict(writers)
 
 
-def _unordered_data(rows: Rows, order: Order, writers: Mapping[Hashable, Sequence[Access]]) -> Iterator[Gap]:
+def _unordered_data(rows: Rows, order: Order, writers: Mapping[Hashable, Sequence[Access]]) -> Iterator[MissingOrder]:
     """Reads that are not ordered after the one write of their tensor."""
     for read in rows.accesses:
         if not read.write and len(writes := writers.get(_key(rows, read), ())) == 1:
             (write,) = writes
             unordered = not order.before(write.row, read.row) and write.row != read.row
             if unordered and order.ran(write.row) and order.ran(read.row) and write.shared_with(read):
-                yield Gap(write.row, read.row, (write, read))
+                yield MissingOrder(write.row, read.row, (write, read))
 
 
-def _unordered_edges(rows: Rows, order: Order) -> Iterator[Gap]:
+def _unordered_edges(rows: Rows, order: Order) -> Iterator[MissingOrder]:
     steps: defaultdict[tuple[int, str], dict[int, int]] = defaultdict(dict)
     for row in order.sequence:
         if rows.kind[row] not in IDLE and rows.stream[row] >= 0:
@@ -71,24 +71,24 @@ def _unordered_edges(rows: Rows, order: Order) -> Iterator[Gap]:
         earlier = steps[rank, before]
         for step, later in steps[rank, after].items():
             if step in earlier and not order.before(earlier[step], later):
-                yield Gap(earlier[step], later, ())
+                yield MissingOrder(earlier[step], later, ())
 
 
 def _replay(
     rows: Rows, order: Order, writers: Mapping[Hashable, Sequence[Access]]
-) -> tuple[list[Gap], list[WrongRead]]:
+) -> tuple[list[MissingOrder], list[WrongRead]]:
     """Go through the accesses in one possible order. If no two clash, every other order gives the same."""
     shadows: defaultdict[tuple[int, str], Shadow] = defaultdict(Shadow)
     for rank, loaded in _preloaded(rows, writers):
         shadows[rank, loaded.pool].overwrite(loaded)
-    races: list[Gap] = []
+    races: list[MissingOrder] = []
     wrong_reads: list[WrongRead] = []
 
     def clashes(earlier: Access | None, later: Access) -> bool:
         if earlier is None or earlier.row in (LOADED, later.row) or order.before(earlier.row, later.row):
             return False
         first, second = sorted((earlier, later), key=lambda access: _likely_time(rows, access.row))
-        races.append(Gap(first.row, second.row, (first, second)))
+        races.append(MissingOrder(first.row, second.row, (first, second)))
         return True
 
     for row in order.sequence:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from npulab.profiling.checker.findings import Bytes, Site
+from npulab.profiling.checker.findings import Bytes, TaskReference
 from npulab.simulator.errors import InputError
 from npulab.simulator.simulation import stream_name
 from npulab.simulator.tensors import Array
@@ -172,10 +172,10 @@ class Rows:
         position = self.position[row]
         return self.lanes[self.lane[row]][position - 2] if position > 1 else None
 
-    def sites(self, *rows: int) -> tuple[Site, ...]:
+    def sites(self, *rows: int) -> tuple[TaskReference, ...]:
         nodes = self.table["nodes"]
         return tuple(
-            Site(
+            TaskReference(
                 self.task[row],
                 self.name[row],
                 tuple(nodes[row].as_py() or ()),

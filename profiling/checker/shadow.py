@@ -9,7 +9,7 @@ BEYOND = 1 << 65
 
 
 @dataclass(slots=True)
-class Cell:
+class ShadowRange:
     start: int
     end: int
     write: Access | None = None
@@ -22,18 +22,18 @@ class Shadow:
 
     def __init__(self) -> None:
         self._starts = [-BEYOND]
-        self._cells = [Cell(-BEYOND, BEYOND)]
+        self._cells = [ShadowRange(-BEYOND, BEYOND)]
 
-    def cells(self, access: Access) -> list[Cell]:
+    def cells(self, access: Access) -> list[ShadowRange]:
         """Cut so that each lies wholly inside the access."""
         first, last = self._cut(access.start), self._cut(access.end)
         return self._cells[first:last]
 
-    def overwrite(self, write: Access) -> list[Cell]:
+    def overwrite(self, write: Access) -> list[ShadowRange]:
         """Returns the cells that were there."""
         first, last = self._cut(write.start), self._cut(write.end)
         replaced = self._cells[first:last]
-        self._cells[first:last] = [Cell(write.start, write.end, write)]
+        self._cells[first:last] = [ShadowRange(write.start, write.end, write)]
         del self._starts[first + 1 : last]
         return replaced
 
@@ -42,6 +42,6 @@ class Shadow:
         if index == len(self._starts) or self._starts[index] != address:
             around = self._cells[index - 1]
             self._starts.insert(index, address)
-            self._cells.insert(index, Cell(address, around.end, around.write, dict(around.reads)))
+            self._cells.insert(index, ShadowRange(address, around.end, around.write, dict(around.reads)))
             around.end = address
         return index

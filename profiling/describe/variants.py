@@ -7,7 +7,7 @@ from typing import Any
 
 from npulab.compiler.frontend.onnx.wiring import node_name
 from npulab.compiler.frontend.shapes import OpenShape
-from npulab.compiler.host_plan import Body, HostNode, SubmodelCall
+from npulab.compiler.host_plan import HostBody, HostNode, SubmodelCall
 from npulab.compiler.model import Model
 from npulab.runtime.gears import gear_shapes
 from npulab.simulator.errors import some
@@ -47,7 +47,7 @@ def describe_dynamic_nodes(model: Model) -> list[str]:
     ]
 
 
-def describe_plan(body: Body, indent: str = "") -> Iterator[str]:
+def describe_plan(body: HostBody, indent: str = "") -> Iterator[str]:
     for step in body.steps:
         if isinstance(step, SubmodelCall):
             yield f"{indent}launch {step.name}"

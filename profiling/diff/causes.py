@@ -8,7 +8,7 @@ from typing import Literal, cast
 from npulab.profiling.analysis.history import Cause
 from npulab.profiling.diff.detours import Detour
 from npulab.profiling.diff.matching import Matching
-from npulab.profiling.diff.outline import Entry, Figures
+from npulab.profiling.diff.outline import Entry, RunFigures
 from npulab.simulator.errors import some
 from npulab.simulator.units import counted, format_bytes, format_time
 
@@ -38,7 +38,7 @@ def signed(amount: int, unit: str) -> str:
     return f"{'−' if amount < 0 else '+'}{(format_time if unit == 'ns' else format_bytes)(abs(amount))}"
 
 
-def time_reasons(old: Figures, new: Figures, matchings: Sequence[Matching]) -> list[Reason]:
+def time_reasons(old: RunFigures, new: RunFigures, matchings: Sequence[Matching]) -> list[Reason]:
     """A step is as long as its critical path, so each change of that path is one part."""
     reasons = [*_work_reasons(old, new, _Ledger(matchings))]
     for cause, (kind, what) in _OVERHEADS.items():
@@ -96,7 +96,7 @@ class _Ledger:
             self.entries["added tasks" if new else "removed tasks"][entry] += after - before
 
 
-def _work_reasons(old: Figures, new: Figures, ledger: _Ledger) -> Iterator[Reason]:
+def _work_reasons(old: RunFigures, new: RunFigures, ledger: _Ledger) -> Iterator[Reason]:
     for detour, ns in ledger.detours.items():
         if detour:
             yield Reason(detour.kind, ns, "ns", str(detour))
@@ -127,7 +127,7 @@ def _largest(amounts: Mapping[Entry, int]) -> str:
     return some((f"{entry.op} {entry.name!r}" for entry in ranked), limit=NAMED)
 
 
-def _options(old: Figures, new: Figures) -> str:
+def _options(old: RunFigures, new: RunFigures) -> str:
     """The options that changed, or else the number of streams."""
     before, after = (
         dict(zip(side[::2], side[1::2], strict=False)) for side in (old.options.split(), new.options.split())
@@ -138,7 +138,7 @@ def _options(old: Figures, new: Figures) -> str:
     return f" ({', '.join(changed)})" if changed else ""
 
 
-def memory_reasons(old: Figures, new: Figures) -> list[Reason]:
+def memory_reasons(old: RunFigures, new: RunFigures) -> list[Reason]:
     before, after = (cast(Mapping[str, int], side.memory) for side in (old, new))
 
     def reason(kind: str, key: str, what: str) -> Reason:

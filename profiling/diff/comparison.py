@@ -7,7 +7,7 @@ from typing import Any
 
 from npulab.profiling.diff.causes import Reason, memory_reasons, time_reasons
 from npulab.profiling.diff.matching import Matching, match
-from npulab.profiling.diff.outline import Figures, Outline
+from npulab.profiling.diff.outline import Outline, RunFigures
 from npulab.profiling.diff.wording import as_markdown, as_text
 from npulab.profiling.quantities import Allowance
 from npulab.profiling.selection import as_ranges
@@ -17,8 +17,8 @@ from npulab.simulator.units import counted, format_time
 
 @dataclass(frozen=True, repr=False)
 class Diff:
-    old: Figures
-    new: Figures
+    old: RunFigures
+    new: RunFigures
     failures: Sequence[str]
     """The limits that the new run breaks."""
     causes: Sequence[Reason]

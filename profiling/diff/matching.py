@@ -7,19 +7,19 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from npulab.profiling.diff.detours import Detour, find_detours
-from npulab.profiling.diff.outline import Entry, Outline, Schedule
+from npulab.profiling.diff.outline import Entry, Outline, ScheduleOutline
 
 
 @dataclass(frozen=True, eq=False)
-class Placed:
+class PlacedEntry:
     entry: Entry
     stream: int
     position: int
 
 
 class Pair(NamedTuple):
-    old: Placed
-    new: Placed
+    old: PlacedEntry
+    new: PlacedEntry
 
 
 @dataclass(frozen=True)
@@ -98,7 +98,7 @@ def match(old: Outline, new: Outline) -> list[Matching]:
     return [_match(shared, old.schedules[was], new.schedules[now]) for (was, now), shared in ranks.items()]
 
 
-def _match(ranks: Sequence[int], old: Schedule, new: Schedule) -> Matching:
+def _match(ranks: Sequence[int], old: ScheduleOutline, new: ScheduleOutline) -> Matching:
     detours = find_detours(old.courses, new.courses)
 
     def is_aside(entry: Entry) -> bool:
@@ -106,9 +106,9 @@ def _match(ranks: Sequence[int], old: Schedule, new: Schedule) -> Matching:
 
     skipped, entered = ([each.entry for each in _placed(side) if is_aside(each.entry)] for side in (old, new))
     unmatched, placed = ([each for each in _placed(side) if not is_aside(each.entry)] for side in (old, new))
-    partner: dict[Placed, Placed] = {}
+    partner: dict[PlacedEntry, PlacedEntry] = {}
     for likeness in _LIKENESSES:
-        candidates: defaultdict[Hashable, deque[Placed]] = defaultdict(deque)
+        candidates: defaultdict[Hashable, deque[PlacedEntry]] = defaultdict(deque)
         for each in unmatched:
             candidates[likeness(each.entry)].append(each)
         for each in placed:
@@ -128,9 +128,9 @@ def _match(ranks: Sequence[int], old: Schedule, new: Schedule) -> Matching:
     )
 
 
-def _placed(schedule: Schedule) -> list[Placed]:
+def _placed(schedule: ScheduleOutline) -> list[PlacedEntry]:
     return [
-        Placed(entry, stream, position)
+        PlacedEntry(entry, stream, position)
         for stream, entries in enumerate(schedule.streams)
         for position, entry in enumerate(entries)
     ]

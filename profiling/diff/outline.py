@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import pyarrow.compute as pc
 
 from npulab.compiler.model import MemoryUse
-from npulab.profiling.analysis.history import Cause, History, Task
+from npulab.profiling.analysis.history import Cause, History, TimedTask
 from npulab.profiling.analysis.path import critical_paths
 from npulab.profiling.control import Course, courses, passages
 from npulab.profiling.run import Run
@@ -39,7 +39,7 @@ class Entry:
 
 
 @dataclass(frozen=True)
-class Schedule:
+class ScheduleOutline:
     ranks: tuple[int, ...]
     streams: tuple[tuple[Entry, ...], ...]
     """In the order in which they start to work."""
@@ -47,7 +47,7 @@ class Schedule:
 
 
 @dataclass(frozen=True)
-class Figures:
+class RunFigures:
     model: str
     device: str
     options: str
@@ -69,8 +69,8 @@ class Figures:
 
 @dataclass(frozen=True)
 class Outline:
-    figures: Figures
-    schedules: tuple[Schedule, ...]
+    figures: RunFigures
+    schedules: tuple[ScheduleOutline, ...]
     """Ranks that run the same tasks share one."""
 
 
@@ -80,18 +80,18 @@ def outline(run: Run) -> Outline:
     (path,) = critical_paths(history, run.steps)
     step, overheads = path.step, path.overheads
     exchanging = least_hidden(run.steps) or step
-    streams: dict[int, list[list[Task]]] = {}
+    streams: dict[int, list[list[TimedTask]]] = {}
     for (rank, _), tasks in history.streams.items():
         streams.setdefault(rank, []).append(tasks)
 
-    alike: dict[Schedule, list[int]] = {}
+    alike: dict[ScheduleOutline, list[int]] = {}
     last_step = run.tasks.filter((pc.field("step") == everything.steps[-1]) & (pc.field("kind") == "label"))
     for rank in everything.ranks:
         own = everything.stand_in(rank)
         taken = courses(passages(last_step.filter(pc.field("rank") == own)))
-        alike.setdefault(Schedule((), _entries(history, streams[own]), taken), []).append(rank)
+        alike.setdefault(ScheduleOutline((), _entries(history, streams[own]), taken), []).append(rank)
     causes = (*OVERHEADS, Cause.JUMP) if Cause.JUMP in overheads else OVERHEADS
-    figures = Figures(
+    figures = RunFigures(
         model=summary["model"],
         device=summary["device"],
         options=" ".join(f"--{option} {policy}" for option, policy in summary["policies"].items()),
@@ -110,13 +110,13 @@ def outline(run: Run) -> Outline:
     return Outline(figures, tuple(_marked(schedule, ranks, critical) for schedule, ranks in alike.items()))
 
 
-def _entries(history: History, streams: Sequence[Sequence[Task]]) -> tuple[tuple[Entry, ...], ...]:
+def _entries(history: History, streams: Sequence[Sequence[TimedTask]]) -> tuple[tuple[Entry, ...], ...]:
     firsts = [(first, tasks) for tasks in streams if (first := next((task for task in tasks if task.is_work), None))]
     firsts.sort(key=lambda pair: (pair[0].start_ns, pair[0].name))
     return tuple(tuple(_stream(history, tasks)) for _, tasks in firsts)
 
 
-def _stream(history: History, tasks: Sequence[Task]) -> Iterable[Entry]:
+def _stream(history: History, tasks: Sequence[TimedTask]) -> Iterable[Entry]:
     entries: dict[Hashable, Entry] = {}
     waits: set[str] = set()
     for task in tasks:
@@ -130,12 +130,12 @@ def _stream(history: History, tasks: Sequence[Task]) -> Iterable[Entry]:
     return entries.values()
 
 
-def _entry(task: Task) -> Entry:
+def _entry(task: TimedTask) -> Entry:
     type = next(iter(task.output_types or task.input_types or ()), "")
     return Entry(task.name, task.op or task.kind, type, task.engine or "", task.solo_ns or task.duration)
 
 
-def _marked(schedule: Schedule, ranks: list[int], critical: Sequence[Task]) -> Schedule:
+def _marked(schedule: ScheduleOutline, ranks: list[int], critical: Sequence[TimedTask]) -> ScheduleOutline:
     members = set(ranks)
     counts = Counter(_entry(task).key for task in critical if task.rank in members)
     marked = (
@@ -145,7 +145,7 @@ def _marked(schedule: Schedule, ranks: list[int], critical: Sequence[Task]) -> S
     return replace(schedule, ranks=tuple(ranks), streams=tuple(marked))
 
 
-def _overlap(work: Sequence[Task]) -> int:
+def _overlap(work: Sequence[TimedTask]) -> int:
     overlap = busy_until = 0
     for task in sorted(work, key=lambda task: task.start_ns):
         overlap += max(0, min(busy_until, task.end_ns) - task.start_ns)

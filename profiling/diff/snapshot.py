@@ -11,13 +11,13 @@ from pydantic import TypeAdapter, ValidationError
 
 from npulab.compiler.delivery import FileKind, signed
 from npulab.profiling.control import Course
-from npulab.profiling.diff.outline import Entry, Figures, Outline, Schedule
+from npulab.profiling.diff.outline import Entry, Outline, RunFigures, ScheduleOutline
 from npulab.profiling.selection import as_ranges, read_ranges
 from npulab.simulator.errors import InputError, describe_invalid
 
 FORMAT = 1
 _LEGEND = "# name, op, first output, engine, time alone, what it waits for; * is on the critical path"
-_FIGURES = TypeAdapter(Figures)
+_FIGURES = TypeAdapter(RunFigures)
 _PLAIN = r'[^\s"#*][^\s"]*'
 _WORD = re.compile(rf'"(?:[^"\\]|\\.)*"|{_PLAIN}|\*')
 _RUNS = re.compile(r"×([1-9]\d*)(?:\((\d+)\*\))?")
@@ -96,7 +96,8 @@ def read_snapshot(path: Path) -> Outline:
         return Outline(
             _FIGURES.validate_python(figures),
             tuple(
-                Schedule(tuple(ranks), tuple(map(tuple, streams)), tuple(taken)) for ranks, streams, taken in schedules
+                ScheduleOutline(tuple(ranks), tuple(map(tuple, streams)), tuple(taken))
+                for ranks, streams, taken in schedules
             ),
         )
     except ValidationError as error:

@@ -3,29 +3,29 @@
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from npulab.compiler.delivery import Output, files_in
+from npulab.compiler.delivery import OutputFiles, files_in
 from npulab.profiling.export.ascend import write_ascend
-from npulab.profiling.export.files import Draft
+from npulab.profiling.export.files import ExportFolder
 from npulab.profiling.export.kineto import write_kineto
 from npulab.profiling.garbage import collector_paused
-from npulab.profiling.selection import Selection
+from npulab.profiling.selection import RunSelection
 from npulab.profiling.timeline.chrome import timeline_events, write_events
 from npulab.simulator.errors import InputError
 
 
-def _write_perfetto(selection: Selection, draft: Draft) -> None:
+def _write_perfetto(selection: RunSelection, draft: ExportFolder) -> None:
     with draft.open("timeline.json") as file:
         write_events(timeline_events(selection), file)
 
 
-FORMATS: Mapping[str, Callable[[Selection, Draft], None]] = {
+FORMATS: Mapping[str, Callable[[RunSelection, ExportFolder], None]] = {
     "ascend": write_ascend,
     "kineto": write_kineto,
     "perfetto": _write_perfetto,
 }
 
 
-def export_run(selection: Selection, format: str, out: Path, *, compress: bool = False) -> list[Path]:
+def export_run(selection: RunSelection, format: str, out: Path, *, compress: bool = False) -> list[Path]:
     """Write the selected ranks and steps into the folder `out`, and return the files.
 
     They replace an earlier export of the same format there. Every other file in `out` is left alone.
@@ -36,6 +36,6 @@ def export_run(selection: Selection, format: str, out: Path, *, compress: bool =
     if tasks["start_ns"].null_count or tasks["end_ns"].null_count:
         raise InputError("the run cannot be exported: some of its tasks have no start_ns or end_ns")
     receipt = f".npulab-{format}-export"  # not `.json`: Holistic Trace Analysis takes every such file for a trace
-    with Output("export", out, receipt=receipt).drafting() as draft, collector_paused():
-        FORMATS[format](selection, Draft(draft, compress))
+    with OutputFiles("export", out, receipt=receipt).drafting() as draft, collector_paused():
+        FORMATS[format](selection, ExportFolder(draft, compress))
         return [out / name for name in files_in(draft)]

@@ -17,7 +17,7 @@ ABSENT = "N/A"
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
 
 
-class Table(NamedTuple):
+class CsvTable(NamedTuple):
     """None is an absent value, and a float is written to three places, which keeps a microsecond's nanoseconds."""
 
     header: Sequence[str]
@@ -25,7 +25,7 @@ class Table(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Draft:
+class ExportFolder:
     """A folder that is being filled. With `compress`, each file is gzipped and its name ends in `.gz`."""
 
     folder: Path
@@ -45,7 +45,7 @@ class Draft:
         with self.open(name) as file:
             file.write(json.dumps(value) + "\n")
 
-    def write_csv(self, name: str, table: Table) -> None:
+    def write_csv(self, name: str, table: CsvTable) -> None:
         with self.open(name) as file:
             writer = csv.writer(file)
             writer.writerow(table.header)

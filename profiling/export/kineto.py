@@ -4,10 +4,10 @@ import json
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from npulab.profiling.export.files import Draft
+from npulab.profiling.export.files import ExportFolder
 from npulab.profiling.export.launches import all_at_once, just_in_time
-from npulab.profiling.export.profile import Profile, Task, profiles
-from npulab.profiling.selection import Selection
+from npulab.profiling.export.profile import Profile, ProfiledTask, profiles
+from npulab.profiling.selection import RunSelection
 from npulab.profiling.summary import is_dynamic
 from npulab.profiling.timeline.chrome import Event, Thread, track_names, write_events
 from npulab.simulator.tasks import HOST_STREAM
@@ -27,7 +27,7 @@ class _Activity(NamedTuple):
     args: dict[str, object]
 
 
-def write_kineto(selection: Selection, draft: Draft) -> None:
+def write_kineto(selection: RunSelection, draft: ExportFolder) -> None:
     for profile in profiles(selection):
         # HTA finds the rank with a regular expression, which needs the space after the colon.
         ranks = json.dumps({"rank": profile.rank, "world_size": selection.run.summary["ranks"]})
@@ -63,7 +63,7 @@ def _events(profile: Profile) -> Iterator[Event]:
             yield stream.flow_end(number, "ac2g", span.start)
 
 
-def _activity(profile: Profile, task: Task) -> _Activity:
+def _activity(profile: Profile, task: ProfiledTask) -> _Activity:
     """HTA tells computing from communication and copying by name alone, so a name from the model cannot be used."""
     match task.kind:
         case "kernel":
@@ -78,6 +78,6 @@ def _activity(profile: Profile, task: Task) -> _Activity:
             return _Activity("Memset (Device)", "gpu_memset", "cudaMemsetAsync", _moved(task))
 
 
-def _moved(task: Task) -> dict[str, object]:
+def _moved(task: ProfiledTask) -> dict[str, object]:
     nbytes = sum(operand.nbytes for operand in task.outputs)
     return {"bytes": nbytes, "memory bandwidth (GB/s)": nbytes / task.duration_ns}

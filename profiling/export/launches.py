@@ -8,8 +8,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import count
 
-from npulab.profiling.export.profile import Profile, Task
-from npulab.profiling.steps import Span
+from npulab.profiling.export.profile import Profile, ProfiledTask
+from npulab.profiling.steps import TimeSpan
 from npulab.profiling.timeline.chrome import Event, Thread
 
 SLOT_NS = 10
@@ -21,15 +21,15 @@ class Launches:
     slots: Mapping[int, int]
     """When each task's slot starts."""
 
-    def operator(self, task: Task) -> Span:
+    def operator(self, task: ProfiledTask) -> TimeSpan:
         """Clear of its slot's ends, so that it nests inside a step whichever way a reader breaks ties."""
-        return Span(self.slots[task.task] + 2, self.slots[task.task] + SLOT_NS - 2)
+        return TimeSpan(self.slots[task.task] + 2, self.slots[task.task] + SLOT_NS - 2)
 
-    def call(self, task: Task) -> Span:
+    def call(self, task: ProfiledTask) -> TimeSpan:
         start, end = self.operator(task)
-        return Span(start + 1, end - 1)
+        return TimeSpan(start + 1, end - 1)
 
-    def operator_slice(self, host: Thread, task: Task, args: Mapping[str, object]) -> Event:
+    def operator_slice(self, host: Thread, task: ProfiledTask, args: Mapping[str, object]) -> Event:
         inputs = task.inputs
         types = {"Input Dims": [each.shape for each in inputs], "Input type": [each.dtype for each in inputs]}
         return host.slice(task.op, "cpu_op", *self.operator(task), {"name": task.name, **types, **args})

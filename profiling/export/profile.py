@@ -9,9 +9,9 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from npulab.profiling.operands import Operand, read_operand
-from npulab.profiling.selection import Selection
-from npulab.profiling.steps import Span
+from npulab.profiling.operands import OperandType, read_operand
+from npulab.profiling.selection import RunSelection
+from npulab.profiling.steps import TimeSpan
 from npulab.profiling.timeline.chrome import each_rank
 from npulab.simulator.device import Pool
 from npulab.simulator.tasks import HOST_STREAM, Exchange
@@ -21,7 +21,7 @@ _WORK = ("kernel", "copy", "memset", "collective")
 
 
 @dataclass(slots=True)
-class Task:
+class ProfiledTask:
     """A row of the task table, with the columns that exports use."""
 
     task: int
@@ -41,16 +41,16 @@ class Task:
     output_types: Sequence[str] | None
 
     @property
-    def inputs(self) -> list[Operand]:
+    def inputs(self) -> list[OperandType]:
         return [read_operand(text) for text in self.input_types or ()]
 
     @property
-    def outputs(self) -> list[Operand]:
+    def outputs(self) -> list[OperandType]:
         return [read_operand(text) for text in self.output_types or ()]
 
     @property
-    def span(self) -> Span:
-        return Span(self.start_ns, self.end_ns)
+    def span(self) -> TimeSpan:
+        return TimeSpan(self.start_ns, self.end_ns)
 
     @property
     def duration_ns(self) -> int:
@@ -58,17 +58,17 @@ class Task:
 
 
 @dataclass(frozen=True)
-class Collective:
+class ProfiledCollective:
     """Its three rows as one: the rank tells its peers that it has come, waits for theirs, and exchanges the bytes."""
 
-    task: Task
-    notify: Span
-    wait: Span
+    task: ProfiledTask
+    notify: TimeSpan
+    wait: TimeSpan
 
     @property
-    def span(self) -> Span:
+    def span(self) -> TimeSpan:
         """Profilers count the wait as communication, and so do our reduce marks."""
-        return Span(self.notify.start, self.task.end_ns)
+        return TimeSpan(self.notify.start, self.task.end_ns)
 
     @property
     def exchange(self) -> Exchange:
@@ -85,18 +85,18 @@ class Collective:
 
 
 @dataclass(frozen=True)
-class Step:
+class ProfiledStep:
     number: int
-    span: Span
+    span: TimeSpan
     metrics: Mapping[str, Any]
     """Its row of the step trace."""
-    kernels: Sequence[Task]
-    collectives: Sequence[Collective]
+    kernels: Sequence[ProfiledTask]
+    collectives: Sequence[ProfiledCollective]
 
 
 @dataclass(frozen=True)
 class Profile:
-    selection: Selection
+    selection: RunSelection
     """Of a run whose tasks and accesses are this rank's alone."""
     rank: int
 
@@ -113,52 +113,60 @@ class Profile:
         return self.selection.tasks(self.rank)
 
     @cached_property
-    def tasks(self) -> list[Task]:
+    def tasks(self) -> list[ProfiledTask]:
         """Those that take time, in the order of their starts."""
         timed = self.table.filter(pc.field("end_ns") > pc.field("start_ns"))
         timed = timed.sort_by([("start_ns", "ascending"), ("task", "ascending")])
-        return list(map(Task, *(timed[field.name].to_pylist() for field in fields(Task))))
+        return list(map(ProfiledTask, *(timed[field.name].to_pylist() for field in fields(ProfiledTask))))
 
     @cached_property
-    def work(self) -> list[Task]:
+    def work(self) -> list[ProfiledTask]:
         """Kernels, copies and collectives. Every other kind of task is bookkeeping."""
         return [task for task in self.tasks if task.kind in _WORK]
 
     @cached_property
-    def device_work(self) -> list[Task]:
+    def device_work(self) -> list[ProfiledTask]:
         return [task for task in self.work if task.stream != HOST_STREAM]
 
     @cached_property
-    def collectives(self) -> dict[int, Collective]:
+    def collectives(self) -> dict[int, ProfiledCollective]:
         """By task."""
         return {collective.task.task: collective for collective in self._collectives()}
 
-    def _collectives(self) -> Iterator[Collective]:
+    def _collectives(self) -> Iterator[ProfiledCollective]:
         spans = {(row.step, row.group, row.sequence, row.kind): row.span for row in self.tasks if row.group is not None}
         for task in (task for task in self.work if task.kind == "collective"):
             meeting = task.step, task.group, task.sequence
-            wait = spans.get((*meeting, "notify_wait"), Span(task.start_ns, task.start_ns))
-            yield Collective(task, spans.get((*meeting, "notify_record"), Span(wait.start, wait.start)), wait)
+            wait = spans.get((*meeting, "notify_wait"), TimeSpan(task.start_ns, task.start_ns))
+            yield ProfiledCollective(
+                task, spans.get((*meeting, "notify_record"), TimeSpan(wait.start, wait.start)), wait
+            )
 
-    def span(self, task: Task) -> Span:
+    def span(self, task: ProfiledTask) -> TimeSpan:
         """For how long `task` holds its stream."""
         return self.collectives[task.task].span if task.kind == "collective" else task.span
 
     @cached_property
-    def steps(self) -> list[Step]:
-        kernels: defaultdict[int, list[Task]] = defaultdict(list)
-        collectives: defaultdict[int, list[Collective]] = defaultdict(list)
+    def steps(self) -> list[ProfiledStep]:
+        kernels: defaultdict[int, list[ProfiledTask]] = defaultdict(list)
+        collectives: defaultdict[int, list[ProfiledCollective]] = defaultdict(list)
         for task in self.work:
             if task.kind == "kernel":
                 kernels[task.step].append(task)
             elif task.kind == "collective":
                 collectives[task.step].append(self.collectives[task.task])
         return [
-            Step(row["step"], Span(row["start_ns"], row["end_ns"]), row, kernels[row["step"]], collectives[row["step"]])
+            ProfiledStep(
+                row["step"],
+                TimeSpan(row["start_ns"], row["end_ns"]),
+                row,
+                kernels[row["step"]],
+                collectives[row["step"]],
+            )
             for row in self.selection.step_trace(self.rank).to_pylist()
         ]
 
-    def copy_direction(self, task: Task) -> str:
+    def copy_direction(self, task: ProfiledTask) -> str:
         return self._host_copies.get(task.task, "DtoD")
 
     @cached_property
@@ -167,5 +175,5 @@ class Profile:
         return {row["task"]: "DtoH" if row["write"] else "HtoD" for row in accesses.to_pylist()}
 
 
-def profiles(selection: Selection) -> Iterator[Profile]:
+def profiles(selection: RunSelection) -> Iterator[Profile]:
     return (Profile(own, rank) for rank, own in each_rank(selection))

@@ -13,7 +13,7 @@ from npulab.profiling.checker import Declared, check_trace
 from npulab.profiling.folder import REPORT
 from npulab.profiling.garbage import collector_paused
 from npulab.profiling.report.charts import COLORS, chart_data
-from npulab.profiling.report.scope import Scope
+from npulab.profiling.report.scope import ReportScope
 from npulab.profiling.report.tables import path_shares, rank_tables
 from npulab.profiling.run import Run
 from npulab.profiling.selection import Numbers, as_ranges
@@ -32,7 +32,7 @@ def write_report(run: Run, path: Path, ranks: Numbers = None, steps: Numbers = N
     if path.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"{path} cannot be the report; name an .html file")
     REPORT.require_writable(path)
-    scope = Scope(run, ranks, steps)
+    scope = ReportScope(run, ranks, steps)
     verdict = check_trace(run.trace, Declared.of(run.summary), with_advice=True)
     violations = verdict.violations[:LISTED_FINDINGS]
     tables = [rank_tables(scope, rank) for rank in scope.selection.ranks]

@@ -3,11 +3,11 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from npulab.profiling.analysis.history import Cause, Task
-from npulab.profiling.analysis.idle import Gap
+from npulab.profiling.analysis.history import Cause, TimedTask
+from npulab.profiling.analysis.idle import IdleGap
 from npulab.profiling.checker import Finding
 from npulab.profiling.pools import POOL_TITLES, PoolUse
-from npulab.profiling.report.scope import Scope
+from npulab.profiling.report.scope import ReportScope
 from npulab.profiling.report.tables import RESOURCES, color_of, loads
 from npulab.profiling.timeline.palette import BAND_COLORS, POOL_COLORS, WORK_COLORS, kind_of_work
 from npulab.profiling.timeline.phases import bands, control_bands
@@ -46,7 +46,7 @@ _ON_HOST = {"notify_record": "the host launches it", "event_wait": "the host wai
 Row = list[float]
 
 
-def chart_data(scope: Scope, violations: Sequence[Finding]) -> dict[str, Any]:
+def chart_data(scope: ReportScope, violations: Sequence[Finding]) -> dict[str, Any]:
     charts = _Charts(scope)
     by_number = {task.task: task for task in scope.history.tasks}
     return {
@@ -71,7 +71,7 @@ def _lane_name(stream: int) -> str:
 
 
 class _Charts:
-    def __init__(self, scope: Scope) -> None:
+    def __init__(self, scope: ReportScope) -> None:
         self._scope = scope
         self._critical = {segment.task for path in scope.paths for segment in path.work}
         self.texts: dict[str, int] = {}
@@ -107,7 +107,7 @@ class _Charts:
     def _bar(self, start: int, end: int, color: str, label: str | None, tip: str) -> Row:
         return [start, end, *map(self._text, (color, label, tip))]
 
-    def _task_bar(self, task: Task, start: int, end: int, more: str = "") -> Row:
+    def _task_bar(self, task: TimedTask, start: int, end: int, more: str = "") -> Row:
         lines = [task.name]
         if task.op_class in (DISPATCH, SYNCHRONIZE):
             lines.append(_ON_HOST.get(task.kind) or f"the host prepares {task.op}, or works it out")
@@ -121,7 +121,7 @@ class _Charts:
             start, end, color_of(task), (task.op or task.overhead).removeprefix("FusionOp_"), "\n".join(lines) + more
         )
 
-    def _gap_bar(self, gap: Gap) -> Row:
+    def _gap_bar(self, gap: IdleGap) -> Row:
         culprit = f"\nwaits for {gap.culprit.name} (rank {gap.culprit.rank})" if gap.culprit else ""
         return self._bar(gap.start, gap.end, gap.cause, None, _IDLE[gap.cause] + culprit)
 
@@ -145,7 +145,7 @@ class _Charts:
                 "gaps": list(map(self._gap_bar, self._scope.gaps(rank).get(number, ()))),
             }
 
-    def _arrows(self, tasks: Iterable[Task]) -> Iterator[Row]:
+    def _arrows(self, tasks: Iterable[TimedTask]) -> Iterator[Row]:
         for wait in tasks:
             record = self._scope.history.record_of.get(wait)
             if record and wait.group is None and record.rank == wait.rank and record.op_class != DISPATCH:
@@ -162,12 +162,12 @@ class _Charts:
             "tensors": tensors,
         }
 
-    def _op(self, task: Task) -> Row:
+    def _op(self, task: TimedTask) -> Row:
         others = [node for node in task.nodes or () if node != task.name]
         texts = task.name, some(others), task.op, task.engine, _types(task)
         numbers = task.stream, task.start_ns, task.duration, task.solo_ns or task.duration, int(task in self._critical)
         return [*map(self._text, texts), *numbers]
 
 
-def _types(task: Task) -> str:
+def _types(task: TimedTask) -> str:
     return " → ".join(some(side or (), limit=3) for side in (task.input_types, task.output_types))

@@ -6,8 +6,8 @@ from functools import cache
 
 import pyarrow.compute as pc
 
-from npulab.profiling.analysis.history import History, Task
-from npulab.profiling.analysis.idle import Gap, idle_gaps
+from npulab.profiling.analysis.history import History, TimedTask
+from npulab.profiling.analysis.idle import IdleGap, idle_gaps
 from npulab.profiling.analysis.path import critical_paths
 from npulab.profiling.control import most_tasks_in_a_step
 from npulab.profiling.pools import PoolUse, pool_uses
@@ -18,7 +18,7 @@ MAX_TASKS = 200_000
 MAX_RANKS = 16
 
 
-class Scope:
+class ReportScope:
     def __init__(self, run: Run, ranks: Numbers = None, steps: Numbers = None) -> None:
         """Where the user does not choose, a large run shows its last steps on its slowest and first ranks."""
         selection = select(run, ranks, steps)
@@ -38,7 +38,7 @@ class Scope:
         self.pools = cache(self._pools)
         self.gaps = cache(self._gaps)
 
-    def streams(self, rank: int) -> Iterator[tuple[int, list[Task]]]:
+    def streams(self, rank: int) -> Iterator[tuple[int, list[TimedTask]]]:
         """The host's comes first."""
         own = self.selection.stand_in(rank)
         numbers = sorted(number for other, number in self.history.streams if other == own)
@@ -53,7 +53,7 @@ class Scope:
         trace = replace(self.selection.run.trace, tasks=self.selection.tasks(rank))
         return list(pool_uses(trace, self.selection.stand_in(rank)))
 
-    def _gaps(self, rank: int) -> dict[int, list[Gap]]:
+    def _gaps(self, rank: int) -> dict[int, list[IdleGap]]:
         """For each of the device's streams."""
         end = self.last_step(rank).stop
         streams = {number: tasks for number, tasks in self.streams(rank) if number >= 0}

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from npulab.profiling.analysis.history import Task
+from npulab.profiling.analysis.history import TimedTask
 from npulab.profiling.analysis.path import CriticalPath
 from npulab.profiling.pools import POOL_TITLES, PoolUse
-from npulab.profiling.report.scope import Scope
+from npulab.profiling.report.scope import ReportScope
 from npulab.profiling.timeline.palette import kind_of_work
 from npulab.simulator.device import Device
 
@@ -33,7 +33,7 @@ class Held(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Peak:
+class PoolPeak:
     pool: str
     time: int
     planned: int
@@ -53,7 +53,7 @@ class RankTables:
     streams: Mapping[int, Counter[str]]
     """How long each stream works, and how long it idles for each cause."""
     use: Mapping[str, float]
-    peaks: Sequence[Peak]
+    peaks: Sequence[PoolPeak]
 
 
 def path_shares(path: CriticalPath) -> list[Share]:
@@ -70,11 +70,11 @@ def path_shares(path: CriticalPath) -> list[Share]:
     return [*shares[:LISTED], others] if len(rest) > 1 else shares
 
 
-def color_of(task: Task) -> str:
+def color_of(task: TimedTask) -> str:
     return kind_of_work(task.kind, task.engine, task.op_class) or task.overhead
 
 
-def loads(task: Task, device: Device | None) -> tuple[float, ...]:
+def loads(task: TimedTask, device: Device | None) -> tuple[float, ...]:
     """The share of each of `RESOURCES` that a task takes while it runs."""
     held = [0.0, 0.0]
     if device and task.engine in ("cube", "vector"):
@@ -82,7 +82,7 @@ def loads(task: Task, device: Device | None) -> tuple[float, ...]:
     return (*held, *((busy or 0) / max(task.duration, 1) for busy in (task.memory_ns, task.link_ns)))
 
 
-def rank_tables(scope: Scope, rank: int) -> RankTables:
+def rank_tables(scope: ReportScope, rank: int) -> RankTables:
     step, device = scope.last_step(rank), scope.selection.run.trace.device
 
     def within(start: int, end: int) -> int:
@@ -100,7 +100,7 @@ def rank_tables(scope: Scope, rank: int) -> RankTables:
     return RankTables(rank, len(step), streams, dict(zip(RESOURCES, used.tolist(), strict=True)), peaks)
 
 
-def _peak(use: PoolUse, step: range) -> Peak:
+def _peak(use: PoolUse, step: range) -> PoolPeak:
     curve, lives = use.live, use.lives
     inside = (curve.times >= step.start) & (curve.times < step.stop)
     time = int(curve.times[inside][curve.levels[inside].argmax()]) if inside.any() else step.start
@@ -108,4 +108,4 @@ def _peak(use: PoolUse, step: range) -> Peak:
     held: Iterable[Held] = map(
         Held, lives.tensors.take(live).to_pylist(), lives.addresses[live].tolist(), lives.sizes[live].tolist()
     )
-    return Peak(POOL_TITLES[use.pool], time, use.planned, use.resident, sorted(held, key=lambda each: -each.size))
+    return PoolPeak(POOL_TITLES[use.pool], time, use.planned, use.resident, sorted(held, key=lambda each: -each.size))

@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 from npulab.profiling.liveness import Curve
 from npulab.profiling.pools import POOL_TITLES, pool_uses
 from npulab.profiling.run import Run
-from npulab.profiling.selection import Selection, as_ranges, select
+from npulab.profiling.selection import RunSelection, as_ranges, select
 from npulab.profiling.timeline.phases import Band, bands, control_bands
 from npulab.simulator.tasks import HOST_STREAM
 
@@ -81,11 +81,11 @@ def write_chrome_trace(run: Run, path: Path) -> None:
         write_events(_events(replace(whole, ranks=list(alike)), titles), file)
 
 
-def timeline_events(selection: Selection) -> Iterator[Event]:
+def timeline_events(selection: RunSelection) -> Iterator[Event]:
     return _events(selection, {rank: f"Rank {rank}" for rank in selection.ranks})
 
 
-def _events(selection: Selection, titles: Mapping[int, str]) -> Iterator[Event]:
+def _events(selection: RunSelection, titles: Mapping[int, str]) -> Iterator[Event]:
     signals = _Signals()
     for rank, own in each_rank(selection):
         tasks, steps = own.tasks(rank), own.step_trace(rank).to_pylist()
@@ -108,7 +108,7 @@ def _events(selection: Selection, titles: Mapping[int, str]) -> Iterator[Event]:
     yield from signals.flows()
 
 
-def each_rank(selection: Selection) -> Iterator[tuple[int, Selection]]:
+def each_rank(selection: RunSelection) -> Iterator[tuple[int, RunSelection]]:
     """Each rank with a run of its own rows alone, so that reading every rank does not scan the whole run for each."""
     trace = selection.run.trace
     tasks = _by_rank(trace.tasks, trace.tasks["rank"])
@@ -117,7 +117,7 @@ def each_rank(selection: Selection) -> Iterator[tuple[int, Selection]]:
     for rank in selection.ranks:
         stand_in = selection.stand_in(rank)
         own = replace(trace, tasks=tasks(stand_in), accesses=accesses(stand_in))
-        yield rank, Selection(Run(selection.run.summary, own), [rank], selection.steps)
+        yield rank, RunSelection(Run(selection.run.summary, own), [rank], selection.steps)
 
 
 def _by_rank(table: pa.Table, ranks: pa.ChunkedArray) -> Callable[[int], pa.Table]:
@@ -190,7 +190,7 @@ class _Signals:
                 yield waiter.flow_end(number, "signal", resumed)
 
 
-def _counters(selection: Selection, rank: int, tasks: pa.Table) -> Iterator[Event]:
+def _counters(selection: RunSelection, rank: int, tasks: pa.Table) -> Iterator[Event]:
     for use in pool_uses(selection.run.trace, selection.stand_in(rank)):
         name = f"{POOL_TITLES[use.pool]} bytes"
         for time, live in levels_during(tasks, [use.live]):

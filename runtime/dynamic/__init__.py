@@ -15,10 +15,10 @@ from npulab.compiler.model import Model
 from npulab.runtime.dynamic.interpreter import Interpreter, held_of
 from npulab.runtime.dynamic.launcher import Launcher
 from npulab.runtime.dynamic.marks import Marks
-from npulab.runtime.dynamic.memory import Memory
+from npulab.runtime.dynamic.memory import DynamicMemory
 from npulab.runtime.dynamic.queues import HOST, MAIN, Queues
-from npulab.runtime.dynamic.stretch import Stretch
-from npulab.runtime.dynamic.tensors import Held, Tensor, computed
+from npulab.runtime.dynamic.stretch import StaticSegment
+from npulab.runtime.dynamic.tensors import DynamicTensor, Held, computed
 from npulab.runtime.feeds import Feed
 from npulab.simulator.executor import Executor
 from npulab.simulator.overflow import Overflow
@@ -29,13 +29,13 @@ class DynamicRun:
     def __init__(self, model: Model, plan: HostPlan, executor: Executor) -> None:
         self._plan, self._executor, self._queues = plan, executor, Queues(executor)
         cpu_stream = len(model.program.streams) - 1 if model.options.has_cpu_stream else MAIN
-        self._memory = Memory(executor, self._queues, plan, cpu_stream)
+        self._memory = DynamicMemory(executor, self._queues, plan, cpu_stream)
         self._marks = Marks(model, self._queues, cpu_stream)
         self._launcher = Launcher(model, self._queues, self._memory, self._marks, cpu_stream)
         importer = Importer(OnnxSource(onnx.ModelProto()), plan.opsets, for_host=True)
         importer.refuse_unknown_ops(step.node for step in plan.nodes)
         conditions = executor.simulation.conditions
-        self._stretch = Stretch(self._launcher, importer, conditions)
+        self._stretch = StaticSegment(self._launcher, importer, conditions)
         self._interpreter = Interpreter(self._launcher, self._stretch, plan.opsets, conditions)
         self.output_types: dict[str, str] = {}
 
@@ -76,12 +76,12 @@ class DynamicRun:
             return held_of(name, feed.values[name])
         weight = computed(feed.values[name]) if name in feed.values else None
         placed = self._memory.upload(name, weight or Weight(feed.types[name]), by=HOST)
-        return Tensor(name, feed.types[name], weight, placed)
+        return DynamicTensor(name, feed.types[name], weight, placed)
 
     def _output(self, name: str, held: Held) -> Any:
         if isinstance(held, tuple):
             return [self._output(name, item) for item in held]
-        if not isinstance(held, Tensor):
+        if not isinstance(held, DynamicTensor):
             return held
         if held.weight and not held.is_variable:
             return held.weight.load().copy() if self._executor.is_full else None
@@ -91,7 +91,7 @@ class DynamicRun:
 
 def _described(held: Held) -> str:
     match held:
-        case Tensor():
+        case DynamicTensor():
             return str(held.type)
         case tuple():
             return f"sequence of {len(held)}"

@@ -15,8 +15,8 @@ from npulab.compiler.frontend.onnx.wiring import node_name
 from npulab.compiler.graph import ShapeError, Value
 from npulab.compiler.ops.indexing import Gather
 from npulab.runtime.dynamic.sequences import joined, tensors_only
-from npulab.runtime.dynamic.stretch import Stretch
-from npulab.runtime.dynamic.tensors import Held, Tensor
+from npulab.runtime.dynamic.stretch import StaticSegment
+from npulab.runtime.dynamic.tensors import DynamicTensor, Held
 from npulab.simulator.conditions import Conditions
 
 RunBody: TypeAlias = Callable[[str, list[Held]], list[Held]]
@@ -26,7 +26,7 @@ RunBody: TypeAlias = Callable[[str, list[Held]], list[Held]]
 @dataclass(frozen=True)
 class Steering:
     node: onnx.NodeProto
-    stretch: Stretch
+    stretch: StaticSegment
     conditions: Conditions
     run_body: RunBody
 
@@ -42,7 +42,7 @@ class Steering:
     def _loop(self, inputs: Sequence[Held]) -> Sequence[Held]:
         (limit, cond, *carried), name, body = inputs, node_name(self.node), loop_body(self.node)
         most = None if limit is None else self.stretch.contents(self._one(limit), f"the loop {name!r}").item()
-        state = [Tensor.on_host(body.input[1].name, True) if cond is None else cond, *carried]
+        state = [DynamicTensor.on_host(body.input[1].name, True) if cond is None else cond, *carried]
         scanned: list[Sequence[Held]] = []
         for trip in count():
             if most is not None and trip >= most:
@@ -51,7 +51,7 @@ class Steering:
             if not (self.conditions.goes_on(name, trip) if holds is None else holds.item()):
                 break
             self.conditions.require_trips(name, trip + 1)
-            state.insert(0, Tensor.on_host(body.input[0].name, np.int64(trip)))
+            state.insert(0, DynamicTensor.on_host(body.input[0].name, np.int64(trip)))
             state = self._trip(state, 1 + len(carried), scanned)
         return [*state[1:], *self._stacked(scanned, body.output[len(state) :], len(carried))]
 
@@ -64,7 +64,7 @@ class Steering:
         for trip in range(length):
             formals = form.body.input[form.states :]
             for whole, formal, (axis, is_reversed) in zip(sequences, formals, form.inputs, strict=True):
-                place = Tensor.on_host("trip", np.int64(length - 1 - trip if is_reversed else trip))
+                place = DynamicTensor.on_host("trip", np.int64(length - 1 - trip if is_reversed else trip))
                 state += self.stretch.apply(self.node, _element(axis), [whole, place], formal.name)
             state = self._trip(state, form.states, scanned)
         return [*state, *self._stacked(scanned, form.body.output[form.states :], form.states, form.outputs)]
@@ -102,7 +102,7 @@ class Steering:
             )
         return stacks
 
-    def _one(self, held: Held) -> Tensor:
+    def _one(self, held: Held) -> DynamicTensor:
         (tensor,) = tensors_only(self.node, [held])
         with blaming(self.node):
             if tensor.type.size != 1:
@@ -114,9 +114,9 @@ def _element(axis: int) -> Callable[[Value, Value], Sequence[Value]]:
     return lambda whole, place: [Gather(axis)(whole, place)]
 
 
-def _none(formal: onnx.ValueInfoProto, axis: int) -> Tensor:
+def _none(formal: onnx.ValueInfoProto, axis: int) -> DynamicTensor:
     """With no trip to tell, the type of a stack is what the body declares."""
     known = declared(formal) if formal.type.tensor_type.elem_type else None
     shape = [dim if isinstance(dim, int) else 0 for dim in (known.dims or () if known else ())]
     shape.insert(axis % (len(shape) + 1), 0)
-    return Tensor.on_host(formal.name, np.empty(shape, known.dtype if known else np.float32))
+    return DynamicTensor.on_host(formal.name, np.empty(shape, known.dtype if known else np.float32))

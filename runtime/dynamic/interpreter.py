@@ -14,13 +14,13 @@ from npulab.compiler.frontend.onnx.importer import blaming
 from npulab.compiler.frontend.onnx.translate import left_to_tensorflow
 from npulab.compiler.frontend.onnx.wiring import node_name, reads
 from npulab.compiler.graph import ShapeError
-from npulab.compiler.host_plan import SEQUENCE_OPS, Body, HostNode, SubmodelCall
+from npulab.compiler.host_plan import SEQUENCE_OPS, HostBody, HostNode, SubmodelCall
 from npulab.runtime.dynamic.control import Steering
 from npulab.runtime.dynamic.launcher import Launcher
 from npulab.runtime.dynamic.sequences import sequence_op
-from npulab.runtime.dynamic.stretch import Stretch
+from npulab.runtime.dynamic.stretch import StaticSegment
 from npulab.runtime.dynamic.submodels import call_submodel
-from npulab.runtime.dynamic.tensors import Held, Tensor, computed
+from npulab.runtime.dynamic.tensors import DynamicTensor, Held, computed
 from npulab.simulator.conditions import Conditions
 from npulab.simulator.tensors import TensorType, is_numeric
 
@@ -30,18 +30,18 @@ Scope: TypeAlias = MutableMapping[str, Held]
 @dataclass(frozen=True)
 class Interpreter:
     launcher: Launcher
-    stretch: Stretch
+    stretch: StaticSegment
     opsets: Mapping[str, int]
     conditions: Conditions
 
-    def run(self, body: Body, arguments: list[Held], outer: Scope) -> list[Held]:
+    def run(self, body: HostBody, arguments: list[Held], outer: Scope) -> list[Held]:
         """It empties `arguments`, so that each can go after its last use."""
         memory, own = self.launcher.memory, dict(zip(body.inputs, arguments, strict=True))
         arguments.clear()
         for name, index in body.weights.items():
-            own[name] = Tensor(name, memory.weights[index].type, memory.weights[index], is_constant=True)
+            own[name] = DynamicTensor(name, memory.weights[index].type, memory.weights[index], is_constant=True)
         for name, region in body.variables.items():
-            own[name] = Tensor(name, memory.variables[region].operand.type, placed=memory.variables[region])
+            own[name] = DynamicTensor(name, memory.variables[region].operand.type, placed=memory.variables[region])
         scope = ChainMap(own, outer)
         for step in body.steps:
             own.update(self._node(step, scope) if isinstance(step, HostNode) else self._call(step, scope))
@@ -51,7 +51,7 @@ class Interpreter:
 
     def _call(self, call: SubmodelCall, scope: Scope) -> Mapping[str, Held]:
         self.stretch.flush()
-        inputs = {name: held for name in call.inputs if isinstance(held := scope[name], Tensor)}
+        inputs = {name: held for name in call.inputs if isinstance(held := scope[name], DynamicTensor)}
         return call_submodel(self.launcher, call, inputs)
 
     def _node(self, step: HostNode, scope: Scope) -> Mapping[str, Held]:
@@ -65,7 +65,7 @@ class Interpreter:
             results = steering.run(inputs)
         elif node.op_type in SEQUENCE_OPS:
             results = [sequence_op(self.stretch, node, inputs)]
-        elif node.op_type == "Identity" and not (isinstance(first := inputs[0], Tensor) and first.is_variable):
+        elif node.op_type == "Identity" and not (isinstance(first := inputs[0], DynamicTensor) and first.is_variable):
             results = inputs
         elif (made := self._on_device(step, scope)) is not None:
             return made
@@ -75,7 +75,7 @@ class Interpreter:
 
     def _on_device(self, step: HostNode, scope: Scope) -> Mapping[str, Held] | None:
         names = dict.fromkeys(reads(step.node))
-        tensors = {name: held for name in names if isinstance(held := scope[name], Tensor)}
+        tensors = {name: held for name in names if isinstance(held := scope[name], DynamicTensor)}
         if len(tensors) < len(names):
             return None
         try:
@@ -110,7 +110,7 @@ class Interpreter:
         """With arrays for tensors, and lists for sequences."""
         if isinstance(held, tuple):
             return [self.plain(item, need) for item in held]
-        return np.array(self.stretch.contents(held, need)) if isinstance(held, Tensor) else held
+        return np.array(self.stretch.contents(held, need)) if isinstance(held, DynamicTensor) else held
 
 
 def _graph_of(node: onnx.NodeProto) -> onnx.GraphProto:
@@ -128,4 +128,6 @@ def held_of(name: str, plain: Any) -> Held:
     if plain is None or isinstance(plain, dict):
         return plain
     array = np.asarray(plain)
-    return Tensor(name, TensorType.of(array), computed(array)) if is_numeric(array.dtype) else array.astype(object)
+    return (
+        DynamicTensor(name, TensorType.of(array), computed(array)) if is_numeric(array.dtype) else array.astype(object)
+    )

@@ -15,9 +15,9 @@ from npulab.compiler.ops.storage import Copy
 from npulab.compiler.options import for_part
 from npulab.compiler.passes.pipeline import optimise
 from npulab.runtime.dynamic.marks import Marks
-from npulab.runtime.dynamic.memory import Memory
+from npulab.runtime.dynamic.memory import DynamicMemory
 from npulab.runtime.dynamic.queues import MAIN, Queues, Ticket
-from npulab.runtime.dynamic.tensors import Placed, Tensor
+from npulab.runtime.dynamic.tensors import DynamicTensor, PlacedTensor
 from npulab.simulator.work import Engine
 
 
@@ -25,12 +25,12 @@ from npulab.simulator.work import Engine
 class Launcher:
     model: Model
     queues: Queues
-    memory: Memory
+    memory: DynamicMemory
     marks: Marks
     cpu_stream: int
     fallback: Counter[str] = field(default_factory=Counter)
 
-    def place(self, tensor: Tensor) -> Placed:
+    def place(self, tensor: DynamicTensor) -> PlacedTensor:
         if not tensor.placed:
             assert tensor.weight
             tensor.placed = self.memory.constant(tensor.name, tensor.weight)
@@ -39,8 +39,8 @@ class Launcher:
     def run(
         self,
         graph: Graph,
-        sources: dict[Value | Weight, Tensor],
-        results: Sequence[Tensor],
+        sources: dict[Value | Weight, DynamicTensor],
+        results: Sequence[DynamicTensor],
         before_job: Callable[[Job], None],
     ) -> None:
         """`sources` has the graph's inputs, and constants that tensors hold. It is emptied, so that they can go."""
@@ -50,7 +50,7 @@ class Launcher:
         held = {new: sources[old] for old, new in zip(graph.inputs, lowered.inputs, strict=True)}
         for root in aliases.readers:
             if root.weight:
-                held[root] = sources.get(root.weight) or Tensor(root.name, root.type, root.weight)
+                held[root] = sources.get(root.weight) or DynamicTensor(root.name, root.type, root.weight)
         sources.clear()
         unread = Counter({root: len(readers) for root, readers in aliases.readers.items()})
         unread.update(aliases.root[value] for value in lowered.outputs.values())
@@ -73,7 +73,7 @@ class Launcher:
             require_own_kernels(graph)
         return isolate_writers(_without_views_of(variables, graph) if variables else graph, options.directives.memory)
 
-    def _launch(self, job: Job, aliases: Aliases, held: dict[Value, Tensor], needs: Sequence[Ticket]) -> Ticket:
+    def _launch(self, job: Job, aliases: Aliases, held: dict[Value, DynamicTensor], needs: Sequence[Ticket]) -> Ticket:
         node, memory, costs = job.node, self.memory, self.model.device.costs
         stream = self.cpu_stream if job.demand.engine is Engine.CPU else MAIN
         reads = [self.place(held[aliases.root[value]]) for value in node.inputs]
@@ -87,7 +87,7 @@ class Launcher:
             for value in node.outputs
         ]
         for value, placed in zip(node.outputs, writes, strict=True):
-            operands[value], held[value] = placed.operand, Tensor(value.name, value.type, placed=placed)
+            operands[value], held[value] = placed.operand, DynamicTensor(value.name, value.type, placed=placed)
         scratch = [memory.allocate(stream, space.name, space.type) for space in job.workspaces]
         task = job_task(job, operands.__getitem__, tuple(space.operand for space in scratch))
         if falls_back(task):
@@ -97,10 +97,10 @@ class Launcher:
         with self.marks.around(stream, node.origin.nodes):
             return memory.launch(stream, job.name, [task], reads, [*writes, *scratch], costs.host_launch_ns)
 
-    def _renamed(self, old: Placed, value: Value) -> Placed:
+    def _renamed(self, old: PlacedTensor, value: Value) -> PlacedTensor:
         operand = replace(old.operand, type=value.type, tensor=self.memory.fresh(value.name))
         if not old.is_variable:
-            return Placed(operand, old.lease)
+            return PlacedTensor(operand, old.lease)
         old.operand = replace(operand, type=old.operand.type)
         return old
 

@@ -16,15 +16,15 @@ from npulab.compiler.host_plan import HostPlan
 from npulab.compiler.ops.precision import overflows_in
 from npulab.runtime.dynamic.cache import Cache, Lease
 from npulab.runtime.dynamic.queues import HOST, MAIN, Queues, Ticket
-from npulab.runtime.dynamic.tensors import Placed
+from npulab.runtime.dynamic.tensors import PlacedTensor
 from npulab.runtime.limits import require_room
 from npulab.simulator.executor import Executor
 from npulab.simulator.overflow import Overflow
-from npulab.simulator.tasks import Copy, Operand, Role, Task
+from npulab.simulator.tasks import CopyTask, Operand, Role, Task
 from npulab.simulator.tensors import Array, TensorType
 
 
-class Memory:
+class DynamicMemory:
     def __init__(self, executor: Executor, queues: Queues, plan: HostPlan, cpu_stream: int) -> None:
         self._executor, self._queues, self._loaded = executor, queues, executor.loaded
         program, self._device = self._loaded.program, self._loaded.chip.device
@@ -42,7 +42,7 @@ class Memory:
         self._keys = WeightKeys(zip(self.weights, plan.keys, strict=True))
         self._resident = dict(zip(plan.resident_keys, program.preloaded, strict=False))
         self.variables = {
-            region.name: Placed(replace(operand, stride=0), Lease(), is_variable=True)
+            region.name: PlacedTensor(replace(operand, stride=0), Lease(), is_variable=True)
             for operand in program.preloaded
             if (region := program.regions[operand.region]).role is not Role.WEIGHTS
         }
@@ -58,12 +58,18 @@ class Memory:
         self.peak = max(self.peak, sum(cache.leased for owner, cache in self._caches.items() if owner != HOST))
         return self._regions[stream], lease
 
-    def allocate(self, stream: int, name: str, type: TensorType) -> Placed:
+    def allocate(self, stream: int, name: str, type: TensorType) -> PlacedTensor:
         region, lease = self.take(stream, block_size(type.nbytes, self._device) if type.size else 0)
-        return Placed(Operand(region, lease.offset, type, self.fresh(name), stride=0), lease)
+        return PlacedTensor(Operand(region, lease.offset, type, self.fresh(name), stride=0), lease)
 
     def launch(
-        self, stream: int, name: str, tasks: Sequence[Task], reads: Sequence[Placed], writes: Sequence[Placed], ns: int
+        self,
+        stream: int,
+        name: str,
+        tasks: Sequence[Task],
+        reads: Sequence[PlacedTensor],
+        writes: Sequence[PlacedTensor],
+        ns: int,
     ) -> Ticket:
         """After whatever other streams must do to these bytes first."""
         for read in reads:
@@ -78,7 +84,7 @@ class Memory:
             write.lease.written = ticket
         return ticket
 
-    def constant(self, name: str, weight: Weight) -> Placed:
+    def constant(self, name: str, weight: Weight) -> PlacedTensor:
         """What follows from the model's weights alone counts as loaded with it. Anything else is copied now."""
         key = self._keys.of(weight)
         if not key.is_lasting:
@@ -89,9 +95,9 @@ class Memory:
             self._resident[key.digest] = Operand(self._own_weights, offset, weight.type, self.fresh(name), stride=0)
             self.preloaded.append(self._resident[key.digest])
             self._put(self._resident[key.digest], weight)
-        return Placed(self._resident[key.digest], Lease())
+        return PlacedTensor(self._resident[key.digest], Lease())
 
-    def upload(self, name: str, weight: Weight, by: int) -> Placed:
+    def upload(self, name: str, weight: Weight, by: int) -> PlacedTensor:
         """The host may do the copy itself only while the device is idle."""
         costs, target = self._device.costs, self.allocate(MAIN, name, weight.type)
         if weight.type.size:
@@ -101,7 +107,7 @@ class Memory:
             self._copy(by, f"upload {name}", staged, target)
         return target
 
-    def download(self, name: str, source: Placed) -> Array | None:
+    def download(self, name: str, source: PlacedTensor) -> Array | None:
         """The host waits for the value. A timing-only run may still not know it."""
         if not source.operand.type.size:
             return np.empty(source.operand.type.shape, source.operand.type.dtype)
@@ -111,12 +117,12 @@ class Memory:
         values = self._executor.value(staged.operand)
         return None if values is None else values.copy()
 
-    def _staged(self, like: Operand) -> Placed:
+    def _staged(self, like: Operand) -> PlacedTensor:
         region, lease = self.take(HOST, block_size(like.type.nbytes, self._device))
-        return Placed(replace(like, region=region, offset=lease.offset), lease)
+        return PlacedTensor(replace(like, region=region, offset=lease.offset), lease)
 
-    def _copy(self, stream: int, name: str, source: Placed, target: Placed) -> None:
-        copy = Copy(name=name, op="HostCopy", reads=(source.operand,), writes=(target.operand,))
+    def _copy(self, stream: int, name: str, source: PlacedTensor, target: PlacedTensor) -> None:
+        copy = CopyTask(name=name, op="HostCopy", reads=(source.operand,), writes=(target.operand,))
         self.launch(stream, name, [copy], [source], [target], self._device.costs.host_launch_ns)
 
     def _put(self, operand: Operand, weight: Weight) -> None:

@@ -13,18 +13,22 @@ from npulab.compiler.limits import MAX_PARTS, require_within
 from npulab.compiler.ops.movement import Concat, Split
 from npulab.compiler.ops.shapes import axis_of
 from npulab.compiler.ops.views import Squeeze, Unsqueeze
-from npulab.runtime.dynamic.stretch import Stretch
-from npulab.runtime.dynamic.tensors import Held, Tensor
+from npulab.runtime.dynamic.stretch import StaticSegment
+from npulab.runtime.dynamic.tensors import DynamicTensor, Held
 from npulab.simulator.units import ceil_div
 
 
-def sequence_op(stretch: Stretch, node: onnx.NodeProto, inputs: Sequence[Held]) -> Held:
+def sequence_op(stretch: StaticSegment, node: onnx.NodeProto, inputs: Sequence[Held]) -> Held:
     given: dict[str, Any] = {each.name: onnx.helper.get_attribute_value(each) for each in node.attribute}
     name = node.output[0]
     stretch.note(node)
 
     def position(index: Held, items: Sequence[Held], default: int, spare: int = 0) -> int:
-        at = int(stretch.contents(index, f"node {node_name(node)!r}").item()) if isinstance(index, Tensor) else default
+        at = (
+            int(stretch.contents(index, f"node {node_name(node)!r}").item())
+            if isinstance(index, DynamicTensor)
+            else default
+        )
         with blaming(node):
             if not -len(items) <= at < len(items) + spare:
                 raise ShapeError(f"position {at} lies outside a sequence of {len(items)}")
@@ -39,35 +43,37 @@ def sequence_op(stretch: Stretch, node: onnx.NodeProto, inputs: Sequence[Held]) 
         case "SequenceErase", [tuple(items), index, *_]:
             at = position(index, items, -1)
             return *items[:at], *items[at + 1 :]
-        case "SequenceAt", [tuple(items), Tensor() as index, *_]:
+        case "SequenceAt", [tuple(items), DynamicTensor() as index, *_]:
             return items[position(index, items, 0)]
         case "SequenceLength", [tuple(items), *_]:
-            return Tensor.on_host(name, np.int64(len(items)))
+            return DynamicTensor.on_host(name, np.int64(len(items)))
         case "ConcatFromSequence", [tuple(items), *_] if items:
             return joined(stretch, node, name, items, given.get("axis", 0), stack=bool(given.get("new_axis")))
-        case "SplitToSequence", [Tensor() as whole, Tensor() | None as split, *_]:
+        case "SplitToSequence", [DynamicTensor() as whole, DynamicTensor() | None as split, *_]:
             sizes = split and stretch.contents(split, f"node {node_name(node)!r}")
             parts = _splitter(given.get("axis", 0), sizes, keeps_axis=bool(given.get("keepdims", 1)))
             return tuple(stretch.apply(node, parts, [whole], name))
         case "Optional", [content, *_]:
             return content
         case "OptionalHasElement", [content, *_]:
-            return Tensor.on_host(name, content is not None)
+            return DynamicTensor.on_host(name, content is not None)
         case "OptionalGetElement", [content, *_] if content is not None:
             return content
     with blaming(node):
         raise ShapeError("it gets an empty sequence or optional, or an input of the wrong kind")
 
 
-def joined(stretch: Stretch, node: onnx.NodeProto, name: str, items: Sequence[Held], axis: int, *, stack: bool) -> Held:
+def joined(
+    stretch: StaticSegment, node: onnx.NodeProto, name: str, items: Sequence[Held], axis: int, *, stack: bool
+) -> Held:
     def join(*values: Value) -> Sequence[Value]:
         return [Concat(axis)(*(map(Unsqueeze((axis,)), values) if stack else values))]
 
     return stretch.apply(node, join, tensors_only(node, items), name)[0]
 
 
-def tensors_only(node: onnx.NodeProto, items: Sequence[Held]) -> list[Tensor]:
-    tensors = [item for item in items if isinstance(item, Tensor)]
+def tensors_only(node: onnx.NodeProto, items: Sequence[Held]) -> list[DynamicTensor]:
+    tensors = [item for item in items if isinstance(item, DynamicTensor)]
     with blaming(node):
         if len(tensors) < len(items):
             raise ShapeError("it needs numeric tensors here, and gets strings, a sequence or nothing")

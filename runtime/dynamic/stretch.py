@@ -19,29 +19,31 @@ from npulab.compiler.ops.sized import Sized
 from npulab.compiler.ops.storage import Constant, named_input
 from npulab.compiler.passes.rewrite import ancestors
 from npulab.runtime.dynamic.launcher import Launcher
-from npulab.runtime.dynamic.tensors import Placed, Tensor, computed
+from npulab.runtime.dynamic.tensors import DynamicTensor, PlacedTensor, computed
 from npulab.simulator.conditions import Conditions
 from npulab.simulator.tensors import SMALL_BYTES, Array
 
 
 @dataclass
 class _Gathered:
-    inputs: dict[Placed | Tensor, Value] = field(default_factory=dict)
+    inputs: dict[PlacedTensor | DynamicTensor, Value] = field(default_factory=dict)
     constants: dict[Weight, Value] = field(default_factory=dict)
-    sources: dict[Value | Weight, Tensor] = field(default_factory=dict)
-    results: list[weakref.ref[Tensor]] = field(default_factory=list)
+    sources: dict[Value | Weight, DynamicTensor] = field(default_factory=dict)
+    results: list[weakref.ref[DynamicTensor]] = field(default_factory=list)
     """One that nobody holds any more need not be stored."""
     positions: dict[str, int] = field(default_factory=dict)
     host_ops: deque[tuple[int, str, str]] = field(default_factory=deque)
     """The position, name and op of each node that the host has worked out, but has not spent the time for."""
 
 
-class Stretch:
+class StaticSegment:
     def __init__(self, launcher: Launcher, importer: Importer, conditions: Conditions) -> None:
         self._launcher, self._importer, self._conditions = launcher, importer, conditions
         self._gathered = _Gathered()
 
-    def add(self, node: onnx.NodeProto, inputs: Mapping[str, Tensor], used: Collection[str]) -> dict[str, Tensor]:
+    def add(
+        self, node: onnx.NodeProto, inputs: Mapping[str, DynamicTensor], used: Collection[str]
+    ) -> dict[str, DynamicTensor]:
         """The node's outputs. If their shapes depend on a value that is on the device, the host waits for it."""
         steering: set[str] = set()
         while True:
@@ -67,8 +69,8 @@ class Stretch:
         return dict(zip(values, tensors, strict=True))
 
     def apply(
-        self, node: onnx.NodeProto, make: Callable[..., Sequence[Value]], inputs: Sequence[Tensor], name: str
-    ) -> list[Tensor]:
+        self, node: onnx.NodeProto, make: Callable[..., Sequence[Value]], inputs: Sequence[DynamicTensor], name: str
+    ) -> list[DynamicTensor]:
         """Ops of ours that do a part of the job of `node`. Their results go by `name`."""
         operands = [self._value(tensor, tensor.is_constant) for tensor in inputs]
         with blaming(node), origin(Origin(node_name(node), (name,), (node_name(node),))):
@@ -79,7 +81,7 @@ class Stretch:
         """The host spends a moment on `node`."""
         self._gathered.host_ops.append((self._position(node), node_name(node), node.op_type))
 
-    def peek(self, tensor: Tensor) -> Array | None:
+    def peek(self, tensor: DynamicTensor) -> Array | None:
         """Its values, for which the host may have to wait. A timing-only run may not have them."""
         if tensor.pending:
             self.flush()
@@ -92,7 +94,7 @@ class Stretch:
         tensor.is_constant |= tensor.type.nbytes <= SMALL_BYTES and not tensor.is_variable
         return tensor.weight.load()
 
-    def contents(self, tensor: Tensor, need: str) -> Array:
+    def contents(self, tensor: DynamicTensor, need: str) -> Array:
         if (values := self.peek(tensor)) is None:
             tensor.weight = computed(values := self._conditions.assumption(tensor.name, tensor.type, need))
         return values
@@ -123,7 +125,7 @@ class Stretch:
     def _position(self, node: onnx.NodeProto) -> int:
         return self._gathered.positions.setdefault(node_name(node), len(self._gathered.positions))
 
-    def _value(self, tensor: Tensor, as_constant: bool = False) -> Value:
+    def _value(self, tensor: DynamicTensor, as_constant: bool = False) -> Value:
         gathered = self._gathered
         if tensor.pending:
             return tensor.pending
@@ -137,7 +139,7 @@ class Stretch:
             gathered.sources[value] = tensor
         return gathered.inputs[key]
 
-    def _results(self, node: onnx.NodeProto, values: Sequence[Value], names: Sequence[str]) -> list[Tensor]:
+    def _results(self, node: onnx.NodeProto, values: Sequence[Value], names: Sequence[str]) -> list[DynamicTensor]:
         """Small results of what the host has are its own to work out. All else is left to kernels."""
         self._position(node)
         if all(value.weight and value.weight.is_small for value in values):
@@ -147,19 +149,19 @@ class Stretch:
         tensors = []
         for name, value in zip(names, values, strict=True):
             if value.weight and value.node not in kernels:
-                tensors.append(Tensor.on_host(name, value.weight.load()))
+                tensors.append(DynamicTensor.on_host(name, value.weight.load()))
             else:
                 tensors.append(self._pending(name, kernels.get(value.node, value.node).outputs[value.index]))
         return tensors
 
-    def _pending(self, name: str, value: Value) -> Tensor:
-        tensor = Tensor(name, value.type, pending=value)
+    def _pending(self, name: str, value: Value) -> DynamicTensor:
+        tensor = DynamicTensor(name, value.type, pending=value)
         self._gathered.results.append(weakref.ref(tensor))
         return tensor
 
     def _unfolded(self, node: Node) -> Node:
         def hidden(name: str, weight: Weight) -> Value:
-            return self._value(self._gathered.sources.get(weight) or Tensor(name, weight.type, weight))
+            return self._value(self._gathered.sources.get(weight) or DynamicTensor(name, weight.type, weight))
 
         if isinstance(node.op, Constant) and isinstance(fill := node.op.weight.source, Fill):
             element = hidden(f"{node.name}/element", Weight(node.output.type.with_shape(()), Fill(fill.element)))
@@ -167,7 +169,7 @@ class Stretch:
                 return Expand(node.output.shape).node(element)
         return node.with_inputs([hidden(each.name, each.weight) if each.weight else each for each in node.inputs], ())
 
-    def _sized(self, node: onnx.NodeProto, made: Node) -> dict[str, Tensor]:
+    def _sized(self, node: onnx.NodeProto, made: Node) -> dict[str, DynamicTensor]:
         """The kernel fills buffers of the largest size, and the host waits to learn how far."""
         assert isinstance(made.op, Sized)
         self._position(node)
@@ -178,7 +180,7 @@ class Stretch:
             if not 0 <= count <= (most := made.op.most(*types)):
                 raise ShapeError(f"its count is assumed to be {count}, but must lie between 0 and {most}")
         return {
-            buffer.name: Tensor(buffer.name, type, placed=self._launcher.place(buffer).seen_as(type))
+            buffer.name: DynamicTensor(buffer.name, type, placed=self._launcher.place(buffer).seen_as(type))
             for buffer, type in zip(buffers, made.op.results(count, *types), strict=False)
             if buffer.name
         }

@@ -11,13 +11,15 @@ from npulab.compiler.host_plan import SubmodelCall
 from npulab.compiler.model import Model, falls_back
 from npulab.runtime.dynamic.launcher import Launcher
 from npulab.runtime.dynamic.queues import MAIN
-from npulab.runtime.dynamic.tensors import Placed, Tensor
+from npulab.runtime.dynamic.tensors import DynamicTensor, PlacedTensor
 from npulab.runtime.gears import describe_gears
 from npulab.simulator.errors import InputError
 from npulab.simulator.tasks import DataTask, Mark, Operand, Record, Role, Signal, Task, Wait, relocated
 
 
-def call_submodel(launcher: Launcher, call: SubmodelCall, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def call_submodel(
+    launcher: Launcher, call: SubmodelCall, inputs: Mapping[str, DynamicTensor]
+) -> dict[str, DynamicTensor]:
     model, memory, queues = launcher.model, launcher.memory, launcher.queues
     number = _fitting(model, call, inputs)
     part, placed = model.submodels[number], {name: launcher.place(tensor) for name, tensor in inputs.items()}
@@ -28,7 +30,7 @@ def call_submodel(launcher: Launcher, call: SubmodelCall, inputs: Mapping[str, T
     ]
     downloads = (task for task in part.program.collect if isinstance(task, DataTask))
     outputs = {
-        port.name: Placed(addresses.of(download.reads[0]), addresses.lease)
+        port.name: PlacedTensor(addresses.of(download.reads[0]), addresses.lease)
         for port, download in zip(part.outputs, downloads, strict=True)
     }
     updated = addresses.update_variables()
@@ -41,11 +43,11 @@ def call_submodel(launcher: Launcher, call: SubmodelCall, inputs: Mapping[str, T
             queues.append(stream, tasks)
         if last := next(stream for stream, tasks in enumerate(part.program.streams) if END in tasks):
             queues.join(MAIN, last, f"end of {part.name}")
-    made = {name: Tensor(name, held.operand.type, placed=held) for name, held in outputs.items()}
+    made = {name: DynamicTensor(name, held.operand.type, placed=held) for name, held in outputs.items()}
     return made | {name: inputs[variable] for name, variable in call.updates.items()}
 
 
-def _fitting(model: Model, call: SubmodelCall, inputs: Mapping[str, Tensor]) -> int:
+def _fitting(model: Model, call: SubmodelCall, inputs: Mapping[str, DynamicTensor]) -> int:
     types = {name: tensor.type for name, tensor in inputs.items()}
     for number in call.submodels:
         if model.submodels[number].input_types == types:
@@ -60,7 +62,7 @@ def _fitting(model: Model, call: SubmodelCall, inputs: Mapping[str, Tensor]) -> 
 class _Addresses:
     """Where one launch finds a submodel's tensors, and what the trace calls them."""
 
-    def __init__(self, launcher: Launcher, part: Model, inputs: Mapping[str, Placed]) -> None:
+    def __init__(self, launcher: Launcher, part: Model, inputs: Mapping[str, PlacedTensor]) -> None:
         shared, self._memory = launcher.model.program, launcher.memory
         self._regions, self._inputs = part.program.regions, inputs
         self._shared = {region.key: index for index, region in enumerate(shared.regions)}
@@ -87,7 +89,7 @@ class _Addresses:
             held = replace(held, region=self._shared[region.key])
         return replace(held, tensor=self._name(operand.tensor, operand.version))
 
-    def update_variables(self) -> list[Placed]:
+    def update_variables(self) -> list[PlacedTensor]:
         for name, version in self._versions.items():
             self._inputs[name].operand = replace(self._inputs[name].operand, tensor=self._name(name, version))
         return [self._inputs[name] for name in self._versions]

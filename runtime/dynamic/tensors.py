@@ -13,23 +13,23 @@ from npulab.simulator.tensors import Array, TensorType
 
 
 @dataclass(eq=False)
-class Placed:
+class PlacedTensor:
     operand: Operand
     lease: Lease
     is_variable: bool = False
     """Whether it is updated where it lies, so that `operand` changes its name."""
 
-    def seen_as(self, type: TensorType) -> "Placed":
-        return self if type == self.operand.type else Placed(replace(self.operand, type=type), self.lease)
+    def seen_as(self, type: TensorType) -> "PlacedTensor":
+        return self if type == self.operand.type else PlacedTensor(replace(self.operand, type=type), self.lease)
 
 
 @dataclass(eq=False)
-class Tensor:
+class DynamicTensor:
     name: str
     type: TensorType
     weight: Weight | None = None
     """Its values, if the host has them."""
-    placed: Placed | None = None
+    placed: PlacedTensor | None = None
     pending: Value | None = None
     """Set until the kernel that makes it is launched."""
     is_constant: bool = False
@@ -40,12 +40,12 @@ class Tensor:
         return bool(self.placed and self.placed.is_variable)
 
     @classmethod
-    def on_host(cls, name: str, values: Any) -> "Tensor":
+    def on_host(cls, name: str, values: Any) -> "DynamicTensor":
         weight = computed(np.asarray(values))
         return cls(name, weight.type, weight, is_constant=weight.is_small)
 
 
-Held: TypeAlias = Tensor | tuple["Held", ...] | Array | dict[Any, Any] | None
+Held: TypeAlias = DynamicTensor | tuple["Held", ...] | Array | dict[Any, Any] | None
 """A tensor, a sequence, strings, a map, or an optional with nothing in it."""
 
 

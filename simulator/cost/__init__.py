@@ -16,7 +16,7 @@ from npulab.simulator.work import CUBE_CLASSES, MEMORY, Demand, Engine, OpClass,
 _DEFAULTS = KernelFactors()._asdict()
 
 
-class Estimate(NamedTuple):
+class KernelEstimate(NamedTuple):
     """A kernel's duration alone on the chip, and why."""
 
     times: Times
@@ -30,12 +30,12 @@ def engine_for(work: Work, device: Device) -> Engine:
     return Engine.VECTOR if work.engine is Engine.CUBE and not has_cube_for(work, device) else work.engine
 
 
-def estimate(work: Work, device: Device) -> Estimate:
+def estimate(work: Work, device: Device) -> KernelEstimate:
     if work.engine is Engine.CPU:
         return _on_cpu(work, device)
     needs = kernel_needs(work, device)
     times = kernel_times(needs, _factors(work, device))
-    return Estimate(times, int(needs.cores), Times._fields[times.index(max(times[:-1]))])
+    return KernelEstimate(times, int(needs.cores), Times._fields[times.index(max(times[:-1]))])
 
 
 def kernel_demand(work: Work, device: Device) -> Demand:
@@ -91,11 +91,13 @@ def _factors(work: Work, device: Device) -> KernelFactors:
     return KernelFactors(**{name: min(factors[name] for factors in each) for name in _DEFAULTS})
 
 
-def _on_cpu(work: Work, device: Device) -> Estimate:
+def _on_cpu(work: Work, device: Device) -> KernelEstimate:
     operands, launch = touched(work), device.costs.cpu_launch_ns
     product = product_of(work) if work.op_class in CUBE_CLASSES else None
     elements = max([product.multiply_adds if product else 0, *(tensor.size for tensor in operands)])
     compute = elements * device.costs.cpu_ns_per_element
     memory = transfer_time(sum(tensor.nbytes for tensor in operands), device)
     times = Times(launch, 0, 0, 0, memory, launch + max(compute, memory))
-    return Estimate(times, 1, "launch" if launch > max(compute, memory) else "cpu" if compute > memory else "memory")
+    return KernelEstimate(
+        times, 1, "launch" if launch > max(compute, memory) else "cpu" if compute > memory else "memory"
+    )

@@ -9,7 +9,7 @@ from npulab.simulator.cost.products import CUBE_BLOCK, Product, factor_dtype
 from npulab.simulator.cost.traffic import moving
 from npulab.simulator.cost.vector import instructions, lane_bytes
 from npulab.simulator.cost.walks import BLOCK_BYTES
-from npulab.simulator.device import Cores, Device
+from npulab.simulator.device import CoreFigures, Device
 from npulab.simulator.tensors import dtype_name, is_float
 from npulab.simulator.units import ceil_div, round_up
 from npulab.simulator.work import OpClass, Work
@@ -87,7 +87,7 @@ def cube_needs(work: Work, product: Product, device: Device) -> Needs:
 
 @lru_cache(maxsize=4096)
 def tile(
-    batch: int, rows: int, columns: int, depth: int, splits_depth: bool, itemsize: int, rate: float, chip: Cores
+    batch: int, rows: int, columns: int, depth: int, splits_depth: bool, itemsize: int, rate: float, chip: CoreFigures
 ) -> Tiling:
     """Try each output tile that fits the accumulator: small tiles fill more cores, and large ones reload less."""
     depth, byte = round_up(depth, BLOCK_BYTES // min(itemsize, 4)), itemsize / chip.load_bytes_per_cycle

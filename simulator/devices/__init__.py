@@ -21,7 +21,7 @@ _NOTE = re.compile(r"#\s*((?:published|fitted|assumed)\b.*)")
 
 
 @dataclass(frozen=True)
-class Figures:
+class DeviceFigures:
     values: dict[str, Any] = field(default_factory=dict)
     notes: dict[str, str] = field(default_factory=dict)
     """By dotted key, the comment beside a figure, if it starts with "published", "fitted" or "assumed"."""
@@ -39,30 +39,30 @@ def shipped_name(name: str | PathLike[str]) -> str | None:
     return next((known for known in shipped_names() if known.lower() == wanted), _ALIASES.get(wanted))
 
 
-def read_figures(name: str | PathLike[str]) -> Figures:
+def read_figures(name: str | PathLike[str]) -> DeviceFigures:
     """A file's figures, laid over those of the devices that it extends."""
-    layers: dict[Path, Figures] = {}
+    layers: dict[Path, DeviceFigures] = {}
     file: Path | None = locate(name, Path())
     while file:
         if file.resolve() in layers:
             raise InputError(f"{name} does not describe a device: extends: {file.name} ends up extending itself")
         layers[file.resolve()] = layer = _read(file)
         file = _parent(file, layer.values.pop("extends", None))
-    merged = Figures()
+    merged = DeviceFigures()
     for layer in reversed(layers.values()):
         merged = _extended(merged, layer)
     return merged
 
 
-def _extended(base: Figures, layer: Figures) -> Figures:
+def _extended(base: DeviceFigures, layer: DeviceFigures) -> DeviceFigures:
     values, stated = _overlaid(base.values, layer.values), layer.values.get("accuracy")
     if not isinstance(stated, dict) or "measured_on" not in stated:
-        return Figures(values, base.notes | layer.notes, base.as_measured)
+        return DeviceFigures(values, base.notes | layer.notes, base.as_measured)
     # Checksums vouch for the errors that are written beside them, and for no others.
     values["accuracy"] = {key: each for key, each in values["accuracy"].items() if key != "checksums"}
     if "checksums" in stated:
         values["accuracy"] |= {"errors": {}} | stated
-    return Figures(values, base.notes | layer.notes, values)
+    return DeviceFigures(values, base.notes | layer.notes, values)
 
 
 def locate(name: str | PathLike[str], folder: Path) -> Path:
@@ -82,14 +82,14 @@ def _parent(file: Path, extends: object) -> Path | None:
         raise InputError(f"{file} does not describe a device: extends: {error}") from None
 
 
-def _read(file: Path) -> Figures:
+def _read(file: Path) -> DeviceFigures:
     text = reading(file).read_text(encoding="utf-8") if file.parent == FOLDER else read_text(file)
     try:
         values = tomllib.loads(text)
     except ValueError as error:
         raise InputError(f"{file} is not a TOML file: {error}") from None
     # A variant must not pass for the device that it extends.
-    return Figures({"name": printable(file.stem)} | _in_lower_case(values, file), _notes(text))
+    return DeviceFigures({"name": printable(file.stem)} | _in_lower_case(values, file), _notes(text))
 
 
 def _in_lower_case(table: Mapping[str, Any], file: Path) -> dict[str, Any]:

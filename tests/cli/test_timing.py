@@ -9,7 +9,7 @@ import pytest
 
 import npulab
 from npulab.profiling.calibration.writing import MARKER
-from npulab.simulator.device import Accuracy, load_device
+from npulab.simulator.device import FitErrors, load_device
 from npulab.simulator.devices import FOLDER
 from tests.support.onnx_models import onnx_model
 
@@ -142,7 +142,7 @@ def test_bad_input_is_refused_and_nothing_is_written(cli, command, rows, out, me
 
 @pytest.mark.parametrize(("errors", "expected", "share"), [({"matmul": 0.07}, 0.07, 0), ({"conv": 0.07}, 0.6, 1)])
 def test_a_run_gives_its_expected_error_and_its_uncalibrated_share(errors, expected, share):
-    device = load_device("910B2").model_copy(update={"accuracy": Accuracy(errors=errors, uncalibrated_error=0.6)})
+    device = load_device("910B2").model_copy(update={"accuracy": FitErrors(errors=errors, uncalibrated_error=0.6)})
     timing = npulab.run(PRODUCT, timing_only=True, device=device).summary["timing"]
     assert (timing["expected_error"], timing["uncalibrated_share"]) == (expected, share)
 

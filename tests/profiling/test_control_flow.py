@@ -17,7 +17,7 @@ from npulab.profiling.describe.reasons import describe_explained, explain
 from npulab.profiling.describe.tasks import task_listing
 from npulab.profiling.diff.outline import outline
 from npulab.profiling.diff.snapshot import format_snapshot, read_snapshot
-from npulab.profiling.report.scope import Scope
+from npulab.profiling.report.scope import ReportScope
 from npulab.profiling.report.tables import rank_tables
 from npulab.profiling.timeline import picture
 from npulab.profiling.timeline.phases import control_bands
@@ -77,14 +77,14 @@ def test_the_critical_path_fills_the_step_and_blames_no_jump_on_the_host(trips):
 
 
 def test_a_bodys_stream_is_dormant_for_all_of_the_step_that_it_does_not_run():
-    tables = rank_tables(Scope(steered(3, True)), 0)
+    tables = rank_tables(ReportScope(steered(3, True)), 0)
     assert [spent.total() for spent in tables.streams.values()] == [tables.step_ns] * 2
     assert tables.streams[1][Cause.DORMANT] > 0 == tables.streams[1][Cause.FINISHED]
 
 
 def test_trips_are_not_taken_for_work_that_streams_could_overlap():
     run = npulab.run(ALTERNATING, {"n": 20, "first": 0, "x": floats(8)}, streams="single")
-    titles = [each.title for each in opportunities(run, Scope(run).path)]
+    titles = [each.title for each in opportunities(run, ReportScope(run).path)]
     assert "Jumps" in titles
     assert not {"Independent work in sequence", "Waiting for the host"}.intersection(titles)
 

@@ -5,7 +5,7 @@ import pytest
 
 import npulab
 from npulab.simulator.device import Pool
-from npulab.simulator.tasks import Collective, Role
+from npulab.simulator.tasks import CollectiveTask, Role
 from tests.support.builds import data_tasks, op_types, ran, spans, stream_of
 from tests.support.onnx_models import floats, of_x_and_z, onnx_model
 from tests.support.proofs import OPTIMISED
@@ -53,7 +53,7 @@ def test_53_a_collective_works_on_adjacent_copies_and_its_inputs_are_preserved(p
         return [{"a": a, "b": b, "y": rank["x"] - rank["z"]} for rank in ranks]
 
     proof = proven([source] * 2, reference, buffers=buffers, inputs=[[{}, {}]] * 2 if buffers else None)
-    (reduce,) = (task for task in proof.model.tasks() if isinstance(task, Collective))
+    (reduce,) = (task for task in proof.model.tasks() if isinstance(task, CollectiveTask))
     for first, second in (reduce.reads, reduce.writes):
         assert (second.region, second.offset) == (first.region, first.offset + 512)
         assert proof.model.program.regions[first.region].pool is Pool.P2P

@@ -8,7 +8,7 @@ from npulab.simulator.chip import Chip
 from npulab.simulator.device import Pool, load_device
 from npulab.simulator.links import route_of
 from npulab.simulator.replay import Launch, replay
-from npulab.simulator.tasks import Collective, Exchange, Operand, Program, Region, Role
+from npulab.simulator.tasks import CollectiveTask, Exchange, Operand, Program, Region, Role
 from npulab.simulator.tensors import TensorType
 from tests.support.onnx_models import floats
 from tests.support.training import rows_of, writes_of
@@ -169,7 +169,7 @@ NBYTES = 1 << 30
 def durations(*groups, exchange=Exchange.ALL_REDUCE):
     """How long rank 0 takes over an exchange with each group, when they all start together on streams of their own."""
     device, buffer = load_device("910B2"), Operand(0, 0, TensorType(np.dtype(np.uint8), (NBYTES,)), "buffer")
-    task = Collective(name="exchange", op="", exchange=exchange, groups=(), reads=(buffer,))
+    task = CollectiveTask(name="exchange", op="", exchange=exchange, groups=(), reads=(buffer,))
     launches = []
     for rank in sorted(set().union(*groups)):
         streams = tuple((replace(task, groups=(group,)),) for group in groups if rank in group)

@@ -11,7 +11,7 @@ from npulab.simulator.chip import Chip
 from npulab.simulator.device import Pool
 from npulab.simulator.errors import InputError, ScheduleError
 from npulab.simulator.memory import Pools
-from npulab.simulator.tasks import Copy, Memset, Record, Signal, Wait
+from npulab.simulator.tasks import CopyTask, Memset, Record, Signal, Wait
 from tests.support.devices import device_with
 from tests.support.machine import REGION_BYTES, STATE, cell, kernel, load, play
 
@@ -21,7 +21,7 @@ X, Y, RESULT = cell(0, 2), cell(512, 2), cell(0, 2, region=STATE)
 
 
 def copy(source, target):
-    return Copy(name="copy", op="Copy", reads=(source,), writes=(target,))
+    return CopyTask(name="copy", op="Copy", reads=(source,), writes=(target,))
 
 
 @pytest.mark.parametrize(

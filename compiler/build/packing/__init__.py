@@ -7,11 +7,11 @@ import numpy as np
 
 from npulab.compiler.build.packing.blocks import pack_blocks
 from npulab.compiler.build.packing.gaps import place_in_gaps, promote_misfits
-from npulab.compiler.build.packing.problem import Packing, Request, find_conflicts
+from npulab.compiler.build.packing.problem import ByteRequest, Packing, find_conflicts
 from npulab.compiler.build.packing.search import search_orders
 from npulab.compiler.options import MemoryPolicy
 
-__all__ = ["Packing", "Request", "pack", "peak_load"]
+__all__ = ["ByteRequest", "Packing", "pack", "peak_load"]
 
 LARGEST_ARENA = 1 << 62
 LARGEST_SEARCH = 4000
@@ -19,7 +19,7 @@ ROUNDS = 3
 """How many more greedy rounds each of the first ten units of effort buys."""
 
 
-def pack(requests: Sequence[Request], policy: MemoryPolicy, effort: int, enough: int = 0) -> Packing:
+def pack(requests: Sequence[ByteRequest], policy: MemoryPolicy, effort: int, enough: int = 0) -> Packing:
     """The smallest of the policy's plans. One that meets the lower bound, or is no larger than `enough`, ends it."""
     *offsets, total = accumulate((request.size for request in requests), initial=0)
     best, goal = Packing(offsets, total), max(peak_load(requests), enough)
@@ -32,7 +32,7 @@ def pack(requests: Sequence[Request], policy: MemoryPolicy, effort: int, enough:
     return best
 
 
-def peak_load(requests: Sequence[Request]) -> int:
+def peak_load(requests: Sequence[ByteRequest]) -> int:
     """The most bytes that are live at one position. No packing is smaller."""
     changes = sorted(
         [*((each.first, each.size) for each in requests), *((each.last + 1, -each.size) for each in requests)]
@@ -40,7 +40,7 @@ def peak_load(requests: Sequence[Request]) -> int:
     return max(accumulate(change for _, change in changes), default=0)
 
 
-def _plans(requests: Sequence[Request], goal: int, effort: int | None) -> Iterator[Packing]:
+def _plans(requests: Sequence[ByteRequest], goal: int, effort: int | None) -> Iterator[Packing]:
     """The cheapest first. With no `effort`, only those of whole blocks."""
     yield pack_blocks(requests, size_class=lambda request: request.size)
     yield pack_blocks(requests, size_class=lambda request: None)

@@ -5,21 +5,23 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from heapq import heappop, heappush
 
-from npulab.compiler.build.packing.problem import Packing, Request
+from npulab.compiler.build.packing.problem import ByteRequest, Packing
 
 HOSTS = 64
 """Only this many of the largest blocks take others in, which keeps nesting linear."""
 
 
-def pack_blocks(requests: Sequence[Request], size_class: Callable[[Request], Hashable]) -> Packing:
+def pack_blocks(requests: Sequence[ByteRequest], size_class: Callable[[ByteRequest], Hashable]) -> Packing:
     blocks, block_of = _reuse(requests, size_class)
     starts, total = _nest(blocks)
     return Packing([starts[block] for block in block_of], total)
 
 
-def _reuse(requests: Sequence[Request], size_class: Callable[[Request], Hashable]) -> tuple[list[Request], list[int]]:
+def _reuse(
+    requests: Sequence[ByteRequest], size_class: Callable[[ByteRequest], Hashable]
+) -> tuple[list[ByteRequest], list[int]]:
     """Each block as one request that spans its tenants, and each request's block. Its own stream's come first."""
-    blocks: list[Request] = []
+    blocks: list[ByteRequest] = []
     block_of: list[int] = []
     in_use: list[tuple[int, int]] = []
     free: defaultdict[Hashable, defaultdict[int, deque[int]]] = defaultdict(lambda: defaultdict(deque))
@@ -44,7 +46,7 @@ def _reuse(requests: Sequence[Request], size_class: Callable[[Request], Hashable
     return blocks, block_of
 
 
-def _nest(blocks: Sequence[Request]) -> tuple[list[int], int]:
+def _nest(blocks: Sequence[ByteRequest]) -> tuple[list[int], int]:
     """Where each block starts, and their total. Guests lie side by side in a host that is never live with them."""
     starts, total = [0] * len(blocks), 0
     filled: dict[int, int] = {}

@@ -13,7 +13,7 @@ PAIRS_PER_REQUEST = 64
 
 
 @dataclass(frozen=True, slots=True)
-class Request:
+class ByteRequest:
     """Some bytes, and when they are wanted. A problem lists its requests in the order of their `first`."""
 
     size: int
@@ -27,10 +27,10 @@ class Request:
     """For each stream, the position of its last use there."""
 
     @classmethod
-    def on_one_stream(cls, size: int, first: int, last: int) -> "Request":
+    def on_one_stream(cls, size: int, first: int, last: int) -> "ByteRequest":
         return cls(size, first, last, 0, (first - 1,), (last,))
 
-    def precedes(self, later: "Request") -> bool:
+    def precedes(self, later: "ByteRequest") -> bool:
         return self.last < later.first and all(map(int.__le__, self.done, later.born))
 
 
@@ -40,7 +40,7 @@ class Packing:
     size: int
 
 
-def find_conflicts(requests: Sequence[Request]) -> list[Array] | None:
+def find_conflicts(requests: Sequence[ByteRequest]) -> list[Array] | None:
     """For each request, those that it may not share bytes with; None if there are too many pairs to look at."""
     count = len(requests)
     born, done = np.array([each.born for each in requests]).T, np.array([each.done for each in requests]).T

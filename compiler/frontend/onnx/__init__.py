@@ -2,6 +2,6 @@
 
 from npulab.compiler.frontend.onnx.files import OnnxSource, read_onnx
 from npulab.compiler.frontend.onnx.interface import declared_inputs
-from npulab.compiler.frontend.onnx.selection import Selection
+from npulab.compiler.frontend.onnx.selection import OnnxSelection
 
-__all__ = ["OnnxSource", "Selection", "declared_inputs", "read_onnx"]
+__all__ = ["OnnxSelection", "OnnxSource", "declared_inputs", "read_onnx"]

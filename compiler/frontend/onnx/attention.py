@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from npulab.compiler.frontend.onnx.calls import Call
+from npulab.compiler.frontend.onnx.calls import OnnxCall
 from npulab.compiler.frontend.onnx.own import attributes_of, require_legal_dtypes
 from npulab.compiler.graph import Node, ShapeError, Value
 from npulab.compiler.ops.attention import Attention, AttentionScores, Stage
@@ -14,7 +14,7 @@ from npulab.compiler.ops.views import reshape
 _HEADS_AND_SEQUENCE = Transpose((0, 2, 1, 3))
 
 
-def attention(call: Call) -> Sequence[Node]:
+def attention(call: OnnxCall) -> Sequence[Node]:
     require_legal_dtypes(call)
     attributes = attributes_of(call)
     query_heads, key_heads = attributes.pop("q_num_heads", 0), attributes.pop("kv_num_heads", 0)

@@ -19,7 +19,7 @@ Scope: TypeAlias = MutableMapping[str, Value]
 
 
 @dataclass(frozen=True)
-class Call:
+class OnnxCall:
     domain: str
     op_type: str
     version: int
@@ -80,16 +80,16 @@ class Call:
         """The inputs of `as_node`."""
         return {f"in{position}": value for position, value in enumerate(self.inputs) if value}
 
-    def with_input(self, position: int, value: Value | None) -> "Call":
+    def with_input(self, position: int, value: Value | None) -> "OnnxCall":
         padded = [*self.inputs, *[None] * (position + 1 - len(self.inputs))]
         return replace(self, inputs=(*padded[:position], value, *padded[position + 1 :]))
 
-    def with_attributes(self, **changes: Any) -> "Call":
+    def with_attributes(self, **changes: Any) -> "OnnxCall":
         """None removes an attribute."""
         merged = self.attributes | changes
         return replace(self, attributes={key: value for key, value in merged.items() if value is not None})
 
-    def with_attribute_as_input(self, name: str, position: int, dtype: Any) -> "Call":
+    def with_attribute_as_input(self, name: str, position: int, dtype: Any) -> "OnnxCall":
         if name not in self.attributes:
             return self
         return self.with_input(position, constant(self.attributes[name], dtype)).with_attributes(**{name: None})

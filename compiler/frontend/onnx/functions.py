@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 import onnx
 
-from npulab.compiler.frontend.onnx.calls import Call, type_proto
+from npulab.compiler.frontend.onnx.calls import OnnxCall, type_proto
 from npulab.compiler.frontend.onnx.wiring import bodies, node_name, own_names, with_nested
 from npulab.simulator.errors import InputError
 
@@ -27,7 +27,7 @@ def inline_functions(source: onnx.ModelProto) -> onnx.ModelProto:
     return model
 
 
-def definition(call: Call) -> onnx.ModelProto | None:
+def definition(call: OnnxCall) -> onnx.ModelProto | None:
     """The nodes that ONNX gives as the meaning of the call, reading `call.named_inputs`, if it gives any."""
     schema: Any = call.schema
     if not (schema.has_function or schema.has_context_dependent_function):

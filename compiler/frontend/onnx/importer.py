@@ -8,7 +8,7 @@ from typing import Any
 
 import onnx
 
-from npulab.compiler.frontend.onnx.calls import Call, Scope, known, lookup
+from npulab.compiler.frontend.onnx.calls import OnnxCall, Scope, known, lookup
 from npulab.compiler.frontend.onnx.control import Imported, import_control_flow
 from npulab.compiler.frontend.onnx.files import OnnxSource
 from npulab.compiler.frontend.onnx.learnt import learnt_weights
@@ -105,7 +105,7 @@ class Importer:
         if not domain:
             require_upgradable(node.op_type, self._opsets.get("", OLDEST_OPSET))
         self._check_against_schema(node, domain)
-        call = Call(
+        call = OnnxCall(
             domain=domain,
             op_type=node.op_type,
             version=self._opsets.get(domain, 1),
@@ -121,7 +121,7 @@ class Importer:
         self.effects += [node for node in made if node.op.has_effect]
         return [restore_shape(call, value) for node in made for value in node.outputs]
 
-    def _expand(self, call: Call, function: onnx.ModelProto) -> Sequence[Value]:
+    def _expand(self, call: OnnxCall, function: onnx.ModelProto) -> Sequence[Value]:
         importer = Importer(self._source, opsets_of(function), call.origin, for_host=self._for_host)
         return importer._inline(function.graph, call.named_inputs)
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from npulab.compiler.frontend.onnx.calls import Call
+from npulab.compiler.frontend.onnx.calls import OnnxCall
 from npulab.compiler.frontend.onnx.files import dtype_of
 from npulab.compiler.frontend.onnx.own import own_node, require_legal_dtypes
 from npulab.compiler.graph import Node, ShapeError
@@ -21,7 +21,7 @@ from npulab.compiler.ops.storage import constant, scalar
 _NORMS = {"MAX": ReduceMax, "L1": ReduceL1, "L2": ReduceL2}
 
 
-def layer_normalization(call: Call) -> Sequence[Node]:
+def layer_normalization(call: OnnxCall) -> Sequence[Node]:
     """ONNX's definition takes the variance as a difference of squares, which a large mean drowns."""
     node = own_node(LayerNormalization, replace(call, used_outputs=1))
     if call.used_outputs < 2:
@@ -38,7 +38,7 @@ def layer_normalization(call: Call) -> Sequence[Node]:
     return [node, *call.giving(node.output, *statistics)[1:]]
 
 
-def scaler(call: Call) -> Sequence[Node]:
+def scaler(call: OnnxCall) -> Sequence[Node]:
     """The reference library gives its input's dtype, and so cuts the results for integers."""
     require_legal_dtypes(call)
     x, wide = call.operand, np.float64 if call.operand.dtype == np.float64 else np.float32
@@ -53,7 +53,7 @@ def scaler(call: Call) -> Sequence[Node]:
     return call.giving(y)
 
 
-def normalizer(call: Call) -> Sequence[Node]:
+def normalizer(call: OnnxCall) -> Sequence[Node]:
     """The reference library divides by the largest magnitude, not the largest value, and takes no vector."""
     require_legal_dtypes(call)
     if (norm := call.attributes.get("norm", "MAX")) not in _NORMS:

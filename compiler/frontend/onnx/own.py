@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, get_args, get_origin, get_type_hints
 import numpy as np
 import onnx
 
-from npulab.compiler.frontend.onnx.calls import Call, known
+from npulab.compiler.frontend.onnx.calls import OnnxCall, known
 from npulab.compiler.frontend.onnx.files import dtype_of
 from npulab.compiler.graph import Node, Op, ShapeError, UnsupportedError, Value, Weight
 from npulab.compiler.graph.op import OPS
@@ -23,7 +23,7 @@ def own_op(domain: str, op_type: str) -> type[Op] | None:
     return kind if kind and kind.domain == domain else None
 
 
-def own_node(kind: type[Op], call: Call) -> Node:
+def own_node(kind: type[Op], call: OnnxCall) -> Node:
     """An input that the op has as a field steers it, and must be known now: a target shape, axes, a bound."""
     require_legal_dtypes(call)
     attributes = attributes_of(call)
@@ -48,11 +48,11 @@ def own_node(kind: type[Op], call: Call) -> Node:
     return node
 
 
-def attributes_of(call: Call) -> dict[str, Any]:
+def attributes_of(call: OnnxCall) -> dict[str, Any]:
     return {name: _attribute(call, name, value) for name, value in call.attributes.items()}
 
 
-def _attribute(call: Call, name: str, value: Any) -> Any:
+def _attribute(call: OnnxCall, name: str, value: Any) -> Any:
     if not call.domain and name in OPTIONAL_DTYPE_ATTRIBUTES and value == onnx.TensorProto.UNDEFINED:
         return None
     if not call.domain and name == "auto_pad":
@@ -77,7 +77,7 @@ def _parameter(domain: str, op_type: str, position: int) -> _Parameter:
     return _Parameter(formal.name, formal.types)
 
 
-def require_legal_dtypes(call: Call) -> None:
+def require_legal_dtypes(call: OnnxCall) -> None:
     """NumPy would take the square root of integers, say, and the result would be silently cut."""
     for position, value in enumerate(call.inputs):
         name, types = _parameter(call.domain, call.op_type, position)
@@ -85,7 +85,7 @@ def require_legal_dtypes(call: Call) -> None:
             raise ShapeError(f"its input {name!r} cannot be {value.type}; cast {value.name!r} first")
 
 
-def _was_legal(call: Call, name: str, value: Value) -> bool:
+def _was_legal(call: OnnxCall, name: str, value: Value) -> bool:
     """A few ops have lost dtypes since the model's opset."""
     key = call.op_type, call.version, call.domain
     formals = onnx.defs.get_schema(*key).inputs if onnx.defs.has(*key) else []

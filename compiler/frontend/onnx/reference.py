@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from npulab.compiler.frontend.onnx.calls import MAX_STEERING_ELEMENTS, Call, RunTimeValueError, type_proto
+from npulab.compiler.frontend.onnx.calls import MAX_STEERING_ELEMENTS, OnnxCall, RunTimeValueError, type_proto
 from npulab.compiler.frontend.onnx.files import dtype_of
 from npulab.compiler.graph import Node, ShapeError, UnsupportedError, Value
 from npulab.compiler.ops.fallback import Fallback
@@ -19,7 +19,7 @@ _TAKE_SAMPLES = ("FeatureVectorizer", "LinearClassifier", "LinearRegressor")
 """These ops of `ai.onnx.ml` work in float32, and take a vector for one sample. The library's kernels do neither."""
 
 
-def fall_back(call: Call) -> Node:
+def fall_back(call: OnnxCall) -> Node:
     if call.op_type in _TAKE_SAMPLES:
         with call.part("samples"):
             call = replace(call, inputs=tuple(map(_as_samples, filter(None, call.inputs))))
@@ -38,7 +38,7 @@ def _as_samples(x: Value) -> Value:
     return cast_if_needed(x, np.float32)
 
 
-def _model_of(call: Call) -> onnx.ModelProto:
+def _model_of(call: OnnxCall) -> onnx.ModelProto:
     node = call.as_node()
     inputs = [helper.make_value_info(name, type_proto(value)) for name, value in call.named_inputs.items()]
     graph = helper.make_graph([node], call.op_type, inputs, list(map(helper.make_empty_tensor_value_info, node.output)))

@@ -19,7 +19,7 @@ from npulab.simulator.errors import InputError, some
 from npulab.simulator.tensors import Shape
 
 
-class Selection:
+class OnnxSelection:
     pipeline: Pipeline | None = None
     """What makes the inputs, if the model came with that."""
 

@@ -9,7 +9,7 @@ import ml_dtypes
 import numpy as np
 
 from npulab.compiler.frontend.onnx.attention import attention
-from npulab.compiler.frontend.onnx.calls import Call, known
+from npulab.compiler.frontend.onnx.calls import OnnxCall, known
 from npulab.compiler.frontend.onnx.files import NotNumericError
 from npulab.compiler.frontend.onnx.normalization import layer_normalization, normalizer, scaler
 from npulab.compiler.frontend.onnx.own import attributes_of, own_node, require_legal_dtypes
@@ -34,7 +34,7 @@ from npulab.simulator.tensors import Array, TensorType, dtype_name, dtype_named,
 from npulab.simulator.units import ceil_div
 
 
-def _constant(call: Call) -> Sequence[Node]:
+def _constant(call: OnnxCall) -> Sequence[Node]:
     match list(call.attributes.items()):
         case [(_, Weight() as weight)]:
             return [Constant(weight).node()]
@@ -47,7 +47,7 @@ def _constant(call: Call) -> Sequence[Node]:
     raise UnsupportedError("it needs exactly one numeric value")
 
 
-def _constant_of_shape(call: Call) -> Sequence[Node]:
+def _constant_of_shape(call: OnnxCall) -> Sequence[Node]:
     shape, element = (
         tuple(np.ravel(known(call.operand)).astype(int).tolist()),
         call.attributes.get("value", Weight.of(0, np.float32)),
@@ -59,7 +59,7 @@ def _constant_of_shape(call: Call) -> Sequence[Node]:
     return [Constant(Weight.filled(TensorType(element.type.dtype, shape), element.load(), name), name).node()]
 
 
-def _range(call: Call) -> Sequence[Node]:
+def _range(call: OnnxCall) -> Sequence[Node]:
     require_legal_dtypes(call)
     bounds = list(filter(None, call.inputs))
     for bound in bounds:
@@ -72,7 +72,7 @@ def _range(call: Call) -> Sequence[Node]:
     return [Constant(Weight(type, Stored(lambda: (start + delta * np.arange(type.size)).astype(type.dtype)))).node()]
 
 
-def _eye_like(call: Call) -> Sequence[Node]:
+def _eye_like(call: OnnxCall) -> Sequence[Node]:
     x, attributes = call.operand, attributes_of(call)
     if x.type.rank != 2:
         raise ShapeError(f"needs a matrix, got {x.type}")
@@ -81,12 +81,12 @@ def _eye_like(call: Call) -> Sequence[Node]:
     return [Constant(Weight(type, Stored(lambda: np.eye(rows, columns, attributes.get("k", 0), type.dtype)))).node()]
 
 
-def _cast_like(call: Call) -> Sequence[Node]:
+def _cast_like(call: OnnxCall) -> Sequence[Node]:
     x, like = filter(None, call.inputs)
     return [Cast.from_attributes(call.attributes | {"to": dtype_name(like.dtype)}).node(x)]
 
 
-def _clip(call: Call) -> Sequence[Node]:
+def _clip(call: OnnxCall) -> Sequence[Node]:
     """Bounds that are known only at run time make it a maximum and a minimum."""
     require_legal_dtypes(call)
     if is_float(dtype := call.operand.dtype):  # a bound that is left out still cuts an infinity
@@ -103,7 +103,7 @@ def _clip(call: Call) -> Sequence[Node]:
     return [Min().node(x, high) if high else Max().node(x, low)]
 
 
-def _einsum(call: Call) -> Sequence[Node]:
+def _einsum(call: OnnxCall) -> Sequence[Node]:
     """The cube multiplies two operands at a time, so more become a chain, from the left."""
     whole = own_node(Einsum, call)
     assert isinstance(whole.op, Einsum)
@@ -119,7 +119,7 @@ def _einsum(call: Call) -> Sequence[Node]:
     return [einsum([term, *terms], result).node(product, *factors)]
 
 
-def _subtraction(call: Call) -> Sequence[Node]:
+def _subtraction(call: OnnxCall) -> Sequence[Node]:
     """Before opset 29, ONNX spells LogSoftmax out in a way that loses the digits of a near certainty."""
     node = own_node(Sub, call)
     match node.inputs:
@@ -131,7 +131,7 @@ def _subtraction(call: Call) -> Sequence[Node]:
     return [node]
 
 
-def _average_pool(call: Call) -> Sequence[Node]:
+def _average_pool(call: OnnxCall) -> Sequence[Node]:
     node = own_node(AveragePool, call)
     pool = node.op
     assert isinstance(pool, AveragePool)
@@ -146,7 +146,7 @@ def _average_pool(call: Call) -> Sequence[Node]:
     return [node]
 
 
-def _affine_grid(call: Call) -> Sequence[Node]:
+def _affine_grid(call: OnnxCall) -> Sequence[Node]:
     """ONNX's definition divides by zero where corners are aligned along an axis of one pixel. We centre it."""
     require_legal_dtypes(call)
     theta, size = filter(None, call.inputs)
@@ -171,7 +171,7 @@ def _affine_grid(call: Call) -> Sequence[Node]:
     return call.giving(grid)
 
 
-def _dropout(call: Call) -> Sequence[Node]:
+def _dropout(call: OnnxCall) -> Sequence[Node]:
     if (training := call.input(2)) and np.any(known(training)):
         return [own_node(Dropout, call)]
     x = call.operand
@@ -179,26 +179,26 @@ def _dropout(call: Call) -> Sequence[Node]:
     return [Identity().node(x), Constant(mask).node()]
 
 
-def _max_pool(call: Call) -> Sequence[Node]:
+def _max_pool(call: OnnxCall) -> Sequence[Node]:
     pool = own_node(MaxPool, replace(call, used_outputs=1))
     assert isinstance(pool.op, MaxPool)
     return pool, MaxPoolIndices(pool.op).node(call.operand, pool.output)
 
 
-def _variable(call: Call) -> Sequence[Node]:
+def _variable(call: OnnxCall) -> Sequence[Node]:
     match {"name": call.first_output} | call.attributes:
         case {"name": str(name), "initial": Weight() as initial, **others} if name and not (others or call.inputs):
             return [Variable(initial, name).node()]
     raise ShapeError("it takes no inputs, a tensor as `initial`, and if you wish a string as `name`")
 
 
-def _after(call: Call) -> Sequence[Node]:
+def _after(call: OnnxCall) -> Sequence[Node]:
     if not call.inputs or not all(call.inputs) or call.attributes:
         raise ShapeError("it takes a tensor and those that it is to follow, and no attributes")
     return [After().node(call.operand, after=[value.node for value in call.inputs[1:] if value and not value.weight])]
 
 
-def _tensorflow_op(call: Call) -> Sequence[Node]:
+def _tensorflow_op(call: OnnxCall) -> Sequence[Node]:
     try:
         op_type, subgraph, listed = (call.attributes[name] for name in ("op_type", "subgraph", "results"))
         if (types := json.loads(listed)) is None:
@@ -209,7 +209,7 @@ def _tensorflow_op(call: Call) -> Sequence[Node]:
     return [TensorFlowOp(op_type, subgraph.encode(), results).node(*call.inputs)]
 
 
-SPECIAL: Mapping[str, Callable[[Call], Sequence[Node]]] = {
+SPECIAL: Mapping[str, Callable[[OnnxCall], Sequence[Node]]] = {
     "AffineGrid": _affine_grid,
     "Attention": attention,
     "AveragePool": _average_pool,

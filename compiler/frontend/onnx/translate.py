@@ -5,7 +5,7 @@ from typing import Any
 
 import onnx
 
-from npulab.compiler.frontend.onnx.calls import Call, RunTimeValueError
+from npulab.compiler.frontend.onnx.calls import OnnxCall, RunTimeValueError
 from npulab.compiler.frontend.onnx.functions import definition
 from npulab.compiler.frontend.onnx.own import own_node, own_op
 from npulab.compiler.frontend.onnx.reference import fall_back
@@ -21,7 +21,7 @@ NEVER_FALL_BACK = ("Constant", "ConstantOfShape", "MaxPool")
 """The reference library's indices of a MaxPool are often wrong, and it can add nothing for constants."""
 
 
-def translate(call: Call, expand: Callable[[Call, onnx.ModelProto], Sequence[Value]]) -> Sequence[Node]:
+def translate(call: OnnxCall, expand: Callable[[OnnxCall, onnx.ModelProto], Sequence[Value]]) -> Sequence[Node]:
     """The nodes whose outputs, taken in order, are the call's. `expand` imports a function's body."""
     kind = own_op(call.domain, call.op_type)
     try:
@@ -61,6 +61,6 @@ def left_to_tensorflow(node: onnx.NodeProto) -> TensorFlowOp | None:
     return TensorFlowOp(texts.get("op_type", b"").decode(errors="replace"), texts.get("subgraph", b""), ())
 
 
-def _is_left_to_host(call: Call, error: UnsupportedError) -> bool:
+def _is_left_to_host(call: OnnxCall, error: UnsupportedError) -> bool:
     """Fetching a value beats falling back."""
     return call.for_host and isinstance(error, RunTimeValueError)

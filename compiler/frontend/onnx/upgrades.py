@@ -8,7 +8,7 @@ from typing import TypeAlias
 import numpy as np
 import onnx
 
-from npulab.compiler.frontend.onnx.calls import Call, known
+from npulab.compiler.frontend.onnx.calls import OnnxCall, known
 from npulab.compiler.graph import ShapeError, UnsupportedError, Value
 from npulab.compiler.ops.arithmetic import Expand
 from npulab.compiler.ops.logic import Less, Where, cast_if_needed
@@ -20,7 +20,7 @@ from npulab.compiler.ops.views import reshape
 OLDEST_OPSET = 7
 RENAMED = ("Scatter", "Upsample")
 
-Upgrade: TypeAlias = Callable[[Call], Call]
+Upgrade: TypeAlias = Callable[[OnnxCall], OnnxCall]
 UPGRADES: dict[str, list[tuple[int, Upgrade]]] = {}
 
 
@@ -35,7 +35,7 @@ def require_upgradable(op_type: str, opset: int) -> None:
         )
 
 
-def upgrade(call: Call) -> Call:
+def upgrade(call: OnnxCall) -> OnnxCall:
     for opset, change in UPGRADES.get(call.op_type, ()) if not call.domain else ():
         if call.version < opset:
             call = change(call)
@@ -56,24 +56,24 @@ def _before(opset: int, *op_types: str) -> Callable[[Upgrade], Upgrade]:
 @_before(13, "Squeeze", "Unsqueeze", "ReduceSum")
 @_before(18, "ReduceL1", "ReduceL2", "ReduceLogSum", "ReduceLogSumExp", "ReduceMax", "ReduceMean", "ReduceMin")
 @_before(18, "ReduceProd", "ReduceSumSquare")
-def _axes_become_an_input(call: Call) -> Call:
+def _axes_become_an_input(call: OnnxCall) -> OnnxCall:
     return call.with_attribute_as_input("axes", 1, np.int64)
 
 
 @_before(10, "Slice")
-def _slice_bounds_become_inputs(call: Call) -> Call:
+def _slice_bounds_become_inputs(call: OnnxCall) -> OnnxCall:
     for position, name in enumerate(("starts", "ends", "axes"), start=1):
         call = call.with_attribute_as_input(name, position, np.int64)
     return call
 
 
 @_before(10, "TopK")
-def _k_becomes_an_input(call: Call) -> Call:
+def _k_becomes_an_input(call: OnnxCall) -> OnnxCall:
     return call.with_attributes(k=[call.attributes["k"]]).with_attribute_as_input("k", 1, np.int64)
 
 
 @_before(11, "Clip")
-def _clip_bounds_become_inputs(call: Call) -> Call:
+def _clip_bounds_become_inputs(call: OnnxCall) -> OnnxCall:
     dtype, largest = call.operand.dtype, float(np.finfo(np.float32).max)
     if dtype.kind == "f":  # the defaults are a float32's range, whatever the dtype
         call = call.with_attributes(**{"min": -largest, "max": largest} | call.attributes)
@@ -82,23 +82,23 @@ def _clip_bounds_become_inputs(call: Call) -> Call:
 
 
 @_before(11, "Pad")
-def _pads_become_inputs(call: Call) -> Call:
+def _pads_become_inputs(call: OnnxCall) -> OnnxCall:
     return call.with_attribute_as_input("pads", 1, np.int64).with_attribute_as_input("value", 2, call.operand.dtype)
 
 
 @_before(11, "Scatter")
-def _scatter_is_renamed(call: Call) -> Call:
+def _scatter_is_renamed(call: OnnxCall) -> OnnxCall:
     return replace(call, op_type="ScatterElements")
 
 
 @_before(9, "Upsample")
-def _scales_become_an_input(call: Call) -> Call:
+def _scales_become_an_input(call: OnnxCall) -> OnnxCall:
     return call.with_attribute_as_input("scales", 1, np.float32)
 
 
 @_before(10, "Upsample")
 @_before(11, "Resize")
-def _resize_gains_coordinate_modes(call: Call) -> Call:
+def _resize_gains_coordinate_modes(call: OnnxCall) -> OnnxCall:
     scales = call.input(1)
     assert scales
     # The old nearest mode, as ONNX Runtime has it, rounds down when it enlarges and up when it shrinks.
@@ -111,14 +111,14 @@ def _resize_gains_coordinate_modes(call: Call) -> Call:
 
 
 @_before(13, "Resize")
-def _empty_resize_inputs_become_absent(call: Call) -> Call:
+def _empty_resize_inputs_become_absent(call: OnnxCall) -> OnnxCall:
     return replace(
         call, inputs=(call.operand, *(value if value and value.type.size else None for value in call.inputs[1:]))
     )
 
 
 @_before(11, "OneHot")
-def _negative_indices_start_to_wrap(call: Call) -> Call:
+def _negative_indices_start_to_wrap(call: OnnxCall) -> OnnxCall:
     indices, depth = call.operand, call.input(1)
     assert depth
     indices = cast_if_needed(indices, np.int64)  # the depth may not fit their own dtype
@@ -127,17 +127,17 @@ def _negative_indices_start_to_wrap(call: Call) -> Call:
 
 
 @_before(12, "Dropout")
-def _ratio_becomes_an_input(call: Call) -> Call:
+def _ratio_becomes_an_input(call: OnnxCall) -> OnnxCall:
     return call.with_attribute_as_input("ratio", 1, np.float32)
 
 
 @_before(13, "Split")
-def _split_becomes_an_input(call: Call) -> Call:
+def _split_becomes_an_input(call: OnnxCall) -> OnnxCall:
     return call.with_attribute_as_input("split", 1, np.int64)
 
 
 @_before(18, "Split")
-def _equal_parts_are_counted(call: Call) -> Call:
+def _equal_parts_are_counted(call: OnnxCall) -> OnnxCall:
     sizes = call.input(1)
     if sizes and sizes.type.size:
         return call
@@ -145,49 +145,49 @@ def _equal_parts_are_counted(call: Call) -> Call:
 
 
 @_before(13, "Softmax", "LogSoftmax", "Hardmax")
-def _trailing_axes_stop_being_merged(call: Call) -> Call:
+def _trailing_axes_stop_being_merged(call: OnnxCall) -> OnnxCall:
     """The old ops take all axes from `axis` on as one. `restore_shape` undoes the merge."""
     x = call.operand
     axis = axis_of(call.attributes.get("axis", 1), x.type.rank)
     return call.with_input(0, reshape(x, (*x.shape[:axis], math.prod(x.shape[axis:])))).with_attributes(axis=-1)
 
 
-def restore_shape(original: Call, result: Value) -> Value:
+def restore_shape(original: OnnxCall, result: Value) -> Value:
     merged = any(change is _trailing_axes_stop_being_merged for _, change in UPGRADES.get(original.op_type, ()))
     return reshape(result, original.operand.shape) if merged else result
 
 
 @_before(9, "BatchNormalization")
-def _statistics_are_always_per_channel(call: Call) -> Call:
+def _statistics_are_always_per_channel(call: OnnxCall) -> OnnxCall:
     if not call.attributes.get("spatial", 1):
         raise UnsupportedError("ONNX withdrew statistics for each pixel (spatial=0); export at opset 9 or newer")
     return call.with_attributes(spatial=None)
 
 
 @_before(14, "BatchNormalization")
-def _training_mode_becomes_an_attribute(call: Call) -> Call:
+def _training_mode_becomes_an_attribute(call: OnnxCall) -> OnnxCall:
     if call.used_outputs > 3:
         raise UnsupportedError("ONNX withdrew its saved mean and variance; export at opset 14 or newer")
     return replace(call, outputs=3).with_attributes(training_mode=1) if call.outputs > 1 else call
 
 
 @_before(16, "RoiAlign")
-def _roi_coordinates_start_to_shift(call: Call) -> Call:
+def _roi_coordinates_start_to_shift(call: OnnxCall) -> OnnxCall:
     return call.with_attributes(coordinate_transformation_mode="output_half_pixel")
 
 
 @_before(20, "DFT")
-def _dft_axis_becomes_an_input(call: Call) -> Call:
+def _dft_axis_becomes_an_input(call: OnnxCall) -> OnnxCall:
     return call.with_attributes(axis=call.attributes.get("axis", 1)).with_attribute_as_input("axis", 2, np.int64)
 
 
 @_before(20, "GridSample")
-def _sampling_modes_are_renamed(call: Call) -> Call:
+def _sampling_modes_are_renamed(call: OnnxCall) -> OnnxCall:
     return call.with_attributes(mode=call.attributes.get("mode", "linear").removeprefix("bi"))
 
 
 @_before(21, "GroupNormalization")
-def _group_factors_become_channel_factors(call: Call) -> Call:
+def _group_factors_become_channel_factors(call: OnnxCall) -> OnnxCall:
     x, *factors = filter(None, call.inputs)
     if x.type.rank < 2 or not all(factor.type.size and x.shape[1] % factor.type.size == 0 for factor in factors):
         raise ShapeError(f"the scale and bias need one value for each group of the channels of {x.type}")
@@ -196,13 +196,13 @@ def _group_factors_become_channel_factors(call: Call) -> Call:
 
 
 @_before(23, "QuantizeLinear")
-def _division_starts_to_follow_the_scale(call: Call) -> Call:
+def _division_starts_to_follow_the_scale(call: OnnxCall) -> OnnxCall:
     """The old op names no precision, and ONNX Runtime divides in float32."""
     return call if call.operand.dtype.itemsize > 2 else call.with_attributes(precision=onnx.TensorProto.FLOAT)
 
 
 @_before(24, "Attention")
-def _short_masks_start_to_be_padded(call: Call) -> Call:
+def _short_masks_start_to_be_padded(call: OnnxCall) -> OnnxCall:
     """Until then, a mask with one column stands for every key."""
     mask, keys = call.input(3), filter(None, (call.input(1), call.input(4)))
     if not mask or mask.shape[-1:] != (1,):
@@ -212,5 +212,5 @@ def _short_masks_start_to_be_padded(call: Call) -> Call:
 
 
 @_before(29, "HammingWindow")
-def _window_coefficients_become_attributes(call: Call) -> Call:
+def _window_coefficients_become_attributes(call: OnnxCall) -> OnnxCall:
     return call.with_attributes(alpha=25 / 46, beta=21 / 46)

@@ -15,7 +15,7 @@ from npulab.compiler.frontend.onnx import OnnxSource
 from npulab.compiler.frontend.pytorch.aten import export_aten
 from npulab.compiler.frontend.pytorch.exporting import source_of, weight_of
 from npulab.compiler.frontend.pytorch.kernels import draws_random_numbers, upsampling_kept_whole
-from npulab.compiler.frontend.pytorch.naming import SCOPE, Scope, module_path, scope_of
+from npulab.compiler.frontend.pytorch.naming import SCOPE, TracedScope, module_path, scope_of
 from npulab.compiler.frontend.pytorch.tensors import to_tensor
 from npulab.simulator.tensors import Array
 
@@ -48,7 +48,7 @@ class Specialised:
 def split_by_autograd(traced: Any, examples: Sequence[Any], runner: Callable[[Specialise], Callable[..., Any]]) -> Any:
     """`runner` gives what runs a forward or backward graph, given what exports that graph for some arguments."""
     for node in traced.graph.nodes:
-        node.meta["custom"] = {**node.meta.get("custom", {}), SCOPE: Scope(module_path(node))}
+        node.meta["custom"] = {**node.meta.get("custom", {}), SCOPE: TracedScope(module_path(node))}
 
     def forward(graph: Any, _: Any) -> Any:
         weights = torch._guards.TracingContext.get().fw_metadata.static_input_indices

@@ -16,7 +16,7 @@ from npulab.compiler.frontend.onnx import OnnxSource
 from npulab.compiler.frontend.onnx.wiring import with_nested
 from npulab.compiler.frontend.pytorch.naming import module_path, name_nodes, name_outputs
 from npulab.compiler.frontend.pytorch.tensors import dtype_of, to_array, to_tensor
-from npulab.compiler.frontend.shapes import OpenShape, Span
+from npulab.compiler.frontend.shapes import OpenShape, SizeRange
 from npulab.compiler.graph import Weight
 from npulab.compiler.graph.weights import Stored
 from npulab.simulator.errors import InputError
@@ -30,7 +30,9 @@ def export_module(module: Any, example: Any, shapes: Mapping[str, OpenShape]) ->
     arguments = by_parameter(module, example)
     dims = {
         name: {
-            axis: torch.export.Dim.DYNAMIC for axis, dim in enumerate(shapes.get(name) or ()) if isinstance(dim, Span)
+            axis: torch.export.Dim.DYNAMIC
+            for axis, dim in enumerate(shapes.get(name) or ())
+            if isinstance(dim, SizeRange)
         }
         for name in arguments
     }

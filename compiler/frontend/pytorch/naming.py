@@ -17,7 +17,7 @@ SCOPE = "npulab_scope"
 _MOVING = ("Constant", "Identity", "Reshape", "Cast", "Shape", "Expand")
 
 
-class Scope(NamedTuple):
+class TracedScope(NamedTuple):
     """Where an op of a traced graph comes from."""
 
     path: str
@@ -26,8 +26,8 @@ class Scope(NamedTuple):
     is_backward: bool = False
 
 
-def scope_of(traced: Any) -> Scope:
-    return Scope(*traced.meta.get("custom", {}).get(SCOPE, [""]))
+def scope_of(traced: Any) -> TracedScope:
+    return TracedScope(*traced.meta.get("custom", {}).get(SCOPE, [""]))
 
 
 def module_path(traced: Any) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from npulab.compiler.frontend.onnx import Selection
+from npulab.compiler.frontend.onnx import OnnxSelection
 from npulab.compiler.frontend.pytorch.aten import export_aten
 from npulab.compiler.frontend.pytorch.exporting import source_of, weight_of
 from npulab.compiler.frontend.pytorch.joint import Call, JointGraph, trace_joint_graph
@@ -39,7 +39,7 @@ def trainable_module(
         )
     program = export_aten(joint.traced, joint.examples, {}, title).program
     try:
-        graph = Selection(source_of(program, title, lambda node: scope_of(node).path)).graph({})
+        graph = OnnxSelection(source_of(program, title, lambda node: scope_of(node).path)).graph({})
     except DynamicError as error:
         raise InputError(f"training needs a model whose shapes are all known, but {error}") from None
     variables = [Variable(weight_of(places[0].tensor), name) for name, places in slots.items()]

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_map_only
 
 from npulab.compiler.frontend.pytorch.kernels import draws_random_numbers
-from npulab.compiler.frontend.pytorch.naming import SCOPE, Scope
+from npulab.compiler.frontend.pytorch.naming import SCOPE, TracedScope
 
 
 class Watcher(TorchDispatchMode):  # type: ignore[misc]
@@ -18,7 +18,7 @@ class Watcher(TorchDispatchMode):  # type: ignore[misc]
         """It leaves hooks on `module`."""
         super().__init__()
         self._paths, self._numbers = [""], count()
-        self._by_autograd_node: dict[int, Scope] = {}
+        self._by_autograd_node: dict[int, TracedScope] = {}
         self._draws: dict[tuple[int, str], Any] = {}
         for path, part in module.named_modules():
             part.register_forward_pre_hook(lambda *_, path=path: self._paths.append(path), prepend=True)
@@ -33,10 +33,10 @@ class Watcher(TorchDispatchMode):  # type: ignore[misc]
     def _leave(self, *_: Any) -> None:
         self._paths.pop()
 
-    def _scope(self, op: Any) -> Scope:
+    def _scope(self, op: Any) -> TracedScope:
         if (running := torch._C._current_autograd_node()) is not None:
-            return self._by_autograd_node.get(running._sequence_nr(), Scope("", -1))._replace(is_backward=True)
-        scope = Scope(self._paths[-1], next(self._numbers))
+            return self._by_autograd_node.get(running._sequence_nr(), TracedScope("", -1))._replace(is_backward=True)
+        scope = TracedScope(self._paths[-1], next(self._numbers))
         # Autograd makes a node, looks at and saves the operands, and only then runs the node's op.
         if op.namespace == "aten" and op is not torch.ops.aten.detach.default:
             self._by_autograd_node.setdefault(torch.autograd._get_sequence_nr() - 1, scope)

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TypeAlias
 
-from npulab.compiler.frontend.tensorflow.nodes import Node, Ref
-from npulab.compiler.frontend.tensorflow.regions import ENTER, EXIT, MERGE, NEXT, SWITCH, Region, Regions, Side
+from npulab.compiler.frontend.tensorflow.nodes import Ref, TensorFlowNode
+from npulab.compiler.frontend.tensorflow.regions import ENTER, EXIT, MERGE, NEXT, SWITCH, BranchSide, Region, Regions
 from npulab.compiler.graph.order import topological_order
 from npulab.simulator.errors import InputError
 
@@ -16,7 +16,7 @@ _PASSING = (*SWITCH, *ENTER, *NEXT, "LoopCond")
 
 
 @dataclass(frozen=True)
-class Block:
+class ControlBlock:
     items: Sequence["Item"]
     results: Sequence[Ref]
     captured: Sequence[str]
@@ -25,9 +25,9 @@ class Block:
 
 @dataclass(frozen=True)
 class Branch:
-    merges: Sequence[Node]
+    merges: Sequence[TensorFlowNode]
     predicate: Ref
-    sides: tuple[Block, Block]
+    sides: tuple[ControlBlock, ControlBlock]
     """For false, and for true."""
     true_ports: Sequence[int]
     """Which input of each Merge comes from the true side."""
@@ -39,12 +39,12 @@ class Frame:
     variables: Sequence[str]
     """The Merges that start a trip."""
     starts: Sequence[Ref]
-    condition: Block
-    body: Block
+    condition: ControlBlock
+    body: ControlBlock
     exits: dict[str, int]
 
 
-Item: TypeAlias = Node | Branch | Frame
+Item: TypeAlias = TensorFlowNode | Branch | Frame
 
 
 def block_for(
@@ -52,8 +52,8 @@ def block_for(
     results: Sequence[Ref],
     checks: Collection[str],
     ends: Sequence[str] = (),
-    is_given: Callable[[Node], bool] = lambda _: False,
-) -> Block:
+    is_given: Callable[[TensorFlowNode], bool] = lambda _: False,
+) -> ControlBlock:
     """With those `checks` that TensorFlow would run for the results and the `ends`.
 
     A control edge is followed only if it leads to one. All else that it can order in a frozen graph is printing.
@@ -68,9 +68,9 @@ def block_for(
         return nesting(regions.merges_before.get).block(results, (), ends)
 
 
-def nodes_in(block: Block) -> Iterator[Node]:
+def nodes_in(block: ControlBlock) -> Iterator[TensorFlowNode]:
     for item in block.items:
-        if isinstance(item, Node):
+        if isinstance(item, TensorFlowNode):
             yield item
         else:
             for inner in item.sides if isinstance(item, Branch) else (item.condition, item.body):
@@ -94,7 +94,7 @@ class _Nesting:
         results: Sequence[str],
         ends: Sequence[str],
         checks: Collection[str],
-        is_given: Callable[[Node], bool],
+        is_given: Callable[[TensorFlowNode], bool],
         kin: Callable[[str], Hashable],
     ) -> None:
         """Merges of one predicate make one branch if they have the same `kin`."""
@@ -110,14 +110,14 @@ class _Nesting:
         self._computed = reached([*results, *whole], lambda name: [ref.node for ref in self._inputs(self._nodes[name])])
         needed = self._computed | followed
         self._numbers = {name: number for number, name in enumerate(regions.of_node)}
-        self._groups: defaultdict[Hashable, list[Node]] = defaultdict(list)
-        self._variables: defaultdict[Region, list[Node]] = defaultdict(list)
+        self._groups: defaultdict[Hashable, list[TensorFlowNode]] = defaultdict(list)
+        self._variables: defaultdict[Region, list[TensorFlowNode]] = defaultdict(list)
         for node in (self._nodes[name] for name in regions.of_node if name in needed):
             self._groups[self._group(node)].append(node)
             if regions.starts_trip(node):
                 self._variables[regions.of_node[node.name]].append(node)
 
-    def block(self, results: Sequence[Ref], region: Region, ends: Sequence[str] = ()) -> Block:
+    def block(self, results: Sequence[Ref], region: Region, ends: Sequence[str] = ()) -> ControlBlock:
         if len(region) > MAX_NESTING:
             raise InputError(f"the graph nests branches and loops more than {MAX_NESTING} deep")
         followed = self._checked([*(ref.node for ref in results), *ends])
@@ -138,9 +138,9 @@ class _Nesting:
         order = topological_order([{numbers[name] for name in found[each][1] if name in numbers} for each in groups])
         if len(order) < len(groups):
             raise InputError("the graph has a cycle: a loop or branch reads its own result")
-        return Block([found[groups[number]][0] for number in order], results, list(captured))
+        return ControlBlock([found[groups[number]][0] for number in order], results, list(captured))
 
-    def _inputs(self, node: Node) -> Sequence[Ref]:
+    def _inputs(self, node: TensorFlowNode) -> Sequence[Ref]:
         """What an assertion would show need not be computed, so it reads only the constants among that."""
         if node.op == "Assert":
             return [ref for at, ref in enumerate(node.inputs) if not at or self._nodes[ref.node].op == "Const"]
@@ -153,7 +153,7 @@ class _Nesting:
         """Those that are a check, or come after one."""
         return [name for name in names if name in self._behind_checks]
 
-    def _group(self, node: Node) -> Hashable:
+    def _group(self, node: TensorFlowNode) -> Hashable:
         """The Exits of a frame make one item, and so do the Merges of a branch."""
         if node.op in EXIT:
             return self._regions.of(node.inputs[0])
@@ -162,7 +162,7 @@ class _Nesting:
             return sides, self._kin(node.name)
         return node.name
 
-    def _item(self, members: Sequence[Node], region: Region) -> tuple[Item, list[str]]:
+    def _item(self, members: Sequence[TensorFlowNode], region: Region) -> tuple[Item, list[str]]:
         """With the nodes that it reads."""
         first = members[0]
         if first.op in EXIT:
@@ -171,18 +171,22 @@ class _Nesting:
             return self._branch(members, region)
         followed = self._checked(self._earlier(first.name))
         if first.name not in self._computed or first.op in _PASSING:
-            return Node(first.name, "NoOp", (), tuple(followed), first.proto), followed
+            return TensorFlowNode(first.name, "NoOp", (), tuple(followed), first.proto), followed
         inputs = tuple(map(self._through, self._inputs(first)))
-        node = Node(first.name, "Identity" if first.op in MERGE else first.op, inputs, tuple(followed), first.proto)
+        node = TensorFlowNode(
+            first.name, "Identity" if first.op in MERGE else first.op, inputs, tuple(followed), first.proto
+        )
         return node, [*followed, *(ref.node for ref in inputs)]
 
-    def _branch(self, merges: Sequence[Node], region: Region) -> tuple[Branch, list[str]]:
+    def _branch(self, merges: Sequence[TensorFlowNode], region: Region) -> tuple[Branch, list[str]]:
         side = (self._regions.of(merges[0].inputs[0]) or (None,))[-1]
-        places = [(*region, side._replace(is_true=flag)) for flag in (False, True)] if isinstance(side, Side) else []
+        places = (
+            [(*region, side._replace(is_true=flag)) for flag in (False, True)] if isinstance(side, BranchSide) else []
+        )
         for merge in merges:
             if len(merge.inputs) != 2 or set(map(self._regions.of, merge.inputs)) != set(places):
                 raise InputError(f"node {merge.name!r} (Merge) must join the two sides of one Switch")
-        assert isinstance(side, Side)
+        assert isinstance(side, BranchSide)
         ports = [int(self._regions.of(merge.inputs[1]) == places[1]) for merge in merges]
         followed = self._checked(name for merge in merges for name in merge.after)  # a Merge may follow either side
         inside = [[name for name in followed if self._regions.of_node[name] == place] for place in places]
@@ -195,7 +199,7 @@ class _Nesting:
         read = [predicate.node, *false.captured, *true.captured, *outside]
         return Branch(merges, predicate, (false, true), ports), read
 
-    def _frame(self, exits: Sequence[Node]) -> tuple[Frame, list[str]]:
+    def _frame(self, exits: Sequence[TensorFlowNode]) -> tuple[Frame, list[str]]:
         region = self._regions.of(exits[0].inputs[0])
         name, merges = str(region[-1]), self._variables[region]
         positions = {merge.name: position for position, merge in enumerate(merges)}

@@ -9,7 +9,7 @@ from npulab.compiler.frontend.tensorflow.emitting import add_step, cast, current
 from npulab.compiler.frontend.tensorflow.layouts import first_order, from_first, to_first
 from npulab.compiler.frontend.tensorflow.lists import TensorList, Value
 from npulab.compiler.frontend.tensorflow.protos import Dims
-from npulab.compiler.frontend.tensorflow.tensors import BOOL, INT64, Body, Tensor, constant, either
+from npulab.compiler.frontend.tensorflow.tensors import BOOL, INT64, TranslatedBody, TranslatedTensor, constant, either
 from npulab.compiler.graph import ShapeError
 
 Translate = Callable[..., Sequence[Value]]
@@ -30,7 +30,7 @@ class _Form:
 
     @classmethod
     def of(cls, value: Value) -> "_Form":
-        if isinstance(value, Tensor):
+        if isinstance(value, TranslatedTensor):
             return cls(value.dims, is_first=bool(value.first))
         if value.is_sequence:
             return cls(value.item_dims, is_sequence=True)
@@ -48,47 +48,51 @@ class _Form:
             dims is not None and (self.is_first or other.is_first),
         )
 
-    def packed(self, value: Value) -> Tensor:
-        if isinstance(value, Tensor):
+    def packed(self, value: Value) -> TranslatedTensor:
+        if isinstance(value, TranslatedTensor):
             return to_first(value, value.rank) if self.is_first else value
         if self.is_blank:
             return value.length()
         items = value if value.held else replace(value, item_dims=self.dims)
         return items.sequence() if self.is_sequence else items.stacked()
 
-    def fresh(self, like: Value) -> Tensor:
+    def fresh(self, like: Value) -> TranslatedTensor:
         """A tensor for the edge."""
-        if isinstance(like, Tensor):
+        if isinstance(like, TranslatedTensor):
             if self.dims and self.is_first:
-                return Tensor(like.dtype, tuple(self.dims[axis] for axis in first_order(len(self.dims))), like.name)
-            return Tensor(like.dtype, self.dims, like.name)
+                return TranslatedTensor(
+                    like.dtype, tuple(self.dims[axis] for axis in first_order(len(self.dims))), like.name
+                )
+            return TranslatedTensor(like.dtype, self.dims, like.name)
         if self.is_blank:
-            return Tensor(INT64, (), "length")
+            return TranslatedTensor(INT64, (), "length")
         dims = None if self.is_sequence or self.dims is None else (self.length, *self.dims)
-        return Tensor(like.dtype, dims, "list", is_sequence=self.is_sequence)
+        return TranslatedTensor(like.dtype, dims, "list", is_sequence=self.is_sequence)
 
-    def unpacked(self, edge: Tensor, like: Value) -> Value:
-        if isinstance(like, Tensor):
+    def unpacked(self, edge: TranslatedTensor, like: Value) -> Value:
+        if isinstance(like, TranslatedTensor):
             return from_first(edge) if self.is_first else edge
         return replace(like, reserved=edge) if self.is_blank else replace(like, item_dims=self.dims, held=edge)
 
 
-def branch(condition: Tensor, if_true: Translate, if_false: Translate) -> Sequence[Value]:
+def branch(condition: TranslatedTensor, if_true: Translate, if_false: Translate) -> Sequence[Value]:
     condition = _truth(condition)
     if condition.value is not None:
         return if_true() if condition.value else if_false()
-    bodies, sides = (Body(), Body()), []
+    bodies, sides = (TranslatedBody(), TranslatedBody()), []
     for body, translate in zip(bodies, (if_true, if_false), strict=True):
         with writing(body):
             sides.append(translate())
     forms = _joined(sides[0], list(map(_Form.of, sides[0])), sides[1])
-    if only_assert(bodies) and all(isinstance(x, Tensor) and (x.dtype, x.dims) == (BOOL, ()) for x in chain(*sides)):
+    if only_assert(bodies) and all(
+        isinstance(x, TranslatedTensor) and (x.dtype, x.dims) == (BOOL, ()) for x in chain(*sides)
+    ):
         otherwise = emit("Not", condition)  # the form that `tf.Assert` takes
         hoist(bodies[0], otherwise)
         hoist(bodies[1], condition)
-        pairs = zip(*([x for x in side if isinstance(x, Tensor)] for side in sides), strict=True)
+        pairs = zip(*([x for x in side if isinstance(x, TranslatedTensor)] for side in sides), strict=True)
         return [emit("Or", emit("And", condition, a), emit("And", otherwise, b)) for a, b in pairs]
-    tokens = [Tensor(BOOL, ())] if any(body.checks for body in bodies) else []
+    tokens = [TranslatedTensor(BOOL, ())] if any(body.checks for body in bodies) else []
     for body, values in zip(bodies, sides, strict=True):
         with writing(body):
             body.outputs = [form.packed(value) for form, value in zip(forms, values, strict=True)]
@@ -111,8 +115,8 @@ def loop(starts: Sequence[Value], fixed: Collection[int], condition: Translate, 
     forms, enters = list(map(_Form.of, firsts)), _truth(*condition(*starts))
     while True:
         edges = [form.fresh(first) for form, first in zip(forms, firsts, strict=True)]
-        inputs = [Tensor(INT64, (), "trip"), Tensor(BOOL, (), "goes on"), *edges]
-        with writing(Body(inputs)) as body:
+        inputs = [TranslatedTensor(INT64, (), "trip"), TranslatedTensor(BOOL, (), "goes on"), *edges]
+        with writing(TranslatedBody(inputs)) as body:
             given = trip(*with_fixed(map(_Form.unpacked, forms, edges, firsts)))
             if len(given) != len(starts):
                 raise ShapeError(f"its body takes {len(starts)} values, and gives {len(given)}")
@@ -124,9 +128,9 @@ def loop(starts: Sequence[Value], fixed: Collection[int], condition: Translate, 
         forms = wider
     edges = [form.fresh(first) for form, first in zip(forms, firsts, strict=True)]
     packed = [form.packed(first) for form, first in zip(forms, firsts, strict=True)]
-    tokens = [Tensor(BOOL, ())] if body.checks else []
+    tokens = [TranslatedTensor(BOOL, ())] if body.checks else []
     if tokens:
-        body.inputs.append(Tensor(BOOL, (), "checked"))
+        body.inputs.append(TranslatedTensor(BOOL, (), "checked"))
         body.outputs.append(body.checks[-1])
         packed.append(constant(True, BOOL))
     add_step("Loop", [None, enters, *packed], [*edges, *tokens], body=body)
@@ -144,9 +148,9 @@ def _joined(values: Sequence[Value], forms: Sequence[_Form], others: Sequence[Va
     return [form.joined(_Form.of(other)) for form, other in zip(forms, others, strict=True)]
 
 
-def _truth(condition: Value) -> Tensor:
+def _truth(condition: Value) -> TranslatedTensor:
     """To TensorFlow, a tensor that is no scalar is true unless it is empty."""
-    if not isinstance(condition, Tensor):
+    if not isinstance(condition, TranslatedTensor):
         raise ShapeError("its condition is a list")
     if condition.dims and condition.dtype != BOOL:
         condition = emit("ReduceProd", shape_of(condition), keepdims=0)

@@ -4,30 +4,30 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from npulab.compiler.frontend.tensorflow.host_ops import graph_of
-from npulab.compiler.frontend.tensorflow.nodes import Node, Nodes, Ref
+from npulab.compiler.frontend.tensorflow.nodes import Nodes, Ref, TensorFlowNode
 from npulab.compiler.frontend.tensorflow.protos import dims_of, dtype_of
-from npulab.compiler.frontend.tensorflow.tensors import Tensor
-from npulab.compiler.tensorflow_parts import Pipeline, Subgraph
+from npulab.compiler.frontend.tensorflow.tensors import TranslatedTensor
+from npulab.compiler.tensorflow_parts import Pipeline, TensorFlowSubgraph
 from npulab.simulator.errors import InputError
 
 GET_NEXT = ("IteratorGetNext", "IteratorGetNextSync")
 _SHAREABLE = ("AnonymousIterator", "AnonymousIteratorV2", "AnonymousIteratorV3")
 
 
-def gives_handle(node: Node) -> bool:
+def gives_handle(node: TensorFlowNode) -> bool:
     """A one-shot iterator has its own copy of the dataset's ops, and leaves those in the graph unread."""
     return ("Dataset" in node.op or "Iterator" in node.op) and node.op not in GET_NEXT
 
 
-def batch_of(node: Node) -> dict[Ref, Tensor]:
+def batch_of(node: TensorFlowNode) -> dict[Ref, TranslatedTensor]:
     dtypes, shapes = node.listed("output_types", "type", "dtypes"), node.listed("output_shapes", "shape", "shapes")
     if len(dtypes) != len(shapes):
         raise InputError(f"it has {len(dtypes)} output_types, but {len(shapes)} output_shapes")
     pairs = enumerate(zip(dtypes, shapes, strict=True))
-    return {Ref(node.name, port): Tensor(dtype_of(dtype), dims_of(shape)) for port, (dtype, shape) in pairs}
+    return {Ref(node.name, port): TranslatedTensor(dtype_of(dtype), dims_of(shape)) for port, (dtype, shape) in pairs}
 
 
-def cluster_name(takers: Sequence[Node]) -> str:
+def cluster_name(takers: Sequence[TensorFlowNode]) -> str:
     """That of the first iterator."""
     return next((ref.node for ref in takers[0].inputs), takers[0].name)
 
@@ -37,7 +37,9 @@ def _has_state(op: str) -> bool:
     return "Iterator" in op or op in ("Assert", "If")
 
 
-def fused(nodes: Nodes, takers: Sequence[Node], taken: Sequence[Ref], functions: Mapping[str, Any]) -> Pipeline:
+def fused(
+    nodes: Nodes, takers: Sequence[TensorFlowNode], taken: Sequence[Ref], functions: Mapping[str, Any]
+) -> Pipeline:
     iterators = {ref.node for node in takers for ref in node.inputs}
     starters = {
         node.inputs[-1].node: node
@@ -60,7 +62,7 @@ def fused(nodes: Nodes, takers: Sequence[Node], taken: Sequence[Ref], functions:
         if proto.op in _SHAREABLE:
             proto.op, proto.attr["shared_name"].s, proto.attr["container"].s = "IteratorV2", proto.name.encode(), b""
     fetches = tuple(f"{ref.node}:{ref.port}" for ref in taken)
-    subgraph = Subgraph(
+    subgraph = TensorFlowSubgraph(
         graph.SerializeToString(deterministic=True), (), fetches, tuple(n.name for n in starters.values())
     )
     return Pipeline(cluster_name(takers), tuple(map(str, taken)), subgraph.as_text())

@@ -5,7 +5,7 @@ from typing import TypeVar, cast
 
 from npulab.compiler.frontend.tensorflow.layouts import handed_on
 from npulab.compiler.frontend.tensorflow.lists import TensorList, Value
-from npulab.compiler.frontend.tensorflow.nodes import Node
+from npulab.compiler.frontend.tensorflow.nodes import TensorFlowNode
 from npulab.simulator.tensors import is_float
 
 T = TypeVar("T", bound=Value)
@@ -20,7 +20,7 @@ def prevented(x: T, reason: str) -> T:
     return _behind("PreventGradient", x, reason=reason)
 
 
-def overridden(node: Node) -> str | None:
+def overridden(node: TensorFlowNode) -> str | None:
     """The name of a gradient that was registered in place of the op's own. A call's own is registered so too."""
     name = node.text(_OVERRIDE, "")
     return name if name and name != node.op and not name.startswith("PartitionedCall") else None

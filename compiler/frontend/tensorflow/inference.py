@@ -9,7 +9,7 @@ from onnx import helper
 
 from npulab.compiler.frontend.onnx import OnnxSource
 from npulab.compiler.frontend.onnx.importer import Importer
-from npulab.compiler.frontend.tensorflow.tensors import Step, Tensor
+from npulab.compiler.frontend.tensorflow.tensors import PendingNode, TranslatedTensor
 from npulab.compiler.graph import ShapeError, UnsupportedError
 from npulab.compiler.ops.storage import constant
 from npulab.simulator.errors import InputError
@@ -23,12 +23,12 @@ _DATA_INPUTS = {
 """The ops through which an unknown size can be followed as a NaN."""
 
 
-def type_of(tensor: Tensor) -> onnx.TypeProto:
+def type_of(tensor: TranslatedTensor) -> onnx.TypeProto:
     type = helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(tensor.dtype), tensor.dims)
     return helper.make_sequence_type_proto(type) if tensor.is_sequence else type
 
 
-def results_of(step: Step, count: int) -> list[Tensor]:
+def results_of(step: PendingNode, count: int) -> list[TranslatedTensor]:
     given = {f"in{at}": tensor for at, tensor in enumerate(step.inputs) if tensor}
     names = [f"in{at}" if tensor else "" for at, tensor in enumerate(step.inputs)]
     node = helper.make_node(step.op, names, [f"out{at}" for at in range(count)], **step.attributes)
@@ -44,7 +44,7 @@ def results_of(step: Step, count: int) -> list[Tensor]:
     return results
 
 
-def _typed(node: onnx.NodeProto, given: dict[str, Tensor]) -> list[Tensor]:
+def _typed(node: onnx.NodeProto, given: dict[str, TranslatedTensor]) -> list[TranslatedTensor]:
     types = {name: type_of(tensor) for name, tensor in given.items()}
     data = {name: onnx.numpy_helper.from_array(each.value) for name, each in given.items() if each.value is not None}
     schema, opsets = onnx.defs.get_schema(node.op_type, OPSET), [helper.make_opsetid("", OPSET)]
@@ -59,7 +59,7 @@ def _typed(node: onnx.NodeProto, given: dict[str, Tensor]) -> list[Tensor]:
     return [_tensor(inferred[name]) for name in node.output]
 
 
-def _tensor(type: onnx.TypeProto) -> Tensor:
+def _tensor(type: onnx.TypeProto) -> TranslatedTensor:
     is_sequence = type.HasField("sequence_type")
     tensor = (type.sequence_type.elem_type if is_sequence else type).tensor_type
     dims = tuple(dim.dim_value if dim.HasField("dim_value") else None for dim in tensor.shape.dim)
@@ -67,10 +67,10 @@ def _tensor(type: onnx.TypeProto) -> Tensor:
         raise ShapeError(f"its result would have the shape {list(dims)}")
     has_dims = tensor.HasField("shape") and not is_sequence
     dtype = helper.tensor_dtype_to_np_dtype(tensor.elem_type)
-    return Tensor(dtype, dims if has_dims else None, is_sequence=is_sequence)
+    return TranslatedTensor(dtype, dims if has_dims else None, is_sequence=is_sequence)
 
 
-def _take_sizes(result: Tensor, shape: Tensor, op: str) -> None:
+def _take_sizes(result: TranslatedTensor, shape: TranslatedTensor, op: str) -> None:
     if (sizes := shape.sizes) is not None and (op == "Reshape" or result.dims is not None):
         dims = result.dims or (None,) * len(sizes)
         if len(dims) == len(sizes):
@@ -78,7 +78,7 @@ def _take_sizes(result: Tensor, shape: Tensor, op: str) -> None:
             result.dims = tuple(size if dim is None else dim for dim, size in zip(dims, sizes, strict=True))
 
 
-def _fold(node: onnx.NodeProto, given: dict[str, Tensor], results: Sequence[Tensor]) -> None:
+def _fold(node: onnx.NodeProto, given: dict[str, TranslatedTensor], results: Sequence[TranslatedTensor]) -> None:
     values = {name: tensor.value for name, tensor in given.items() if tensor.value is not None}
     if len(values) == len(given):
         for result, value in zip(results, _evaluate(node, values), strict=False):
@@ -94,7 +94,7 @@ def _fold(node: onnx.NodeProto, given: dict[str, Tensor], results: Sequence[Tens
             result.value = None if np.isnan(outline).any() else outline.astype(result.dtype)
 
 
-def _outline(tensor: Tensor) -> Array:
+def _outline(tensor: TranslatedTensor) -> Array:
     if tensor.value is not None:
         return tensor.value.astype(np.float64)
     return np.full([*map(tensor.size_of, range(tensor.rank))], np.nan) if tensor.outline is None else tensor.outline

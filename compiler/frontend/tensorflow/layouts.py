@@ -7,8 +7,8 @@ behind it. The next op reads that one if it can, so that most of the Transposes 
 from collections.abc import Callable, Sequence
 
 from npulab.compiler.frontend.tensorflow.emitting import add_step, transpose, unsqueeze
-from npulab.compiler.frontend.tensorflow.nodes import Node
-from npulab.compiler.frontend.tensorflow.tensors import Tensor
+from npulab.compiler.frontend.tensorflow.nodes import TensorFlowNode
+from npulab.compiler.frontend.tensorflow.tensors import TranslatedTensor
 from npulab.compiler.graph.op import DEVICE_DOMAIN
 
 _LAST, _FIRST = ("NHWC", "NDHWC"), ("NCHW", "NCDHW")
@@ -23,23 +23,25 @@ def last_order(rank: int) -> list[int]:
     return [0, *range(2, rank), 1]
 
 
-def to_first(x: Tensor, rank: int) -> Tensor:
+def to_first(x: TranslatedTensor, rank: int) -> TranslatedTensor:
     if x.first and x.rank == rank:
         return x.first
     return transpose(x if x.dims is None else unsqueeze(x, *range(rank - x.rank)), first_order(rank))
 
 
-def from_first(x: Tensor) -> Tensor:
+def from_first(x: TranslatedTensor) -> TranslatedTensor:
     result = transpose(x, last_order(x.rank))
     result.first = None if result is x else x
     return result
 
 
-def is_channels_last(node: Node) -> bool:
+def is_channels_last(node: TensorFlowNode) -> bool:
     return node.choice("data_format", (*_LAST, *_FIRST), "NHWC") in _LAST
 
 
-def on_image(node: Node, x: Tensor, rank: int, make: Callable[[Tensor], Tensor]) -> Tensor:
+def on_image(
+    node: TensorFlowNode, x: TranslatedTensor, rank: int, make: Callable[[TranslatedTensor], TranslatedTensor]
+) -> TranslatedTensor:
     """`make` takes and gives channels first, whatever the node's `data_format`."""
     if x.dims is None:
         x.dims = (None,) * rank
@@ -50,7 +52,7 @@ def on_image(node: Node, x: Tensor, rank: int, make: Callable[[Tensor], Tensor])
     return from_first(result)
 
 
-def pointwise(make: Callable[..., Tensor], *operands: Tensor) -> Tensor:
+def pointwise(make: Callable[..., TranslatedTensor], *operands: TranslatedTensor) -> TranslatedTensor:
     """For an op that broadcasts, and treats all axes alike."""
     if any(each.dims is None for each in operands):
         return make(*operands)
@@ -60,17 +62,19 @@ def pointwise(make: Callable[..., Tensor], *operands: Tensor) -> Tensor:
     return from_first(make(*(to_first(each, rank) if each.rank else each for each in operands)))
 
 
-def handed_on(op: str, x: Tensor, *others: Tensor, **attributes: str) -> Tensor:
+def handed_on(op: str, x: TranslatedTensor, *others: TranslatedTensor, **attributes: str) -> TranslatedTensor:
     """For an op of the device that gives `x` as it is. What is known of `x` is known of the result."""
     if x.first:
         return from_first(handed_on(op, x.first, *others, **attributes))
-    result = Tensor(x.dtype, x.dims, is_constant=x.is_constant, value=x.value)
+    result = TranslatedTensor(x.dtype, x.dims, is_constant=x.is_constant, value=x.value)
     result.flattened = x.flattened and handed_on(op, x.flattened, *others, **attributes)
     add_step(op, [x, *others], [result], DEVICE_DOMAIN, **attributes)
     return result
 
 
-def along(x: Tensor, axes: Sequence[int], make: Callable[[Tensor, list[int]], Tensor]) -> Tensor:
+def along(
+    x: TranslatedTensor, axes: Sequence[int], make: Callable[[TranslatedTensor, list[int]], TranslatedTensor]
+) -> TranslatedTensor:
     """For an op that keeps the rank, and works on `axes` wherever they lie."""
     if not x.first:
         return make(x, [x.axis(axis) for axis in axes])

@@ -53,7 +53,7 @@ class Ref(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Node:
+class TensorFlowNode:
     name: str
     op: str
     inputs: tuple[Ref, ...] = ()
@@ -124,7 +124,7 @@ class Node:
         return getattr(self.proto.attr[name], field)
 
 
-Nodes: TypeAlias = Mapping[str, Node]
+Nodes: TypeAlias = Mapping[str, TensorFlowNode]
 ARGUMENT = "_Arg"
 
 
@@ -135,14 +135,14 @@ class Function(NamedTuple):
 
 
 def read_nodes(protos: Iterable[Any], arguments: Iterable[str] = ()) -> Nodes:
-    nodes, protos = {name: Node(name, ARGUMENT) for name in arguments}, list(protos)
+    nodes, protos = {name: TensorFlowNode(name, ARGUMENT) for name in arguments}, list(protos)
     ops = {proto.name: proto.op for proto in protos}
     for proto in protos:
         if not proto.name or proto.name in nodes:
             raise InputError(f"two nodes are called {proto.name!r}" if proto.name else "a node has no name")
         inputs = tuple(_numbered(text, ops) for text in proto.input if not text.startswith("^"))
         after = tuple(text[1:] for text in proto.input if text.startswith("^"))
-        nodes[proto.name] = Node(proto.name, proto.op, inputs, after, proto)
+        nodes[proto.name] = TensorFlowNode(proto.name, proto.op, inputs, after, proto)
     for node in nodes.values():
         for name in (*(ref.node for ref in node.inputs), *node.after):
             if name not in nodes:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
-from npulab.compiler.frontend.tensorflow.nodes import Node, Nodes, Ref
+from npulab.compiler.frontend.tensorflow.nodes import Nodes, Ref, TensorFlowNode
 from npulab.compiler.graph.order import a_cycle, topological_order
 from npulab.simulator.errors import InputError, some
 
@@ -11,12 +11,12 @@ SWITCH, MERGE, ENTER, EXIT, NEXT = ((op, f"Ref{op}") for op in ("Switch", "Merge
 _INPUT_COUNTS = {**dict.fromkeys(SWITCH, 2), **dict.fromkeys((*ENTER, *EXIT, *NEXT, "LoopCond", "Identity"), 1)}
 
 
-class Side(NamedTuple):
+class BranchSide(NamedTuple):
     predicate: Ref
     is_true: bool
 
 
-Region: TypeAlias = tuple[Side | str, ...]
+Region: TypeAlias = tuple[BranchSide | str, ...]
 """From the outside in. A string names a loop's frame."""
 
 
@@ -32,17 +32,17 @@ class Regions:
     def of(self, ref: Ref) -> Region:
         node = self.nodes[ref.node]
         if node.op in SWITCH and self.nodes[node.inputs[1].node].op != "LoopCond":
-            return *self.of_node[ref.node], Side(self.source(node.inputs[1]), bool(ref.port))
+            return *self.of_node[ref.node], BranchSide(self.source(node.inputs[1]), bool(ref.port))
         return self.of_node[ref.node]
 
     def source(self, ref: Ref) -> Ref:
         """What a tensor is an Identity of."""
         return self._sources.get(ref.node, ref)
 
-    def starts_trip(self, node: Node) -> bool:
+    def starts_trip(self, node: TensorFlowNode) -> bool:
         return node.op in MERGE and any(self.nodes[ref.node].op in (*ENTER, *NEXT) for ref in node.inputs)
 
-    def place(self, node: Node) -> None:
+    def place(self, node: TensorFlowNode) -> None:
         if len(node.inputs) != _INPUT_COUNTS.get(node.op, len(node.inputs)) or (node.op in MERGE and not node.inputs):
             raise InputError(f"it cannot take {len(node.inputs)} input(s)")
         earlier = _earlier(node, self.nodes)
@@ -79,7 +79,7 @@ def find_regions(nodes: Nodes) -> Regions:
     return regions
 
 
-def _earlier(node: Node, nodes: Nodes) -> list[str]:
+def _earlier(node: TensorFlowNode, nodes: Nodes) -> list[str]:
     """The edge that closes a loop does not count."""
     inputs = [ref.node for ref in node.inputs if not (node.op in MERGE and nodes[ref.node].op in NEXT)]
     return [*inputs, *node.after]

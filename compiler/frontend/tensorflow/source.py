@@ -11,18 +11,18 @@ from typing import Any
 
 import onnx
 
-from npulab.compiler.frontend.onnx import OnnxSource, Selection
+from npulab.compiler.frontend.onnx import OnnxSelection, OnnxSource
 from npulab.compiler.frontend.shapes import OpenShape
 from npulab.compiler.frontend.signature import UNNAMED, DeclaredInput, require_known_names
-from npulab.compiler.frontend.tensorflow.blocks import Block, block_for, nodes_in
+from npulab.compiler.frontend.tensorflow.blocks import ControlBlock, block_for, nodes_in
 from npulab.compiler.frontend.tensorflow.datasets import GET_NEXT, batch_of, cluster_name, fused, gives_handle
 from npulab.compiler.frontend.tensorflow.emitting import add_step, standing_for, writing
 from npulab.compiler.frontend.tensorflow.files import read_graph_def
 from npulab.compiler.frontend.tensorflow.lists import Value
-from npulab.compiler.frontend.tensorflow.nodes import Node, Ref, read_nodes
+from npulab.compiler.frontend.tensorflow.nodes import Ref, TensorFlowNode, read_nodes
 from npulab.compiler.frontend.tensorflow.protos import STRING
 from npulab.compiler.frontend.tensorflow.regions import find_regions
-from npulab.compiler.frontend.tensorflow.tensors import Body, Tensor
+from npulab.compiler.frontend.tensorflow.tensors import TranslatedBody, TranslatedTensor
 from npulab.compiler.frontend.tensorflow.translator import Library, Scope, Translator, UntranslatableError
 from npulab.compiler.frontend.tensorflow.variables import note_variables
 from npulab.compiler.frontend.tensorflow.writing import write_model
@@ -102,7 +102,7 @@ class TensorFlowSource:
             for name, declared in self._declared.items()
             if name in shapes or Ref.parse(name).node in plan.fed
         }
-        with writing(Body(list(inputs.values()), is_root=True)) as body:
+        with writing(TranslatedBody(list(inputs.values()), is_root=True)) as body:
             scope: Scope = dict(zip(map(Ref.parse, inputs), body.inputs, strict=True))
             given = dict(scope)
             try:
@@ -113,16 +113,16 @@ class TensorFlowSource:
             body.outputs = [_output(name, x) for name, x in zip(plan.outputs, results, strict=True)]
         return _Translated(write_model(body, self.name), name=self.name, shared=self._weights)
 
-    def _fed_by(self, node: Node) -> dict[Ref, Tensor]:
+    def _fed_by(self, node: TensorFlowNode) -> dict[Ref, TranslatedTensor]:
         if node.op in GET_NEXT:
             return batch_of(node)
         if node.op not in (*_PLACEHOLDERS, "PlaceholderWithDefault"):
             return {}
         dims = node.dims("shape")
         is_vague = dims == () and node.op == "Placeholder" and self._version <= _LAST_WITH_VAGUE_SCALARS
-        return {Ref(node.name): Tensor(node.dtype("dtype"), None if is_vague else dims)}
+        return {Ref(node.name): TranslatedTensor(node.dtype("dtype"), None if is_vague else dims)}
 
-    def _is_fed(self, node: Node, shapes: Mapping[str, OpenShape]) -> bool:
+    def _is_fed(self, node: TensorFlowNode, shapes: Mapping[str, OpenShape]) -> bool:
         return node.op in (*_PLACEHOLDERS, *GET_NEXT) or node.name in shapes
 
     def _output(self, name: str) -> Ref:
@@ -142,7 +142,9 @@ class TensorFlowSource:
         ends = [node for node in ends if node.inputs] or ends
         return [str(Ref(node.name, port)) for node in ends for port in range(_result_count(node))]
 
-    def _refusal(self, block: Block, given: Scope, first: UntranslatableError, *, allowed: bool = False) -> InputError:
+    def _refusal(
+        self, block: ControlBlock, given: Scope, first: UntranslatableError, *, allowed: bool = False
+    ) -> InputError:
         missing = {} if allowed else self._library.untranslatable(block, given)
         lines = {op: f"{count} node(s), first {node!r}" for op, (count, node) in missing.items()}
         if first.reason or first.op not in lines:
@@ -157,7 +159,7 @@ class TensorFlowSource:
 @dataclass(frozen=True)
 class _Plan:
     outputs: Mapping[str, Ref]
-    block: Block
+    block: ControlBlock
     fed: frozenset[str]
     allows_tensorflow: bool
 
@@ -176,7 +178,7 @@ class _Translated(OnnxSource):
         return self.shared[key]
 
 
-class TensorFlowSelection(Selection):
+class TensorFlowSelection(OnnxSelection):
     """Each gear is translated for its own shapes, since they may let a TensorList stay on the device."""
 
     def __init__(
@@ -194,7 +196,7 @@ class TensorFlowSelection(Selection):
         if all(self._shapes.get(name) == shape for name, shape in shapes.items()):
             graph = super().graph(shapes)
         else:
-            graph = Selection(self._translate({**self._shapes, **shapes})).graph(shapes)
+            graph = OnnxSelection(self._translate({**self._shapes, **shapes})).graph(shapes)
         return fed_by_queue(graph, self._queue) if self._queue else graph
 
 
@@ -202,31 +204,31 @@ def read_tensorflow(path: Path, name: str) -> TensorFlowSource:
     return TensorFlowSource(read_graph_def(path), name)
 
 
-def _declared(name: str, x: Tensor) -> DeclaredInput:
+def _declared(name: str, x: TranslatedTensor) -> DeclaredInput:
     if x.dtype == STRING:
         return DeclaredInput(name, None, None, "strings")
     dims = None if x.dims is None else tuple(UNNAMED if size is None else size for size in x.dims)
     return DeclaredInput(name, x.dtype, dims)
 
 
-def _input(declared: DeclaredInput, shape: OpenShape) -> Tensor:
+def _input(declared: DeclaredInput, shape: OpenShape) -> TranslatedTensor:
     dims = None if shape is None else tuple(size if isinstance(size, int) else None for size in shape)
-    return Tensor(STRING if declared.dtype is None else declared.dtype, dims, declared.name, is_named=True)
+    return TranslatedTensor(STRING if declared.dtype is None else declared.dtype, dims, declared.name, is_named=True)
 
 
-def _output(name: str, result: Value) -> Tensor:
-    if not isinstance(result, Tensor):
+def _output(name: str, result: Value) -> TranslatedTensor:
+    if not isinstance(result, TranslatedTensor):
         raise InputError(f"{name!r} is a list; name the tensor that stacks it, with --outputs")
     if result.name == name and result.stored is None:
         return result
-    copy = Tensor(result.dtype, result.dims)
+    copy = TranslatedTensor(result.dtype, result.dims)
     with standing_for(name):
         add_step("Identity", [result], [copy])
     copy.name, copy.is_named = name, True
     return copy
 
 
-def _result_count(node: Node) -> int:
+def _result_count(node: TensorFlowNode) -> int:
     for attribute in ("num_split", "num"):
         if node.op in ("Split", "SplitV", "Unpack") and node.has(attribute):
             return min(node.integer(attribute), MAX_PARTS)

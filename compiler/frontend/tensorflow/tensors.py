@@ -26,7 +26,7 @@ class Provenance(IntEnum):
 
 
 @dataclass(eq=False)
-class Tensor:
+class TranslatedTensor:
     dtype: NumpyType
     dims: Dims | None
     name: str = ""
@@ -41,11 +41,11 @@ class Tensor:
     """The elements, if they are few and known."""
     outline: Array | None = None
     """For sizes of which only some are known: floats, with NaN for the others."""
-    first: "Tensor | None" = None
+    first: "TranslatedTensor | None" = None
     """The same elements with the channels first, if they were computed that way."""
-    flattened: "Tensor | None" = None
+    flattened: "TranslatedTensor | None" = None
     """The channels-first image whose channels-last form was reshaped to these rows."""
-    interleaved: "tuple[Tensor, list[int]] | None" = None
+    interleaved: "tuple[TranslatedTensor, list[int]] | None" = None
     """The channels-first image whose blocks, of these sizes, were moved to this batch."""
     is_sequence: bool = False
 
@@ -101,17 +101,17 @@ class Tensor:
         return (None,) * length if self.dims and (length := self.dims[0]) is not None else None
 
 
-Operand: TypeAlias = Tensor | int | float | list[int] | None
+Operand: TypeAlias = TranslatedTensor | int | float | list[int] | None
 """A number takes the dtype of the tensors beside it, and a list is of int64."""
 
 
 @dataclass(eq=False)
-class Step:
+class PendingNode:
     """An ONNX node, whose tensors get their final names when the model is written."""
 
     op: str
-    inputs: list[Tensor | None]
-    outputs: list[Tensor]
+    inputs: list[TranslatedTensor | None]
+    outputs: list[TranslatedTensor]
     attributes: dict[str, Any]
     name: str
     domain: str = ""
@@ -119,19 +119,19 @@ class Step:
 
 
 @dataclass(eq=False)
-class Body:
-    inputs: list[Tensor] = field(default_factory=list)
-    steps: list[Step] = field(default_factory=list)
-    outputs: list[Tensor] = field(default_factory=list)
-    checks: list[Tensor] = field(default_factory=list)
+class TranslatedBody:
+    inputs: list[TranslatedTensor] = field(default_factory=list)
+    steps: list[PendingNode] = field(default_factory=list)
+    outputs: list[TranslatedTensor] = field(default_factory=list)
+    checks: list[TranslatedTensor] = field(default_factory=list)
     """A result of each step that can stop the run, and so stays though nothing reads it."""
     is_root: bool = False
 
 
-def constant(values: Any, dtype: Any = INT64) -> Tensor:
+def constant(values: Any, dtype: Any = INT64) -> TranslatedTensor:
     array = np.asarray(values, dtype)
     small = array if array.size <= MAX_FOLDED and array.dtype != object else None
-    return Tensor(array.dtype, array.shape, "constant", stored=array, is_constant=True, value=small)
+    return TranslatedTensor(array.dtype, array.shape, "constant", stored=array, is_constant=True, value=small)
 
 
 def either(first: Dims | None, second: Dims | None) -> Dims | None:

@@ -7,17 +7,25 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, TypeAlias
 
-from npulab.compiler.frontend.tensorflow.blocks import MAX_NESTING, Block, Branch, Frame, block_for, nodes_in, reached
+from npulab.compiler.frontend.tensorflow.blocks import (
+    MAX_NESTING,
+    Branch,
+    ControlBlock,
+    Frame,
+    block_for,
+    nodes_in,
+    reached,
+)
 from npulab.compiler.frontend.tensorflow.checks import CHECKS, guarded, joined
 from npulab.compiler.frontend.tensorflow.control import branch, loop
 from npulab.compiler.frontend.tensorflow.emitting import cast, current_body, emit, standing_for
 from npulab.compiler.frontend.tensorflow.gradients import overridden, prevented
 from npulab.compiler.frontend.tensorflow.host_ops import host_op
 from npulab.compiler.frontend.tensorflow.lists import Value
-from npulab.compiler.frontend.tensorflow.nodes import ARGUMENT, Node, Nodes, Ref, read_function
+from npulab.compiler.frontend.tensorflow.nodes import ARGUMENT, Nodes, Ref, TensorFlowNode, read_function
 from npulab.compiler.frontend.tensorflow.regions import Regions, find_regions
 from npulab.compiler.frontend.tensorflow.rules import RULES
-from npulab.compiler.frontend.tensorflow.tensors import INT32, Tensor
+from npulab.compiler.frontend.tensorflow.tensors import INT32, TranslatedTensor
 from npulab.compiler.frontend.tensorflow.variables import note_variables
 from npulab.compiler.graph import ShapeError, UnsupportedError
 from npulab.simulator.errors import InputError
@@ -45,7 +53,7 @@ class UntranslatableError(NamedError):
 class Callee:
     arguments: Sequence[str]
     regions: Regions
-    block: Block
+    block: ControlBlock
     unchanged: frozenset[int]
     """The arguments that it gives back as they are, in their places."""
 
@@ -64,7 +72,7 @@ class Library:
     def _checking(self) -> set[str]:
         callers: defaultdict[str, set[str]] = defaultdict(set)
         for name, function in self.protos.items():
-            for node in (Node(proto.name, proto.op, proto=proto) for proto in function.node_def):
+            for node in (TensorFlowNode(proto.name, proto.op, proto=proto) for proto in function.node_def):
                 for called in (node.op, *node.functions):
                     callers[called].add(name)
         return reached(CHECKS, callers.__getitem__)
@@ -83,7 +91,7 @@ class Library:
             self._read[name] = Callee(arguments, regions, block, unchanged)
         return self._read[name]
 
-    def untranslatable(self, block: Block, given: Scope) -> dict[str, tuple[int, str]]:
+    def untranslatable(self, block: ControlBlock, given: Scope) -> dict[str, tuple[int, str]]:
         """For each op that has no translation, how many nodes use it, and the first of them."""
         counts: Counter[str] = Counter()
         firsts: dict[str, str] = {}
@@ -110,7 +118,7 @@ class Translator:
     """The scope of the node that calls it: as its own graph has it, and in full."""
     depth: int = 0
 
-    def run(self, block: Block, scope: Scope) -> list[Value]:
+    def run(self, block: ControlBlock, scope: Scope) -> list[Value]:
         """A node whose results are in `scope` already is left out."""
         for item in block.items:
             if isinstance(item, Branch):
@@ -144,7 +152,7 @@ class Translator:
         except (ValueError, IndexError, OverflowError, ZeroDivisionError) as error:
             raise NamedError(f"node {name!r} ({op}): its attributes and inputs do not fit together: {error}") from None
 
-    def _node(self, node: Node, scope: Scope) -> None:
+    def _node(self, node: TensorFlowNode, scope: Scope) -> None:
         if node.op in _VARIABLES:
             raise InputError("the graph is not frozen; turn its variables into constants first")
         inputs = _awaited_inputs(node, scope)
@@ -165,12 +173,12 @@ class Translator:
 
     def _bind(self, scope: Scope, ref: Ref, value: Value) -> None:
         scope[ref] = value
-        if isinstance(value, Tensor) and not value.is_named:
+        if isinstance(value, TranslatedTensor) and not value.is_named:
             value.name, value.is_named = self._in_full(str(ref)), True
             if value.first and not value.first.is_named:
                 value.first.name = f"{value.name}/channels first"
 
-    def _steered(self, node: Node, inputs: Sequence[Value]) -> Sequence[Value] | None:
+    def _steered(self, node: TensorFlowNode, inputs: Sequence[Value]) -> Sequence[Value] | None:
         """The results of a node that calls functions."""
 
         def calling(function: str, slot: str, *given: Value) -> partial[list[Value]]:
@@ -216,7 +224,7 @@ class Translator:
     def _frame(self, item: Frame, scope: Scope) -> None:
         variables = list(map(Ref, item.variables))
 
-        def run(block: Block, *values: Value) -> list[Value]:
+        def run(block: ControlBlock, *values: Value) -> list[Value]:
             return self.run(block, ChainMap(dict(zip(variables, values, strict=True)), scope))
 
         starts = [_lookup(scope, ref) for ref in item.starts]
@@ -237,7 +245,7 @@ def _noting_checks(names: Iterable[str], scope: Scope, earlier: Iterable[str] = 
         scope.update((Ref(name, _CHECKED), token) for name in names)
 
 
-def _awaited_inputs(node: Node, scope: Scope) -> list[Value]:
+def _awaited_inputs(node: TensorFlowNode, scope: Scope) -> list[Value]:
     """TensorFlow often hangs a control edge on a constant alone. Since that cannot wait, its readers do."""
     inputs = [_lookup(scope, ref) for ref in node.inputs]
     controls = {name[1:] for name in node.proto.input if name.startswith("^")}
@@ -249,15 +257,15 @@ def _awaited_inputs(node: Node, scope: Scope) -> list[Value]:
     return waiting or inputs
 
 
-def _tokens(names: Iterable[str], port: int, scope: Scope) -> list[Tensor]:
-    return [token for name in names if isinstance(token := scope.get(Ref(name, port)), Tensor)]
+def _tokens(names: Iterable[str], port: int, scope: Scope) -> list[TranslatedTensor]:
+    return [token for name in names if isinstance(token := scope.get(Ref(name, port)), TranslatedTensor)]
 
 
 def _own_gradient(what: str) -> str:
     return f"{what}, which npulab cannot take from a frozen graph"
 
 
-def _case(index: Tensor, branches: Sequence[partial[list[Value]]], first: int) -> Sequence[Value]:
+def _case(index: TranslatedTensor, branches: Sequence[partial[list[Value]]], first: int) -> Sequence[Value]:
     """Halving keeps the nesting shallow. An index that is out of range means the last branch."""
     if len(branches) <= 1:
         return branches[0]()
@@ -273,7 +281,7 @@ def _lookup(scope: Scope, ref: Ref) -> Value:
     return value
 
 
-def _tensor(value: Value) -> Tensor:
-    if not isinstance(value, Tensor):
+def _tensor(value: Value) -> TranslatedTensor:
+    if not isinstance(value, TranslatedTensor):
         raise ShapeError("its condition is a list")
     return value

@@ -5,9 +5,9 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 from npulab.compiler.frontend.tensorflow.lists import Value
-from npulab.compiler.frontend.tensorflow.nodes import Node, Ref
+from npulab.compiler.frontend.tensorflow.nodes import Ref, TensorFlowNode
 from npulab.compiler.frontend.tensorflow.regions import ENTER, SWITCH, Regions
-from npulab.compiler.frontend.tensorflow.tensors import Provenance, Tensor
+from npulab.compiler.frontend.tensorflow.tensors import Provenance, TranslatedTensor
 
 _READ = re.compile(r"(.*/read|(.*/)?ReadVariableOp)(_\d+)?")
 _HANDLE = re.compile(r".*/resource(_\d+)?")
@@ -21,11 +21,11 @@ _RESHAPING = (*_HANDING_IN, "Cast", "Reshape", "ExpandDims")
 def note_variables(regions: Regions, scope: Mapping[Ref, Value]) -> None:
     """Marks the weights in the scope of a graph or function that has been translated."""
     for ref, provenance in _traces(regions):
-        if isinstance(weight := scope.get(Ref(ref.node)), Tensor) and weight.is_weight:
+        if isinstance(weight := scope.get(Ref(ref.node)), TranslatedTensor) and weight.is_weight:
             weight.provenance = max(weight.provenance, provenance)
 
 
-def unlearnt(weights: Sequence[Tensor]) -> list[Tensor]:
+def unlearnt(weights: Sequence[TranslatedTensor]) -> list[TranslatedTensor]:
     """A graph that shows no variable may have lost its traces, so any of its constants may have been one."""
     has_traces = any(weight.provenance is Provenance.VARIABLE for weight in weights)
     fixed = (Provenance.STATISTIC, Provenance.LITERAL) if has_traces else (Provenance.STATISTIC,)
@@ -50,12 +50,12 @@ def _traces(regions: Regions) -> Iterator[tuple[Ref, Provenance]]:
 
 def _spelt_out_statistics(regions: Regions) -> Iterator[Ref]:
     """The mean and variance in `offset - mean * (rsqrt(variance + epsilon) * scale)`, with or without the extras."""
-    readers: defaultdict[str, list[Node]] = defaultdict(list)
+    readers: defaultdict[str, list[TensorFlowNode]] = defaultdict(list)
     for node in regions.nodes.values():
         for ref in node.inputs:
             readers[ref.node].append(node)
 
-    def products(name: str) -> list[Node]:
+    def products(name: str) -> list[TensorFlowNode]:
         return [node for node in readers[name] if node.op == "Mul" and len(node.inputs) == 2]
 
     for root in (node for node in regions.nodes.values() if node.op == "Rsqrt" and node.inputs):

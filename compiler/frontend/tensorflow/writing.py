@@ -11,7 +11,13 @@ from onnx import helper, numpy_helper
 
 from npulab.compiler.frontend.onnx.learnt import LEARNT
 from npulab.compiler.frontend.tensorflow.inference import OPSET, type_of
-from npulab.compiler.frontend.tensorflow.tensors import MAX_FOLDED, Body, Provenance, Step, Tensor
+from npulab.compiler.frontend.tensorflow.tensors import (
+    MAX_FOLDED,
+    PendingNode,
+    Provenance,
+    TranslatedBody,
+    TranslatedTensor,
+)
 from npulab.compiler.frontend.tensorflow.variables import unlearnt
 from npulab.compiler.graph.op import DEVICE_DOMAIN
 from npulab.simulator.errors import InputError
@@ -31,13 +37,13 @@ class _Names:
         self._taken.add(name)
         return name
 
-    def settle(self, named: Iterable[Tensor | Step]) -> None:
+    def settle(self, named: Iterable[TranslatedTensor | PendingNode]) -> None:
         for each in sorted(named, key=lambda each: not each.is_named):
             each.name = self.claim(each.name)
 
 
-def write_model(body: Body, name: str) -> onnx.ModelProto:
-    read: dict[Tensor, None] = {}
+def write_model(body: TranslatedBody, name: str) -> onnx.ModelProto:
+    read: dict[TranslatedTensor, None] = {}
     _prune(body, read)
     constants = [tensor for tensor in read if tensor.stored is not None][::-1]
     held = {x: _held_fixed(x, body) for x in unlearnt(constants) if x.is_weight and x.dims and is_float(x.dtype)}
@@ -54,19 +60,19 @@ def write_model(body: Body, name: str) -> onnx.ModelProto:
     return model
 
 
-def _held_fixed(weight: Tensor, body: Body) -> Tensor:
+def _held_fixed(weight: TranslatedTensor, body: TranslatedBody) -> TranslatedTensor:
     """Puts a StopGradient between a weight and its readers, and gives the weight. `--freeze` still knows it."""
     stored = replace(weight)
     weight.stored, weight.name, weight.is_named = None, f"{weight.name}/fixed", False
-    body.steps.insert(0, Step("StopGradient", [stored], [weight], {}, weight.name, DEVICE_DOMAIN))
+    body.steps.insert(0, PendingNode("StopGradient", [stored], [weight], {}, weight.name, DEVICE_DOMAIN))
     return stored
 
 
-def _bodies(step: Step) -> Iterable[Body]:
-    return (value for value in step.attributes.values() if isinstance(value, Body))
+def _bodies(step: PendingNode) -> Iterable[TranslatedBody]:
+    return (value for value in step.attributes.values() if isinstance(value, TranslatedBody))
 
 
-def _prune(body: Body, read: dict[Tensor, None]) -> None:
+def _prune(body: TranslatedBody, read: dict[TranslatedTensor, None]) -> None:
     read.update(dict.fromkeys([*body.outputs, *body.checks]))
     live = []
     for step in reversed(body.steps):
@@ -78,14 +84,14 @@ def _prune(body: Body, read: dict[Tensor, None]) -> None:
     body.steps = live[::-1]
 
 
-def _steps(body: Body) -> Iterator[Step]:
+def _steps(body: TranslatedBody) -> Iterator[PendingNode]:
     for step in body.steps:
         yield step
         for inner in _bodies(step):
             yield from _steps(inner)
 
 
-def _store(tensor: Tensor, graph: onnx.GraphProto, names: _Names) -> None:
+def _store(tensor: TranslatedTensor, graph: onnx.GraphProto, names: _Names) -> None:
     """Only the user's constants become initializers or fills, since those are what training takes for parameters."""
     values = tensor.stored
     assert values is not None
@@ -108,11 +114,12 @@ def _proto(values: Array, name: str = "") -> onnx.TensorProto:
         raise InputError("the outputs need a string constant that is not UTF-8; cut it off with --outputs") from None
 
 
-def _graph(body: Body, name: str) -> onnx.GraphProto:
+def _graph(body: TranslatedBody, name: str) -> onnx.GraphProto:
     nodes = []
     for step in body.steps:
         attributes: dict[str, Any] = {
-            key: _graph(value, key) if isinstance(value, Body) else value for key, value in step.attributes.items()
+            key: _graph(value, key) if isinstance(value, TranslatedBody) else value
+            for key, value in step.attributes.items()
         }
         inputs, outputs = ([each.name if each else "" for each in side] for side in (step.inputs, step.outputs))
         node = helper.make_node(step.op, inputs, outputs, step.name, domain=step.domain)

@@ -16,7 +16,7 @@ from npulab.compiler.ops.storage import Copy, GetNext, Variable
 from npulab.compiler.ops.training import Assign, Assignment
 from npulab.compiler.passes.control.bodies import homes, with_parameters
 from npulab.compiler.passes.control.switches import switches_to_ifs
-from npulab.compiler.passes.rewrite import Standing, rebuild
+from npulab.compiler.passes.rewrite import StandIn, rebuild
 from npulab.simulator.tensors import is_float
 
 
@@ -42,7 +42,7 @@ class _Lowering:
         self._updates: dict[Node, Mapping[Value, Value]] = {}
         """For each node, the newest value of all that was updated by bodies which it follows."""
 
-    def replace(self, node: Node, copy: Node) -> Node | Standing:
+    def replace(self, node: Node, copy: Node) -> Node | StandIn:
         if isinstance(node.op, Variable) and not node.after:
             return self._variables.setdefault(node.op.name, copy.output).node
         newest = self._newest([*(value.node for value in node.inputs), *node.after])
@@ -53,7 +53,7 @@ class _Lowering:
         lower = self._loop if isinstance(node.op, While) else self._branch
         made, results, updated = lower(copy, node.op.passed_on(copy.inputs), newest)
         self._updates[node] = {**newest, **dict(zip(updated, made.outputs, strict=False))}
-        return Standing(made, results)
+        return StandIn(made, results)
 
     def _newest(self, earlier: Sequence[Node]) -> Mapping[Value, Value]:
         distinct = list({id(each): each for node in earlier if (each := self._updates.get(node))}.values())

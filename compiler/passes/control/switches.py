@@ -13,12 +13,12 @@ from npulab.compiler.ops.control import If, Merge, Switch
 from npulab.compiler.ops.storage import Constant, constant, named_input
 
 
-class Side(NamedTuple):
+class SwitchSide(NamedTuple):
     predicate: Value
     holds: bool
 
 
-Path: TypeAlias = tuple[Side, ...]
+Path: TypeAlias = tuple[SwitchSide, ...]
 """The sides that a node lies on, from the outermost."""
 
 
@@ -35,7 +35,7 @@ def _paths(graph: Graph) -> dict[Node | Value, Path]:
     for node in graph.nodes:
         if isinstance(node.op, Merge):
             first, second = (paths[value] for value in node.inputs)
-            if not first or second != (*first[:-1], Side(first[-1].predicate, not first[-1].holds)):
+            if not first or second != (*first[:-1], SwitchSide(first[-1].predicate, not first[-1].holds)):
                 raise ShapeError(f"the inputs of {node.name!r} (Merge) must come from the two sides of a Switch")
             paths[node] = first
             paths.update(dict.fromkeys(node.outputs, first[:-1]))
@@ -46,7 +46,7 @@ def _paths(graph: Graph) -> dict[Node | Value, Path]:
             raise ShapeError(f"{node.name!r} reads from sides of Switches that need not run together; Merge them first")
         for value in node.outputs:
             is_gate = isinstance(node.op, Switch)
-            paths[value] = (*path, Side(node.inputs[1], bool(value.index))) if is_gate else path
+            paths[value] = (*path, SwitchSide(node.inputs[1], bool(value.index))) if is_gate else path
     if gated := next((name for name, value in graph.outputs.items() if paths[value]), None):
         raise ShapeError(f"the output {gated!r} lies on one side of a Switch, so it may have no value; Merge it")
     return paths

@@ -4,21 +4,21 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from npulab.profiling.export.ascend import communication, kernels, memory, steps, timeline
-from npulab.profiling.export.files import Draft, pack
+from npulab.profiling.export.files import ExportFolder, pack
 from npulab.profiling.export.launches import just_in_time
 from npulab.profiling.export.profile import Profile, profiles
-from npulab.profiling.selection import Selection
+from npulab.profiling.selection import RunSelection
 from npulab.profiling.timeline.chrome import write_events
 
 _STAMP = "19700101000000"
 """Names must hold a date, and a simulated run has none."""
 
 
-def write_ascend(selection: Selection, draft: Draft) -> None:
+def write_ascend(selection: RunSelection, draft: ExportFolder) -> None:
     """No reader takes these files gzipped, so a compressed export is one archive of them all."""
     if draft.compress:
         with TemporaryDirectory(dir=draft.folder) as plain:
-            write_ascend(selection, Draft(Path(plain)))
+            write_ascend(selection, ExportFolder(Path(plain)))
             pack(Path(plain), draft.folder / "ascend.tar")
         return
     for profile in profiles(selection):
@@ -28,9 +28,9 @@ def write_ascend(selection: Selection, draft: Draft) -> None:
 def _write_rank(profile: Profile, folder: Path) -> None:
     summary, launches = profile.selection.run.summary, just_in_time(profile)
     about = {"rank_id": profile.rank, "simulated_by": "npulab", "model": summary["model"], "device": summary["device"]}
-    Draft(folder).write_json(f"profiler_info_{profile.rank}.json", about)
+    ExportFolder(folder).write_json(f"profiler_info_{profile.rank}.json", about)
 
-    output = Draft(folder / "ASCEND_PROFILER_OUTPUT")
+    output = ExportFolder(folder / "ASCEND_PROFILER_OUTPUT")
     with output.open("trace_view.json") as file:
         write_events(timeline.events(profile, launches), file)
     output.write_csv("kernel_details.csv", kernels.kernel_details(profile))
@@ -41,6 +41,6 @@ def _write_rank(profile: Profile, folder: Path) -> None:
     output.write_json("communication.json", communication.times(profile))
     output.write_json("communication_matrix.json", communication.matrix(profile))
 
-    msprof = Draft(folder / f"PROF_000001_{_STAMP}000_npulab" / "mindstudio_profiler_output")
+    msprof = ExportFolder(folder / f"PROF_000001_{_STAMP}000_npulab" / "mindstudio_profiler_output")
     msprof.write_csv(f"op_summary_{_STAMP}.csv", kernels.op_summary(profile))
     msprof.write_csv(f"step_trace_{_STAMP}.csv", steps.step_trace(profile))

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from npulab.profiling.export.ascend.names import collective_name, collective_type
-from npulab.profiling.export.ascend.traffic import Neighbours, Transfer, neighbours
+from npulab.profiling.export.ascend.traffic import LinkTransfer, Neighbours, neighbours
 from npulab.profiling.export.files import ABSENT
-from npulab.profiling.export.profile import Collective, Profile
+from npulab.profiling.export.profile import Profile, ProfiledCollective
 from npulab.simulator.tasks import Exchange
 
 Json: TypeAlias = dict[str, Any]
@@ -25,7 +25,7 @@ def matrix(profile: Profile) -> Json:
     return _by_step(profile, _links)
 
 
-def _by_step(profile: Profile, describe: Callable[[Sequence[Collective], Groups], Json]) -> Json:
+def _by_step(profile: Profile, describe: Callable[[Sequence[ProfiledCollective], Groups], Json]) -> Json:
     groups = neighbours(profile)
     return {
         f"step{step.number}": {
@@ -36,12 +36,12 @@ def _by_step(profile: Profile, describe: Callable[[Sequence[Collective], Groups]
     }
 
 
-def _operations(collectives: Sequence[Collective], groups: Groups) -> Json:
+def _operations(collectives: Sequence[ProfiledCollective], groups: Groups) -> Json:
     each = {f"{collective_name(one)}@{one.task.group}": _operation([one], groups) for one in collectives}
     return each | {"Total Op Info": _operation(collectives, groups)} if collectives else {}
 
 
-def _operation(collectives: Sequence[Collective], groups: Groups) -> Json:
+def _operation(collectives: Sequence[ProfiledCollective], groups: Groups) -> Json:
     sent = [(each, groups[each.task.group].transfers(each)) for each in collectives]
     return {
         "Communication Time Info": _time_info(collectives),
@@ -49,7 +49,7 @@ def _operation(collectives: Sequence[Collective], groups: Groups) -> Json:
     }
 
 
-def _time_info(collectives: Sequence[Collective]) -> Json:
+def _time_info(collectives: Sequence[ProfiledCollective]) -> Json:
     """All waiting comes before the first byte, so it is all synchronisation."""
     elapsed = sum(each.span.end - each.span.start for each in collectives)
     transit = sum(each.task.duration_ns for each in collectives)
@@ -66,7 +66,7 @@ def _time_info(collectives: Sequence[Collective]) -> Json:
     }
 
 
-def _bandwidth_info(sent: Iterable[tuple[Collective, Sequence[Transfer]]], transport: str) -> Json:
+def _bandwidth_info(sent: Iterable[tuple[ProfiledCollective, Sequence[LinkTransfer]]], transport: str) -> Json:
     """The links of one collective work side by side, so their bytes add up and their times do not."""
     nbytes, transit = 0.0, 0
     messages: defaultdict[float, list[int]] = defaultdict(list)
@@ -84,9 +84,9 @@ def _carried(nbytes: float, transit_ns: int) -> Json:
     return {"Transit Size(MB)": nbytes / 1e6, "Transit Time(ms)": transit_ns / 1e6, "Bandwidth(GB/s)": rate}
 
 
-def _links(collectives: Sequence[Collective], groups: Groups) -> Json:
+def _links(collectives: Sequence[ProfiledCollective], groups: Groups) -> Json:
     """For each type of collective in each group: the one with the highest bandwidth, and all together."""
-    alike: defaultdict[tuple[str, int], list[Collective]] = defaultdict(list)
+    alike: defaultdict[tuple[str, int], list[ProfiledCollective]] = defaultdict(list)
     for collective in collectives:
         alike[collective_type(collective).lower(), collective.task.group].append(collective)
     links = {}
@@ -97,7 +97,7 @@ def _links(collectives: Sequence[Collective], groups: Groups) -> Json:
     return links
 
 
-def _outgoing(collectives: Sequence[Collective], group: Neighbours, name: str) -> Json:
+def _outgoing(collectives: Sequence[ProfiledCollective], group: Neighbours, name: str) -> Json:
     """The link to itself tells the reader which rank has this position in the group."""
     nbytes: defaultdict[tuple[int, str], float] = defaultdict(float, {(group.own, "LOCAL"): 0})
     for transfer in (transfer for collective in collectives for transfer in group.transfers(collective)):

@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from npulab.profiling.export.ascend.names import CORE_TYPES, MODEL_ID, data_type
-from npulab.profiling.export.files import Table
-from npulab.profiling.export.profile import Profile, Task
-from npulab.profiling.operands import Operand
+from npulab.profiling.export.files import CsvTable
+from npulab.profiling.export.profile import Profile, ProfiledTask
+from npulab.profiling.operands import OperandType
 from npulab.profiling.summary import is_dynamic
 
 # fmt: off
@@ -30,15 +30,15 @@ _OP_STATISTIC = (
 # fmt: on
 
 
-def kernel_details(profile: Profile) -> Table:
-    return Table(_KERNEL_DETAILS, ((kernel.step, *_row(profile, kernel, wait)) for kernel, wait in _waits(profile)))
+def kernel_details(profile: Profile) -> CsvTable:
+    return CsvTable(_KERNEL_DETAILS, ((kernel.step, *_row(profile, kernel, wait)) for kernel, wait in _waits(profile)))
 
 
-def op_summary(profile: Profile) -> Table:
-    return Table(_OP_SUMMARY, ((profile.rank, *_row(profile, kernel, wait)) for kernel, wait in _waits(profile)))
+def op_summary(profile: Profile) -> CsvTable:
+    return CsvTable(_OP_SUMMARY, ((profile.rank, *_row(profile, kernel, wait)) for kernel, wait in _waits(profile)))
 
 
-def op_statistic(profile: Profile) -> Table:
+def op_statistic(profile: Profile) -> CsvTable:
     durations: defaultdict[tuple[str, str], list[int]] = defaultdict(list)
     for kernel in (kernel for step in profile.steps for kernel in step.kernels):
         durations[kernel.op, CORE_TYPES[kernel.engine]].append(kernel.duration_ns)
@@ -48,10 +48,10 @@ def op_statistic(profile: Profile) -> Table:
         times = sum(each), min(each), sum(each) / len(each), max(each)
         return profile.rank, *op, len(each), *(time / 1000 for time in times), 100 * sum(each) / total
 
-    return Table(_OP_STATISTIC, [row(*item) for item in sorted(durations.items(), key=lambda item: -sum(item[1]))])
+    return CsvTable(_OP_STATISTIC, [row(*item) for item in sorted(durations.items(), key=lambda item: -sum(item[1]))])
 
 
-def _waits(profile: Profile) -> Iterator[tuple[Task, int]]:
+def _waits(profile: Profile) -> Iterator[tuple[ProfiledTask, int]]:
     """Each kernel, and for how long no kernel had run in its step when it started."""
     for step in profile.steps:
         busy_until = step.span.start
@@ -60,7 +60,7 @@ def _waits(profile: Profile) -> Iterator[tuple[Task, int]]:
             busy_until = max(busy_until, kernel.end_ns)
 
 
-def _row(profile: Profile, kernel: Task, wait_ns: int) -> Sequence[str | float | None]:
+def _row(profile: Profile, kernel: ProfiledTask, wait_ns: int) -> Sequence[str | float | None]:
     state = "dynamic" if is_dynamic(profile.selection.run.summary) else "static"
     identity = MODEL_ID, kernel.task, kernel.stream, kernel.name, kernel.op, state, CORE_TYPES[kernel.engine]
     times = kernel.start_ns / 1000, kernel.duration_ns / 1000, wait_ns / 1000
@@ -68,7 +68,7 @@ def _row(profile: Profile, kernel: Task, wait_ns: int) -> Sequence[str | float |
     return *identity, *times, kernel.cores, 0, "NO", *operands, None, *_counters(kernel)
 
 
-def _described(operands: Sequence[Operand]) -> Sequence[str | None]:
+def _described(operands: Sequence[OperandType]) -> Sequence[str | None]:
     if not operands:
         return None, None, None
     shapes = ";".join(",".join(map(str, operand.shape)) for operand in operands)
@@ -76,7 +76,7 @@ def _described(operands: Sequence[Operand]) -> Sequence[str | None]:
     return f'"{shapes}"', dtypes, ";".join(operand.layout for operand in operands)
 
 
-def _counters(kernel: Task) -> Sequence[float | None]:
+def _counters(kernel: ProfiledTask) -> Sequence[float | None]:
     """A kernel holds its own cores throughout, and no others. What their pipelines do meanwhile is not simulated.
 
     The last column is the older name of the second. It is the one by which msprof-analyze knows a vector kernel.

@@ -6,7 +6,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from npulab.profiling.export.files import Table
+from npulab.profiling.export.files import CsvTable
 from npulab.profiling.export.launches import Launches
 from npulab.profiling.export.profile import Profile
 from npulab.profiling.pools import pool_uses
@@ -19,7 +19,7 @@ _MEMORY_RECORD = ("Component", "Timestamp(us)", "Total Allocated(MB)", "Total Re
 _OPERATOR_MEMORY = ("Name", "Size(KB)", "Allocation Time(us)", "Release Time(us)", "Duration(us)", "Device Type")
 
 
-def memory_record(profile: Profile) -> Table:
+def memory_record(profile: Profile) -> CsvTable:
     """Reserved is what the plan takes. Allocated is the weights, the variables and the live tensors."""
     uses = [use for use in pool_uses(profile.trace, profile.stand_in) if use.pool is not Pool.HOST]
     resident = sum(use.resident for use in uses)
@@ -28,10 +28,10 @@ def memory_record(profile: Profile) -> Table:
         ("APP", time / 1000, (resident + live) / MIB, reserved / MIB, f"NPU:{profile.rank}")
         for time, live in levels_during(profile.table, [use.live for use in uses])
     )
-    return Table(_MEMORY_RECORD, rows)
+    return CsvTable(_MEMORY_RECORD, rows)
 
 
-def operator_memory(profile: Profile, launches: Launches) -> Table:
+def operator_memory(profile: Profile, launches: Launches) -> CsvTable:
     """A row for each tensor that a task brings to life, under that task's name."""
     writers = {task.task: task for task in profile.device_work}
 
@@ -42,7 +42,7 @@ def operator_memory(profile: Profile, launches: Launches) -> Table:
                 times = born / 1000, dead / 1000, (dead - born) / 1000
                 yield writer.name, life["size_max"] / 1024, *times, f"NPU:{profile.rank}"
 
-    return Table(_OPERATOR_MEMORY, rows())
+    return CsvTable(_OPERATOR_MEMORY, rows())
 
 
 def _lives(profile: Profile) -> list[dict[str, Any]]:

@@ -1,6 +1,6 @@
 """What Ascend's profiler calls our things."""
 
-from npulab.profiling.export.profile import Collective
+from npulab.profiling.export.profile import ProfiledCollective
 from npulab.simulator.tasks import Exchange
 
 MODEL_ID = 0
@@ -29,11 +29,11 @@ def data_type(dtype: str) -> str:
     return _DTYPES.get(dtype, dtype.upper())
 
 
-def collective_type(collective: Collective) -> str:
+def collective_type(collective: ProfiledCollective) -> str:
     return "receive" if collective.receives else _COLLECTIVES[collective.exchange]
 
 
-def collective_name(collective: Collective) -> str:
+def collective_name(collective: ProfiledCollective) -> str:
     """The same on every rank that takes part, and used only once in a run."""
     task = collective.task
     return f"hcom_{collective_type(collective)}__{task.group}_{task.sequence}_{task.step}"

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from itertools import zip_longest
 
 from npulab.profiling.export.ascend.names import MODEL_ID
-from npulab.profiling.export.files import Table
-from npulab.profiling.export.profile import Profile, Step
-from npulab.profiling.steps import Span
+from npulab.profiling.export.files import CsvTable
+from npulab.profiling.export.profile import Profile, ProfiledStep
+from npulab.profiling.steps import TimeSpan
 
 # fmt: off
 _STEP_TRACE_TIME = (
@@ -27,24 +27,24 @@ _REDUCE = ("Reduce Start(us)", "Reduce Duration(us)")
 class Overlap:
     """Each list is sorted, and its spans lie apart. Computing, exposed and free together tile the step."""
 
-    computing: list[Span]
-    communication: list[Span]
-    exposed: list[Span]
-    free: list[Span]
+    computing: list[TimeSpan]
+    communication: list[TimeSpan]
+    exposed: list[TimeSpan]
+    free: list[TimeSpan]
 
     @classmethod
-    def of(cls, step: Step) -> "Overlap":
+    def of(cls, step: ProfiledStep) -> "Overlap":
         computing = _union(kernel.span for kernel in step.kernels)
         communication = _union(collective.span for collective in step.collectives)
         free = _without([step.span], _union(computing + communication))
         return cls(computing, communication, _without(communication, computing), free)
 
 
-def step_trace_time(profile: Profile) -> Table:
-    return Table(_STEP_TRACE_TIME, ((step.number, *(ns / 1000 for ns in _split(step))) for step in profile.steps))
+def step_trace_time(profile: Profile) -> CsvTable:
+    return CsvTable(_STEP_TRACE_TIME, ((step.number, *(ns / 1000 for ns in _split(step))) for step in profile.steps))
 
 
-def _split(step: Step) -> Sequence[int]:
+def _split(step: ProfiledStep) -> Sequence[int]:
     overlap = Overlap.of(step)
     receiving = _union(collective.span for collective in step.collectives if collective.receives)
     communication, exposed, bubble = _length(overlap.communication), _length(overlap.exposed), _length(receiving)
@@ -62,10 +62,10 @@ def _split(step: Step) -> Sequence[int]:
     )
 
 
-def step_trace(profile: Profile) -> Table:
+def step_trace(profile: Profile) -> CsvTable:
     reduces = max((len(step.metrics["reduce_ns"]) for step in profile.steps), default=0)
 
-    def row(step: Step) -> Iterator[float | None]:
+    def row(step: ProfiledStep) -> Iterator[float | None]:
         yield from (profile.rank, step.number)
         yield from (_microseconds(step.metrics[key]) for key in _MILESTONES.values())
         yield MODEL_ID
@@ -73,37 +73,37 @@ def step_trace(profile: Profile) -> Table:
             yield from map(_microseconds, times)
 
     header = "Device_id", "Iteration ID", *_MILESTONES, "Model ID", *_REDUCE * reduces
-    return Table(header, (list(row(step)) for step in profile.steps))
+    return CsvTable(header, (list(row(step)) for step in profile.steps))
 
 
 def _microseconds(ns: int | None) -> float | None:
     return None if ns is None else ns / 1000
 
 
-def _length(spans: Iterable[Span]) -> int:
+def _length(spans: Iterable[TimeSpan]) -> int:
     return sum(end - start for start, end in spans)
 
 
-def _union(spans: Iterable[Span]) -> list[Span]:
-    merged: list[Span] = []
+def _union(spans: Iterable[TimeSpan]) -> list[TimeSpan]:
+    merged: list[TimeSpan] = []
     for span in sorted(spans):
         if merged and span.start <= merged[-1].end:
-            merged[-1] = Span(merged[-1].start, max(merged[-1].end, span.end))
+            merged[-1] = TimeSpan(merged[-1].start, max(merged[-1].end, span.end))
         else:
             merged.append(span)
     return merged
 
 
-def _without(spans: Sequence[Span], holes: Sequence[Span]) -> list[Span]:
+def _without(spans: Sequence[TimeSpan], holes: Sequence[TimeSpan]) -> list[TimeSpan]:
     """What `holes` leave of `spans`. Both are unions."""
-    left: list[Span] = []
+    left: list[TimeSpan] = []
     ahead = list(reversed(holes))
     for start, end in spans:
         while ahead and ahead[-1].start < end:
-            left.append(Span(start, ahead[-1].start))
+            left.append(TimeSpan(start, ahead[-1].start))
             start = max(start, ahead[-1].end)
             if ahead[-1].end > end:  # it may cut the next span too
                 break
             ahead.pop()
-        left.append(Span(start, end))
+        left.append(TimeSpan(start, end))
     return [span for span in left if span.start < span.end]

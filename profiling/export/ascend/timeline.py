@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from npulab.profiling.export.ascend.names import CORE_TYPES, MODEL_ID, collective_name
 from npulab.profiling.export.ascend.steps import Overlap
 from npulab.profiling.export.launches import Launches
-from npulab.profiling.export.profile import Profile, Task
-from npulab.profiling.steps import Span
+from npulab.profiling.export.profile import Profile, ProfiledTask
+from npulab.profiling.steps import TimeSpan
 from npulab.profiling.timeline.chrome import Event, Thread, track_names
 from npulab.simulator.tasks import HOST_STREAM, Exchange
 
@@ -56,7 +56,7 @@ def _hardware(profile: Profile) -> Iterator[Event]:
         yield streams[task.stream].slice(task.name or task.kind, "task", *task.span, args)
 
 
-def _task_type(profile: Profile, task: Task) -> str:
+def _task_type(profile: Profile, task: ProfiledTask) -> str:
     match task.kind:
         case "kernel":
             return CORE_TYPES[task.engine]
@@ -98,8 +98,8 @@ def _step_trace(profile: Profile) -> Iterator[Event]:
         forward, backward = step.metrics["fp_start_ns"], step.metrics["bp_end_ns"]
         phases = {
             "Iteration": step.span,
-            "FP_BP Time": Span(forward, backward),
-            "Iteration Refresh": Span(backward, step.span.end),
+            "FP_BP Time": TimeSpan(forward, backward),
+            "Iteration Refresh": TimeSpan(backward, step.span.end),
         }
         for name, span in phases.items():
             if None not in span and span.start < span.end:

@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 import pyarrow.compute as pc
 
-from npulab.profiling.export.profile import Collective, Profile
+from npulab.profiling.export.profile import Profile, ProfiledCollective
 from npulab.simulator.tasks import Exchange
 
 _TWO_PHASES = (Exchange.ALL_REDUCE, Exchange.BROADCAST, Exchange.REDUCE)
 
 
-class Transfer(NamedTuple):
+class LinkTransfer(NamedTuple):
     member: int
     """The receiver's position in the group."""
     transport: str
@@ -29,12 +29,12 @@ class Neighbours(NamedTuple):
     gateway: int
     """The member of the next server to which all that crosses the network is put down."""
 
-    def transfers(self, collective: Collective) -> list[Transfer]:
+    def transfers(self, collective: ProfiledCollective) -> list[LinkTransfer]:
         if collective.receives:
             return []
         to_each_near, to_network = (share * collective.nbytes for share in self._shares(collective.exchange))
-        mesh = [Transfer(member, "HCCS", to_each_near) for member in self.near]
-        return [*mesh, Transfer(self.gateway, "RDMA", to_network)] if self.servers > 1 else mesh
+        mesh = [LinkTransfer(member, "HCCS", to_each_near) for member in self.near]
+        return [*mesh, LinkTransfer(self.gateway, "RDMA", to_network)] if self.servers > 1 else mesh
 
     def _shares(self, exchange: Exchange) -> tuple[float, float]:
         """As the simulator exchanges a buffer: over the full mesh of a server, and then between servers."""

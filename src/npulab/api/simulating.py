@@ -24,7 +24,7 @@ from npulab.runtime.runtime import LoadedModel
 from npulab.simulator.conditions import Conditions, with_faults
 from npulab.simulator.errors import InputError
 from npulab.simulator.symmetry import stand_ins
-from npulab.simulator.tasks import Collective, Record, Signal
+from npulab.simulator.tasks import CollectiveTask, Record, Signal
 from npulab.simulator.tensors import Array
 
 T = TypeVar("T")
@@ -129,7 +129,7 @@ def _notifies(model: Model) -> list[str]:
     return [
         task.name
         for task in model.tasks()
-        if isinstance(task, Collective) or (isinstance(task, Record) and task.signal is Signal.NOTIFY)
+        if isinstance(task, CollectiveTask) or (isinstance(task, Record) and task.signal is Signal.NOTIFY)
     ]
 
 

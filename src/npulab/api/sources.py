@@ -11,7 +11,7 @@ import onnx
 
 from npulab.api.options import Request
 from npulab.compiler.frontend.locate import locate, model_name
-from npulab.compiler.frontend.onnx import OnnxSource, Selection, declared_inputs, read_onnx
+from npulab.compiler.frontend.onnx import OnnxSelection, OnnxSource, declared_inputs, read_onnx
 from npulab.compiler.frontend.pytorch import is_module, read_module
 from npulab.compiler.frontend.shapes import require_fixed
 from npulab.compiler.frontend.signature import DeclaredInput, Parameter, bind_inputs, require_known_names
@@ -136,9 +136,9 @@ def require_inputs(sources: Sequence[Opened], *named: Mapping[str, Any], also: S
     require_known_names(dict.fromkeys(chain(*named)), known | dict.fromkeys(also))
 
 
-def selection_of(source: OnnxSource | TensorFlowSource, request: Request, *, queued: bool = True) -> Selection:
+def selection_of(source: OnnxSource | TensorFlowSource, request: Request, *, queued: bool = True) -> OnnxSelection:
     if isinstance(source, OnnxSource):
-        return Selection(source, request.outputs)
+        return OnnxSelection(source, request.outputs)
     shapes = respelt(request.shapes, [source])
     return source.select(shapes, request.outputs, allow_tensorflow=request.allow_tensorflow, queued=queued)
 

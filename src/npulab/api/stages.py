@@ -10,7 +10,7 @@ from npulab.api.stopwatch import progress
 from npulab.compiler.build import Resources
 from npulab.compiler.build.events import Schedule
 from npulab.compiler.build.jobs import Job, Jobs
-from npulab.compiler.delivery import Output, signed
+from npulab.compiler.delivery import OutputFiles, signed
 from npulab.compiler.graph import Graph
 from npulab.compiler.model import Model
 from npulab.compiler.seals import IN_A_COMMENT
@@ -49,7 +49,7 @@ def dumping(folder: Path | None) -> Iterator[Stages]:
         yield Stages()
         return
     earlier = sorted(file.name for file in folder.glob("[0-9][0-9]*-*.txt") if file.is_file() and _is_dump(file))
-    output, failure = Output("dump", folder, earlier, seal=IN_A_COMMENT, resembles=_is_dump), None
+    output, failure = OutputFiles("dump", folder, earlier, seal=IN_A_COMMENT, resembles=_is_dump), None
     output.require_writable()
     with output.drafting() as draft:
         try:

@@ -8,7 +8,7 @@ from itertools import product
 from pathlib import Path
 from typing import Self
 
-from npulab.profiling.analysis.history import History, Task
+from npulab.profiling.analysis.history import History, TimedTask
 from npulab.profiling.analysis.opportunities import opportunities
 from npulab.profiling.analysis.path import critical_paths
 from npulab.profiling.checker import Declared, check_trace
@@ -121,13 +121,13 @@ class Expectations:
     def _history(self) -> History:
         return History(self._run.tasks, [len(self._run.summary["step_ns"]) - 1])
 
-    def _on_each_rank(self, *patterns: str) -> Iterator[list[list[Task]]]:
+    def _on_each_rank(self, *patterns: str) -> Iterator[list[list[TimedTask]]]:
         found = list(map(self._by_rank, patterns))
         ranks = sorted(set(found[0]).intersection(*found))
         self._require(bool(ranks), f"no rank runs both {' and '.join(map(repr, patterns))}")
         return ([tasks[rank] for tasks in found] for rank in ranks)
 
-    def _by_rank(self, pattern: str) -> dict[int, list[Task]]:
+    def _by_rank(self, pattern: str) -> dict[int, list[TimedTask]]:
         """On each rank a task's own name comes first, since a node's name also stands for the tasks of its gradient."""
 
         def matches(name: str) -> bool:
@@ -135,7 +135,7 @@ class Expectations:
 
         work = [task for task in self._history.tasks if task.is_work]
         by_name = [task for task in work if matches(task.name)]
-        found: dict[int, list[Task]] = {}
+        found: dict[int, list[TimedTask]] = {}
         named = {task.rank for task in by_name}
         others = (task for task in work if task.rank not in named)
         by_node = [task for task in others if any(matches(node) for node in task.nodes or ())]
@@ -148,7 +148,7 @@ class Expectations:
         return found
 
 
-def _any_overlap(ones: set[Task], others: set[Task]) -> bool:
+def _any_overlap(ones: set[TimedTask], others: set[TimedTask]) -> bool:
     ones_end = others_end = 0
     for task in sorted(ones | others, key=lambda task: task.start_ns):
         if (task in ones and task.start_ns < others_end) or (task in others and task.start_ns < ones_end):
@@ -158,5 +158,5 @@ def _any_overlap(ones: set[Task], others: set[Task]) -> bool:
     return False
 
 
-def _when(task: Task) -> str:
+def _when(task: TimedTask) -> str:
     return f"{task.name!r} ran on stream {task.stream} from {format_time(task.start_ns)} to {format_time(task.end_ns)}"

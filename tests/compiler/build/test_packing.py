@@ -8,14 +8,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from npulab.compiler.build.packing import Request, pack, peak_load
+from npulab.compiler.build.packing import ByteRequest, pack, peak_load
 from npulab.compiler.options import MemoryPolicy
 
 PACKED, BLOCKS, UNSHARED = MemoryPolicy
 
 
 def on_one_stream(*rows):
-    return [Request.on_one_stream(*row) for row in sorted(rows, key=lambda row: row[1])]
+    return [ByteRequest.on_one_stream(*row) for row in sorted(rows, key=lambda row: row[1])]
 
 
 def cut_up(seed, pieces):

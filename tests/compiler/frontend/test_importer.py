@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 import npulab
-from npulab.compiler.frontend.onnx import OnnxSource, Selection
+from npulab.compiler.frontend.onnx import OnnxSelection, OnnxSource
 from tests.support.onnx_models import assert_close, floats, onnx_model, runtime_outputs
 
 X = {"x": np.float32([-1, 2])}
@@ -27,7 +27,7 @@ def test_nodes_may_come_in_any_order():
 
 
 def test_nodes_and_tensors_keep_the_names_that_the_model_gives_them():
-    graph = Selection(OnnxSource(model_of('["flip"] n = Neg(x)  y = Relu(n)'))).graph({})
+    graph = OnnxSelection(OnnxSource(model_of('["flip"] n = Neg(x)  y = Relu(n)'))).graph({})
     assert [(node.name, node.output.name) for node in graph.nodes] == [("x", "x"), ("flip", "n"), ("y", "y")]
 
 

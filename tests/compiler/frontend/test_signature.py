@@ -5,14 +5,14 @@ import re
 import pytest
 
 import npulab
-from npulab.compiler.frontend.onnx import OnnxSource, Selection
-from npulab.compiler.frontend.shapes import ANY, Span, parse_shapes
+from npulab.compiler.frontend.onnx import OnnxSelection, OnnxSource
+from npulab.compiler.frontend.shapes import ANY, SizeRange, parse_shapes
 from tests.support.onnx_models import onnx_model
 
 
 def bound_shapes(inputs, **shapes):
     model = onnx_model(f"g({inputs}) => (float[] y) {{ y = Add(a, b) }}")
-    return {value.name: value.shape for value in Selection(OnnxSource(model)).graph(shapes).inputs}
+    return {value.name: value.shape for value in OnnxSelection(OnnxSource(model)).graph(shapes).inputs}
 
 
 @pytest.mark.parametrize(
@@ -55,7 +55,7 @@ def test_shapes_that_are_missing_or_do_not_fit_are_refused(inputs, given, reason
         ("input:0:1,2", {"input:0": (1, 2)}),
         ("rate:", {"rate": ()}),
         ("", {}),
-        ("x:-1,1 ~ 8,4~-1,3~3", {"x": (ANY, Span(1, 8), Span(4), 3)}),
+        ("x:-1,1 ~ 8,4~-1,3~3", {"x": (ANY, SizeRange(1, 8), SizeRange(4), 3)}),
         ("x:-2", {"x": None}),
     ],
 )

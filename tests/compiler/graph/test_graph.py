@@ -6,7 +6,7 @@ import onnx
 import pytest
 
 import npulab
-from npulab.compiler.frontend.onnx import OnnxSource, Selection
+from npulab.compiler.frontend.onnx import OnnxSelection, OnnxSource
 from npulab.compiler.graph.names import unique_names
 from npulab.compiler.graph.order import a_cycle, topological_order
 from npulab.compiler.passes.simplify import simplify
@@ -19,7 +19,7 @@ def chain(start):
     """`start` plus one, `DEPTH` times over, with the nodes listed last to first."""
     model = onnx_model(f"g(int64 x) => (int64 v{DEPTH}) {{ v0 = Identity({start}) }}", one=1)
     model.graph.node.extend(onnx.helper.make_node("Add", [f"v{i - 1}", "one"], [f"v{i}"]) for i in range(DEPTH, 0, -1))
-    return Selection(OnnxSource(model)).graph({})
+    return OnnxSelection(OnnxSource(model)).graph({})
 
 
 def test_a_graph_holds_its_inputs_and_what_its_outputs_and_effects_need():

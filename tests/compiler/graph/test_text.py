@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 import npulab
-from npulab.compiler.frontend.onnx import OnnxSource, Selection
+from npulab.compiler.frontend.onnx import OnnxSelection, OnnxSource
 from npulab.compiler.ops.storage import zeros
 from npulab.compiler.training.autodiff import backpropagate
 from tests.support.onnx_models import onnx_model
@@ -74,7 +74,7 @@ def test_any_names_become_distinct_identifiers():
     model = onnx_model("""g(float[2] "in/0") => (float[2] "7") {
         "in.0" = Neg("in/0")  lambda = Relu("in.0")  "7" = Add(lambda, "in/0")
     }""")
-    assert str(Selection(OnnxSource(model)).graph({})).splitlines() == [
+    assert str(OnnxSelection(OnnxSource(model)).graph({})).splitlines() == [
         "in_0_1 = Input(type=f32[2])  # f32[2]",
         "in_0 = Neg(in_0_1)  # f32[2]",
         "_lambda = Relu(in_0)  # f32[2]",

@@ -2,22 +2,22 @@
 
 from npulab.compiler.frontend.tensorflow.checks import require
 from npulab.compiler.frontend.tensorflow.emitting import emit, part, pick, shape_of, vector
-from npulab.compiler.frontend.tensorflow.nodes import Node
+from npulab.compiler.frontend.tensorflow.nodes import TensorFlowNode
 from npulab.compiler.frontend.tensorflow.protos import STRING
 from npulab.compiler.frontend.tensorflow.registry import translates
-from npulab.compiler.frontend.tensorflow.tensors import BOOL, Tensor, constant
+from npulab.compiler.frontend.tensorflow.tensors import BOOL, TranslatedTensor, constant
 from npulab.compiler.graph import ShapeError
 
 _LONGEST_MESSAGE = 400
 
 
 @translates("NoOp")
-def nothing(node: Node) -> list[Tensor]:
+def nothing(node: TensorFlowNode) -> list[TranslatedTensor]:
     return []
 
 
 @translates("Assert")
-def assertion(node: Node, condition: Tensor, *shown: Tensor) -> list[Tensor]:
+def assertion(node: TensorFlowNode, condition: TranslatedTensor, *shown: TranslatedTensor) -> list[TranslatedTensor]:
     """Of what TensorFlow would show, it keeps the words."""
     if condition.dtype != BOOL:
         raise ShapeError(f"its condition must be of bool, got {condition.dtype.name}")
@@ -30,7 +30,7 @@ def assertion(node: Node, condition: Tensor, *shown: Tensor) -> list[Tensor]:
 
 
 @translates("CheckNumerics", "CheckNumericsV2")
-def check_numerics(node: Node, x: Tensor) -> Tensor:
+def check_numerics(node: TensorFlowNode, x: TranslatedTensor) -> TranslatedTensor:
     values = x.first or x
     is_finite = emit("Not", emit("Or", emit("IsNaN", values), emit("IsInf", values)))
     require(is_finite, f"{x.name!r} holds a NaN or an infinity: {node.text('message', '')}".removesuffix(": "))
@@ -38,7 +38,7 @@ def check_numerics(node: Node, x: Tensor) -> Tensor:
 
 
 @translates("EnsureShape")
-def ensure_shape(node: Node, x: Tensor) -> Tensor:
+def ensure_shape(node: TensorFlowNode, x: TranslatedTensor) -> TranslatedTensor:
     if (dims := node.dims("shape")) is None:
         return x
     message = f"{x.name!r} must have the shape {[-1 if size is None else size for size in dims]}"

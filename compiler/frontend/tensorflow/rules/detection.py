@@ -17,14 +17,16 @@ from npulab.compiler.frontend.tensorflow.emitting import (
     unsqueeze,
     vector,
 )
-from npulab.compiler.frontend.tensorflow.nodes import Node
+from npulab.compiler.frontend.tensorflow.nodes import TensorFlowNode
 from npulab.compiler.frontend.tensorflow.registry import translates
-from npulab.compiler.frontend.tensorflow.tensors import FLOAT32, INT32, INT64, Tensor, constant
+from npulab.compiler.frontend.tensorflow.tensors import FLOAT32, INT32, INT64, TranslatedTensor, constant
 from npulab.compiler.graph import UnsupportedError
 
 
 @translates("CropAndResize")
-def crop_and_resize(node: Node, x: Tensor, boxes: Tensor, owners: Tensor, size: Tensor) -> Tensor:
+def crop_and_resize(
+    node: TensorFlowNode, x: TranslatedTensor, boxes: TranslatedTensor, owners: TranslatedTensor, size: TranslatedTensor
+) -> TranslatedTensor:
     """Each new pixel looks its neighbours up among the pixels of all the images, listed as rows."""
     is_nearest = node.choice("method", ("bilinear", "nearest"), "bilinear") == "nearest"
     x.dims = x.dims or (None,) * 4
@@ -54,7 +56,13 @@ def crop_and_resize(node: Node, x: Tensor, boxes: Tensor, owners: Tensor, size: 
 
 
 @translates("NonMaxSuppression", *(f"NonMaxSuppressionV{version}" for version in range(2, 6)))
-def suppression(node: Node, boxes: Tensor, scores: Tensor, most: Tensor, *thresholds: Tensor) -> list[Tensor]:
+def suppression(
+    node: TensorFlowNode,
+    boxes: TranslatedTensor,
+    scores: TranslatedTensor,
+    most: TranslatedTensor,
+    *thresholds: TranslatedTensor,
+) -> list[TranslatedTensor]:
     if len(thresholds) > 2 and thresholds[2].known().any():
         raise UnsupportedError("it suppresses softly")
     limits = [

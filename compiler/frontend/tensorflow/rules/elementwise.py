@@ -8,60 +8,60 @@ import numpy as np
 from npulab.compiler.frontend.tensorflow.emitting import add, cast, div, emit, mul, sub, unsqueeze
 from npulab.compiler.frontend.tensorflow.gradients import prevented
 from npulab.compiler.frontend.tensorflow.layouts import is_channels_last, pointwise
-from npulab.compiler.frontend.tensorflow.nodes import Node
+from npulab.compiler.frontend.tensorflow.nodes import TensorFlowNode
 from npulab.compiler.frontend.tensorflow.registry import translates
-from npulab.compiler.frontend.tensorflow.tensors import BOOL, FLOAT32, INT32, Operand, Tensor, constant
+from npulab.compiler.frontend.tensorflow.tensors import BOOL, FLOAT32, INT32, Operand, TranslatedTensor, constant
 from npulab.compiler.graph import UnsupportedError
 
 
-def where(condition: Tensor, a: Operand, b: Operand) -> Tensor:
+def where(condition: TranslatedTensor, a: Operand, b: Operand) -> TranslatedTensor:
     return emit("Where", condition, a, b)
 
 
-def _log1p(x: Tensor) -> Tensor:
+def _log1p(x: TranslatedTensor) -> TranslatedTensor:
     """Kahan's way: the rounding of 1 + x cancels in the quotient."""
     total = add(x, 1)
     logarithm, kept = emit("Log", total), sub(total, 1)
     return where(emit("Equal", kept, 0), x, where(emit("Equal", kept, x), logarithm, mul(logarithm, div(x, kept))))
 
 
-def _expm1(x: Tensor) -> Tensor:
+def _expm1(x: TranslatedTensor) -> TranslatedTensor:
     """Near 0, tanh keeps the digits that the difference loses."""
     half = emit("Tanh", mul(x, 0.5))
     return where(emit("Less", emit("Abs", x), 1), div(mul(half, 2), sub(1, half)), sub(emit("Exp", x), 1))
 
 
-def _erfc(x: Tensor) -> Tensor:
+def _erfc(x: TranslatedTensor) -> TranslatedTensor:
     return sub(1, emit("Erf", x))
 
 
-def _floor_mod(a: Tensor, b: Tensor) -> Tensor:
+def _floor_mod(a: TranslatedTensor, b: TranslatedTensor) -> TranslatedTensor:
     if a.dtype.kind in "iu":
         return emit("Mod", a, b)
     rest = emit("Mod", a, b, fmod=1)
     return where(emit("Less", mul(emit("Sign", rest), emit("Sign", b)), 0), add(rest, b), rest)
 
 
-def _floor_div(a: Tensor, b: Tensor) -> Tensor:
+def _floor_div(a: TranslatedTensor, b: TranslatedTensor) -> TranslatedTensor:
     return div(sub(a, emit("Mod", a, b)), b) if a.dtype.kind in "iu" else emit("Floor", div(a, b))
 
 
-def _truncate_div(a: Tensor, b: Tensor) -> Tensor:
+def _truncate_div(a: TranslatedTensor, b: TranslatedTensor) -> TranslatedTensor:
     quotient = div(a, b)
     return quotient if a.dtype.kind in "iu" else mul(emit("Sign", quotient), emit("Floor", emit("Abs", quotient)))
 
 
-def _atan2(y: Tensor, x: Tensor) -> Tensor:
+def _atan2(y: TranslatedTensor, x: TranslatedTensor) -> TranslatedTensor:
     angle = where(emit("Equal", y, 0), constant(0, y.dtype), emit("Atan", div(y, emit("Abs", x))))
     half_turn = where(emit("Less", y, 0), constant(-np.pi, y.dtype), np.pi)
     return where(emit("Less", x, 0), sub(half_turn, angle), angle)
 
 
-def _shift(direction: str, a: Tensor, b: Tensor) -> Tensor:
+def _shift(direction: str, a: TranslatedTensor, b: TranslatedTensor) -> TranslatedTensor:
     """ONNX shifts only unsigned integers. A signed one keeps its sign by being inverted before and after."""
     unsigned, count = np.dtype(f"u{a.dtype.itemsize}"), emit("Clip", b, 0, 8 * a.dtype.itemsize - 1)
 
-    def shifted(x: Tensor) -> Tensor:
+    def shifted(x: TranslatedTensor) -> TranslatedTensor:
         return cast(emit("BitShift", cast(x, unsigned), cast(count, unsigned), direction=direction), a.dtype)
 
     if direction == "LEFT" or a.dtype == unsigned:
@@ -69,26 +69,26 @@ def _shift(direction: str, a: Tensor, b: Tensor) -> Tensor:
     return where(emit("Less", a, 0), emit("BitwiseNot", shifted(emit("BitwiseNot", a))), shifted(a))
 
 
-def _one_where_zero(test: Tensor, x: Tensor) -> Tensor:
+def _one_where_zero(test: TranslatedTensor, x: TranslatedTensor) -> TranslatedTensor:
     """An infinity in the result that is not chosen would still make the gradient NaN."""
     return emit("Where", emit("Equal", test, 0), 1, x)
 
 
-def _unless_zero(guard: Tensor, result: Tensor) -> Tensor:
+def _unless_zero(guard: TranslatedTensor, result: TranslatedTensor) -> TranslatedTensor:
     return where(emit("Equal", guard, 0), 0, result)
 
 
-def _square(x: Tensor) -> Tensor:
+def _square(x: TranslatedTensor) -> TranslatedTensor:
     return mul(x, x) if x.dtype.kind in "iu" else emit("Pow", x, 2)
 
 
-def _rounding(op: str, x: Tensor) -> Tensor:
+def _rounding(op: str, x: TranslatedTensor) -> TranslatedTensor:
     return x if x.dtype.kind in "iu" else emit(op, x)
 
 
 _ALIKE = "Abs Acos Acosh Asin Asinh Atan Atanh Cos Cosh Elu Erf Exp Log Neg Reciprocal Relu Selu Sigmoid Sign Sin Sinh "
 _ALIKE += "Softplus Softsign Sqrt Tan Tanh"
-_UNARY: dict[str, Callable[[Tensor], Tensor]] = {
+_UNARY: dict[str, Callable[[TranslatedTensor], TranslatedTensor]] = {
     **{op: partial(emit, op) for op in _ALIKE.split()},
     **{op: partial(_rounding, op) for op in ("Ceil", "Floor", "Round")},
     "Erfc": _erfc,
@@ -105,7 +105,7 @@ _UNARY: dict[str, Callable[[Tensor], Tensor]] = {
     "Rsqrt": lambda x: emit("Reciprocal", emit("Sqrt", x)),
     "Square": _square,
 }
-_BINARY: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+_BINARY: dict[str, Callable[[TranslatedTensor, TranslatedTensor], TranslatedTensor]] = {
     **{op: partial(emit, op) for op in ("Add", "Sub", "Mul", "Div", "Pow", "Equal", "Less", "Greater")},
     **{op: partial(emit, op) for op in ("BitwiseAnd", "BitwiseOr", "BitwiseXor")},
     **dict.fromkeys(("Mod", "TruncateMod"), partial(emit, "Mod", fmod=1)),
@@ -134,12 +134,12 @@ _BINARY: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 
 
 @translates(*_UNARY)
-def unary(node: Node, x: Tensor) -> Tensor:
+def unary(node: TensorFlowNode, x: TranslatedTensor) -> TranslatedTensor:
     return pointwise(_UNARY[node.op], x)
 
 
 @translates(*_BINARY)
-def binary(node: Node, a: Tensor, b: Tensor) -> Tensor:
+def binary(node: TensorFlowNode, a: TranslatedTensor, b: TranslatedTensor) -> TranslatedTensor:
     if not node.flag("incompatible_shape_error", True) and a.dims != b.dims and () not in (a.dims, b.dims):
         sizes = zip(reversed(a.dims or ()), reversed(b.dims or ()), strict=False)
         if any(len({*pair} - {None, 1}) > 1 for pair in sizes):
@@ -148,32 +148,34 @@ def binary(node: Node, a: Tensor, b: Tensor) -> Tensor:
 
 
 @translates("LeakyRelu")
-def leaky_relu(node: Node, x: Tensor) -> Tensor:
+def leaky_relu(node: TensorFlowNode, x: TranslatedTensor) -> TranslatedTensor:
     return pointwise(partial(emit, "LeakyRelu", alpha=node.real("alpha", 0.2)), x)
 
 
 @translates("ApproximateEqual")
-def approximate_equal(node: Node, a: Tensor, b: Tensor) -> Tensor:
+def approximate_equal(node: TensorFlowNode, a: TranslatedTensor, b: TranslatedTensor) -> TranslatedTensor:
     return pointwise(lambda a, b: emit("Less", emit("Abs", sub(a, b)), node.real("tolerance", 1e-5)), a, b)
 
 
 @translates("AddN", "AccumulateNV2")
-def total(node: Node, first: Tensor, *others: Tensor) -> Tensor:
+def total(node: TensorFlowNode, first: TranslatedTensor, *others: TranslatedTensor) -> TranslatedTensor:
     return pointwise(lambda *terms: reduce(add, terms), first, *others)
 
 
 @translates("BiasAdd", "BiasAddV1")
-def bias_add(node: Node, x: Tensor, bias: Tensor) -> Tensor:
+def bias_add(node: TensorFlowNode, x: TranslatedTensor, bias: TranslatedTensor) -> TranslatedTensor:
     return pointwise(add, x, bias) if is_channels_last(node) else add(x, unsqueeze(bias, *range(1, x.rank - 1)))
 
 
 @translates("ClipByValue")
-def clip(node: Node, x: Tensor, low: Tensor, high: Tensor) -> Tensor:
+def clip(node: TensorFlowNode, x: TranslatedTensor, low: TranslatedTensor, high: TranslatedTensor) -> TranslatedTensor:
     return pointwise(lambda x, low, high: emit("Max", emit("Min", x, high), low), x, low, high)
 
 
 @translates("Select", "SelectV2")
-def select(node: Node, condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
+def select(
+    node: TensorFlowNode, condition: TranslatedTensor, a: TranslatedTensor, b: TranslatedTensor
+) -> TranslatedTensor:
     """The first version lines a vector up with the rows, and not with the last axis."""
     if node.op == "Select" and condition.rank == 1:
         condition = unsqueeze(condition, *range(1, (b if a.dims is None else a).rank))
@@ -181,14 +183,14 @@ def select(node: Node, condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
 
 
 @translates("Bucketize")
-def bucketize(node: Node, x: Tensor) -> Tensor:
+def bucketize(node: TensorFlowNode, x: TranslatedTensor) -> TranslatedTensor:
     boundaries = constant(node.listed("boundaries", "f", "floats"), np.float64 if x.dtype != FLOAT32 else FLOAT32)
     passed = emit("GreaterOrEqual", unsqueeze(cast(x, boundaries.dtype), -1), boundaries)
     return emit("ReduceSum", cast(passed, INT32), [-1], keepdims=0)
 
 
 @translates("FakeQuantWithMinMaxArgs", "FakeQuantWithMinMaxVars", "FakeQuantWithMinMaxVarsPerChannel")
-def fake_quantised(node: Node, x: Tensor, *bounds: Tensor) -> Tensor:
+def fake_quantised(node: TensorFlowNode, x: TranslatedTensor, *bounds: TranslatedTensor) -> TranslatedTensor:
     """The range is moved a little, so that 0 is one of its levels."""
     if bounds and len(bounds) != 2:
         raise UnsupportedError("it needs a least and a largest value")
@@ -200,7 +202,13 @@ def fake_quantised(node: Node, x: Tensor, *bounds: Tensor) -> Tensor:
         zero = np.floor(np.clip(np.nan_to_num(least - low / step), least, most) + np.float32(0.5))
         numbers = (least - zero) * step, (most - zero) * step, step, np.where(step, 1 / step, 0)
 
-    def rounded(x: Tensor, low: Tensor, high: Tensor, step: Tensor, density: Tensor) -> Tensor:
+    def rounded(
+        x: TranslatedTensor,
+        low: TranslatedTensor,
+        high: TranslatedTensor,
+        step: TranslatedTensor,
+        density: TranslatedTensor,
+    ) -> TranslatedTensor:
         level = emit("Floor", add(mul(sub(emit("Max", emit("Min", x, high), low), low), density), 0.5))
         return add(mul(level, step), low)
 

@@ -23,16 +23,22 @@ from npulab.compiler.frontend.tensorflow.emitting import (
     vector,
 )
 from npulab.compiler.frontend.tensorflow.layouts import along
-from npulab.compiler.frontend.tensorflow.nodes import Node
+from npulab.compiler.frontend.tensorflow.nodes import TensorFlowNode
 from npulab.compiler.frontend.tensorflow.registry import translates
 from npulab.compiler.frontend.tensorflow.rules.shapes import expand_dims, squeezed
-from npulab.compiler.frontend.tensorflow.tensors import BOOL, INT32, INT64, Tensor, constant
+from npulab.compiler.frontend.tensorflow.tensors import BOOL, INT32, INT64, TranslatedTensor, constant
 from npulab.compiler.graph import ShapeError, UnsupportedError
 from npulab.compiler.limits import MAX_PARTS, MAX_RANK
 
 
-def sliced(x: Tensor, starts: Tensor, ends: Tensor, axes: list[int], steps: Tensor | None = None) -> Tensor:
-    def cut(x: Tensor, axes: list[int]) -> Tensor:
+def sliced(
+    x: TranslatedTensor,
+    starts: TranslatedTensor,
+    ends: TranslatedTensor,
+    axes: list[int],
+    steps: TranslatedTensor | None = None,
+) -> TranslatedTensor:
+    def cut(x: TranslatedTensor, axes: list[int]) -> TranslatedTensor:
         result = emit("Slice", x, starts, ends, axes, steps)
         if x.dims is not None and any(each and each.value is None for each in (starts, ends, steps)):
             result.dims = tuple(None if axis in axes else size for axis, size in enumerate(x.dims))
@@ -42,7 +48,9 @@ def sliced(x: Tensor, starts: Tensor, ends: Tensor, axes: list[int], steps: Tens
 
 
 @translates("Slice")
-def window(node: Node, x: Tensor, begin: Tensor, size: Tensor) -> Tensor:
+def window(
+    node: TensorFlowNode, x: TranslatedTensor, begin: TranslatedTensor, size: TranslatedTensor
+) -> TranslatedTensor:
     begin, size = cast(begin, INT64), cast(size, INT64)
     rank = begin.size_of(0) if x.dims is None else x.rank
     lengths, firsts = (each.sizes or (None,) * rank for each in (size, begin))
@@ -71,7 +79,7 @@ class _Subscript:
     """Of the result."""
 
     @classmethod
-    def of(cls, node: Node, length: int) -> "_Subscript":
+    def of(cls, node: TensorFlowNode, length: int) -> "_Subscript":
         ellipsis, new, shrink = (
             _bits(node, f"{mask}_mask", length) for mask in ("ellipsis", "new_axis", "shrink_axis")
         )
@@ -90,12 +98,14 @@ class _Subscript:
         return subscript
 
 
-def _bits(node: Node, name: str, length: int) -> list[bool]:
+def _bits(node: TensorFlowNode, name: str, length: int) -> list[bool]:
     return [bool(node.integer(name, 0) >> bit & 1) for bit in range(length)]
 
 
 @translates("StridedSlice")
-def strided_slice(node: Node, x: Tensor, begin: Tensor, end: Tensor, strides: Tensor) -> Tensor:
+def strided_slice(
+    node: TensorFlowNode, x: TranslatedTensor, begin: TranslatedTensor, end: TranslatedTensor, strides: TranslatedTensor
+) -> TranslatedTensor:
     begin, end, strides = (cast(each, INT64) for each in (begin, end, strides))
     if (length := strides.size_of(0)) > MAX_RANK:
         raise ShapeError(f"it has {length:,} subscripts, and at most {MAX_RANK} are possible")
@@ -126,12 +136,14 @@ def strided_slice(node: Node, x: Tensor, begin: Tensor, end: Tensor, strides: Te
     return unsqueeze(x, *subscript.new_axes)
 
 
-def _row(x: Tensor, axis: int, index: Tensor) -> Tensor:
+def _row(x: TranslatedTensor, axis: int, index: TranslatedTensor) -> TranslatedTensor:
     return along(x, [axis], lambda x, axes: emit("Gather", x, index, axis=axes[0]))
 
 
 @translates("Gather", "GatherV2")
-def gather(node: Node, x: Tensor, indices: Tensor, axis: Tensor | None = None) -> Tensor:
+def gather(
+    node: TensorFlowNode, x: TranslatedTensor, indices: TranslatedTensor, axis: TranslatedTensor | None = None
+) -> TranslatedTensor:
     place, batch = x.axis(axis.integer()) if axis else 0, node.integer("batch_dims", 0)
     indices = indices if indices.dtype.name in ("int32", "int64") else cast(indices, INT64)
     if not batch:
@@ -146,7 +158,7 @@ def gather(node: Node, x: Tensor, indices: Tensor, axis: Tensor | None = None) -
 
 
 @translates("GatherNd")
-def gather_nd(node: Node, x: Tensor, indices: Tensor) -> Tensor:
+def gather_nd(node: TensorFlowNode, x: TranslatedTensor, indices: TranslatedTensor) -> TranslatedTensor:
     return emit("GatherND", x, cast(indices, INT64))
 
 
@@ -154,47 +166,57 @@ _SCATTERS = {"Update": "none", "Add": "add", "Sub": "add", "Max": "max", "Min": 
 
 
 @translates(*(f"TensorScatter{kind}" for kind in _SCATTERS))
-def tensor_scatter(node: Node, x: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
+def tensor_scatter(
+    node: TensorFlowNode, x: TranslatedTensor, indices: TranslatedTensor, updates: TranslatedTensor
+) -> TranslatedTensor:
     kind = node.op.removeprefix("TensorScatter")
     updates = emit("Neg", updates) if kind == "Sub" else updates
     return emit("ScatterND", x, cast(indices, INT64), updates, reduction=_SCATTERS[kind])
 
 
 @translates("ScatterNd")
-def scatter_nd(node: Node, indices: Tensor, updates: Tensor, shape: Tensor) -> Tensor:
+def scatter_nd(
+    node: TensorFlowNode, indices: TranslatedTensor, updates: TranslatedTensor, shape: TranslatedTensor
+) -> TranslatedTensor:
     return emit("ScatterND", filled(shape, 0, updates.dtype), cast(indices, INT64), updates, reduction="add")
 
 
 @translates("SparseToDense")
-def sparse_to_dense(node: Node, indices: Tensor, shape: Tensor, values: Tensor, default: Tensor) -> Tensor:
+def sparse_to_dense(
+    node: TensorFlowNode,
+    indices: TranslatedTensor,
+    shape: TranslatedTensor,
+    values: TranslatedTensor,
+    default: TranslatedTensor,
+) -> TranslatedTensor:
     places = cast(indices if indices.rank == 2 else reshape(indices, [-1, 1]), INT64)
     updates = emit("Expand", values, part(shape_of(places), 0, 1))
     return emit("ScatterND", emit("Expand", default, vector(shape)), places, updates)
 
 
 @translates("Where")
-def true_places(node: Node, x: Tensor) -> Tensor:
+def true_places(node: TensorFlowNode, x: TranslatedTensor) -> TranslatedTensor:
     places = emit("NonZero", x)
     places.dims = (None if x.dims is None else x.rank, None)
     return transpose(places, [1, 0])
 
 
 @translates("ListDiff")
-def list_diff(node: Node, x: Tensor, y: Tensor) -> list[Tensor]:
+def list_diff(node: TensorFlowNode, x: TranslatedTensor, y: TranslatedTensor) -> list[TranslatedTensor]:
     """`tf.tensordot` uses it on axes."""
     kept = np.flatnonzero(~np.isin(x.known(), y.known()))
     return [constant(x.known()[kept], x.dtype), constant(kept, node.dtype("out_idx", INT32))]
 
 
 @translates("ReverseV2", "Reverse")
-def reverse(node: Node, x: Tensor, axes: Tensor) -> Tensor:
+def reverse(node: TensorFlowNode, x: TranslatedTensor, axes: TranslatedTensor) -> TranslatedTensor:
     listed = np.flatnonzero(axes.known()).tolist() if axes.dtype == BOOL else axes.integers()
     backwards = constant([-1] * len(listed))
     return sliced(x, backwards, constant([-END] * len(listed)), listed, backwards)
 
 
 @translates("ReverseSequence")
-def reverse_sequence(node: Node, x: Tensor, lengths: Tensor) -> Tensor:
+def reverse_sequence(node: TensorFlowNode, x: TranslatedTensor, lengths: TranslatedTensor) -> TranslatedTensor:
     leading = [x.axis(node.integer("batch_dim", 0)), x.axis(node.integer("seq_dim"))]
     if sorted(leading) == [0, 1]:
         return emit("ReverseSequence", x, cast(lengths, INT64), batch_axis=leading[0], time_axis=leading[1])
@@ -204,7 +226,9 @@ def reverse_sequence(node: Node, x: Tensor, lengths: Tensor) -> Tensor:
 
 
 @translates("Roll")
-def roll(node: Node, x: Tensor, shifts: Tensor, axes: Tensor) -> Tensor:
+def roll(
+    node: TensorFlowNode, x: TranslatedTensor, shifts: TranslatedTensor, axes: TranslatedTensor
+) -> TranslatedTensor:
     for at, axis in enumerate(axes.integers()):
         length = size_of(x, axis)
         x = _row(x, axis, emit("Mod", sub(count_to(length), pick(vector(shifts), at)), length))
@@ -212,20 +236,24 @@ def roll(node: Node, x: Tensor, shifts: Tensor, axes: Tensor) -> Tensor:
 
 
 @translates("MatrixBandPart")
-def band(node: Node, x: Tensor, below: Tensor, above: Tensor) -> Tensor:
+def band(
+    node: TensorFlowNode, x: TranslatedTensor, below: TranslatedTensor, above: TranslatedTensor
+) -> TranslatedTensor:
     if below.integer() >= 0:
         x = emit("Trilu", x, constant(-below.integer()), upper=1)
     return emit("Trilu", x, constant(above.integer()), upper=0) if above.integer() >= 0 else x
 
 
-def _main_diagonal(rows: Tensor, columns: Tensor, offset: Tensor | None) -> Tensor:
+def _main_diagonal(
+    rows: TranslatedTensor, columns: TranslatedTensor, offset: TranslatedTensor | None
+) -> TranslatedTensor:
     if offset and any(offset.integers()):
         raise UnsupportedError("it works on other diagonals than the main one")
     return emit("Equal", unsqueeze(count_to(rows), 1), count_to(columns))
 
 
 @translates("MatrixDiag", "MatrixDiagV2", "MatrixDiagV3", "Diag")
-def matrix_diag(node: Node, x: Tensor, *options: Tensor) -> Tensor:
+def matrix_diag(node: TensorFlowNode, x: TranslatedTensor, *options: TranslatedTensor) -> TranslatedTensor:
     if (node.op == "Diag" and x.rank != 1) or any(each.integer() != -1 for each in options[1:3]):
         raise UnsupportedError("its result is no square matrix")
     on_diagonal = _main_diagonal(size_of(x, -1), size_of(x, -1), options[0] if options else None)
@@ -233,14 +261,21 @@ def matrix_diag(node: Node, x: Tensor, *options: Tensor) -> Tensor:
 
 
 @translates("MatrixSetDiag", "MatrixSetDiagV2", "MatrixSetDiagV3")
-def matrix_set_diag(node: Node, x: Tensor, diagonal: Tensor, offset: Tensor | None = None) -> Tensor:
+def matrix_set_diag(
+    node: TensorFlowNode, x: TranslatedTensor, diagonal: TranslatedTensor, offset: TranslatedTensor | None = None
+) -> TranslatedTensor:
     rows = size_of(x, -2)
     by_row = emit("Pad", diagonal, vector(0, sub(rows, size_of(diagonal, -1))), None, [-1])
     return emit("Where", _main_diagonal(rows, size_of(x, -1), offset), unsqueeze(by_row, -1), x)
 
 
 @translates("MatrixDiagPart", "MatrixDiagPartV2", "MatrixDiagPartV3")
-def matrix_diag_part(node: Node, x: Tensor, offset: Tensor | None = None, padding: Tensor | None = None) -> Tensor:
+def matrix_diag_part(
+    node: TensorFlowNode,
+    x: TranslatedTensor,
+    offset: TranslatedTensor | None = None,
+    padding: TranslatedTensor | None = None,
+) -> TranslatedTensor:
     rows, columns = size_of(x, -2), size_of(x, -1)
     _main_diagonal(rows, columns, offset)
     flat = reshape(x, vector(part(shape_of(x), 0, -2), mul(rows, columns)))
@@ -248,13 +283,13 @@ def matrix_diag_part(node: Node, x: Tensor, offset: Tensor | None = None, paddin
 
 
 @translates("DynamicPartition")
-def partition(node: Node, x: Tensor, owners: Tensor) -> list[Tensor]:
+def partition(node: TensorFlowNode, x: TranslatedTensor, owners: TranslatedTensor) -> list[TranslatedTensor]:
     numbers = range(min(node.integer("num_partitions"), MAX_PARTS))
     return [gather_nd(node, x, true_places(node, emit("Equal", owners, number))) for number in numbers]
 
 
 @translates("DynamicStitch", "ParallelDynamicStitch")
-def stitch(node: Node, *inputs: Tensor) -> Tensor:
+def stitch(node: TensorFlowNode, *inputs: TranslatedTensor) -> TranslatedTensor:
     indices, parts = inputs[: len(inputs) // 2], inputs[len(inputs) // 2 :]
     places, row_shape = vector(*indices), part(shape_of(parts[0]), indices[0].rank)
     rows = emit("Concat", *(reshape(each, vector(-1, row_shape)) for each in parts), axis=0)
@@ -263,6 +298,6 @@ def stitch(node: Node, *inputs: Tensor) -> Tensor:
 
 
 @translates("LowerBound", "UpperBound")
-def search_sorted(node: Node, rows: Tensor, x: Tensor) -> Tensor:
+def search_sorted(node: TensorFlowNode, rows: TranslatedTensor, x: TranslatedTensor) -> TranslatedTensor:
     passed = emit("Less" if node.op == "LowerBound" else "LessOrEqual", unsqueeze(rows, 1), unsqueeze(x, 2))
     return emit("ReduceSum", cast(passed, node.dtype("out_type", INT32)), [2], keepdims=0)

@@ -14,13 +14,20 @@ from npulab.compiler.frontend.tensorflow.emitting import (
 )
 from npulab.compiler.frontend.tensorflow.gradients import stopped
 from npulab.compiler.frontend.tensorflow.layouts import from_first, is_channels_last, on_image, to_first
-from npulab.compiler.frontend.tensorflow.nodes import Node
+from npulab.compiler.frontend.tensorflow.nodes import TensorFlowNode
 from npulab.compiler.frontend.tensorflow.registry import translates
-from npulab.compiler.frontend.tensorflow.tensors import Tensor
+from npulab.compiler.frontend.tensorflow.tensors import TranslatedTensor
 
 
 @translates("FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3")
-def batch_norm(node: Node, x: Tensor, scale: Tensor, offset: Tensor, mean: Tensor, variance: Tensor) -> list[Tensor]:
+def batch_norm(
+    node: TensorFlowNode,
+    x: TranslatedTensor,
+    scale: TranslatedTensor,
+    offset: TranslatedTensor,
+    mean: TranslatedTensor,
+    variance: TranslatedTensor,
+) -> list[TranslatedTensor]:
     rank, is_last = len(node.text("data_format", "NHWC")), is_channels_last(node)
     x.dims = x.dims or (None,) * rank
     image = cast(to_first(x, rank) if is_last else x, scale.dtype)
@@ -47,14 +54,21 @@ def batch_norm(node: Node, x: Tensor, scale: Tensor, offset: Tensor, mean: Tenso
 
 
 @translates("BatchNormWithGlobalNormalization")
-def global_norm(node: Node, x: Tensor, mean: Tensor, variance: Tensor, offset: Tensor, scale: Tensor) -> Tensor:
+def global_norm(
+    node: TensorFlowNode,
+    x: TranslatedTensor,
+    mean: TranslatedTensor,
+    variance: TranslatedTensor,
+    offset: TranslatedTensor,
+    scale: TranslatedTensor,
+) -> TranslatedTensor:
     scale = scale if node.flag("scale_after_normalization") else add(mul(scale, 0), 1)
     vectors, epsilon = (scale, offset, stopped(mean), stopped(variance)), node.real("variance_epsilon")
     return on_image(node, x, 4, lambda image: emit("BatchNormalization", image, *vectors, epsilon=epsilon))
 
 
 @translates("LRN")
-def local_response(node: Node, x: Tensor) -> Tensor:
+def local_response(node: TensorFlowNode, x: TranslatedTensor) -> TranslatedTensor:
     """ONNX divides alpha by the window's size."""
     size = 2 * node.integer("depth_radius", 5) + 1
     numbers = {"alpha": node.real("alpha", 1.0) * size, "beta": node.real("beta", 0.5), "bias": node.real("bias", 1.0)}
@@ -62,6 +76,6 @@ def local_response(node: Node, x: Tensor) -> Tensor:
 
 
 @translates("AdjustContrastv2")
-def contrast(node: Node, x: Tensor, factor: Tensor) -> Tensor:
+def contrast(node: TensorFlowNode, x: TranslatedTensor, factor: TranslatedTensor) -> TranslatedTensor:
     mean = emit("ReduceMean", x, [-3, -2])
     return add(mul(sub(x, mean), cast(factor, x.dtype)), mean)

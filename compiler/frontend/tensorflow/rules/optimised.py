@@ -7,32 +7,38 @@ import numpy as np
 from npulab.compiler.frontend.tensorflow.emitting import add, cast, div, emit, mul, sub
 from npulab.compiler.frontend.tensorflow.gradients import stopped
 from npulab.compiler.frontend.tensorflow.layouts import on_image, pointwise
-from npulab.compiler.frontend.tensorflow.nodes import Node
+from npulab.compiler.frontend.tensorflow.nodes import TensorFlowNode
 from npulab.compiler.frontend.tensorflow.registry import RULES, translates
 from npulab.compiler.frontend.tensorflow.rules.elementwise import bias_add, unary
 from npulab.compiler.frontend.tensorflow.rules.resizing import resize_bilinear
 from npulab.compiler.frontend.tensorflow.rules.shapes import mirror_pad
 from npulab.compiler.frontend.tensorflow.rules.windows import convolution
-from npulab.compiler.frontend.tensorflow.tensors import FLOAT32, Tensor
+from npulab.compiler.frontend.tensorflow.tensors import FLOAT32, TranslatedTensor
 from npulab.compiler.graph import UnsupportedError
 
 _ACTIVATIONS = ("Relu", "Relu6", "Elu", "Tanh", "Sigmoid")
 
 
 @translates("FusedPadConv2D")
-def pad_and_convolve(node: Node, x: Tensor, paddings: Tensor, w: Tensor) -> Tensor:
+def pad_and_convolve(
+    node: TensorFlowNode, x: TranslatedTensor, paddings: TranslatedTensor, w: TranslatedTensor
+) -> TranslatedTensor:
     return convolution(node, mirror_pad(node, x, paddings), w)
 
 
 @translates("FusedResizeAndPadConv2D")
-def resize_pad_and_convolve(node: Node, x: Tensor, size: Tensor, paddings: Tensor, w: Tensor) -> Tensor:
+def resize_pad_and_convolve(
+    node: TensorFlowNode, x: TranslatedTensor, size: TranslatedTensor, paddings: TranslatedTensor, w: TranslatedTensor
+) -> TranslatedTensor:
     return pad_and_convolve(node, resize_bilinear(node, x, size), paddings, w)
 
 
 @translates("_FusedConv2D", "_FusedDepthwiseConv2dNative", "_FusedMatMul")
-def with_epilogue(node: Node, x: Tensor, w: Tensor, *operands: Tensor) -> Tensor:
+def with_epilogue(
+    node: TensorFlowNode, x: TranslatedTensor, w: TranslatedTensor, *operands: TranslatedTensor
+) -> TranslatedTensor:
     (y,), rest = RULES[node.op.removeprefix("_Fused")](node, [x, w]), list(operands)
-    assert isinstance(y, Tensor)
+    assert isinstance(y, TranslatedTensor)
     for op in (each.decode(errors="replace") for each in node.listed("fused_ops", "s", "strings")):
         if op == "BiasAdd":
             y = bias_add(node, y, rest.pop(0))
@@ -43,18 +49,20 @@ def with_epilogue(node: Node, x: Tensor, w: Tensor, *operands: Tensor) -> Tensor
         elif op == "LeakyRelu":
             y = pointwise(partial(emit, op, alpha=node.real("leakyrelu_alpha", 0.2)), y)
         elif op in _ACTIVATIONS:
-            y = unary(Node(node.name, op), y)
+            y = unary(TensorFlowNode(node.name, op), y)
         else:
             raise UnsupportedError(f"it fuses {op}")
     return y
 
 
-def _normalised(vectors: list[Tensor], epsilon: float, y: Tensor) -> Tensor:
+def _normalised(vectors: list[TranslatedTensor], epsilon: float, y: TranslatedTensor) -> TranslatedTensor:
     return emit("BatchNormalization", y, *vectors[:2], *map(stopped, vectors[2:]), epsilon=epsilon)
 
 
 @translates("Dequantize")
-def dequantize(node: Node, x: Tensor, low: Tensor, high: Tensor) -> Tensor:
+def dequantize(
+    node: TensorFlowNode, x: TranslatedTensor, low: TranslatedTensor, high: TranslatedTensor
+) -> TranslatedTensor:
     if node.integer("axis", -1) != -1 or x.dtype.kind not in "iu":
         raise UnsupportedError("it has a range for each channel, or takes no integers")
     mode, levels = node.choice("mode", ("MIN_COMBINED", "MIN_FIRST", "SCALED"), "MIN_COMBINED"), np.iinfo(x.dtype)

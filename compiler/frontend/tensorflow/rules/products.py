@@ -6,21 +6,21 @@ from collections.abc import Sequence
 from typing import TypeVar
 
 from npulab.compiler.frontend.tensorflow.emitting import cast, emit, reshape, transpose
-from npulab.compiler.frontend.tensorflow.nodes import Node
+from npulab.compiler.frontend.tensorflow.nodes import TensorFlowNode
 from npulab.compiler.frontend.tensorflow.registry import translates
-from npulab.compiler.frontend.tensorflow.tensors import Tensor
+from npulab.compiler.frontend.tensorflow.tensors import TranslatedTensor
 from npulab.compiler.graph import ShapeError
 
 T = TypeVar("T")
 _TERM = r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*"
 
 
-def _swapped(x: Tensor) -> Tensor:
+def _swapped(x: TranslatedTensor) -> TranslatedTensor:
     return transpose(x, [*range(x.rank - 2), x.rank - 1, x.rank - 2])
 
 
 @translates("MatMul")
-def matmul(node: Node, a: Tensor, b: Tensor) -> Tensor:
+def matmul(node: TensorFlowNode, a: TranslatedTensor, b: TranslatedTensor) -> TranslatedTensor:
     a.dims, b.dims = a.dims or (None, None), b.dims or (None, None)
     a, b = (_swapped(x) if node.flag(f"transpose_{name}") else x for name, x in (("a", a), ("b", b)))
     if (image := a.flattened) and b.is_constant and b.is_static and None not in image.shape[1:]:
@@ -33,14 +33,14 @@ def matmul(node: Node, a: Tensor, b: Tensor) -> Tensor:
 
 
 @translates("BatchMatMul", "BatchMatMulV2", "BatchMatMulV3")
-def batch_matmul(node: Node, a: Tensor, b: Tensor) -> Tensor:
+def batch_matmul(node: TensorFlowNode, a: TranslatedTensor, b: TranslatedTensor) -> TranslatedTensor:
     dtype = node.dtype("Tout", a.dtype)
     a, b = (cast(_swapped(x) if node.flag(f"adj_{name}") else x, dtype) for name, x in (("x", a), ("y", b)))
     return emit("MatMul", a, b)
 
 
 @translates("Einsum")
-def einsum(node: Node, first: Tensor, *others: Tensor) -> Tensor:
+def einsum(node: TensorFlowNode, first: TranslatedTensor, *others: TranslatedTensor) -> TranslatedTensor:
     equation = node.text("equation").replace(" ", "")
     if not re.fullmatch(rf"{_TERM}(,{_TERM})?->{_TERM}", equation):
         raise ShapeError(f"cannot read the equation {equation!r}")

@@ -16,24 +16,26 @@ from npulab.compiler.frontend.tensorflow.emitting import (
     vector,
 )
 from npulab.compiler.frontend.tensorflow.lists import TensorList, Value, unstacked
-from npulab.compiler.frontend.tensorflow.nodes import Node
+from npulab.compiler.frontend.tensorflow.nodes import TensorFlowNode
 from npulab.compiler.frontend.tensorflow.registry import translates
-from npulab.compiler.frontend.tensorflow.tensors import INT64, Tensor, constant
+from npulab.compiler.frontend.tensorflow.tensors import INT64, TranslatedTensor, constant
 
 
-def _dense(x: Tensor, h: Tensor, w: Tensor, bias: Tensor) -> Tensor:
+def _dense(x: TranslatedTensor, h: TranslatedTensor, w: TranslatedTensor, bias: TranslatedTensor) -> TranslatedTensor:
     return add(emit("MatMul", emit("Concat", x, h, axis=1), w), bias)
 
 
 @translates("LSTMBlockCell")
-def lstm_cell(node: Node, x: Tensor, cell: Tensor, h: Tensor, *weights: Tensor) -> list[Tensor]:
+def lstm_cell(
+    node: TensorFlowNode, x: TranslatedTensor, cell: TranslatedTensor, h: TranslatedTensor, *weights: TranslatedTensor
+) -> list[TranslatedTensor]:
     w, *peepholes, bias = weights
     is_second = node.op.endswith("V2")
     entry, candidate, forget, exit = emit_several("Split", 4, _dense(x, h, w, bias), axis=1, num_outputs=4)
     if is_second:
         candidate, forget = forget, candidate
 
-    def gate(total: Tensor, state: Tensor, peephole: int) -> Tensor:
+    def gate(total: TranslatedTensor, state: TranslatedTensor, peephole: int) -> TranslatedTensor:
         return emit("Sigmoid", add(total, mul(state, peepholes[peephole])) if node.flag("use_peephole") else total)
 
     entry, forget = gate(entry, cell, 0), gate(add(forget, node.real("forget_bias", float(not is_second))), cell, 1)
@@ -46,8 +48,17 @@ def lstm_cell(node: Node, x: Tensor, cell: Tensor, h: Tensor, *weights: Tensor) 
 
 
 @translates("BlockLSTM", "BlockLSTMV2")
-def lstm(node: Node, length: Tensor, x: Tensor, cell: Tensor, h: Tensor, *weights: Tensor) -> list[Tensor]:
-    def trip(time: Tensor, cell: Tensor, h: Tensor, *records: TensorList) -> Sequence[Value]:
+def lstm(
+    node: TensorFlowNode,
+    length: TranslatedTensor,
+    x: TranslatedTensor,
+    cell: TranslatedTensor,
+    h: TranslatedTensor,
+    *weights: TranslatedTensor,
+) -> list[TranslatedTensor]:
+    def trip(
+        time: TranslatedTensor, cell: TranslatedTensor, h: TranslatedTensor, *records: TensorList
+    ) -> Sequence[Value]:
         results = lstm_cell(node, emit("Gather", x, time, axis=0), cell, h, *weights)
         written = (record.with_item(time, result) for record, result in zip(records, results, strict=True))
         return [add(time, 1), results[1], results[-1], *written]
@@ -59,7 +70,15 @@ def lstm(node: Node, length: Tensor, x: Tensor, cell: Tensor, h: Tensor, *weight
 
 
 @translates("GRUBlockCell")
-def gru_cell(node: Node, x: Tensor, h: Tensor, w_gates: Tensor, w: Tensor, b_gates: Tensor, b: Tensor) -> list[Tensor]:
+def gru_cell(
+    node: TensorFlowNode,
+    x: TranslatedTensor,
+    h: TranslatedTensor,
+    w_gates: TranslatedTensor,
+    w: TranslatedTensor,
+    b_gates: TranslatedTensor,
+    b: TranslatedTensor,
+) -> list[TranslatedTensor]:
     reset, update = emit_several("Split", 2, emit("Sigmoid", _dense(x, h, w_gates, b_gates)), axis=1, num_outputs=2)
     candidate = emit("Tanh", _dense(x, mul(h, reset), w, b))
     return [reset, update, candidate, add(mul(update, sub(h, candidate)), candidate)]

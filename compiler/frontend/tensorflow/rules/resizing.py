@@ -18,9 +18,9 @@ from npulab.compiler.frontend.tensorflow.emitting import (
     sub,
 )
 from npulab.compiler.frontend.tensorflow.layouts import on_image
-from npulab.compiler.frontend.tensorflow.nodes import Node
+from npulab.compiler.frontend.tensorflow.nodes import TensorFlowNode
 from npulab.compiler.frontend.tensorflow.registry import translates
-from npulab.compiler.frontend.tensorflow.tensors import FLOAT32, INT64, Tensor, constant
+from npulab.compiler.frontend.tensorflow.tensors import FLOAT32, INT64, TranslatedTensor, constant
 from npulab.compiler.ops.resize import interpolation_weights
 from npulab.simulator.tensors import Array
 
@@ -28,17 +28,17 @@ _CUBIC_TABLE = 1024
 """TensorFlow looks cubic weights up in a table, and so rounds each position to this many parts of a pixel."""
 
 
-def _aligns_corners(node: Node) -> bool:
+def _aligns_corners(node: TensorFlowNode) -> bool:
     return node.flag("align_corners") or node.flag("resize_align_corners")
 
 
-def _coordinates(node: Node) -> str:
+def _coordinates(node: TensorFlowNode) -> str:
     if _aligns_corners(node):
         return "align_corners"
     return "half_pixel" if node.flag("half_pixel_centers") else "asymmetric"
 
 
-def _resized(node: Node, image: Tensor, size: Tensor, **how: object) -> Tensor:
+def _resized(node: TensorFlowNode, image: TranslatedTensor, size: TranslatedTensor, **how: object) -> TranslatedTensor:
     mode = _coordinates(node)
     result = emit(
         "Resize", image, None, None, cast(size, INT64), axes=[2, 3], coordinate_transformation_mode=mode, **how
@@ -47,7 +47,7 @@ def _resized(node: Node, image: Tensor, size: Tensor, **how: object) -> Tensor:
     return result
 
 
-def _step(node: Node, old: Tensor, new: Tensor) -> Tensor:
+def _step(node: TensorFlowNode, old: TranslatedTensor, new: TranslatedTensor) -> TranslatedTensor:
     """From one new pixel to the next, in old ones."""
     if node.flag("align_corners"):
         old, new = (emit("Where", emit("Greater", new, 1), sub(each, 1), each) for each in (old, new))
@@ -55,13 +55,13 @@ def _step(node: Node, old: Tensor, new: Tensor) -> Tensor:
 
 
 @translates("ResizeBilinear")
-def resize_bilinear(node: Node, x: Tensor, size: Tensor) -> Tensor:
+def resize_bilinear(node: TensorFlowNode, x: TranslatedTensor, size: TranslatedTensor) -> TranslatedTensor:
     return on_image(node, x, 4, lambda image: _resized(node, cast(image, FLOAT32), size, mode="linear"))
 
 
 @translates("ResizeNearestNeighbor")
-def resize_nearest(node: Node, x: Tensor, size: Tensor) -> Tensor:
-    def resize(image: Tensor) -> Tensor:
+def resize_nearest(node: TensorFlowNode, x: TranslatedTensor, size: TranslatedTensor) -> TranslatedTensor:
+    def resize(image: TranslatedTensor) -> TranslatedTensor:
         pairs = zip(image.shape[2:], size.sizes or (None, None), strict=True)
         if not node.flag("align_corners") and all(
             old and new in (old, 2 * old, 4 * old, 8 * old) for old, new in pairs
@@ -79,13 +79,13 @@ def resize_nearest(node: Node, x: Tensor, size: Tensor) -> Tensor:
     return on_image(node, x, 4, resize)
 
 
-def _area_weights(node: Node, old: int, new: int, step: Array) -> Array:
+def _area_weights(node: TensorFlowNode, old: int, new: int, step: Array) -> Array:
     starts, pixels = np.arange(new)[:, None] * step, np.arange(old + int(step) + 2)
     shares = np.clip(np.minimum(starts + step, pixels + 1) - np.maximum(starts, pixels), 0, None) / step
     return np.column_stack([shares[:, : old - 1], shares[:, old - 1 :].sum(1)])
 
 
-def _cubic_weights(node: Node, old: int, new: int, step: Array) -> Array:
+def _cubic_weights(node: TensorFlowNode, old: int, new: int, step: Array) -> Array:
     is_centred = node.flag("half_pixel_centers")
     shift = np.float32(0.5 * is_centred)
     places = ((np.arange(new, dtype=FLOAT32) + shift) * step - shift)[:, None]
@@ -100,15 +100,15 @@ def _cubic_weights(node: Node, old: int, new: int, step: Array) -> Array:
     return weights
 
 
-def _by_matrices(image: Tensor, rows: Array, columns: Array) -> Tensor:
+def _by_matrices(image: TranslatedTensor, rows: Array, columns: Array) -> TranslatedTensor:
     return emit("MatMul", constant(rows, FLOAT32), emit("MatMul", cast(image, FLOAT32), constant(columns.T, FLOAT32)))
 
 
 @translates("ResizeArea", "ResizeBicubic")
-def resize_by_matrices(node: Node, x: Tensor, size: Tensor) -> Tensor:
+def resize_by_matrices(node: TensorFlowNode, x: TranslatedTensor, size: TranslatedTensor) -> TranslatedTensor:
     weights = _area_weights if node.op == "ResizeArea" else _cubic_weights
 
-    def resize(image: Tensor) -> Tensor:
+    def resize(image: TranslatedTensor) -> TranslatedTensor:
         image = cast(image, FLOAT32)
         if node.op == "ResizeBicubic" and (None in image.shape[2:] or size.value is None):
             is_centred = node.flag("half_pixel_centers")
@@ -143,7 +143,13 @@ _FILTERS: dict[str, Callable[[Array], Array]] = {
 
 
 @translates("ScaleAndTranslate")
-def resize_by_filter(node: Node, x: Tensor, size: Tensor, scales: Tensor, shifts: Tensor) -> Tensor:
+def resize_by_filter(
+    node: TensorFlowNode,
+    x: TranslatedTensor,
+    size: TranslatedTensor,
+    scales: TranslatedTensor,
+    shifts: TranslatedTensor,
+) -> TranslatedTensor:
     weigh = _FILTERS[node.choice("kernel_type", _FILTERS, "lanczos3")]
 
     def weights(old: int, new: int, scale: Array, shift: Array) -> Array:
@@ -153,7 +159,7 @@ def resize_by_filter(node: Node, x: Tensor, size: Tensor, scales: Tensor, shifts
         totals = shares.sum(1, keepdims=True)
         return np.where((places < 0) | (places > old), 0, shares / np.where(totals, totals, 1))
 
-    def resize(image: Tensor) -> Tensor:
+    def resize(image: TranslatedTensor) -> TranslatedTensor:
         geometry = zip(map(image.size_of, (2, 3)), size.integers(), scales.known(), shifts.known(), strict=True)
         return _by_matrices(image, *starmap(weights, geometry))
 

@@ -19,15 +19,15 @@ from npulab.compiler.frontend.tensorflow.emitting import (
     vector,
 )
 from npulab.compiler.frontend.tensorflow.layouts import along, first_order, from_first, last_order, to_first
-from npulab.compiler.frontend.tensorflow.nodes import Node
+from npulab.compiler.frontend.tensorflow.nodes import TensorFlowNode
 from npulab.compiler.frontend.tensorflow.registry import translates
-from npulab.compiler.frontend.tensorflow.tensors import INT64, Tensor, constant
+from npulab.compiler.frontend.tensorflow.tensors import INT64, TranslatedTensor, constant
 from npulab.compiler.graph import ShapeError, UnsupportedError
 from npulab.compiler.limits import MAX_PARTS
 
 
 @translates("Reshape")
-def reshaped(node: Node, x: Tensor, shape: Tensor) -> Tensor:
+def reshaped(node: TensorFlowNode, x: TranslatedTensor, shape: TranslatedTensor) -> TranslatedTensor:
     result = reshape(x, vector(shape))
     if x.first and result.dims is not None:
         if x.is_static and x.dims == result.dims:
@@ -38,7 +38,7 @@ def reshaped(node: Node, x: Tensor, shape: Tensor) -> Tensor:
     return result
 
 
-def squeezed(x: Tensor, axes: Sequence[int]) -> Tensor:
+def squeezed(x: TranslatedTensor, axes: Sequence[int]) -> TranslatedTensor:
     axes = sorted({x.axis(axis) for axis in axes})
     if not axes:
         return x
@@ -49,21 +49,21 @@ def squeezed(x: Tensor, axes: Sequence[int]) -> Tensor:
 
 
 @translates("Squeeze")
-def squeeze(node: Node, x: Tensor) -> Tensor:
+def squeeze(node: TensorFlowNode, x: TranslatedTensor) -> TranslatedTensor:
     if axes := node.integers("squeeze_dims", []):
         return squeezed(x, axes)
     return squeezed(x, [axis for axis, size in enumerate(x.shape) if size == 1]) if x.is_static else emit("Squeeze", x)
 
 
 @translates("ExpandDims")
-def expand_dims(node: Node, x: Tensor, axis: Tensor) -> Tensor:
+def expand_dims(node: TensorFlowNode, x: TranslatedTensor, axis: TranslatedTensor) -> TranslatedTensor:
     if x.first and axis.value is not None and 0 < (place := axis.integer() % (x.rank + 1)) < x.rank:
         return from_first(unsqueeze(x.first, place + 1))
     return emit("Unsqueeze", x, vector(axis))
 
 
 @translates("Transpose")
-def transposed(node: Node, x: Tensor, order: Tensor) -> Tensor:
+def transposed(node: TensorFlowNode, x: TranslatedTensor, order: TranslatedTensor) -> TranslatedTensor:
     axes = [axis + len(order.integers()) * (axis < 0) for axis in order.integers()]
     if sorted(axes) != list(range(len(axes) if x.dims is None else x.rank)):
         raise ShapeError(f"{axes} is no order of the axes of {x.name!r}")
@@ -73,7 +73,7 @@ def transposed(node: Node, x: Tensor, order: Tensor) -> Tensor:
     return from_first(x) if x.rank > 2 and axes == last_order(x.rank) else transpose(x, axes)
 
 
-def _joined(parts: Sequence[Tensor], axis: int) -> Tensor:
+def _joined(parts: Sequence[TranslatedTensor], axis: int) -> TranslatedTensor:
     if imaged := next((each for each in parts if each.first), None):
         firsts = (to_first(each, imaged.rank) for each in parts)
         return from_first(emit("Concat", *firsts, axis=last_order(imaged.rank)[imaged.axis(axis)]))
@@ -81,19 +81,19 @@ def _joined(parts: Sequence[Tensor], axis: int) -> Tensor:
 
 
 @translates("Concat", "ConcatV2")
-def concat(node: Node, first: Tensor, *others: Tensor) -> Tensor:
+def concat(node: TensorFlowNode, first: TranslatedTensor, *others: TranslatedTensor) -> TranslatedTensor:
     if node.op == "Concat":
         return _joined(others, first.integer())
     return _joined([first, *others[:-1]], others[-1].integer())
 
 
 @translates("Pack")
-def pack(node: Node, first: Tensor, *others: Tensor) -> Tensor:
+def pack(node: TensorFlowNode, first: TranslatedTensor, *others: TranslatedTensor) -> TranslatedTensor:
     axis = node.integer("axis", 0)
     return _joined([expand_dims(node, each, constant(axis)) for each in (first, *others)], axis)
 
 
-def _split(x: Tensor, axis: int, count: int, sizes: Tensor | None = None) -> list[Tensor]:
+def _split(x: TranslatedTensor, axis: int, count: int, sizes: TranslatedTensor | None = None) -> list[TranslatedTensor]:
     length = None if x.dims is None else x.dims[x.axis(axis)]
     if not 0 < count <= MAX_PARTS or (length and not sizes and length % count):
         raise ShapeError(f"cannot split axis {axis} of {x.name!r} into {count} equal parts")
@@ -106,12 +106,14 @@ def _split(x: Tensor, axis: int, count: int, sizes: Tensor | None = None) -> lis
 
 
 @translates("Split")
-def split(node: Node, axis: Tensor, x: Tensor) -> list[Tensor]:
+def split(node: TensorFlowNode, axis: TranslatedTensor, x: TranslatedTensor) -> list[TranslatedTensor]:
     return _split(x, axis.integer(), node.integer("num_split"))
 
 
 @translates("SplitV")
-def split_unevenly(node: Node, x: Tensor, sizes: Tensor, axis: Tensor) -> list[Tensor]:
+def split_unevenly(
+    node: TensorFlowNode, x: TranslatedTensor, sizes: TranslatedTensor, axis: TranslatedTensor
+) -> list[TranslatedTensor]:
     sizes = cast(sizes, INT64)
     if sizes.value is None or -1 in sizes.value:
         rest = sub(size_of(x, axis.integer()), emit("ReduceSum", emit("Max", sizes, 0), keepdims=0))
@@ -120,12 +122,14 @@ def split_unevenly(node: Node, x: Tensor, sizes: Tensor, axis: Tensor) -> list[T
 
 
 @translates("Unpack")
-def unpack(node: Node, x: Tensor) -> list[Tensor]:
+def unpack(node: TensorFlowNode, x: TranslatedTensor) -> list[TranslatedTensor]:
     axis = node.integer("axis", 0)
     return [squeezed(each, [axis]) for each in _split(x, axis, node.integer("num"))]
 
 
-def padded(x: Tensor, paddings: Tensor, fill: Tensor | None = None, mode: str = "constant") -> Tensor:
+def padded(
+    x: TranslatedTensor, paddings: TranslatedTensor, fill: TranslatedTensor | None = None, mode: str = "constant"
+) -> TranslatedTensor:
     """`paddings` has a row for each axis."""
     rows = pick(paddings, first_order(x.rank)) if x.first else paddings
     result = emit("Pad", x.first or x, vector(transpose(rows, [1, 0])), fill, mode=mode)
@@ -135,16 +139,18 @@ def padded(x: Tensor, paddings: Tensor, fill: Tensor | None = None, mode: str = 
 
 
 @translates("Pad", "PadV2")
-def pad(node: Node, x: Tensor, paddings: Tensor, fill: Tensor | None = None) -> Tensor:
+def pad(
+    node: TensorFlowNode, x: TranslatedTensor, paddings: TranslatedTensor, fill: TranslatedTensor | None = None
+) -> TranslatedTensor:
     return padded(x, paddings, fill)
 
 
 @translates("MirrorPad")
-def mirror_pad(node: Node, x: Tensor, paddings: Tensor) -> Tensor:
+def mirror_pad(node: TensorFlowNode, x: TranslatedTensor, paddings: TranslatedTensor) -> TranslatedTensor:
     if node.choice("mode", ("REFLECT", "SYMMETRIC")) == "REFLECT":
         return padded(x, paddings, mode="reflect")
 
-    def mirrored(x: Tensor, axes: list[int]) -> Tensor:
+    def mirrored(x: TranslatedTensor, axes: list[int]) -> TranslatedTensor:
         for axis, (before, after) in zip(axes, paddings.known().tolist(), strict=True):
             head = [emit("Slice", x, [before - 1], [-END], [axis], [-1])] if before else []
             tail = [emit("Slice", x, [-1], [-after - 1], [axis], [-1])] if after else []
@@ -155,7 +161,7 @@ def mirror_pad(node: Node, x: Tensor, paddings: Tensor) -> Tensor:
 
 
 @translates("Tile")
-def tile(node: Node, x: Tensor, multiples: Tensor) -> Tensor:
+def tile(node: TensorFlowNode, x: TranslatedTensor, multiples: TranslatedTensor) -> TranslatedTensor:
     counts = cast(multiples, INT64)
     result = emit("Tile", x.first, pick(counts, first_order(x.rank))) if x.first else emit("Tile", x, counts)
     if x.dims is not None and not result.is_static and (known := counts.sizes):
@@ -165,24 +171,24 @@ def tile(node: Node, x: Tensor, multiples: Tensor) -> Tensor:
 
 
 @translates("BroadcastTo")
-def broadcast_to(node: Node, x: Tensor, shape: Tensor) -> Tensor:
+def broadcast_to(node: TensorFlowNode, x: TranslatedTensor, shape: TranslatedTensor) -> TranslatedTensor:
     return emit("Expand", x, cast(shape, INT64))
 
 
 @translates("BroadcastArgs")
-def broadcast_args(node: Node, first: Tensor, second: Tensor) -> Tensor:
+def broadcast_args(node: TensorFlowNode, first: TranslatedTensor, second: TranslatedTensor) -> TranslatedTensor:
     rank = max(first.size_of(0), second.size_of(0))
     a, b = (emit("Pad", each, [rank - each.size_of(0), 0], 1) for each in (first, second))
     return emit("Where", emit("Equal", a, 1), b, a)
 
 
 @translates("InvertPermutation")
-def invert_permutation(node: Node, order: Tensor) -> Tensor:
+def invert_permutation(node: TensorFlowNode, order: TranslatedTensor) -> TranslatedTensor:
     return emit("ScatterElements", order, order, cast(count_to(size_of(order, 0)), order.dtype))
 
 
 @translates("Bitcast")
-def bitcast(node: Node, x: Tensor) -> Tensor:
+def bitcast(node: TensorFlowNode, x: TranslatedTensor) -> TranslatedTensor:
     if (dtype := node.dtype("type")).itemsize != x.dtype.itemsize:
         raise UnsupportedError("it changes the size of an element")
     return emit("BitCast", x, to=helper.np_dtype_to_tensor_dtype(dtype))

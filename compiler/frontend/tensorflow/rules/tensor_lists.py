@@ -16,60 +16,62 @@ from npulab.compiler.frontend.tensorflow.emitting import (
     vector,
 )
 from npulab.compiler.frontend.tensorflow.lists import TensorList, Value, reserved, unstacked
-from npulab.compiler.frontend.tensorflow.nodes import Node
+from npulab.compiler.frontend.tensorflow.nodes import TensorFlowNode
 from npulab.compiler.frontend.tensorflow.protos import Dims
 from npulab.compiler.frontend.tensorflow.registry import translates
-from npulab.compiler.frontend.tensorflow.tensors import INT32, INT64, Tensor, constant
+from npulab.compiler.frontend.tensorflow.tensors import INT32, INT64, TranslatedTensor, constant
 
 
-def _item_dims(shape: Tensor) -> Dims | None:
+def _item_dims(shape: TranslatedTensor) -> Dims | None:
     """A scalar, -1, leaves the rank open."""
     return shape.sizes if shape.dims else None
 
 
-def _shaped(items: TensorList, shape: Tensor) -> TensorList:
+def _shaped(items: TensorList, shape: TranslatedTensor) -> TensorList:
     """A reader may know the shape of items that were never written."""
     dims = _item_dims(shape)
     return items if items.held or dims is None or None in dims else replace(items, item_dims=dims)
 
 
 @translates("TensorListReserve")
-def reserve(node: Node, shape: Tensor, length: Tensor) -> TensorList:
+def reserve(node: TensorFlowNode, shape: TranslatedTensor, length: TranslatedTensor) -> TensorList:
     return reserved(node.dtype("element_dtype"), _item_dims(shape), length)
 
 
 @translates("EmptyTensorList")
-def empty(node: Node, shape: Tensor, most: Tensor) -> TensorList:
+def empty(node: TensorFlowNode, shape: TranslatedTensor, most: TranslatedTensor) -> TensorList:
     return reserved(node.dtype("element_dtype"), _item_dims(shape), None)
 
 
 @translates("TensorListFromTensor")
-def from_tensor(node: Node, x: Tensor, shape: Tensor) -> TensorList:
+def from_tensor(node: TensorFlowNode, x: TranslatedTensor, shape: TranslatedTensor) -> TensorList:
     return unstacked(x)
 
 
 @translates("TensorListGetItem")
-def get_item(node: Node, items: TensorList, index: Tensor, shape: Tensor) -> Tensor:
+def get_item(
+    node: TensorFlowNode, items: TensorList, index: TranslatedTensor, shape: TranslatedTensor
+) -> TranslatedTensor:
     return _shaped(items, shape).item(index)
 
 
 @translates("TensorListSetItem")
-def set_item(node: Node, items: TensorList, index: Tensor, item: Tensor) -> TensorList:
+def set_item(node: TensorFlowNode, items: TensorList, index: TranslatedTensor, item: TranslatedTensor) -> TensorList:
     return replace(items, grows=items.grows or node.flag("resize_if_index_out_of_bounds")).with_item(index, item)
 
 
 @translates("TensorListPushBack")
-def push_back(node: Node, items: TensorList, item: Tensor) -> TensorList:
+def push_back(node: TensorFlowNode, items: TensorList, item: TranslatedTensor) -> TensorList:
     return items.appended(item)
 
 
 @translates("TensorListPopBack")
-def pop_back(node: Node, items: TensorList, shape: Tensor) -> list[Value]:
+def pop_back(node: TensorFlowNode, items: TensorList, shape: TranslatedTensor) -> list[Value]:
     return [replace(items, held=emit("SequenceErase", items.sequence())), items.item(constant(-1))]
 
 
 @translates("TensorListResize")
-def resize(node: Node, items: TensorList, length: Tensor) -> TensorList:
+def resize(node: TensorFlowNode, items: TensorList, length: TranslatedTensor) -> TensorList:
     """`TensorArray.write` with `dynamic_size` grows its list so."""
     if not items.held:
         return replace(items, reserved=cast(length, INT64))
@@ -80,21 +82,23 @@ def resize(node: Node, items: TensorList, length: Tensor) -> TensorList:
 
 
 @translates("TensorListLength")
-def length(node: Node, items: TensorList) -> Tensor:
+def length(node: TensorFlowNode, items: TensorList) -> TranslatedTensor:
     return cast(items.length(), INT32)
 
 
 @translates("TensorListStack")
-def stack(node: Node, items: TensorList, shape: Tensor) -> Tensor:
+def stack(node: TensorFlowNode, items: TensorList, shape: TranslatedTensor) -> TranslatedTensor:
     return _shaped(items, shape).stacked()
 
 
 @translates("TensorListGather")
-def gather(node: Node, items: TensorList, indices: Tensor, shape: Tensor) -> Tensor:
+def gather(
+    node: TensorFlowNode, items: TensorList, indices: TranslatedTensor, shape: TranslatedTensor
+) -> TranslatedTensor:
     return emit("Gather", _shaped(items, shape).stacked(), indices, axis=0)
 
 
-def _concatenated(items: TensorList) -> Tensor:
+def _concatenated(items: TensorList) -> TranslatedTensor:
     if items.is_sequence:
         whole = emit("ConcatFromSequence", items.held, axis=0)
         whole.dims = items.item_dims and (None, *items.item_dims[1:])
@@ -103,11 +107,11 @@ def _concatenated(items: TensorList) -> Tensor:
 
 
 @translates("TensorListConcat", "TensorListConcatV2")
-def concat(node: Node, items: TensorList, *shapes: Tensor) -> Tensor:
+def concat(node: TensorFlowNode, items: TensorList, *shapes: TranslatedTensor) -> TranslatedTensor:
     return _concatenated(items)
 
 
-def _scattered(items: TensorList, indices: Tensor, rows: Tensor) -> TensorList:
+def _scattered(items: TensorList, indices: TranslatedTensor, rows: TranslatedTensor) -> TensorList:
     length = emit("Max", items.length(), size_of(rows, 0)) if items.grows else items.length()
     whole = items.stacked() if items.held else filled(vector(length, part(shape_of(rows), 1)), 0, rows.dtype)
     if not items.held and indices.value is not None and indices.integers() == list(range(whole.shape[0] or 0)):
@@ -116,18 +120,26 @@ def _scattered(items: TensorList, indices: Tensor, rows: Tensor) -> TensorList:
 
 
 @translates("TensorListScatterIntoExistingList")
-def scatter_into(node: Node, items: TensorList, rows: Tensor, indices: Tensor) -> TensorList:
+def scatter_into(
+    node: TensorFlowNode, items: TensorList, rows: TranslatedTensor, indices: TranslatedTensor
+) -> TensorList:
     return _scattered(items, indices, rows)
 
 
 @translates("TensorListScatter", "TensorListScatterV2")
-def scatter(node: Node, rows: Tensor, indices: Tensor, shape: Tensor, least: Tensor | None = None) -> TensorList:
+def scatter(
+    node: TensorFlowNode,
+    rows: TranslatedTensor,
+    indices: TranslatedTensor,
+    shape: TranslatedTensor,
+    least: TranslatedTensor | None = None,
+) -> TensorList:
     length = add(emit("ReduceMax", indices, keepdims=0), 1)
     return _scattered(reserved(rows.dtype, None, emit("Max", length, least) if least else length), indices, rows)
 
 
 @translates("TensorArrayV3")
-def array(node: Node, length: Tensor) -> list[Value]:
+def array(node: TensorFlowNode, length: TranslatedTensor) -> list[Value]:
     return [
         constant(0),
         reserved(node.dtype("dtype"), node.dims("element_shape"), length, grows=node.flag("dynamic_size")),
@@ -135,32 +147,40 @@ def array(node: Node, length: Tensor) -> list[Value]:
 
 
 @translates("TensorArrayWriteV3")
-def write(node: Node, handle: Tensor, index: Tensor, item: Tensor, items: TensorList) -> TensorList:
+def write(
+    node: TensorFlowNode, handle: TranslatedTensor, index: TranslatedTensor, item: TranslatedTensor, items: TensorList
+) -> TensorList:
     return items.with_item(index, item)
 
 
 @translates("TensorArrayReadV3")
-def read(node: Node, handle: Tensor, index: Tensor, items: TensorList) -> Tensor:
+def read(
+    node: TensorFlowNode, handle: TranslatedTensor, index: TranslatedTensor, items: TensorList
+) -> TranslatedTensor:
     return items.item(index)
 
 
 @translates("TensorArrayScatterV3")
-def array_scatter(node: Node, handle: Tensor, indices: Tensor, rows: Tensor, items: TensorList) -> TensorList:
+def array_scatter(
+    node: TensorFlowNode, handle: TranslatedTensor, indices: TranslatedTensor, rows: TranslatedTensor, items: TensorList
+) -> TensorList:
     return _scattered(items, indices, rows)
 
 
 @translates("TensorArrayGatherV3")
-def array_gather(node: Node, handle: Tensor, indices: Tensor, items: TensorList) -> Tensor:
+def array_gather(
+    node: TensorFlowNode, handle: TranslatedTensor, indices: TranslatedTensor, items: TensorList
+) -> TranslatedTensor:
     whole = items.stacked()
     is_all = whole.dims and indices.value is not None and indices.integers() == list(range(whole.dims[0] or 0))
     return whole if is_all else emit("Gather", whole, indices, axis=0)
 
 
 @translates("TensorArraySizeV3")
-def array_size(node: Node, handle: Tensor, items: TensorList) -> Tensor:
+def array_size(node: TensorFlowNode, handle: TranslatedTensor, items: TensorList) -> TranslatedTensor:
     return length(node, items)
 
 
 @translates("TensorArrayConcatV3")
-def array_concat(node: Node, handle: Tensor, items: TensorList) -> Tensor:
+def array_concat(node: TensorFlowNode, handle: TranslatedTensor, items: TensorList) -> TranslatedTensor:
     return _concatenated(items)

@@ -16,19 +16,19 @@ from npulab.compiler.frontend.tensorflow.emitting import (
     vector,
 )
 from npulab.compiler.frontend.tensorflow.layouts import from_first, on_image, to_first
-from npulab.compiler.frontend.tensorflow.nodes import Node
+from npulab.compiler.frontend.tensorflow.nodes import TensorFlowNode
 from npulab.compiler.frontend.tensorflow.registry import translates
 from npulab.compiler.frontend.tensorflow.rules.indexing import sliced
-from npulab.compiler.frontend.tensorflow.tensors import INT64, Tensor
+from npulab.compiler.frontend.tensorflow.tensors import INT64, TranslatedTensor
 from npulab.compiler.graph import ShapeError
 
 
 @translates("DepthToSpace", "SpaceToDepth")
-def depth_and_space(node: Node, x: Tensor) -> Tensor:
+def depth_and_space(node: TensorFlowNode, x: TranslatedTensor) -> TranslatedTensor:
     return on_image(node, x, 4, lambda image: emit(node.op, image, blocksize=node.integer("block_size")))
 
 
-def _blocks(node: Node, given: tuple[Tensor, ...]) -> tuple[list[int], Tensor]:
+def _blocks(node: TensorFlowNode, given: tuple[TranslatedTensor, ...]) -> tuple[list[int], TranslatedTensor]:
     """The block's size along each axis, and a row of margins for each."""
     sizes = given[0].integers() if node.op.endswith("ND") else [node.integer("block_size")] * 2
     if min(sizes, default=0) < 1:
@@ -36,12 +36,12 @@ def _blocks(node: Node, given: tuple[Tensor, ...]) -> tuple[list[int], Tensor]:
     return sizes, cast(given[-1], INT64)
 
 
-def _spatial_start(x: Tensor, blocks: list[int]) -> tuple[Tensor, int]:
+def _spatial_start(x: TranslatedTensor, blocks: list[int]) -> tuple[TranslatedTensor, int]:
     return (x.first, 2) if x.first and len(blocks) < x.rank - 1 else (x, 1)
 
 
 @translates("SpaceToBatchND", "SpaceToBatch")
-def space_to_batch(node: Node, x: Tensor, *given: Tensor) -> Tensor:
+def space_to_batch(node: TensorFlowNode, x: TranslatedTensor, *given: TranslatedTensor) -> TranslatedTensor:
     blocks, margins = _blocks(node, given)
     source, start = _spatial_start(x, blocks)
     end = start + len(blocks)
@@ -64,14 +64,14 @@ def space_to_batch(node: Node, x: Tensor, *given: Tensor) -> Tensor:
     return result
 
 
-def _cropped(x: Tensor, crops: Tensor, axes: range) -> Tensor:
+def _cropped(x: TranslatedTensor, crops: TranslatedTensor, axes: range) -> TranslatedTensor:
     if crops.value is not None and not crops.value.any():
         return x
     return sliced(x, pick(crops, 0, 1), sub(part(shape_of(x), axes.start, axes.stop), pick(crops, 1, 1)), list(axes))
 
 
 @translates("BatchToSpaceND", "BatchToSpace")
-def batch_to_space(node: Node, x: Tensor, *given: Tensor) -> Tensor:
+def batch_to_space(node: TensorFlowNode, x: TranslatedTensor, *given: TranslatedTensor) -> TranslatedTensor:
     blocks, crops = _blocks(node, given)
     if x.interleaved and x.interleaved[1] == blocks:
         return from_first(_cropped(x.interleaved[0], crops, range(2, x.rank)))

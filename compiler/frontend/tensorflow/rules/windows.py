@@ -24,18 +24,18 @@ from npulab.compiler.frontend.tensorflow.emitting import (
     vector,
 )
 from npulab.compiler.frontend.tensorflow.layouts import from_first, is_channels_last, on_image, to_first
-from npulab.compiler.frontend.tensorflow.nodes import Node
+from npulab.compiler.frontend.tensorflow.nodes import TensorFlowNode
 from npulab.compiler.frontend.tensorflow.registry import translates
 from npulab.compiler.frontend.tensorflow.rules.indexing import sliced
-from npulab.compiler.frontend.tensorflow.tensors import INT64, Tensor, constant
+from npulab.compiler.frontend.tensorflow.tensors import INT64, TranslatedTensor, constant
 from npulab.compiler.graph import ShapeError, UnsupportedError
 
 
-def _rank(node: Node) -> int:
+def _rank(node: TensorFlowNode) -> int:
     return 5 if "3D" in node.op else 4
 
 
-def _spatial(node: Node, name: str, given: Sequence[int] | None = None) -> list[int]:
+def _spatial(node: TensorFlowNode, name: str, given: Sequence[int] | None = None) -> list[int]:
     """An attribute has an entry for every axis, the batch and the channels too."""
     rank = _rank(node)
     entries = list(given or node.integers(name, [1] * rank if name == "dilations" else None))
@@ -46,7 +46,7 @@ def _spatial(node: Node, name: str, given: Sequence[int] | None = None) -> list[
     return entries
 
 
-def _padding(node: Node) -> dict[str, Any]:
+def _padding(node: TensorFlowNode) -> dict[str, Any]:
     padding = node.choice("padding", ("SAME", "VALID", "EXPLICIT"))
     if padding != "EXPLICIT":
         return {"auto_pad": "SAME_UPPER"} if padding == "SAME" else {}
@@ -56,18 +56,20 @@ def _padding(node: Node) -> dict[str, Any]:
     return {"pads": pads[::2] + pads[1::2]}
 
 
-def _filters(w: Tensor, rank: int) -> Tensor:
+def _filters(w: TranslatedTensor, rank: int) -> TranslatedTensor:
     """From [..., in, out] to [out, in, ...]."""
     if w.dims is not None and w.rank != rank:
         raise ShapeError(f"its filters must have {rank} axes, and have {w.rank}")
     return transpose(w, [rank - 1, rank - 2, *range(rank - 2)])
 
 
-def _convolved(node: Node, x: Tensor, filters: Tensor, groups: int | None = None) -> Tensor:
+def _convolved(
+    node: TensorFlowNode, x: TranslatedTensor, filters: TranslatedTensor, groups: int | None = None
+) -> TranslatedTensor:
     """TensorFlow spells a dilation as a move of blocks to the batch and back, so both ways are offered."""
     geometry = {name: _spatial(node, name) for name in ("strides", "dilations")} | _padding(node)
 
-    def convolve(image: Tensor, **changes: list[int]) -> Tensor:
+    def convolve(image: TranslatedTensor, **changes: list[int]) -> TranslatedTensor:
         channels, taken = image.shape[1], filters.shape[1]
         group = groups or (channels // taken if channels and taken else 1)
         return emit("Conv", image, filters, group=max(group, 1), **geometry | changes)
@@ -81,7 +83,7 @@ def _convolved(node: Node, x: Tensor, filters: Tensor, groups: int | None = None
 
 
 @translates("Conv2D", "Conv3D")
-def convolution(node: Node, x: Tensor, w: Tensor) -> Tensor:
+def convolution(node: TensorFlowNode, x: TranslatedTensor, w: TranslatedTensor) -> TranslatedTensor:
     rank = _rank(node)
     if x.dims is None or x.rank <= rank:
         return _convolved(node, x, _filters(w, rank))
@@ -90,17 +92,19 @@ def convolution(node: Node, x: Tensor, w: Tensor) -> Tensor:
     return reshape(result, vector(part(shape_of(x), 0, 1 - rank), part(shape_of(result), 1)))
 
 
-def _one_input_each(w: Tensor) -> Tensor:
+def _one_input_each(w: TranslatedTensor) -> TranslatedTensor:
     return _filters(reshape(w, vector(part(shape_of(w), 0, 2), 1, -1)), 4)
 
 
 @translates("DepthwiseConv2dNative")
-def depthwise_convolution(node: Node, x: Tensor, w: Tensor) -> Tensor:
+def depthwise_convolution(node: TensorFlowNode, x: TranslatedTensor, w: TranslatedTensor) -> TranslatedTensor:
     return _convolved(node, x, _one_input_each(w), w.size_of(2))
 
 
 @translates("Conv2DBackpropInput", "Conv3DBackpropInputV2", "DepthwiseConv2dNativeBackpropInput")
-def transposed_convolution(node: Node, shape: Tensor, w: Tensor, x: Tensor) -> Tensor:
+def transposed_convolution(
+    node: TensorFlowNode, shape: TranslatedTensor, w: TranslatedTensor, x: TranslatedTensor
+) -> TranslatedTensor:
     rank, is_last, shape = _rank(node), is_channels_last(node), cast(shape, INT64)
     strides, dilations, padding = _spatial(node, "strides"), _spatial(node, "dilations"), _padding(node)
     has_all_axes = shape.size_of(0) == rank
@@ -110,7 +114,7 @@ def transposed_convolution(node: Node, shape: Tensor, w: Tensor, x: Tensor) -> T
     groups = w.size_of(2) if node.op.startswith("Depthwise") else (channels or 1) // filters.size_of(1) or 1
     geometry = {"strides": strides, "dilations": dilations, "group": groups}
 
-    def spread(image: Tensor) -> Tensor:
+    def spread(image: TranslatedTensor) -> TranslatedTensor:
         reach = add(mul(sub(part(shape_of(filters), 2), 1), dilations), 1)
         covered = add(mul(sub(part(shape_of(image), 2), 1), strides), reach)
         before = constant(padding.get("pads", [0] * rank)[: rank - 2])
@@ -126,7 +130,9 @@ def transposed_convolution(node: Node, shape: Tensor, w: Tensor, x: Tensor) -> T
     return on_image(node, x, rank, spread)
 
 
-def _pool_geometry(node: Node, sizes: Tensor | None = None, strides: Tensor | None = None) -> dict[str, Any]:
+def _pool_geometry(
+    node: TensorFlowNode, sizes: TranslatedTensor | None = None, strides: TranslatedTensor | None = None
+) -> dict[str, Any]:
     kernel = _spatial(node, "ksize", sizes.integers() if sizes else None)
     return {
         "kernel_shape": kernel,
@@ -134,11 +140,11 @@ def _pool_geometry(node: Node, sizes: Tensor | None = None, strides: Tensor | No
     } | _padding(node)
 
 
-def _channel_maxima(node: Node, x: Tensor, group: int) -> Tensor:
+def _channel_maxima(node: TensorFlowNode, x: TranslatedTensor, group: int) -> TranslatedTensor:
     if not node.integers("ksize") == node.integers("strides") == [1, 1, 1, group]:
         raise UnsupportedError("its windows reach across both the channels and the image, or overlap")
 
-    def pool(image: Tensor) -> Tensor:
+    def pool(image: TranslatedTensor) -> TranslatedTensor:
         groups = reshape(
             image, vector(size_of(image, 0), div(size_of(image, 1), group), group, part(shape_of(image), 2))
         )
@@ -148,7 +154,12 @@ def _channel_maxima(node: Node, x: Tensor, group: int) -> Tensor:
 
 
 @translates("MaxPool", "MaxPoolV2", "MaxPool3D", "AvgPool", "AvgPool3D")
-def pooling(node: Node, x: Tensor, sizes: Tensor | None = None, strides: Tensor | None = None) -> Tensor:
+def pooling(
+    node: TensorFlowNode,
+    x: TranslatedTensor,
+    sizes: TranslatedTensor | None = None,
+    strides: TranslatedTensor | None = None,
+) -> TranslatedTensor:
     if node.op == "MaxPool" and is_channels_last(node) and (group := node.integers("ksize")[-1]) > 1:
         return _channel_maxima(node, x, group)
     op, geometry = "MaxPool" if node.op.startswith("Max") else "AveragePool", _pool_geometry(node, sizes, strides)
@@ -156,7 +167,7 @@ def pooling(node: Node, x: Tensor, sizes: Tensor | None = None, strides: Tensor 
 
 
 @translates("MaxPoolWithArgmax")
-def pooling_with_places(node: Node, x: Tensor) -> list[Tensor]:
+def pooling_with_places(node: TensorFlowNode, x: TranslatedTensor) -> list[TranslatedTensor]:
     """ONNX numbers the elements with their channels first, and TensorFlow with them last."""
     image = to_first(x, 4)
     values, places = emit_several("MaxPool", 2, image, **_pool_geometry(node))
@@ -169,7 +180,7 @@ def pooling_with_places(node: Node, x: Tensor) -> list[Tensor]:
 
 
 @translates("ExtractImagePatches")
-def patches(node: Node, x: Tensor) -> Tensor:
+def patches(node: TensorFlowNode, x: TranslatedTensor) -> TranslatedTensor:
     """A convolution with filters that each pick one element of a channel's window."""
     image, (height, width) = to_first(x, 4), _spatial(node, "ksizes")
     channels, count = image.size_of(1), height * width
@@ -180,12 +191,12 @@ def patches(node: Node, x: Tensor) -> Tensor:
 
 
 @translates("Dilation2D")
-def dilation(node: Node, x: Tensor, w: Tensor) -> Tensor:
+def dilation(node: TensorFlowNode, x: TranslatedTensor, w: TranslatedTensor) -> TranslatedTensor:
     """The largest of the image's shifted copies, each with its filter entry added."""
     strides, rates, kernel = _spatial(node, "strides"), _spatial(node, "rates"), [w.size_of(0), w.size_of(1)]
     reach = [(size - 1) * rate for size, rate in zip(kernel, rates, strict=True)]
 
-    def dilate(image: Tensor) -> Tensor:
+    def dilate(image: TranslatedTensor) -> TranslatedTensor:
         if "auto_pad" in _padding(node):
             total = emit("Max", sub(reach, emit("Mod", sub(part(shape_of(image), 2), 1), strides)), 0)
             pads = vector(0, 0, div(total, 2), 0, 0, sub(total, div(total, 2)))

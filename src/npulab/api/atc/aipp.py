@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from npulab.api.atc.aipp_file import FORMATS, MATRIX, SIDES
-from npulab.compiler.frontend.shapes import OpenShape, Span, format_dims
+from npulab.compiler.frontend.shapes import OpenShape, SizeRange, format_dims
 from npulab.compiler.ops.images import CHANNELS, Preprocess
 from npulab.simulator.errors import InputError
 
@@ -20,7 +20,9 @@ class Aipp:
             raise InputError(f"related_input_rank is {rank}, but the model has {len(names)} input(s)")
         return str(name or names[rank])
 
-    def for_input(self, name: str, shape: OpenShape, channels_last: bool) -> tuple[Preprocess, tuple[int | Span, ...]]:
+    def for_input(
+        self, name: str, shape: OpenShape, channels_last: bool
+    ) -> tuple[Preprocess, tuple[int | SizeRange, ...]]:
         """The op that gives the model's `shape`, and the shape of the image that it takes."""
         if shape is None or len(shape) != 4 or shape[3 if channels_last else 1] not in (1, 3):
             raise InputError(
@@ -57,8 +59,8 @@ class Aipp:
         return Preprocess.from_attributes(attributes), (batch, rows, columns, CHANNELS[format])
 
     def _geometry(
-        self, name: str, sides: Sequence[int | Span], pads: Sequence[int]
-    ) -> tuple[Sequence[int | Span], tuple[int, ...] | None]:
+        self, name: str, sides: Sequence[int | SizeRange], pads: Sequence[int]
+    ) -> tuple[Sequence[int | SizeRange], tuple[int, ...] | None]:
         """The image's height and width, and the part to crop. A size of 0 means what the model takes."""
         source, is_cropped = self._each("src_image_size_{}", "hw"), self.settings["crop"]
         height, width = sides

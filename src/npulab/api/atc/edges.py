@@ -10,7 +10,7 @@ from npulab.api.options import CompileOptions
 from npulab.api.sources import respelt
 from npulab.compiler.frontend.onnx import OnnxSource, declared_inputs
 from npulab.compiler.frontend.onnx.edges import convert_input, convert_output, feed_through
-from npulab.compiler.frontend.shapes import OpenShape, Span, format_shapes, parse_shapes
+from npulab.compiler.frontend.shapes import OpenShape, SizeRange, format_shapes, parse_shapes
 from npulab.compiler.frontend.signature import UNNAMED, require_known_names
 from npulab.compiler.frontend.tensorflow import TensorFlowSource
 from npulab.simulator.errors import InputError, some
@@ -83,6 +83,6 @@ def _preprocess(
         if name in (*halved, *images):
             raise InputError(f"input {name!r} has an aipp_op, and so cannot have another, or be in --input_fp16_nodes")
         op, image = block.for_input(name, inputs[name].narrowed(shapes.get(name)), flags.layout == "NHWC")
-        feed_through(model, name, op, np.uint8, [UNNAMED if isinstance(dim, Span) else dim for dim in image])
+        feed_through(model, name, op, np.uint8, [UNNAMED if isinstance(dim, SizeRange) else dim for dim in image])
         images[name] = image
     return {name: image for name, image in images.items() if name in shapes}

@@ -13,7 +13,7 @@ from npulab.api.simulating import Inputs, arrays_of
 from npulab.api.stopwatch import progress
 from npulab.api.sweeping.cluster import require_dask, simulate_on_cluster
 from npulab.api.sweeping.grid import MAX_POINTS, Grid, read_grid
-from npulab.api.sweeping.job import Job, job_for, open_source
+from npulab.api.sweeping.job import SweepJob, job_for, open_source
 from npulab.api.sweeping.names import fixed_options
 from npulab.api.sweeping.points import Point, digest, points_of, settled
 from npulab.api.sweeping.processes import simulate_here
@@ -90,7 +90,7 @@ def _require_one_place(workers: int | None, scheduler: str | None) -> None:
 
 
 def _simulate(
-    job: Job, points: Sequence[Point], journal: Journal | None, workers: int | None, scheduler: str | None
+    job: SweepJob, points: Sequence[Point], journal: Journal | None, workers: int | None, scheduler: str | None
 ) -> dict[str, Outcome]:
     outcomes = {}
     progress.info("simulated 0 of %d points", len(points))

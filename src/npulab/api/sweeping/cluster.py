@@ -21,7 +21,7 @@ from threading import Lock
 from typing import Any
 
 from npulab.api.stopwatch import progress
-from npulab.api.sweeping.job import Job, Parcel
+from npulab.api.sweeping.job import Parcel, SweepJob
 from npulab.api.sweeping.points import Point
 from npulab.api.sweeping.processes import Processes
 from npulab.profiling.sweep.table import Outcome, Status
@@ -38,7 +38,7 @@ def require_dask() -> None:
         raise InputError('--scheduler needs Dask; run: pip install "npulab[cluster]"')
 
 
-class Site:
+class WorkerJob:
     """A job on one Dask worker.
 
     It is a task's result. So Dask copies it to the workers that need it, makes it again if they die, and drops it when
@@ -49,7 +49,7 @@ class Site:
         self._parcel, self._lock = parcel, Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Site, (self._parcel,)
+        return WorkerJob, (self._parcel,)
 
     def simulate(self, options: Mapping[str, Any]) -> Outcome:
         with self._lock:
@@ -70,7 +70,7 @@ class Site:
         return processes
 
 
-def simulate_on_cluster(job: Job, points: Sequence[Point], address: str) -> Generator[tuple[Point, Outcome]]:
+def simulate_on_cluster(job: SweepJob, points: Sequence[Point], address: str) -> Generator[tuple[Point, Outcome]]:
     from distributed import Client
 
     try:
@@ -97,12 +97,12 @@ def simulate_on_cluster(job: Job, points: Sequence[Point], address: str) -> Gene
         client.close()
 
 
-def _send(client: Any, job: Job) -> Any:
+def _send(client: Any, job: SweepJob) -> Any:
     # Dask sends a local function as code. With only bytes beside it, the scheduler needs no npulab.
     def make_site(parcel: bytes) -> Any:
-        from npulab.api.sweeping.cluster import Site
+        from npulab.api.sweeping.cluster import WorkerJob
 
-        return Site(parcel)
+        return WorkerJob(parcel)
 
     with warnings.catch_warnings():  # scattering, which it advises, would lose the model with the worker that holds it
         warnings.filterwarnings("ignore", "Sending large graph")

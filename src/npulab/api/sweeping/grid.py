@@ -18,7 +18,7 @@ MAX_POINTS = 10_000
 
 
 @dataclass(frozen=True)
-class Axis:
+class GridAxis:
     name: str
     kind: type
     values: Sequence[Any]
@@ -32,7 +32,7 @@ class Axis:
         return fspath(value) if isinstance(value, PathLike) else json.dumps(value, default=str)
 
 
-def read_grid(grid: Grid, training: bool, max_points: int) -> list[Axis]:
+def read_grid(grid: Grid, training: bool, max_points: int) -> list[GridAxis]:
     """An axis that is named again gains values, and a repeated value counts once."""
     kinds: dict[str, type] = {}
     values: dict[str, dict[str, Any]] = {}
@@ -52,7 +52,7 @@ def read_grid(grid: Grid, training: bool, max_points: int) -> list[Axis]:
         raise InputError(
             f"the grid has {size:,} points ({factors}), more than {max_points:,}; take fewer, or raise --max-points"
         )
-    return [Axis(name, kinds[name], list(each.values())) for name, each in values.items()]
+    return [GridAxis(name, kinds[name], list(each.values())) for name, each in values.items()]
 
 
 def _entries(grid: Grid) -> Iterator[tuple[str, Any]]:

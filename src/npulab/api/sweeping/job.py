@@ -23,7 +23,7 @@ from npulab.simulator.errors import InputError
 
 
 @dataclass(frozen=True)
-class Job:
+class SweepJob:
     version: str
     name: str
     model: bytes
@@ -50,16 +50,16 @@ class Job:
 class Parcel:
     """A job with the contents of the files that it names."""
 
-    job: Job
+    job: SweepJob
     weights: tuple[Mapping[int, bytes], ...]
     ops: tuple[bytes, ...]
 
     @classmethod
-    def of(cls, job: Job) -> "Parcel":
+    def of(cls, job: SweepJob) -> "Parcel":
         weights = tuple(dict(file.pieces()) for file in job.weights)
         return cls(job, weights, tuple(file.read_bytes() for file in job.ops))
 
-    def unpack(self, folder: Path) -> Job:
+    def unpack(self, folder: Path) -> SweepJob:
         for file, pieces in zip(self.job.weights, self.weights, strict=True):
             file.write(folder / "model", pieces)
         ops = tuple(folder / f"ops{index}" / file.name for index, file in enumerate(self.job.ops))
@@ -81,8 +81,8 @@ def open_source(model: str | PathLike[str] | onnx.ModelProto, outputs: Sequence[
     return source
 
 
-def job_for(source: OnnxSource, inputs: Arrays | None, *, training: bool, timing_only: bool) -> Job:
-    return Job(
+def job_for(source: OnnxSource, inputs: Arrays | None, *, training: bool, timing_only: bool) -> SweepJob:
+    return SweepJob(
         version=version("npulab"),
         name=source.name,
         model=source.model.SerializeToString(deterministic=True),

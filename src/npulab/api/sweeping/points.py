@@ -12,7 +12,7 @@ from pydantic import BaseModel, ValidationError
 from npulab.api.options import CompileOptions, choose, read_options
 from npulab.api.simulating import Arrays, RunOptions, only
 from npulab.api.sweeping.dimensions import is_dimension, leading_size, resized
-from npulab.api.sweeping.grid import Axis
+from npulab.api.sweeping.grid import GridAxis
 from npulab.api.sweeping.names import DEVICE_FIGURES
 from npulab.compiler.frontend.shapes import OpenShape, format_shapes
 from npulab.compiler.frontend.signature import DeclaredInput, require_known_names
@@ -53,7 +53,7 @@ def settled(options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def points_of(
-    axes: Sequence[Axis], fixed: Mapping[str, Any], inputs: Sequence[DeclaredInput], arrays: Arrays | None
+    axes: Sequence[GridAxis], fixed: Mapping[str, Any], inputs: Sequence[DeclaredInput], arrays: Arrays | None
 ) -> list[Point]:
     """The last axis changes fastest. `fixed` is settled, and holds a device."""
     if arrays is not None and (sized := [axis.name for axis in axes if is_dimension(axis.name)]):

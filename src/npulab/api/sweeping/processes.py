@@ -15,7 +15,7 @@ from contextlib import closing, suppress
 from threading import Lock
 from typing import Any
 
-from npulab.api.sweeping.job import Job
+from npulab.api.sweeping.job import SweepJob
 from npulab.api.sweeping.points import Point
 from npulab.profiling.sweep.table import Outcome, Status
 from npulab.simulator.errors import InputError
@@ -72,7 +72,7 @@ class _Process:
 class Processes:
     """As many as there are threads that call `simulate` at once. Each serves point after point."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: SweepJob) -> None:
         self._job, self._lock, self._closed = job, Lock(), False
         self._all: set[_Process] = set()
         self._idle: list[_Process] = []
@@ -112,7 +112,7 @@ class Processes:
             process.stop()
 
 
-def simulate_here(job: Job, points: Sequence[Point], workers: int | None) -> Generator[tuple[Point, Outcome]]:
+def simulate_here(job: SweepJob, points: Sequence[Point], workers: int | None) -> Generator[tuple[Point, Outcome]]:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     with ThreadPoolExecutor(workers or cores) as threads, closing(Processes(job)) as processes:
         futures = {threads.submit(processes.simulate, point.options): point for point in points}

@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 
 from npulab.api.custom import load_ops
 from npulab.api.running import run
-from npulab.api.sweeping.job import Job
+from npulab.api.sweeping.job import SweepJob
 from npulab.api.training import train
 from npulab.compiler.frontend.onnx import OnnxSource
 from npulab.profiling.run import Run
@@ -34,7 +34,7 @@ def serve(answers: BinaryIO) -> None:
         pickle.dump(message, answers)
         answers.flush()
 
-    job: Job = requests.get()
+    job: SweepJob = requests.get()
     try:
         for file in job.ops:
             load_ops(file)
@@ -62,7 +62,7 @@ def _listen(requests: SimpleQueue[Any]) -> None:
             os._exit(1)
 
 
-def _simulate(job: Job, model: onnx.ModelProto, options: Mapping[str, Any]) -> Outcome:
+def _simulate(job: SweepJob, model: onnx.ModelProto, options: Mapping[str, Any]) -> Outcome:
     source = OnnxSource(model, job.path, job.name)  # a new one, so that nothing is remembered from earlier points
     try:
         return _outcome((train if job.training else run)(source, job.inputs, **options))
