@@ -14,7 +14,7 @@ from benchmarks.hardware import STEPS, TABLES, require_measurements
 from benchmarks.models import Family, print_table
 from npulab.profiling.calibration.files import calibrate_tables
 from npulab.profiling.calibration.writing import MARKER, device_text
-from npulab.simulator.devices import FOLDER
+from npulab.simulator.hardware.devices import FOLDER
 
 
 def forget_fit(name):

@@ -9,7 +9,7 @@ import time
 
 import npulab
 from npulab.profiling.checker import check_trace
-from npulab.profiling.models import check_model
+from npulab.profiling.model_check import check_model
 from tests.support.onnx_models import LIGHT_NETWORKS
 from tests.support.recipes import Move, Recipe, work_out
 

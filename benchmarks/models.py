@@ -19,11 +19,11 @@ from benchmarks.hardware import MODELS, require_measurements
 from benchmarks.networks import NETWORKS, network
 from npulab.profiling.calibration.calibrate import KERNELS
 from npulab.profiling.calibration.fitting import MeasuredPart, Sample, fit
-from npulab.simulator.cost import factor_keys, kernel_demand, kernel_needs
-from npulab.simulator.cost.formula import kernel_times
-from npulab.simulator.device import FitErrors, load_device
-from npulab.simulator.factors import ALL, KernelFactors, scaled
-from npulab.simulator.tasks import Kernel
+from npulab.simulator.hardware.cost import factor_keys, kernel_demand, kernel_needs
+from npulab.simulator.hardware.cost.formula import kernel_times
+from npulab.simulator.hardware.device import FitErrors, load_device
+from npulab.simulator.hardware.factors import ALL, KernelFactors, scaled
+from npulab.simulator.program.tasks import Kernel
 
 ANCESTOR, PARENT, CHILDREN = "910B_gen1", "310P3", ("310", "310B1")
 CHIP_FACTORS = ("launch", "core_start", "ramp", "cube", "padding", "drain", "load", "l2", "hbm", "eviction")

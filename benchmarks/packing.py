@@ -14,7 +14,7 @@ import sys
 import time
 from pathlib import Path
 
-from npulab.compiler.build.packing import ByteRequest, pack, peak_load
+from npulab.compiler.build.memory.packing import ByteRequest, pack, peak_load
 from npulab.compiler.options import MemoryPolicy
 
 PROBLEMS = Path(os.environ.get("NPULAB_SHARED", Path(__file__).resolve().parents[2] / "shared")) / "packing"

@@ -24,9 +24,9 @@ from onnx import TensorProto, helper
 
 import npulab
 from npulab.compiler.frontend.locate import locate
-from npulab.simulator.cost.products import product_of
-from npulab.simulator.tasks import Kernel
-from npulab.simulator.work import CUBE_CLASSES
+from npulab.simulator.hardware.cost.products import product_of
+from npulab.simulator.program.tasks import Kernel
+from npulab.simulator.program.work import CUBE_CLASSES
 from tests.support.onnx_models import IR_VERSION, LIGHT_NETWORKS
 
 MINILM = "hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx"

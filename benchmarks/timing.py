@@ -20,7 +20,7 @@ from npulab.profiling.calibration.calibrate import (
     held_out,
 )
 from npulab.profiling.calibration.tables import distinct, read_table
-from npulab.simulator.device import load_device
+from npulab.simulator.hardware.device import load_device
 
 SWEEP = "sweep"
 

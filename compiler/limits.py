@@ -1,7 +1,7 @@
 """Limits that lie far above real models, so that a damaged or absurd one is refused at once."""
 
 from npulab.simulator.errors import InputError
-from npulab.simulator.tensors import TensorType
+from npulab.simulator.program.tensors import TensorType
 from npulab.simulator.units import format_bytes
 
 MAX_NODES = 1_000_000

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from npulab.simulator.errors import InputError
-from npulab.simulator.tensors import Array
+from npulab.simulator.program.tensors import Array
 
 _sessions: ContextVar[Callable[[str], tuple["TensorFlowSubgraph", Any]] | None] = ContextVar("sessions", default=None)
 """Gives the session for a subgraph's text. It is None where TensorFlow is not allowed."""

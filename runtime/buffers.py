@@ -5,15 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from npulab.compiler.build.blocks import block_size
+from npulab.compiler.build.memory.blocks import block_size
 from npulab.compiler.model import Model
 from npulab.runtime.inputs import as_arrays
-from npulab.simulator.chip import Chip
-from npulab.simulator.device import Pool
+from npulab.simulator.engine.chip import Chip
+from npulab.simulator.engine.memory import Allocation
 from npulab.simulator.errors import InputError, some
-from npulab.simulator.memory import Allocation
-from npulab.simulator.tasks import Role
-from npulab.simulator.tensors import Array, TensorType, is_numeric
+from npulab.simulator.program.tasks import Pool, Role
+from npulab.simulator.program.tensors import Array, TensorType, is_numeric
 
 
 class DeviceBuffer:

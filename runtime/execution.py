@@ -14,16 +14,16 @@ from npulab.runtime.gears import in_gear
 from npulab.runtime.kernels import Kernels
 from npulab.runtime.limits import require_host_memory
 from npulab.runtime.runtime import LoadedModel
-from npulab.simulator.chip import LoadedProgram
-from npulab.simulator.conditions import Conditions
+from npulab.simulator.engine.chip import LoadedProgram
+from npulab.simulator.engine.conditions import Conditions
+from npulab.simulator.engine.executor import Executor
+from npulab.simulator.engine.overflow import Overflow
+from npulab.simulator.engine.replay import Launch, replay
+from npulab.simulator.engine.simulation import Simulation
+from npulab.simulator.engine.small_values import SmallValues
 from npulab.simulator.errors import InputError
-from npulab.simulator.executor import Executor
-from npulab.simulator.overflow import Overflow
-from npulab.simulator.replay import Launch, replay
-from npulab.simulator.simulation import Simulation
-from npulab.simulator.small_values import SmallValues
-from npulab.simulator.tasks import Activate, CollectiveTask, Group, Jump, Role
-from npulab.simulator.tensors import Array, TensorType
+from npulab.simulator.program.tasks import Activate, CollectiveTask, Group, Jump, Role
+from npulab.simulator.program.tensors import Array, TensorType
 from npulab.simulator.trace import Trace
 
 MAX_STEPS = 100_000

@@ -6,15 +6,15 @@ from typing import Any
 
 from npulab.compiler.frontend.shapes import SizeRange, fits
 from npulab.compiler.frontend.signature import UNNAMED, Dim, Parameter
-from npulab.compiler.host_plan import HostPlan
 from npulab.compiler.model import Model, Port
+from npulab.compiler.model.host_plan import HostPlan
 from npulab.compiler.tensorflow_parts import Pipeline
 from npulab.runtime.gears import choose_gear
 from npulab.runtime.inputs import bind, made_up
 from npulab.runtime.limits import require_room
 from npulab.simulator.errors import InputError
-from npulab.simulator.tasks import Operand
-from npulab.simulator.tensors import Shape, TensorType
+from npulab.simulator.program.tasks import Operand
+from npulab.simulator.program.tensors import Shape, TensorType
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 
 from npulab.compiler.frontend.shapes import format_shapes
 from npulab.compiler.model import Model, by_size
-from npulab.simulator.chip import LoadedProgram
+from npulab.simulator.engine.chip import LoadedProgram
 from npulab.simulator.errors import InputError, some
-from npulab.simulator.tensors import Shape
+from npulab.simulator.program.tensors import Shape
 
 _LISTED = 12
 

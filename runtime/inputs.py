@@ -10,7 +10,7 @@ from npulab.compiler.frontend.pytorch import is_tensor
 from npulab.compiler.frontend.signature import require_known_names
 from npulab.compiler.model import Port
 from npulab.simulator.errors import InputError, some
-from npulab.simulator.tensors import Array, TensorType, is_float, is_numeric
+from npulab.simulator.program.tensors import Array, TensorType, is_float, is_numeric
 
 
 def as_arrays(inputs: Mapping[str, Any], untouched: Collection[str] = ()) -> dict[str, Array]:

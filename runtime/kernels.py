@@ -10,10 +10,10 @@ from npulab.compiler.graph.op import Op, op_of
 from npulab.compiler.ops.random import Random
 from npulab.compiler.ops.status import OverflowAccess
 from npulab.runtime.overflows import find_overflow, may_have_overflowed
-from npulab.simulator.overflow import Overflow, OverflowFlag
-from npulab.simulator.sites import Compute
-from npulab.simulator.tasks import Kernel
-from npulab.simulator.tensors import Array
+from npulab.simulator.engine.overflow import Overflow, OverflowFlag
+from npulab.simulator.engine.sites import Compute
+from npulab.simulator.program.tasks import Kernel
+from npulab.simulator.program.tensors import Array
 
 
 @dataclass

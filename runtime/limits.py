@@ -9,7 +9,7 @@ from pathlib import Path
 
 from npulab.compiler.model import Model
 from npulab.simulator.errors import InputError
-from npulab.simulator.tasks import Kernel
+from npulab.simulator.program.tasks import Kernel
 from npulab.simulator.units import format_bytes
 
 _CONTAINER_CAPS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))

@@ -10,8 +10,8 @@ from typing import IO
 import numpy as np
 
 from npulab.simulator.errors import InputError
+from npulab.simulator.program.tensors import Array, is_float
 from npulab.simulator.reading import reading
-from npulab.simulator.tensors import Array, is_float
 
 _NAMES = "names.json"
 """A member that gives the true names of those arrays whose names no zip file can hold."""

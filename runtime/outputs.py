@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from npulab.simulator.tensors import Array
+from npulab.simulator.program.tensors import Array
 
 
 def flattened(outputs: Mapping[Any, Any], prefix: str = "") -> dict[str, Array]:

@@ -9,10 +9,10 @@ import numpy as np
 from npulab.compiler.graph import Op
 from npulab.compiler.ops.logic import Cast
 from npulab.compiler.ops.precision import PrecisionCast, largest_value
-from npulab.simulator.layouts import unpack
-from npulab.simulator.overflow import Overflow, overflow_of
-from npulab.simulator.tasks import Kernel
-from npulab.simulator.tensors import Array, dtype_name
+from npulab.simulator.engine.overflow import Overflow, overflow_of
+from npulab.simulator.program.layouts import unpack
+from npulab.simulator.program.tasks import Kernel
+from npulab.simulator.program.tensors import Array, dtype_name
 
 _INFINITY = {np.dtype(each): np.array(np.inf, each).view(np.uint16) for each in (np.float16, ml_dtypes.bfloat16)}
 _MAGNITUDE = np.uint16(0x7FFF)

@@ -9,9 +9,9 @@ from typing import Any
 from npulab.compiler.model import Model
 from npulab.runtime.buffers import DeviceBuffer, require_fitting
 from npulab.runtime.variables import Variables
-from npulab.simulator.chip import Chip, LoadedProgram
-from npulab.simulator.device import DEFAULT_DEVICE, Device, load_device
+from npulab.simulator.engine.chip import Chip, LoadedProgram
 from npulab.simulator.errors import InputError
+from npulab.simulator.hardware.device import DEFAULT_DEVICE, Device, load_device
 
 MAX_RANKS = 4096
 

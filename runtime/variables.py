@@ -6,11 +6,11 @@ import numpy as np
 
 from npulab.compiler.graph import Weight
 from npulab.compiler.model import Model
-from npulab.simulator.chip import Chip
+from npulab.simulator.engine.chip import Chip
 from npulab.simulator.errors import InputError
-from npulab.simulator.layouts import pack, unpack
-from npulab.simulator.tasks import Role
-from npulab.simulator.tensors import Array, Layout, TensorType
+from npulab.simulator.program.layouts import pack, unpack
+from npulab.simulator.program.tasks import Role
+from npulab.simulator.program.tensors import Array, Layout, TensorType
 
 
 class Variables(Mapping[str, Array]):

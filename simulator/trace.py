@@ -6,7 +6,7 @@ from functools import cached_property
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from npulab.simulator.device import Device
+from npulab.simulator.hardware.device import Device
 
 ENTRY = "/enter"
 """Follows a node's name on its first label. A body's label has `/SLOT` there, and the last label nothing."""

@@ -10,7 +10,7 @@ import pytest
 from onnx import helper
 
 import npulab
-from npulab.simulator.tensors import dtype_named
+from npulab.simulator.program.tensors import dtype_named
 from tests.support.damage import GRAPH, Samples, mishap
 from tests.support.onnx_models import onnx_model
 from tests.support.runs import trained

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from npulab.compiler.directives import Directives, read_directives
-from npulab.simulator.device import load_device
+from npulab.simulator.hardware.device import load_device
 from tests.support.manual import PAGES, ROOT, blocks, commands, lay_out_files
 
 AT_HAND = {

@@ -15,7 +15,7 @@ import onnx
 import pytest
 
 import npulab
-from npulab.compiler import atomic
+from npulab.compiler.files import atomic
 from tests.support.damage import MEASURED, TABLE
 from tests.support.onnx_models import floats, onnx_model
 from tests.support.runs import trained
@@ -115,7 +115,7 @@ def test_a_kill_at_any_moment_leaves_a_whole_run_or_none_and_a_folder_that_the_n
     for folder in partial:
         with pytest.raises(npulab.InputError, match=r"has no (tasks|accesses)\.parquet"):
             npulab.check(folder)
-        npulab.profiling.folder.require_writable(folder)
+        npulab.profiling.run.folder.require_writable(folder)
 
 
 @pytest.mark.parametrize("moves", [0, 12, 20])

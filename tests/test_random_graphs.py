@@ -9,7 +9,7 @@ import npulab
 from npulab.compiler.options import ConstantLifetime, MemoryPolicy, StreamPolicy
 from npulab.compiler.passes.fusion import FUSIONS
 from npulab.runtime.kernels import Kernels
-from npulab.simulator.tasks import Kernel
+from npulab.simulator.program.tasks import Kernel
 from tests.support.devices import device_with
 from tests.support.recipes import COLLECTIVES, LOCAL_MOVES, Move, Recipe, work_out
 

@@ -6,8 +6,7 @@ from hypothesis import event, given, settings
 from hypothesis import strategies as st
 
 import npulab
-from npulab.simulator.device import Pool
-from npulab.simulator.tasks import DataTask, Role
+from npulab.simulator.program.tasks import DataTask, Pool, Role
 from tests.support.builds import data_tasks
 from tests.support.recipes import Move, work_out
 from tests.test_random_graphs import differences, one_of, options, recipes

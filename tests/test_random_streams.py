@@ -6,7 +6,7 @@ from hypothesis import assume, event, given, settings
 from hypothesis import strategies as st
 
 import npulab
-from npulab.simulator.tasks import DataTask, Signal, Wait
+from npulab.simulator.program.tasks import DataTask, Signal, Wait
 from tests.support.builds import data_tasks, unoptimised
 from tests.support.devices import device_with
 from tests.support.recipes import work_out

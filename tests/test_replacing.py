@@ -14,8 +14,8 @@ import pytest
 from matplotlib.image import imread
 
 import npulab
-from npulab.compiler.delivery import OutputFiles
-from npulab.compiler.seals import IN_PARQUET
+from npulab.compiler.files.delivery import OutputFiles
+from npulab.compiler.files.seals import IN_PARQUET
 from npulab.profiling.calibration.files import calibrate_tables
 from npulab.profiling.diff.snapshot import SNAPSHOT
 from tests.support.damage import MEASURED, TABLE

@@ -6,7 +6,7 @@ from typing import Annotated
 from pydantic import Field
 
 from npulab.compiler.directives.section import Section
-from npulab.simulator.device import Pool
+from npulab.simulator.program.tasks import Pool
 
 Size = Annotated[int, Field(gt=0, lt=1 << 62, strict=True)]
 

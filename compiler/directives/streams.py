@@ -6,7 +6,7 @@ from typing import Annotated
 from pydantic import Field
 
 from npulab.compiler.directives.section import Section
-from npulab.simulator.tasks import Signal
+from npulab.simulator.program.tasks import Signal
 
 Name = Annotated[str, Field(min_length=1)]
 Count = Annotated[int, Field(gt=0, strict=True)]

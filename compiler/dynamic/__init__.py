@@ -15,7 +15,7 @@ from npulab.compiler.graph import DynamicError
 from npulab.compiler.model import Model
 from npulab.compiler.options import BuildOptions, Precision
 from npulab.compiler.stages import Observer, unobserved
-from npulab.simulator.device import Device
+from npulab.simulator.hardware.device import Device
 
 
 def build_for_shapes(

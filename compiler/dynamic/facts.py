@@ -12,7 +12,7 @@ from npulab.compiler.frontend.onnx.wiring import domain_of
 from npulab.compiler.frontend.signature import Parameter
 from npulab.compiler.graph import ShapeError, Value, Weight
 from npulab.compiler.ops.storage import named_input
-from npulab.simulator.tensors import TensorType, dtype_name, is_numeric
+from npulab.simulator.program.tensors import TensorType, dtype_name, is_numeric
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,9 @@ from npulab.compiler.graph import DynamicError
 from npulab.compiler.model import Model
 from npulab.compiler.options import BuildOptions, Gearing, GearKind
 from npulab.compiler.stages import Observer
-from npulab.simulator.device import Device
 from npulab.simulator.errors import InputError
-from npulab.simulator.tensors import Shape
+from npulab.simulator.hardware.device import Device
+from npulab.simulator.program.tensors import Shape
 from npulab.simulator.units import counted
 
 _SLOTS = {

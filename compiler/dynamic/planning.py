@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import onnx
 
-from npulab.compiler.build.fit import require_no_fallback
+from npulab.compiler.build.memory.fit import require_no_fallback
 from npulab.compiler.directives.section import assign
 from npulab.compiler.dynamic.clusters import Alone, partition
 from npulab.compiler.dynamic.facts import Fact, Facts, parameter_fact
@@ -25,13 +25,13 @@ from npulab.compiler.frontend.signature import Parameter
 from npulab.compiler.graph import Value, Weight
 from npulab.compiler.graph.op import DEVICE_DOMAIN
 from npulab.compiler.graph.order import topological_order
-from npulab.compiler.host_plan import HostBody, HostNode, HostPlan, Step
 from npulab.compiler.model import Model
+from npulab.compiler.model.host_plan import HostBody, HostNode, HostPlan, Step
 from npulab.compiler.ops.storage import Variable, named_input
 from npulab.compiler.options import BuildOptions
-from npulab.simulator.device import Device
 from npulab.simulator.errors import InputError
-from npulab.simulator.tasks import Role
+from npulab.simulator.hardware.device import Device
+from npulab.simulator.program.tasks import Role
 
 
 class Planned(NamedTuple):

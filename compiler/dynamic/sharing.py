@@ -7,17 +7,17 @@ from dataclasses import replace
 from itertools import count
 from typing import Any
 
-from npulab.compiler.build.constants import lay_out_weights
-from npulab.compiler.build.fit import require_within_limits
-from npulab.compiler.build.memory import lasting_region
+from npulab.compiler.build.memory.constants import lay_out_weights
+from npulab.compiler.build.memory.fit import require_within_limits
+from npulab.compiler.build.memory.regions import lasting_region
 from npulab.compiler.dynamic.planning import Planned
 from npulab.compiler.graph import Weight
 from npulab.compiler.graph.names import unique_names
 from npulab.compiler.graph.weight_keys import WeightKeys
 from npulab.compiler.model import Model, by_size
 from npulab.compiler.options import BuildOptions
-from npulab.simulator.device import Device, Pool
-from npulab.simulator.tasks import Operand, Program, Region, Role, relocated
+from npulab.simulator.hardware.device import Device
+from npulab.simulator.program.tasks import Operand, Pool, Program, Region, Role, relocated
 
 WEIGHTS = 0
 """The region of the shared program that holds them."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import onnx
 
 from npulab.compiler.build import build
-from npulab.compiler.build.aliases import find_aliases
+from npulab.compiler.build.jobs.aliases import find_aliases
 from npulab.compiler.dynamic.facts import Fact, Facts
 from npulab.compiler.dynamic.gears import blaming_gear
 from npulab.compiler.frontend.onnx import OnnxSelection
@@ -15,14 +15,14 @@ from npulab.compiler.frontend.onnx.interface import declared
 from npulab.compiler.frontend.onnx.wiring import reads
 from npulab.compiler.frontend.shapes import OpenShape, fixed, parse_shapes, require_fixed
 from npulab.compiler.graph import DynamicError, Graph, Value
-from npulab.compiler.host_plan import SubmodelCall
 from npulab.compiler.model import Model
+from npulab.compiler.model.host_plan import SubmodelCall
 from npulab.compiler.ops.sized import Sized
 from npulab.compiler.ops.storage import named_input
 from npulab.compiler.options import BuildOptions, for_part, require_gear_count
-from npulab.simulator.device import Device
 from npulab.simulator.errors import InputError, some
-from npulab.simulator.tensors import TensorType
+from npulab.simulator.hardware.device import Device
+from npulab.simulator.program.tensors import TensorType
 
 
 @dataclass(frozen=True)

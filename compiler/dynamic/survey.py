@@ -14,7 +14,7 @@ from npulab.compiler.frontend.onnx.loops import is_steered
 from npulab.compiler.frontend.onnx.translate import has_translation, left_to_tensorflow
 from npulab.compiler.frontend.onnx.wiring import node_name, reads
 from npulab.compiler.graph import DynamicError, Value
-from npulab.compiler.host_plan import SEQUENCE_OPS
+from npulab.compiler.model.host_plan import SEQUENCE_OPS
 from npulab.compiler.ops.sized import Sized
 from npulab.simulator.errors import InputError
 

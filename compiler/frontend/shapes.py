@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from npulab.simulator.errors import InputError, some
-from npulab.simulator.tensors import Shape
+from npulab.simulator.program.tensors import Shape
 
 UNKNOWN_RANK = -2
 

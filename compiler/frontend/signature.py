@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 from npulab.compiler.frontend.shapes import ANY, OpenShape, SizeRange, fixed, format_dims
 from npulab.simulator.errors import InputError, some
-from npulab.simulator.tensors import DType, TensorType, dtype_name
+from npulab.simulator.program.tensors import DType, TensorType, dtype_name
 
 Dim: TypeAlias = int | str
 """A size, or the name of an open one. Inputs share a size that they name alike, unless that name is `UNNAMED`."""

@@ -11,7 +11,7 @@ from npulab.compiler.graph.registry import OPS, is_built_in
 from npulab.compiler.ops.control import Expansion, expand
 from npulab.compiler.ops.storage import Input
 from npulab.simulator.errors import InputError
-from npulab.simulator.tensors import TensorType, dtype_named
+from npulab.simulator.program.tensors import TensorType, dtype_named
 
 
 def parse_graph(text: str) -> Graph:

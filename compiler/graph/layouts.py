@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from npulab.simulator.tensors import BLOCKED, Layout, Shape, TensorType, is_float
+from npulab.simulator.program.tensors import BLOCKED, Layout, Shape, TensorType, is_float
 
 IMAGE_RANK = 4
 CHANNELS = 1

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Final, TypeVar
 import numpy as np
 
 from npulab.compiler.graph.weights import Weight
-from npulab.simulator.tensors import Shape, TensorType
+from npulab.simulator.program.tensors import Shape, TensorType
 
 if TYPE_CHECKING:
     from npulab.compiler.graph.op import Op

@@ -25,10 +25,10 @@ from npulab.compiler.graph.registry import OPS as OPS
 from npulab.compiler.graph.registry import is_built_in, op_class_for, register, require_current
 from npulab.compiler.graph.weights import Expression, Weight
 from npulab.simulator.errors import InputError, describe_invalid
-from npulab.simulator.layouts import line_up, pack, unpack
-from npulab.simulator.tasks import Routine
-from npulab.simulator.tensors import Array, TensorType, is_float
-from npulab.simulator.work import CUBE_CLASSES, Engine, OpClass, Work
+from npulab.simulator.program.layouts import line_up, pack, unpack
+from npulab.simulator.program.tasks import Routine
+from npulab.simulator.program.tensors import Array, TensorType, is_float
+from npulab.simulator.program.work import CUBE_CLASSES, Engine, OpClass, Work
 
 if TYPE_CHECKING:
     from npulab.compiler.graph.graph import Graph
@@ -177,9 +177,7 @@ class Op(_FrozenFields):
 
     @property
     def subgraphs(self) -> dict[str, "Graph"]:
-        from npulab.compiler.graph.graph import Graph
-
-        return {name: value for name, value in self.attributes.items() if isinstance(value, Graph)}
+        return {}
 
     def node(self, *arguments: Value | None, after: Sequence[Node] = ()) -> Node:
         types = self.infer(*(value and value.type for value in arguments))

@@ -12,7 +12,7 @@ from npulab.compiler.graph.names import unique_names
 from npulab.compiler.graph.nodes import Node, Value, with_gaps
 from npulab.compiler.graph.op import Op
 from npulab.compiler.graph.weights import Fill, Weight
-from npulab.simulator.tensors import TensorType, dtype_name
+from npulab.simulator.program.tensors import TensorType, dtype_name
 
 if TYPE_CHECKING:
     from npulab.compiler.graph.graph import Graph

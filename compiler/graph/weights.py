@@ -10,8 +10,8 @@ import numpy as np
 
 from npulab.compiler.limits import require_foldable
 from npulab.simulator.errors import InputError
-from npulab.simulator.layouts import pack, stored_as, unpack
-from npulab.simulator.tensors import SMALL_BYTES, Array, Layout, TensorType
+from npulab.simulator.program.layouts import pack, stored_as, unpack
+from npulab.simulator.program.tensors import SMALL_BYTES, Array, Layout, TensorType
 
 
 @dataclass(frozen=True, eq=False)

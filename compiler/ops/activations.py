@@ -8,7 +8,7 @@ import numpy as np
 
 from npulab.compiler.graph import Node, Op, Value
 from npulab.compiler.graph.op import STORED_WITH_ITS_NAME
-from npulab.simulator.tensors import Array, TensorType
+from npulab.simulator.program.tensors import Array, TensorType
 
 
 class Unary(Op, abstract=True):

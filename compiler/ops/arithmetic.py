@@ -12,8 +12,8 @@ from npulab.compiler.ops.activations import Log, Neg
 from npulab.compiler.ops.logic import Cast, Equal, Less, Where
 from npulab.compiler.ops.shapes import broadcast, common_dtype
 from npulab.compiler.ops.storage import scalar
-from npulab.simulator.tensors import Array, TensorType
-from npulab.simulator.work import OpClass
+from npulab.simulator.program.tensors import Array, TensorType
+from npulab.simulator.program.work import OpClass
 
 
 class Arithmetic(Op, abstract=True):

@@ -5,8 +5,8 @@ import numpy as np
 from npulab.compiler.graph import Op, ShapeError
 from npulab.compiler.graph.op import DEVICE_DOMAIN
 from npulab.compiler.ops.views import Identity
-from npulab.simulator.tensors import Array, TensorType
-from npulab.simulator.work import OpClass
+from npulab.simulator.program.tensors import Array, TensorType
+from npulab.simulator.program.work import OpClass
 
 
 class Assert(Op):

@@ -18,8 +18,8 @@ from npulab.compiler.ops.reduction import SoftmaxGrad
 from npulab.compiler.ops.shapes import common_dtype, floating, require_broadcasts_to
 from npulab.compiler.ops.storage import scalar
 from npulab.compiler.ops.views import reshape
-from npulab.simulator.tensors import Array, Shape, TensorType
-from npulab.simulator.work import OpClass, Work
+from npulab.simulator.program.tensors import Array, Shape, TensorType
+from npulab.simulator.program.work import OpClass, Work
 
 UNBOUNDED = -1
 

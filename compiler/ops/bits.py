@@ -7,8 +7,8 @@ import numpy as np
 from npulab.compiler.graph import Op, ShapeError
 from npulab.compiler.graph.op import Narrowing
 from npulab.compiler.ops.arithmetic import Arithmetic, Combination
-from npulab.simulator.tensors import Array, DType, TensorType, dtype_name
-from npulab.simulator.work import OpClass
+from npulab.simulator.program.tensors import Array, DType, TensorType, dtype_name
+from npulab.simulator.program.work import OpClass
 
 
 class BitwiseAnd(Combination):

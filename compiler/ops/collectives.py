@@ -10,8 +10,8 @@ from npulab.compiler.graph import Node, Op, ShapeError, Value
 from npulab.compiler.graph.layouts import Layouts, Types, pairwise, plain
 from npulab.compiler.graph.op import DEVICE_DOMAIN
 from npulab.compiler.ops.shapes import common_dtype, replaced
-from npulab.simulator.tasks import Exchange, Group
-from npulab.simulator.tensors import DType, TensorType
+from npulab.simulator.program.tasks import Exchange, Group
+from npulab.simulator.program.tensors import DType, TensorType
 
 
 def _as_groups(groups: Any) -> Any:

@@ -10,7 +10,7 @@ from npulab.compiler.ops.indexing import GatherND
 from npulab.compiler.ops.matmul import MatMul
 from npulab.compiler.ops.scatter import ScatterAdd, ScatterND
 from npulab.compiler.ops.storage import Clear
-from npulab.simulator.tensors import TensorType
+from npulab.simulator.program.tensors import TensorType
 
 
 class Composite(Op, abstract=True):

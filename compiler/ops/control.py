@@ -11,8 +11,8 @@ from npulab.compiler.graph.op import DEVICE_DOMAIN
 from npulab.compiler.ops.shapes import require_one_number
 from npulab.compiler.ops.storage import Source
 from npulab.compiler.ops.views import Identity
-from npulab.simulator.tensors import TensorType
-from npulab.simulator.work import OpClass
+from npulab.simulator.program.tensors import TensorType
+from npulab.simulator.program.work import OpClass
 
 
 class NoOp(Op):
@@ -41,6 +41,10 @@ class ControlFlow(Op, abstract=True):
 
     domain: ClassVar[str | None] = None
     op_class = OpClass.OTHER
+
+    @property
+    def subgraphs(self) -> dict[str, Graph]:
+        return {name: value for name, value in self.attributes.items() if isinstance(value, Graph)}
 
     @classmethod
     def passed_on(cls, inputs: Sequence[Value]) -> Sequence[Value]:

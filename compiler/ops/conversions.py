@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from npulab.compiler.graph import Op
-from npulab.simulator.tasks import Routine
+from npulab.simulator.program.tasks import Routine
 
 
 class Conversion(Op, abstract=True):

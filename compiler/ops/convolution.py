@@ -10,8 +10,8 @@ from npulab.compiler.graph.layouts import Layouts, Types, convolution, filter_gr
 from npulab.compiler.ops.reduction import ReduceSum
 from npulab.compiler.ops.shapes import common_dtype
 from npulab.compiler.ops.windows import Sliding, Windows
-from npulab.simulator.tensors import Array, Shape, TensorType
-from npulab.simulator.work import OpClass
+from npulab.simulator.program.tensors import Array, Shape, TensorType
+from npulab.simulator.program.work import OpClass
 
 
 def _patches(image: Array, windows: Windows, groups: int) -> Array:

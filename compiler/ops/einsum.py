@@ -15,8 +15,8 @@ from npulab.compiler.ops.arithmetic import Expand
 from npulab.compiler.ops.reduction import sum_to_shape
 from npulab.compiler.ops.shapes import broadcast, common_dtype
 from npulab.compiler.ops.views import reshape
-from npulab.simulator.tensors import Array, Shape, TensorType
-from npulab.simulator.work import Engine, OpClass, Work
+from npulab.simulator.program.tensors import Array, Shape, TensorType
+from npulab.simulator.program.work import Engine, OpClass, Work
 
 ELLIPSIS = "..."
 _TERM = re.compile(r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*")

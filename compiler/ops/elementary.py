@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from npulab.compiler.ops.activations import Unary
-from npulab.simulator.tensors import Array
+from npulab.simulator.program.tensors import Array
 
 
 class Tan(Unary):

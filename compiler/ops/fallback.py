@@ -7,8 +7,8 @@ from typing import Any, ClassVar
 import numpy as np
 
 from npulab.compiler.graph import Op, ShapeError
-from npulab.simulator.tensors import Array, TensorType
-from npulab.simulator.work import Engine, OpClass
+from npulab.simulator.program.tensors import Array, TensorType
+from npulab.simulator.program.work import Engine, OpClass
 
 
 class Fallback(Op):

@@ -7,7 +7,7 @@ from npulab.compiler.graph.op import DEVICE_DOMAIN
 from npulab.compiler.ops.fallback import Fallback
 from npulab.compiler.tensorflow_parts import run_in_tensorflow
 from npulab.simulator.errors import InputError
-from npulab.simulator.tensors import Array, TensorType
+from npulab.simulator.program.tensors import Array, TensorType
 
 
 class TensorFlowOp(Fallback):

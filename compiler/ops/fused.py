@@ -13,8 +13,8 @@ from npulab.compiler.graph.registry import is_built_in
 from npulab.compiler.ops.activations import Unary, UnaryGrad
 from npulab.compiler.ops.arithmetic import Arithmetic, Pow
 from npulab.compiler.ops.logic import Predicate, Where
-from npulab.simulator.tensors import Array, Layout, TensorType
-from npulab.simulator.work import Engine, OpClass, Work
+from npulab.simulator.program.tensors import Array, Layout, TensorType
+from npulab.simulator.program.work import Engine, OpClass, Work
 
 T = TypeVar("T")
 MAX_OPS = 16

@@ -6,8 +6,8 @@ import numpy as np
 
 from npulab.compiler.graph import Op, ShapeError
 from npulab.compiler.graph.op import DEVICE_DOMAIN
-from npulab.simulator.tensors import Array, TensorType
-from npulab.simulator.work import OpClass
+from npulab.simulator.program.tensors import Array, TensorType
+from npulab.simulator.program.work import OpClass
 
 CHANNELS = {"RGB": 3, "XRGB": 4, "RGBX": 4, "NV12": 1, "GREY": 1}
 """The last dimension of an image in each format. NV12 has half as many rows again, which hold its colour."""

@@ -7,8 +7,8 @@ import numpy as np
 from npulab.compiler.graph import Node, Op, ShapeError, UnsupportedError, Value
 from npulab.compiler.ops.shapes import axis_of, replaced
 from npulab.compiler.ops.storage import Clear
-from npulab.simulator.tensors import Array, Shape, TensorType
-from npulab.simulator.work import OpClass
+from npulab.simulator.program.tensors import Array, Shape, TensorType
+from npulab.simulator.program.work import OpClass
 
 
 def require_in_range(indices: Array, length: int) -> None:

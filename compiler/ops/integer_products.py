@@ -12,8 +12,8 @@ from npulab.compiler.ops.matmul import MatMul
 from npulab.compiler.ops.quantization import Quantized, QuantizeLinear
 from npulab.compiler.ops.shapes import require_broadcasts_to, require_one_number
 from npulab.compiler.ops.windows import Sliding
-from npulab.simulator.tensors import Array, Shape, TensorType, is_float
-from npulab.simulator.work import OpClass, Work
+from npulab.simulator.program.tensors import Array, Shape, TensorType, is_float
+from npulab.simulator.program.work import OpClass, Work
 
 INT32 = np.dtype(np.int32)
 

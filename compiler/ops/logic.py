@@ -9,8 +9,8 @@ import numpy as np
 from npulab.compiler.graph import Node, Op, ShapeError, Value
 from npulab.compiler.ops.shapes import broadcast, common_dtype
 from npulab.compiler.ops.storage import scalar
-from npulab.simulator.tensors import Array, DType, TensorType
-from npulab.simulator.work import OpClass
+from npulab.simulator.program.tensors import Array, DType, TensorType
+from npulab.simulator.program.work import OpClass
 
 
 class Predicate(Op, abstract=True):

@@ -8,8 +8,8 @@ from npulab.compiler.ops.arithmetic import scaled
 from npulab.compiler.ops.reduction import sum_to_shape
 from npulab.compiler.ops.shapes import broadcast, common_dtype, require_broadcasts_to
 from npulab.compiler.ops.views import reshape
-from npulab.simulator.tensors import Array, Shape, TensorType
-from npulab.simulator.work import OpClass, Work
+from npulab.simulator.program.tensors import Array, Shape, TensorType
+from npulab.simulator.program.work import OpClass, Work
 
 
 def _as_matrices(a: Shape, b: Shape) -> tuple[Shape, Shape]:

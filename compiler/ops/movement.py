@@ -24,10 +24,10 @@ from npulab.compiler.ops.reduction import ReduceSum
 from npulab.compiler.ops.shapes import axes_of, axis_of, common_dtype, replaced
 from npulab.compiler.ops.storage import constant, zeros
 from npulab.compiler.ops.views import reshape
-from npulab.simulator.layouts import c0_of
-from npulab.simulator.tensors import Array, Layout, Shape, TensorType
+from npulab.simulator.program.layouts import c0_of
+from npulab.simulator.program.tensors import Array, Layout, Shape, TensorType
+from npulab.simulator.program.work import OpClass
 from npulab.simulator.units import ceil_div
-from npulab.simulator.work import OpClass
 
 _ANY_FILTERS = Choice((Layout.FRACTAL_Z,))
 _TRANSDATA_ORDERS: dict[tuple[int, ...], Layouts] = {

@@ -13,8 +13,8 @@ from npulab.compiler.ops.reduction import sum_to_shape
 from npulab.compiler.ops.shapes import axis_of, floating, require_broadcasts_to
 from npulab.compiler.ops.storage import scalar
 from npulab.compiler.ops.views import reshape
-from npulab.simulator.tensors import Array, Layout, Shape, TensorType
-from npulab.simulator.work import OpClass
+from npulab.simulator.program.tensors import Array, Layout, Shape, TensorType
+from npulab.simulator.program.work import OpClass
 
 EPSILON = float(np.float32(1e-5))
 

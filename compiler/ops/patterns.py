@@ -10,8 +10,8 @@ from npulab.compiler.graph.layouts import Layouts, Types, plain
 from npulab.compiler.graph.op import Narrowing
 from npulab.compiler.ops.movement import Movement
 from npulab.compiler.ops.shapes import axis_of, require_one_number
-from npulab.simulator.tensors import Array, TensorType
-from npulab.simulator.work import OpClass
+from npulab.simulator.program.tensors import Array, TensorType
+from npulab.simulator.program.work import OpClass
 
 
 class Trilu(Op):

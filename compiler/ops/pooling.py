@@ -12,8 +12,8 @@ from npulab.compiler.graph import Node, Op, ShapeError, Value
 from npulab.compiler.graph.layouts import Layouts, Types, images
 from npulab.compiler.ops.reduction import ReduceMax, ReduceMean, Reduction, value_range
 from npulab.compiler.ops.windows import Sliding, Windows
-from npulab.simulator.tensors import Array, Layout, Shape, TensorType
-from npulab.simulator.work import OpClass, Work
+from npulab.simulator.program.tensors import Array, Layout, Shape, TensorType
+from npulab.simulator.program.work import OpClass, Work
 
 
 class Pooling(Sliding, abstract=True):

@@ -13,9 +13,9 @@ from npulab.compiler.graph.layouts import Layouts, Types, pairwise
 from npulab.compiler.graph.op import Narrowing
 from npulab.compiler.graph.weights import Expression
 from npulab.compiler.ops.conversions import Conversion
-from npulab.simulator.overflow import Overflow, overflow_of
-from npulab.simulator.tensors import Array, DType, TensorType
-from npulab.simulator.work import OpClass
+from npulab.simulator.engine.overflow import Overflow, overflow_of
+from npulab.simulator.program.tensors import Array, DType, TensorType
+from npulab.simulator.program.work import OpClass
 
 MASKED = -1e9
 """A value this low stands for minus infinity, as in an attention mask. Any other that a softmax ignores is as good."""

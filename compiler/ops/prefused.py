@@ -7,7 +7,7 @@ from npulab.compiler.graph.op import DEVICE_DOMAIN
 from npulab.compiler.ops.control import ControlFlow
 from npulab.compiler.ops.fused import MAX_OPS, Fused, as_kernel, is_elementwise
 from npulab.compiler.ops.storage import Source
-from npulab.simulator.tensors import TensorType
+from npulab.simulator.program.tensors import TensorType
 
 
 class Fuse(ControlFlow):

@@ -10,9 +10,9 @@ from npulab.compiler.graph import Node, Op, ShapeError, Weight
 from npulab.compiler.graph.op import Narrowing
 from npulab.compiler.ops.logic import Cast
 from npulab.compiler.ops.shapes import axis_of, floating, replaced
-from npulab.simulator.tensors import SMALL_BYTES, Array, DType, TensorType, dtype_name, is_float
+from npulab.simulator.program.tensors import SMALL_BYTES, Array, DType, TensorType, dtype_name, is_float
+from npulab.simulator.program.work import OpClass
 from npulab.simulator.units import ceil_div
-from npulab.simulator.work import OpClass
 
 UINT8 = np.dtype(np.uint8)
 

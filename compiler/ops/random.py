@@ -12,8 +12,8 @@ from npulab.compiler.ops.arithmetic import scaled
 from npulab.compiler.ops.logic import Where
 from npulab.compiler.ops.shapes import floating
 from npulab.compiler.ops.storage import scalar
-from npulab.simulator.tensors import Array, DType, TensorType
-from npulab.simulator.work import OpClass
+from npulab.simulator.program.tensors import Array, DType, TensorType
+from npulab.simulator.program.work import OpClass
 
 
 class Random(Op, abstract=True):

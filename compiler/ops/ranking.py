@@ -9,8 +9,8 @@ from npulab.compiler.graph import Node, Op, ShapeError, Value
 from npulab.compiler.ops.indexing import GatherElements, GatherElementsGrad
 from npulab.compiler.ops.shapes import axis_of, replaced
 from npulab.compiler.ops.storage import Clear
-from npulab.simulator.tensors import Array, TensorType
-from npulab.simulator.work import OpClass
+from npulab.simulator.program.tensors import Array, TensorType
+from npulab.simulator.program.work import OpClass
 
 
 class ArgExtreme(Op, abstract=True):

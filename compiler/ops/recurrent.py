@@ -10,8 +10,8 @@ from npulab.compiler.ops.activations import Elu, HardSigmoid, LeakyRelu, Relu, S
 from npulab.compiler.ops.elementary import Softsign, ThresholdedRelu
 from npulab.compiler.ops.patterns import reversed_in_time
 from npulab.compiler.ops.shapes import common_dtype, floating
-from npulab.simulator.tensors import Array, Shape, TensorType
-from npulab.simulator.work import OpClass, Work
+from npulab.simulator.program.tensors import Array, Shape, TensorType
+from npulab.simulator.program.work import OpClass, Work
 
 Activation: TypeAlias = Callable[[Array], Any]
 

@@ -13,8 +13,8 @@ from npulab.compiler.ops.arithmetic import Expand, div, mul, ones_for_zeros, sca
 from npulab.compiler.ops.logic import Cast, Equal
 from npulab.compiler.ops.shapes import axes_of, axis_of, floating
 from npulab.compiler.ops.views import reshape
-from npulab.simulator.tensors import Array, Layout, Shape, TensorType
-from npulab.simulator.work import OpClass
+from npulab.simulator.program.tensors import Array, Layout, Shape, TensorType
+from npulab.simulator.program.work import OpClass
 
 
 class Reduction(Op, abstract=True):

@@ -9,8 +9,8 @@ import numpy as np
 
 from npulab.compiler.graph import Node, Op, ShapeError, Value
 from npulab.compiler.ops.shapes import axes_of
-from npulab.simulator.tensors import Array, Shape, TensorType
-from npulab.simulator.work import OpClass, Work
+from npulab.simulator.program.tensors import Array, Shape, TensorType
+from npulab.simulator.program.work import OpClass, Work
 
 RADIUS = {"nearest": 0.5, "linear": 1, "cubic": 2}
 CUBIC_COEFFICIENT = -0.75

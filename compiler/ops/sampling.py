@@ -11,8 +11,8 @@ from npulab.compiler.graph.op import Narrowing
 from npulab.compiler.ops.indexing import require_in_range
 from npulab.compiler.ops.resize import RADIUS, interpolation_weights
 from npulab.compiler.ops.shapes import floating
-from npulab.simulator.tensors import Array, TensorType
-from npulab.simulator.work import OpClass
+from npulab.simulator.program.tensors import Array, TensorType
+from npulab.simulator.program.work import OpClass
 
 MAX_SAMPLES = 1 << 13
 """Along one side of a region. More would come only from coordinates that are no region of any image."""

@@ -10,8 +10,8 @@ from npulab.compiler.graph.op import Narrowing
 from npulab.compiler.ops.indexing import Accumulation, GatherElements, GatherND, Lookup
 from npulab.compiler.ops.shapes import axis_of, common_dtype, replaced
 from npulab.compiler.ops.storage import zeros
-from npulab.simulator.tensors import Array, TensorType
-from npulab.simulator.work import OpClass
+from npulab.simulator.program.tensors import Array, TensorType
+from npulab.simulator.program.work import OpClass
 
 _COMBINE: dict[str, np.ufunc] = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
 

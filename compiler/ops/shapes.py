@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from npulab.compiler.graph import ShapeError
-from npulab.simulator.tensors import Shape, TensorType, is_float
+from npulab.simulator.program.tensors import Shape, TensorType, is_float
 
 
 def broadcast(*shapes: Shape) -> Shape:

@@ -7,8 +7,8 @@ import numpy as np
 
 from npulab.compiler.graph import Node, Op, ShapeError
 from npulab.compiler.ops.shapes import axis_of, replaced
-from npulab.simulator.tensors import Array, TensorType
-from npulab.simulator.work import Engine, OpClass
+from npulab.simulator.program.tensors import Array, TensorType
+from npulab.simulator.program.work import Engine, OpClass
 
 INDEX = np.dtype(np.int64)
 

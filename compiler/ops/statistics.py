@@ -14,8 +14,8 @@ from npulab.compiler.ops.pooling import Pooling
 from npulab.compiler.ops.reduction import ReduceL2, ReduceSum, Reduction, sum_to_shape
 from npulab.compiler.ops.shapes import axis_of, floating, require_one_number
 from npulab.compiler.ops.views import reshape
-from npulab.simulator.tensors import Array, Shape, TensorType
-from npulab.simulator.work import OpClass
+from npulab.simulator.program.tensors import Array, Shape, TensorType
+from npulab.simulator.program.work import OpClass
 
 
 class Mean(Arithmetic):

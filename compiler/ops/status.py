@@ -5,9 +5,9 @@ import numpy as np
 from npulab.compiler.graph import Op, ShapeError
 from npulab.compiler.graph.layouts import Choice, Layouts, Types
 from npulab.compiler.graph.op import DEVICE_DOMAIN
-from npulab.simulator.overflow import OverflowFlag
-from npulab.simulator.tensors import Array, TensorType
-from npulab.simulator.work import OpClass
+from npulab.simulator.engine.overflow import OverflowFlag
+from npulab.simulator.program.tensors import Array, TensorType
+from npulab.simulator.program.work import OpClass
 
 
 class OverflowAccess(Op, abstract=True):

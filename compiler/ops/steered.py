@@ -6,8 +6,8 @@ from typing import Literal
 from npulab.compiler.graph import Graph, Node
 from npulab.compiler.graph.layouts import Layouts, Types, plain
 from npulab.compiler.ops.training import Assignment
-from npulab.simulator.tensors import TensorType
-from npulab.simulator.work import OpClass
+from npulab.simulator.program.tensors import TensorType
+from npulab.simulator.program.work import OpClass
 
 
 class Steered(Assignment):

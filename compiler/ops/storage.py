@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 from npulab.compiler.graph import Node, Op, Origin, Value, Weight, origin
 from npulab.compiler.graph.layouts import Choice, Layouts, Types, pairwise, plain
 from npulab.compiler.graph.op import DEVICE_DOMAIN
-from npulab.simulator.tensors import Array, TensorType
+from npulab.simulator.program.tensors import Array, TensorType
 
 
 class Source(Op, abstract=True):

@@ -12,8 +12,8 @@ from npulab.compiler.ops.arithmetic import mul
 from npulab.compiler.ops.reduction import LogSoftmax
 from npulab.compiler.ops.shapes import floating
 from npulab.compiler.ops.views import reshape
-from npulab.simulator.tensors import Array, TensorType
-from npulab.simulator.work import OpClass
+from npulab.simulator.program.tensors import Array, TensorType
+from npulab.simulator.program.work import OpClass
 
 IGNORED_CLASS = -100
 """As in PyTorch, a row with this target takes no part in the loss."""

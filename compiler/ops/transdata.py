@@ -2,9 +2,9 @@
 
 from npulab.compiler.ops.conversions import Conversion
 from npulab.compiler.ops.views import View
-from npulab.simulator.layouts import stored_as
-from npulab.simulator.tensors import Array, Layout, Shape, TensorType
-from npulab.simulator.work import OpClass
+from npulab.simulator.program.layouts import stored_as
+from npulab.simulator.program.tensors import Array, Layout, Shape, TensorType
+from npulab.simulator.program.work import OpClass
 
 
 class TransData(Conversion):

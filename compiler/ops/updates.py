@@ -9,8 +9,8 @@ from npulab.compiler.graph.layouts import Layouts, Types, plain
 from npulab.compiler.graph.op import DEVICE_DOMAIN
 from npulab.compiler.ops.shapes import axis_of, common_dtype, replaced
 from npulab.compiler.ops.training import Assignment
-from npulab.simulator.tensors import Array, TensorType
-from npulab.simulator.work import OpClass, Work
+from npulab.simulator.program.tensors import Array, TensorType
+from npulab.simulator.program.work import OpClass, Work
 
 
 class PartialAssignment(Assignment, abstract=True):

@@ -9,8 +9,8 @@ from npulab.compiler.graph import Node, Op, ShapeError, UnsupportedError, Value,
 from npulab.compiler.graph.op import DEVICE_DOMAIN
 from npulab.compiler.graph.weights import Fill
 from npulab.compiler.ops.shapes import axes_of
-from npulab.simulator.tensors import Array, TensorType
-from npulab.simulator.tensors import Shape as Dims
+from npulab.simulator.program.tensors import Array, TensorType
+from npulab.simulator.program.tensors import Shape as Dims
 
 
 class View(Op, abstract=True):

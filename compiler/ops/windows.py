@@ -8,7 +8,7 @@ from typing import Any, Literal
 import numpy as np
 
 from npulab.compiler.graph import Op, ShapeError
-from npulab.simulator.tensors import Array, Shape
+from npulab.simulator.program.tensors import Array, Shape
 from npulab.simulator.units import ceil_div
 
 

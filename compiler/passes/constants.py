@@ -6,7 +6,7 @@ from npulab.compiler.graph import Graph, Node, Weight
 from npulab.compiler.graph.weights import Expression, Fill, Stored
 from npulab.compiler.ops.storage import Constant, Variable
 from npulab.compiler.passes.rewrite import rebuild
-from npulab.simulator.tensors import SMALL_BYTES, Array, is_float
+from npulab.simulator.program.tensors import SMALL_BYTES, Array, is_float
 
 _MAX_FOLDED_OPS = 64
 

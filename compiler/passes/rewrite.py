@@ -9,7 +9,7 @@ from npulab.compiler.ops.movement import Transpose
 from npulab.compiler.ops.storage import Constant
 from npulab.compiler.ops.training import Assignment
 from npulab.compiler.ops.views import View
-from npulab.simulator.work import CUBE_CLASSES
+from npulab.simulator.program.work import CUBE_CLASSES
 
 Rule: TypeAlias = Callable[[Value], Value | None]
 """Gives a value that equals its argument and is simpler, or None."""

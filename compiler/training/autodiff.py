@@ -14,7 +14,7 @@ from npulab.compiler.ops.storage import Input, zeros
 from npulab.compiler.ops.views import StopGradient
 from npulab.compiler.passes.rewrite import ancestors
 from npulab.simulator.errors import InputError, some
-from npulab.simulator.tensors import TensorType, is_float
+from npulab.simulator.program.tensors import TensorType, is_float
 
 MOST_FLAGS = 40
 

@@ -8,7 +8,7 @@ from npulab.compiler.ops.collectives import AllReduce
 from npulab.compiler.ops.precision import Unscale
 from npulab.compiler.training.options import TrainingOptions
 from npulab.compiler.training.parameters import matches
-from npulab.simulator.tasks import Group
+from npulab.simulator.program.tasks import Group
 from npulab.simulator.units import MIB
 
 

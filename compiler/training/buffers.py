@@ -16,7 +16,7 @@ from npulab.compiler.ops.training import Assign
 from npulab.compiler.ops.views import reshape
 from npulab.compiler.passes.rewrite import ancestors, rebuild
 from npulab.compiler.training.precision import BUFFERS_NODE
-from npulab.simulator.tasks import Group
+from npulab.simulator.program.tasks import Group
 
 
 def kept_wide(graph: Graph) -> Graph:

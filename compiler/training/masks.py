@@ -9,7 +9,7 @@ from npulab.compiler.ops.attention import Attention
 from npulab.compiler.ops.reduction import Normalizer
 from npulab.compiler.ops.storage import Constant
 from npulab.compiler.ops.views import View
-from npulab.simulator.work import OpClass
+from npulab.simulator.program.work import OpClass
 
 HIDING = -9984
 """Models hide a score by adding -10,000 or less. This is -10,000 in bfloat16."""

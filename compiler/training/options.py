@@ -8,7 +8,7 @@ from enum import StrEnum
 from npulab.compiler.ops.collectives import require_groups
 from npulab.compiler.options import Precision
 from npulab.simulator.errors import InputError
-from npulab.simulator.tasks import Group
+from npulab.simulator.program.tasks import Group
 
 
 class Loss(StrEnum):

@@ -13,7 +13,7 @@ from npulab.compiler.passes.rewrite import rebuild
 from npulab.compiler.training.masks import masks_among
 from npulab.compiler.training.trainable import Trainable
 from npulab.simulator.errors import InputError, some
-from npulab.simulator.tensors import is_float
+from npulab.simulator.program.tensors import is_float
 
 _STATISTICS = slice(3, 5)
 

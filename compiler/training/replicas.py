@@ -16,7 +16,7 @@ from npulab.compiler.training.options import TrainingOptions
 from npulab.compiler.training.parameters import matches
 from npulab.compiler.training.trainable import Trainable
 from npulab.simulator.errors import InputError, some
-from npulab.simulator.tasks import Group
+from npulab.simulator.program.tasks import Group
 
 
 def with_replicas(models: Sequence[Trainable], options: TrainingOptions, *, with_values: bool) -> TrainingOptions:

@@ -24,7 +24,7 @@ from npulab.compiler.training.parameters import matches, require_matches, weight
 from npulab.compiler.training.precision import LOSS_NODE
 from npulab.compiler.training.trainable import OutputGradient, Trainable
 from npulab.simulator.errors import InputError
-from npulab.simulator.tensors import TensorType, is_float
+from npulab.simulator.program.tensors import TensorType, is_float
 
 TARGET = "target"
 LOSS = "loss"

@@ -8,7 +8,7 @@ from npulab.compiler.graph import Graph, Value
 from npulab.compiler.ops.views import View
 from npulab.compiler.passes.precision.keeping import matching
 from npulab.profiling.accuracy.tensors import Compared, final_values, is_narrow
-from npulab.simulator.tensors import dtype_name
+from npulab.simulator.program.tensors import dtype_name
 
 
 @dataclass(frozen=True)

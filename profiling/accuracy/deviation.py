@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from npulab.compiler.ops.precision import MASKED
-from npulab.simulator.tensors import Array, is_float
+from npulab.simulator.program.tensors import Array, is_float
 
 STILL_MASKED = -3e4
 

@@ -7,10 +7,10 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from npulab.profiling.accuracy.blame import Culprit, TensorError
-from npulab.profiling.describe.sections import laid_out
-from npulab.profiling.values import MadeUp, describe_made_up, describe_overflows
+from npulab.profiling.render.text.sections import laid_out
+from npulab.profiling.run.values import MadeUp, describe_made_up, describe_overflows
+from npulab.simulator.engine.overflow import Overflow
 from npulab.simulator.errors import some
-from npulab.simulator.overflow import Overflow
 from npulab.simulator.units import counted, format_time
 
 WORST_SHOWN = 5

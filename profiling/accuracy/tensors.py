@@ -24,10 +24,10 @@ from npulab.compiler.ops.views import View
 from npulab.compiler.passes.control.bodies import homes
 from npulab.compiler.passes.precision.casts import Retyped
 from npulab.profiling.accuracy.deviation import Deviation, deviation
-from npulab.simulator.conditions import MAX_TRIPS
+from npulab.simulator.engine.conditions import MAX_TRIPS
+from npulab.simulator.engine.overflow import OverflowFlag
 from npulab.simulator.errors import InputError
-from npulab.simulator.overflow import OverflowFlag
-from npulab.simulator.tensors import Array, TensorType, is_float
+from npulab.simulator.program.tensors import Array, TensorType, is_float
 
 Arrays: TypeAlias = Mapping[str, Array]
 

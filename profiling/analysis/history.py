@@ -8,7 +8,7 @@ from enum import StrEnum
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from npulab.simulator.tasks import HOST_STREAM
+from npulab.simulator.program.tasks import HOST_STREAM
 
 WORK = ("kernel", "copy", "memset", "collective")
 

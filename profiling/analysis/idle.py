@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from npulab.profiling.analysis.history import Cause, History, TimedTask
-from npulab.simulator.host import HOST_ENGINE
+from npulab.simulator.engine.host import HOST_ENGINE
 
 
 class IdleGap(NamedTuple):

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 from npulab.profiling.analysis.history import Cause, TimedTask
 from npulab.profiling.analysis.path import CriticalPath, Segment
-from npulab.profiling.control import has_control_flow
-from npulab.profiling.run import Run
-from npulab.profiling.summary import Summary, device_memory, is_dynamic
+from npulab.profiling.run.control import has_control_flow
+from npulab.profiling.run.record import RunRecord
+from npulab.profiling.run.summary import Summary, device_memory, is_dynamic
+from npulab.simulator.program.work import CUBE_CLASSES
 from npulab.simulator.units import counted, format_bytes, format_time
-from npulab.simulator.work import CUBE_CLASSES
 
 MOVEMENT = ("transpose", "transdata", "copy", "cast")
 NEGLIGIBLE = 0.005
@@ -30,7 +30,7 @@ class Opportunity:
         return f"{self.title}: {self.stake}. {self.advice}"
 
 
-def opportunities(run: Run, path: CriticalPath) -> list[Opportunity]:
+def opportunities(run: RunRecord, path: CriticalPath) -> list[Opportunity]:
     """The largest first. Each stretch of the critical path counts toward one of them at most."""
     found = [*_in_the_work(run, path), *_in_the_schedule(run, path), *_in_memory(run.summary)]
     return sorted((each for each in found if each.share >= NEGLIGIBLE), key=lambda each: -each.share)
@@ -46,7 +46,7 @@ def _alone(segment: Segment) -> int:
     return min(segment.end - segment.start, segment.task.solo_ns or segment.task.duration)
 
 
-def _in_the_work(run: Run, path: CriticalPath) -> Iterator[Opportunity]:
+def _in_the_work(run: RunRecord, path: CriticalPath) -> Iterator[Opportunity]:
     left = path.work
 
     def claim(title: str, advice: str, matches: Callable[[TimedTask], bool], hidden: int = 0) -> Iterator[Opportunity]:
@@ -123,7 +123,7 @@ def _to_hide(summary: Summary, path: CriticalPath) -> str:
     return "The last bucket cannot hide behind the backward pass: a smaller --bucket-mb shortens it."
 
 
-def _in_the_schedule(run: Run, path: CriticalPath) -> Iterator[Opportunity]:
+def _in_the_schedule(run: RunRecord, path: CriticalPath) -> Iterator[Opportunity]:
     summary, overheads = run.summary, path.overheads
     slow_host = "Uploading the batch outlasts the step before: send fewer bytes."
     if is_dynamic(summary):

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from npulab.profiling.analysis.history import Cause, History, TimedTask
-from npulab.simulator.tasks import LogId
+from npulab.simulator.program.tasks import LogId
 
 
 class Segment(NamedTuple):

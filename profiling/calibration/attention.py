@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from npulab.profiling.calibration.op_classes import UnknownKernelError
-from npulab.simulator.tensors import TensorType
-from npulab.simulator.work import Work
+from npulab.simulator.program.tensors import TensorType
+from npulab.simulator.program.work import Work
 
 MOST_HEADS = 256
 """A longer axis is a sequence."""

@@ -11,12 +11,12 @@ from npulab.profiling.calibration.fitting import Formula, MeasuredPart, Sample, 
 from npulab.profiling.calibration.predict import predict
 from npulab.profiling.calibration.tables import Message, Subject, group_of
 from npulab.profiling.calibration.trust import accuracy_of
-from npulab.simulator.cost import factor_keys, kernel_needs
-from npulab.simulator.cost.formula import Needs, kernel_times
-from npulab.simulator.device import COLLECTIVE, Device
-from npulab.simulator.factors import ALL, CollectiveFactors, KernelFactors
-from npulab.simulator.links import CollectiveNeeds, collective_times, route_of
-from npulab.simulator.work import Engine
+from npulab.simulator.hardware.cost import factor_keys, kernel_needs
+from npulab.simulator.hardware.cost.formula import Needs, kernel_times
+from npulab.simulator.hardware.device import COLLECTIVE, Device
+from npulab.simulator.hardware.factors import ALL, CollectiveFactors, KernelFactors
+from npulab.simulator.hardware.links import CollectiveNeeds, collective_times, route_of
+from npulab.simulator.program.work import Engine
 
 FOLDS = 5
 MOST_WORKLOADS = 8

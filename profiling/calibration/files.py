@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from npulab.compiler.delivery import FileKind
+from npulab.compiler.files.delivery import FileKind
 from npulab.profiling.calibration.predict import predict
 from npulab.profiling.calibration.tables import MeasuredRow, MeasuredTable, distinct, group_of, read_table
-from npulab.simulator.device import DEFAULT_DEVICE, Device, load_device
-from npulab.simulator.devices import shipped_name, shipped_names
 from npulab.simulator.errors import InputError, printable, some
+from npulab.simulator.hardware.device import DEFAULT_DEVICE, Device, load_device
+from npulab.simulator.hardware.devices import shipped_name, shipped_names
 from npulab.simulator.units import counted
 
 _PREDICTED = "predicted_us"

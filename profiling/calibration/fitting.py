@@ -13,8 +13,8 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.linalg import spsolve
 
-from npulab.simulator.factors import FactorTable, scaled
-from npulab.simulator.tensors import Array
+from npulab.simulator.hardware.factors import FactorTable, scaled
+from npulab.simulator.program.tensors import Array
 
 NOISE = 0.05
 """Log errors below this count as squares, and larger ones as themselves."""

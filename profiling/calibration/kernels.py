@@ -11,10 +11,10 @@ import numpy as np
 
 from npulab.profiling.calibration.attention import by_head
 from npulab.profiling.calibration.op_classes import UnknownKernelError, class_of
-from npulab.simulator.cost.names import steps_of
-from npulab.simulator.cost.products import product_of
-from npulab.simulator.tensors import TensorType, dtype_named
-from npulab.simulator.work import CUBE_CLASSES, Engine, OpClass, Work
+from npulab.simulator.hardware.cost.names import steps_of
+from npulab.simulator.hardware.cost.products import product_of
+from npulab.simulator.program.tensors import TensorType, dtype_named
+from npulab.simulator.program.work import CUBE_CLASSES, Engine, OpClass, Work
 
 MOST_ELEMENTS = 1 << 62
 MOST_HELPERS = 100

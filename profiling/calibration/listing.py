@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from npulab.profiling.calibration.trust import accuracy_of
-from npulab.simulator.device import COLLECTIVE, SECTIONS, Device, load_device
-from npulab.simulator.devices import read_figures, shipped_names
+from npulab.simulator.hardware.device import COLLECTIVE, SECTIONS, Device, load_device
+from npulab.simulator.hardware.devices import read_figures, shipped_names
+from npulab.simulator.program.work import OpClass
 from npulab.simulator.units import counted, format_bytes
-from npulab.simulator.work import OpClass
 
 
 def list_devices() -> tuple[list[dict[str, Any]], str]:

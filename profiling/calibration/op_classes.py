@@ -3,8 +3,8 @@
 import re
 from functools import cache
 
-from npulab.simulator.cost.names import steps_of
-from npulab.simulator.work import CUBE_CLASSES, OpClass
+from npulab.simulator.hardware.cost.names import steps_of
+from npulab.simulator.program.work import CUBE_CLASSES, OpClass
 
 # Beside npulab's own ops, those of CANN and of the frameworks, as `steps_of` spells them.
 _FOREIGN = {

@@ -8,10 +8,10 @@ from matplotlib import colormaps
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from npulab.compiler.delivery import FileKind, signed
-from npulab.compiler.seals import IN_PNG
+from npulab.compiler.files.delivery import FileKind, signed
+from npulab.compiler.files.seals import IN_PNG
 from npulab.profiling.calibration.calibrate import Calibration
-from npulab.profiling.timeline.palette import INK, MUTED
+from npulab.profiling.palette import INK, MUTED
 
 BAND = 1.25
 _SIGNATURE = "npulab calibrate"

@@ -3,9 +3,9 @@
 from typing import NamedTuple
 
 from npulab.profiling.calibration.tables import Message, Subject
-from npulab.simulator.cost import estimate, kernel_demand
-from npulab.simulator.device import Device
-from npulab.simulator.links import collective_demand, collective_factors, collective_times, route_of
+from npulab.simulator.hardware.cost import estimate, kernel_demand
+from npulab.simulator.hardware.device import Device
+from npulab.simulator.hardware.links import collective_demand, collective_factors, collective_times, route_of
 
 
 class Prediction(NamedTuple):

@@ -12,9 +12,9 @@ from npulab.profiling.calibration.kernels import UnknownDtypeError, works_of
 from npulab.profiling.calibration.op_classes import UnknownKernelError
 from npulab.profiling.calibration.sheets import Line, Sheet, read_sheet, squeezed
 from npulab.simulator.errors import InputError, some
-from npulab.simulator.tasks import Exchange
+from npulab.simulator.program.tasks import Exchange
+from npulab.simulator.program.work import Work
 from npulab.simulator.units import counted
-from npulab.simulator.work import Work
 
 MOST_RANKS = 1 << 16
 _KERNEL_TITLES = {

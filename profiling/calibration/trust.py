@@ -8,10 +8,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from typing_extensions import TypedDict
 
-from npulab.simulator.device import COLLECTIVE, KERNELS, Device, FitErrors, load_device
-from npulab.simulator.devices import shipped_name, shipped_names
+from npulab.simulator.hardware.device import COLLECTIVE, KERNELS, Device, FitErrors, load_device
+from npulab.simulator.hardware.devices import shipped_name, shipped_names
+from npulab.simulator.program.work import CUBE_CLASSES, Engine
 from npulab.simulator.trace import on_device
-from npulab.simulator.work import CUBE_CLASSES, Engine
 
 
 class Trust(TypedDict):

@@ -8,12 +8,12 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from npulab.compiler.delivery import FileKind, OutputFiles, Ownership
-from npulab.compiler.seals import IN_A_COMMENT
-from npulab.simulator.device import Device, FitErrors, load_device
-from npulab.simulator.devices import locate, shipped_name
+from npulab.compiler.files.delivery import FileKind, OutputFiles, Ownership
+from npulab.compiler.files.seals import IN_A_COMMENT
 from npulab.simulator.errors import InputError
-from npulab.simulator.factors import ALL, FactorTable
+from npulab.simulator.hardware.device import Device, FitErrors, load_device
+from npulab.simulator.hardware.devices import locate, shipped_name
+from npulab.simulator.hardware.factors import ALL, FactorTable
 
 MARKER = "# `npulab calibrate` writes all that follows."
 _UNTOUCHED_HEAD = re.compile(rf"format = .*\s+name = .*\s+extends = .*\s+{re.escape(MARKER)}".encode())

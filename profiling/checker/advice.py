@@ -8,9 +8,9 @@ import numpy as np
 
 from npulab.profiling.checker.declared import task_slots
 from npulab.profiling.checker.findings import Finding
+from npulab.profiling.checker.liveness import tensor_lives
 from npulab.profiling.checker.order import Order
 from npulab.profiling.checker.rows import IDLE, RECORDS, WAITS, Rows, records
-from npulab.profiling.liveness import tensor_lives
 from npulab.simulator.units import MIB, format_bytes
 
 IDLE_MEMORY_SHARE = 0.2

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from npulab.profiling.checker.declared import Declared
 from npulab.profiling.checker.rows import WORK, Rows, records
 from npulab.simulator.errors import some
-from npulab.simulator.tensors import Array
+from npulab.simulator.program.tensors import Array
 from npulab.simulator.trace import ENTRY, Trace
 from npulab.simulator.units import counted
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from npulab.profiling.checker.findings import Finding
 from npulab.profiling.checker.rows import Rows, records
-from npulab.simulator.device import Pool
-from npulab.simulator.simulation import stream_name
+from npulab.simulator.engine.simulation import stream_name
+from npulab.simulator.program.tasks import Pool
 
 _RESOURCES = {"event_record": "events", "event_wait": "events", "notify_record": "notifies", "notify_wait": "notifies"}
 _MEMORY_KEYS = {

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from npulab.profiling.checker.rows import RECORDS, WAITS, Rows
-from npulab.simulator.tensors import Array
+from npulab.simulator.program.tensors import Array
 
 
 @dataclass(frozen=True)

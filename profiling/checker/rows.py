@@ -9,9 +9,9 @@ import numpy as np
 import pyarrow as pa
 
 from npulab.profiling.checker.findings import Bytes, TaskReference
+from npulab.simulator.engine.simulation import stream_name
 from npulab.simulator.errors import InputError
-from npulab.simulator.simulation import stream_name
-from npulab.simulator.tensors import Array
+from npulab.simulator.program.tensors import Array
 from npulab.simulator.trace import Trace
 
 RECORDS = ("event_record", "notify_record")

@@ -1,42 +1,23 @@
 """Two outlines compared, and judged against limits."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Iterator
+from dataclasses import asdict
 from typing import Any
 
-from npulab.profiling.diff.causes import Reason, memory_reasons, time_reasons
+from npulab.profiling.diff.causes import memory_reasons, time_reasons
+from npulab.profiling.diff.difference import Difference
 from npulab.profiling.diff.matching import Matching, match
-from npulab.profiling.diff.outline import Outline, RunFigures
+from npulab.profiling.diff.outline import Outline
 from npulab.profiling.diff.wording import as_markdown, as_text
 from npulab.profiling.quantities import Allowance
-from npulab.profiling.selection import as_ranges
-from npulab.profiling.summary import device_memory
+from npulab.profiling.run.selection import as_ranges
+from npulab.profiling.run.summary import device_memory
 from npulab.simulator.units import counted, format_time
 
 
-@dataclass(frozen=True, repr=False)
-class Diff:
-    old: RunFigures
-    new: RunFigures
-    failures: Sequence[str]
-    """The limits that the new run breaks."""
-    causes: Sequence[Reason]
-    """Those of the figure that broke its limit come first, and the largest first of all."""
-    changes: Mapping[str, Sequence[str]]
-    """What became of the tasks, by kind of change."""
-
-    @property
-    def passed(self) -> bool:
-        return not self.failures
-
-    def __bool__(self) -> bool:
-        return self.passed
-
-    @property
-    def changed(self) -> bool:
-        counts = [(side.violations, side.streams, side.events, side.overlap_ns) for side in (self.old, self.new)]
-        return bool(self.causes or self.changes) or counts[0] != counts[1]
+class Diff(Difference):
+    """A difference, and the forms in which it is shown."""
 
     def as_json(self) -> dict[str, Any]:
         return {"passed": self.passed, "changed": self.changed, **asdict(self)}

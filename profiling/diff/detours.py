@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from npulab.profiling.control import Course
+from npulab.profiling.run.control import Course
 
 
 @dataclass(frozen=True)

@@ -9,11 +9,11 @@ import pyarrow.compute as pc
 from npulab.compiler.model import MemoryUse
 from npulab.profiling.analysis.history import Cause, History, TimedTask
 from npulab.profiling.analysis.path import critical_paths
-from npulab.profiling.control import Course, courses, passages
-from npulab.profiling.run import Run
-from npulab.profiling.selection import select
-from npulab.profiling.steps import least_hidden
-from npulab.profiling.summary import describe_shapes
+from npulab.profiling.run.control import Course, courses, passages
+from npulab.profiling.run.record import RunRecord
+from npulab.profiling.run.selection import select
+from npulab.profiling.run.steps import least_hidden
+from npulab.profiling.run.summary import describe_shapes
 
 OVERHEADS = (Cause.EVENT, Cause.HOST, Cause.INPUT, Cause.PEER)
 
@@ -74,7 +74,7 @@ class Outline:
     """Ranks that run the same tasks share one."""
 
 
-def outline(run: Run) -> Outline:
+def outline(run: RunRecord) -> Outline:
     summary, everything = run.summary, select(run)
     history = History(run.tasks, everything.steps[-1:])
     (path,) = critical_paths(history, run.steps)

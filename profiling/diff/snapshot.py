@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 from pydantic import TypeAdapter, ValidationError
 
-from npulab.compiler.delivery import FileKind, signed
-from npulab.profiling.control import Course
+from npulab.compiler.files.delivery import FileKind, signed
 from npulab.profiling.diff.outline import Entry, Outline, RunFigures, ScheduleOutline
-from npulab.profiling.selection import as_ranges, read_ranges
+from npulab.profiling.run.control import Course
+from npulab.profiling.run.selection import as_ranges, read_ranges
 from npulab.simulator.errors import InputError, describe_invalid
 
 FORMAT = 1

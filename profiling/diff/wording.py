@@ -2,20 +2,17 @@
 
 import re
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from npulab.profiling.diff.causes import signed
-from npulab.profiling.summary import device_memory
+from npulab.profiling.diff.difference import Difference
+from npulab.profiling.run.summary import device_memory
 from npulab.simulator.errors import some
 from npulab.simulator.units import format_bytes, format_time
-
-if TYPE_CHECKING:
-    from npulab.profiling.diff.comparison import Diff
 
 SHOWN_CHANGES = 4
 
 
-def as_text(diff: "Diff") -> str:
+def as_text(diff: Difference) -> str:
     lines = [_verdict(diff)]
     if diff.causes:
         lines += ["why", *(f"  {cause}" for cause in diff.causes)]
@@ -29,7 +26,7 @@ def as_text(diff: "Diff") -> str:
     return "\n".join(lines)
 
 
-def as_markdown(diff: "Diff") -> str:
+def as_markdown(diff: Difference) -> str:
     blocks = [f"### {_escaped(_verdict(diff))}"]
     if diff.causes:
         blocks.append("\n".join(f"1. {_escaped(str(cause))}" for cause in diff.causes))
@@ -41,7 +38,7 @@ def as_markdown(diff: "Diff") -> str:
     return "\n\n".join(blocks)
 
 
-def _verdict(diff: "Diff") -> str:
+def _verdict(diff: Difference) -> str:
     if diff.failures:
         return f"FAILED: {' and '.join(diff.failures)}"
     if not diff.changed:
@@ -56,7 +53,7 @@ def _change(old: int, new: int, unit: str) -> str:
     return signed(new - old, unit) + (f" ({(new - old) / old:+.1%})".replace("-", "−") if old else "")
 
 
-def _figures(diff: "Diff") -> Iterator[tuple[str, str, str, str]]:
+def _figures(diff: Difference) -> Iterator[tuple[str, str, str, str]]:
     """Step time and memory, and of the others those that differ."""
     old, new = diff.old, diff.new
     measured = {
@@ -80,7 +77,7 @@ def _shown(figure: object) -> str:
     return str(figure) if str(figure).isprintable() else repr(figure)
 
 
-def _changes(diff: "Diff") -> Iterator[tuple[str, str]]:
+def _changes(diff: Difference) -> Iterator[tuple[str, str]]:
     return ((kind, some(changes, limit=SHOWN_CHANGES)) for kind, changes in diff.changes.items())
 
 

@@ -3,13 +3,13 @@
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from npulab.compiler.delivery import OutputFiles, files_in
+from npulab.compiler.files.delivery import OutputFiles, files_in
 from npulab.profiling.export.ascend import write_ascend
+from npulab.profiling.export.chrome import timeline_events, write_events
 from npulab.profiling.export.files import ExportFolder
 from npulab.profiling.export.kineto import write_kineto
 from npulab.profiling.garbage import collector_paused
-from npulab.profiling.selection import RunSelection
-from npulab.profiling.timeline.chrome import timeline_events, write_events
+from npulab.profiling.run.selection import RunSelection
 from npulab.simulator.errors import InputError
 
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, TextIO
 
-from npulab.compiler.delivery import files_in
+from npulab.compiler.files.delivery import files_in
 
 ABSENT = "N/A"
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")

@@ -4,13 +4,13 @@ import json
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from npulab.profiling.export.chrome import Event, Thread, track_names, write_events
 from npulab.profiling.export.files import ExportFolder
 from npulab.profiling.export.launches import all_at_once, just_in_time
 from npulab.profiling.export.profile import Profile, ProfiledTask, profiles
-from npulab.profiling.selection import RunSelection
-from npulab.profiling.summary import is_dynamic
-from npulab.profiling.timeline.chrome import Event, Thread, track_names, write_events
-from npulab.simulator.tasks import HOST_STREAM
+from npulab.profiling.run.selection import RunSelection
+from npulab.profiling.run.summary import is_dynamic
+from npulab.simulator.program.tasks import HOST_STREAM
 
 FIRST_STREAM = 100
 """HTA takes stream -1 for the host, and puts the kernels of stream 0 in no step."""

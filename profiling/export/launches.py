@@ -8,9 +8,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import count
 
+from npulab.profiling.export.chrome import Event, Thread
 from npulab.profiling.export.profile import Profile, ProfiledTask
-from npulab.profiling.steps import TimeSpan
-from npulab.profiling.timeline.chrome import Event, Thread
+from npulab.profiling.run.steps import TimeSpan
 
 SLOT_NS = 10
 

@@ -9,12 +9,11 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from npulab.profiling.operands import OperandType, read_operand
-from npulab.profiling.selection import RunSelection
-from npulab.profiling.steps import TimeSpan
-from npulab.profiling.timeline.chrome import each_rank
-from npulab.simulator.device import Pool
-from npulab.simulator.tasks import HOST_STREAM, Exchange
+from npulab.profiling.export.chrome import each_rank
+from npulab.profiling.run.operands import OperandType, read_operand
+from npulab.profiling.run.selection import RunSelection
+from npulab.profiling.run.steps import TimeSpan
+from npulab.simulator.program.tasks import HOST_STREAM, Exchange, Pool
 from npulab.simulator.trace import Trace
 
 _WORK = ("kernel", "copy", "memset", "collective")

@@ -10,18 +10,18 @@ import onnx
 from npulab.compiler.frontend.onnx import OnnxSource
 from npulab.compiler.frontend.onnx.importer import Importer
 from npulab.compiler.graph import Weight
-from npulab.compiler.host_plan import HostPlan
 from npulab.compiler.model import Model
+from npulab.compiler.model.host_plan import HostPlan
 from npulab.runtime.dynamic.interpreter import Interpreter, held_of
 from npulab.runtime.dynamic.launcher import Launcher
 from npulab.runtime.dynamic.marks import Marks
 from npulab.runtime.dynamic.memory import DynamicMemory
 from npulab.runtime.dynamic.queues import HOST, MAIN, Queues
-from npulab.runtime.dynamic.stretch import StaticSegment
+from npulab.runtime.dynamic.segments import StaticSegment
 from npulab.runtime.dynamic.tensors import DynamicTensor, Held, computed
 from npulab.runtime.feeds import Feed
-from npulab.simulator.executor import Executor
-from npulab.simulator.overflow import Overflow
+from npulab.simulator.engine.executor import Executor
+from npulab.simulator.engine.overflow import Overflow
 from npulab.simulator.trace import Trace
 
 
@@ -35,8 +35,8 @@ class DynamicRun:
         importer = Importer(OnnxSource(onnx.ModelProto()), plan.opsets, for_host=True)
         importer.refuse_unknown_ops(step.node for step in plan.nodes)
         conditions = executor.simulation.conditions
-        self._stretch = StaticSegment(self._launcher, importer, conditions)
-        self._interpreter = Interpreter(self._launcher, self._stretch, plan.opsets, conditions)
+        self._segment = StaticSegment(self._launcher, importer, conditions)
+        self._interpreter = Interpreter(self._launcher, self._segment, plan.opsets, conditions)
         self.output_types: dict[str, str] = {}
 
     def step(self, step: int, feed: Feed) -> Mapping[str, Any]:
@@ -47,7 +47,7 @@ class DynamicRun:
         arguments = [self._input(name, feed) for name in body.inputs]
         with self._marks.step():
             outputs = dict(zip(body.outputs, self._interpreter.run(body, arguments, {}), strict=True))
-            self._stretch.flush()
+            self._segment.flush()
         self.output_types = {name: _described(held) for name, held in outputs.items()}
         taken = {name: self._output(name, held) for name, held in outputs.items()}
         return taken if self._executor.is_full else {}

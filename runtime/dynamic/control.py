@@ -14,10 +14,10 @@ from npulab.compiler.frontend.onnx.loops import ScanForm, loop_body
 from npulab.compiler.frontend.onnx.wiring import node_name
 from npulab.compiler.graph import ShapeError, Value
 from npulab.compiler.ops.indexing import Gather
+from npulab.runtime.dynamic.segments import StaticSegment
 from npulab.runtime.dynamic.sequences import joined, tensors_only
-from npulab.runtime.dynamic.stretch import StaticSegment
 from npulab.runtime.dynamic.tensors import DynamicTensor, Held
-from npulab.simulator.conditions import Conditions
+from npulab.simulator.engine.conditions import Conditions
 
 RunBody: TypeAlias = Callable[[str, list[Held]], list[Held]]
 """Runs the body in that attribute. It empties the list of arguments, so that each can go after its last use."""
@@ -26,7 +26,7 @@ RunBody: TypeAlias = Callable[[str, list[Held]], list[Held]]
 @dataclass(frozen=True)
 class Steering:
     node: onnx.NodeProto
-    stretch: StaticSegment
+    segment: StaticSegment
     conditions: Conditions
     run_body: RunBody
 
@@ -35,19 +35,19 @@ class Steering:
         return ways[self.node.op_type](inputs)
 
     def _if(self, inputs: Sequence[Held]) -> Sequence[Held]:
-        holds = self.stretch.contents(self._one(inputs[0]), f"the branch {node_name(self.node)!r}")
-        self.stretch.note(self.node)
+        holds = self.segment.contents(self._one(inputs[0]), f"the branch {node_name(self.node)!r}")
+        self.segment.note(self.node)
         return self.run_body("then_branch" if holds.item() else "else_branch", [])
 
     def _loop(self, inputs: Sequence[Held]) -> Sequence[Held]:
         (limit, cond, *carried), name, body = inputs, node_name(self.node), loop_body(self.node)
-        most = None if limit is None else self.stretch.contents(self._one(limit), f"the loop {name!r}").item()
+        most = None if limit is None else self.segment.contents(self._one(limit), f"the loop {name!r}").item()
         state = [DynamicTensor.on_host(body.input[1].name, True) if cond is None else cond, *carried]
         scanned: list[Sequence[Held]] = []
         for trip in count():
             if most is not None and trip >= most:
                 break
-            holds = self.stretch.peek(self._one(state[0]))
+            holds = self.segment.peek(self._one(state[0]))
             if not (self.conditions.goes_on(name, trip) if holds is None else holds.item()):
                 break
             self.conditions.require_trips(name, trip + 1)
@@ -65,7 +65,7 @@ class Steering:
             formals = form.body.input[form.states :]
             for whole, formal, (axis, is_reversed) in zip(sequences, formals, form.inputs, strict=True):
                 place = DynamicTensor.on_host("trip", np.int64(length - 1 - trip if is_reversed else trip))
-                state += self.stretch.apply(self.node, _element(axis), [whole, place], formal.name)
+                state += self.segment.apply(self.node, _element(axis), [whole, place], formal.name)
             state = self._trip(state, form.states, scanned)
         return [*state, *self._stacked(scanned, form.body.output[form.states :], form.states, form.outputs)]
 
@@ -80,9 +80,9 @@ class Steering:
         return [tuple(results[at] for results in mapped) for at in range(len(self.node.output))]
 
     def _trip(self, arguments: list[Held], carried: int, scanned: list[Sequence[Held]]) -> list[Held]:
-        self.stretch.note(self.node)
+        self.segment.note(self.node)
         results = self.run_body("body", arguments)
-        self.stretch.flush()
+        self.segment.flush()
         scanned.append(results[carried:])
         return results[:carried]
 
@@ -98,7 +98,7 @@ class Steering:
             axis, is_reversed = ways[at] if ways else (0, False)
             items = [trip[at] for trip in scanned][:: -1 if is_reversed else 1]
             stacks.append(
-                joined(self.stretch, self.node, name, items, axis, stack=True) if items else _none(formal, axis)
+                joined(self.segment, self.node, name, items, axis, stack=True) if items else _none(formal, axis)
             )
         return stacks
 

@@ -8,21 +8,21 @@ from typing import Any, TypeAlias
 import numpy as np
 import onnx
 
-from npulab.compiler.build.fit import require_no_fallback
+from npulab.compiler.build.memory.fit import require_no_fallback
 from npulab.compiler.frontend.onnx.files import NotNumericError
 from npulab.compiler.frontend.onnx.importer import blaming
 from npulab.compiler.frontend.onnx.translate import left_to_tensorflow
 from npulab.compiler.frontend.onnx.wiring import node_name, reads
 from npulab.compiler.graph import ShapeError
-from npulab.compiler.host_plan import SEQUENCE_OPS, HostBody, HostNode, SubmodelCall
+from npulab.compiler.model.host_plan import SEQUENCE_OPS, HostBody, HostNode, SubmodelCall
 from npulab.runtime.dynamic.control import Steering
 from npulab.runtime.dynamic.launcher import Launcher
+from npulab.runtime.dynamic.segments import StaticSegment
 from npulab.runtime.dynamic.sequences import sequence_op
-from npulab.runtime.dynamic.stretch import StaticSegment
 from npulab.runtime.dynamic.submodels import call_submodel
 from npulab.runtime.dynamic.tensors import DynamicTensor, Held, computed
-from npulab.simulator.conditions import Conditions
-from npulab.simulator.tensors import TensorType, is_numeric
+from npulab.simulator.engine.conditions import Conditions
+from npulab.simulator.program.tensors import TensorType, is_numeric
 
 Scope: TypeAlias = MutableMapping[str, Held]
 
@@ -30,7 +30,7 @@ Scope: TypeAlias = MutableMapping[str, Held]
 @dataclass(frozen=True)
 class Interpreter:
     launcher: Launcher
-    stretch: StaticSegment
+    segment: StaticSegment
     opsets: Mapping[str, int]
     conditions: Conditions
 
@@ -50,7 +50,7 @@ class Interpreter:
         return [scope[name] for name in body.outputs]
 
     def _call(self, call: SubmodelCall, scope: Scope) -> Mapping[str, Held]:
-        self.stretch.flush()
+        self.segment.flush()
         inputs = {name: held for name in call.inputs if isinstance(held := scope[name], DynamicTensor)}
         return call_submodel(self.launcher, call, inputs)
 
@@ -60,11 +60,11 @@ class Interpreter:
         results: Sequence[Held]
         if step.bodies:
             steering = Steering(
-                node, self.stretch, self.conditions, lambda slot, given: self.run(step.bodies[slot], given, scope)
+                node, self.segment, self.conditions, lambda slot, given: self.run(step.bodies[slot], given, scope)
             )
             results = steering.run(inputs)
         elif node.op_type in SEQUENCE_OPS:
-            results = [sequence_op(self.stretch, node, inputs)]
+            results = [sequence_op(self.segment, node, inputs)]
         elif node.op_type == "Identity" and not (isinstance(first := inputs[0], DynamicTensor) and first.is_variable):
             results = inputs
         elif (made := self._on_device(step, scope)) is not None:
@@ -79,7 +79,7 @@ class Interpreter:
         if len(tensors) < len(names):
             return None
         try:
-            return self.stretch.add(step.node, tensors, set(step.node.output).difference(step.frees))
+            return self.segment.add(step.node, tensors, set(step.node.output).difference(step.frees))
         except NotNumericError:
             return None
 
@@ -94,7 +94,7 @@ class Interpreter:
                 require_no_fallback({op_type: 1})
         need = f"node {node_name(node)!r}"
         feeds = {name: self.plain(held, need) for name, held in zip(node.input, inputs, strict=True) if name}
-        self.stretch.note(node)
+        self.segment.note(node)
         with blaming(node):
             if wrapped:
                 given = wrapped.compute(*(feeds[name] for name in node.input))
@@ -110,7 +110,7 @@ class Interpreter:
         """With arrays for tensors, and lists for sequences."""
         if isinstance(held, tuple):
             return [self.plain(item, need) for item in held]
-        return np.array(self.stretch.contents(held, need)) if isinstance(held, DynamicTensor) else held
+        return np.array(self.segment.contents(held, need)) if isinstance(held, DynamicTensor) else held
 
 
 def _graph_of(node: onnx.NodeProto) -> onnx.GraphProto:

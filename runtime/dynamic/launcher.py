@@ -4,11 +4,11 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
-from npulab.compiler.build.aliases import Aliases, find_aliases
-from npulab.compiler.build.copies import isolate_writers
-from npulab.compiler.build.fit import require_own_kernels
-from npulab.compiler.build.jobs import Job, make_jobs
-from npulab.compiler.build.tasks import job_task
+from npulab.compiler.build.emit.tasks import job_task
+from npulab.compiler.build.jobs.aliases import Aliases, find_aliases
+from npulab.compiler.build.jobs.copies import isolate_writers
+from npulab.compiler.build.jobs.job import Job, make_jobs
+from npulab.compiler.build.memory.fit import require_own_kernels
 from npulab.compiler.graph import Graph, Origin, Value, Weight, origin
 from npulab.compiler.model import Model, falls_back
 from npulab.compiler.ops.storage import Copy
@@ -18,7 +18,7 @@ from npulab.runtime.dynamic.marks import Marks
 from npulab.runtime.dynamic.memory import DynamicMemory
 from npulab.runtime.dynamic.queues import MAIN, Queues, Ticket
 from npulab.runtime.dynamic.tensors import DynamicTensor, PlacedTensor
-from npulab.simulator.work import Engine
+from npulab.simulator.program.work import Engine
 
 
 @dataclass
@@ -78,7 +78,7 @@ class Launcher:
         stream = self.cpu_stream if job.demand.engine is Engine.CPU else MAIN
         reads = [self.place(held[aliases.root[value]]) for value in node.inputs]
         operands = {value: placed.seen_as(value.type).operand for value, placed in zip(node.inputs, reads, strict=True)}
-        self.queues.think(job.name, node.op.type_name, costs.host_prepare_ns, node.origin.nodes)
+        self.queues.run_on_host(job.name, node.op.type_name, costs.host_prepare_ns, node.origin.nodes)
         overwritten = dict(zip(node.outputs, node.op.overwrites(node), strict=False))
         writes = [
             self._renamed(reads[overwritten[value]], value)

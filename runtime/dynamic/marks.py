@@ -3,10 +3,10 @@
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
-from npulab.compiler.build.marks import BP_END, END, FP_START, MODEL_END, START
+from npulab.compiler.build.schedule.marks import BP_END, END, FP_START, MODEL_END, START
 from npulab.compiler.model import Model
 from npulab.runtime.dynamic.queues import HOST, MAIN, Queues
-from npulab.simulator.tasks import Mark
+from npulab.simulator.program.tasks import Mark
 
 
 class Marks:

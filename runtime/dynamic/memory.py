@@ -7,21 +7,21 @@ from functools import partial
 
 import numpy as np
 
-from npulab.compiler.build.blocks import block_size
+from npulab.compiler.build.memory.blocks import block_size
 from npulab.compiler.dynamic.sharing import GROWING
 from npulab.compiler.graph import Weight
 from npulab.compiler.graph.weight_keys import WeightKeys
 from npulab.compiler.graph.weights import Expression, Stored
-from npulab.compiler.host_plan import HostPlan
+from npulab.compiler.model.host_plan import HostPlan
 from npulab.compiler.ops.precision import overflows_in
 from npulab.runtime.dynamic.cache import Cache, Lease
 from npulab.runtime.dynamic.queues import HOST, MAIN, Queues, Ticket
 from npulab.runtime.dynamic.tensors import PlacedTensor
 from npulab.runtime.limits import require_room
-from npulab.simulator.executor import Executor
-from npulab.simulator.overflow import Overflow
-from npulab.simulator.tasks import CopyTask, Operand, Role, Task
-from npulab.simulator.tensors import Array, TensorType
+from npulab.simulator.engine.executor import Executor
+from npulab.simulator.engine.overflow import Overflow
+from npulab.simulator.program.tasks import CopyTask, Operand, Role, Task
+from npulab.simulator.program.tensors import Array, TensorType
 
 
 class DynamicMemory:
@@ -103,7 +103,7 @@ class DynamicMemory:
         if weight.type.size:
             staged = self._staged(target.operand)
             self._put(staged.operand, weight)
-            self._queues.think(f"stage {name}", "Stage", costs.host_op_ns, writes=[staged.operand])
+            self._queues.run_on_host(f"stage {name}", "Stage", costs.host_op_ns, writes=[staged.operand])
             self._copy(by, f"upload {name}", staged, target)
         return target
 

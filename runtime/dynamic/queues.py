@@ -4,10 +4,10 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
-from npulab.simulator.executor import Executor
-from npulab.simulator.host import Event, Host
-from npulab.simulator.simulation import Process
-from npulab.simulator.tasks import HOST_STREAM, Operand, Task
+from npulab.simulator.engine.executor import Executor
+from npulab.simulator.engine.host import Event, Host
+from npulab.simulator.engine.simulation import Process
+from npulab.simulator.program.tasks import HOST_STREAM, Operand, Task
 
 HOST, MAIN = HOST_STREAM, 0
 Clock: TypeAlias = Counter[int]
@@ -37,7 +37,9 @@ class Queues:
     def last(self, stream: int) -> Ticket:
         return Ticket(stream, self._clocks[stream][stream])
 
-    def think(self, name: str, op: str, ns: int, nodes: Sequence[str] = (), writes: Sequence[Operand] = ()) -> Ticket:
+    def run_on_host(
+        self, name: str, op: str, ns: int, nodes: Sequence[str] = (), writes: Sequence[Operand] = ()
+    ) -> Ticket:
         self._pass(self._host.work(name, op, ns, nodes, writes))
         return self._issue(HOST)
 

@@ -13,19 +13,19 @@ from npulab.compiler.limits import MAX_PARTS, require_within
 from npulab.compiler.ops.movement import Concat, Split
 from npulab.compiler.ops.shapes import axis_of
 from npulab.compiler.ops.views import Squeeze, Unsqueeze
-from npulab.runtime.dynamic.stretch import StaticSegment
+from npulab.runtime.dynamic.segments import StaticSegment
 from npulab.runtime.dynamic.tensors import DynamicTensor, Held
 from npulab.simulator.units import ceil_div
 
 
-def sequence_op(stretch: StaticSegment, node: onnx.NodeProto, inputs: Sequence[Held]) -> Held:
+def sequence_op(segment: StaticSegment, node: onnx.NodeProto, inputs: Sequence[Held]) -> Held:
     given: dict[str, Any] = {each.name: onnx.helper.get_attribute_value(each) for each in node.attribute}
     name = node.output[0]
-    stretch.note(node)
+    segment.note(node)
 
     def position(index: Held, items: Sequence[Held], default: int, spare: int = 0) -> int:
         at = (
-            int(stretch.contents(index, f"node {node_name(node)!r}").item())
+            int(segment.contents(index, f"node {node_name(node)!r}").item())
             if isinstance(index, DynamicTensor)
             else default
         )
@@ -48,11 +48,11 @@ def sequence_op(stretch: StaticSegment, node: onnx.NodeProto, inputs: Sequence[H
         case "SequenceLength", [tuple(items), *_]:
             return DynamicTensor.on_host(name, np.int64(len(items)))
         case "ConcatFromSequence", [tuple(items), *_] if items:
-            return joined(stretch, node, name, items, given.get("axis", 0), stack=bool(given.get("new_axis")))
+            return joined(segment, node, name, items, given.get("axis", 0), stack=bool(given.get("new_axis")))
         case "SplitToSequence", [DynamicTensor() as whole, DynamicTensor() | None as split, *_]:
-            sizes = split and stretch.contents(split, f"node {node_name(node)!r}")
+            sizes = split and segment.contents(split, f"node {node_name(node)!r}")
             parts = _splitter(given.get("axis", 0), sizes, keeps_axis=bool(given.get("keepdims", 1)))
-            return tuple(stretch.apply(node, parts, [whole], name))
+            return tuple(segment.apply(node, parts, [whole], name))
         case "Optional", [content, *_]:
             return content
         case "OptionalHasElement", [content, *_]:
@@ -64,12 +64,12 @@ def sequence_op(stretch: StaticSegment, node: onnx.NodeProto, inputs: Sequence[H
 
 
 def joined(
-    stretch: StaticSegment, node: onnx.NodeProto, name: str, items: Sequence[Held], axis: int, *, stack: bool
+    segment: StaticSegment, node: onnx.NodeProto, name: str, items: Sequence[Held], axis: int, *, stack: bool
 ) -> Held:
     def join(*values: Value) -> Sequence[Value]:
         return [Concat(axis)(*(map(Unsqueeze((axis,)), values) if stack else values))]
 
-    return stretch.apply(node, join, tensors_only(node, items), name)[0]
+    return segment.apply(node, join, tensors_only(node, items), name)[0]
 
 
 def tensors_only(node: onnx.NodeProto, items: Sequence[Held]) -> list[DynamicTensor]:

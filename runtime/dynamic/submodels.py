@@ -4,17 +4,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 
-from npulab.compiler.build.bundles import HOST_NOTIFIES
-from npulab.compiler.build.marks import END
+from npulab.compiler.build.schedule.marks import END
+from npulab.compiler.build.schedule.physical.bundles import HOST_NOTIFIES
 from npulab.compiler.frontend.shapes import format_shapes
-from npulab.compiler.host_plan import SubmodelCall
 from npulab.compiler.model import Model, falls_back
+from npulab.compiler.model.host_plan import SubmodelCall
 from npulab.runtime.dynamic.launcher import Launcher
 from npulab.runtime.dynamic.queues import MAIN
 from npulab.runtime.dynamic.tensors import DynamicTensor, PlacedTensor
 from npulab.runtime.gears import describe_gears
 from npulab.simulator.errors import InputError
-from npulab.simulator.tasks import DataTask, Mark, Operand, Record, Role, Signal, Task, Wait, relocated
+from npulab.simulator.program.tasks import DataTask, Mark, Operand, Record, Role, Signal, Task, Wait, relocated
 
 
 def call_submodel(

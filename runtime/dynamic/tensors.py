@@ -8,8 +8,8 @@ import numpy as np
 from npulab.compiler.graph import Value, Weight
 from npulab.compiler.graph.weights import Computed
 from npulab.runtime.dynamic.cache import Lease
-from npulab.simulator.tasks import Operand
-from npulab.simulator.tensors import Array, TensorType
+from npulab.simulator.program.tasks import Operand
+from npulab.simulator.program.tensors import Array, TensorType
 
 
 @dataclass(eq=False)

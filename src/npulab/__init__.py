@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from npulab import backend, ops
-    from npulab.api import (
+    from npulab.public import (
         Graph,
         InputError,
         Model,
@@ -51,7 +51,7 @@ def __getattr__(name: str) -> Any:
     if name == "__version__":
         return import_module("importlib.metadata").version("npulab")
     if name in __all__:
-        return getattr(import_module("npulab.api"), name)
+        return getattr(import_module("npulab.public"), name)
     raise AttributeError(f"module 'npulab' has no attribute {name!r}")
 
 

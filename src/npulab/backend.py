@@ -7,15 +7,16 @@ import onnx
 from onnx import helper
 from onnx.backend.base import BackendRep, namedtupledict
 
-from npulab import api
+from npulab.api import compiling, running
 from npulab.api.compiling import require_pass_of_run
 from npulab.api.options import CompileOptions, read_options
 from npulab.compiler.frontend.onnx import declared_inputs
 from npulab.compiler.frontend.shapes import format_shapes
 from npulab.compiler.frontend.signature import require_known_names
+from npulab.compiler.model import Model
 from npulab.runtime.inputs import as_arrays
 from npulab.simulator.errors import InputError, some
-from npulab.simulator.tensors import Shape
+from npulab.simulator.program.tensors import Shape
 
 __all__ = ["PreparedModel", "is_compatible", "prepare", "run_model", "run_node", "supports_device"]
 
@@ -31,7 +32,7 @@ class PreparedModel(BackendRep):
         self._asked_shapes = read_options(options).shapes
         self._inputs = declared_inputs(model.graph)
         self._tensors = {each.name: each for each in self._inputs if each.dtype is not None}
-        self._compiled: dict[frozenset[tuple[str, Shape]], api.Model] = {}
+        self._compiled: dict[frozenset[tuple[str, Shape]], Model] = {}
         self._runs = 0
         if all(each.is_fixed for each in self._inputs):
             self._compile({name: tuple(map(int, each.dims or ())) for name, each in self._tensors.items()})
@@ -46,17 +47,17 @@ class PreparedModel(BackendRep):
         compiled = self._compile({name: array.shape for name, array in arrays.items()})
         fed = {each.name: given[each.name] for each in compiled.parameters}
         how.setdefault("seed", self._runs)
-        finished = api.run(compiled, fed, **how)
+        finished = running.run(compiled, fed, **how)
         self._runs += 1
         require_pass_of_run(finished)
         names = list(finished.outputs) if "outputs" in self._options else [o.name for o in self._model.graph.output]
         return namedtupledict("Outputs", names)(*(finished.outputs[name] for name in names))
 
-    def _compile(self, shapes: Mapping[str, Shape]) -> api.Model:
+    def _compile(self, shapes: Mapping[str, Shape]) -> Model:
         if (key := frozenset(shapes.items())) not in self._compiled:
             options = self._options.copy()
             options["input_shapes"] = format_shapes({**shapes, **self._asked_shapes})
-            self._compiled[key] = api.compile(self._model, **options)
+            self._compiled[key] = compiling.compile(self._model, **options)
         return self._compiled[key]
 
 

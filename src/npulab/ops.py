@@ -8,16 +8,16 @@ from collections.abc import Callable as _Callable
 from typing import Any as _Any
 
 from npulab.api.custom import load_ops
+from npulab.compiler.frontend.operator_api import calls as _calls
+from npulab.compiler.frontend.operator_api import signature as _signature
+from npulab.compiler.frontend.operator_api.calls import Constant, Input, Variable
+from npulab.compiler.frontend.operator_api.collect import graph
+from npulab.compiler.frontend.operator_api.custom import CustomOp
+from npulab.compiler.frontend.operator_api.operator import Operator, Output
 from npulab.compiler.graph import ShapeError
-from npulab.compiler.operators import calls as _calls
-from npulab.compiler.operators import signature as _signature
-from npulab.compiler.operators.calls import Constant, Input, Variable
-from npulab.compiler.operators.collect import graph
-from npulab.compiler.operators.custom import CustomOp
-from npulab.compiler.operators.operator import Operator, Output
 from npulab.simulator.errors import InputError as _InputError
-from npulab.simulator.tensors import DType, TensorType
-from npulab.simulator.work import Engine, OpClass, Work
+from npulab.simulator.program.tensors import DType, TensorType
+from npulab.simulator.program.work import Engine, OpClass, Work
 
 __all__ = [
     "Constant",

@@ -9,7 +9,7 @@ import onnx
 import pytest
 
 import npulab
-from npulab.api.atc.flags import Flags
+from npulab.atc.flags import Flags
 from tests.support.builds import data_tasks
 from tests.support.onnx_models import assert_close, floats, onnx_model, runtime_outputs
 

@@ -12,7 +12,7 @@ from rich.text import Text
 import npulab
 from tests.support.onnx_models import floats, onnx_model
 
-SHIPPED_DEVICE = (files("npulab.simulator") / "devices" / "910B2.toml").read_text(encoding="utf-8")
+SHIPPED_DEVICE = (files("npulab.simulator.hardware") / "devices" / "910B2.toml").read_text(encoding="utf-8")
 
 
 def save_graph(text):

@@ -9,8 +9,8 @@ import pytest
 
 import npulab
 from npulab.profiling.calibration.writing import MARKER
-from npulab.simulator.device import FitErrors, load_device
-from npulab.simulator.devices import FOLDER
+from npulab.simulator.hardware.device import FitErrors, load_device
+from npulab.simulator.hardware.devices import FOLDER
 from tests.support.onnx_models import onnx_model
 
 HEADER = (

@@ -15,7 +15,7 @@ import pytest
 
 import npulab
 from npulab.compiler.graph.weights import Weight
-from npulab.simulator.tasks import Kernel
+from npulab.simulator.program.tasks import Kernel
 from tests.support.builds import branching_model
 from tests.support.devices import device_with
 from tests.support.onnx_models import assert_close, floats, onnx_model, runtime_outputs

@@ -7,7 +7,7 @@ from npulab.profiling.analysis.history import Cause, History
 from npulab.profiling.analysis.idle import idle_gaps
 from npulab.profiling.analysis.opportunities import opportunities
 from npulab.profiling.analysis.path import critical_paths
-from npulab.profiling.steps import step_trace
+from npulab.profiling.run.steps import step_trace
 from tests.support.runs import timed, trained
 from tests.support.schedules import table
 

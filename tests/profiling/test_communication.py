@@ -8,8 +8,8 @@ import pytest
 
 import npulab
 from npulab import parse_graph
-from npulab.profiling.describe.runs import describe_run
-from npulab.profiling.steps import step_trace
+from npulab.profiling.render.text.runs import describe_run
+from npulab.profiling.run.steps import step_trace
 from npulab.simulator.trace import SCHEMAS
 from npulab.testing.expectations import Expectations
 

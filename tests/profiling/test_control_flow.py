@@ -13,14 +13,14 @@ from npulab import ops
 from npulab.profiling.analysis.history import Cause, History
 from npulab.profiling.analysis.opportunities import opportunities
 from npulab.profiling.analysis.path import critical_paths
-from npulab.profiling.describe.reasons import describe_explained, explain
-from npulab.profiling.describe.tasks import task_listing
 from npulab.profiling.diff.outline import outline
 from npulab.profiling.diff.snapshot import format_snapshot, read_snapshot
-from npulab.profiling.report.scope import ReportScope
-from npulab.profiling.report.tables import rank_tables
-from npulab.profiling.timeline import picture
-from npulab.profiling.timeline.phases import control_bands
+from npulab.profiling.render import picture
+from npulab.profiling.render.page.scope import ReportScope
+from npulab.profiling.render.page.tables import rank_tables
+from npulab.profiling.render.phases import control_bands
+from npulab.profiling.render.text.reasons import describe_explained, explain
+from npulab.profiling.render.text.tasks import task_listing
 from tests.support.onnx_models import floats, onnx_model
 from tests.support.runs import LOOP_THEN_BRANCH, steered
 

@@ -6,12 +6,12 @@ import json
 import npulab
 from npulab.profiling.analysis.history import Cause, History
 from npulab.profiling.analysis.path import critical_paths
-from npulab.profiling.describe.models import describe_model, model_facts
-from npulab.profiling.describe.reasons import describe_explained, explain
-from npulab.profiling.describe.runs import describe_run
-from npulab.profiling.describe.tasks import task_listing
 from npulab.profiling.diff.outline import outline
 from npulab.profiling.diff.snapshot import format_snapshot, read_snapshot
+from npulab.profiling.render.text.models import describe_model, model_facts
+from npulab.profiling.render.text.reasons import describe_explained, explain
+from npulab.profiling.render.text.runs import describe_run
+from npulab.profiling.render.text.tasks import task_listing
 from tests.support.onnx_models import onnx_model
 from tests.support.runs import dynamic
 

@@ -8,7 +8,7 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 import npulab
-from npulab.profiling.report import scope
+from npulab.profiling.render.page import scope
 from tests.support.onnx_models import onnx_model
 from tests.support.runs import dynamic, on_two_streams, steered, timed, trained, without_event
 

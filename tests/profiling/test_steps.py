@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import npulab
-from npulab.profiling.describe.runs import describe_run
-from npulab.profiling.steps import step_times, step_trace
+from npulab.profiling.render.text.runs import describe_run
+from npulab.profiling.run.steps import step_times, step_trace
 from npulab.simulator.trace import SCHEMAS
 from tests.support.devices import device_with
 from tests.support.training import batch_of, mark_times, mlp, rows_of

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import npulab
-from npulab.profiling import rank_arrays
+from npulab.profiling.run import rank_arrays
 from npulab.runtime.npz import read_inputs, write_arrays
 from npulab.runtime.outputs import flattened
 

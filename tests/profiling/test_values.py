@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 import npulab
-from npulab.profiling.describe.runs import describe_run
+from npulab.profiling.render.text.runs import describe_run
 from tests.support.onnx_models import floats, onnx_model
 
 DENSE = onnx_model("g (float[n,4] x) => (float[n,4] y) { y = MatMul(x, w) }", w=floats(4, 4))

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import npulab
-from npulab.simulator.device import Pool
+from npulab.simulator.program.tasks import Pool
 from tests.support.builds import STREAM_POLICIES
 from tests.support.placing import built, ops, outputs
 

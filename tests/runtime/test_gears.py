@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 import npulab
-from npulab.simulator.tasks import Kernel
+from npulab.simulator.program.tasks import Kernel
 from tests.support.builds import ran, with_tasks
 from tests.support.onnx_models import assert_close, floats, onnx_model, runtime_outputs
 

@@ -6,7 +6,7 @@ import pytest
 
 import npulab
 from npulab.runtime.npz import read_inputs
-from npulab.simulator.tensors import TensorType
+from npulab.simulator.program.tensors import TensorType
 from tests.support.onnx_models import onnx_model
 
 EMBEDDING = onnx_model(

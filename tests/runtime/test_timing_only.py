@@ -6,7 +6,7 @@ import pytest
 
 import npulab
 from npulab.compiler.graph.weights import Stored, Weight
-from npulab.simulator.memory import Allocation
+from npulab.simulator.engine.memory import Allocation
 from npulab.simulator.trace import SCHEMAS
 from tests.support.builds import STREAM_POLICIES, branching_model
 from tests.support.devices import device_with

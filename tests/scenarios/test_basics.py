@@ -6,7 +6,7 @@ import pytest
 import npulab
 from npulab import ops
 from npulab.compiler.graph.op import OPS
-from npulab.simulator.tasks import Kernel
+from npulab.simulator.program.tasks import Kernel
 from tests.support.builds import data_tasks, events, lanes, op_types, ran, spans, unoptimised
 from tests.support.onnx_models import floats, of_x_and_z, onnx_model
 from tests.support.proofs import OPTIMISED

@@ -5,7 +5,7 @@ import pytest
 
 import npulab
 from npulab import ops
-from npulab.simulator.tasks import Role
+from npulab.simulator.program.tasks import Role
 from tests.support.builds import data_tasks, op_types, ran
 from tests.support.onnx_models import floats, onnx_model, with_weight_files
 

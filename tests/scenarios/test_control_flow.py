@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from npulab import ops
-from npulab.simulator.tasks import Jump, Label
+from npulab.simulator.program.tasks import Jump, Label
 from tests.support.builds import ran
 from tests.support.onnx_models import floats, onnx_model
 from tests.support.proofs import OPTIMISED

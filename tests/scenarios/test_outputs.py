@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from npulab.simulator.tasks import Role
+from npulab.simulator.program.tasks import Role
 from tests.support.builds import data_tasks, op_types
 from tests.support.onnx_models import of_x_and_z, onnx_model
 from tests.support.proofs import OPTIMISED

@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 import npulab
-from npulab.simulator.device import Pool
-from npulab.simulator.tasks import CollectiveTask, Role
+from npulab.simulator.program.tasks import CollectiveTask, Pool, Role
 from tests.support.builds import data_tasks, op_types, ran, spans, stream_of
 from tests.support.onnx_models import floats, of_x_and_z, onnx_model
 from tests.support.proofs import OPTIMISED

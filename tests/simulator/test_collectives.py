@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 
 import npulab
-from npulab.simulator.chip import Chip
-from npulab.simulator.device import Pool, load_device
-from npulab.simulator.links import route_of
-from npulab.simulator.replay import Launch, replay
-from npulab.simulator.tasks import CollectiveTask, Exchange, Operand, Program, Region, Role
-from npulab.simulator.tensors import TensorType
+from npulab.simulator.engine.chip import Chip
+from npulab.simulator.engine.replay import Launch, replay
+from npulab.simulator.hardware.device import load_device
+from npulab.simulator.hardware.links import route_of
+from npulab.simulator.program.tasks import CollectiveTask, Exchange, Operand, Pool, Program, Region, Role
+from npulab.simulator.program.tensors import TensorType
 from tests.support.onnx_models import floats
 from tests.support.training import rows_of, writes_of
 

@@ -5,10 +5,10 @@ import simpy
 from hypothesis import given
 from hypothesis import strategies as st
 
-from npulab.simulator.bandwidth import Bandwidth
-from npulab.simulator.chip import Chip
-from npulab.simulator.conditions import Conditions
-from npulab.simulator.work import Demand, Engine
+from npulab.simulator.engine.bandwidth import Bandwidth
+from npulab.simulator.engine.chip import Chip
+from npulab.simulator.engine.conditions import Conditions
+from npulab.simulator.program.work import Demand, Engine
 from tests.support.devices import device_with
 from tests.support.machine import FREE_SYNC, kernel, load, play, spans
 

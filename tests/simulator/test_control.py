@@ -3,7 +3,7 @@
 import pytest
 
 from npulab.simulator.errors import InputError, ScheduleError
-from npulab.simulator.tasks import Activate, Comparison, Jump, Label
+from npulab.simulator.program.tasks import Activate, Comparison, Jump, Label
 from tests.support.machine import STATE, cell, kernel, kernels_run, load, play, spans
 
 LEFT, RIGHT = cell(0, region=STATE), cell(4, region=STATE)

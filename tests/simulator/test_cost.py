@@ -7,12 +7,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from npulab.simulator.cost import copy_demand, estimate, host_copy_demand, kernel_demand
-from npulab.simulator.cost.products import product_of
-from npulab.simulator.device import load_device
-from npulab.simulator.devices import shipped_names
-from npulab.simulator.tensors import TensorType
-from npulab.simulator.work import Engine, OpClass, Work
+from npulab.simulator.hardware.cost import copy_demand, estimate, host_copy_demand, kernel_demand
+from npulab.simulator.hardware.cost.products import product_of
+from npulab.simulator.hardware.device import load_device
+from npulab.simulator.hardware.devices import shipped_names
+from npulab.simulator.program.tensors import TensorType
+from npulab.simulator.program.work import Engine, OpClass, Work
 from tests.support.devices import device_with
 
 DEVICE = device_with()

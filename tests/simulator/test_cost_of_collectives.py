@@ -2,9 +2,9 @@
 
 import pytest
 
-from npulab.simulator.device import load_device
-from npulab.simulator.links import collective_demand, route_of
-from npulab.simulator.tasks import Exchange
+from npulab.simulator.hardware.device import load_device
+from npulab.simulator.hardware.links import collective_demand, route_of
+from npulab.simulator.program.tasks import Exchange
 from tests.support.devices import device_with
 
 MESH, SWITCH = load_device("910B2"), load_device("910_93")

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 import npulab
-from npulab.simulator.cost import kernel_demand
-from npulab.simulator.device import Device, load_device
-from npulab.simulator.tensors import TensorType, dtype_named
-from npulab.simulator.work import Engine, OpClass, Work
+from npulab.simulator.hardware.cost import kernel_demand
+from npulab.simulator.hardware.device import Device, load_device
+from npulab.simulator.program.tensors import TensorType, dtype_named
+from npulab.simulator.program.work import Engine, OpClass, Work
 from tests.support.onnx_models import assert_close, floats, onnx_model, runtime_outputs
 
 OLDER, NEWER = ("310", "310P3", "910A", "910B_gen1"), ("310B1", "910B1", "910B2", "910B3", "910B4", "910_93")

@@ -5,11 +5,11 @@ from importlib.resources import files
 
 import pytest
 
-from npulab.simulator.device import load_device
-from npulab.simulator.devices import read_figures, shipped_names
 from npulab.simulator.errors import InputError
+from npulab.simulator.hardware.device import load_device
+from npulab.simulator.hardware.devices import read_figures, shipped_names
 
-SHIPPED = (files("npulab.simulator") / "devices" / "910B2.toml").read_text(encoding="utf-8")
+SHIPPED = (files("npulab.simulator.hardware") / "devices" / "910B2.toml").read_text(encoding="utf-8")
 
 
 @pytest.fixture

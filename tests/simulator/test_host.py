@@ -2,11 +2,11 @@
 
 import pytest
 
-from npulab.simulator.chip import Chip
+from npulab.simulator.engine.chip import Chip
+from npulab.simulator.engine.executor import Executor
+from npulab.simulator.engine.host import Host
+from npulab.simulator.engine.simulation import DeadlockError, Simulation, Stall
 from npulab.simulator.errors import InputError
-from npulab.simulator.executor import Executor
-from npulab.simulator.host import Host
-from npulab.simulator.simulation import DeadlockError, Simulation, Stall
 from tests.support.devices import device_with
 from tests.support.machine import FREE_SYNC, US, kernel, load, spans, stated_costs
 

@@ -2,8 +2,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from npulab.simulator.layouts import keeps_bytes, pack, stored_as, unpack
-from npulab.simulator.tensors import Layout, TensorType
+from npulab.simulator.program.layouts import keeps_bytes, pack, stored_as, unpack
+from npulab.simulator.program.tensors import Layout, TensorType
 from tests.support.formats import laid_out
 
 

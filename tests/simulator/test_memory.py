@@ -7,11 +7,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from npulab.simulator.chip import Chip
-from npulab.simulator.device import Pool
+from npulab.simulator.engine.chip import Chip
+from npulab.simulator.engine.memory import Pools
 from npulab.simulator.errors import InputError, ScheduleError
-from npulab.simulator.memory import Pools
-from npulab.simulator.tasks import CopyTask, Memset, Record, Signal, Wait
+from npulab.simulator.program.tasks import CopyTask, Memset, Pool, Record, Signal, Wait
 from tests.support.devices import device_with
 from tests.support.machine import REGION_BYTES, STATE, cell, kernel, load, play
 

@@ -2,10 +2,10 @@
 
 import pytest
 
-from npulab.simulator.chip import Chip
+from npulab.simulator.engine.chip import Chip
+from npulab.simulator.engine.simulation import DeadlockError, Stall
 from npulab.simulator.errors import ScheduleError
-from npulab.simulator.simulation import DeadlockError, Stall
-from npulab.simulator.tasks import HOST_STREAM, Record, Signal, Wait
+from npulab.simulator.program.tasks import HOST_STREAM, Record, Signal, Wait
 from tests.support.devices import device_with
 from tests.support.machine import FREE_SYNC, US, kernel, load, play, spans
 

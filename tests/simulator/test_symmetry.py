@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import npulab
-from npulab.profiling.selection import select
+from npulab.profiling.run.selection import select
 from tests.support.devices import device_with
 
 MATRIX = "Input(type=f32[64,256])"

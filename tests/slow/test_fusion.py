@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import npulab
-from npulab.simulator.tasks import Kernel
+from npulab.simulator.program.tasks import Kernel
 from tests.support.onnx_models import LIGHT_NETWORKS, assert_close, floats, runtime_outputs
 
 pytestmark = [

@@ -13,8 +13,8 @@ import pytest
 
 import npulab
 from npulab.profiling.export import export_run
-from npulab.profiling.selection import select
-from npulab.profiling.timeline.chrome import write_chrome_trace
+from npulab.profiling.export.chrome import write_chrome_trace
+from npulab.profiling.run.selection import select
 from tests.profiling.export.handmade import handmade, mark, simulated_once
 from tests.support.onnx_models import LIGHT_NETWORKS
 

@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 
 import npulab
-from npulab.api.sweeping import cluster as clusters
+from npulab.sweeps import cluster as clusters
 from tests.support.sweeps import Traps, eventually, has_ended, with_external_shape
 
 pytestmark = pytest.mark.slow

@@ -6,7 +6,7 @@ import numpy as np
 from hypothesis import strategies as st
 
 import npulab
-from npulab.simulator.tasks import DataTask, Record, Signal, Wait
+from npulab.simulator.program.tasks import DataTask, Record, Signal, Wait
 from tests.support.onnx_models import floats, onnx_model
 
 STREAM_POLICIES = ("auto", "engine", "single")

@@ -3,7 +3,7 @@
 import numpy as np
 from hypothesis import strategies as st
 
-from npulab.simulator.tasks import Kernel
+from npulab.simulator.program.tasks import Kernel
 from tests.support.onnx_models import floats, onnx_model
 
 CHANNELS = (1, 3, 16, 20, 32)

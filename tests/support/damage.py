@@ -27,7 +27,7 @@ from benchmarks.conformance import node_cases
 from npulab.cli import main
 from npulab.profiling.diff.outline import outline
 from npulab.profiling.diff.snapshot import format_snapshot
-from npulab.simulator.devices import FOLDER
+from npulab.simulator.hardware.devices import FOLDER
 from tests.support.onnx_models import onnx_model
 from tests.support.runs import dynamic, steered, trained
 from tests.support.shifting import KNOWN_MOVES, MOVES, shifting_model

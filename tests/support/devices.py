@@ -1,6 +1,6 @@
 """Devices made to measure."""
 
-from npulab.simulator.device import Device, load_device
+from npulab.simulator.hardware.device import Device, load_device
 
 
 def device_with(**figures):

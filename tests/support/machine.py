@@ -5,13 +5,13 @@ from unittest.mock import patch
 
 import numpy as np
 
-from npulab.simulator import tasks as t
-from npulab.simulator.chip import Chip
-from npulab.simulator.conditions import IDEAL
-from npulab.simulator.device import Pool
-from npulab.simulator.replay import Launch, replay
-from npulab.simulator.tensors import TensorType
-from npulab.simulator.work import MEMORY, Demand, Engine, OpClass, Work
+from npulab.simulator.engine.chip import Chip
+from npulab.simulator.engine.conditions import IDEAL
+from npulab.simulator.engine.replay import Launch, replay
+from npulab.simulator.program import tasks as t
+from npulab.simulator.program.tasks import Pool
+from npulab.simulator.program.tensors import TensorType
+from npulab.simulator.program.work import MEMORY, Demand, Engine, OpClass, Work
 from tests.support.devices import device_with
 
 US = 1000
@@ -27,7 +27,7 @@ class StatedWork(Work):
 
 
 def stated_costs():
-    return patch("npulab.simulator.sites.kernel_demand", lambda work, device: work.demand)
+    return patch("npulab.simulator.engine.sites.kernel_demand", lambda work, device: work.demand)
 
 
 def kernel(name, us=1, *, engine=Engine.VECTOR, cores=1, memory=0.0, **operands):

@@ -9,7 +9,7 @@ import pytest
 from onnx import helper
 
 import npulab
-from npulab.simulator.tensors import TensorType
+from npulab.simulator.program.tensors import TensorType
 from tests.support.onnx_models import IR_VERSION, assert_close, runtime_outputs
 
 OLDEST_OPSET = 9

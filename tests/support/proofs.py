@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 import npulab
-from npulab.simulator.device import Pool
+from npulab.simulator.program.tasks import Pool
 from tests.support.builds import unoptimised
 from tests.support.onnx_models import assert_close, floats, runtime_outputs
 

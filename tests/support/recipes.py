@@ -21,7 +21,7 @@ from npulab.compiler.ops.movement import Concat, Split, Transpose
 from npulab.compiler.ops.storage import Clear, Constant, Copy, GetNext, Input, Variable
 from npulab.compiler.ops.training import ApplySGD, Assign
 from npulab.compiler.ops.views import Identity, Reshape
-from npulab.simulator.tensors import TensorType
+from npulab.simulator.program.tensors import TensorType
 from tests.support.steering import PRIME, routine
 
 EXACT = 1 << 24

@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from npulab.profiling.checker import check_trace
 from npulab.runtime.runtime import Runtime
-from npulab.simulator.rehearsal import rehearse
+from npulab.simulator.engine.rehearsal import rehearse
 from npulab.simulator.trace import SCHEMAS, Trace
 
 

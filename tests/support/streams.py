@@ -5,7 +5,7 @@ import random
 import numpy as np
 
 import npulab
-from npulab.simulator.tasks import Signal, Wait
+from npulab.simulator.program.tasks import Signal, Wait
 from tests.support.builds import unoptimised
 
 X = np.int32([1, 2])

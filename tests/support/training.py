@@ -3,7 +3,7 @@
 import numpy as np
 import pyarrow.compute as pc
 
-from npulab.profiling.selection import select
+from npulab.profiling.run.selection import select
 from tests.support.onnx_models import floats, onnx_model
 
 

@@ -4,7 +4,7 @@ from unittest.mock import Mock
 
 import pytest
 
-from npulab.api.sweeping.cluster import _result
+from npulab.sweeps.cluster import _result
 
 
 def test_a_result_that_is_late_is_waited_for():

@@ -8,10 +8,10 @@ import onnx
 import pytest
 
 import npulab
-from npulab.api.sweeping.grid import read_grid
-from npulab.api.sweeping.job import Parcel, job_for, open_source
-from npulab.api.sweeping.points import points_of, settled
 from npulab.compiler.frontend.onnx import declared_inputs
+from npulab.sweeps.grid import read_grid
+from npulab.sweeps.job import Parcel, job_for, open_source
+from npulab.sweeps.points import points_of, settled
 from tests.support.onnx_models import floats, onnx_model
 from tests.support.sweeps import perceptron, with_external_shape
 

@@ -3,10 +3,10 @@
 import pytest
 
 from npulab import InputError
-from npulab.profiling.sweep.folder import open_journal
-from npulab.profiling.sweep.picture import draw_sweep
-from npulab.profiling.sweep.result import Per, Sweep
-from npulab.profiling.sweep.table import Outcome, Status, row_of, table_of
+from npulab.sweeps.results.folder import open_journal
+from npulab.sweeps.results.picture import draw_sweep
+from npulab.sweeps.results.result import Per, Sweep
+from npulab.sweeps.results.table import Outcome, Status, row_of, table_of
 
 OK, FAILED = Outcome(Status.OK, None, {"step_ns": 5, "last_loss": 0.1}), Outcome(Status.FAILED, "too large")
 

@@ -4,10 +4,10 @@ import numpy as np
 import onnx
 
 import npulab
-from npulab.api import sweeping
-from npulab.api.sweeping.job import job_for, open_source
-from npulab.api.sweeping.worker import _simulate
+from npulab import sweeps as sweeping
 from npulab.runtime import limits
+from npulab.sweeps.job import job_for, open_source
+from npulab.sweeps.worker import _simulate
 from tests.support.onnx_models import onnx_model
 
 SQUARE = onnx_model("g (float[4] x) => (float[4] y) { y = Mul(x, x) }")

@@ -16,8 +16,8 @@ from npulab.compiler.frontend.onnx.wiring import bodies, with_nested
 from npulab.compiler.graph import DynamicError, Weight
 from npulab.compiler.graph.weights import FileRange, Stored
 from npulab.simulator.errors import InputError
+from npulab.simulator.program.tensors import Array, TensorType, is_numeric
 from npulab.simulator.reading import reading
-from npulab.simulator.tensors import Array, TensorType, is_numeric
 from npulab.simulator.units import ceil_div
 
 LFS_POINTER = b"version https://git-lfs"

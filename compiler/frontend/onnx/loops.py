@@ -10,7 +10,7 @@ from npulab.compiler.frontend.onnx.wiring import bodies, domain_of
 from npulab.compiler.graph import ShapeError
 from npulab.compiler.ops.shapes import axis_of
 from npulab.simulator.errors import InputError
-from npulab.simulator.tensors import Shape
+from npulab.simulator.program.tensors import Shape
 
 
 def is_steered(node: onnx.NodeProto) -> bool:

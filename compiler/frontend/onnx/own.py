@@ -12,7 +12,7 @@ from npulab.compiler.frontend.onnx.calls import OnnxCall, known
 from npulab.compiler.frontend.onnx.files import dtype_of
 from npulab.compiler.graph import Node, Op, ShapeError, UnsupportedError, Value, Weight
 from npulab.compiler.graph.op import OPS
-from npulab.simulator.tensors import dtype_name
+from npulab.simulator.program.tensors import dtype_name
 
 DTYPE_ATTRIBUTES = ("to", "dtype")
 OPTIONAL_DTYPE_ATTRIBUTES = ("output_dtype", "precision")

@@ -13,7 +13,7 @@ from npulab.compiler.ops.fallback import Fallback
 from npulab.compiler.ops.logic import cast_if_needed
 from npulab.compiler.ops.views import reshape
 from npulab.simulator.errors import some
-from npulab.simulator.tensors import TensorType
+from npulab.simulator.program.tensors import TensorType
 
 _TAKE_SAMPLES = ("FeatureVectorizer", "LinearClassifier", "LinearRegressor")
 """These ops of `ai.onnx.ml` work in float32, and take a vector for one sample. The library's kernels do neither."""

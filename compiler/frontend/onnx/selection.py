@@ -16,7 +16,7 @@ from npulab.compiler.limits import require_possible
 from npulab.compiler.ops.storage import named_input
 from npulab.compiler.tensorflow_parts import Pipeline
 from npulab.simulator.errors import InputError, some
-from npulab.simulator.tensors import Shape
+from npulab.simulator.program.tensors import Shape
 
 
 class OnnxSelection:

@@ -30,7 +30,7 @@ from npulab.compiler.ops.shapes import common_dtype, require_one_number
 from npulab.compiler.ops.storage import Constant, Variable, constant
 from npulab.compiler.ops.views import Identity, reshape
 from npulab.simulator.errors import InputError
-from npulab.simulator.tensors import Array, TensorType, dtype_name, dtype_named, is_float
+from npulab.simulator.program.tensors import Array, TensorType, dtype_name, dtype_named, is_float
 from npulab.simulator.units import ceil_div
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from npulab.compiler.frontend.onnx import OnnxSource
 from npulab.compiler.frontend.shapes import OpenShape
 from npulab.simulator.errors import InputError
-from npulab.simulator.tensors import Shape
+from npulab.simulator.program.tensors import Shape
 
 if TYPE_CHECKING:
     from npulab.compiler.frontend.pytorch.modules import ModuleSource

@@ -17,7 +17,7 @@ from npulab.compiler.frontend.pytorch.exporting import source_of, weight_of
 from npulab.compiler.frontend.pytorch.kernels import draws_random_numbers, upsampling_kept_whole
 from npulab.compiler.frontend.pytorch.naming import SCOPE, TracedScope, module_path, scope_of
 from npulab.compiler.frontend.pytorch.tensors import to_tensor
-from npulab.simulator.tensors import Array
+from npulab.simulator.program.tensors import Array
 
 Specialise: TypeAlias = Callable[[Sequence[Any]], "Specialised"]
 

@@ -20,7 +20,7 @@ from npulab.compiler.frontend.shapes import OpenShape, SizeRange
 from npulab.compiler.graph import Weight
 from npulab.compiler.graph.weights import Stored
 from npulab.simulator.errors import InputError
-from npulab.simulator.tensors import TensorType
+from npulab.simulator.program.tensors import TensorType
 
 OPSET = 23
 """The first in which attention is one node."""

@@ -17,7 +17,7 @@ from npulab.compiler.frontend.pytorch.training import trainable_module
 from npulab.compiler.frontend.signature import UNNAMED, DeclaredInput, bind_inputs
 from npulab.compiler.training.trainable import Trainable
 from npulab.simulator.errors import InputError, some
-from npulab.simulator.tensors import Array, Shape
+from npulab.simulator.program.tensors import Array, Shape
 
 
 class ModuleSource:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from npulab.simulator.tensors import Array, dtype_named
+from npulab.simulator.program.tensors import Array, dtype_named
 
 
 def dtype_of(tensor: Any) -> np.dtype[Any]:

@@ -6,7 +6,7 @@ from typing import TypeVar, cast
 from npulab.compiler.frontend.tensorflow.layouts import handed_on
 from npulab.compiler.frontend.tensorflow.lists import TensorList, Value
 from npulab.compiler.frontend.tensorflow.nodes import TensorFlowNode
-from npulab.simulator.tensors import is_float
+from npulab.simulator.program.tensors import is_float
 
 T = TypeVar("T", bound=Value)
 _OVERRIDE = "_gradient_op_type"

@@ -13,7 +13,7 @@ from npulab.compiler.frontend.tensorflow.tensors import PendingNode, TranslatedT
 from npulab.compiler.graph import ShapeError, UnsupportedError
 from npulab.compiler.ops.storage import constant
 from npulab.simulator.errors import InputError
-from npulab.simulator.tensors import Array
+from npulab.simulator.program.tensors import Array
 
 OPSET = 26
 _DATA_INPUTS = {

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeAlias, cast
 
 from npulab.compiler.frontend.tensorflow.protos import Dims, NumpyType, array_of, dims_of, dtype_of
 from npulab.simulator.errors import InputError
-from npulab.simulator.tensors import Array
+from npulab.simulator.program.tensors import Array
 
 _BATCH_NORM = ("y", "batch_mean", "batch_variance", "reserve_space_1", "reserve_space_2", "reserve_space_3")
 _OUTPUT_NAMES = {

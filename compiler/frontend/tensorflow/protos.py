@@ -9,7 +9,7 @@ import numpy as np
 from npulab.compiler.graph import UnsupportedError
 from npulab.compiler.limits import require_possible
 from npulab.simulator.errors import InputError
-from npulab.simulator.tensors import Array, TensorType
+from npulab.simulator.program.tensors import Array, TensorType
 
 Dims: TypeAlias = tuple[int | None, ...]
 NumpyType: TypeAlias = np.dtype[Any]

@@ -31,7 +31,7 @@ from npulab.compiler.limits import MAX_NODES, MAX_PARTS, require_within
 from npulab.compiler.passes.queue import fed_by_queue
 from npulab.compiler.tensorflow_parts import Pipeline, allowing_tensorflow
 from npulab.simulator.errors import InputError, some
-from npulab.simulator.tensors import Shape
+from npulab.simulator.program.tensors import Shape
 
 _PLACEHOLDERS = ("Placeholder", "PlaceholderV2")
 _NO_RESULT = (

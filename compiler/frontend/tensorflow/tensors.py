@@ -10,7 +10,7 @@ import numpy as np
 from npulab.compiler.frontend.tensorflow.protos import Dims, NumpyType
 from npulab.compiler.graph import ShapeError, UnsupportedError
 from npulab.compiler.limits import require_possible
-from npulab.simulator.tensors import Array, TensorType
+from npulab.simulator.program.tensors import Array, TensorType
 
 INT32, INT64, FLOAT32, BOOL = (np.dtype(kind) for kind in (np.int32, np.int64, np.float32, np.bool_))
 MAX_FOLDED = 64

@@ -21,7 +21,7 @@ from npulab.compiler.frontend.tensorflow.tensors import (
 from npulab.compiler.frontend.tensorflow.variables import unlearnt
 from npulab.compiler.graph.op import DEVICE_DOMAIN
 from npulab.simulator.errors import InputError
-from npulab.simulator.tensors import Array, is_float
+from npulab.simulator.program.tensors import Array, is_float
 
 
 class _Names:

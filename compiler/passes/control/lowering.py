@@ -17,7 +17,7 @@ from npulab.compiler.ops.training import Assign, Assignment
 from npulab.compiler.passes.control.bodies import homes, with_parameters
 from npulab.compiler.passes.control.switches import switches_to_ifs
 from npulab.compiler.passes.rewrite import StandIn, rebuild
-from npulab.simulator.tensors import is_float
+from npulab.simulator.program.tensors import is_float
 
 
 def lower_control(graph: Graph) -> Graph:

@@ -12,8 +12,8 @@ from npulab.compiler.ops.views import View
 from npulab.compiler.passes.fusion.regions import grow
 from npulab.compiler.passes.precision.keeping import DtypePolicy
 from npulab.compiler.passes.rewrite import Uses, fuse
-from npulab.simulator.tensors import is_float
-from npulab.simulator.work import Engine
+from npulab.simulator.program.tensors import is_float
+from npulab.simulator.program.work import Engine
 
 _MAX_MOVES = 8
 

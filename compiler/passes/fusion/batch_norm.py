@@ -12,7 +12,7 @@ from npulab.compiler.ops.convolution import Conv, ConvTranspose
 from npulab.compiler.ops.normalization import BatchNormalization
 from npulab.compiler.ops.storage import Constant
 from npulab.compiler.passes.fusion.matching import either_order
-from npulab.simulator.tensors import Array, is_float
+from npulab.simulator.program.tensors import Array, is_float
 
 _MAX_STEPS = 4
 """A bias, a batch norm, and the separate scale and shift that models from Caffe have."""

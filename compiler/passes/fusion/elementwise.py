@@ -24,7 +24,7 @@ from npulab.compiler.options import Precision
 from npulab.compiler.passes.fusion.regions import grow
 from npulab.compiler.passes.precision.keeping import DtypePolicy
 from npulab.compiler.passes.rewrite import Uses, fuse
-from npulab.simulator.work import Engine
+from npulab.simulator.program.work import Engine
 
 
 def fuse_chains(graph: Graph, policy: DtypePolicy) -> tuple[Graph, int]:

@@ -10,7 +10,7 @@ from npulab.compiler.graph import Value
 from npulab.compiler.ops.activations import Erf, Gelu, Tanh
 from npulab.compiler.ops.arithmetic import Add, Div, Mul, Pow
 from npulab.compiler.passes.fusion.matching import either_order, is_close, number, scalings
-from npulab.simulator.tensors import is_float
+from npulab.simulator.program.tensors import is_float
 
 _MAX_DEPTH = 5
 

@@ -8,7 +8,7 @@ import numpy as np
 from npulab.compiler.graph import Op, Value
 from npulab.compiler.ops.arithmetic import Div, Mul
 from npulab.compiler.passes.constants import small_weight
-from npulab.simulator.tensors import Array
+from npulab.simulator.program.tensors import Array
 
 _TYPED_DIGITS = 1e-5
 """Models spell constants such as the root of 2 with as few as six digits."""

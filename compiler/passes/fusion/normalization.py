@@ -10,7 +10,7 @@ from npulab.compiler.ops.normalization import LayerNormalization, RMSNormalizati
 from npulab.compiler.ops.reduction import ReduceMean
 from npulab.compiler.ops.storage import Constant
 from npulab.compiler.passes.fusion.matching import either_order, number
-from npulab.simulator.tensors import is_float
+from npulab.simulator.program.tensors import is_float
 
 
 class _Normalized(NamedTuple):

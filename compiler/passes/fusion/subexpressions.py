@@ -14,8 +14,8 @@ from npulab.compiler.ops.storage import Constant, Source, Transfer
 from npulab.compiler.passes.fusion.matching import small_constant
 from npulab.compiler.passes.precision.keeping import DtypePolicy
 from npulab.compiler.passes.rewrite import rebuild, rewrite
-from npulab.simulator.tensors import is_float
-from npulab.simulator.work import OpClass
+from npulab.simulator.program.tensors import is_float
+from npulab.simulator.program.work import OpClass
 
 
 def merge_subexpressions(graph: Graph, policy: DtypePolicy) -> tuple[Graph, int]:

@@ -13,8 +13,8 @@ from npulab.compiler.ops.movement import Transpose
 from npulab.compiler.passes.layouts.cut import INSIDE, OUTSIDE, MinimumCuts
 from npulab.compiler.passes.layouts.demands import Decision, Demands, End, is_constant
 from npulab.simulator.errors import InputError
-from npulab.simulator.layouts import keeps_bytes
-from npulab.simulator.tensors import Layout
+from npulab.simulator.program.layouts import keeps_bytes
+from npulab.simulator.program.tensors import Layout
 
 Chosen: TypeAlias = Mapping[Decision, Layout]
 """The decisions that are not for ND."""

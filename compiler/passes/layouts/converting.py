@@ -9,8 +9,8 @@ from npulab.compiler.ops.transdata import Relabel, TransData
 from npulab.compiler.passes.layouts.choosing import Chosen, layout_of
 from npulab.compiler.passes.layouts.demands import Demands, is_constant
 from npulab.compiler.passes.layouts.reasons import described, find_reasons
-from npulab.simulator.layouts import keeps_bytes, stored_as
-from npulab.simulator.tensors import Layout
+from npulab.simulator.program.layouts import keeps_bytes, stored_as
+from npulab.simulator.program.tensors import Layout
 
 
 def convert(demands: Demands, chosen: Chosen) -> Graph:

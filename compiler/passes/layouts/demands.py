@@ -13,9 +13,9 @@ from npulab.compiler.ops.storage import Constant, Input, Variable
 from npulab.compiler.ops.training import Assignment, Update
 from npulab.compiler.ops.views import View
 from npulab.simulator.errors import InputError
-from npulab.simulator.layouts import fits
-from npulab.simulator.tensors import BLOCKED, Layout
-from npulab.simulator.work import Engine
+from npulab.simulator.program.layouts import fits
+from npulab.simulator.program.tensors import BLOCKED, Layout
+from npulab.simulator.program.work import Engine
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from npulab.compiler.graph import Node, Value
 from npulab.compiler.passes.layouts.choosing import Chosen, layout_of
 from npulab.compiler.passes.layouts.demands import Decision, Demands
-from npulab.simulator.tensors import Layout
+from npulab.simulator.program.tensors import Layout
 
 
 def find_reasons(demands: Demands, chosen: Chosen) -> Mapping[tuple[Value, Layout], str]:

@@ -14,7 +14,7 @@ from npulab.compiler.passes.precision.ports import (
     narrowable_inputs,
     takes_any_float,
 )
-from npulab.simulator.tensors import TensorType, dtype_name
+from npulab.simulator.program.tensors import TensorType, dtype_name
 
 
 @dataclass(frozen=True)

@@ -16,8 +16,8 @@ from npulab.compiler.ops.storage import Variable
 from npulab.compiler.ops.views import View
 from npulab.compiler.passes.constants import small_weight
 from npulab.compiler.passes.precision.ports import WIDE, Float, narrowable_inputs, ops_in
-from npulab.simulator.tensors import Array
-from npulab.simulator.work import OpClass
+from npulab.simulator.program.tensors import Array
+from npulab.simulator.program.work import OpClass
 
 _RESCALING = (OpClass.NORM, OpClass.SOFTMAX, OpClass.ATTENTION)
 

@@ -17,7 +17,7 @@ from npulab.compiler.ops.steered import Steered
 from npulab.compiler.ops.training import Assign
 from npulab.compiler.ops.views import View
 from npulab.compiler.passes.precision.ports import WIDE, rearranges
-from npulab.simulator.work import CUBE_CLASSES, OpClass
+from npulab.simulator.program.work import CUBE_CLASSES, OpClass
 
 _STEERING = {
     **dict.fromkeys(("Range", "NonZero", "Unique"), slice(None)),

@@ -19,8 +19,8 @@ from npulab.compiler.ops.training import UpdateStatistics
 from npulab.compiler.ops.views import View
 from npulab.compiler.options import Precision
 from npulab.simulator.errors import InputError
-from npulab.simulator.tensors import TensorType
-from npulab.simulator.work import OpClass
+from npulab.simulator.program.tensors import TensorType
+from npulab.simulator.program.work import OpClass
 
 Float: TypeAlias = np.dtype[Any]
 

@@ -4,7 +4,7 @@ from npulab.compiler.graph import Graph, Node, Value
 from npulab.compiler.ops.logic import Cast
 from npulab.compiler.ops.views import View
 from npulab.compiler.passes.precision.ports import WIDE, only_moves
-from npulab.simulator.work import CUBE_CLASSES
+from npulab.simulator.program.work import CUBE_CLASSES
 
 
 def quantisation_nodes(graph: Graph) -> set[Node]:

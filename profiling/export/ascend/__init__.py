@@ -4,11 +4,11 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from npulab.profiling.export.ascend import communication, kernels, memory, steps, timeline
+from npulab.profiling.export.chrome import write_events
 from npulab.profiling.export.files import ExportFolder, pack
 from npulab.profiling.export.launches import just_in_time
 from npulab.profiling.export.profile import Profile, profiles
-from npulab.profiling.selection import RunSelection
-from npulab.profiling.timeline.chrome import write_events
+from npulab.profiling.run.selection import RunSelection
 
 _STAMP = "19700101000000"
 """Names must hold a date, and a simulated run has none."""

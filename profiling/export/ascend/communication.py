@@ -8,7 +8,7 @@ from npulab.profiling.export.ascend.names import collective_name, collective_typ
 from npulab.profiling.export.ascend.traffic import LinkTransfer, Neighbours, neighbours
 from npulab.profiling.export.files import ABSENT
 from npulab.profiling.export.profile import Profile, ProfiledCollective
-from npulab.simulator.tasks import Exchange
+from npulab.simulator.program.tasks import Exchange
 
 Json: TypeAlias = dict[str, Any]
 Groups: TypeAlias = Mapping[int, Neighbours]

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from npulab.profiling.export.ascend.names import CORE_TYPES, MODEL_ID, data_type
 from npulab.profiling.export.files import CsvTable
 from npulab.profiling.export.profile import Profile, ProfiledTask
-from npulab.profiling.operands import OperandType
-from npulab.profiling.summary import is_dynamic
+from npulab.profiling.run.operands import OperandType
+from npulab.profiling.run.summary import is_dynamic
 
 # fmt: off
 _OPERANDS_ON = (

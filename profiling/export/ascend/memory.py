@@ -6,13 +6,12 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from npulab.profiling.export.chrome import levels_during
 from npulab.profiling.export.files import CsvTable
 from npulab.profiling.export.launches import Launches
 from npulab.profiling.export.profile import Profile
-from npulab.profiling.pools import pool_uses
-from npulab.profiling.timeline.chrome import levels_during
-from npulab.simulator.device import Pool
-from npulab.simulator.tasks import Role
+from npulab.profiling.run.pools import pool_uses
+from npulab.simulator.program.tasks import Pool, Role
 from npulab.simulator.units import MIB
 
 _MEMORY_RECORD = ("Component", "Timestamp(us)", "Total Allocated(MB)", "Total Reserved(MB)", "Device Type")

@@ -1,7 +1,7 @@
 """What Ascend's profiler calls our things."""
 
 from npulab.profiling.export.profile import ProfiledCollective
-from npulab.simulator.tasks import Exchange
+from npulab.simulator.program.tasks import Exchange
 
 MODEL_ID = 0
 CORE_TYPES = {"cube": "AI_CORE", "vector": "AI_VECTOR_CORE", "cpu": "AI_CPU"}

@@ -7,7 +7,7 @@ from itertools import zip_longest
 from npulab.profiling.export.ascend.names import MODEL_ID
 from npulab.profiling.export.files import CsvTable
 from npulab.profiling.export.profile import Profile, ProfiledStep
-from npulab.profiling.steps import TimeSpan
+from npulab.profiling.run.steps import TimeSpan
 
 # fmt: off
 _STEP_TRACE_TIME = (

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 from npulab.profiling.export.ascend.names import CORE_TYPES, MODEL_ID, collective_name
 from npulab.profiling.export.ascend.steps import Overlap
+from npulab.profiling.export.chrome import Event, Thread, track_names
 from npulab.profiling.export.launches import Launches
 from npulab.profiling.export.profile import Profile, ProfiledTask
-from npulab.profiling.steps import TimeSpan
-from npulab.profiling.timeline.chrome import Event, Thread, track_names
-from npulab.simulator.tasks import HOST_STREAM, Exchange
+from npulab.profiling.run.steps import TimeSpan
+from npulab.simulator.program.tasks import HOST_STREAM, Exchange
 
 _HOST, _HARDWARE, _COMMUNICATION, _OVERLAP, _STEP_TRACE = range(1, 6)
 _LAUNCHES = Thread(_HOST, 1, "Launches")

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import pyarrow.compute as pc
 
 from npulab.profiling.export.profile import Profile, ProfiledCollective
-from npulab.simulator.tasks import Exchange
+from npulab.simulator.program.tasks import Exchange
 
 _TWO_PHASES = (Exchange.ALL_REDUCE, Exchange.BROADCAST, Exchange.REDUCE)
 

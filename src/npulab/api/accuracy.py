@@ -37,16 +37,16 @@ from npulab.profiling.accuracy.deviation import output_errors
 from npulab.profiling.accuracy.result import Accuracy, Trial
 from npulab.profiling.accuracy.search import smallest_keep_list
 from npulab.profiling.accuracy.tensors import Versions, compare_tensors, declares_narrow_floats, float32_outputs
-from npulab.profiling.steps import step_times, step_trace
-from npulab.profiling.values import made_up_in
+from npulab.profiling.run.steps import step_times, step_trace
+from npulab.profiling.run.values import made_up_in
 from npulab.runtime.execution import Execution, execute
 from npulab.runtime.feeds import Feed, feed_for
 from npulab.runtime.limits import require_host_memory
 from npulab.runtime.outputs import flattened
 from npulab.runtime.runtime import Runtime
-from npulab.simulator.conditions import Conditions
+from npulab.simulator.engine.conditions import Conditions
 from npulab.simulator.errors import InputError, some
-from npulab.simulator.tensors import Array, is_float
+from npulab.simulator.program.tensors import Array, is_float
 
 Builder: TypeAlias = Callable[[BuildOptions], Model]
 

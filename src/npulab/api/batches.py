@@ -14,7 +14,7 @@ from npulab.compiler.frontend.signature import DeclaredInput
 from npulab.compiler.training.options import Loss
 from npulab.compiler.training.step import TARGET
 from npulab.simulator.errors import InputError
-from npulab.simulator.tensors import Array, Shape
+from npulab.simulator.program.tensors import Array, Shape
 
 Batch: TypeAlias = Mapping[str, Array]
 Axes: TypeAlias = Mapping[str, int | None]

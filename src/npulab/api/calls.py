@@ -8,8 +8,8 @@ from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
+from npulab.api.runs import Run
 from npulab.compiler.tensorflow_parts import allowing_tensorflow
-from npulab.profiling.run import Run
 from npulab.simulator.errors import InputError
 from npulab.simulator.reading import noting_reads
 

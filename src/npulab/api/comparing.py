@@ -5,11 +5,11 @@ from os import PathLike
 from pathlib import Path
 from typing import TypeAlias
 
+from npulab.api.runs import Run
 from npulab.profiling.diff.comparison import Diff, compare
 from npulab.profiling.diff.outline import Outline, outline
 from npulab.profiling.diff.snapshot import read_snapshot
 from npulab.profiling.quantities import BYTES, TIME, Allowance
-from npulab.profiling.run import Run
 from npulab.simulator.errors import InputError
 
 Comparable: TypeAlias = Run | str | PathLike[str]

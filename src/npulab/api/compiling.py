@@ -4,6 +4,7 @@ from dataclasses import asdict, replace
 from typing import Any, Unpack
 
 from npulab.api.options import CompileOptions, Request, read_options
+from npulab.api.runs import Run
 from npulab.api.sources import ModelLike, Source, open_model, respelt, selection_of, static_graph
 from npulab.api.stages import Stages
 from npulab.api.stopwatch import Stopwatch
@@ -15,8 +16,7 @@ from npulab.compiler.model import Model
 from npulab.compiler.stages import Observer, unobserved
 from npulab.profiling.checker import Verdict
 from npulab.profiling.checker.findings import CheckError
-from npulab.profiling.models import check_model
-from npulab.profiling.run import Run
+from npulab.profiling.model_check import check_model
 from npulab.simulator.errors import InputError, ScheduleError, some
 
 

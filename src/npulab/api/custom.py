@@ -7,9 +7,9 @@ from os import PathLike
 from pathlib import Path
 from types import ModuleType
 
+from npulab.compiler.frontend.operator_api.custom import CustomOp
+from npulab.compiler.frontend.operator_api.guards import describe_failure
 from npulab.compiler.graph.registry import OPS, all_or_none
-from npulab.compiler.operators.custom import CustomOp
-from npulab.compiler.operators.guards import describe_failure
 from npulab.simulator.errors import InputError
 from npulab.simulator.reading import reading
 

@@ -7,12 +7,13 @@ from npulab.api.options import Options, Request, read_options
 from npulab.api.sources import ModelLike, open_model, static_graph
 from npulab.api.stages import Stages
 from npulab.compiler.build import assign_resources
-from npulab.compiler.build.budget import MemoryLimitError
-from npulab.compiler.build.fit import OutOfMemoryError
+from npulab.compiler.build.memory import MemoryLimitError
+from npulab.compiler.build.memory.fit import OutOfMemoryError
 from npulab.compiler.model import MemoryUse, Model, memory_use
-from npulab.simulator.device import Device
+from npulab.compiler.passes.pipeline import optimise
 from npulab.simulator.errors import InputError
-from npulab.simulator.tasks import Role
+from npulab.simulator.hardware.device import Device
+from npulab.simulator.program.tasks import Role
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ def estimate_observed(model: ModelLike, observe: Stages, request: Request) -> Es
         raise InputError(f"{source.name!r} is already compiled, so it fits; `npulab inspect` gives its memory")
     graph = static_graph(source, request, "an estimate")
     observe("import", graph)
-    resources = assign_resources(graph, device, chosen, observe)
+    resources = assign_resources(optimise(graph, chosen, observe).graph, device, chosen, observe)
     memory, problem = resources.memory, None
     try:
         resources.require_fit(device)

@@ -9,11 +9,11 @@ from npulab.api.sources import open_model, static_graph
 from npulab.api.stopwatch import Stopwatch
 from npulab.compiler.model import Model
 from npulab.compiler.passes.simplify import simplify
-from npulab.profiling.describe.models import describe_model, model_facts
-from npulab.profiling.describe.reasons import describe_explained, explain
-from npulab.profiling.describe.runs import describe_run
-from npulab.profiling.describe.tasks import task_listing
-from npulab.profiling.folder import read_run
+from npulab.profiling.render.text.models import describe_model, model_facts
+from npulab.profiling.render.text.reasons import describe_explained, explain
+from npulab.profiling.render.text.runs import describe_run
+from npulab.profiling.render.text.tasks import task_listing
+from npulab.profiling.run.folder import read_run
 from npulab.simulator.errors import InputError
 
 Description: TypeAlias = tuple[Any, str]

@@ -25,9 +25,9 @@ from npulab.compiler.options import (
     require_gear_count,
 )
 from npulab.profiling.quantities import BYTES, quantity
-from npulab.simulator.device import DEFAULT_DEVICE, Device, load_device
 from npulab.simulator.errors import InputError
-from npulab.simulator.tensors import Shape
+from npulab.simulator.hardware.device import DEFAULT_DEVICE, Device, load_device
+from npulab.simulator.program.tensors import Shape
 
 Choice = TypeVar("Choice", bound=StrEnum)
 _GEAR_FLAGS = ", ".join(kind.flag for kind in GearKind)

@@ -8,6 +8,7 @@ from typing import Any, Unpack
 from npulab.api.calls import simulating
 from npulab.api.compiling import compile_source, require_same_options
 from npulab.api.options import Options, Request, read_options
+from npulab.api.runs import Run
 from npulab.api.simulating import Arrays, Inputs, RunOptions, arrays_of, simulate_and_check
 from npulab.api.sources import (
     ModelLike,
@@ -23,13 +24,12 @@ from npulab.api.sources import (
 from npulab.api.stopwatch import Stopwatch
 from npulab.compiler.frontend.pytorch import is_module
 from npulab.compiler.model import Model
-from npulab.profiling.run import Run
 from npulab.runtime.feeds import Feed, feed_for
 from npulab.runtime.limits import require_host_memory
 from npulab.runtime.runtime import LoadedModel, Runtime
-from npulab.simulator.conditions import MAX_TRIPS, Conditions, read_assumptions
+from npulab.simulator.engine.conditions import MAX_TRIPS, Conditions, read_assumptions
 from npulab.simulator.errors import InputError
-from npulab.simulator.tensors import Shape
+from npulab.simulator.program.tensors import Shape
 
 
 @simulating

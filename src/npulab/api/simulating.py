@@ -8,24 +8,24 @@ from os import PathLike
 from typing import Any, TypeAlias, TypeVar
 
 from npulab.api.compiling import require_pass
+from npulab.api.runs import Run
 from npulab.api.stopwatch import Stopwatch, progress
 from npulab.compiler.model import Model
 from npulab.profiling.calibration.trust import trust_in
 from npulab.profiling.checker import check_trace
-from npulab.profiling.models import check_models
-from npulab.profiling.run import Run
-from npulab.profiling.summary import declared_by, shapes_run, summarize
-from npulab.profiling.values import made_up_in, not_finite, updated_variables
+from npulab.profiling.model_check import check_models
+from npulab.profiling.run.summary import declared_by, shapes_run, summarize
+from npulab.profiling.run.values import made_up_in, not_finite, updated_variables
 from npulab.runtime.execution import MAX_STEPS, execute
 from npulab.runtime.feeds import Feed
 from npulab.runtime.inputs import as_arrays
 from npulab.runtime.npz import read_inputs
 from npulab.runtime.runtime import LoadedModel
-from npulab.simulator.conditions import Conditions, with_faults
+from npulab.simulator.engine.conditions import Conditions, with_faults
+from npulab.simulator.engine.symmetry import stand_ins
 from npulab.simulator.errors import InputError
-from npulab.simulator.symmetry import stand_ins
-from npulab.simulator.tasks import CollectiveTask, Record, Signal
-from npulab.simulator.tensors import Array
+from npulab.simulator.program.tasks import CollectiveTask, Record, Signal
+from npulab.simulator.program.tensors import Array
 
 T = TypeVar("T")
 Inputs: TypeAlias = Mapping[str, Any] | str | PathLike[str]

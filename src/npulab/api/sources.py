@@ -18,9 +18,9 @@ from npulab.compiler.frontend.signature import DeclaredInput, Parameter, bind_in
 from npulab.compiler.frontend.tensorflow import TensorFlowSource, is_graph_def, read_tensorflow, refuse_unfrozen
 from npulab.compiler.graph import DynamicError, Graph, Value
 from npulab.compiler.model import Model
-from npulab.compiler.npum import is_compiled, read_model
+from npulab.compiler.model.npum import is_compiled, read_model
 from npulab.simulator.errors import InputError, some
-from npulab.simulator.tensors import Array, Shape
+from npulab.simulator.program.tensors import Array, Shape
 
 T = TypeVar("T")
 

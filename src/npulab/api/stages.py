@@ -8,13 +8,13 @@ from pathlib import Path
 
 from npulab.api.stopwatch import progress
 from npulab.compiler.build import Resources
-from npulab.compiler.build.events import Schedule
-from npulab.compiler.build.jobs import Job, Jobs
-from npulab.compiler.delivery import OutputFiles, signed
+from npulab.compiler.build.jobs.job import Job, Jobs
+from npulab.compiler.build.schedule.events import Schedule
+from npulab.compiler.files.delivery import OutputFiles, signed
+from npulab.compiler.files.seals import IN_A_COMMENT
 from npulab.compiler.graph import Graph
 from npulab.compiler.model import Model
-from npulab.compiler.seals import IN_A_COMMENT
-from npulab.profiling.describe.tasks import task_listing
+from npulab.profiling.render.text.tasks import task_listing
 
 _HEADING = "# npulab dump after "
 _is_dump = signed(_HEADING)

@@ -10,10 +10,10 @@ import torch
 from npulab.api.compiling import compile, require_pass_of_run
 from npulab.api.options import read_options
 from npulab.api.running import run
+from npulab.api.runs import Run
 from npulab.compiler.frontend.pytorch import require_exporter
 from npulab.compiler.frontend.pytorch.tensors import to_array
 from npulab.compiler.model import Model
-from npulab.profiling.run import Run
 from npulab.simulator.errors import InputError, some
 
 if TYPE_CHECKING:

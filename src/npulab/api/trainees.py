@@ -20,7 +20,7 @@ from npulab.compiler.training.parameters import trainable_graph
 from npulab.compiler.training.step import TARGET
 from npulab.compiler.training.trainable import Trainable
 from npulab.simulator.errors import InputError
-from npulab.simulator.tensors import Array, Shape
+from npulab.simulator.program.tensors import Array, Shape
 
 
 class Trainee(Protocol):

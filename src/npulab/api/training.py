@@ -12,6 +12,7 @@ import numpy as np
 from npulab.api.batches import Axes, Batch, Sharing, part_of
 from npulab.api.calls import simulating
 from npulab.api.options import Options, choose, read_options
+from npulab.api.runs import Run
 from npulab.api.simulating import Inputs, RunOptions, arrays_of, only, simulate_and_check
 from npulab.api.sources import ModelLike, as_list, require_inputs, respelt
 from npulab.api.stopwatch import Stopwatch
@@ -25,17 +26,16 @@ from npulab.compiler.training.precision import loss_scales, options_for_each
 from npulab.compiler.training.replicas import with_replicas
 from npulab.compiler.training.step import LOSS, TARGET, trained_in, training_steps
 from npulab.compiler.training.trainable import Trainable
-from npulab.profiling.run import Run
-from npulab.profiling.summary import Summary
+from npulab.profiling.run.summary import Summary
 from npulab.runtime.feeds import Feed
 from npulab.runtime.inputs import bind, made_up
 from npulab.runtime.limits import require_host_memory
 from npulab.runtime.runtime import LoadedModel, Runtime, require_ranks
-from npulab.simulator.conditions import Conditions, input_interval
-from npulab.simulator.device import Device
+from npulab.simulator.engine.conditions import Conditions, input_interval
 from npulab.simulator.errors import InputError
-from npulab.simulator.tasks import Group
-from npulab.simulator.tensors import Array
+from npulab.simulator.hardware.device import Device
+from npulab.simulator.program.tasks import Group
+from npulab.simulator.program.tensors import Array
 
 Groups: TypeAlias = Sequence[Sequence[int]]
 

@@ -25,7 +25,7 @@ def atc(context: typer.Context) -> None:
     if {"-h", "-help"}.intersection(context.args):
         typer.echo(context.get_help())
         return
-    from npulab.api.atc import run_atc
+    from npulab.atc import run_atc
 
     with showing_progress():
         text = run_atc(context.args)

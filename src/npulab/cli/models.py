@@ -33,7 +33,7 @@ def compile(
     """Compile and check a model, and write it as one self-contained file."""
     from npulab.api.options import read_options
     from npulab.api.stages import dumping
-    from npulab.profiling.describe.models import describe_stages
+    from npulab.profiling.render.text.models import describe_stages
 
     out = None if estimate else _writable(file)
     request = read_options(options)
@@ -46,7 +46,7 @@ def compile(
 
 
 def _writable(file: str | None) -> Path:
-    from npulab.compiler.npum import COMPILED_MODEL
+    from npulab.compiler.model.npum import COMPILED_MODEL
 
     if file is None:
         raise InputError("name the file to write with --out FILE.npum, or ask only for an --estimate")
@@ -58,7 +58,7 @@ def _writable(file: str | None) -> Path:
 
 def _compile_into(out: Path, model: str, stages: "Stages", request: "Request") -> "Description":
     from npulab.api.compiling import compile_observed
-    from npulab.profiling.describe.models import describe_model, model_facts
+    from npulab.profiling.render.text.models import describe_model, model_facts
 
     with showing_progress() as report:
         compiled = compile_observed(model, stages, request)
@@ -70,7 +70,7 @@ def _compile_into(out: Path, model: str, stages: "Stages", request: "Request") -
 
 def _estimate(model: str, stages: "Stages", request: "Request") -> "Description":
     from npulab.api.estimating import estimate_observed
-    from npulab.profiling.describe.models import describe_estimate
+    from npulab.profiling.render.text.models import describe_estimate
 
     with showing_progress():
         found = estimate_observed(model, stages, request)

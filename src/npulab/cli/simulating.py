@@ -14,7 +14,7 @@ from npulab.cli.progress import showing_progress
 from npulab.simulator.errors import InputError, ScheduleError
 
 if TYPE_CHECKING:
-    from npulab.profiling.run import Run
+    from npulab.api.runs import Run
 
 
 @taking(compile_flags, shape_flags, run_flags, steering_flags)
@@ -45,7 +45,7 @@ def check(
     **options: Any,
 ) -> None:
     """Prove that a schedule is right under every timing, or say why it is not."""
-    from npulab.profiling.describe.verdicts import describe_verdict
+    from npulab.profiling.render.text.verdicts import describe_verdict
 
     if len(subjects) > 1 and any(Path(subject).is_dir() for subject in subjects):
         raise InputError("several arguments are the models of several ranks; check run folders one at a time")
@@ -57,8 +57,8 @@ def check(
 
 def _run_into(out: Path, as_json: bool, simulate: Callable[[], "Run"]) -> None:
     from npulab.profiling.checker.findings import findings_of
-    from npulab.profiling.describe.runs import describe_run
-    from npulab.profiling.folder import require_writable
+    from npulab.profiling.render.text.runs import describe_run
+    from npulab.profiling.run.folder import require_writable
 
     require_writable(out)
     try:

@@ -40,8 +40,8 @@ def sweep(
 
     As in: npulab sweep model.onnx ranks=1..8x2 precision=keep,bf16 --train --timing-only --out DIR
     """
-    from npulab.profiling.sweep.describe import describe_sweep, sweep_facts
-    from npulab.profiling.sweep.table import Status
+    from npulab.sweeps.results.describe import describe_sweep, sweep_facts
+    from npulab.sweeps.results.table import Status
 
     if max_points is not None:
         options["max_points"] = max_points

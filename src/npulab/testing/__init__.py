@@ -12,10 +12,11 @@ from typing import TYPE_CHECKING
 
 import pytest
 
+from npulab.testing.flags import UPDATE_FLAG
+
 if TYPE_CHECKING:
     from npulab.testing.expectations import Expectations
 
-UPDATE_FLAG = "--update-schedules"
 _LONGEST_STEM = 120
 _UPDATED = pytest.StashKey[list[Path]]()
 
@@ -34,7 +35,7 @@ def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter, config: p
 @pytest.fixture
 def expect(request: pytest.FixtureRequest) -> Callable[..., "Expectations"]:
     """`expect(run)` gives assertions that chain. A test with several snapshots tells them apart by `name`."""
-    from npulab.profiling.run import Run
+    from npulab.api.runs import Run
     from npulab.testing.expectations import Expectations
 
     config = request.config

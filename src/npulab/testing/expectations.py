@@ -8,6 +8,7 @@ from itertools import product
 from pathlib import Path
 from typing import Self
 
+from npulab.api.runs import Run
 from npulab.profiling.analysis.history import History, TimedTask
 from npulab.profiling.analysis.opportunities import opportunities
 from npulab.profiling.analysis.path import critical_paths
@@ -19,12 +20,11 @@ from npulab.profiling.diff.comparison import compare
 from npulab.profiling.diff.outline import Outline, outline
 from npulab.profiling.diff.snapshot import SNAPSHOT, format_snapshot, read_snapshot
 from npulab.profiling.quantities import BYTES, PERCENT, TIME, quantity
-from npulab.profiling.run import Run
-from npulab.profiling.steps import hidden_share, least_hidden
-from npulab.profiling.summary import fullest_device
+from npulab.profiling.run.steps import hidden_share, least_hidden
+from npulab.profiling.run.summary import fullest_device
 from npulab.simulator.errors import InputError, printable, some
 from npulab.simulator.units import format_bytes, format_time
-from npulab.testing import UPDATE_FLAG
+from npulab.testing.flags import UPDATE_FLAG
 
 __tracebackhide__ = True
 

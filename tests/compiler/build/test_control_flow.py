@@ -7,7 +7,7 @@ import pytest
 
 import npulab
 from npulab import ops
-from npulab.simulator.tasks import Jump, Record, Wait, relocated
+from npulab.simulator.program.tasks import Jump, Record, Wait, relocated
 from tests.support.builds import data_tasks, ran, unoptimised, with_tasks
 from tests.support.devices import device_with
 from tests.support.onnx_models import assert_close, floats, onnx_model, runtime_outputs

@@ -3,9 +3,9 @@
 import pytest
 
 import npulab
-from npulab.compiler.build.aliases import find_aliases
-from npulab.compiler.build.jobs import make_jobs
-from npulab.compiler.build.partitions import find_partitions
+from npulab.compiler.build.jobs.aliases import find_aliases
+from npulab.compiler.build.jobs.job import make_jobs
+from npulab.compiler.build.schedule.partitions import find_partitions
 from tests.support.builds import events, lanes
 from tests.support.devices import device_with
 from tests.support.streams import compiled

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 
 import npulab
-from npulab.simulator.tasks import Record
+from npulab.simulator.program.tasks import Record
 from tests.support.builds import (
     MEMORY_POLICIES,
     SIDE,

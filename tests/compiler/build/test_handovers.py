@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import npulab
-from npulab.simulator.tasks import Role
+from npulab.simulator.program.tasks import Role
 from tests.support.builds import data_tasks
 from tests.support.placing import address, built, counting, outputs, region_of, written
 

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import npulab
-from npulab.profiling.pools import pool_uses
-from npulab.simulator.tasks import Role
+from npulab.profiling.run.pools import pool_uses
+from npulab.simulator.program.tasks import Role
 from tests.support.builds import MEMORY_POLICIES, STREAM_POLICIES, data_tasks
 from tests.support.onnx_models import assert_close, floats, onnx_model, runtime_outputs
 from tests.support.placing import address, built, counting, ops, outputs, region_of, written

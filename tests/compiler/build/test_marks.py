@@ -3,7 +3,7 @@
 import pytest
 
 import npulab
-from npulab.simulator.tasks import Kernel, Mark
+from npulab.simulator.program.tasks import Kernel, Mark
 from tests.support.builds import STREAM_POLICIES, branching_model, unoptimised
 
 CHAIN = npulab.parse_graph("""

@@ -4,9 +4,8 @@ import numpy as np
 import pytest
 
 import npulab
-from npulab.compiler.build.blocks import block_size
-from npulab.simulator.device import Pool
-from npulab.simulator.tasks import Role
+from npulab.compiler.build.memory.blocks import block_size
+from npulab.simulator.program.tasks import Pool, Role
 from tests.support.builds import MEMORY_POLICIES, data_tasks, lanes, unoptimised
 from tests.support.devices import device_with
 

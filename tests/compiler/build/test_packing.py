@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from npulab.compiler.build.packing import ByteRequest, pack, peak_load
+from npulab.compiler.build.memory.packing import ByteRequest, pack, peak_load
 from npulab.compiler.options import MemoryPolicy
 
 PACKED, BLOCKS, UNSHARED = MemoryPolicy

@@ -11,8 +11,8 @@ from npulab.compiler.ops.activations import Neg
 from npulab.compiler.ops.collectives import AllReduce
 from npulab.compiler.ops.indexing import Gather, GatherGrad
 from npulab.compiler.ops.storage import Clear, Constant, Input
-from npulab.simulator.device import Pool
-from npulab.simulator.tensors import TensorType
+from npulab.simulator.program.tasks import Pool
+from npulab.simulator.program.tensors import TensorType
 from tests.support.builds import data_tasks, lanes, unoptimised
 from tests.support.devices import device_with
 from tests.support.placing import built, counting, ops, outputs, region_of, written

@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 
 import npulab
-from npulab.compiler.build.aliases import find_aliases
-from npulab.compiler.build.auto import fastest_schedule
-from npulab.compiler.build.jobs import make_jobs
+from npulab.compiler.build.jobs.aliases import find_aliases
+from npulab.compiler.build.jobs.job import make_jobs
+from npulab.compiler.build.schedule import fastest_schedule
 from npulab.compiler.directives import read_directives
 from npulab.compiler.options import BuildOptions, StreamPolicy
-from npulab.simulator.tasks import Kernel, Signal
+from npulab.simulator.program.tasks import Kernel, Signal
 from tests.support.builds import STREAM_POLICIES, data_tasks, lanes
 from tests.support.devices import device_with
 from tests.support.streams import chain, compiled, step_ns, waits

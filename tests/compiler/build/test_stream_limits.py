@@ -5,9 +5,9 @@ from itertools import pairwise
 import pytest
 
 import npulab
-from npulab.compiler.build.bundles import Bundle, Ids
-from npulab.compiler.build.splitting import split_streams
-from npulab.simulator.tasks import Mark, Signal, Wait
+from npulab.compiler.build.schedule.physical.bundles import Bundle, Ids
+from npulab.compiler.build.schedule.physical.splitting import split_streams
+from npulab.simulator.program.tasks import Mark, Signal, Wait
 from tests.support.builds import lanes
 from tests.support.devices import device_with
 from tests.support.streams import ALTERNATING, SIDES, chain, compiled, ladder, run_checked, waits

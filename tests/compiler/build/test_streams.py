@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import npulab
-from npulab.compiler.build.events import insert_events
-from npulab.compiler.build.marks import MarkedPlan
-from npulab.simulator.tasks import Record, Signal, Wait
+from npulab.compiler.build.schedule.events import insert_events
+from npulab.compiler.build.schedule.marks import MarkedPlan
+from npulab.simulator.program.tasks import Record, Signal, Wait
 from tests.support.builds import lanes, unoptimised
 from tests.support.devices import device_with
 from tests.support.streams import wide

@@ -13,7 +13,7 @@ from npulab.compiler.ops.matmul import MatMul
 from npulab.compiler.ops.movement import Transpose
 from npulab.compiler.ops.storage import Constant, Input
 from npulab.compiler.ops.views import Shape
-from npulab.simulator.tensors import TensorType
+from npulab.simulator.program.tensors import TensorType
 from tests.support.onnx_models import floats
 
 LARGE = floats(64, 64)

@@ -6,8 +6,8 @@ import onnx
 import pytest
 
 import npulab
-from npulab.profiling.describe.models import describe_model
-from npulab.profiling.describe.runs import describe_run
+from npulab.profiling.render.text.models import describe_model
+from npulab.profiling.render.text.runs import describe_run
 from tests.support.onnx_models import floats, onnx_model, runtime_outputs
 
 X = {"x": np.float32([[1000, 0], [3, -2]])}

@@ -17,7 +17,7 @@ from npulab.compiler.ops.views import View
 from npulab.compiler.options import Precision
 from npulab.compiler.passes.precision import set_precision
 from npulab.compiler.passes.precision.keeping import dtype_policy
-from npulab.simulator.tensors import TensorType, dtype_name
+from npulab.simulator.program.tensors import TensorType, dtype_name
 from tests.support.graphs import evaluate
 from tests.support.onnx_models import assert_close, floats, onnx_model, runtime_outputs
 

@@ -1,7 +1,7 @@
 import pytest
 
 import npulab
-from npulab.simulator.tasks import LogId
+from npulab.simulator.program.tasks import LogId
 from tests.support.training import batch_of, mark_times, mlp, rows_of
 
 POLICIES = ["auto", "engine", "single"]

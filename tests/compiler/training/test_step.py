@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import npulab
-from npulab.profiling.selection import select
+from npulab.profiling.run.selection import select
 from tests.support.onnx_models import floats, onnx_model
 from tests.support.training import (
     assert_same_weights,

@@ -7,8 +7,8 @@ import pytest
 
 import npulab
 from npulab.profiling.calibration.trust import accuracy_of
-from npulab.simulator.device import load_device
-from npulab.simulator.devices import FOLDER, shipped_names
+from npulab.simulator.hardware.device import load_device
+from npulab.simulator.hardware.devices import FOLDER, shipped_names
 from tests.support.onnx_models import onnx_model
 
 PRODUCT = onnx_model("g (float16[64,64] a, float16[64,64] b) => (float16[64,64] y) { y = MatMul(a, b) }")

@@ -6,8 +6,8 @@ import pytest
 
 from npulab.profiling.calibration.tables import Message, distinct, read_table
 from npulab.simulator.errors import InputError
-from npulab.simulator.tasks import Exchange
-from npulab.simulator.work import Engine, OpClass
+from npulab.simulator.program.tasks import Exchange
+from npulab.simulator.program.work import Engine, OpClass
 
 OURS = "op_type,op_class,input_shapes,input_dtypes,input_formats,output_shapes,output_dtypes,attributes,duration_us\n"
 DETAILS = (

@@ -11,8 +11,8 @@ import pytest
 import npulab
 from npulab import parse_graph
 from npulab.profiling.checker import check_trace
-from npulab.profiling.describe.runs import describe_run
-from npulab.profiling.describe.verdicts import describe_verdict
+from npulab.profiling.render.text.runs import describe_run
+from npulab.profiling.render.text.verdicts import describe_verdict
 from npulab.testing.expectations import Expectations
 from tests.support.onnx_models import onnx_model
 

@@ -1,7 +1,7 @@
 import pytest
 
 from npulab.profiling.export import export_run
-from npulab.profiling.selection import select
+from npulab.profiling.run.selection import select
 
 
 @pytest.fixture

@@ -16,7 +16,7 @@ from dataclasses import replace
 
 import pyarrow.compute as pc
 
-from npulab.profiling.run import Run
+from npulab.api.runs import Run
 from npulab.simulator.trace import Trace
 from tests.support.devices import device_with
 from tests.support.schedules import table

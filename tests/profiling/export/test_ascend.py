@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from npulab.profiling.export.ascend.steps import Overlap
 from npulab.profiling.export.profile import profiles
-from npulab.profiling.selection import select
+from npulab.profiling.run.selection import select
 from tests.profiling.export.handmade import (
     Timeline,
     collective,

@@ -9,8 +9,8 @@ from pathlib import Path
 import pyarrow as pa
 import pytest
 
+from npulab.api.runs import Run
 from npulab.profiling.export import FORMATS
-from npulab.profiling.run import Run
 from npulab.simulator.errors import InputError
 from tests.profiling.export.handmade import handmade
 

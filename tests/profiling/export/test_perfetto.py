@@ -1,7 +1,7 @@
 import pytest
 
 import npulab
-from npulab.profiling.timeline.chrome import write_chrome_trace
+from npulab.profiling.export.chrome import write_chrome_trace
 from tests.profiling.export.handmade import Timeline, handmade, kernel, mark, read_json, row, simulated_once
 from tests.support.onnx_models import floats, onnx_model
 

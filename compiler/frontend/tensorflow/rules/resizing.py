@@ -22,7 +22,7 @@ from npulab.compiler.frontend.tensorflow.nodes import TensorFlowNode
 from npulab.compiler.frontend.tensorflow.registry import translates
 from npulab.compiler.frontend.tensorflow.tensors import FLOAT32, INT64, TranslatedTensor, constant
 from npulab.compiler.ops.resize import interpolation_weights
-from npulab.simulator.tensors import Array
+from npulab.simulator.program.tensors import Array
 
 _CUBIC_TABLE = 1024
 """TensorFlow looks cubic weights up in a table, and so rounds each position to this many parts of a pixel."""

@@ -10,7 +10,7 @@ from npulab.compiler.graph import Weight
 from npulab.compiler.graph.weights import Stored
 from npulab.compiler.ops.storage import Constant
 from npulab.compiler.passes.rewrite import rebuild
-from npulab.simulator.work import Engine, OpClass
+from npulab.simulator.program.work import Engine, OpClass
 from tests.support.builds import data_tasks
 from tests.support.fusing import (
     assert_agrees_with_onnx_runtime,

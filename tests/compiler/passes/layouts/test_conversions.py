@@ -6,7 +6,7 @@ import pytest
 import npulab
 from npulab.compiler.graph import Op
 from npulab.compiler.graph.registry import OPS
-from npulab.simulator.tensors import Layout
+from npulab.simulator.program.tensors import Layout
 from tests.support.cnns import inputs_of, kernels, layouts_of, network
 from tests.support.onnx_models import LIGHT_NETWORKS, assert_close, runtime_outputs
 

@@ -7,7 +7,7 @@ import npulab
 from npulab.compiler.graph import Weight
 from npulab.compiler.graph.registry import OPS
 from npulab.compiler.ops.training import Assignment
-from npulab.simulator.tensors import Layout
+from npulab.simulator.program.tensors import Layout
 from tests.support.cnns import inputs_of, kernels, network
 from tests.support.formats import laid_out
 from tests.support.onnx_models import LIGHT_NETWORKS, assert_close, floats, runtime_outputs

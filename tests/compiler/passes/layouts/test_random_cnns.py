@@ -15,7 +15,7 @@ from npulab.compiler.ops.transdata import TransData
 from npulab.compiler.passes.layouts import set_layouts
 from npulab.compiler.passes.layouts.cut import INSIDE, OUTSIDE, MinimumCuts
 from npulab.compiler.passes.simplify import simplify
-from npulab.simulator.layouts import fits
+from npulab.simulator.program.layouts import fits
 from tests.support.cnns import cnns, inputs_of
 from tests.support.onnx_models import assert_close, runtime_outputs
 

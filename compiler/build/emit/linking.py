@@ -1,0 +1,189 @@
+"""Lays branches and loops out as labels and jumps, with their bodies' tasks in between."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+from npulab.compiler.build.jobs.bodies import BuiltBody
+from npulab.compiler.build.jobs.job import Job, Jobs
+from npulab.compiler.build.memory.regions import MemoryPlan
+from npulab.compiler.build.schedule.physical import PhysicalStreams
+from npulab.compiler.ops.steered import Steered
+from npulab.simulator.hardware.device import Device
+from npulab.simulator.program.tasks import (
+    Activate,
+    DataTask,
+    Jump,
+    Label,
+    Mark,
+    Operand,
+    Record,
+    Role,
+    Signal,
+    Task,
+    Wait,
+    relocated,
+)
+from npulab.simulator.trace import ENTRY
+
+INLINE_SHARE = 4
+"""A node's bodies may fill one part in so many of its stream's slots. A longer one gets a stream of its own."""
+
+
+@dataclass
+class Linker:
+    """Until `finish`, the bodies' streams and events have negative numbers, as the parent's are not settled."""
+
+    jobs: Jobs
+    memory: MemoryPlan
+    device: Device
+    _dormant: list[Sequence[Task]] = field(default_factory=list)
+    _edges: list[tuple[str, str]] = field(default_factory=list)
+    _labels: int = 0
+    _events: int = 0
+
+    def tasks(self, job: Job) -> list[Task]:
+        op = job.node.op
+        assert isinstance(op, Steered)
+        old, new = (tuple(map(self.memory.operand, side[: op.state])) for side in (job.node.inputs, job.node.outputs))
+        return list((self._loop if op.is_loop else self._branch)(job, op, old, new))
+
+    def finish(self, streams: PhysicalStreams) -> tuple[PhysicalStreams, tuple[int, ...]]:
+        """All streams, and the dormant ones among them."""
+        if not self._labels:
+            return streams, ()
+        first = len(streams.tasks)
+
+        def settled(task: Task) -> Task:
+            if isinstance(task, Activate):
+                return replace(task, stream=first + ~task.stream)
+            return (
+                replace(task, id=streams.events + ~task.id) if isinstance(task, Record | Wait) and task.id < 0 else task
+            )
+
+        tasks = tuple(tuple(map(settled, stream)) for stream in (*streams.tasks, *self._dormant))
+        dormant = tuple(range(first, len(tasks)))
+        return replace(
+            streams, tasks=tasks, logical=(*streams.logical, *dormant), events=streams.events + self._events
+        ), dormant
+
+    @property
+    def edges(self) -> tuple[tuple[str, str], ...]:
+        jobs = self.jobs
+        own = ((need.name, _entry(job) if job.bodies else job.name) for job in jobs.order for need in jobs.needs[job])
+        return *own, *self._edges
+
+    def _branch(self, job: Job, op: Steered, old: Sequence[Operand], new: Sequence[Operand]) -> Iterator[Task]:
+        """Only one branch runs, so they share their events and their memory."""
+        entry, exit, *starts = (self._label() for _ in range(2 + len(job.bodies)))
+        results = [self.memory.operand(value) for value in job.node.outputs[op.state :]]
+        yield Label(entry, _entry(job))
+        yield Jump(tuple(starts), self.memory.operand(job.node.inputs[-1]), job.name, job.node.origin.nodes)
+        first_event, ends = self._events, []
+        for index, (body, start) in enumerate(zip(job.bodies, starts, strict=True)):
+            name, self._events = f"{job.name}/{op.slots[index]}", first_event
+            updates = [operand.stride for operand in body.inputs[: op.state]]
+            state = [_state(name, held, start, count + 1) for held, count in zip(old, updates, strict=True)]
+            yield Label(start, name, tuple(old), tuple(state))
+            yield from self._inline(job, index, start, state, results)
+            if state:
+                last = (replace(held, version=count) for held, count in zip(state, updates, strict=True))
+                yield Label(self._label(), f"{name}/end", tuple(last), tuple(new))
+            yield Jump((exit,), name=f"{name}/end")
+            ends.append(self._events)
+        self._events = max(ends)
+        yield Label(exit, job.name)
+
+    def _loop(self, job: Job, op: Steered, old: Sequence[Operand], new: Sequence[Operand]) -> Iterator[Task]:
+        entry, top, again, exit = (self._label() for _ in range(4))
+        cond, body = job.bodies
+        state = [_state(job.name, held, top, own.stride) for held, own in zip(old, body.inputs, strict=False)]
+        _, kept = self.memory.scratch(job)
+        predicate = replace(kept, type=cond.outputs[0].type, tensor=f"{job.name}/go on", counter=top)
+        yield Label(entry, _entry(job), tuple(old), tuple(replace(held, version=held.stride) for held in state))
+        yield Label(top, f"{job.name}/cond")
+        yield from self._inline(job, 0, top, state, [predicate])
+        yield Jump((exit, again), predicate, job.name, job.node.origin.nodes, loop=True)
+        yield Label(again, f"{job.name}/body")
+        yield from self._inline(job, 1, top, state, [])
+        yield Jump((top,), name=f"{job.name}/body/end")
+        yield Label(exit, job.name, tuple(state), tuple(new))
+
+    def _label(self) -> int:
+        self._labels += 1
+        return self._labels - 1
+
+    def _inline(
+        self, job: Job, index: int, counter: int, state: Sequence[Operand], results: Sequence[Operand]
+    ) -> Sequence[Task]:
+        """The tasks that run a body from its parent's stream. Its tensors are new at each pass of label `counter`."""
+        op = job.node.op
+        assert isinstance(op, Steered)
+        body, prefix = job.bodies[index], f"{job.name}/{op.slots[index]}/"
+        given = [*state, *(self.memory.operand(job.node.inputs[at]) for at in op.feeds[index][op.state :])]
+        labels, events, streams = self._labels, self._events, len(self._dormant)
+        move = _mover(body, prefix, given, results, next(self.memory.scratch(job)), counter, labels)
+
+        def linked(task: Task) -> Task:
+            task = relocated(task, move)
+            match task:
+                case Label():
+                    self._labels = max(self._labels, labels + task.label + 1)
+                    task = replace(task, label=labels + task.label)
+                case Jump():
+                    task = replace(task, labels=tuple(labels + label for label in task.labels))
+                case Record() | Wait():
+                    task = replace(task, id=~(events + task.id))
+                case Activate():
+                    return replace(task, stream=~(streams + task.stream - 1))
+            assert isinstance(task, DataTask | Label | Jump | Record | Wait | Mark)
+            return replace(task, name=prefix + task.name)
+
+        main, *others = ([linked(task) for task in stream] for stream in body.program.streams)
+        self._dormant += others
+        self._events += body.program.events
+        self._edges += [(prefix + before, prefix + after) for before, after in body.program.edges]
+        if len(main) * len(job.bodies) * INLINE_SHARE <= self.device.limits.task_slots or len(main) <= 2:
+            return main
+        self._dormant.append([*main, Record(Signal.EVENT, ~self._events, f"{prefix}end")])
+        self._events += 1
+        return [Activate(~(len(self._dormant) - 1)), Wait(Signal.EVENT, ~(self._events - 1), f"{prefix}end")]
+
+
+def _entry(job: Job) -> str:
+    return job.name + ENTRY
+
+
+def _state(owner: str, held: Operand, counter: int, stride: int) -> Operand:
+    """The parent's tensor under the name that it has inside."""
+    return replace(held, tensor=f"{owner}/{held.tensor}", version=0, stride=stride, counter=counter)
+
+
+def _mover(
+    body: BuiltBody,
+    prefix: str,
+    given: Sequence[Operand],
+    results: Sequence[Operand],
+    workspace: Operand,
+    counter: int,
+    first_label: int,
+) -> Callable[[Operand], Operand]:
+    """From an operand of the body by itself, to that in its parent's memory."""
+    ports = [*zip(body.inputs, given, strict=True), *zip(body.outputs, results, strict=True)]
+    by_name = {own.tensor: outer for own, outer in ports}
+    by_place = {(own.region, own.offset): outer for own, outer in ports}
+
+    def move(operand: Operand) -> Operand:
+        if operand.counter is None and (outer := by_name.get(operand.tensor)):
+            return replace(outer, type=operand.type, version=outer.version + operand.version)
+        inner = replace(
+            operand,
+            tensor=prefix + operand.tensor,
+            counter=counter if operand.counter is None else first_label + operand.counter,
+        )
+        if body.program.regions[operand.region].role is Role.ACTIVATIONS:
+            start = workspace.offset + body.scratch_offsets[operand.region]
+            return replace(inner, region=workspace.region, offset=start + operand.offset)
+        outer = by_place[operand.region, operand.offset]  # it passes through a port's bytes
+        return replace(inner, region=outer.region, offset=outer.offset)
+
+    return move

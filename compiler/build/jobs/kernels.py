@@ -1,0 +1,27 @@
+"""The work of each kernel, with what the `[kernels]` directives ask of it."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from npulab.compiler.directives.kernels import KernelDirectives
+from npulab.compiler.directives.section import assign
+from npulab.compiler.graph import Node
+from npulab.compiler.ops.collectives import Communication
+from npulab.compiler.ops.steered import Steered
+from npulab.compiler.ops.storage import Transfer
+from npulab.simulator.program.work import Work
+
+
+def kernel_work(nodes: Iterable[Node], directives: KernelDirectives) -> dict[Node, Work]:
+    """For those of `nodes` that are kernels."""
+    works = {
+        node: node.op.work(tuple(value.type for value in node.inputs), tuple(value.type for value in node.outputs))
+        for node in nodes
+        if not isinstance(node.op, Transfer | Communication | Steered)
+    }
+    names = {node: (node.name, *node.origin.nodes, node.op.type_name) for node in works}
+    for node in assign(dict.fromkeys(directives.deterministic), names, "kernels.deterministic"):
+        works[node] = replace(works[node], deterministic=True)
+    for node in assign(dict.fromkeys(directives.blocking), names, "kernels.blocking"):
+        works[node] = replace(works[node], blocking=True)
+    return works

@@ -1,0 +1,38 @@
+"""Scratch memory, which lives for one task alone."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from npulab.compiler.graph import Node, Value
+from npulab.compiler.graph.layouts import Types
+from npulab.simulator.errors import InputError
+from npulab.simulator.program.tensors import TensorType
+
+
+class Workspace(Value):
+    """It is planned like an output that nothing reads."""
+
+    __slots__ = ()
+
+    @property
+    def name(self) -> str:
+        return f"{self.node.name}/workspace{self.index}"
+
+
+def raw_bytes(count: int) -> TensorType:
+    return TensorType(np.dtype(np.uint8), (count,))
+
+
+def declared_sizes(node: Node, inputs: Types, outputs: Types) -> list[int]:
+    """The op may be a user's own."""
+    sizes = node.op.workspaces(inputs, outputs)
+    if not isinstance(sizes, list | tuple) or not all(
+        isinstance(size, int | np.integer) and size > 0 for size in sizes
+    ):
+        raise InputError(f"node {node.name!r} asks for the workspaces {sizes!r}; give a list of whole sizes above 0")
+    return [int(size) for size in sizes]
+
+
+def make_workspaces(node: Node, sizes: Iterable[int], first: int = 0) -> tuple[Workspace, ...]:
+    return tuple(Workspace(node, index, raw_bytes(size), None) for index, size in enumerate(sizes, first))

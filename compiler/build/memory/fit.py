@@ -1,0 +1,67 @@
+"""Refuses a model that its device, or its user, cannot take."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from npulab.compiler.build.memory.lifetimes import Peak
+from npulab.compiler.build.memory.regions import MemoryPlan
+from npulab.compiler.graph import Graph
+from npulab.compiler.ops.fallback import Fallback
+from npulab.simulator.errors import InputError
+from npulab.simulator.hardware.device import Device
+from npulab.simulator.program.tasks import Pool, Program, Role
+from npulab.simulator.units import format_bytes
+
+
+@dataclass
+class OutOfMemoryError(InputError):
+    shortage: str
+    by_role: Counter[Role]
+    peak: Peak
+
+    def __str__(self) -> str:
+        shares = ", ".join(f"{role} {format_bytes(size)}" for role, size in self.by_role.most_common() if size)
+        lines = [f"the model does not fit: it {self.shortage}", shares]
+        if self.peak.live:
+            largest = max(self.peak.live, key=lambda value: value.type.nbytes)
+            lines.append(
+                f"activations peak at node {self.peak.node!r}; the largest there is {largest.name!r}, {largest.type}"
+            )
+        if self.by_role.most_common(1)[0][0] in (Role.WEIGHTS, Role.VARIABLE):
+            return "\n  ".join([*lines, "try a device with more memory, or split the weights over several ranks"])
+        return "\n  ".join([*lines, "try a smaller batch, or --precision fp16"])
+
+
+def spare_hbm(memory: MemoryPlan, device: Device) -> int:
+    """Negative if the plan needs more than there is."""
+    return device.memory.hbm_bytes - sum(
+        region.size for region in memory.regions if region.pool in (Pool.HBM, Pool.P2P)
+    )
+
+
+def require_fit(memory: MemoryPlan, device: Device) -> None:
+    by_pool: Counter[Pool] = Counter()
+    by_role: Counter[Role] = Counter()
+    for region in memory.regions:
+        by_pool[region.pool] += region.size
+        by_role[region.role] += region.size
+    if shortage := device.shortage(by_pool):
+        raise OutOfMemoryError(shortage, by_role, memory.peak)
+
+
+def require_within_limits(program: Program, device: Device) -> None:
+    if excess := device.excess(program.resources):
+        raise InputError(f"the model {excess}; try --streams single")
+
+
+def require_own_kernels(graph: Graph) -> None:
+    require_no_fallback(Counter(node.op.type_name for node in graph.nodes if isinstance(node.op, Fallback)))
+
+
+def require_no_fallback(counts: Mapping[str, int]) -> None:
+    if counts:
+        listed = ", ".join(f"{op} ({count})" for op, count in sorted(counts.items()))
+        raise InputError(
+            f"fallback is forbidden, and npulab has no kernel for {listed}; allow it to run them on the CPU"
+        )

@@ -1,0 +1,56 @@
+"""Gives requests their offsets. Two may share bytes only if one precedes the other under every timing."""
+
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, islice
+
+import numpy as np
+
+from npulab.compiler.build.memory.packing.blocks import pack_blocks
+from npulab.compiler.build.memory.packing.gaps import place_in_gaps, promote_misfits
+from npulab.compiler.build.memory.packing.problem import ByteRequest, Packing, find_conflicts
+from npulab.compiler.build.memory.packing.search import search_orders
+from npulab.compiler.options import MemoryPolicy
+
+__all__ = ["ByteRequest", "Packing", "pack", "peak_load"]
+
+LARGEST_ARENA = 1 << 62
+LARGEST_SEARCH = 4000
+ROUNDS = 3
+"""How many more greedy rounds each of the first ten units of effort buys."""
+
+
+def pack(requests: Sequence[ByteRequest], policy: MemoryPolicy, effort: int, enough: int = 0) -> Packing:
+    """The smallest of the policy's plans. One that meets the lower bound, or is no larger than `enough`, ends it."""
+    *offsets, total = accumulate((request.size for request in requests), initial=0)
+    best, goal = Packing(offsets, total), max(peak_load(requests), enough)
+    if policy is MemoryPolicy.UNSHARED or total <= peak_load(requests):
+        return best
+    for packing in _plans(requests, goal, effort if policy is MemoryPolicy.PACKED and total < LARGEST_ARENA else None):
+        best = min(best, packing, key=lambda plan: plan.size)
+        if best.size <= goal:
+            break
+    return best
+
+
+def peak_load(requests: Sequence[ByteRequest]) -> int:
+    """The most bytes that are live at one position. No packing is smaller."""
+    changes = sorted(
+        [*((each.first, each.size) for each in requests), *((each.last + 1, -each.size) for each in requests)]
+    )
+    return max(accumulate(change for _, change in changes), default=0)
+
+
+def _plans(requests: Sequence[ByteRequest], goal: int, effort: int | None) -> Iterator[Packing]:
+    """The cheapest first. With no `effort`, only those of whole blocks."""
+    yield pack_blocks(requests, size_class=lambda request: request.size)
+    yield pack_blocks(requests, size_class=lambda request: None)
+    if effort is None or (conflicts := find_conflicts(requests)) is None:
+        return
+    sizes, *lives = np.array([(request.size, request.first, request.last) for request in requests]).T
+    spans, count = lives[1] - lives[0] + 1.0, len(requests)
+    yield from islice(promote_misfits(sizes, conflicts, goal), 1 + ROUNDS * min(effort, 10))
+    for priority in (sizes * spans, spans, np.zeros(count)):
+        yield place_in_gaps(sizes, conflicts, np.argsort(-priority, kind="stable"))
+    if count <= LARGEST_SEARCH:
+        for order in search_orders(np.maximum(sizes, 1), np.array(lives), conflicts, goal, effort):
+            yield place_in_gaps(sizes, conflicts, order)

@@ -1,0 +1,64 @@
+"""GraphEngine's way to pack: a request takes a whole free block, and then small blocks are nested in large ones."""
+
+from collections import defaultdict, deque
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
+from heapq import heappop, heappush
+
+from npulab.compiler.build.memory.packing.problem import ByteRequest, Packing
+
+HOSTS = 64
+"""Only this many of the largest blocks take others in, which keeps nesting linear."""
+
+
+def pack_blocks(requests: Sequence[ByteRequest], size_class: Callable[[ByteRequest], Hashable]) -> Packing:
+    blocks, block_of = _reuse(requests, size_class)
+    starts, total = _nest(blocks)
+    return Packing([starts[block] for block in block_of], total)
+
+
+def _reuse(
+    requests: Sequence[ByteRequest], size_class: Callable[[ByteRequest], Hashable]
+) -> tuple[list[ByteRequest], list[int]]:
+    """Each block as one request that spans its tenants, and each request's block. Its own stream's come first."""
+    blocks: list[ByteRequest] = []
+    block_of: list[int] = []
+    in_use: list[tuple[int, int]] = []
+    free: defaultdict[Hashable, defaultdict[int, deque[int]]] = defaultdict(lambda: defaultdict(deque))
+    for index, request in enumerate(requests):
+        while in_use and in_use[0][0] < request.first:
+            _, ended = heappop(in_use)
+            done = requests[ended].done
+            free[size_class(requests[ended])][done.index(max(done))].append(ended)
+        by_stream = sorted(free[size_class(request)].items(), key=lambda item: item[0] != request.stream)
+        ended_there = (
+            queue for stream, queue in by_stream if queue and requests[queue[0]].last <= request.born[stream]
+        )
+        queue = next((queue for queue in ended_there if requests[queue[0]].precedes(request)), None)
+        if queue is None:
+            block_of.append(len(blocks))
+            blocks.append(request)
+        else:
+            block_of.append(number := block_of[queue.popleft()])
+            block = blocks[number]
+            blocks[number] = replace(block, size=max(block.size, request.size), last=request.last, done=request.done)
+        heappush(in_use, (request.last, index))
+    return blocks, block_of
+
+
+def _nest(blocks: Sequence[ByteRequest]) -> tuple[list[int], int]:
+    """Where each block starts, and their total. Guests lie side by side in a host that is never live with them."""
+    starts, total = [0] * len(blocks), 0
+    filled: dict[int, int] = {}
+    for number in sorted(range(len(blocks)), key=lambda number: -blocks[number].size):
+        guest = blocks[number]
+        roomy = (host for host, used in filled.items() if used + guest.size <= blocks[host].size)
+        host = next((host for host in roomy if guest.precedes(blocks[host]) or blocks[host].precedes(guest)), None)
+        if host is None:
+            starts[number], total = total, total + guest.size
+            if len(filled) < HOSTS:
+                filled[number] = 0
+        else:
+            starts[number] = starts[host] + filled[host]
+            filled[host] += guest.size
+    return starts, total

@@ -1,0 +1,160 @@
+"""Memory planning: a region and an offset for every value."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from itertools import accumulate
+
+from npulab.compiler.build.jobs.job import Handovers, Job, Jobs
+from npulab.compiler.build.memory.arenas import Arena, pack_arena
+from npulab.compiler.build.memory.blocks import Area, Block, block_size, find_blocks, lodgers
+from npulab.compiler.build.memory.constants import store_constants
+from npulab.compiler.build.memory.lifetimes import Buffer, find_buffers
+from npulab.compiler.build.memory.operands import MemoryPlan as MemoryPlan
+from npulab.compiler.build.memory.operands import Place
+from npulab.compiler.build.schedule.events import Schedule
+from npulab.compiler.graph import Value, Weight
+from npulab.compiler.ops.storage import Constant, Variable
+from npulab.compiler.options import BuildOptions, MemoryPolicy
+from npulab.simulator.engine.memory import ALIGNMENT
+from npulab.simulator.errors import InputError
+from npulab.simulator.hardware.device import Device
+from npulab.simulator.program.tasks import Pool, Region, Role
+from npulab.simulator.program.tensors import TensorType
+from npulab.simulator.units import round_up
+
+VARIABLE_GUARD_BYTES = 1024
+MAIN_AREA = Area()
+
+
+def activation_buffers(jobs: Jobs, schedule: Schedule, device: Device, options: BuildOptions) -> list[Buffer]:
+    """The buffers that share HBM. Every schedule of the same jobs has the same ones, with other lifetimes."""
+    blocks = find_blocks(jobs, _handovers(jobs, options), device)
+    return find_buffers([block for block in blocks if block.area == MAIN_AREA], schedule)
+
+
+def reserved_bytes(jobs: Jobs, schedule: Schedule, device: Device, options: BuildOptions) -> int:
+    """The activations in HBM beside `activation_buffers`: those that are fixed, never shared or appended."""
+    layout = _Layout()
+    _add_other_areas(layout, find_blocks(jobs, _handovers(jobs, options), device), schedule, options)
+    _add_appended(layout, schedule)
+    return sum(region.size for region in layout.regions if region.pool is Pool.HBM)
+
+
+def plan_memory(
+    jobs: Jobs, schedule: Schedule, activations: Arena, device: Device, options: BuildOptions
+) -> MemoryPlan:
+    """The caller's buffers come after all that the model keeps in HBM for a step."""
+    layout, handovers = _Layout(), _handovers(jobs, options)
+    layout.add_arena(MAIN_AREA, activations)
+    aside = _add_other_areas(layout, find_blocks(jobs, handovers, device), schedule, options)
+    aside += _add_appended(layout, schedule)
+    staged = _add_ports(layout, jobs, device)
+    layout.places |= {
+        guest: Place(layout.places[host].region, layout.places[host].offset + offset)
+        for guest, (host, offset) in lodgers(jobs, handovers).items()
+    }
+
+    owners = dict.fromkeys(jobs.aliases.owner.values())
+    constants = {owner: owner.op.weight for owner in owners if isinstance(owner.op, Constant)}
+    weights = store_constants(constants, compare=options.directives.memory.compare_weights)
+    stored = ((constant, weights.offsets[first]) for constant, first in weights.stands_for.items())
+    layout.add(Region("weights", Role.WEIGHTS, Pool.HBM, weights.size), stored)
+    preloaded = {constant: constants[constant] for constant in weights.offsets}
+
+    for owner, variable in _variables(owners).items():
+        layout.add(lasting_region(Role.VARIABLE, variable.name, owner.type, device), [(owner, 0)])
+        preloaded[owner] = variable.initial
+    for owner in jobs.constraints.requests.caller_owned:
+        layout.add(lasting_region(Role.BORROWED, owner.name, owner.type, device), [(owner, 0)])
+        preloaded[owner] = Weight(owner.type)
+    peak = replace(activations.peak, size=activations.peak.size + aside)
+    return MemoryPlan(
+        jobs, handovers, tuple(layout.regions), layout.places, staged, preloaded, weights.stands_for, peak
+    )
+
+
+def lasting_region(role: Role, name: str, type: TensorType, device: Device) -> Region:
+    """For a variable, or a buffer of the caller's."""
+    guard = VARIABLE_GUARD_BYTES if role is Role.VARIABLE else 0
+    return Region(name, role, Pool.HBM, block_size(type.nbytes, device) + guard)
+
+
+class _Layout:
+    def __init__(self) -> None:
+        self.regions: list[Region] = []
+        self.places: dict[Value, Place] = {}
+
+    def add(self, region: Region, offsets: Iterable[tuple[Value, int]]) -> None:
+        self.places.update((owner, Place(len(self.regions), offset)) for owner, offset in offsets)
+        self.regions.append(region)
+
+    def add_arena(self, area: Area, arena: Arena) -> None:
+        """Peers know the addresses of P2P memory, so those are fixed too."""
+        name = ("fixed " if area.fixed else "") + ("activations" if area.shared else "unshared activations")
+        region = Region(name, Role.ACTIVATIONS, area.pool, arena.packing.size, area.fixed or area.pool is Pool.P2P)
+        placed = zip(arena.buffers, arena.packing.offsets, strict=True)
+        self.add(region, ((owner, start + at) for buffer, start in placed for owner, at in buffer.parts.items()))
+
+
+def _handovers(jobs: Jobs, options: BuildOptions) -> Handovers:
+    return Handovers() if options.memory is MemoryPolicy.UNSHARED else jobs.handovers
+
+
+def _add_other_areas(layout: _Layout, blocks: Iterable[Block], schedule: Schedule, options: BuildOptions) -> int:
+    """Returns the least HBM that they can take."""
+    by_area: defaultdict[Area, list[Block]] = defaultdict(list)
+    for block in blocks:
+        by_area[block.area].append(block)
+    least = 0
+    for area in sorted(by_area.keys() - {MAIN_AREA}):
+        packing = options if area.shared else replace(options, memory=MemoryPolicy.UNSHARED)
+        arena = pack_arena(find_buffers(by_area[area], schedule), schedule, packing)
+        layout.add_arena(area, arena)
+        if area.pool is Pool.HBM:
+            least += arena.peak.size if area.shared else arena.packing.size
+    return least
+
+
+def _add_appended(layout: _Layout, schedule: Schedule) -> int:
+    """The jobs of one stream never overlap in time, so each starts at its stream's share. Returns the size in all."""
+    need = [0] * schedule.streams
+    within: list[tuple[Value, int, int]] = []
+    for job in schedule.plan.order:
+        if isinstance(job, Job) and job.appended:
+            stream = schedule.plan.stream[job]
+            *offsets, size = accumulate((round_up(space.type.nbytes, ALIGNMENT) for space in job.appended), initial=0)
+            within += [(space, stream, offset) for space, offset in zip(job.appended, offsets, strict=True)]
+            need[stream] = max(need[stream], size)
+    *starts, total = accumulate(need, initial=0)
+    if total:
+        region = Region("appended workspaces", Role.ACTIVATIONS, Pool.HBM, total, fixed=True)
+        layout.add(region, ((space, starts[stream] + offset) for space, stream, offset in within))
+    return total
+
+
+def _add_ports(layout: _Layout, jobs: Jobs, device: Device) -> tuple[Place, ...]:
+    """Returns their places in the host's memory."""
+
+    def side_by_side(owners: Sequence[Value]) -> tuple[list[int], int]:
+        *offsets, size = accumulate((block_size(jobs.constraints.nbytes(each), device) for each in owners), initial=0)
+        return offsets, size
+
+    outputs = [jobs.aliases.owner[value] for value in jobs.graph.outputs.values()]
+    for role, owners in ((Role.INPUTS, jobs.sent), (Role.OUTPUTS, outputs)):
+        offsets, size = side_by_side(owners)
+        layout.add(Region(role.value, role, Pool.HBM, size), zip(owners, offsets, strict=True))
+    offsets, size = side_by_side([*jobs.sent, *outputs])
+    staged = tuple(Place(len(layout.regions), offset) for offset in offsets)
+    layout.add(Region("staging", Role.STAGING, Pool.HOST, size), ())
+    return staged
+
+
+def _variables(owners: Iterable[Value]) -> dict[Value, Variable]:
+    variables = {owner: owner.op for owner in owners if isinstance(owner.op, Variable)}
+    seen: set[str] = set()
+    for variable in variables.values():
+        if variable.name in seen:
+            raise InputError(f"the graph declares the variable {variable.name!r} twice")
+        seen.add(variable.name)
+    return variables

@@ -1,0 +1,70 @@
+"""Stream plans: the order of the jobs, the stream of each, and the reason for it."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from npulab.compiler.build.jobs.job import Job, Jobs
+from npulab.compiler.build.schedule.directives import StreamRequests, engine_of
+from npulab.compiler.directives.streams import Attachment, StreamEngine
+from npulab.simulator.errors import InputError
+
+MAIN = 0
+"""The lane that becomes stream 0, if any job is on it."""
+
+
+class StreamSlot(NamedTuple):
+    lane: Hashable
+    """A stream that has no number yet."""
+    reason: str
+
+
+@dataclass(frozen=True)
+class StreamPlan:
+    order: tuple[Job, ...]
+    """A topological order, which each stream follows."""
+    stream: Mapping[Job, int]
+    reason: Mapping[Job, str]
+    requests: StreamRequests
+
+    @classmethod
+    def of(cls, order: Sequence[Job], slots: Mapping[Job, StreamSlot], requests: StreamRequests) -> "StreamPlan":
+        """Number the lanes without gaps, the side streams last. Stream 0 starts and ends the step."""
+        slots = dict(slots)
+        for job, attachment in requests.attached.items():
+            slots[job] = attached(attachment)
+        for job, leader in requests.leaders.items():
+            slots[job] = StreamSlot(slots[leader].lane, f"it was asked to stay with its producer {leader.name!r}")
+
+        def rank(job: Job) -> tuple[bool, ...]:
+            return slots[job].lane in side, slots[job].lane != MAIN, engine_of(job) is not StreamEngine.AI_CORE
+
+        side = {slots[job].lane for job in requests.attached}
+        numbers: dict[Hashable, int] = {MAIN: 0} if all(slot.lane in side for slot in slots.values()) else {}
+        for job in sorted(order, key=rank):
+            numbers.setdefault(slots[job].lane, len(numbers))
+        stream = {job: numbers[slots[job].lane] for job in order}
+        return cls(tuple(order), stream, {job: slots[job].reason for job in order}, requests)
+
+
+def labelled(label: str) -> StreamSlot:
+    return StreamSlot(("label", label), f"its label {label!r}")
+
+
+def attached(attachment: Attachment) -> StreamSlot:
+    return StreamSlot(("attached", attachment.key), f"it is attached to the side stream {attachment.key!r}")
+
+
+def grouped(group: str, lane: Hashable) -> StreamSlot:
+    """For a member of `group` that would otherwise be on `lane`."""
+    return StreamSlot(("group", group, lane), f"its parallel group {group!r}")
+
+
+def single_stream(jobs: Jobs, requests: StreamRequests) -> StreamPlan:
+    if requests.labels:
+        job, label = next(iter(requests.labels.items()))
+        raise InputError(
+            f"{job.name!r} has the stream label {label!r}, but --streams single allows only one stream; "
+            "drop the label, or use auto or engine"
+        )
+    return StreamPlan.of(jobs.order, dict.fromkeys(jobs.order, StreamSlot(MAIN, "there is only one stream")), requests)

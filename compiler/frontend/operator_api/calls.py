@@ -1,0 +1,146 @@
+"""Making a whole operator in one call, as in `ops.Relu(x, name="act")`. Being whole, it is checked at once."""
+
+import inspect
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, cast
+
+from npulab.compiler.frontend.operator_api import inference
+from npulab.compiler.frontend.operator_api.attributes import weight_of
+from npulab.compiler.frontend.operator_api.draft import OperatorDraft, explained, running_scope
+from npulab.compiler.frontend.operator_api.operator import Operator, Output, control_input, handle_of, link_to, tap_of
+from npulab.compiler.frontend.operator_api.signature import Arity, Signature, signature_of
+from npulab.compiler.graph import Op, Value
+from npulab.compiler.ops import storage
+from npulab.simulator.errors import InputError, some
+from npulab.simulator.program.tensors import Shape, TensorType
+
+
+def Input(name: str, shape: Sequence[int], dtype: Any = "f32", *, layout: str = "ND") -> Operator:
+    """An input of the graph. `layout` states the order of its axes, for verification; it moves none."""
+    declared = TensorType(dtype, cast(Shape, shape), layout)  # checked, and made a tuple, as any attribute is
+    operator: Operator = call(storage.Input, (), {"name": name, "type": declared})
+    return operator
+
+
+def Constant(value: Any, dtype: Any = None, *, name: str | None = None, after: Iterable[Operator] = ()) -> Operator:
+    """A tensor known at compile time. One with a name is a weight, which training updates.
+
+    Python's floats become float32. A `TensorType` gives a constant with no values, for timing-only runs.
+    """
+    with explained(f"operator {name!r} (Constant)" if name else "Constant"):
+        weight = weight_of(value, dtype)
+    operator: Operator = call(storage.Constant, (), {"name": name, "weight": weight, "after": after})
+    return operator
+
+
+def Variable(name: str, initial: Any, dtype: Any = None) -> Operator:
+    """A tensor that stays on the device under its name, and that `Assign` changes."""
+    with explained(f"operator {name!r} (Variable)"):
+        weight = weight_of(initial, dtype)
+    operator: Operator = call(storage.Variable, (), {"name": name, "initial": weight})
+    return operator
+
+
+def function_for(kind: type[Op]) -> Callable[..., Any]:
+    def function(*inputs: Any, **keywords: Any) -> Any:
+        return call(kind, inputs, keywords)
+
+    function.__name__ = function.__qualname__ = kind.__name__
+    function.__doc__ = "\n\n".join(filter(None, [_usage(signature_of(kind)), _description(kind)]))
+    return function
+
+
+def _usage(signature: Signature) -> str:
+    forms = {Arity.REQUIRED: "{}", Arity.OPTIONAL: "{}=None", Arity.GROUP: "*{}"}
+    words = {port.name: forms[port.arity].format(port.name) for port in signature.inputs}
+    for name, attribute in signature.attributes.items():
+        words.setdefault(name, f"{name}=..." if attribute.required else f"{name}={attribute.default!r}")
+    return f"{signature.type_name}({', '.join([*words.values(), 'name=None', 'after=()'])})"
+
+
+def _description(kind: type[Op]) -> str:
+    text = inspect.cleandoc(kind.__doc__ or "")
+    return "" if text.startswith(f"{kind.__name__}(") else text  # what a dataclass makes up where there is none
+
+
+def is_source(given: Any) -> bool:
+    return isinstance(given, Operator | Output | Value)
+
+
+def holds_sources(given: Any) -> bool:
+    return isinstance(given, list | tuple) and any(map(is_source, given))
+
+
+def call(kind: type[Op], inputs: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
+    """An operator. A gradient rule passes the graph's own values, and gets one back, or a tuple of them."""
+    keywords = dict(keywords)
+    draft = OperatorDraft(signature_of(kind), keywords.pop("name", None))
+    after = keywords.pop("after", ())
+    with draft.blamed():
+        earlier = after if isinstance(after, Iterable) and not is_source(after) else [after]
+        draft.after = dict.fromkeys(sorted(map(control_input, earlier), key=lambda each: each.serial))
+        given = _by_port(draft, inputs, keywords)
+        steering = {name: given.pop(name) for name in draft.signature.attributes if name in given}
+        given |= {name: source for name, source in steering.items() if is_source(source)}
+        draft.set_attributes(keywords | {name: value for name, value in steering.items() if name not in given})
+        if any(isinstance(source, Value) for source in given.values()):
+            return _on_values(draft, given)
+        for name, source in given.items():
+            draft.require_connectable(name, link := link_to(name, source))
+            draft.sources[name] = link
+        inference.require_complete(draft)
+    _infer_if_possible(draft)
+    draft.keep()
+    return handle_of(draft)
+
+
+def _by_port(draft: OperatorDraft, inputs: Sequence[Any], keywords: dict[str, Any]) -> dict[str, Any]:
+    """Match the arguments to the ports, and take those that are given by name out of `keywords`."""
+    remaining = list(inputs)
+    given: dict[str, Any] = {}
+    for port in draft.signature.inputs:
+        if port.name in keywords and remaining:
+            raise InputError(f"its input {port.name!r} is given twice, by position and by name")
+        if port.arity is Arity.GROUP:
+            members, remaining = keywords.pop(port.name, remaining), []
+            members = list(members) if isinstance(members, list | tuple) else [members]
+            members = members[0] if len(members) == 1 and holds_sources(members[0]) else members
+            draft.resize_group(len(members))
+            given |= {f"{port.name}{number}": member for number, member in enumerate(members)}
+        else:
+            given[port.name] = remaining.pop(0) if remaining else keywords.pop(port.name, None)
+    ports = some(repr(port.name) for port in draft.signature.inputs) or "none"
+    if remaining:
+        raise InputError(f"it is given {len(inputs)} inputs, but has {ports}; attributes go by name")
+    if stray := [name for name in keywords if name not in draft.signature.attributes and is_source(keywords[name])]:
+        raise InputError(f"it has no input {stray[0]!r}; it has {ports}")
+    return {name: source for name, source in given.items() if source is not None}
+
+
+def _infer_if_possible(draft: OperatorDraft) -> None:
+    """Builders wait for the enclosing graph, and so does whatever follows an operator that is still being wired."""
+    has_builders = any(attribute.is_slot for attribute in draft.signature.attributes.values())
+    if has_builders or not all(producer.inferred for producer in draft.producers):
+        return
+    try:
+        inference.infer(draft)
+    except inference.NotConstantError:
+        if running_scope.get() is None:  # in a builder, an input may yet prove to be a constant of the parent
+            raise
+    with draft.blamed():
+        inference.require_expected(draft)
+
+
+def _on_values(draft: OperatorDraft, given: Mapping[str, Any]) -> Value | tuple[Value, ...]:
+    values = {}
+    for name, source in given.items():
+        if tap := tap_of(source):
+            inference.infer_upstream(tap.draft)
+            values[name], _ = tap.draft.output(tap.key)
+        elif isinstance(source, Value):
+            values[name] = source
+        else:
+            draft.sources[name] = link_to(name, source)
+    inference.require_complete(draft, values)
+    outputs = inference.make_nodes(draft, values).outputs
+    return outputs[0] if len(outputs) == 1 else outputs

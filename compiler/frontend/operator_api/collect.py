@@ -1,0 +1,169 @@
+"""Collects a graph from its operators."""
+
+import reprlib
+import warnings
+from collections import deque
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from npulab.compiler.frontend.operator_api import inference
+from npulab.compiler.frontend.operator_api.draft import BuilderScope, OperatorDraft, Tap, explained, running_scope
+from npulab.compiler.frontend.operator_api.operator import Operator, handle_of, tap_of
+from npulab.compiler.graph import Graph, Node, Origin, Value, origin
+from npulab.compiler.graph.names import unique_names
+from npulab.compiler.ops.control import NoOp
+from npulab.compiler.ops.storage import Constant, Input, Source, Variable
+from npulab.compiler.ops.views import Identity
+from npulab.compiler.passes.rewrite import rebuild
+from npulab.simulator.errors import InputError
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class CollectedGraph(Graph):
+    operators: Mapping[str, Operator] = field(default_factory=dict)
+    """By name, in the order that they were reached. Changing one changes only graphs that are collected later."""
+
+
+def graph(inputs: Any, outputs: Any = None, *, name: str | None = None) -> CollectedGraph:
+    """The graph of all that is wired to `inputs`, which are Inputs or other operators that read nothing.
+
+    `outputs` is an operator or an output, a list of them, or a mapping from names to them.
+    By default the outputs are those of the operators that nothing reads.
+    """
+    entries = []
+    for entry in _as_list(inputs):
+        if not isinstance(entry, Operator):
+            raise InputError(f"a graph's inputs must be operators, got {reprlib.repr(entry)}")
+        if entry.inputs or entry.op_type == NoOp.__name__:
+            warnings.warn(f"{entry.name!r} ({entry.op_type}) is not an input of a graph; it is skipped", stacklevel=2)
+        else:
+            entries.append(entry)
+    if not entries:
+        raise InputError("a graph needs an Input, a Variable or another operator that reads nothing among its inputs")
+    return collect(entries, outputs, name)
+
+
+def collect(inputs: Sequence[Operator], outputs: Any, name: str | None) -> CollectedGraph:
+    scope = running_scope.get()
+    entries = list(dict.fromkeys(tap.draft for tap in map(tap_of, inputs) if tap))
+    wanted = None if outputs is None else _wanted(outputs)
+    drafts = _reached(entries, [tap.draft for _, tap in wanted or ()], {scope, *(draft.scope for draft in entries)})
+    _require_unique((draft.name for draft in drafts), "operators")
+    arguments = [draft for draft in drafts if draft.signature.kind is Input]
+    _bind(arguments, scope)
+    for draft in inference.in_order(drafts):
+        # Nodes are made afresh, to stand in the operators' order. A weight's stays, since subgraphs may share it.
+        if not (draft.inferred and issubclass(draft.signature.kind, Source) and not draft.after):
+            inference.infer(draft)
+        with draft.blamed():
+            inference.require_expected(draft)
+    bodies = [body for draft in drafts for body in draft.subgraphs.values()]
+    nested = [inner.graph for body in bodies for inner in body.subgraphs.values()]
+    _require_unique((body.name for body in dict.fromkeys([*bodies, *nested])), "subgraphs")
+    made = Graph(
+        inputs=tuple(draft.output(None)[0] for draft in arguments),
+        outputs=_named_outputs(_unread(drafts) if wanted is None else wanted),
+        effects=tuple(node for draft in drafts if draft.inferred for node in draft.inferred.made.effects),
+    )
+    if scope is None:
+        if not made.outputs and not made.effects:
+            raise InputError("the graph has no outputs")
+        made = _with_settled_names(made)
+    operators = {draft.name: handle_of(draft) for draft in drafts}
+    return CollectedGraph(
+        made.inputs, made.outputs, made.effects, name or (scope.path if scope else made.name), operators
+    )
+
+
+def _as_list(given: Any) -> list[Any]:
+    return list(given) if isinstance(given, list | tuple) else [given]
+
+
+def _wanted(outputs: Any) -> list[tuple[str | None, Tap]]:
+    wanted = []
+    for name, source in outputs.items() if isinstance(outputs, Mapping) else ((None, s) for s in _as_list(outputs)):
+        if not (tap := tap_of(source)):
+            raise InputError(f"a graph's outputs must be operators or their outputs, got {reprlib.repr(source)}")
+        if not isinstance(name, str | None) or name == "":
+            raise InputError(f"an output's name must be a string that is not empty, got {name!r}")
+        wanted.append((name, tap))
+    return wanted
+
+
+def _reached(
+    entries: Sequence[OperatorDraft], ends: Sequence[OperatorDraft], home: Collection[BuilderScope | None]
+) -> list[OperatorDraft]:
+    """Breadth first, followers before producers. What another builder's call has made belongs to its graph."""
+    reached: dict[OperatorDraft, None] = {}
+    for seeds in (entries, ends):
+        queue = deque(seeds)
+        while queue:
+            if (draft := queue.popleft()) in reached:
+                continue
+            reached[draft] = None
+            if draft.scope in home:
+                queue += (follower for follower in draft.followers if follower.scope in home)
+                queue += draft.producers
+            elif draft.signature.kind is Input or draft.after or not issubclass(draft.signature.kind, Source):
+                raise InputError(
+                    f"{draft.name!r} belongs to another graph; pass it in as an input of the subgraph's operator"
+                )
+    return list(reached)
+
+
+def _require_unique(names: Iterable[str], what: str) -> None:
+    seen = set()
+    for name in names:
+        if name in seen:
+            raise InputError(f"two {what} are called {name!r}; each needs a name of its own")
+        seen.add(name)
+
+
+def _bind(arguments: Sequence[OperatorDraft], scope: BuilderScope | None) -> None:
+    """Show a subgraph's inputs the constants that its parent passes in."""
+    declared = [draft.attributes.get("type") for draft in arguments]
+    fits = scope and [type and replace(type, layout="ND") for type in declared] == list(scope.types)
+    for position, draft in enumerate(arguments):
+        if (constant := scope.constants[position] if scope and fits else None) is not draft.constant:
+            draft.constant = constant
+            draft.forget()
+
+
+def _unread(drafts: Sequence[OperatorDraft]) -> list[tuple[str | None, Tap]]:
+    """The results of operators that nothing reads, in the order they were made. Updates and sends give none."""
+    read = {tap.draft for draft in drafts for tap in draft.sources.values() if isinstance(tap, Tap)}
+    ends = [draft for draft in drafts if draft not in read and not draft.signature.kind.has_effect]
+    computed = [draft for draft in ends if not issubclass(draft.signature.kind, Source)]
+    chosen = sorted(computed if read else ends, key=lambda draft: draft.serial)
+    return [(None, Tap(draft, index)) for draft in chosen for index in range(len(handle_of(draft).outputs))]
+
+
+def _named_outputs(wanted: Sequence[tuple[str | None, Tap]]) -> dict[str, Value]:
+    names, values = [], []
+    for name, (draft, key) in wanted:
+        with explained("the graph's outputs"):
+            values.append(draft.output(key)[0])
+        is_alone = key is None or len(handle_of(draft).outputs) == 1
+        names.append(name or (draft.name if is_alone else f"{draft.name}:{draft.output_index(key)}"))
+    return dict(zip(unique_names(names), values, strict=True))
+
+
+def _with_settled_names(made: Graph) -> Graph:
+    """Inlined subgraphs may reuse a name. Their weights must stay apart, but a variable's name is its identity."""
+    weights = {node: node.op for node in made.nodes if isinstance(node.op, Constant) and node.op.name}
+    names = dict(zip(weights, unique_names(op.name for op in weights.values()), strict=True))
+    variables = {node: (node.op.name, node.output.type) for node in made.nodes if isinstance(node.op, Variable)}
+    if all(names[node] == op.name for node, op in weights.items()) and len(set(variables.values())) == len(variables):
+        return made
+    first: dict[Hashable, Node] = {}
+
+    def settle(node: Node, copy: Node) -> Node:
+        if node in weights:
+            with origin(Origin(names[node], (names[node],))):
+                return replace(weights[node], name=names[node]).node(after=copy.after)
+        if node in variables and first.setdefault(variables[node], copy) is not copy:
+            return Identity().node(first[variables[node]].output, after=copy.after)
+        return copy
+
+    return rebuild(made, settle)

@@ -1,0 +1,281 @@
+"""The handles that users hold: an operator, and one of its outputs."""
+
+import reprlib
+from collections.abc import Iterator, Mapping
+from dataclasses import MISSING, dataclass, replace
+from typing import Any, Self, TypeAlias
+
+import numpy as np
+
+from npulab.compiler.frontend.operator_api import inference
+from npulab.compiler.frontend.operator_api.attributes import checked_type, kind_of, numbers_of, plain
+from npulab.compiler.frontend.operator_api.draft import Literal, OperatorDraft, Tap, explained
+from npulab.compiler.frontend.operator_api.signature import op_class_named, signature_of
+from npulab.compiler.graph import Graph, Op, Value, Weight
+from npulab.simulator.errors import InputError, some
+from npulab.simulator.program.tensors import Array, TensorType
+
+PortKey: TypeAlias = str | int | tuple[str, int]
+"""A name, an index, or a group's name with a member's number."""
+OpClassOrName: TypeAlias = str | type[Op]
+
+
+@dataclass(frozen=True, repr=False)
+class Output:
+    """One output of an operator. It may feed any number of inputs."""
+
+    _tap: Tap
+
+    @property
+    def type(self) -> TensorType:
+        inference.infer_upstream(self._tap.draft)
+        value, layout = self._tap.draft.output(self._tap.key)
+        return replace(value.type, layout=layout)
+
+    def __repr__(self) -> str:
+        return f"<output {self._tap.key!r} of {self._tap.draft.name!r}>"
+
+
+class Operator:
+    """An operator to wire step by step. Setters return it, so that calls chain. One that raises changes nothing."""
+
+    __slots__ = ("_draft",)
+
+    def __init__(self, op_type: OpClassOrName, name: str | None = None) -> None:
+        if not isinstance(op_type, str) and not (isinstance(op_type, type) and issubclass(op_type, Op)):
+            raise InputError(f"an operator's type is a name such as 'Add', or a custom op's class, got {op_type!r}")
+        self._draft = OperatorDraft(
+            signature_of(op_class_named(op_type) if isinstance(op_type, str) else op_type), name
+        )
+        self._draft.keep()
+
+    @property
+    def name(self) -> str:
+        return self._draft.name
+
+    @property
+    def op_type(self) -> str:
+        return self._draft.signature.type_name
+
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        """The names of its inputs, open ones included, by index."""
+        return tuple(self._draft.ports)
+
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        """The names of its outputs, by index. It must be complete, since its shape rule counts them."""
+        return tuple(self._draft.signature.output_names(len(inference.infer_upstream(self._draft).made.outputs)))
+
+    @property
+    def type(self) -> TensorType:
+        """The type of its only output."""
+        return Output(Tap(self._draft, None)).type
+
+    def __getitem__(self, key: PortKey) -> Output:
+        with self._draft.blamed():
+            if isinstance(key, bool) or not isinstance(key, str | int | np.integer | tuple):
+                raise InputError(f"an output is chosen by name or index, got {key!r}")
+            tap = Tap(self._draft, "".join(map(str, key)) if isinstance(key, tuple) else plain(key))
+            self._draft.output_index(tap.key)
+        return Output(tap)
+
+    def __iter__(self) -> Iterator[Output]:
+        return (self[index] for index in range(len(self.outputs)))
+
+    def resize(self, group: str, count: int) -> Self:
+        """Give its variadic input `group` the members `group0` to `group<count - 1>`."""
+        with self._draft.blamed():
+            if group != getattr(self._draft.signature.group, "name", None):
+                raise InputError(f"it has no group of inputs called {group!r}")
+            if not isinstance(count, int) or count < 0:
+                raise InputError(f"its group {group!r} cannot have {count!r} inputs")
+            self._draft.resize_group(count)
+        return self
+
+    def count(self, group: str) -> int:
+        """How many inputs that group has. 0 if there is no such group."""
+        return self._draft.group_size if group == getattr(self._draft.signature.group, "name", None) else 0
+
+    def connect(self, port: PortKey, source: Any) -> Self:
+        """Feed an input from an operator with one output, from `operator[name or index]`, or with numbers."""
+        draft = self._draft
+        with draft.blamed():
+            name = draft.port_name(port)
+            link = link_to(name, source)
+            draft.require_connectable(name, link)
+        draft.sources[name] = link
+        if isinstance(link, Tap):
+            link.draft.followers[draft] = None
+        draft.expected.pop(name, None)
+        draft.forget()
+        return self
+
+    def disconnect(self, port: PortKey | None = None) -> Self:
+        """Open one input, or else cut every data link to and from the operator."""
+        draft = self._draft
+        with draft.blamed():
+            draft.disconnect(list(draft.sources) if port is None else [draft.port_name(port)])
+        for follower in list(draft.followers) if port is None else ():
+            follower.disconnect(follower.inputs_from(draft))
+        return self
+
+    def after(self, *operators: "Operator") -> Self:
+        """Start only when `operators` have ended. No data passes."""
+        draft = self._draft
+        with draft.blamed():
+            earlier = [control_input(operator) for operator in operators]
+            for each in earlier:
+                draft.require_not_upstream_of(each)
+        for each in (each for each in earlier if each not in draft.after):
+            draft.after[each] = each.followers[draft] = None
+            draft.forget()
+        return self
+
+    def input_type(self, port: PortKey) -> TensorType | None:
+        """What an input gets, or has been told to expect. None if it is open."""
+        name, value, layout = self._fed(port)
+        if value is None:
+            return None
+        return replace(self._draft.expected.get(name, value.type), layout=layout)
+
+    def expect(self, port: PortKey, type: TensorType) -> Self:
+        """Describe one input, for verification to hold its source to. Connecting it later keeps only the layout."""
+        with self._draft.blamed():
+            name = self._draft.port_name(port)
+            with explained(f"input {name!r}"):
+                self._draft.expected[name] = checked_type(type)
+        self._draft.layouts[name] = type.layout
+        self._draft.forget()
+        return self
+
+    def constant(self, port: PortKey) -> Array | None:
+        """An input's value if it is known at compile time, also through enclosing subgraphs, and otherwise None."""
+        name, value, _ = self._fed(port)
+        if value is None:
+            with self._draft.blamed():
+                if name not in self._draft.attributes:
+                    raise InputError(f"its input {name!r} is not connected")
+            return np.array(self._draft.attributes[name])
+        return None if (array := inference.constant_of(value)) is None else array.copy()
+
+    def _fed(self, port: PortKey) -> tuple[str, Value | None, str]:
+        with self._draft.blamed():
+            name = self._draft.port_name(port)
+        return name, *inference.fed_with(self._draft, name)
+
+    def set(self, **attributes: Any) -> Self:
+        """Set attributes that its type declares. A subgraph's slot takes a builder."""
+        draft = self._draft
+        with draft.blamed():
+            draft.set_attributes(attributes)
+        if not draft.ports and "type" in attributes:  # a new description for the output reaches each input it feeds
+            for follower in draft.followers:
+                follower.drop_descriptions(follower.inputs_from(draft))
+        return self
+
+    def annotate(self, **notes: Any) -> Self:
+        """Attach attributes of the caller's own. The compiler does not read them."""
+        copies = plain(notes)
+        for name, value in copies.items():
+            with self._draft.blamed(), explained(f"attribute {name!r}"):
+                if name in self._draft.signature.attributes:
+                    raise InputError("its type declares it, so it takes set()")
+                kind_of(value)
+        self._draft.notes |= copies
+        return self
+
+    @property
+    def attributes(self) -> dict[str, str]:
+        """The kind of each attribute that has a value, such as `int`, `list of float` or `subgraph`."""
+        declared = self._draft.signature.attributes
+        return {
+            name: "subgraph" if name in declared and declared[name].is_slot else kind_of(value)
+            for name, value in self._values().items()
+        }
+
+    def attribute(self, name: str, kind: str | None = None) -> Any:
+        """An attribute's value. With `kind`, it must be of that kind."""
+        with self._draft.blamed():
+            if name not in (kinds := self.attributes):
+                if name in self._draft.signature.attributes:
+                    raise InputError(f"its attribute {name!r} is not set")
+                raise InputError(f"it has no attribute {name!r}; it has {some(map(repr, kinds)) or 'none'}")
+            if kind and kind != kinds[name] and not (kinds[name] == "list" and kind.startswith("list of ")):
+                raise InputError(f"its attribute {name!r} is of kind {kinds[name]}, not {kind}")
+        value = self._values()[name]
+        return plain(value.load() if isinstance(value, Weight) else value)
+
+    def _values(self) -> Mapping[str, Any]:
+        declared = self._draft.signature.attributes.items()
+        defaults = {name: each.default for name, each in declared if not each.required and each.default is not MISSING}
+        return defaults | self._draft.attributes | self._draft.notes
+
+    @property
+    def slots(self) -> tuple[str, ...]:
+        """The attributes that hold subgraphs."""
+        return tuple(name for name, attribute in self._draft.signature.attributes.items() if attribute.is_slot)
+
+    def subgraph(self, slot: str, member: int | None = None) -> Graph:
+        """What a slot's builder gave, once the enclosing graph has been built."""
+        name, built = slot if member is None else f"{slot}{member}", self._draft.subgraphs
+        with self._draft.blamed():
+            if self.slots and not built:
+                raise InputError(f"its {name} is not built until the operator is part of a graph")
+            if name not in built:
+                raise InputError(f"it has no subgraph {name!r}; it has {some(map(repr, built)) or 'none'}")
+        return built[name]
+
+    def verify(self, *, allow_empty: bool = False) -> Self:
+        """Check that it is complete, that no input is empty or other than expected, and then its own shape rule."""
+        with self._draft.blamed():
+            inference.require_complete(self._draft)
+        for name in self._draft.sources if not allow_empty else ():
+            if (type := self.input_type(name)) and not type.size:
+                with self._draft.blamed():
+                    raise InputError(f"its input {name!r} is empty, {type}; verify(allow_empty=True) permits that")
+        inference.infer_upstream(self._draft)
+        with self._draft.blamed():
+            inference.require_expected(self._draft)
+        return self
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Operator) and other._draft is self._draft
+
+    def __hash__(self) -> int:
+        return hash(self._draft)
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    def __repr__(self) -> str:
+        return f"<{self.op_type} operator {self.name!r}>"
+
+
+def handle_of(draft: OperatorDraft) -> Operator:
+    operator = object.__new__(Operator)
+    operator._draft = draft
+    return operator
+
+
+def tap_of(source: object) -> Tap | None:
+    if isinstance(source, Operator):
+        return Tap(source._draft, None)
+    return source._tap if isinstance(source, Output) else None
+
+
+def control_input(operator: object) -> OperatorDraft:
+    if tap := tap_of(operator):
+        return tap.draft
+    raise InputError(f"a control input must be an operator, got {reprlib.repr(operator)}")
+
+
+def link_to(name: str, source: Any) -> Tap | Literal:
+    if tap := tap_of(source):
+        return tap
+    try:
+        # NumPy would take a list of operators for a list of lists of outputs, and so run their shape rules.
+        numbers = numbers_of(None if isinstance(source, list | tuple) and any(map(tap_of, source)) else source)
+    except InputError:
+        raise InputError(f"its input {name!r} needs an operator, an output or numbers, got {source!r:.80}") from None
+    return Literal(numbers.tolist() if isinstance(source, int | float | list | tuple) else numbers.copy())

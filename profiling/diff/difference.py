@@ -1,0 +1,31 @@
+"""How one run differs from another."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from npulab.profiling.diff.causes import Reason
+from npulab.profiling.diff.outline import RunFigures
+
+
+@dataclass(frozen=True, repr=False)
+class Difference:
+    old: RunFigures
+    new: RunFigures
+    failures: Sequence[str]
+    """The limits that the new run breaks."""
+    causes: Sequence[Reason]
+    """Those of the figure that broke its limit come first, and the largest first of all."""
+    changes: Mapping[str, Sequence[str]]
+    """What became of the tasks, by kind of change."""
+
+    @property
+    def passed(self) -> bool:
+        return not self.failures
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+    @property
+    def changed(self) -> bool:
+        counts = [(side.violations, side.streams, side.events, side.overlap_ns) for side in (self.old, self.new)]
+        return bool(self.causes or self.changes) or counts[0] != counts[1]

@@ -1,0 +1,210 @@
+"""The Chrome trace: a process for each rank, a thread for each stream, flows for signals, and counters for memory."""
+
+import json
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple, TextIO, TypeAlias
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from npulab.profiling.checker.liveness import Curve
+from npulab.profiling.render.phases import Band, bands, control_bands
+from npulab.profiling.run.pools import POOL_TITLES, pool_uses
+from npulab.profiling.run.record import RunRecord
+from npulab.profiling.run.selection import RunSelection, as_ranges, select
+from npulab.simulator.program.tasks import HOST_STREAM
+
+Event: TypeAlias = dict[str, Any]
+Row: TypeAlias = Mapping[str, Any]
+
+_STEPS = "Steps"
+_INSTANTS = "Instants"
+"""The thread of tasks that take no time. Perfetto stacks those that coincide, which would make each stream tall."""
+
+_STEP_ARGS = ("fp_to_bp_ns", "refresh_ns", "data_wait_ns", "hidden_ns", "exposed_ns")
+_TASK_ARGS = ("task", "step", "stream", "op", "engine", "cores", "sync_id", "log_id", "signature", "nodes")
+_TASK_COLUMNS = (*_TASK_ARGS, "kind", "name", "group", "sequence", "start_ns", "end_ns")
+
+
+@dataclass(frozen=True)
+class Thread:
+    """A track of a Chrome trace. It takes nanoseconds, and its events hold the format's microseconds."""
+
+    pid: int
+    tid: int
+    name: str
+
+    def slice(self, name: str, category: str, start: int, end: int, args: Row | None = None) -> Event:
+        """What takes no time is an instant."""
+        shape = {"ph": "X", "dur": (end - start) / 1000} if end > start else {"ph": "i", "s": "t"}
+        return {**shape, **self._at(start, name, category), "args": args or {}}
+
+    def flow_start(self, number: int, category: str, time: int) -> Event:
+        return {"ph": "s", "id": number, **self._at(time, category, category)}
+
+    def flow_end(self, number: int, category: str, time: int) -> Event:
+        return {"ph": "f", "bp": "e", "id": number, **self._at(time, category, category)}
+
+    def _at(self, time: int, name: str, category: str) -> Event:
+        return {"name": name, "cat": category, "pid": self.pid, "tid": self.tid, "ts": time / 1000}
+
+
+def track_names(process: str, threads: Sequence[Thread]) -> Iterator[Event]:
+    """The events that name a process, and name and sort its threads."""
+    for thread in threads[:1]:
+        yield {"ph": "M", "name": "process_name", "pid": thread.pid, "tid": thread.tid, "args": {"name": process}}
+    for thread in threads:
+        place = {"ph": "M", "pid": thread.pid, "tid": thread.tid}
+        yield place | {"name": "thread_name", "args": {"name": thread.name}}
+        yield place | {"name": "thread_sort_index", "args": {"sort_index": thread.tid}}
+
+
+def write_events(events: Iterable[Event], file: TextIO) -> None:
+    """A JSON array with an event on each line, which is never in memory whole."""
+    file.write("[")
+    file.writelines(f"{',' if index else ''}\n{json.dumps(event)}" for index, event in enumerate(events))
+    file.write("\n]\n")
+
+
+def write_chrome_trace(run: RunRecord, path: Path) -> None:
+    """The whole run. Ranks that were simulated as one are drawn as one."""
+    whole = select(run)
+    alike: defaultdict[int, list[int]] = defaultdict(list)
+    for rank in whole.ranks:
+        alike[whole.stand_in(rank)].append(rank)
+    titles = {rank: f"Rank{'s' * (len(ranks) > 1)} {as_ranges(ranks)}" for rank, ranks in alike.items()}
+    with path.open("w", encoding="utf-8", newline="") as file:
+        write_events(_events(replace(whole, ranks=list(alike)), titles), file)
+
+
+def timeline_events(selection: RunSelection) -> Iterator[Event]:
+    return _events(selection, {rank: f"Rank {rank}" for rank in selection.ranks})
+
+
+def _events(selection: RunSelection, titles: Mapping[int, str]) -> Iterator[Event]:
+    signals = _Signals()
+    for rank, own in each_rank(selection):
+        tasks, steps = own.tasks(rank), own.step_trace(rank).to_pylist()
+        lanes = _lanes([*(band for step in steps for band in bands(step)), *control_bands(tasks)])
+        streams = {number: _stream_name(number) for number in sorted(tasks["stream"].unique().to_pylist())}
+        names = _STEPS, *lanes, *streams.values(), _INSTANTS
+        threads = {name: Thread(rank, tid, name) for tid, name in enumerate(names, 1)}
+        yield from track_names(f"{titles[rank]} ({selection.run.summary['device']})", [*threads.values()])
+        for step in steps:
+            args = {key: step[key] for key in _STEP_ARGS}
+            yield threads[_STEPS].slice(f"Iteration {step['step']}", "step", step["start_ns"], step["end_ns"], args)
+        for name, lane in lanes.items():
+            yield from (threads[name].slice(band.label, "step", band.start, band.end) for band in lane)
+        for task in (task for batch in tasks.select(_TASK_COLUMNS).to_batches(10_000) for task in batch.to_pylist()):
+            thread = threads[streams[task["stream"]] if task["end_ns"] > task["start_ns"] else _INSTANTS]
+            args = {key: task[key] for key in _TASK_ARGS if task[key] not in (None, [])}
+            yield thread.slice(task["name"] or task["kind"], task["kind"], task["start_ns"], task["end_ns"], args)
+            signals.note(thread, task)
+        yield from _counters(own, rank, tasks)
+    yield from signals.flows()
+
+
+def each_rank(selection: RunSelection) -> Iterator[tuple[int, RunSelection]]:
+    """Each rank with a run of its own rows alone, so that reading every rank does not scan the whole run for each."""
+    trace = selection.run.trace
+    tasks = _by_rank(trace.tasks, trace.tasks["rank"])
+    owners = trace.tasks["rank"].take(pc.index_in(trace.accesses["task"], trace.tasks["task"]))
+    accesses = _by_rank(trace.accesses, owners.fill_null(-1))
+    for rank in selection.ranks:
+        stand_in = selection.stand_in(rank)
+        own = replace(trace, tasks=tasks(stand_in), accesses=accesses(stand_in))
+        yield rank, RunSelection(RunRecord(selection.run.summary, own), [rank], selection.steps)
+
+
+def _by_rank(table: pa.Table, ranks: pa.ChunkedArray) -> Callable[[int], pa.Table]:
+    order = np.argsort(ranks.to_numpy(), kind="stable")
+    rising = ranks.to_numpy()[order]
+    return lambda rank: table.take(order[slice(*np.searchsorted(rising, [rank, rank + 1]))])
+
+
+def _stream_name(number: int) -> str:
+    return "Host" if number == HOST_STREAM else f"Stream {number}"
+
+
+def _lanes(drawn: Iterable[Band]) -> dict[str, list[Band]]:
+    """Bands by thread name. Reduces on two streams can overlap in part, and Perfetto would drop one from a thread."""
+    tracks: defaultdict[str, list[list[Band]]] = defaultdict(list)
+    for band in sorted(drawn, key=lambda band: (band.start, band.end)):
+        if free := next((lane for lane in tracks[band.track] if lane[-1].end <= band.start), None):
+            free.append(band)
+        else:
+            tracks[band.track].append([band])
+    return {
+        track.capitalize() + (f" {number}" if number > 1 else ""): lane
+        for track in sorted(tracks)
+        for number, lane in enumerate(tracks[track], 1)
+    }
+
+
+class _Release(NamedTuple):
+    """A wait that stalled ends at the very time of the record that released it, so this finds one from the other."""
+
+    signal: Hashable
+    time: int
+
+    @classmethod
+    def at_end_of(cls, task: Row) -> "_Release":
+        """A collective's wait names one peer's notify, but is released by whichever peer comes last."""
+        return cls(task["sync_id"] if task["group"] is None else (task["group"], task["sequence"]), task["end_ns"])
+
+
+class _Signals:
+    """Draws an arrow from each record that ended a stall to the task after the wait, if both are drawn.
+
+    It cannot point at the wait itself: Perfetto turns round an arrow into a slice that began earlier than its source.
+    """
+
+    def __init__(self) -> None:
+        self._records: defaultdict[_Release, dict[int, Thread]] = defaultdict(dict)
+        self._just_released: dict[Thread, tuple[_Release, int]] = {}
+        self._targets: list[tuple[_Release, Thread, int]] = []
+
+    def note(self, thread: Thread, task: Row) -> None:
+        """Call it for each stream's tasks in their order."""
+        if task["start_ns"] == task["end_ns"]:
+            return
+        if thread in self._just_released:
+            release, step = self._just_released.pop(thread)
+            if task["step"] <= step + 1:  # otherwise the task that really came next is in a step that is left out
+                self._targets.append((release, thread, task["start_ns"]))
+        if task["kind"].endswith("_record"):
+            self._records[_Release.at_end_of(task)][thread.pid] = thread
+        elif task["kind"].endswith("_wait"):
+            self._just_released[thread] = _Release.at_end_of(task), task["step"]
+
+    def flows(self) -> Iterator[Event]:
+        for number, (release, waiter, resumed) in enumerate(self._targets):
+            if records := self._records.get(release):
+                # Ranks that share a stand-in share its sync ids too, and each has the record itself.
+                recorder = records.get(waiter.pid) or next(iter(records.values()))
+                yield recorder.flow_start(number, "signal", release.time - 1)  # an end must lie inside its slice
+                yield waiter.flow_end(number, "signal", resumed)
+
+
+def _counters(selection: RunSelection, rank: int, tasks: pa.Table) -> Iterator[Event]:
+    for use in pool_uses(selection.run.trace, selection.stand_in(rank)):
+        name = f"{POOL_TITLES[use.pool]} bytes"
+        for time, live in levels_during(tasks, [use.live]):
+            sizes = {"planned": use.resident + use.planned, "observed": use.resident + live}
+            yield {"ph": "C", "name": name, "pid": rank, "ts": time / 1000, "args": sizes}
+
+
+def levels_during(tasks: pa.Table, curves: Sequence[Curve]) -> Iterator[tuple[int, int]]:
+    """The sum of `curves` over the steps that `tasks` are from: at each step's two ends, and at each change."""
+    steps = tasks.group_by("step").aggregate([("start_ns", "min"), ("end_ns", "max")])
+    starts, ends = (np.sort(steps[column].to_numpy()) for column in ("start_ns_min", "end_ns_max"))
+    times = np.unique(np.concatenate([starts, ends, *(curve.times for curve in curves)]))
+    times = times[np.searchsorted(starts, times, side="right") > np.searchsorted(ends, times, side="left")]
+    levels = np.zeros_like(times)
+    for curve in curves:
+        levels += np.concatenate([[0], curve.levels])[np.searchsorted(curve.times, times, side="right")]
+    return zip(times.tolist(), levels.tolist(), strict=True)

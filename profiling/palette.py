@@ -1,0 +1,44 @@
+"""The colours that every drawing of a run shares."""
+
+from npulab.simulator.engine.host import DISPATCH, SYNCHRONIZE
+from npulab.simulator.program.work import CUBE_CLASSES
+
+INK, MUTED = "#1f2933", "#7b8794"
+WORK_COLORS = {
+    "matrix (cube)": "#2f6fb3",
+    "elementwise": "#f2a541",
+    "norm, softmax, reduce": "#4fa66b",
+    "pooling": "#45b5c4",
+    "data movement": "#9a7fc7",
+    "optimiser": "#8c6d4f",
+    "CPU": "#e377c2",
+    "copy": "#52606d",
+    "collective": "#d1495b",
+    "host works": "#0f766e",
+    "host waits": "#e8590c",
+}
+BAND_COLORS = {
+    "data wait": "#f6d7a7",
+    "fp to bp": "#cfe0f3",
+    "refresh": "#e3d9f0",
+    "reduce": "#f3c6cc",
+    "loop": "#cde8d5",
+    "branch": "#f1e6b8",
+}
+POOL_COLORS = {"hbm": "#2f6fb3", "p2p": "#d1495b", "host": "#52606d", "svm": "#4fa66b"}
+_WORK_OF_CLASS: dict[str | None, str] = {
+    **dict.fromkeys(CUBE_CLASSES, "matrix (cube)"),
+    **dict.fromkeys(("norm", "softmax", "reduce"), "norm, softmax, reduce"),
+    **dict.fromkeys(("transpose", "transdata", "cast", "copy", "index"), "data movement"),
+    "pool": "pooling",
+    "optimizer": "optimiser",
+}
+
+
+def kind_of_work(kind: str, engine: str | None, op_class: str | None) -> str | None:
+    """A key of `WORK_COLORS`, or None for a task that does no work."""
+    if kind == "kernel":
+        return "CPU" if engine == "cpu" else _WORK_OF_CLASS.get(op_class, "elementwise")
+    if op_class in (DISPATCH, SYNCHRONIZE):
+        return "host works" if op_class == DISPATCH else "host waits"
+    return {"copy": "copy", "memset": "copy", "collective": "collective"}.get(kind)

@@ -1,0 +1,92 @@
+"""The report: one HTML file that needs no network."""
+
+from importlib.resources import files
+from pathlib import Path
+
+import jinja2
+import pyarrow.compute as pc
+from markupsafe import Markup
+
+from npulab.profiling.analysis.history import Cause
+from npulab.profiling.analysis.opportunities import opportunities
+from npulab.profiling.checker import Declared, check_trace
+from npulab.profiling.garbage import collector_paused
+from npulab.profiling.render.page.charts import COLORS, chart_data
+from npulab.profiling.render.page.scope import ReportScope
+from npulab.profiling.render.page.tables import path_shares, rank_tables
+from npulab.profiling.run.folder import REPORT
+from npulab.profiling.run.record import RunRecord
+from npulab.profiling.run.selection import Numbers, as_ranges
+from npulab.profiling.run.steps import hidden_share, least_hidden
+from npulab.profiling.run.summary import describe_spoilt, describe_stand_ins, fullest_device
+from npulab.simulator.errors import InputError
+from npulab.simulator.units import counted, format_bytes, format_time
+
+WORTH_FIXING = 3
+LISTED_FINDINGS = 50
+_SCRIPTS = ("common", "charts", "ops", "page")
+
+
+@collector_paused()
+def write_report(run: RunRecord, path: Path, ranks: Numbers = None, steps: Numbers = None) -> None:
+    if path.suffix.lower() not in (".html", ".htm"):
+        raise InputError(f"{path} cannot be the report; name an .html file")
+    REPORT.require_writable(path)
+    scope = ReportScope(run, ranks, steps)
+    verdict = check_trace(run.trace, Declared.of(run.summary), with_advice=True)
+    violations = verdict.violations[:LISTED_FINDINGS]
+    tables = [rank_tables(scope, rank) for rank in scope.selection.ranks]
+    idling = [spent for each in tables for spent in each.streams.values()]
+    page = _environment().get_template("report.html")
+    html = page.render(
+        summary=run.summary,
+        device=run.trace.device,
+        device_memory=fullest_device(run.summary["memory"], run.trace),
+        selection=scope.selection,
+        step=scope.path.step,
+        exchanging=least_hidden(run.steps.filter(pc.field("step") == scope.path.step["step"])),
+        shown_rank=scope.shown_rank,
+        verdict=verdict,
+        made_up=describe_stand_ins(run.summary),
+        spoilt=describe_spoilt(run.summary),
+        violations=violations,
+        advice=verdict.advice[:LISTED_FINDINGS],
+        opportunities=opportunities(run, scope.path)[:WORTH_FIXING],
+        path=path_shares(scope.path),
+        ranks=tables,
+        causes=[cause for cause in Cause if any(spent[cause] for spent in idling)],
+        colors=COLORS,
+        data=chart_data(scope, violations),
+        # The only text that goes in unescaped: our own files, and the plotting library's.
+        style=_asset(__name__, "report.css"),
+        scripts=[
+            _asset("plotly", "package_data/plotly.min.js"),
+            *(_asset(__name__, f"{name}.js") for name in _SCRIPTS),
+        ],
+    )
+    with REPORT.writing(path) as draft:
+        draft.write_text(html, encoding="utf-8")
+
+
+def _environment() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__name__, "assets"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+    )
+    environment.filters |= {
+        "time": format_time,
+        "bytes": format_bytes,
+        "counted": counted,
+        "hidden_share": hidden_share,
+        "ranges": as_ranges,
+        "percent": "{:.0%}".format,
+    }
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    return environment
+
+
+def _asset(package: str, name: str) -> Markup:
+    folder = files(package) / "assets" if package == __name__ else files(package)
+    return Markup((folder / name).read_text(encoding="utf-8"))

@@ -1,0 +1,173 @@
+"""What the page's scripts draw. Rows are lists, and each text is stored once and referred to by its number."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from npulab.profiling.analysis.history import Cause, TimedTask
+from npulab.profiling.analysis.idle import IdleGap
+from npulab.profiling.checker import Finding
+from npulab.profiling.palette import BAND_COLORS, POOL_COLORS, WORK_COLORS, kind_of_work
+from npulab.profiling.render.page.scope import ReportScope
+from npulab.profiling.render.page.tables import RESOURCES, color_of, loads
+from npulab.profiling.render.phases import bands, control_bands
+from npulab.profiling.run.pools import POOL_TITLES, PoolUse
+from npulab.simulator.engine.host import DISPATCH, SYNCHRONIZE
+from npulab.simulator.errors import some
+from npulab.simulator.program.tasks import HOST_STREAM
+from npulab.simulator.units import format_time
+
+CAUSE_COLORS = {
+    Cause.EVENT: "#9aa5b1",
+    Cause.CORES: "#7c2d12",
+    Cause.HOST: "#0f766e",
+    Cause.INPUT: "#ca8a04",
+    Cause.PEER: "#be185d",
+    Cause.FINISHED: "#e4e7eb",
+    Cause.JUMP: "#4c1d95",
+    Cause.DORMANT: "#dde3ea",
+}
+COLORS: dict[str, str] = {
+    **WORK_COLORS,
+    **BAND_COLORS,
+    **{str(k): v for k, v in CAUSE_COLORS.items()},
+    "other": "#cbd2d9",
+}
+_IDLE = {
+    Cause.EVENT: "idle: an event",
+    Cause.CORES: "idle: its cores are busy",
+    Cause.HOST: "idle: the host",
+    Cause.INPUT: "idle: the next batch is not made yet",
+    Cause.PEER: "idle: other ranks",
+    Cause.FINISHED: "idle: nothing is left for it in this step",
+    Cause.JUMP: "idle: a branch or loop decides",
+    Cause.DORMANT: "idle: it sleeps until a branch or loop needs it",
+}
+_ON_HOST = {"notify_record": "the host launches it", "event_wait": "the host waits for the device"}
+Row = list[float]
+
+
+def chart_data(scope: ReportScope, violations: Sequence[Finding]) -> dict[str, Any]:
+    charts = _Charts(scope)
+    by_number = {task.task: task for task in scope.history.tasks}
+    return {
+        "colors": COLORS,
+        "resources": RESOURCES,
+        "path": charts.path(),
+        "ranks": {rank: charts.rank(rank) for rank in scope.selection.ranks},
+        "findings": [
+            [
+                {"rank": task.rank, "lane": _lane_name(task.stream), "start": task.start_ns, "end": task.end_ns}
+                for site in finding.tasks
+                if (task := by_number.get(site.task))
+            ]
+            for finding in violations
+        ],
+        "texts": list(charts.texts),
+    }
+
+
+def _lane_name(stream: int) -> str:
+    return "host" if stream == HOST_STREAM else f"stream {stream}"
+
+
+class _Charts:
+    def __init__(self, scope: ReportScope) -> None:
+        self._scope = scope
+        self._critical = {segment.task for path in scope.paths for segment in path.work}
+        self.texts: dict[str, int] = {}
+
+    def path(self) -> dict[str, Any]:
+        several = self._scope.selection.run.summary["ranks"] > 1
+        bars = [
+            self._task_bar(task, start, end, f"\non rank {task.rank}" * several)
+            for path in self._scope.paths
+            for task, start, end in path.segments
+        ]
+        return {"name": "critical path", "bars": bars, "gaps": []}
+
+    def rank(self, rank: int) -> dict[str, Any]:
+        scope, step = self._scope, self._scope.last_step(rank)
+        tasks = [task for _, stream in scope.streams(rank) for task in stream]
+        work, device = [task for task in tasks if task.is_work], scope.selection.run.trace.device
+        return {
+            "lastStep": [step.start, step.stop],
+            "extent": [min(task.start_ns for task in tasks), max(task.end_ns for task in tasks)],
+            "lanes": [*self._band_lanes(rank), *self._stream_lanes(rank)],
+            "arrows": list(self._arrows(tasks)),
+            "loads": [
+                [task.start_ns, task.end_ns, *(round(share, 2) for share in loads(task, device))] for task in work
+            ],
+            "pools": [self._pool(use) for use in scope.pools(rank)],
+            "ops": [self._op(task) for task in work if task.step == scope.selection.steps[-1]],
+        }
+
+    def _text(self, text: str | None) -> int:
+        return self.texts.setdefault(text or "", len(self.texts))
+
+    def _bar(self, start: int, end: int, color: str, label: str | None, tip: str) -> Row:
+        return [start, end, *map(self._text, (color, label, tip))]
+
+    def _task_bar(self, task: TimedTask, start: int, end: int, more: str = "") -> Row:
+        lines = [task.name]
+        if task.op_class in (DISPATCH, SYNCHRONIZE):
+            lines.append(_ON_HOST.get(task.kind) or f"the host prepares {task.op}, or works it out")
+        elif task.op:
+            cores = f", {task.cores} cores" if task.cores else ""
+            lines += [
+                f"{task.op} on {task.engine}{cores}; {format_time(task.solo_ns or task.duration)} alone",
+                _types(task),
+            ]
+        return self._bar(
+            start, end, color_of(task), (task.op or task.overhead).removeprefix("FusionOp_"), "\n".join(lines) + more
+        )
+
+    def _gap_bar(self, gap: IdleGap) -> Row:
+        culprit = f"\nwaits for {gap.culprit.name} (rank {gap.culprit.rank})" if gap.culprit else ""
+        return self._bar(gap.start, gap.end, gap.cause, None, _IDLE[gap.cause] + culprit)
+
+    def _band_lanes(self, rank: int) -> Iterator[dict[str, Any]]:
+        tracks: dict[str, list[Row]] = {}
+        for step in self._scope.selection.step_trace(rank).to_pylist():
+            for band in bands(step):
+                bar = self._bar(band.start, band.end, band.kind, band.label, f"{band.label}, step {step['step']}")
+                tracks.setdefault(band.track, []).append(bar)
+        for band in control_bands(self._scope.selection.tasks(rank)):
+            bar = self._bar(band.start, band.end, band.kind, band.label, band.label)
+            tracks.setdefault(band.track, []).append(bar)
+        return ({"name": track, "bars": sorted(bars), "gaps": [], "pale": True} for track, bars in tracks.items())
+
+    def _stream_lanes(self, rank: int) -> Iterator[dict[str, Any]]:
+        for number, tasks in self._scope.streams(rank):
+            drawn = (task for task in tasks if kind_of_work(task.kind, task.engine, task.op_class))
+            yield {
+                "name": _lane_name(number),
+                "bars": [self._task_bar(task, task.start_ns, task.end_ns) for task in drawn],
+                "gaps": list(map(self._gap_bar, self._scope.gaps(rank).get(number, ()))),
+            }
+
+    def _arrows(self, tasks: Iterable[TimedTask]) -> Iterator[Row]:
+        for wait in tasks:
+            record = self._scope.history.record_of.get(wait)
+            if record and wait.group is None and record.rank == wait.rank and record.op_class != DISPATCH:
+                yield [record.start_ns, wait.end_ns, *(self._text(_lane_name(end.stream)) for end in (record, wait))]
+
+    def _pool(self, use: PoolUse) -> dict[str, Any]:
+        lives = use.lives
+        columns = (column.tolist() for column in (lives.born, lives.dead, lives.addresses, lives.sizes))
+        tensors = list(zip(*columns, map(self._text, lives.tensors.to_pylist()), strict=True))
+        return {
+            "name": POOL_TITLES[use.pool],
+            "color": POOL_COLORS[use.pool],
+            "planned": use.planned,
+            "tensors": tensors,
+        }
+
+    def _op(self, task: TimedTask) -> Row:
+        others = [node for node in task.nodes or () if node != task.name]
+        texts = task.name, some(others), task.op, task.engine, _types(task)
+        numbers = task.stream, task.start_ns, task.duration, task.solo_ns or task.duration, int(task in self._critical)
+        return [*map(self._text, texts), *numbers]
+
+
+def _types(task: TimedTask) -> str:
+    return " → ".join(some(side or (), limit=3) for side in (task.input_types, task.output_types))

@@ -1,0 +1,64 @@
+"""The ranks and steps that a report covers, with what is worked out once for all its parts."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cache
+
+import pyarrow.compute as pc
+
+from npulab.profiling.analysis.history import History, TimedTask
+from npulab.profiling.analysis.idle import IdleGap, idle_gaps
+from npulab.profiling.analysis.path import critical_paths
+from npulab.profiling.run.control import most_tasks_in_a_step
+from npulab.profiling.run.pools import PoolUse, pool_uses
+from npulab.profiling.run.record import RunRecord
+from npulab.profiling.run.selection import Numbers, select
+
+MAX_TASKS = 200_000
+MAX_RANKS = 16
+
+
+class ReportScope:
+    def __init__(self, run: RunRecord, ranks: Numbers = None, steps: Numbers = None) -> None:
+        """Where the user does not choose, a large run shows its last steps on its slowest and first ranks."""
+        selection = select(run, ranks, steps)
+        room = max(1, MAX_TASKS // most_tasks_in_a_step(run.tasks))
+        if ranks is None:
+            last = run.steps.filter(pc.field("step") == selection.steps[-1])
+            slowest = last.sort_by([("iteration_ns", "descending")])["rank"][0].as_py()
+            kept = list(dict.fromkeys([slowest, *selection.ranks]))[: min(room, MAX_RANKS)]
+            selection = replace(selection, ranks=sorted(kept))
+        if steps is None:
+            selection = replace(selection, steps=selection.steps[-max(1, room // len(selection.ranks)) :])
+        self.selection = selection
+        self.history = History(run.tasks, selection.steps)
+        self.paths = critical_paths(self.history, run.steps)
+        self.path = self.paths[-1]
+        self.shown_rank: int = min(selection.ranks, key=lambda rank: rank != self.path.step["rank"])
+        self.pools = cache(self._pools)
+        self.gaps = cache(self._gaps)
+
+    def streams(self, rank: int) -> Iterator[tuple[int, list[TimedTask]]]:
+        """The host's comes first."""
+        own = self.selection.stand_in(rank)
+        numbers = sorted(number for other, number in self.history.streams if other == own)
+        return ((number, self.history.streams[own, number]) for number in numbers)
+
+    def last_step(self, rank: int) -> range:
+        """Its nanoseconds."""
+        step = self.selection.step_trace(rank).to_pylist()[-1]
+        return range(step["start_ns"], step["end_ns"])
+
+    def _pools(self, rank: int) -> list[PoolUse]:
+        trace = replace(self.selection.run.trace, tasks=self.selection.tasks(rank))
+        return list(pool_uses(trace, self.selection.stand_in(rank)))
+
+    def _gaps(self, rank: int) -> dict[int, list[IdleGap]]:
+        """For each of the device's streams."""
+        end = self.last_step(rank).stop
+        streams = {number: tasks for number, tasks in self.streams(rank) if number >= 0}
+        first = min(tasks[0].start_ns for tasks in streams.values())
+        return {
+            number: idle_gaps(self.history, tasks, first if tasks[0].is_waking else tasks[0].start_ns, end)
+            for number, tasks in streams.items()
+        }

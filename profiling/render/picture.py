@@ -1,0 +1,259 @@
+"""The timeline as a picture: phases and streams above, memory below."""
+
+import warnings
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from textwrap import shorten
+from threading import Lock
+from typing import Any, BinaryIO
+
+import matplotlib as mpl
+import numpy as np
+import pyarrow.compute as pc
+from matplotlib.axes import Axes
+from matplotlib.collections import LineCollection
+from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
+from matplotlib.lines import Line2D
+from matplotlib.patches import Patch
+
+from npulab.profiling.palette import BAND_COLORS, INK, MUTED, POOL_COLORS, WORK_COLORS, kind_of_work
+from npulab.profiling.render.phases import Band, bands, control_bands
+from npulab.profiling.run.control import most_tasks_in_a_step
+from npulab.profiling.run.pools import POOL_TITLES, PoolUse, pool_uses
+from npulab.profiling.run.record import RunRecord
+from npulab.profiling.run.summary import describe_shapes
+from npulab.simulator.engine.host import DISPATCH
+from npulab.simulator.program.tasks import HOST_STREAM
+from npulab.simulator.units import byte_unit, counted, format_bytes, format_time, time_unit
+
+WIDTH_INCHES = 14
+DPI = 120
+MAX_STEPS = 3
+READABLE_TASKS = 500
+MAX_LANES = 10
+MAX_ARROWS = 400
+_ONE_AT_A_TIME = Lock()
+"""Matplotlib's settings are the whole process's."""
+_STYLE: dict[Any, Any] = {
+    "font.size": 9,
+    "text.parse_math": False,  # names from a model stay text
+    "text.color": INK,
+    "axes.edgecolor": MUTED,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+}
+
+
+@dataclass(frozen=True)
+class _Window:
+    """The part of a run that is drawn: one rank's last steps."""
+
+    steps: Sequence[Mapping[str, Any]]
+    tasks: Sequence[Mapping[str, Any]]
+    bands: Sequence[Band]
+    start: int
+    end: int
+
+    def x(self, ns: Any) -> Any:
+        return ns / time_unit(self.end - self.start)[0]
+
+    def fits(self, text: str, start: int, end: int) -> bool:
+        return (end - start) / (self.end - self.start) * WIDTH_INCHES > 0.07 * (len(text) + 1)
+
+
+def draw_timeline(run: RunRecord, file: Path | BinaryIO) -> None:
+    rank = run.busiest_rank
+    window = _window(run, rank)
+    uses = [use for use in pool_uses(run.trace, rank) if use.pool == "hbm" or _is_used_in(window, use)]
+    tracks = list(dict.fromkeys(band.track for band in window.bands))
+    lanes = _lanes(window)
+    heights = [0.45 * (len(tracks) + len(lanes)) + 0.1, *(1.5 if use.pool == "hbm" else 0.8 for use in uses)]
+    with _ONE_AT_A_TIME, mpl.rc_context(_STYLE), warnings.catch_warnings(action="ignore"):  # a font may lack glyphs
+        figure = Figure(
+            (WIDTH_INCHES, sum(heights) + 2 + 0.3 * len(uses)),
+            dpi=DPI,
+            layout=ConstrainedLayoutEngine(w_pad=0.15, h_pad=0.08),
+        )
+        top, *below = figure.subplots(len(heights), sharex=True, height_ratios=heights, squeeze=False)[:, 0]
+        _draw_bands(top, window, tracks)
+        labels = [*tracks, *lanes]
+        rows = {stream: labels.index(label) for label, streams in lanes.items() for stream in streams}
+        handles = list(_draw_streams(top, window, rows))
+        top.set_yticks(range(len(labels)), labels)
+        top.set(ylim=(len(labels) - 0.45, -0.55), xlim=(window.x(window.start), window.x(window.end)))
+        top.tick_params(left=False)
+        top.spines["left"].set_visible(False)
+        top.legend(
+            handles=handles,
+            loc="lower left",
+            bbox_to_anchor=(0, 1),
+            ncols=12,
+            frameon=False,
+            borderpad=0,
+            handlelength=1.2,
+            columnspacing=1.4,
+        )
+        for axes, use in zip(below, uses, strict=True):
+            _draw_pool(axes, window, use)
+        [top, *below][-1].set_xlabel(f"time ({time_unit(window.end - window.start)[1]})")
+        title, facts = _title(run, rank, window)
+        top.set_title(facts, loc="left", fontsize=10, pad=26)
+        top.annotate(
+            title, (0, 1), (0, 44), xycoords="axes fraction", textcoords="offset points", size=13, weight="bold"
+        )
+        figure.savefig(file, format="png")
+
+
+def _window(run: RunRecord, rank: int) -> _Window:
+    count = min(MAX_STEPS, max(1, READABLE_TASKS // most_tasks_in_a_step(run.tasks)))
+    steps = run.steps.filter(pc.field("rank") == rank).to_pylist()[-count:]
+    tasks = run.tasks.filter(pc.field("rank") == rank)
+    own = tasks.filter(pc.field("step") >= steps[0]["step"])
+    start = steps[0]["start_ns"] if steps[0]["get_next_ns"] else pc.min(own["start_ns"]).as_py()
+    drawn = [*(band for step in steps for band in bands(step)), *control_bands(own)]
+    shown = tasks.filter(pc.field("end_ns") >= start).to_pylist()
+    return _Window(steps, shown, drawn, start, pc.max(own["end_ns"]).as_py())
+
+
+def _is_used_in(window: _Window, use: PoolUse) -> bool:
+    """A queue's batches may all have left the host before the last step."""
+    current = max(0, np.searchsorted(use.live.times, window.start, side="right") - 1)
+    return bool(np.any(use.live.levels[current:]))
+
+
+def _lanes(window: _Window) -> dict[str, list[int]]:
+    """The streams that each lane draws, by its label. Where there are too many, the least busy share the last."""
+    busy: Counter[int] = Counter()
+    for task in window.tasks:
+        busy[task["stream"]] += task["end_ns"] - task["start_ns"] if task["op"] else 0
+    streams = [stream for stream, _ in busy.most_common() if stream != HOST_STREAM]
+    apart = len(streams) if len(streams) <= MAX_LANES else MAX_LANES - 1
+    lanes = {"host": [HOST_STREAM]} | {f"stream {stream}": [stream] for stream in sorted(streams[:apart])}
+    return lanes | ({f"{len(streams) - apart} others": streams[apart:]} if streams[apart:] else {})
+
+
+def _title(run: RunRecord, rank: int, window: _Window) -> tuple[str, str]:
+    summary = run.summary
+    where = f"rank {rank} of {summary['ranks']} × {summary['device']}" if summary["ranks"] > 1 else summary["device"]
+    drawn, steps = len(window.steps), len(summary["step_ns"])
+    shown = "" if drawn == steps else f", the last{f' {drawn}' * (drawn > 1)} of {steps} steps"
+    facts = [
+        f"step {format_time(summary['step_ns'][-1])} (bound {format_time(summary['step_bound_ns'])})",
+        f"{counted(summary['counts']['streams'], 'stream')}, {counted(summary['counts']['events'], 'event')}",
+    ]
+    if "shapes" in summary:
+        facts.append(shorten(describe_shapes(summary["shapes"]), 90, placeholder=" …"))
+    if (last := window.steps[-1])["hidden_ns"] + last["exposed_ns"]:
+        facts.append(
+            f"communication {format_time(last['hidden_ns'])} hidden, {format_time(last['exposed_ns'])} exposed"
+        )
+    if summary["violations"]:
+        facts.append("CHECK FAILED")
+    return f"{summary['model'][:60]} on {where}{shown}", "   ·   ".join(facts)
+
+
+def _draw_bands(axes: Axes, window: _Window, tracks: Sequence[str]) -> None:
+    for step in window.steps:
+        for edge in (step["start_ns"], step["end_ns"]):
+            axes.axvline(window.x(edge), color=MUTED, linewidth=0.7, linestyle=":", zorder=0)
+    for lane, track in enumerate(tracks):
+        own = [band for band in window.bands if band.track == track]
+        spans = [(window.x(band.start), window.x(band.end - band.start)) for band in own]
+        colors = [BAND_COLORS[band.kind] for band in own]
+        outlines = [0.5 * window.fits("", band.start, band.end) for band in own]
+        axes.broken_barh(spans, (lane - 0.31, 0.62), facecolors=colors, edgecolors="white", linewidths=outlines)
+        for band in own:
+            short = band.label.removeprefix("reduce ").rpartition(": ")[2].removesuffix("_branch")
+            texts = f"{band.label}  {format_time(band.end - band.start)}", band.label, short
+            if text := next((text for text in texts if window.fits(text, band.start, band.end)), None):
+                axes.text(window.x((band.start + band.end) / 2), lane, text, ha="center", va="center", fontsize=8)
+
+
+def _draw_streams(axes: Axes, window: _Window, lanes: Mapping[int, int]) -> Iterator[Patch | Line2D]:
+    """Yields what the legend should show."""
+    tasks, drawn = window.tasks, set()
+    for lane in sorted(set(lanes.values())):
+        axes.axhspan(lane - 0.38, lane + 0.38, color="#f3f5f7", zorder=0)
+        working = [
+            (task, work)
+            for task in tasks
+            if lanes[task["stream"]] == lane and (work := kind_of_work(task["kind"], task["engine"], task["op_class"]))
+        ]
+        spans = [(window.x(task["start_ns"]), window.x(task["end_ns"] - task["start_ns"])) for task, _ in working]
+        colors = [WORK_COLORS[work] for _, work in working]
+        # An outline would swallow a thin bar.
+        outlines = [0.4 * window.fits("", task["start_ns"], task["end_ns"]) for task, _ in working]
+        bars = axes.broken_barh(
+            spans, (lane - 0.38, 0.76), facecolors=colors, edgecolors="white", linewidths=outlines or 0
+        )
+        if len(spans) > WIDTH_INCHES * DPI:  # on whole pixels, the trips of a long loop would show as false stripes
+            bars.set_snap(False)
+        drawn |= {work for _, work in working}
+        for task, _ in working:
+            start = max(task["start_ns"], window.start)
+            label = _label(task)
+            if window.fits(label, start, task["end_ns"]):
+                axes.text(
+                    window.x((start + task["end_ns"]) / 2),
+                    lane,
+                    label,
+                    ha="center",
+                    va="center",
+                    fontsize=7,
+                    color="white",
+                )
+    yield from (Patch(color=color, label=work) for work, color in WORK_COLORS.items() if work in drawn)
+    if 0 < len(arrows := list(_arrows(window, tasks, lanes))) <= MAX_ARROWS:
+        axes.add_collection(LineCollection(arrows, colors=INK, linewidths=0.5, alpha=0.55))
+        tips = np.array(arrows)[:, 1]
+        axes.scatter(tips[:, 0], tips[:, 1], s=5, color=INK, linewidths=0, zorder=3)
+        yield Line2D(
+            [],
+            [],
+            color=INK,
+            linewidth=0.5,
+            marker="o",
+            markersize=2.5,
+            markevery=[1],
+            label="a stalled wait is released",
+        )
+
+
+def _label(task: Mapping[str, Any]) -> str:
+    if task["stream"] == HOST_STREAM and task["kind"] != "host":
+        return str({"notify_record": "launch", "event_wait": task["name"]}.get(task["kind"], task["name"].split()[0]))
+    return str(task["op"].removeprefix("FusionOp_"))
+
+
+def _arrows(
+    window: _Window, tasks: Sequence[Mapping[str, Any]], lanes: Mapping[int, int]
+) -> Iterator[list[tuple[float, float]]]:
+    recorded = {}
+    for task in tasks:
+        if task["kind"].endswith("_record") and task["op_class"] != DISPATCH:  # a launch is plain to see
+            recorded[task["sync_id"]] = task
+        elif task["kind"].endswith("_wait") and (record := recorded.pop(task["sync_id"], None)):
+            if task["end_ns"] == task["start_ns"]:
+                continue
+            source, target = lanes[record["stream"]], lanes[task["stream"]]
+            edge = 0.38 * np.sign(target - source)
+            yield [(window.x(record["end_ns"]), source + edge), (window.x(task["end_ns"]), target - edge)]
+
+
+def _draw_pool(axes: Axes, window: _Window, use: PoolUse) -> None:
+    size, unit = byte_unit(use.planned)
+    color, times, levels = (
+        POOL_COLORS[use.pool],
+        window.x(np.append(0, use.live.times)),
+        np.append(0, use.live.levels) / size,
+    )
+    axes.fill_between(times, levels, step="post", color=color, alpha=0.3, linewidth=0)
+    axes.step(times, levels, where="post", color=color, linewidth=0.7)
+    axes.axhline(use.planned / size, color=INK, linewidth=0.8, linestyle="--")
+    axes.set(ylim=(0, 1.08 * use.planned / size), ylabel=unit)
+    resident = f", beside {format_bytes(use.resident)} of weights and variables" if use.resident else ""
+    facts = f"observed peak {format_bytes(use.live.peak)} of {format_bytes(use.planned)} planned (dashed){resident}"
+    axes.set_title(f"{POOL_TITLES[use.pool]} memory: {facts}", loc="left", fontsize=9)

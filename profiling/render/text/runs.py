@@ -1,0 +1,199 @@
+"""The summary of a run."""
+
+import shlex
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import pyarrow.compute as pc
+
+from npulab.profiling.calibration.trust import describe_trust
+from npulab.profiling.checker.rows import records
+from npulab.profiling.render.text.sections import (
+    COSTLIEST,
+    Section,
+    against,
+    fallback_lines,
+    laid_out,
+    memory_lines,
+    schedule_lines,
+)
+from npulab.profiling.run.record import RunRecord
+from npulab.profiling.run.steps import hidden_share, least_hidden
+from npulab.profiling.run.summary import (
+    ShapesRun,
+    Summary,
+    describe_shapes,
+    describe_spoilt,
+    describe_stand_ins,
+    fullest_device,
+)
+from npulab.simulator.engine.host import HOST_ENGINE
+from npulab.simulator.errors import some
+from npulab.simulator.trace import last_step, on_device
+from npulab.simulator.units import counted, format_bytes, format_time
+
+Step: TypeAlias = Mapping[str, Any]
+"""A row of the step trace."""
+INPUT_BOUND_SHARE = 0.1
+
+
+def describe_run(run: RunRecord, folder: Path | None = None) -> str:
+    summary = run.summary
+    device = f"{summary['ranks']} × {summary['device']}" if summary["ranks"] > 1 else summary["device"]
+    title = f"{summary['model']} on {device}, {counted(len(summary['step_ns']), 'step')}"
+    sections = [
+        ("made up", describe_stand_ins(summary)),
+        ("shapes", _shapes(summary["shapes"]) if "shapes" in summary else []),
+        ("step time", [_step_time(summary["step_ns"], summary["step_bound_ns"])]),
+        ("under", [" ".join(summary["conditions"])] if "conditions" in summary else []),
+        ("host", _host(run)),
+        ("timing", [describe_trust(summary["timing"])] if "timing" in summary else []),
+        *(_training(run) if "loss" in summary else [("exchanges", _exchanges(run))]),
+        ("memory", memory_lines(summary["memory"], run.trace.device, fullest_device(summary["memory"], run.trace))),
+        ("schedule", schedule_lines(summary["counts"], summary["policies"])),
+        ("costliest", list(_costliest(run))),
+        ("fallback", fallback_lines(summary["fallback"])),
+        ("values", describe_spoilt(summary)),
+        ("check", _check(summary, folder)),
+        ("files", _files(folder) if folder else []),
+    ]
+    return laid_out(title + ", timing only" * summary["timing_only"], sections)
+
+
+def _step_time(steps: Sequence[int], bound: int) -> str:
+    spread = (
+        f" in the last step ({format_time(min(steps))} to {format_time(max(steps))})" if len(set(steps)) > 1 else ""
+    )
+    return f"{format_time(steps[-1])}{spread}, {against(steps[-1], bound, format_time(bound))}"
+
+
+def _shapes(shapes: ShapesRun) -> list[str]:
+    return [describe_shapes(shapes), "gives " + some(f"{name} {type}" for name, type in shapes["outputs"].items())]
+
+
+def _host(run: RunRecord) -> list[str]:
+    """What the host of a dynamic model did in the last step."""
+    step = run.steps.to_pylist()[-1]
+    within = (pc.field("end_ns") > step["start_ns"]) & (pc.field("start_ns") < step["end_ns"])
+    own = run.tasks.filter(within & (pc.field("stream") < 0) & (pc.field("engine") == HOST_ENGINE))
+    spans = records(own, "kind", "name", "start_ns", "end_ns")
+    if not spans:
+        return []
+    waits = [(name, end - start) for kind, name, start, end in spans if kind == "event_wait" and name != "done"]
+    busy = sum(end - start for kind, _, start, end in spans if kind != "event_wait")
+    launches = counted(sum(kind == "notify_record" for kind, *_ in spans), "launch", "launches")
+    lines = [f"busy for {format_time(busy)} ({busy / step['iteration_ns']:.0%} of the step), with {launches}"]
+    if waits:
+        name, longest = max(waits, key=lambda wait: wait[1])
+        total = f"{counted(len(waits), 'wait')} for the device, {format_time(sum(ns for _, ns in waits))} in all"
+        lines.append(f"{total}; the longest is for the {name} ({format_time(longest)})")
+    return lines
+
+
+def _training(run: RunRecord) -> list[Section]:
+    """The last step, on the rank that the picture shows."""
+    steps = run.steps.to_pylist()
+    own = [step for step in steps if step["rank"] == run.busiest_rank]
+    first, last, trained = own[0], own[-1], run.summary.get("trained", [])
+    phases = _phases(last)
+    if any(_phases(step) != phases for step in steps if step["step"] == last["step"]):
+        phases += f" (rank {last['rank']}, the busiest)"
+    return [
+        ("phases", [phases, *_starvation(last, first)]),
+        *_reduces(last, run),
+        ("loss", _losses(run.summary["loss"])),
+        ("trained", [f"{counted(len(trained), 'parameter')}: {some(trained, limit=3)}"] if trained else []),
+    ]
+
+
+def _phases(step: Step) -> str:
+    times = {"data wait": step["data_wait_ns"], "fp to bp": step["fp_to_bp_ns"], "refresh": step["refresh_ns"]}
+    return ", ".join(f"{phase} {'N/A' if ns is None else format_time(ns)}" for phase, ns in times.items())
+
+
+def _starvation(step: Step, first: Step) -> list[str]:
+    """The queue is full when the first step starts, so that step shows what taking a batch costs with no wait."""
+    waited = sum(step["get_next_ns"]) - sum(first["get_next_ns"])
+    if waited < INPUT_BOUND_SHARE * step["iteration_ns"]:
+        return []
+    return [f"input-bound: the device waits {format_time(waited)} for the host's next batch"]
+
+
+def _reduces(step: Step, run: RunRecord) -> list[Section]:
+    """The all-reduces have a line of their own, which tells what is hidden too if nothing else is exchanged."""
+    if not (times := step["reduce_ns"]):
+        return [("exchanges", _exchanges(run))]
+    own = (pc.field("rank") == step["rank"]) & (pc.field("step") == step["step"])
+    reduces = run.tasks.filter(own & (pc.field("op") == "AllReduce"))["task"]
+    written = run.accesses.filter(pc.field("task").isin(reduces) & pc.field("write"))
+    size = format_bytes(sum(written["size"].to_pylist()))
+    taking = f"{size} in {counted(len(times), 'reduce')} taking {format_time(sum(times))}"
+    each, worst = f"each: {some(map(format_time, times))}", least_hidden(run.steps)
+    if worst and _hidden(worst) == _hidden(step) and _collectives(run, worst) == {"AllReduce": len(times)}:
+        return [("all-reduce", [f"{taking}: {_hidden(step)}", each])]
+    return [("all-reduce", [taking, each]), ("exchanges", _exchanges(run))]
+
+
+def _exchanges(run: RunRecord) -> list[str]:
+    """All communication in the last step, on the rank that hides the least of it."""
+    if not (step := least_hidden(run.steps)):
+        return []
+    ops = some(f"{op} × {count}" for op, count in _collectives(run, step).items())
+    total = format_time(step["hidden_ns"] + step["exposed_ns"])
+    is_alike = all(_hidden(other) == _hidden(step) for other in last_step(run.steps).to_pylist())
+    return [
+        f"{ops} taking {total}: {_hidden(step)}" + ("" if is_alike else f" (rank {step['rank']}, the most exposed)")
+    ]
+
+
+def _collectives(run: RunRecord, step: Step) -> Counter[str]:
+    own = (pc.field("rank") == step["rank"]) & (pc.field("step") == step["step"])
+    return Counter(run.tasks.filter(own & (pc.field("kind") == "collective"))["op"].to_pylist())
+
+
+def _hidden(step: Step) -> str:
+    return f"{format_time(step['hidden_ns'])} hidden ({hidden_share(step)}), {format_time(step['exposed_ns'])} exposed"
+
+
+def _losses(losses: Sequence[float | None]) -> list[str]:
+    texts = ["not finite" if loss is None else f"{loss:.6g}" for loss in losses]
+    shown = texts if len(texts) <= 6 else [*texts[:3], "…", *texts[-2:]]
+    return [" → ".join(shown)] if shown else []
+
+
+def _costliest(run: RunRecord) -> Iterator[str]:
+    """By op type, on the busiest rank in the last step."""
+    tasks = on_device(last_step(run.tasks)).filter((pc.field("rank") == run.busiest_rank) & pc.field("op").is_valid())
+    tasks = tasks.append_column("ns", pc.subtract(tasks["end_ns"], tasks["start_ns"])).sort_by([("ns", "descending")])
+    by_op = tasks.group_by("op", use_threads=False).aggregate(
+        [("ns", "sum"), ("ns", "count"), ("ns", "max"), ("name", "first")]
+    )
+    ops, total = by_op.sort_by([("ns_sum", "descending")]).to_pylist()[:COSTLIEST], pc.sum(tasks["ns"]).as_py()
+    width = max((len(op["op"]) for op in ops), default=0)
+    for op in ops:
+        longest = f"longest {op['name_first']} ({format_time(op['ns_max'])})"
+        share = f"{format_time(op['ns_sum']):>10} {op['ns_sum'] / total:>4.0%}"
+        yield f"{op['op']:<{width}} {share} {op['ns_count']:>4} ×  {longest}"
+
+
+def _check(summary: Summary, folder: Path | None) -> list[str]:
+    if not (violations := summary["violations"]):
+        unchecked = [f"not checked: {claim}" for claim in summary.get("unchecked", [])]
+        return [f"passed{' in part' * bool(unchecked)}: no race, deadlock or stray access under any timing", *unchecked]
+    command = f"npulab check {shlex.quote(str(folder))}" if folder else "npulab.check(run)"
+    first = [f"{finding['rule']}: {finding['message']}" for finding in violations[:3]]
+    return [
+        f"FAILED with {counted(len(violations), 'violation')}; `{command}` gives each with its mend",
+        *first,
+    ]
+
+
+def _files(folder: Path) -> list[str]:
+    names = ("summary.json", "outputs.npz", "weights.npz", "tasks.parquet", "accesses.parquet", "steps.parquet")
+    return [
+        f"{folder / 'timeline.png'}, {folder / 'timeline.json'} (for ui.perfetto.dev)",
+        "also " + ", ".join(name for name in names if (folder / name).exists()),
+        f"`npulab report {shlex.quote(str(folder))}` shows the critical path, idle time and memory map",
+    ]

@@ -1,0 +1,1 @@
+"""A run: its summary, its step trace, and the folder that stores them."""

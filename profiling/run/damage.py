@@ -1,0 +1,63 @@
+"""What reports, exports and comparisons take for granted of a run, and a stored one may have lost."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from npulab.profiling.run.operands import read_operand
+from npulab.profiling.run.record import RunRecord
+from npulab.profiling.run.steps import step_times
+from npulab.runtime.runtime import MAX_RANKS
+from npulab.simulator.program.tasks import HOST_STREAM, Exchange
+from npulab.simulator.program.work import CORE_ENGINES
+from npulab.simulator.trace import Trace
+
+
+def damage_in(run: RunRecord) -> Iterator[str]:
+    """Take only the first: each test counts on those before it."""
+    ranks, tasks = run.summary["ranks"], run.tasks
+    if step_times(run.steps) != run.summary["step_ns"]:
+        yield "the marks in its tasks do not give the steps in its summary"
+    if not _has_every_rank(run):
+        yield f"its tables lack some steps of its {ranks} rank(s)"
+    yield from (f"a task is on rank {rank} of {ranks}" for (rank,) in _distinct(tasks, "rank") if not 0 <= rank < ranks)
+    yield from (f"a task is on stream {stream}" for (stream,) in _distinct(tasks, "stream") if stream < HOST_STREAM)
+    for op, engine in _distinct(tasks.filter(pc.field("kind") == "kernel"), "op", "engine"):
+        if op is None or engine not in CORE_ENGINES:
+            yield f"a kernel has the op {op!r} and the engine {engine!r}"
+    for column in ("input_types", "output_types"):
+        texts = pc.list_flatten(tasks[column]).unique().to_pylist()
+        yield from (f"{text!r} in {column} is not the type of a tensor" for text in texts if not _is_type(text))
+    yield from _in_collectives(run.trace)
+
+
+def _has_every_rank(run: RunRecord) -> bool:
+    ranks, steps = run.summary["ranks"], len(run.summary["step_ns"])
+    whole = {rank for rank, count in Counter(run.steps["rank"].to_pylist()).items() if count == steps}
+    return 1 <= ranks <= MAX_RANKS and all(run.trace.stand_ins.get(rank, rank) in whole for rank in range(ranks))
+
+
+def _in_collectives(trace: Trace) -> Iterator[str]:
+    members = None if trace.groups is None else set(_distinct(trace.groups, "group", "rank"))
+    collectives = trace.tasks.filter(pc.field("kind") == "collective")
+    for group, rank, signature in _distinct(collectives, "group", "rank", "signature"):
+        if group is None or (members is not None and (group, rank) not in members):
+            yield f"rank {rank} has a collective in group {group}, of which it is no member"
+        if (signature or "").partition(" ")[0] not in tuple(Exchange):
+            yield f"a collective has the signature {signature!r}"
+
+
+def _is_type(text: str | None) -> bool:
+    try:
+        read_operand(text or "")
+    except ValueError:
+        return False
+    return True
+
+
+def _distinct(table: pa.Table, *columns: str) -> Iterator[tuple[Any, ...]]:
+    rows = table.group_by(list(columns), use_threads=False).aggregate([])
+    return zip(*(rows[column].to_pylist() for column in columns), strict=True)

@@ -1,0 +1,172 @@
+"""Run folders: all that it takes to check, inspect and draw a run."""
+
+import json
+import time
+import zipfile
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from pydantic import TypeAdapter, ValidationError
+
+from npulab.compiler.files.delivery import FileKind, OutputFiles, digest_of, signed
+from npulab.compiler.files.seals import IN_HTML
+from npulab.profiling.checker import Declared
+from npulab.profiling.run.damage import damage_in
+from npulab.profiling.run.parquet import read_parquet, write_parquet
+from npulab.profiling.run.rank_arrays import read_ranks, write_ranks
+from npulab.profiling.run.record import RunRecord
+from npulab.profiling.run.summary import FORMAT, Summary
+from npulab.simulator.errors import InputError, describe_invalid
+from npulab.simulator.hardware.device import Device
+from npulab.simulator.program.tensors import is_float
+from npulab.simulator.reading import noting_reads
+from npulab.simulator.trace import SCHEMAS, Trace
+
+SUMMARY, RECEIPT = "summary.json", "npulab-receipt.json"
+REPORT = FileKind("report", signed('<meta name="generator" content="npulab">'), IN_HTML)
+_TABLES = tuple(f"{name}.parquet" for name in ("steps", *reversed(SCHEMAS)))
+_ARRAYS = ("outputs.npz", "rank_outputs.npz", "weights.npz", "rank_weights.npz")
+_FILES = (SUMMARY, "device.json", *_ARRAYS, "timeline.json", "timeline.png", *_TABLES)
+"""They come in this order, and go in the opposite one. So even after a kill, a folder with tasks is whole."""
+_REQUIRED_COLUMNS = {
+    "tasks": ("task", "rank", "step", "stream", "kind"),
+    "accesses": ("task", "pool", "address", "size", "write", "tensor"),
+}
+
+
+def require_writable(folder: Path) -> None:
+    """Refuse a place where writing a run would destroy something that is not an earlier run's."""
+    _output(folder).require_writable()
+
+
+def _output(folder: Path) -> OutputFiles:
+    report = folder / "report.html"
+    derived = [REPORT.at(report)] if report.is_file() else []
+    return OutputFiles("run", folder, _FILES, RECEIPT, resembles=_is_of_a_run, derived=derived)
+
+
+def _is_of_a_run(file: Path) -> bool:
+    """For a folder with no receipt, its summary says which files it should have."""
+    summary = _summary_if_any(file.parent)
+    if not {"format", "step_ns", "counts"} <= summary.keys():
+        return False
+    arrays = None if summary.get("timing_only") else "weights.npz" if "loss" in summary else "outputs.npz"
+    return file.name not in _ARRAYS or file.name.removeprefix("rank_") == arrays
+
+
+def _summary_if_any(folder: Path) -> dict[str, Any]:
+    try:
+        return _read_summary(folder)
+    except InputError:
+        return {}
+
+
+def write_run(
+    run: RunRecord, folder: str | PathLike[str], views: Mapping[str, Callable[[RunRecord, Path], None]]
+) -> None:
+    """`views` write the files that show the run, which opening it does not need."""
+    started, target = time.perf_counter(), Path(folder)
+    output = replace(_output(target), is_worth_keeping=partial(_would_lose_weights, run, target))
+    with noting_reads(run.files_read), output.drafting() as draft:
+        for name, table in {**{name: getattr(run.trace, name) for name in SCHEMAS}, "steps": run.steps}.items():
+            if table is not None:
+                write_parquet(table, draft / f"{name}.parquet")
+        if run.trace.device:
+            (draft / "device.json").write_text(run.trace.device.model_dump_json(indent=2), encoding="utf-8")
+        write_ranks(draft, "outputs", run.outputs, run.rank_outputs)
+        write_ranks(draft, "weights", run.weights, run.rank_weights)
+        for name, write in views.items():
+            write(run, draft / name)
+        run.summary["wall_s"]["write"] = round(time.perf_counter() - started, 4)
+        (draft / SUMMARY).write_text(json.dumps(run.summary, indent=2) + "\n", encoding="utf-8")
+
+
+def _would_lose_weights(run: RunRecord, folder: Path, draft: Path) -> bool:
+    """Trained weights give way only to a training of the same model that has them all, and has not diverged."""
+    old, new = folder / "weights.npz", draft / "weights.npz"
+    if not (old.exists() and new.exists()):
+        return old.exists()
+    if _summary_if_any(folder).get("model") != run.summary["model"] or not _sizes(old) <= _sizes(new):
+        return True
+    floats = (array for held in run.rank_weights for array in held.values() if is_float(array.dtype))
+    return not all(np.isfinite(array).all() for array in floats) and digest_of(old) != digest_of(new)
+
+
+def _sizes(arrays: Path) -> set[tuple[str, int]]:
+    with zipfile.ZipFile(arrays) as archive:
+        return {(member.filename, member.file_size) for member in archive.infolist()}
+
+
+def read_trace(folder: Path) -> tuple[Trace, Declared | None]:
+    """What the checker needs. Only the task and access tables must be there, so another tool can have made them."""
+    if not folder.is_dir():
+        raise InputError(f"{folder} is not a folder; name one that `npulab run` or `npulab train` wrote")
+    summary = _read_summary(folder) if (folder / SUMMARY).exists() else {}
+    for name in _REQUIRED_COLUMNS:
+        if not (folder / f"{name}.parquet").is_file():
+            raise InputError(f"{folder} is not a run folder: it has no {name}.parquet")
+    tables = {name: _read_table(path, name) for name in SCHEMAS if (path := folder / f"{name}.parquet").exists()}
+    device = None
+    if (path := folder / "device.json").exists():
+        device = _validated(TypeAdapter(Device), path)
+    return Trace(**tables, device=device), Declared.of(summary) if summary else None
+
+
+def read_run(folder: Path) -> RunRecord:
+    trace, _ = read_trace(folder)
+    summary: Summary = _validated(TypeAdapter(Summary), folder / SUMMARY)
+    if not summary["step_ns"] or any(trace.tasks[column].null_count for column in ("name", "start_ns", "end_ns")):
+        raise InputError(f"{folder} lacks its tasks' names or times, so only `npulab check` can read it")
+    outputs, weights = (read_ranks(folder, kind, summary["ranks"]) for kind in ("outputs", "weights"))
+    run = RunRecord(summary, trace, outputs, weights)
+    if damage := next(damage_in(run), None):
+        raise InputError(f"{folder} is damaged: {damage}")
+    return run
+
+
+def _validated(adapter: TypeAdapter[Any], path: Path) -> Any:
+    try:
+        return adapter.validate_json(path.read_text(encoding="utf-8-sig"))
+    except ValidationError as error:
+        raise InputError(f"{path} is damaged: {describe_invalid(error)}") from None
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot read {path}: {error}") from None
+
+
+def _read_summary(folder: Path) -> dict[str, Any]:
+    summary: dict[str, Any] = _validated(TypeAdapter(dict[str, Any]), folder / SUMMARY)
+    if summary.get("format", FORMAT) != FORMAT:
+        raise InputError(
+            f"{folder} has format {summary['format']!r}, and this npulab reads format {FORMAT}; upgrade npulab"
+        )
+    return summary
+
+
+def _read_table(path: Path, name: str) -> pa.Table:
+    """Columns are cast to their types, and those that are optional and absent are empty."""
+    schema = SCHEMAS[name]
+    try:
+        table = read_parquet(path)
+        columns = {
+            field.name: _without_nans(table[field.name]).cast(field.type)
+            for field in schema
+            if field.name in table.column_names
+        }
+    except (pa.ArrowException, OSError) as error:
+        raise InputError(f"{path} is damaged or is not a table of {name}: {str(error).splitlines()[0]}") from None
+    for column in _REQUIRED_COLUMNS.get(name, schema.names):
+        if column not in columns or columns[column].null_count:
+            raise InputError(f"{path} needs a value of {column!r} in every row")
+    return pa.table([columns.get(field.name, pa.nulls(len(table), field.type)) for field in schema], schema=schema)
+
+
+def _without_nans(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    """A data frame stores integers with gaps as floats."""
+    return pc.if_else(pc.is_nan(column), None, column) if pa.types.is_floating(column.type) else column

@@ -1,0 +1,63 @@
+"""What a run leaves: its summary, its trace and its values. Every reader of a run takes this."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from npulab.profiling.run.steps import step_trace
+from npulab.profiling.run.summary import Summary
+from npulab.simulator.program.tensors import Array
+from npulab.simulator.reading import FileId
+from npulab.simulator.trace import Trace
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class RunRecord:
+    summary: Summary
+    trace: Trace
+    rank_outputs: Sequence[Mapping[str, Array]] = ()
+    rank_weights: Sequence[Mapping[str, Array]] = ()
+    """After training, each rank's weights by the source model's names."""
+    files_read: frozenset[FileId] = frozenset()
+    """Those that it was made from, which saving it must not replace."""
+
+    @cached_property
+    def weights(self) -> dict[str, Array]:
+        """Every weight that any rank holds, with the values of the first rank that holds it."""
+        merged: dict[str, Array] = {}
+        for held in self.rank_weights:
+            merged |= {name: held[name] for name in held if name not in merged}
+        return merged
+
+    @property
+    def outputs(self) -> dict[str, Array]:
+        """Rank 0's outputs in the last step, by name. A timing-only run has none."""
+        return dict(self.rank_outputs[0]) if self.rank_outputs else {}
+
+    @property
+    def tasks(self) -> pa.Table:
+        return self.trace.tasks
+
+    @property
+    def accesses(self) -> pa.Table:
+        return self.trace.accesses
+
+    @cached_property
+    def steps(self) -> pa.Table:
+        return step_trace(self.tasks)
+
+    @cached_property
+    def busiest_rank(self) -> int:
+        """The rank whose kernels take longest in all. Step times hide a straggler, as its peers wait for it."""
+        kernels = self.tasks.filter(pc.field("kind") == "kernel")
+        lengths = pc.subtract(kernels["end_ns"], kernels["start_ns"])
+        return int(np.bincount(kernels["rank"].to_numpy(), lengths.to_numpy(), 1).argmax())
+
+    def __repr__(self) -> str:
+        return (
+            f"<Run of {self.summary['model']!r}: {len(self.summary['step_ns'])} step(s), {self.tasks.num_rows:,} tasks>"
+        )

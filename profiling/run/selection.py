@@ -1,0 +1,74 @@
+"""Some ranks and steps of a run, so that what is made from a large one stays small enough to open."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from npulab.profiling.run.record import RunRecord
+from npulab.simulator.errors import InputError
+
+Numbers: TypeAlias = str | int | Iterable[int] | None
+"""As people type them, such as "0,2-5", or as Python does. None is all."""
+
+
+@dataclass(frozen=True)
+class RunSelection:
+    run: RunRecord
+    ranks: Sequence[int]
+    steps: Sequence[int]
+
+    def stand_in(self, rank: int) -> int:
+        """The rank whose rows stand for `rank`."""
+        return self.run.trace.stand_ins.get(rank, rank)
+
+    def tasks(self, rank: int) -> pa.Table:
+        return self._rows(self.run.tasks, rank)
+
+    def step_trace(self, rank: int) -> pa.Table:
+        return self._rows(self.run.steps, rank)
+
+    def _rows(self, table: pa.Table, rank: int) -> pa.Table:
+        return table.filter((pc.field("rank") == self.stand_in(rank)) & pc.field("step").isin(self.steps))
+
+
+def select(run: RunRecord, ranks: Numbers = None, steps: Numbers = None) -> RunSelection:
+    counts = run.summary["ranks"], len(run.summary["step_ns"])
+    return RunSelection(run, _chosen(ranks, counts[0], "rank"), _chosen(steps, counts[1], "step"))
+
+
+def as_ranges(numbers: Iterable[int]) -> str:
+    """The short form that `read_ranges` reads."""
+    runs: list[list[int]] = []
+    for number in sorted(numbers):
+        if runs and runs[-1][-1] == number - 1:
+            runs[-1][1:] = [number]
+        else:
+            runs.append([number])
+    return ",".join("-".join(map(str, run)) for run in runs)
+
+
+def read_ranges(text: str, what: str) -> list[int]:
+    return sorted({number for part in text.split(",") for number in _span(part, what)})
+
+
+def _chosen(numbers: Numbers, count: int, what: str) -> list[int]:
+    if numbers is None:
+        return list(range(count))
+    chosen = read_ranges(str(numbers), what) if isinstance(numbers, str | int) else sorted(set(numbers))
+    if not chosen:
+        raise InputError(f"no {what} is chosen")
+    for number in (chosen[0], chosen[-1]):
+        if not 0 <= number < count:
+            raise InputError(f"the run has no {what} {number}; its {what}s are {as_ranges(range(count))}")
+    return chosen
+
+
+def _span(text: str, what: str) -> range:
+    ends = re.fullmatch(r"\s*([0-9]{1,6})\s*(?:[-–]\s*([0-9]{1,6})\s*)?", text)
+    if not ends or not (span := range(int(ends[1]), int(ends[2] or ends[1]) + 1)):
+        raise InputError(f'cannot read the {what}s {text.strip()!r}; write them from 0, as in "0,2-5"')
+    return span

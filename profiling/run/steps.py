@@ -1,0 +1,185 @@
+"""The step trace: iterations and their phases, from log ids, and how much of their communication kernels hide.
+
+A figure whose mark is missing is None, never 0.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from npulab.simulator.errors import ScheduleError
+from npulab.simulator.program.tasks import LogId
+from npulab.simulator.program.tensors import Array
+from npulab.simulator.trace import last_step
+
+_TIME, _TIMES = pa.int64(), pa.list_(pa.int64())
+# fmt: off
+SCHEMA = pa.schema({
+    "rank": pa.int32(), "step": pa.int32(), "start_ns": _TIME, "end_ns": _TIME, "iteration_ns": _TIME,
+    "fp_start_ns": _TIME, "bp_end_ns": _TIME, "fp_to_bp_ns": _TIME, "refresh_ns": _TIME, "data_wait_ns": _TIME,
+    "get_next_start_ns": _TIMES, "get_next_ns": _TIMES, "reduce_start_ns": _TIMES, "reduce_ns": _TIMES,
+    "hidden_ns": _TIME, "exposed_ns": _TIME,
+})
+# fmt: on
+
+
+class TimeSpan(NamedTuple):
+    start: int
+    end: int
+
+
+@dataclass(frozen=True)
+class _Iteration:
+    span: TimeSpan
+    marks: Mapping[int, int]
+    previous_end: int | None
+
+    def pairs(self, ids: range) -> list[TimeSpan]:
+        begins = sorted(
+            log_id for log_id in self.marks if log_id in ids and not log_id % 2 and log_id + 1 in self.marks
+        )
+        return [TimeSpan(self.marks[begin], self.marks[begin + 1]) for begin in begins]
+
+
+def step_trace(tasks: pa.Table) -> pa.Table:
+    """A row for each iteration of each rank."""
+    kind = pc.field("kind")
+    marks, kernels = _by_rank(tasks, kind == "mark", "log_id"), _by_rank(tasks, kind == "kernel", "end_ns")
+    # A collective's rows also hold its wait for its peers.
+    exchanges = _by_rank(tasks, (kind == "collective") | pc.field("group").is_valid(), "end_ns")
+    rows = []
+    for rank, (times, log_ids) in marks.items():
+        computing, talking = (spans.get(rank, np.empty((2, 0), np.int64)) for spans in (kernels, exchanges))
+        coverage = _Coverage(*computing)
+        for step, iteration in enumerate(_iterations(zip(log_ids.tolist(), times.tolist(), strict=True))):
+            rows.append({"rank": rank, "step": step, **_metrics(iteration, coverage, talking)})
+    return pa.Table.from_pylist(rows, SCHEMA)
+
+
+def step_times(steps: pa.Table) -> list[int]:
+    """Each step lasts as long as it does on its slowest rank."""
+    slowest = steps.group_by("step").aggregate([("iteration_ns", "max")]).sort_by("step")
+    return list(slowest["iteration_ns_max"].to_pylist())
+
+
+def least_hidden(steps: pa.Table) -> dict[str, Any] | None:
+    """The last step, on the rank that hides the smallest share of its communication. None if no rank has any."""
+    talking = [step for step in last_step(steps).to_pylist() if step["hidden_ns"] + step["exposed_ns"]]
+    return min(
+        talking,
+        key=lambda step: (step["hidden_ns"] / (step["hidden_ns"] + step["exposed_ns"]), -step["exposed_ns"]),
+        default=None,
+    )
+
+
+def hidden_share(step: Mapping[str, Any]) -> str:
+    """Rounded down, so that 100% means all."""
+    return f"{100 * step['hidden_ns'] // max(step['hidden_ns'] + step['exposed_ns'], 1)}%"
+
+
+def _by_rank(tasks: pa.Table, which: pc.Expression, column: str) -> dict[int, Array]:
+    """For each rank, two rows: the starts of some of its tasks, in rising order, and their values in `column`."""
+    keys = ["rank", "start_ns", "task"]
+    chosen = tasks.select([*keys, column, "kind", "group"]).filter(which)
+    chosen = chosen.sort_by([(key, "ascending") for key in keys])
+    ranks, firsts = np.unique(chosen["rank"].to_numpy(), return_index=True)
+    pairs = np.stack([chosen["start_ns"].to_numpy(), chosen[column].to_numpy()])
+    return dict(zip(ranks.tolist(), np.split(pairs, firsts, axis=1)[1:], strict=True))
+
+
+def _iterations(marks: Iterable[tuple[int, int]]) -> Iterator[_Iteration]:
+    """One starts with its execution or where the last ended. It ends at id 4, or with an execution that has no 4."""
+    previous_end = None
+    for (first_id, start), *logged in _executions(marks):
+        ids = {log_id for log_id, _ in logged}
+        last_id = LogId.ITERATION_END if LogId.ITERATION_END in ids else LogId.MODEL_END
+        if first_id != LogId.MODEL_START or last_id not in ids:
+            raise ScheduleError(f"the iteration at {start} ns has no start, or no end")
+        seen: dict[int, int] = {}
+        for log_id, time in logged:
+            if log_id == last_id:
+                if time == start:
+                    raise ScheduleError(f"the iteration at {start} ns has no length")
+                yield _Iteration(TimeSpan(start, time), seen, previous_end)
+                start, previous_end, seen = time, time, {}
+            elif log_id != LogId.MODEL_END:
+                seen[log_id] = time
+        if seen:
+            raise ScheduleError(f"the iteration at {start} ns has no end")
+
+
+def _executions(marks: Iterable[tuple[int, int]]) -> list[list[tuple[int, int]]]:
+    """The marks, cut before each id 0 and after each id 1."""
+    executions: list[list[tuple[int, int]]] = [[]]
+    for log_id, time in marks:
+        if log_id == LogId.MODEL_START:
+            executions.append([])
+        executions[-1].append((log_id, time))
+        if log_id == LogId.MODEL_END:
+            executions.append([])
+    return list(filter(None, executions))
+
+
+def _metrics(iteration: _Iteration, computing: "_Coverage", exchanges: Array) -> dict[str, Any]:
+    start, end = iteration.span
+    forward, backward = iteration.marks.get(LogId.FP_START), iteration.marks.get(LogId.BP_END)
+    reads, reduces = iteration.pairs(LogId.GET_NEXT), iteration.pairs(LogId.ALL_REDUCE)
+    first, last = np.searchsorted(exchanges[0], iteration.span)
+    talking = _union(
+        [*reduces, *(TimeSpan(begin, min(stop, end)) for begin, stop in exchanges[:, first:last].T.tolist())]
+    )
+    hidden = sum(map(computing.within, talking))
+    return {
+        "start_ns": start,
+        "end_ns": end,
+        "iteration_ns": end - start,
+        "fp_start_ns": forward,
+        "bp_end_ns": backward,
+        "fp_to_bp_ns": _between(forward, backward),
+        "refresh_ns": _between(backward, end),
+        "data_wait_ns": _between(iteration.previous_end, forward),
+        "get_next_start_ns": [span.start for span in reads],
+        "get_next_ns": _lengths(reads),
+        "reduce_start_ns": [span.start for span in reduces],
+        "reduce_ns": _lengths(reduces),
+        "hidden_ns": hidden,
+        "exposed_ns": sum(_lengths(talking)) - hidden,
+    }
+
+
+def _union(spans: Iterable[TimeSpan]) -> list[TimeSpan]:
+    union: list[TimeSpan] = []
+    for span in sorted(spans):
+        if union and span.start <= union[-1].end:
+            union[-1] = TimeSpan(union[-1].start, max(union[-1].end, span.end))
+        else:
+            union.append(span)
+    return union
+
+
+def _between(start: int | None, end: int | None) -> int | None:
+    return None if start is None or end is None else end - start
+
+
+def _lengths(spans: Sequence[TimeSpan]) -> list[int]:
+    return [span.end - span.start for span in spans]
+
+
+class _Coverage:
+    """The union of some spans, which are given in the order of their starts."""
+
+    def __init__(self, starts: Array, ends: Array) -> None:
+        self._ends = np.maximum.accumulate(np.concatenate(([0], ends)))
+        self._starts = np.maximum(starts, self._ends[:-1])
+        self._total = np.concatenate(([0], np.cumsum(self._ends[1:] - self._starts)))
+
+    def within(self, span: TimeSpan) -> int:
+        return self._until(span.end) - self._until(span.start)
+
+    def _until(self, time: int) -> int:
+        begun = np.searchsorted(self._starts, time, side="right")
+        return int(self._total[begun] - max(0, self._ends[begun] - time))

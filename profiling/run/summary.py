@@ -1,0 +1,161 @@
+"""A run's figures, as `summary.json` holds them."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any, NotRequired, cast
+
+import pyarrow.compute as pc
+from typing_extensions import TypedDict
+
+from npulab.compiler.model import Counts, MemoryUse, Model
+from npulab.profiling.calibration.trust import Trust
+from npulab.profiling.checker import Declared, Verdict
+from npulab.profiling.checker.coverage import row_counts
+from npulab.profiling.checker.rows import records
+from npulab.profiling.run.bounds import path_bound
+from npulab.profiling.run.control import has_control_flow
+from npulab.profiling.run.steps import step_times, step_trace
+from npulab.profiling.run.values import MadeUp, describe_made_up, describe_overflows
+from npulab.runtime.execution import Execution
+from npulab.runtime.feeds import Feed
+from npulab.simulator.engine.overflow import Overflow
+from npulab.simulator.errors import some
+from npulab.simulator.program.tasks import Pool
+from npulab.simulator.trace import Trace, last_step, on_device
+
+FORMAT = 1
+PHASES = ("load", "compile", "simulate", "check", "write")
+
+
+class ShapesRun(TypedDict):
+    """Of a model that serves more than one set of shapes, on rank 0."""
+
+    gear: int | None
+    inputs: dict[str, str]
+    outputs: dict[str, str]
+
+
+class Summary(TypedDict):
+    format: int
+    model: str
+    device: str
+    ranks: int
+    policies: dict[str, str]
+    timing_only: bool
+    counts: Counts
+    step_ns: list[int]
+    step_bound_ns: int
+    memory: MemoryUse
+    fallback: dict[str, int]
+    violations: list[dict[str, Any]]
+    wall_s: dict[str, float]
+    rows: NotRequired[dict[str, int]]
+    unchecked: NotRequired[list[str]]
+    conditions: NotRequired[list[str]]
+    shapes: NotRequired[ShapesRun]
+    timing: NotRequired[Trust]
+    made_up: NotRequired[MadeUp]
+    not_finite: NotRequired[dict[str, list[int]]]
+    not_finite_ranks: NotRequired[list[int]]
+    overflows: NotRequired[list[Overflow]]
+    loss: NotRequired[list[float | None]]
+    trained: NotRequired[list[str]]
+    loss_scale: NotRequired[float]
+
+
+def describe_shapes(shapes: ShapesRun) -> str:
+    how = "dynamic" if shapes["gear"] is None else f"gear {shapes['gear']}"
+    return f"{how}: {some(f'{name} {type}' for name, type in shapes['inputs'].items())}"
+
+
+def describe_stand_ins(summary: Summary) -> list[str]:
+    """A timing-only run computes nothing from them."""
+    return describe_made_up(summary["made_up"]) if "made_up" in summary and not summary["timing_only"] else []
+
+
+def describe_spoilt(summary: Summary) -> list[str]:
+    """The results that are not finite, and the values that were lost on the way, whether or not the results show it."""
+    spoilt = [f"{name!r} ({count:,} of {size:,})" for name, (count, size) in summary.get("not_finite", {}).items()]
+    ranks = summary.get("not_finite_ranks", []) if summary["ranks"] > 1 else []
+    where = f" on rank{'s' * (len(ranks) > 1)} {some(ranks)}" if ranks else ""
+    is_narrowed = summary["policies"].get("precision", "keep") != "keep"
+    advice = "; `npulab accuracy` finds the node that overflows" if is_narrowed else ""
+    remedy = "; --keep-dtype keeps a node wide, and `npulab accuracy` finds which" if is_narrowed else ""
+    if is_narrowed and "loss" in summary:
+        advice = remedy = "; try --keep-dtype, --precision bf16 or, if a gradient overflows, a smaller loss_scale"
+    lines = describe_overflows(summary.get("overflows", []))
+    if spoilt:
+        return [f"NaN or infinite values in {some(spoilt)}{where}{advice}", *lines]
+    return [*lines, f"the results are finite, but may be wrong{remedy}"] if lines else []
+
+
+def is_dynamic(summary: Summary) -> bool:
+    return "shapes" in summary and summary["shapes"]["gear"] is None
+
+
+def device_memory(memory: MemoryUse) -> int:
+    """All that a model takes of HBM, of which the P2P pool is a part."""
+    return memory["activations"] + memory["weights"] + memory["variables"] + memory["io"] + memory["p2p"]
+
+
+def fullest_device(memory: MemoryUse, trace: Trace) -> int:
+    """What the rank with the most takes of HBM. Where ranks differ, that is less than the sum of each part's most."""
+    taken: Counter[int] = Counter()
+    for rank, pool, size in records(trace.regions, "rank", "pool", "size"):
+        taken[rank] += size if pool in (Pool.HBM, Pool.P2P) else 0
+    return max(taken.values(), default=device_memory(memory))
+
+
+def policies_of(model: Model) -> dict[str, str]:
+    return {name: str(getattr(model.options, name)) for name in ("streams", "memory", "precision")}
+
+
+def declared_by(models: Sequence[Model]) -> Declared:
+    distinct = list(dict.fromkeys(models))
+    return Declared(_most([model.counts for model in distinct]), _most([model.memory for model in distinct]))
+
+
+def summarize(execution: Execution, verdict: Verdict, wall_s: Mapping[str, float], *, timing_only: bool) -> Summary:
+    """Where ranks run different models, each figure is that of the rank with the most."""
+    models, tasks = execution.models, execution.trace.tasks
+    first, declared, bound = models[0], declared_by(models), max(model.step_bound_ns for model in models)
+    counts = dict(declared.counts)
+    if first.host:
+        last = last_step(tasks)
+        computing = last.filter(pc.field("kind") == "kernel")
+        streams = on_device(tasks)["stream"].unique()
+        counts |= {"nodes": len(computing), "tasks": len(last), "streams": len(streams)}
+    if first.host or has_control_flow(tasks):
+        bound = max(0 if first.host else bound, path_bound(execution.trace))
+    fallback = (
+        [model.fallback for model in dict.fromkeys(models)] if execution.fallback is None else [execution.fallback]
+    )
+    summary: Summary = {
+        "format": FORMAT,
+        "model": first.name,
+        "device": first.device.name,
+        "ranks": len(models),
+        "policies": policies_of(first),
+        "timing_only": timing_only,
+        "counts": cast(Counts, counts),
+        "step_ns": step_times(step_trace(tasks)),
+        "step_bound_ns": bound,
+        "memory": cast(MemoryUse, declared.memory),
+        "fallback": _most(fallback),
+        "violations": [finding.as_json() for finding in verdict.violations],
+        "wall_s": {phase: round(wall_s.get(phase, 0.0), 4) for phase in PHASES},
+        "rows": row_counts(execution.trace),
+    }
+    if verdict.unchecked:
+        summary["unchecked"] = list(verdict.unchecked)
+    return summary
+
+
+def shapes_run(model: Model, feed: Feed, execution: Execution) -> ShapesRun:
+    gear = model.gears.index(feed.model) if feed.model in model.gears else None
+    inputs = {name: str(type) for name, type in feed.types.items()}
+    return ShapesRun(gear=gear, inputs=inputs, outputs=dict(execution.output_types))
+
+
+def _most(figures: Sequence[Mapping[str, Any]]) -> dict[str, int]:
+    return {key: max(other.get(key, 0) for other in figures) for each in figures for key in each}

@@ -1,1 +1,0 @@
-"""A run drawn against time: as a Chrome trace for Perfetto, and as a picture."""

@@ -1,0 +1,94 @@
+"""A device as it persists between runs: its memory, its variables, and the programs loaded on it."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+
+from npulab.simulator.engine.memory import Allocation, Pools
+from npulab.simulator.engine.overflow import OverflowFlag
+from npulab.simulator.errors import InputError
+from npulab.simulator.hardware.device import Device
+from npulab.simulator.program.tasks import Operand, Program, Region, Role
+from npulab.simulator.program.tensors import Array
+
+
+class Chip:
+    def __init__(self, device: Device, rank: int = 0) -> None:
+        self.device = device
+        self.rank = rank
+        self.pools = Pools(device)
+        self.variables: dict[str, Allocation] = {}
+        self.reserved: Counter[str] = Counter()
+        self.overflow = OverflowFlag()
+
+    def reserve(self, resources: Mapping[str, int]) -> None:
+        if excess := self.device.excess(self.reserved + Counter(resources)):
+            raise InputError(f"what is loaded {excess}")
+        self.reserved.update(resources)
+
+    def release(self, resources: Mapping[str, int]) -> None:
+        self.reserved -= Counter(resources)
+
+    def load(self, program: Program, lent: Mapping[str, Allocation] | None = None) -> "LoadedProgram":
+        """Reserve all that `program` needs, or nothing. A borrowed region that is not `lent` gets a stand-in."""
+        borrowed = {
+            index: lent[region.name]
+            for index, region in enumerate(program.regions)
+            if region.role is Role.BORROWED and lent and region.name in lent
+        }
+        with ExitStack() as undo:
+            self.reserve(program.resources)
+            undo.callback(self.release, program.resources)
+            regions = enumerate(program.regions)
+            allocations = tuple(borrowed.get(index) or self._place(region, undo) for index, region in regions)
+            undo.pop_all()
+        return LoadedProgram(self, program, allocations, frozenset(borrowed))
+
+    def unload(self, loaded: "LoadedProgram") -> None:
+        """Give back all but the variables and the caller's buffers, which outlive their programs."""
+        self.release(loaded.program.resources)
+        for index, (region, allocation) in enumerate(zip(loaded.program.regions, loaded.allocations, strict=True)):
+            if region.role is not Role.VARIABLE and index not in loaded.lent:
+                self.pools.free(allocation)
+
+    def move(self, loaded: "LoadedProgram") -> "LoadedProgram":
+        """Give other addresses to the regions that hold nothing between steps, unless they are fixed."""
+        with ExitStack() as undo:
+            moved = {
+                index: self._place(region, undo)
+                for index, region in enumerate(loaded.program.regions)
+                if region.role in (Role.ACTIVATIONS, Role.INPUTS, Role.OUTPUTS) and not region.fixed
+            }
+            undo.pop_all()
+        for index in moved:
+            self.pools.free(loaded.allocations[index])
+        return replace(loaded, allocations=tuple(moved.get(index, old) for index, old in enumerate(loaded.allocations)))
+
+    def _place(self, region: Region, undo: ExitStack) -> Allocation:
+        if region.role is Role.VARIABLE and region.name in self.variables:
+            return self.variables[region.name]
+        allocation = self.pools.allocate(region.pool, region.size)
+        undo.callback(self.pools.free, allocation)
+        if region.role is Role.VARIABLE:
+            self.variables[region.name] = allocation
+            undo.callback(self.variables.pop, region.name)
+        return allocation
+
+
+@dataclass(frozen=True, eq=False)
+class LoadedProgram:
+    chip: Chip
+    program: Program
+    allocations: Sequence[Allocation]
+    """One for each region. A host that queues tasks itself adds those that it makes on the way."""
+    lent: frozenset[int] = frozenset()
+    """The regions whose allocations are the caller's."""
+
+    def view(self, operand: Operand) -> Array:
+        return self.allocations[operand.region].view(operand.offset, operand.type)
+
+    def poison(self, *roles: Role) -> None:
+        for region, allocation in zip(self.program.regions, self.allocations, strict=True):
+            if region.role in roles:
+                allocation.poison()

@@ -1,0 +1,88 @@
+"""Where ranks meet, and the bytes that they exchange there."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import assert_never
+
+import numpy as np
+import simpy
+
+from npulab.simulator.errors import ScheduleError
+from npulab.simulator.program.tasks import CollectiveTask, Exchange, Group
+from npulab.simulator.program.tensors import Array, dtype_name, is_float
+
+
+def signature(task: CollectiveTask) -> str:
+    """What all ranks of a collective must agree on."""
+    rooted = f" rooted at member {task.root}" if task.exchange in (Exchange.BROADCAST, Exchange.REDUCE) else ""
+    return f"{task.exchange} of {task.payload.size:,} {dtype_name(task.payload.dtype)}{rooted}"
+
+
+@dataclass(eq=False)
+class Meeting:
+    """One execution of one collective. It starts when the last rank arrives, and ends when the last is done."""
+
+    group: Group
+    expected: Collection[int]
+    """The members that are simulated."""
+    gathered: simpy.Event
+    done: simpy.Event
+    arrived: dict[int, tuple[CollectiveTask, tuple[Array, ...]]] = field(default_factory=dict)
+    finished: int = 0
+
+    def arrive(self, rank: int, task: CollectiveTask, operands: tuple[Array, ...]) -> None:
+        other_rank, (other, _) = next(iter(self.arrived.items()), (rank, (task, ())))
+        if signature(other) != signature(task):
+            raise ScheduleError(
+                f"mismatched collective: rank {other_rank} enters {other.name!r} as {signature(other)}, "
+                f"but rank {rank} enters {task.name!r} as {signature(task)}"
+            )
+        self.arrived[rank] = task, operands
+        if len(self.arrived) == len(self.expected):
+            self.gathered.succeed()
+
+    def finish(self) -> simpy.Event:
+        self.finished += 1
+        return self.done.succeed() if self.finished == len(self.expected) else self.done
+
+    def received(self, rank: int) -> list[Array]:
+        """What `rank` gets, cut into the tensors that it writes."""
+        types = [operand.type for operand in self.arrived[rank][0].writes]
+        parts = np.split(self._delivered[rank], np.cumsum([type.size for type in types], dtype=int))
+        return [part.reshape(type.shape) for part, type in zip(parts[:-1], types, strict=True)]
+
+    @cached_property
+    def _delivered(self) -> dict[int, Array]:
+        task, _ = self.arrived[self.group[0]]
+        empty = np.empty(0, task.payload.dtype)
+        sent = [np.concatenate([empty, *(part.ravel() for part in self.arrived[rank][1])]) for rank in self.group]
+        return dict(zip(self.group, _deliver(task, sent), strict=True))
+
+
+def _deliver(task: CollectiveTask, sent: list[Array]) -> list[Array]:
+    ranks = len(sent)
+    match task.exchange:
+        case Exchange.ALL_REDUCE:
+            return [_sum_in_rank_order(sent)] * ranks
+        case Exchange.REDUCE:
+            total = _sum_in_rank_order(sent)
+            return [total if member == task.root else np.zeros_like(total) for member in range(ranks)]
+        case Exchange.REDUCE_SCATTER:
+            return np.split(_sum_in_rank_order(sent), ranks)
+        case Exchange.ALL_GATHER:
+            return [np.concatenate(sent)] * ranks
+        case Exchange.ALL_TO_ALL:
+            return [np.concatenate(parts) for parts in zip(*(np.split(own, ranks) for own in sent), strict=True)]
+        case Exchange.BROADCAST | Exchange.SEND:
+            return [sent[task.root]] * ranks
+        case _:
+            assert_never(task.exchange)
+
+
+def _sum_in_rank_order(sent: list[Array]) -> Array:
+    dtype = sent[0].dtype
+    total = sent[0].astype(np.float32 if is_float(dtype) and dtype.itemsize < 4 else dtype)
+    for buffer in sent[1:]:
+        total += buffer
+    return total.astype(dtype, copy=False)

@@ -1,0 +1,247 @@
+"""Runs one rank's tasks. Streams meet only at signals, cores and bandwidth."""
+
+import operator
+import random
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import assert_never
+
+import numpy as np
+import simpy
+
+from npulab.simulator.engine.bandwidth import Bandwidth
+from npulab.simulator.engine.chip import LoadedProgram
+from npulab.simulator.engine.collectives import Meeting
+from npulab.simulator.engine.cores import CorePool
+from npulab.simulator.engine.memory import POISON
+from npulab.simulator.engine.simulation import Process, Simulation, stream_name
+from npulab.simulator.engine.sites import Compute, Site, Sites, flag_key, label_positions
+from npulab.simulator.engine.small_values import SmallValues
+from npulab.simulator.errors import ScheduleError, some
+from npulab.simulator.program import tasks as t
+from npulab.simulator.program.tensors import Array
+from npulab.simulator.program.work import CORE_ENGINES, Demand
+
+
+class Executor:
+    def __init__(
+        self,
+        simulation: Simulation,
+        loaded: LoadedProgram,
+        kernels: Callable[[t.Kernel], Compute] | None = None,
+        small: SmallValues | None = None,
+    ) -> None:
+        """Without `kernels` the run is timing-only, and no byte of memory is touched. It then knows only `small`."""
+        self.simulation = simulation
+        self.loaded = loaded
+        self.rank = loaded.chip.rank
+        self.sites = Sites(loaded, simulation.recorder, simulation.conditions)
+        self.awake: dict[int, simpy.Process] = {}
+        self._env = env = simulation.env
+        self._log = simulation.recorder.log
+        self._kernels, self._small = kernels, small
+        self._costs, cores = loaded.chip.device.costs, loaded.chip.device.cores
+        self._cores = {engine: CorePool(env, cores.count(engine)) for engine in CORE_ENGINES}
+        self._all_cores = {engine: count for engine in CORE_ENGINES if (count := cores.count(engine))}
+        self._bandwidth = Bandwidth(env)
+        jitter = simulation.conditions.jitter
+        self._jitter = None if jitter is None else random.Random(f"{jitter} {self.rank}")
+        self._slowdown = simulation.conditions.slow_ranks.get(self.rank, 1.0)
+        self._next_batch: float = 0
+        self._trips: Counter[int] = Counter()
+
+    def start(self, stream: int, step: int) -> None:
+        """Replay one of the program's streams from its top."""
+        self.awake[stream] = self._env.process(self.run(stream, self.sites.streams[stream], step))
+
+    def run(self, stream: int, sites: Sequence[Site], step: int) -> Process:
+        env, position, labels = self._env, 0, label_positions(sites)
+        while position < len(sites):
+            site, start = sites[position], env.now
+            position += 1
+            match task := site.task:
+                case t.Wait():
+                    if released := self.simulation.flags[flag_key(self.rank, task)].wait():
+                        yield from self.simulation.stall(self.rank, stream, released, _Awaited(task))
+                case t.Record():
+                    yield env.timeout(self._record_cost(stream, task))
+                    self._record(stream, task)
+                case t.Kernel() | t.CopyTask() | t.Memset():
+                    yield from self._work(site, task, step)
+                    continue
+                case t.CollectiveTask():
+                    yield from self._exchange(stream, site, task, step)
+                    continue
+                case t.Produce():
+                    yield env.timeout(max(0, self._next_batch - start))
+                    self._next_batch = env.now + self.simulation.conditions.input_interval_ns
+                case t.Jump():
+                    position = self._jump(labels, site, task)
+                    if task.index:
+                        yield env.timeout(self._costs.event_record_ns)
+                case t.Label():
+                    if self._small:
+                        self._small.follow(task, step)
+                case t.Activate():
+                    if task.condition and not self._holds(task.condition):
+                        continue
+                    self._activate(stream, task, step)
+                case t.Mark() | t.Consume():
+                    pass
+                case _:
+                    assert_never(task)
+            self._log(site.row, step, start, env.now)
+
+    @property
+    def is_full(self) -> bool:
+        return self._kernels is not None
+
+    def put(self, operand: t.Operand, values: Array) -> None:
+        if self._kernels:
+            np.copyto(self.loaded.view(operand), values)
+        elif self._small:
+            self._small.put(operand, values)
+
+    def value(self, operand: t.Operand) -> Array | None:
+        """What lies there now, unless the run is timing-only and does not know."""
+        if self._kernels:
+            return self.loaded.view(operand)
+        return self._small.get(operand) if self._small else None
+
+    def _work(self, site: Site, task: t.Kernel | t.CopyTask | t.Memset, step: int) -> Process:
+        demand = site.demand
+        assert demand is not None
+        held = self._all_cores if demand.blocking else {demand.engine: demand.cores} if demand.cores else {}
+        for engine, cores in held.items():
+            if granted := self._cores[engine].take(cores):
+                yield granted
+        start = self._env.now
+        results = self._compute(task, step)
+        yield from self._occupy(demand, self._slowdown if demand.cores else 1.0)
+        self._store(task, results)
+        for engine, cores in held.items():
+            self._cores[engine].give_back(cores)
+        self._log(site.row, step, start, self._env.now)
+
+    def _occupy(self, demand: Demand, slowdown: float = 1.0) -> Process:
+        if self._jitter:
+            slowdown *= 1 + self._jitter.expovariate(1)
+        return self._bandwidth.run(demand, slowdown)
+
+    def _operands(self, task: t.DataTask) -> tuple[Array, ...]:
+        return tuple(map(self.loaded.view, task.reads)) if self._kernels else ()
+
+    def _compute(self, task: t.Kernel | t.CopyTask | t.Memset, step: int) -> Sequence[Array] | None:
+        if self._kernels is None:
+            if self._small:
+                self._small.follow(task, step)
+            return None
+        if isinstance(task, t.Memset):
+            return [np.zeros((), operand.type.dtype) for operand in task.writes]
+        operands = self._operands(task)
+        if isinstance(task, t.CopyTask):
+            return [operand.copy() for operand in operands]
+        return [_detached(result, operands) for result in self._kernels(task)(operands, step)]
+
+    def _store(self, task: t.DataTask, results: Sequence[Array] | None) -> None:
+        if results is not None:
+            for operand, result in zip(task.writes, results, strict=True):
+                np.copyto(self.loaded.view(operand), result, casting="unsafe")
+            for workspace in task.workspaces:
+                self.loaded.view(workspace).view(np.uint8).fill(POISON)
+
+    def _exchange(self, stream: int, site: Site, task: t.CollectiveTask, step: int) -> Process:
+        env, (record_row, wait_row) = self._env, site.meeting_rows
+        meeting = self.simulation.meeting(site.group, step, site.sequence)
+        entered = env.now
+        yield env.timeout(self._costs.notify_record_ns)
+        self._log(record_row, step, entered, posted := env.now)
+        if (self.rank, task.name) not in self.simulation.conditions.lost_notifies:
+            meeting.arrive(self.rank, task, self._operands(task))
+        yield from self.simulation.stall(self.rank, stream, meeting.gathered, _Absent(task, meeting))
+        self._log(wait_row, step, posted, start := env.now)
+        received = meeting.received(self.rank) if self._kernels else None
+        assert site.demand is not None
+        yield from self._occupy(site.demand)
+        yield meeting.finish()
+        self._store(task, received)
+        if self._small:
+            self._small.follow(task, step)
+        self._log(site.row, step, start, env.now)
+
+    def _record_cost(self, stream: int, task: t.Record) -> int:
+        if stream == t.HOST_STREAM:
+            return self._costs.model_launch_ns
+        return self._costs.event_record_ns if task.signal is t.Signal.EVENT else self._costs.notify_record_ns
+
+    def _record(self, stream: int, task: t.Record) -> None:
+        flag = self.simulation.flags[flag_key(self.rank, task)]
+        if task.signal is t.Signal.NOTIFY:
+            if (self.rank, task.name) in self.simulation.conditions.lost_notifies:
+                return
+            if flag.is_set:
+                where = stream_name(self.rank, stream)
+                raise ScheduleError(f"lost signal: {where} records {_Awaited(task)}, which is still set")
+        elif task.rank not in (None, self.rank):
+            where = stream_name(self.rank, stream)
+            raise ScheduleError(f"{where} records an event of rank {task.rank}; only a notify can link two devices")
+        flag.record()
+
+    def _jump(self, labels: Mapping[int, int], site: Site, task: t.Jump) -> int:
+        index = -1 if task.index is None else self._index(site, task, task.index)
+        label = task.labels[index if 0 <= index < len(task.labels) else -1]
+        if label not in labels:
+            raise ScheduleError(f"a jump to label {label}, which is not on its stream")
+        return labels[label]
+
+    def _index(self, site: Site, task: t.Jump, operand: t.Operand) -> int:
+        if not task.loop:
+            return int(self._scalar(operand, f"the branch {task.name!r}"))
+        conditions, trips, values = self.simulation.conditions, self._trips.pop(site.row, 0), self.value(operand)
+        if goes_on := conditions.goes_on(task.name, trips) if values is None else bool(values.item()):
+            conditions.require_trips(task.name, trips + 1)
+            self._trips[site.row] = trips + 1
+        return int(goes_on)
+
+    def _holds(self, test: t.Comparison) -> bool:
+        return bool(getattr(operator, test.relation)(self._scalar(test.left), self._scalar(test.right)))
+
+    def _activate(self, stream: int, task: t.Activate, step: int) -> None:
+        where = stream_name(self.rank, stream)
+        if task.stream not in self.sites.wakings:
+            raise ScheduleError(f"{where} activates stream {task.stream}, which is not a dormant stream")
+        if task.stream in self.awake and self.awake[task.stream].is_alive:
+            raise ScheduleError(f"lost signal: {where} activates stream {task.stream}, which is still running")
+        self._log(self.sites.wakings[task.stream], step, self._env.now, self._env.now)
+        self.start(task.stream, step)
+
+    def _scalar(self, operand: t.Operand, need: str = "a branch") -> int | float:
+        values = self.value(operand)
+        if values is None:
+            values = self.simulation.conditions.assumption(operand.tensor, operand.type, need)
+        value: int | float = values.item()
+        return value
+
+
+def _detached(result: Array, operands: Sequence[Array]) -> Array:
+    """A result that is a view of an operand would see what other streams write while its task runs."""
+    return result.copy() if any(np.may_share_memory(result, operand) for operand in operands) else result
+
+
+@dataclass(slots=True)
+class _Awaited:
+    task: t.Wait | t.Record
+
+    def __str__(self) -> str:
+        return f"{self.task.signal} {self.task.id}" + (f" ({self.task.name})" if self.task.name else "")
+
+
+@dataclass(frozen=True)
+class _Absent:
+    task: t.CollectiveTask
+    meeting: Meeting
+
+    def __str__(self) -> str:
+        absent = [rank for rank in sorted(self.meeting.expected) if rank not in self.meeting.arrived]
+        return f"the notify of rank{'s' * (len(absent) > 1)} {some(absent)} in {self.task.op} {self.task.name!r}"

@@ -1,0 +1,110 @@
+"""Runs loaded programs, one on each rank, for some steps."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+import simpy
+
+from npulab.simulator.engine.chip import Chip, LoadedProgram
+from npulab.simulator.engine.conditions import IDEAL, Conditions
+from npulab.simulator.engine.executor import Executor
+from npulab.simulator.engine.simulation import Process, Simulation
+from npulab.simulator.engine.sites import Compute, Site, already_launched, without_launch
+from npulab.simulator.engine.small_values import SmallValues
+from npulab.simulator.errors import ScheduleError
+from npulab.simulator.hardware.device import Device
+from npulab.simulator.program import tasks as t
+from npulab.simulator.program.work import Demand
+from npulab.simulator.trace import Trace
+
+
+def _nothing(step: int) -> None:
+    pass
+
+
+@dataclass(frozen=True)
+class Launch:
+    """A program and its host side. Without `kernels` the run is timing-only."""
+
+    loaded: LoadedProgram
+    kernels: Callable[[t.Kernel], Compute] | None = None
+    before_step: Callable[[int], None] = _nothing
+    after_step: Callable[[int], None] = _nothing
+    small: SmallValues | None = None
+
+
+def simulate(launches: Sequence[Launch], steps: int = 1, conditions: Conditions = IDEAL) -> Simulation:
+    simulation = Simulation([launch.loaded.chip.rank for launch in launches], conditions)
+    for launch in launches:
+        if launch.kernels:
+            _refuse_undeclared_overlaps(launch.loaded.program)
+        simulation.env.process(_host(Executor(simulation, launch.loaded, launch.kernels, launch.small), launch, steps))
+    simulation.run()
+    return simulation
+
+
+def replay(
+    launches: Sequence[Launch], steps: int = 1, conditions: Conditions = IDEAL, stand_ins: Sequence[int] = ()
+) -> Trace:
+    return simulate(launches, steps, conditions).recorder.trace([launch.loaded for launch in launches], stand_ins)
+
+
+def time_streams(streams: Sequence[Sequence[t.Task]], demands: Mapping[str, Demand], device: Device) -> int:
+    """How long one pass over `streams` takes. It needs no addresses, since `demands` says what each task asks for."""
+    simulation = Simulation([0])
+    executor = Executor(simulation, LoadedProgram(Chip(device), t.Program((), ()), ()))
+    launched = {name: without_launch(demands[name], device) for name in already_launched(streams)}
+
+    def site(task: t.Task) -> Site:
+        return Site(task, 0, launched.get(task.name) or demands[task.name] if isinstance(task, t.DataTask) else None)
+
+    for stream, tasks in enumerate(streams):
+        simulation.env.process(executor.run(stream, list(map(site, tasks)), 0))
+    simulation.run()
+    return simulation.recorder.end
+
+
+def _host(executor: Executor, launch: Launch, steps: int) -> Process:
+    env, sites, program = executor.simulation.env, executor.sites, launch.loaded.program
+    for step in range(steps):
+        launch.before_step(step)
+        yield from executor.run(t.HOST_STREAM, sites.feed, step)
+        if not program.queued:
+            execution = env.process(_execute(executor, launch, step))
+        elif step == 0:  # the queue is primed
+            env.process(_loop(executor, launch, steps))
+        yield from executor.run(t.HOST_STREAM, sites.collect, step)
+        if not program.queued:
+            yield execution
+            launch.after_step(step)
+
+
+def _loop(executor: Executor, launch: Launch, steps: int) -> Process:
+    for step in range(steps):
+        yield from _execute(executor, launch, step)
+        launch.after_step(step)
+
+
+def _execute(executor: Executor, launch: Launch, step: int) -> Process:
+    program = launch.loaded.program
+    if launch.kernels:
+        launch.loaded.poison(t.Role.ACTIVATIONS, t.Role.OUTPUTS)
+    for stream in range(len(program.streams)):
+        if stream not in program.dormant:
+            executor.start(stream, step)
+    while running := [process for process in executor.awake.values() if process.is_alive]:
+        yield simpy.AllOf(executor.simulation.env, running)
+
+
+def _refuse_undeclared_overlaps(program: t.Program) -> None:
+    """A real kernel streams its operands, so it would read what it had itself overwritten."""
+    for task in (task for stream in program.streams for task in stream if isinstance(task, t.DataTask)):
+        in_place = set(task.in_place)
+        for write in (operand for index, operand in enumerate(task.writes) if index not in in_place):
+            for read in task.reads:
+                start = max(read.offset, write.offset)
+                end = min(read.offset + read.type.nbytes, write.offset + write.type.nbytes)
+                if read.region == write.region and start < end:
+                    raise ScheduleError(
+                        f"{task.name!r} writes {write.tensor!r} over its own input {read.tensor!r}, and is not in-place"
+                    )

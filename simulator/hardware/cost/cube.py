@@ -1,0 +1,113 @@
+"""What a kernel needs of the cube cores."""
+
+from functools import lru_cache
+from typing import NamedTuple
+
+from npulab.simulator.hardware.cost.formula import Needs
+from npulab.simulator.hardware.cost.names import steps_of
+from npulab.simulator.hardware.cost.products import CUBE_BLOCK, Product, factor_dtype
+from npulab.simulator.hardware.cost.traffic import moving
+from npulab.simulator.hardware.cost.vector import instructions, lane_bytes
+from npulab.simulator.hardware.cost.walks import BLOCK_BYTES
+from npulab.simulator.hardware.device import CoreFigures, Device
+from npulab.simulator.program.tensors import dtype_name, is_float
+from npulab.simulator.program.work import OpClass, Work
+from npulab.simulator.units import ceil_div, round_up
+
+TILE_SIDES = (16, 32, 64, 128, 256, 512)
+TILE_CYCLES = 200
+"""What a tile is reckoned to cost beyond its arithmetic, when its size is chosen."""
+LEAST_DEPTH = 256
+"""The depth is split between cores into no smaller pieces."""
+FIRST_TILE_DEPTH = 256
+ACCUMULATOR_ITEMSIZE = 4
+RESIDENT_ROWS = 128
+"""With more rows than this, weights are read more than once."""
+CONVERTED = 3
+"""A plain convolution converts its image, its filter and its result."""
+_CONVOLUTIONS = (OpClass.CONV, OpClass.CONV_GRAD)
+
+
+class Tiling(NamedTuple):
+    height: int
+    width: int
+    depth: int
+    cores: int
+    waves: int
+    """How many tiles the busiest core computes."""
+
+
+def has_cube_for(work: Work, device: Device) -> bool:
+    dtype = factor_dtype(work)
+    return ("i8" if dtype.itemsize == 1 and not is_float(dtype) else dtype_name(dtype)) in device.cores.cube_dtypes
+
+
+def cube_needs(work: Work, product: Product, device: Device) -> Needs:
+    chip, operands = device.cores, (*work.inputs, *work.outputs)
+    traffic = sum(tensor.nbytes for tensor in operands)
+    macs = product.turns * product.batch * product.rows * product.columns * product.depth
+    if not macs:
+        return moving(traffic, 1, len(operands), device)
+    itemsize, cycle = factor_dtype(work).itemsize, 1000 / chip.clock_mhz
+    rate = chip.cube_macs_per_cycle * {1: 2, 2: 1}.get(itemsize, 0.5 if work.hf32 else 0.25)
+    tiling = tile(*product[:4], product.splits_depth, itemsize, rate, chip)
+    cores, waves = tiling.cores, tiling.waves * product.turns
+    at_peak = macs / rate / cores * cycle
+    tiled = waves * tiling.height * tiling.width * tiling.depth / rate * cycle
+    # A convolution's patches are cut from an image that is already on the core.
+    patches = product.batch * product.rows * product.depth
+    expansion = max(1, patches / max(work.inputs[0].size, 1)) if work.op_class in _CONVOLUTIONS else 1
+    loaded = waves * (tiling.height / expansion + tiling.width) * tiling.depth * itemsize
+    byte = cycle / chip.load_bytes_per_cycle
+    result = max(work.outputs, key=lambda tensor: tensor.size)
+    # One vector instruction on one byte, spread over the vector cores that go with the kernel's cube cores.
+    lane = cycle / chip.vector_bytes_per_cycle / (cores * chip.vector / chip.cube)
+    queries = product.batch * product.rows if work.op_class is OpClass.ATTENTION else 0
+    scores = queries * product.columns
+    softmaxes = 2 if steps_of(work.op_type)[0] == "attentiongrad" else 1  # the softmax again, and its gradient
+    is_ragged = work.inputs[0].layout == "ND" and any(side * itemsize % BLOCK_BYTES for side in product[2:4])
+    return moving(traffic, cores, len(operands), device)._replace(
+        weights=product.weight_bytes / traffic,
+        reread=product.weight_bytes * (1 - min(1, RESIDENT_ROWS / product.rows)) / device.memory.hbm_gb_s,
+        ramp=product.turns * (tiling.height + tiling.width) * min(tiling.depth, FIRST_TILE_DEPTH) * itemsize * byte,
+        conversions=CONVERTED * device.costs.kernel_launch_ns if product.is_plain_convolution else 0,
+        relayout=traffic * (byte / chip.vector + 1 / device.memory.l2_gb_s) if product.is_plain_convolution else 0,
+        cube=at_peak,
+        padding=max(0, tiled - at_peak),
+        zeros=tiled * (product.spread - 1),
+        tiles=waves * cycle,
+        drain=result.size * ACCUMULATOR_ITEMSIZE / chip.vector_bytes_per_cycle / cores * cycle,
+        epilogue=result.size * lane_bytes(result) * sum(map(instructions, steps_of(work.op_type)[1:])) * lane,
+        arithmetic=softmaxes * scores * ACCUMULATOR_ITEMSIZE * instructions("", OpClass.SOFTMAX) * lane,
+        rows=softmaxes * queries / cores * cycle,
+        ragged=traffic / BLOCK_BYTES / cores * cycle / 16 if is_ragged else 0,
+        load=(loaded + sum(tensor.nbytes for tensor in (*work.inputs[2:], *work.outputs)) / cores) * byte,
+    )
+
+
+@lru_cache(maxsize=4096)
+def tile(
+    batch: int, rows: int, columns: int, depth: int, splits_depth: bool, itemsize: int, rate: float, chip: CoreFigures
+) -> Tiling:
+    """Try each output tile that fits the accumulator: small tiles fill more cores, and large ones reload less."""
+    depth, byte = round_up(depth, BLOCK_BYTES // min(itemsize, 4)), itemsize / chip.load_bytes_per_cycle
+    most_splits = max(1, depth // LEAST_DEPTH) if splits_depth else 1
+    cube, area, widths = chip.cube, chip.cube_accumulator_bytes // ACCUMULATOR_ITEMSIZE, _sides(columns)
+    best = (float("inf"), 0, 0, 0, 0, 0)
+    for height, down in _sides(rows):
+        for width, across in widths:
+            if height * width > area:
+                break
+            tiles = batch * down * across
+            splits = min(most_splits, cube // tiles) or 1
+            waves, piece = -(-tiles * splits // cube), -(-depth // splits)
+            cycles = waves * (piece * (height * width / rate + (height + width) * byte / 2) + TILE_CYCLES)
+            if cycles < best[0]:
+                best = (cycles, height, width, piece, min(cube, tiles * splits), waves)
+    return Tiling(*best[1:])
+
+
+def _sides(length: int) -> list[tuple[int, int]]:
+    """The tile sides worth trying along an axis, evened out over it, each with the number of tiles."""
+    counts = dict.fromkeys(ceil_div(length, side) for side in TILE_SIDES)
+    return [(round_up(ceil_div(length, count), CUBE_BLOCK), count) for count in counts]

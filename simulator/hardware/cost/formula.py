@@ -1,0 +1,111 @@
+"""From what a kernel needs of the chip to how long it takes.
+
+This is plain arithmetic with no branch, so that calibration can run the very same lines on arrays of kernels.
+A rate in GB/s is bytes a nanosecond.
+"""
+
+from typing import NamedTuple
+
+from npulab.simulator.hardware.factors import KernelFactors
+
+
+class Needs(NamedTuple):
+    """What follows from a kernel's shapes and the data sheet alone, in nanoseconds on the busiest core unless said.
+
+    Each is scaled by the factor of the same name in `KernelFactors`.
+    """
+
+    launch: float
+    cores: float
+    """A count."""
+    operands: float
+    """A count."""
+    l2: float
+    """The time of all the kernel's bytes at L2's rate."""
+    hbm: float
+    """The same at device memory's rate."""
+    footprint: float
+    """Those bytes as a multiple of L2's size."""
+    weights: float = 0
+    """The share of those bytes that are weights."""
+    reread: float = 0
+    ramp: float = 0
+    conversions: float = 0
+    relayout: float = 0
+    cube: float = 0
+    padding: float = 0
+    zeros: float = 0
+    tiles: float = 0
+    drain: float = 0
+    epilogue: float = 0
+    vector: float = 0
+    """One vector instruction for each element."""
+    arithmetic: float = 0
+    rows: float = 0
+    ragged: float = 0
+    shuffle: float = 0
+    sifting: float = 0
+    integers: float = 0
+    load: float = 0
+    imbalance: float = 0
+    """How much more than its even share the busiest core gets, as a fraction."""
+
+
+class Times(NamedTuple):
+    """Nanoseconds. After the launch, the four pipes run side by side."""
+
+    launch: float
+    cube: float
+    vector: float
+    load: float
+    memory: float
+    total: float
+
+
+def kernel_times(needs: Needs, paid: KernelFactors) -> Times:
+    launch = (
+        needs.launch * (1 + paid.launch)
+        + needs.cores * paid.core_start
+        + needs.operands * paid.operands
+        + needs.ramp * paid.ramp
+        + needs.conversions * paid.conversions
+    )
+    uneven = 1 + needs.imbalance * paid.imbalance
+    cube = (
+        needs.cube * (1 + paid.cube)
+        + needs.padding * paid.padding
+        + needs.zeros * paid.zeros
+        + needs.tiles * paid.tiles
+    )
+    vector = uneven * (
+        needs.vector
+        + needs.drain * paid.drain
+        + needs.epilogue * paid.epilogue
+        + needs.arithmetic * paid.arithmetic
+        + needs.rows * paid.rows
+        + needs.ragged * paid.ragged
+        + needs.shuffle * paid.shuffle
+        + needs.sifting * paid.sifting
+        + needs.integers * paid.integers
+    )
+    load = uneven * needs.load * (1 + paid.load)
+    memory = memory_time(needs, paid)
+    busy = overlapped((cube, vector, load, memory), paid.serial) + needs.relayout * paid.relayout
+    return Times(launch, cube, vector, load, memory, launch + busy)
+
+
+def memory_time(needs: Needs, paid: KernelFactors) -> float:
+    """Small operands are found in L2, and large ones are not. The bytes found there never exceed its size."""
+    pressure = (needs.footprint * (1 + paid.eviction) / 2) ** 2
+    evicted = pressure / (1 + pressure)
+    missed = evicted + (1 - evicted) * needs.weights * paid.cold_weights / (1 + paid.cold_weights)
+    from_hbm = missed * needs.hbm * (1 + paid.hbm) + evicted * needs.reread * paid.reread
+    return (1 - missed) * needs.l2 * (1 + paid.l2) + from_hbm
+
+
+def overlapped(times: tuple[float, ...], serial: float) -> float:
+    """A p-norm: never less than the longest of `times`, nor more than their sum."""
+    power = 1 + 1 / (serial + 0.1)
+    whole = sum(times) + 1e-9
+    norm: float = sum((time / whole) ** power for time in times) ** (1 / power)
+    return whole * norm

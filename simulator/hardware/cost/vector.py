@@ -1,0 +1,101 @@
+"""What a kernel needs of the vector cores."""
+
+import re
+
+from npulab.simulator.hardware.cost.formula import Needs
+from npulab.simulator.hardware.cost.names import steps_of
+from npulab.simulator.hardware.cost.products import Product, factor_dtype
+from npulab.simulator.hardware.cost.traffic import moving, touched
+from npulab.simulator.hardware.cost.walks import walk_of
+from npulab.simulator.hardware.device import Device
+from npulab.simulator.program.tensors import TensorType, dtype_name
+from npulab.simulator.program.work import OpClass, Work
+from npulab.simulator.units import ceil_div
+
+FIRST_TILE_BYTES = 32 << 10
+_RACING = re.compile(r"scatter.*|gather.*grad")
+"""The kernels whose cores may write to one place, in whichever order they get there."""
+
+# Vector instructions an element, from the usual way to compute each op. Calibration scales them.
+_CLASS_PASSES = {OpClass.SOFTMAX: 8, OpClass.NORM: 6, OpClass.OPTIMIZER: 4, OpClass.OTHER: 4, OpClass.REDUCE: 2}
+_OP_PASSES = {
+    **dict.fromkeys(("div", "sqrt", "rsqrt", "exp", "log", "reciprocal", "clip", "leakyrelu", "prelu", "where"), 2),
+    **dict.fromkeys(("relugrad", "sigmoidgrad", "tanhgrad", "dropout", "hardsigmoid", "batchnormalization"), 3),
+    **dict.fromkeys(("sigmoid", "hardswish", "elu", "selu", "celu", "mod", "maximumgrad", "minimumgrad"), 5),
+    **dict.fromkeys(("swish", "silu", "swiglu", "fastgelu", "softplus", "pow", "tanh"), 7),
+    **dict.fromkeys(("gelu", "erf", "mish", "sin", "cos", "tan", "atan", "asin", "acos", "applyadamw"), 12),
+    **dict.fromkeys(("rmsnormgrad", "layernormgrad", "groupnormgrad", "batchnormgrad", "silugrad", "swiglugrad"), 12),
+    **dict.fromkeys(("gelugrad", "fastgelugrad"), 20),
+}
+
+
+def instructions(step: str, op_class: OpClass = OpClass.ELEMENTWISE) -> int:
+    return _OP_PASSES.get(step) or _CLASS_PASSES.get(op_class, 1)
+
+
+def lane_bytes(tensor: TensorType) -> int:
+    """The vector unit has no arithmetic narrower than float16, and does that of bfloat16 in float32."""
+    return 4 if dtype_name(tensor.dtype) == "bf16" else max(2, tensor.dtype.itemsize)
+
+
+def vector_needs(work: Work, device: Device) -> Needs:
+    operands, chip = touched(work), device.cores
+    traffic = sum(tensor.nbytes for tensor in operands)
+    if not traffic:
+        return moving(0, 1, len(operands), device)
+    largest = max(operands, key=lambda tensor: tensor.nbytes)
+    cores = min(chip.vector, ceil_div(largest.nbytes, device.costs.vector_tile_bytes))
+    first, *fused = steps_of(work.op_type)
+    if work.deterministic and _RACING.fullmatch(first):
+        cores = 1
+    cycle = 1000 / chip.clock_mhz / cores
+    passes: float = instructions(first, work.op_class) + sum(map(instructions, fused))
+    if work.op_class is OpClass.POOL:
+        passes *= _visits(work, largest)
+    one_pass = largest.size * lane_bytes(largest) / chip.vector_bytes_per_cycle * cycle
+    walk = walk_of(work, largest)
+    runs = walk.runs * cycle
+    is_wide_integer = largest.dtype.kind in "iu" and largest.dtype.itemsize >= 4
+    return moving(traffic, cores, len(operands), device)._replace(
+        ramp=min(traffic / cores, FIRST_TILE_BYTES) / chip.load_bytes_per_cycle * cycle * cores,
+        vector=largest.nbytes / chip.vector_bytes_per_cycle * cycle,
+        arithmetic=one_pass * passes,
+        rows=runs,
+        ragged=runs if walk.is_ragged else 0,
+        shuffle=walk.shuffled * cycle,
+        sifting=walk.sifted * cycle,
+        integers=largest.nbytes / 4 * cycle if is_wide_integer else 0,
+        load=traffic / chip.load_bytes_per_cycle * cycle,
+        imbalance=_imbalance(work, largest, cores),
+    )
+
+
+def product_needs(work: Work, product: Product, device: Device) -> Needs:
+    """A matrix product on the vector unit: one multiply-add in each lane of an instruction."""
+    chip, operands = device.cores, (*work.inputs, *work.outputs)
+    traffic = sum(tensor.nbytes for tensor in operands)
+    through_lanes = product.multiply_adds * lane_bytes(TensorType(factor_dtype(work), ()))
+    cores = max(1, min(chip.vector, ceil_div(through_lanes // max(product.turns, 1), device.costs.vector_tile_bytes)))
+    cycle = 1000 / chip.clock_mhz / cores
+    at_peak = through_lanes / chip.vector_bytes_per_cycle * cycle
+    return moving(traffic, cores, len(operands), device)._replace(
+        vector=at_peak, arithmetic=at_peak, load=traffic / chip.load_bytes_per_cycle * cycle
+    )
+
+
+def _visits(work: Work, largest: TensorType) -> float:
+    """How often pooling visits each element of its image. A profiler's table omits the window, but a mask shows it."""
+    tensors = [tensor for tensor in (*work.inputs, *work.outputs) if tensor.rank >= 3 and tensor.size]
+    masks = [tensor for tensor in tensors if tensor.dtype.kind == "u" and tensor.rank >= 5]
+    images = [tensor.size for tensor in tensors if tensor not in masks] or [largest.size]
+    window = work.window if work.window > 1 else masks[0].shape[2] if masks else 9
+    return max(1, window * min(images) / largest.size)
+
+
+def _imbalance(work: Work, largest: TensorType, cores: int) -> float:
+    """A norm that yields statistics gives each core whole images, or whole blocks of channels if images are few."""
+    if work.op_class is not OpClass.NORM or largest.layout != "NC1HWC0" or len(work.outputs) < 2 or largest.rank != 5:
+        return 0
+    images, blocks = largest.shape[:2]
+    pieces = images if images >= cores else blocks
+    return ceil_div(pieces, cores) * cores / pieces - 1

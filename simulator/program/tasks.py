@@ -1,0 +1,325 @@
+"""The tasks that a stream can run, and the program that lists them. All are plain data with logical addresses."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from enum import StrEnum
+from typing import Annotated, Literal, TypeAlias
+
+from pydantic import Field, NonNegativeInt
+
+from npulab.simulator.program.tensors import TensorType
+from npulab.simulator.program.work import Work
+
+HOST_STREAM = -1
+Group: TypeAlias = tuple[int, ...]
+
+
+class Pool(StrEnum):
+    HBM = "hbm"
+    P2P = "p2p"
+    HOST = "host"
+    SVM = "svm"
+    """Host memory that the device addresses directly."""
+
+
+class Role(StrEnum):
+    ACTIVATIONS = "activations"
+    WEIGHTS = "weights"
+    VARIABLE = "variable"
+    INPUTS = "inputs"
+    OUTPUTS = "outputs"
+    STAGING = "staging"
+    BORROWED = "borrowed"
+    """A buffer of the caller's, which outlives the program."""
+
+
+@dataclass(frozen=True, slots=True)
+class Region:
+    """A run of bytes that loading places in a pool. Programs on one chip share the variables that they name alike."""
+
+    name: str
+    role: Role
+    pool: Pool
+    size: NonNegativeInt
+    fixed: bool = False
+    """Whether it keeps its address when the program's other memory for a step moves."""
+
+    @property
+    def key(self) -> tuple[str, Role, Pool]:
+        """Programs that never run together can share the regions that agree in this."""
+        return self.name, self.role, self.pool
+
+
+@dataclass(frozen=True, slots=True)
+class Operand:
+    """Where a task finds a tensor, and which one it expects there: in step n, version `version + n * stride`."""
+
+    region: NonNegativeInt
+    offset: NonNegativeInt
+    type: TensorType
+    tensor: str
+    version: int = 0
+    stride: int = 1
+    parts: tuple["Operand", ...] = ()
+    """Set for a tensor that no task wrote as a whole: the tensors that lie in its bytes."""
+    counter: int | None = None
+    """Inside a branch or loop, n counts the passes of this label from 0, and not the steps."""
+
+
+@dataclass(frozen=True, slots=True)
+class Routine:
+    """Names a kernel's arithmetic. The simulator hands it to whoever loaded the program, and gets a callable back."""
+
+    op: str
+    version: int
+    attributes: str
+    absent: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class DataTask:
+    """A task that reads its operands when it starts and stores its results when it ends."""
+
+    name: str
+    op: str
+    nodes: tuple[str, ...] = ()
+    reads: tuple[Operand, ...] = ()
+    writes: tuple[Operand, ...] = ()
+    in_place: tuple[int, ...] = ()
+    """The writes that may overlap a read."""
+    workspaces: tuple[Operand, ...] = ()
+    """Scratch memory, which it leaves full of garbage."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Kernel(DataTask):
+    work: Work
+    routine: Routine
+    super_kernel: str = ""
+    """Kernels that follow each other on a stream, and give the same name here, share one launch."""
+    kind: Literal["kernel"] = "kernel"
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class CopyTask(DataTask):
+    kind: Literal["copy"] = "copy"
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Memset(DataTask):
+    kind: Literal["memset"] = "memset"
+
+
+class Exchange(StrEnum):
+    ALL_REDUCE = "all_reduce"
+    ALL_GATHER = "all_gather"
+    REDUCE_SCATTER = "reduce_scatter"
+    ALL_TO_ALL = "all_to_all"
+    BROADCAST = "broadcast"
+    REDUCE = "reduce"
+    SEND = "send"
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class CollectiveTask(DataTask):
+    """An exchange within whichever of `groups` holds the running rank, so that one program can serve every rank."""
+
+    exchange: Exchange
+    groups: tuple[Group, ...]
+    root: int = 0
+    """The position in the group of the rank that broadcasts, sends or gets the sum."""
+    turn: NonNegativeInt = 0
+    """A rank enters its collectives in rising turn, whatever their streams. Equal turns go stream by stream."""
+    kind: Literal["collective"] = "collective"
+
+    @property
+    def payload(self) -> TensorType:
+        """The whole buffer on one rank: what is reduced, or has been gathered, or is to be scattered."""
+        parts = max(self.reads, self.writes, key=lambda operands: (sum(op.type.size for op in operands), len(operands)))
+        return parts[0].type.with_shape([sum(part.type.size for part in parts)])
+
+
+@dataclass(frozen=True, slots=True)
+class Produce:
+    """The host program fills its staging buffers, as soon as its source of input has made the next batch."""
+
+    writes: tuple[Operand, ...]
+    kind: Literal["produce"] = "produce"
+
+
+@dataclass(frozen=True, slots=True)
+class Consume:
+    """The host program takes a step's outputs. It costs nothing, but shows that their bytes must last until then."""
+
+    reads: tuple[Operand, ...]
+    kind: Literal["consume"] = "consume"
+
+
+class Signal(StrEnum):
+    EVENT = "event"
+    NOTIFY = "notify"
+
+
+@dataclass(frozen=True, slots=True)
+class Record:
+    signal: Signal
+    id: NonNegativeInt
+    name: str = ""
+    rank: int | None = None
+    """The rank that owns the notify, if that is another."""
+    kind: Literal["record"] = "record"
+
+
+@dataclass(frozen=True, slots=True)
+class Wait:
+    """Stalls until the signal is recorded, whichever was queued first, and then clears it."""
+
+    signal: Signal
+    id: NonNegativeInt
+    name: str = ""
+    kind: Literal["wait"] = "wait"
+
+
+class LogId:
+    MODEL_START, MODEL_END, FP_START, BP_END, ITERATION_END = range(5)
+    ALL_REDUCE = range(10_000, 20_000)
+    GET_NEXT = range(20_000, 30_000)
+
+
+@dataclass(frozen=True, slots=True)
+class Mark:
+    log_id: int
+    name: str = ""
+    kind: Literal["mark"] = "mark"
+
+
+@dataclass(frozen=True, slots=True)
+class Label:
+    """A jump's target. It moves no byte, but from here on each of `reads` goes by the name of its match in `writes`."""
+
+    label: int
+    name: str = ""
+    reads: tuple[Operand, ...] = ()
+    writes: tuple[Operand, ...] = ()
+    kind: Literal["label"] = "label"
+
+
+@dataclass(frozen=True, slots=True)
+class Jump:
+    """Go to the label of this stream that `index` selects, or to the last one if it is absent or out of range."""
+
+    labels: tuple[int, ...]
+    index: Operand | None = None
+    name: str = ""
+    nodes: tuple[str, ...] = ()
+    loop: bool = False
+    """Whether its first label leaves a loop, and its last starts another trip."""
+    kind: Literal["jump"] = "jump"
+
+
+@dataclass(frozen=True, slots=True)
+class Comparison:
+    left: Operand
+    relation: Literal["eq", "ne", "lt", "le", "gt", "ge"]
+    right: Operand
+
+
+@dataclass(frozen=True, slots=True)
+class Activate:
+    """Start a dormant stream of the program, if `condition` is absent or holds."""
+
+    stream: NonNegativeInt
+    condition: Comparison | None = None
+    kind: Literal["activate"] = "activate"
+
+
+Task: TypeAlias = Annotated[
+    Kernel | CopyTask | Memset | CollectiveTask | Produce | Consume | Record | Wait | Mark | Label | Jump | Activate,
+    Field(discriminator="kind"),
+]
+
+
+def accesses(task: Task) -> tuple[tuple[Operand, ...], tuple[Operand, ...]]:
+    """What a task reads, and what it writes."""
+    match task:
+        case DataTask():
+            return task.reads, (*task.writes, *task.workspaces)
+        case Label():
+            return task.reads, task.writes
+        case Produce():
+            return (), task.writes
+        case Consume():
+            return task.reads, ()
+        case Jump(index=Operand() as index):
+            return (index,), ()
+        case Activate(condition=Comparison(left, _, right)):
+            return (left, right), ()
+    return (), ()
+
+
+def relocated(task: Task, move: Callable[[Operand], Operand]) -> Task:
+    """The same task on the operands that `move` gives for its own, and for their parts."""
+
+    def one(operand: Operand) -> Operand:
+        return replace(move(operand), parts=tuple(map(move, operand.parts))) if operand.parts else move(operand)
+
+    def each(operands: tuple[Operand, ...]) -> tuple[Operand, ...]:
+        return tuple(map(one, operands))
+
+    match task:
+        case DataTask():
+            return replace(task, reads=each(task.reads), writes=each(task.writes), workspaces=each(task.workspaces))
+        case Label():
+            return replace(task, reads=each(task.reads), writes=each(task.writes))
+        case Produce():
+            return replace(task, writes=each(task.writes))
+        case Consume():
+            return replace(task, reads=each(task.reads))
+        case Jump(index=Operand() as index):
+            return replace(task, index=one(index))
+        case Activate(condition=Comparison(left, relation, right)):
+            return replace(task, condition=Comparison(one(left), relation, one(right)))
+    return task
+
+
+def members_of(tasks: Iterable[Task]) -> list[set[int]]:
+    """For each way in which the collectives among `tasks` group the ranks, those that can take part."""
+    groupings = {task.groups for task in tasks if isinstance(task, CollectiveTask)}
+    return [{rank for group in groups for rank in group} for groups in groupings]
+
+
+def home_rank(tasks: Iterable[Task]) -> int:
+    """The first rank that can run all of `tasks`."""
+    exchanges = [task for task in tasks if isinstance(task, CollectiveTask)]
+    ends = [{task.groups[0][0 if task.reads else 1]} for task in exchanges if task.exchange is Exchange.SEND]
+    members = ends + members_of(exchanges)
+    return min(set.intersection(*members), default=0) if members else 0
+
+
+@dataclass(frozen=True)
+class Program:
+    """All that one rank does in one step: the host runs `feed`, the device its streams, and the host `collect`."""
+
+    regions: tuple[Region, ...]
+    streams: tuple[tuple[Task, ...], ...]
+    feed: tuple[Task, ...] = ()
+    collect: tuple[Task, ...] = ()
+    events: NonNegativeInt = 0
+    notifies: NonNegativeInt = 0
+    preloaded: tuple[Operand, ...] = ()
+    """The tensors that are in memory before the first step."""
+    edges: tuple[tuple[str, str], ...] = ()
+    """Pairs of task names: in each step, the first must end before the second starts."""
+    dormant: tuple[int, ...] = ()
+    """The streams that sleep until they are activated."""
+    queued: bool = False
+    """Whether the device takes its inputs from a queue, and so goes from step to step without a launch."""
+    logical_streams: tuple[NonNegativeInt, ...] = ()
+    """For each stream, the one that it is a part of: a stream with too many tasks is split into several."""
+
+    @property
+    def resources(self) -> dict[str, int]:
+        """What loading reserves. A collective has a notify to meet its peers, and a dormant stream one to wake it."""
+        meetings = sum(isinstance(task, CollectiveTask) for stream in self.streams for task in stream)
+        notifies = self.notifies + meetings + len(self.dormant)
+        return {"streams": len(self.streams), "events": self.events, "notifies": notifies}

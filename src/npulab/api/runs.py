@@ -1,0 +1,49 @@
+"""`npulab.Run`: a run's record, and the ways to store and show it. Each loads its libraries only on use."""
+
+from dataclasses import fields
+from os import PathLike
+from pathlib import Path
+
+from npulab.profiling.run.folder import read_run, write_run
+from npulab.profiling.run.record import RunRecord
+from npulab.profiling.run.selection import Numbers, select
+
+
+class Run(RunRecord):
+    @staticmethod
+    def load(folder: str | PathLike[str]) -> "Run":
+        """Open a run folder. Its outputs and weights are read when they are asked for."""
+        record = read_run(Path(folder))
+        return Run(*(getattr(record, field.name) for field in fields(record)))
+
+    def save(self, folder: str | PathLike[str]) -> None:
+        """Write the run folder, in place of any earlier run there. Other files in it are left alone."""
+        from npulab.profiling.export.chrome import write_chrome_trace
+        from npulab.profiling.render.picture import draw_timeline
+
+        write_run(self, folder, {"timeline.json": write_chrome_trace, "timeline.png": draw_timeline})
+
+    def report(self, file: str | PathLike[str], *, ranks: Numbers = None, steps: Numbers = None) -> None:
+        """Write the HTML report. `ranks` and `steps` are numbers, or text such as "0,2-5"."""
+        from npulab.profiling.render.page import write_report
+
+        write_report(self, Path(file), ranks, steps)
+
+    def export(
+        self,
+        format: str,
+        folder: str | PathLike[str],
+        *,
+        ranks: Numbers = None,
+        steps: Numbers = None,
+        gzip: bool = False,
+    ) -> list[Path]:
+        """Write the files of another profiler, "ascend", "kineto" or "perfetto", and return them."""
+        from npulab.profiling.export import export_run
+
+        return export_run(select(self, ranks, steps), format.strip().lower(), Path(folder), compress=gzip)
+
+    def _repr_html_(self) -> str:
+        from npulab.profiling.render.notebook import run_as_html
+
+        return run_as_html(self)

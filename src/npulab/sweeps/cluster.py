@@ -1,0 +1,171 @@
+"""Points on an existing Dask cluster.
+
+A Dask worker hands each point to a process of its own. So a point that crashes takes down nobody's worker, and threads
+neither share an interpreter nor starve the worker's heartbeat.
+"""
+
+import pickle
+import shutil
+import tempfile
+import time
+import warnings
+import weakref
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from concurrent.futures import CancelledError
+from functools import cached_property
+from importlib.metadata import version
+from importlib.util import find_spec
+from pathlib import Path
+from queue import Empty, SimpleQueue
+from threading import Lock
+from typing import Any
+
+from npulab.api.stopwatch import progress
+from npulab.simulator.errors import InputError
+from npulab.sweeps.job import Parcel, SweepJob
+from npulab.sweeps.points import Point
+from npulab.sweeps.processes import Processes
+from npulab.sweeps.results.table import Outcome, Status
+
+CONNECT_SECONDS = 10
+PATIENCE_SECONDS = 120
+"""How long a cluster may be without workers, which may be restarting or queueing."""
+_RESUME = "finished points are kept, and the same command resumes"
+
+
+def require_dask() -> None:
+    if not find_spec("distributed"):
+        raise InputError('--scheduler needs Dask; run: pip install "npulab[cluster]"')
+
+
+class WorkerJob:
+    """A job on one Dask worker.
+
+    It is a task's result. So Dask copies it to the workers that need it, makes it again if they die, and drops it when
+    the client goes, however that happens; its files and processes go with it.
+    """
+
+    def __init__(self, parcel: bytes) -> None:
+        self._parcel, self._lock = parcel, Lock()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return WorkerJob, (self._parcel,)
+
+    def simulate(self, options: Mapping[str, Any]) -> Outcome:
+        with self._lock:
+            processes = self._processes
+        return processes.simulate(options)
+
+    @cached_property
+    def _processes(self) -> Processes:
+        from distributed import get_worker
+
+        parcel: Parcel = pickle.loads(self._parcel)
+        if (own := version("npulab")) != parcel.job.version:
+            raise InputError(f"a Dask worker has npulab {own}, and this is {parcel.job.version}; install the same one")
+        folder = tempfile.mkdtemp(prefix="npulab-", dir=get_worker().local_directory)
+        weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
+        processes = Processes(parcel.unpack(Path(folder)))
+        weakref.finalize(self, processes.close)
+        return processes
+
+
+def simulate_on_cluster(job: SweepJob, points: Sequence[Point], address: str) -> Generator[tuple[Point, Outcome]]:
+    from distributed import Client
+
+    try:
+        client = Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot reach a Dask scheduler at {address}: {error}") from None
+    try:
+        site = _send(client, job)
+        suspects = []
+        for point, outcome in _outcomes(client, site, points):
+            if outcome:
+                yield point, outcome
+            else:
+                suspects.append(point)
+        # Dask blames every task that a dying worker held, so each gets a turn alone.
+        for point in suspects:
+            is_resent = site.status == "error"
+            site = _send(client, job) if is_resent else site
+            ((_, outcome),) = _outcomes(client, site, [point])
+            if is_resent and site.status == "error":
+                raise InputError(f"Dask workers die on receiving the model; give them more memory\n  {_RESUME}")
+            yield point, outcome or Outcome(Status.CRASHED, "its Dask worker died every time that it ran")
+    finally:
+        client.close()
+
+
+def _send(client: Any, job: SweepJob) -> Any:
+    # Dask sends a local function as code. With only bytes beside it, the scheduler needs no npulab.
+    def make_site(parcel: bytes) -> Any:
+        from npulab.sweeps.cluster import WorkerJob
+
+        return WorkerJob(parcel)
+
+    with warnings.catch_warnings():  # scattering, which it advises, would lose the model with the worker that holds it
+        warnings.filterwarnings("ignore", "Sending large graph")
+        return client.submit(make_site, pickle.dumps(Parcel.of(job)), pure=False)
+
+
+def _outcomes(client: Any, site: Any, points: Sequence[Point]) -> Iterator[tuple[Point, Outcome | None]]:
+    """None for a point that Dask gave up, since workers died under it."""
+    from distributed import KilledWorker
+
+    def npulab_point(site: Any, options: bytes) -> Any:
+        return site.simulate(pickle.loads(options))
+
+    options = [pickle.dumps(point.options) for point in points]
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Sending large graph")
+        futures = dict(zip(client.map(npulab_point, [site] * len(points), options, pure=False), points, strict=True))
+    finished: SimpleQueue[Any] = SimpleQueue()
+    for future in futures:
+        future.add_done_callback(finished.put)
+    while futures:
+        try:
+            future = _next_finished(client, finished)
+            outcome = _result(client, future)
+        except KilledWorker:
+            outcome = None
+        except ImportError as error:
+            raise InputError(f"a Dask worker cannot import npulab ({error}); install it on every worker") from None
+        except (CancelledError, OSError) as error:
+            raise InputError(f"the Dask cluster failed: {error}\n  {_RESUME}") from None
+        future.release()  # or Dask would compute it again if its worker died
+        yield futures.pop(future), outcome
+
+
+def _next_finished(client: Any, finished: SimpleQueue[Any]) -> Any:
+    manned = time.monotonic()
+    while True:
+        try:
+            return finished.get(timeout=1)
+        except Empty:
+            manned = _require_workers(client, manned)
+
+
+def _result(client: Any, future: Any) -> Outcome:
+    """A result whose worker dies before it is fetched is computed again."""
+    manned = time.monotonic()
+    while True:
+        try:
+            outcome: Outcome = future.result(timeout=CONNECT_SECONDS)
+            return outcome
+        except TimeoutError:
+            if future.status == "error":  # the task raised it, and would in every further try
+                raise
+            manned = _require_workers(client, manned)
+
+
+def _require_workers(client: Any, manned: float) -> float:
+    """When the cluster last had a worker."""
+    if client.status != "running":
+        raise ConnectionError("its scheduler is gone")
+    if client.nthreads():
+        return time.monotonic()
+    if time.monotonic() - manned > PATIENCE_SECONDS:
+        raise ConnectionError(f"it has had no worker for {PATIENCE_SECONDS} s")
+    progress.info("waiting for a Dask worker")
+    return manned

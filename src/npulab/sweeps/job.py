@@ -1,0 +1,116 @@
+"""What all points share, in a form that can travel to a process that sees none of the user's files."""
+
+import hashlib
+import pickle
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from importlib.metadata import version
+from os import PathLike
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+from npulab.api.simulating import Arrays
+from npulab.api.sources import open_model
+from npulab.compiler.frontend.onnx import OnnxSource
+from npulab.compiler.frontend.tensorflow import TensorFlowSource
+from npulab.compiler.graph.registry import OPS, is_built_in
+from npulab.simulator.errors import InputError
+from npulab.sweeps.points import digest
+from npulab.sweeps.weights import WeightFile, nodes_of, weight_files
+
+
+@dataclass(frozen=True)
+class SweepJob:
+    version: str
+    name: str
+    model: bytes
+    path: Path | None
+    """Of the model's file, beside which its external weights lie."""
+    weights: tuple[WeightFile, ...]
+    ops: tuple[Path, ...]
+    inputs: Arrays | None
+    training: bool
+
+    def fingerprints(self) -> dict[str, str]:
+        """Of contents and not of paths, so that a sweep may be resumed elsewhere."""
+        return {
+            "npulab version": self.version,
+            "model": _sha(self.model),
+            "weights": digest([file.fingerprint() for file in self.weights]),
+            "custom ops": digest([_sha(file.read_bytes()) for file in self.ops]),
+            "inputs": digest({name: _sha_of_values(values) for name, values in (self.inputs or {}).items()}),
+            "train": str(self.training),
+        }
+
+
+@dataclass(frozen=True)
+class Parcel:
+    """A job with the contents of the files that it names."""
+
+    job: SweepJob
+    weights: tuple[Mapping[int, bytes], ...]
+    ops: tuple[bytes, ...]
+
+    @classmethod
+    def of(cls, job: SweepJob) -> "Parcel":
+        weights = tuple(dict(file.pieces()) for file in job.weights)
+        return cls(job, weights, tuple(file.read_bytes() for file in job.ops))
+
+    def unpack(self, folder: Path) -> SweepJob:
+        for file, pieces in zip(self.job.weights, self.weights, strict=True):
+            file.write(folder / "model", pieces)
+        ops = tuple(folder / f"ops{index}" / file.name for index, file in enumerate(self.job.ops))
+        for path, code in zip(ops, self.ops, strict=True):
+            path.parent.mkdir()
+            path.write_bytes(code)
+        return replace(self.job, path=folder / "model" / "model.onnx", ops=ops)
+
+
+def open_source(model: str | PathLike[str] | onnx.ModelProto, outputs: Sequence[str] = ()) -> OnnxSource:
+    source = open_model(model, verify_weights=False) if isinstance(model, str | PathLike | onnx.ModelProto) else None
+    if isinstance(source, TensorFlowSource):
+        return source.as_onnx({}, outputs)
+    if not isinstance(source, OnnxSource):
+        raise InputError(
+            "a sweep compiles its model anew in other processes, so it takes a model file, hf://OWNER/REPO/PATH or "
+            "an onnx.ModelProto; export a PyTorch module with torch.onnx.export"
+        )
+    return source
+
+
+def job_for(source: OnnxSource, inputs: Arrays | None, *, training: bool, timing_only: bool) -> SweepJob:
+    return SweepJob(
+        version=version("npulab"),
+        name=source.name,
+        model=source.model.SerializeToString(deterministic=True),
+        path=source.path and source.path.absolute(),
+        weights=weight_files(source, timing_only=timing_only),
+        ops=_files_of_custom_ops(source.model),
+        inputs=inputs,
+        training=training,
+    )
+
+
+def _files_of_custom_ops(model: onnx.ModelProto) -> tuple[Path, ...]:
+    files = {}
+    for name in sorted({node.op_type for node in nodes_of(model)} & OPS.keys()):
+        if not is_built_in(OPS[name]):
+            module = OPS[name].__module__
+            if module == "__main__" or not (file := getattr(sys.modules.get(module), "__file__", None)):
+                raise InputError(f"workers must load the custom op {name}; define it in a file of its own")
+            files[module] = Path(file).absolute()
+    return tuple(files.values())
+
+
+def _sha_of_values(values: object) -> str:
+    if (dtype := getattr(values, "dtype", None)) is None or dtype.hasobject:
+        return _sha(pickle.dumps(values))
+    array = np.asarray(values)
+    return f"{array.dtype}{array.shape}{_sha(array.tobytes())}"
+
+
+def _sha(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()

@@ -1,0 +1,120 @@
+"""A grid's points, each with options that name no file, so that they mean the same on any machine."""
+
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import product
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from npulab.api.options import CompileOptions, choose, read_options
+from npulab.api.simulating import Arrays, RunOptions, only
+from npulab.compiler.frontend.shapes import OpenShape, format_shapes
+from npulab.compiler.frontend.signature import DeclaredInput, require_known_names
+from npulab.compiler.training.options import Loss, Optimizer
+from npulab.compiler.training.step import TARGET
+from npulab.runtime.runtime import require_ranks
+from npulab.simulator.engine.conditions import Conditions
+from npulab.simulator.errors import InputError, describe_invalid
+from npulab.simulator.hardware.device import Device
+from npulab.sweeps.dimensions import is_dimension, leading_size, resized
+from npulab.sweeps.grid import GridAxis
+from npulab.sweeps.names import DEVICE_FIGURES
+
+
+@dataclass(frozen=True)
+class Point:
+    labels: Mapping[str, Any]
+    options: Mapping[str, Any]
+    samples: int | None
+    """How many a step takes, over all ranks."""
+    key: str
+    """Equal for points that give equal results."""
+
+
+def settled(options: Mapping[str, Any]) -> dict[str, Any]:
+    """With the files that they name read. A value that no point could take is refused."""
+    request = read_options(only(CompileOptions.__annotations__, options))
+    RunOptions(options.get("steps", 1), False, options.get("seed", 0), Conditions(), ())
+    require_ranks(options.get("ranks", 1))
+    choose(Loss, "the loss", options.get("loss", Loss.MSE))
+    choose(Optimizer, "the optimizer", options.get("optimizer", Optimizer.SGD))
+    result = dict(options)
+    if "device" in options:
+        result["device"] = request.device
+    if "directives" in options:
+        result["directives"] = request.choices["directives"]
+    for name in ("faults", "freeze"):
+        if isinstance(options.get(name), str):
+            result[name] = options[name].split(";")
+    return result
+
+
+def points_of(
+    axes: Sequence[GridAxis], fixed: Mapping[str, Any], inputs: Sequence[DeclaredInput], arrays: Arrays | None
+) -> list[Point]:
+    """The last axis changes fastest. `fixed` is settled, and holds a device."""
+    if arrays is not None and (sized := [axis.name for axis in axes if is_dimension(axis.name)]):
+        raise InputError(f"--inputs fixes every dimension, so {sized[0]} cannot be varied; drop one of them")
+    choices = [[(axis.label(value), _settled_value(axis.name, value)) for value in axis.values] for axis in axes]
+    points = []
+    for chosen in product(*choices):
+        labels = {axis.name: label for axis, (label, _) in zip(axes, chosen, strict=True)}
+        values = {axis.name: value for axis, (_, value) in zip(axes, chosen, strict=True) if value is not None}
+        options = _options({**fixed, **values}, inputs)
+        points.append(Point(labels, options, _samples(options, inputs, arrays), digest(options)))
+    return points
+
+
+def _settled_value(name: str, value: Any) -> Any:
+    if value is None or name in DEVICE_FIGURES or is_dimension(name):
+        return value
+    return settled({name: value})[name]
+
+
+def _options(values: Mapping[str, Any], inputs: Sequence[DeclaredInput]) -> dict[str, Any]:
+    figures = {name: value for name, value in values.items() if name in DEVICE_FIGURES}
+    sizes = {name: value for name, value in values.items() if is_dimension(name)}
+    options = {name: value for name, value in values.items() if name not in figures and name not in sizes}
+    shapes = resized(inputs, _shapes(options), sizes)
+    require_known_names([name for name in shapes if name != TARGET], [each.name for each in inputs])
+    if shapes:
+        options["input_shapes"] = format_shapes(shapes)
+    return options | {"device": _with_figures(options["device"], figures)}
+
+
+def _shapes(options: Mapping[str, Any]) -> Mapping[str, OpenShape]:
+    return read_options(only(["input_shapes"], options)).shapes
+
+
+def _with_figures(device: Device, figures: Mapping[str, Any]) -> Device:
+    for name, value in figures.items():
+        title, _, key = name.partition(".")
+        section = getattr(device, title)
+        try:
+            device = device.model_copy(update={title: section.model_validate(dict(section) | {key: value})})
+        except ValidationError as error:
+            raise InputError(f"no device can have {name}={value}: {describe_invalid(error)}") from None
+    return device
+
+
+def _samples(options: Mapping[str, Any], inputs: Sequence[DeclaredInput], arrays: Arrays | None) -> int | None:
+    if arrays is not None:  # they are the global batch
+        return leading_size(inputs, {name: getattr(array, "shape", None) for name, array in arrays.items()})
+    each_rank = leading_size(inputs, _shapes(options))
+    groups = options.get("data_parallel")
+    return each_rank and each_rank * (len(groups[0]) if groups else options.get("ranks", 1))
+
+
+def digest(value: Any) -> str:
+    def plain(other: object) -> str:
+        if isinstance(other, Device):  # without what its first format lacked, so that stored sweeps resume
+            is_usual = other.cores.cube_dtypes == type(other.cores).model_fields["cube_dtypes"].default
+            return other.model_dump_json(
+                exclude={"accuracy": {"checksums"}, "cores": {"cube_dtypes"} if is_usual else set()}
+            )
+        return other.model_dump_json() if isinstance(other, BaseModel) else repr(other)
+
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=plain).encode()).hexdigest()[:32]

@@ -1,0 +1,120 @@
+"""Worker processes on this machine.
+
+They are plain subprocesses. `multiprocessing` would run the caller's script again, fail every pending point when one
+process dies, and refuse to start inside a Dask worker.
+"""
+
+import os
+import pickle
+import signal
+import subprocess
+import sys
+from collections.abc import Generator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import closing, suppress
+from threading import Lock
+from typing import Any
+
+from npulab.simulator.errors import InputError
+from npulab.sweeps.job import SweepJob
+from npulab.sweeps.points import Point
+from npulab.sweeps.results.table import Outcome, Status
+
+ATTEMPTS = 3
+# The answers get a descriptor of their own first, so that nothing that is printed can garble them.
+_PROGRAM = (
+    "import os; answers = os.fdopen(os.dup(1), 'wb'); os.dup2(2, 1); "
+    "from npulab.sweeps.worker import serve; serve(answers)"
+)
+# How a matrix product rounds depends on its threads, and results must not depend on the machine's cores.
+_ONE_THREAD = dict.fromkeys(
+    ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"), "1"
+)
+
+
+class _DiedError(Exception):
+    pass
+
+
+class _Process:
+    def __init__(self) -> None:
+        self.has_job = False
+        self._child = subprocess.Popen(
+            [sys.executable, "-P", "-c", _PROGRAM],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env=os.environ | _ONE_THREAD | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
+            start_new_session=True,  # Ctrl-C is for the sweep, and must not pass for a point's crash
+        )
+
+    def ask(self, request: object) -> Any:
+        requests, answers = self._child.stdin, self._child.stdout
+        assert requests is not None
+        assert answers is not None
+        try:
+            pickle.dump(request, requests)
+            requests.flush()
+            return pickle.load(answers)
+        except (EOFError, OSError, ValueError, pickle.UnpicklingError):
+            status = self.stop()
+            raise _DiedError(
+                f"signal {-status}, {signal.strsignal(-status)}" if status < 0 else f"exit status {status}"
+            ) from None
+
+    def stop(self) -> int:
+        self._child.kill()
+        for pipe in filter(None, (self._child.stdin, self._child.stdout)):
+            with suppress(OSError):
+                pipe.close()
+        return self._child.wait()
+
+
+class Processes:
+    """As many as there are threads that call `simulate` at once. Each serves point after point."""
+
+    def __init__(self, job: SweepJob) -> None:
+        self._job, self._lock, self._closed = job, Lock(), False
+        self._all: set[_Process] = set()
+        self._idle: list[_Process] = []
+
+    def simulate(self, options: Mapping[str, Any]) -> Outcome:
+        for _ in range(ATTEMPTS):
+            process = self._take()
+            try:
+                if not process.has_job and (problem := process.ask(self._job)):
+                    raise InputError(f"a worker cannot start: {problem}")
+                process.has_job = True
+                outcome: Outcome = process.ask(options)
+            except _DiedError as death:
+                how = str(death)
+                with self._lock:
+                    self._all.discard(process)
+            else:
+                with self._lock:
+                    self._idle.append(process)
+                return outcome
+        if not process.has_job:
+            raise InputError(f"a worker cannot start: it died before its first point ({how})")
+        return Outcome(Status.CRASHED, f"its worker died {ATTEMPTS} times ({how})")
+
+    def _take(self) -> _Process:
+        with self._lock:
+            if self._closed:
+                raise InputError("the sweep has ended")
+            process = self._idle.pop() if self._idle else _Process()
+            self._all.add(process)
+            return process
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed, running = True, list(self._all)
+        for process in running:
+            process.stop()
+
+
+def simulate_here(job: SweepJob, points: Sequence[Point], workers: int | None) -> Generator[tuple[Point, Outcome]]:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    with ThreadPoolExecutor(workers or cores) as threads, closing(Processes(job)) as processes:
+        futures = {threads.submit(processes.simulate, point.options): point for point in points}
+        for future in as_completed(futures):
+            yield futures[future], future.result()

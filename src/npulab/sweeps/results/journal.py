@@ -1,0 +1,74 @@
+"""Outcomes, written as they arrive so that a sweep can resume. Each is a line of JSON, under a heading."""
+
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic import TypeAdapter, ValidationError
+
+from npulab.compiler.files.delivery import FileKind
+from npulab.simulator.errors import InputError, some
+from npulab.sweeps.results.table import FORMAT, Outcome, Status
+
+
+@dataclass(frozen=True)
+class _Heading:
+    npulab_sweep: int
+    identity: Mapping[str, str]
+
+
+_HEADING, _ENTRY = TypeAdapter(_Heading), TypeAdapter(tuple[str, Outcome])
+
+
+_JOURNAL = FileKind("sweep's journal", proves=lambda path: _heading(path) is not None)
+
+
+class Journal:
+    def __init__(self, path: Path, identity: Mapping[str, str]) -> None:
+        """`identity` has a fingerprint, by name, of each thing that all points share."""
+        _JOURNAL.require_writable(path)
+        heading = _heading(path) if path.exists() else None
+        if heading and heading.npulab_sweep != FORMAT:
+            raise InputError(f"{path} has format {heading.npulab_sweep}, and this npulab reads format {FORMAT}")
+        self.outcomes = _outcomes(path) if heading else {}
+        if heading is None or heading.identity != identity:
+            # A sweep in which nothing ran was a slip, and may be corrected in place.
+            if heading and any(each.status is Status.OK for each in self.outcomes.values()):
+                raise _of_another_sweep(path, heading.identity, identity)
+            self.outcomes = {}
+            with _JOURNAL.writing(path) as draft:
+                draft.write_bytes(_HEADING.dump_json(_Heading(FORMAT, identity)))
+        self._file = path.open("ab")
+
+    def add(self, key: str, outcome: Outcome) -> None:
+        """The line break comes first, so that a line that a crash cut short spoils no other."""
+        self._file.write(b"\n" + _ENTRY.dump_json((key, outcome)))
+        self._file.flush()
+        os.fsync(self._file.fileno())
+
+    def close(self) -> None:
+        self._file.close()
+
+
+def _heading(path: Path) -> _Heading | None:
+    with path.open("rb") as file, suppress(ValidationError):
+        return _HEADING.validate_json(file.readline(2**20))
+    return None
+
+
+def _outcomes(path: Path) -> dict[str, Outcome]:
+    entries = []
+    for line in path.read_bytes().splitlines()[1:]:
+        with suppress(ValidationError):
+            entries.append(_ENTRY.validate_json(line))
+    return dict(entries)
+
+
+def _of_another_sweep(path: Path, earlier: Mapping[str, str], now: Mapping[str, str]) -> InputError:
+    changed = [name for name in {**now, **earlier} if earlier.get(name) != now.get(name)]
+    return InputError(
+        f"{path.parent} holds a sweep that differs from this one in: {some(changed)}\n"
+        "  their rows cannot be mixed; name another folder, or delete that one"
+    )
