@@ -1,4 +1,4 @@
-"""The cross-validated error of the cost model on kernels and collectives, as docs/timing.md has it.
+"""The cross-validated error of the cost model on kernels and collectives, as docs/internals/timing.md has it.
 
 For each fold, every device is fitted again from nothing, in the order in which the shipped ones are.
 

@@ -38,7 +38,7 @@ SCHEMAS = {
 
 @dataclass(frozen=True)
 class Trace:
-    """`docs/formats.md` describes each table. A trace from another tool may lack all but the first two."""
+    """`docs/reference/formats.md` describes each table. A trace from another tool may lack all but the first two."""
 
     tasks: pa.Table
     accesses: pa.Table

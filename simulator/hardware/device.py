@@ -1,4 +1,4 @@
-"""Device descriptions. docs/devices.md explains each figure."""
+"""Device descriptions. docs/reference/devices.md explains each figure."""
 
 import json
 import zlib

@@ -13,7 +13,7 @@ from tests.support.damage import GRAPH, MEASURED, TABLE
 from tests.support.onnx_models import floats, onnx_model
 
 ROOT = Path(__file__).parents[2]
-PAGES = {page.stem: page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+PAGES = {page.stem: page for page in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*/*.md")])}
 IMAGES = onnx_model(
     "g (float[n,3,224,224] x) => (float[n,3,1,1] y) { a = GlobalAveragePool(x)  y = Mul(a, w) }", w=floats(3, 1, 1)
 )
