@@ -89,6 +89,8 @@ class Op(_FrozenFields):
     version: ClassVar[int] = 1
     """Rises when the op's meaning changes, so that a stored model is never run with another."""
     op_class: ClassVar[OpClass] = OpClass.ELEMENTWISE
+    vector_instructions: ClassVar[int | None] = None
+    """How many an element takes, in the usual way to compute the op. None is the usual count of its op class."""
     has_effect: ClassVar[bool] = False
     """Whether the node must run even if nothing reads its outputs."""
     unbounded: ClassVar[bool] = False
@@ -113,7 +115,8 @@ class Op(_FrozenFields):
         raise NotImplementedError
 
     def work(self, inputs: tuple[TensorType, ...], outputs: tuple[TensorType, ...]) -> Work:
-        return Work(self.type_name, self.op_class, self.engine((*inputs, *outputs)), inputs, outputs)
+        engine = self.engine((*inputs, *outputs))
+        return Work(self.type_name, self.op_class, engine, inputs, outputs, instructions=self.vector_instructions)
 
     def workspaces(self, inputs: Types, outputs: Types) -> Sequence[int]:
         """The sizes, in bytes, of the scratch memory that the kernel needs while it runs."""

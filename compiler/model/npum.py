@@ -20,6 +20,7 @@ from npulab.compiler.graph.weight_keys import WeightKey, WeightKeys
 from npulab.compiler.graph.weights import Fill, Repacked, Stored
 from npulab.compiler.model import Model
 from npulab.compiler.model.weight_files import FOLDER, External, WeightReader, WeightWriter, combined_file
+from npulab.compiler.ops.instructions import with_counts
 from npulab.simulator.errors import InputError, describe_invalid
 from npulab.simulator.program.tensors import Array, Layout, TensorType
 from npulab.simulator.reading import reading
@@ -181,7 +182,8 @@ def _with_weights(description: _Description, mapped: Array, beside: WeightReader
 
     def filled(model: Model, entries: Sequence[_WeightEntry]) -> Model:
         pairs = zip(model.program.preloaded, entries, strict=True)
-        return replace(model, weights=tuple(weight(held.type, entry, held.tensor) for held, entry in pairs))
+        weights = tuple(weight(held.type, entry, held.tensor) for held, entry in pairs)
+        return replace(model, program=with_counts(model.program), weights=weights)
 
     model = filled(description.model, description.weights)
     variants = [filled(*pair) for pair in zip((*model.gears, *model.submodels), description.variants, strict=True)]

@@ -15,6 +15,8 @@ class Unary(Op, abstract=True):
     pointwise = True
     slope_of_output: ClassVar[bool] = False
     """Whether `slope` takes the output. The next layer's gradient keeps that anyway, so the input can go early."""
+    gradient_instructions: ClassVar[int | None] = None
+    """The `vector_instructions` of its gradient's kernel."""
 
     def infer(self, x: TensorType) -> TensorType:
         return x
@@ -54,6 +56,7 @@ def _sigmoid(x: Array) -> Any:
 
 
 class Relu(Unary):
+    gradient_instructions = 3
     slope_of_output = True
 
     def compute(self, x: Array) -> Any:
@@ -64,6 +67,8 @@ class Relu(Unary):
 
 
 class LeakyRelu(Unary):
+    vector_instructions = 2
+
     alpha: float = 0.01
 
     def compute(self, x: Array) -> Any:
@@ -74,6 +79,8 @@ class LeakyRelu(Unary):
 
 
 class Elu(Unary):
+    vector_instructions = 5
+
     alpha: float = 1.0
 
     def compute(self, x: Array) -> Any:
@@ -84,6 +91,8 @@ class Elu(Unary):
 
 
 class Clip(Unary):
+    vector_instructions = 2
+
     min: int | float | None = None
     max: int | float | None = None
 
@@ -96,6 +105,8 @@ class Clip(Unary):
 
 
 class Sigmoid(Unary):
+    vector_instructions = 5
+    gradient_instructions = 3
     slope_of_output = True
 
     def compute(self, x: Array) -> Any:
@@ -106,6 +117,7 @@ class Sigmoid(Unary):
 
 
 class HardSigmoid(Unary):
+    vector_instructions = 3
     slope_of_output = True
 
     alpha: float = 0.2
@@ -119,6 +131,8 @@ class HardSigmoid(Unary):
 
 
 class HardSwish(Unary):
+    vector_instructions = 5
+
     def compute(self, x: Array) -> Any:
         return x * np.clip(x / 6 + 0.5, 0, 1)
 
@@ -127,6 +141,8 @@ class HardSwish(Unary):
 
 
 class Swish(Unary):
+    vector_instructions = 7
+
     alpha: float = 1.0
 
     def compute(self, x: Array) -> Any:
@@ -138,6 +154,8 @@ class Swish(Unary):
 
 
 class Softplus(Unary):
+    vector_instructions = 7
+
     def compute(self, x: Array) -> Any:
         return np.logaddexp(x, 0)
 
@@ -146,6 +164,8 @@ class Softplus(Unary):
 
 
 class Tanh(Unary):
+    vector_instructions = 7
+    gradient_instructions = 3
     slope_of_output = True
 
     def compute(self, x: Array) -> Any:
@@ -156,6 +176,8 @@ class Tanh(Unary):
 
 
 class Erf(Unary):
+    vector_instructions = 12
+
     def compute(self, x: Array) -> Any:
         return _erf(x)
 
@@ -164,6 +186,9 @@ class Erf(Unary):
 
 
 class Gelu(Unary):
+    vector_instructions = 12
+    gradient_instructions = 20
+
     CUBIC: ClassVar[float] = 0.044715
     SCALE: ClassVar[float] = math.sqrt(2 / math.pi)
 
@@ -184,6 +209,7 @@ class Gelu(Unary):
 
 
 class Exp(Unary):
+    vector_instructions = 2
     unbounded = True
     slope_of_output = True
 
@@ -195,6 +221,7 @@ class Exp(Unary):
 
 
 class Log(Unary):
+    vector_instructions = 2
     unbounded = True
 
     def compute(self, x: Array) -> Any:
@@ -205,6 +232,7 @@ class Log(Unary):
 
 
 class Sqrt(Unary):
+    vector_instructions = 2
     slope_of_output = True
 
     def compute(self, x: Array) -> Any:
@@ -215,6 +243,7 @@ class Sqrt(Unary):
 
 
 class Reciprocal(Unary):
+    vector_instructions = 2
     unbounded = True
     slope_of_output = True
 
@@ -242,6 +271,8 @@ class Neg(Unary):
 
 
 class Sin(Unary):
+    vector_instructions = 12
+
     def compute(self, x: Array) -> Any:
         return np.sin(x)
 
@@ -250,6 +281,8 @@ class Sin(Unary):
 
 
 class Cos(Unary):
+    vector_instructions = 12
+
     def compute(self, x: Array) -> Any:
         return np.cos(x)
 

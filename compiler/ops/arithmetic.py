@@ -57,6 +57,8 @@ class Mul(Combination):
 
 
 class Div(Arithmetic):
+    vector_instructions = 2
+
     def compute(self, a: Array, b: Array) -> Any:
         return (a - np.fmod(a, b)) // b if a.dtype.kind in "iu" else a / b  # integers round toward zero
 
@@ -66,6 +68,8 @@ class Div(Arithmetic):
 
 
 class Mod(Arithmetic):
+    vector_instructions = 5
+
     fmod: bool = False
 
     def compute(self, a: Array, b: Array) -> Any:
@@ -73,6 +77,7 @@ class Mod(Arithmetic):
 
 
 class Pow(Op):
+    vector_instructions = 7
     unbounded = True
 
     def infer(self, base: TensorType, exponent: TensorType) -> TensorType:
@@ -111,6 +116,8 @@ class Min(Extreme):
 
 
 class PRelu(Arithmetic):
+    vector_instructions = 2
+
     def compute(self, x: Array, slope: Array) -> Any:
         return np.where(x < 0, x * slope, x)
 

@@ -9,6 +9,7 @@ from npulab.simulator.program.tensors import Array
 
 
 class Tan(Unary):
+    vector_instructions = 12
     unbounded = True
     slope_of_output = True
 
@@ -20,6 +21,8 @@ class Tan(Unary):
 
 
 class Asin(Unary):
+    vector_instructions = 12
+
     def compute(self, x: Array) -> Any:
         return np.arcsin(x)
 
@@ -28,6 +31,8 @@ class Asin(Unary):
 
 
 class Acos(Unary):
+    vector_instructions = 12
+
     def compute(self, x: Array) -> Any:
         return np.arccos(x)
 
@@ -36,6 +41,8 @@ class Acos(Unary):
 
 
 class Atan(Unary):
+    vector_instructions = 12
+
     def compute(self, x: Array) -> Any:
         return np.arctan(x)
 
@@ -111,6 +118,8 @@ class Expm1(Unary):
 
 
 class Selu(Unary):
+    vector_instructions = 5
+
     alpha: float = 1.6732631921768188
     gamma: float = 1.0507010221481323
 
@@ -122,6 +131,8 @@ class Selu(Unary):
 
 
 class Celu(Unary):
+    vector_instructions = 5
+
     alpha: float = 1.0
 
     def compute(self, x: Array) -> Any:
@@ -150,6 +161,8 @@ class Softsign(Unary):
 
 
 class Mish(Unary):
+    vector_instructions = 12
+
     def compute(self, x: Array) -> Any:
         return x * np.tanh(np.logaddexp(x, 0))
 

@@ -75,6 +75,8 @@ class IsInf(Predicate):
 
 
 class Where(Op):
+    vector_instructions = 2
+
     def infer(self, condition: TensorType, x: TensorType, y: TensorType) -> TensorType:
         if condition.dtype != bool:
             raise ShapeError(f"the condition must be boolean, got {condition}")

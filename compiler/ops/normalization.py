@@ -140,6 +140,7 @@ class InstanceNormalization(ChannelNormalization):
 class BatchNormalization(ChannelNormalization):
     """Its inputs are x, scale, bias and the running mean and variance, which training mode does not use."""
 
+    vector_instructions = 3
     least_rank = 1  # a vector is a batch with one channel
 
     momentum: float = 0.9

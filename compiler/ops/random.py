@@ -95,6 +95,7 @@ class Multinomial(Random):
 class Dropout(Random):
     """Dropout in training mode. In any other it changes nothing, and the importer makes no node for it."""
 
+    vector_instructions = 3
     op_class = OpClass.ELEMENTWISE
 
     ratio: float = 0.5

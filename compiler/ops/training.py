@@ -136,6 +136,8 @@ class ApplyMomentum(Update):
 
 
 class ApplyAdamW(Update):
+    vector_instructions = 12
+
     beta1: float = 0.9
     beta2: float = 0.999
     epsilon: float = 1e-8

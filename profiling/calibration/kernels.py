@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from npulab.compiler.ops.instructions import counted
 from npulab.profiling.calibration.attention import by_head
 from npulab.profiling.calibration.op_classes import UnknownKernelError, class_of
 from npulab.simulator.hardware.cost.names import steps_of
@@ -61,7 +62,7 @@ def works_of(cells: Mapping[str, str]) -> tuple[Work, ...]:
         work = by_head(work, max(_integers(attributes, "batch"), default=0))
     if op_class in CUBE_CLASSES and not product_of(work):
         raise UnknownKernelError(f"its operands are not those of a {op_class}")
-    return (work, *_helpers(work, attributes))
+    return tuple(map(counted, (work, *_helpers(work, attributes))))
 
 
 def _factors_first(inputs: tuple[TensorType, ...], places: tuple[int, ...]) -> tuple[TensorType, ...]:

@@ -62,6 +62,10 @@ class Work:
     """Whether its result may not depend on which core finishes first."""
     blocking: bool = False
     """Whether it keeps every other kernel off the chip."""
+    instructions: int | None = None
+    """The vector instructions that its first op takes for an element. None is the usual count of its op class."""
+    fused_instructions: int = 0
+    """Those of all the ops that are fused behind it."""
 
 
 MEMORY = "memory"

@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from npulab.compiler.ops.instructions import counted
 from npulab.simulator.hardware.cost import copy_demand, estimate, host_copy_demand, kernel_demand
 from npulab.simulator.hardware.cost.products import product_of
 from npulab.simulator.hardware.device import load_device
@@ -34,7 +35,7 @@ def conv(side):
 
 
 def unary(op, op_class, engine=Engine.VECTOR):
-    return lambda side: Work(op, op_class, engine, (tensor(side, side),), (tensor(side, side),))
+    return lambda side: counted(Work(op, op_class, engine, (tensor(side, side),), (tensor(side, side),)))
 
 
 KERNELS = {
@@ -134,7 +135,7 @@ each_device = pytest.mark.parametrize("device", SHIPPED, ids=shipped_names())
 
 
 def cube(op, op_class, *tensors):
-    return Work(op, op_class, Engine.CUBE, tensors[:-1], tensors[-1:])
+    return counted(Work(op, op_class, Engine.CUBE, tensors[:-1], tensors[-1:]))
 
 
 def image(*shape):
@@ -193,7 +194,8 @@ def test_a_cube_kernel_is_the_same_products_in_any_layout_and_order_of_operands(
     ],
 )
 def test_an_op_costs_the_same_under_its_onnx_name_and_the_profilers(work, profiled, device):
-    assert kernel_demand(work, device) == kernel_demand(replace(work, op_type=profiled), device)
+    row = counted(Work(profiled, work.op_class, work.engine, work.inputs, work.outputs))
+    assert kernel_demand(work, device) == kernel_demand(row, device)
 
 
 @pytest.mark.parametrize(
@@ -223,7 +225,7 @@ def test_a_fused_chain_costs_no_more_than_its_ops_apart(ops, side, device):
 @pytest.mark.parametrize("side", SIDES)
 @pytest.mark.parametrize("op", ["Relu", "Gelu"])
 def test_an_activation_costs_something_after_a_matmul_but_less_than_on_its_own(op, side):
-    alone, fused = duration(matmul(side)), duration(replace(matmul(side), op_type=f"FusionOp_MatMul_{op}"))
+    alone, fused = duration(matmul(side)), duration(counted(replace(matmul(side), op_type=f"FusionOp_MatMul_{op}")))
     assert alone <= fused < alone + duration(unary(op, OpClass.ELEMENTWISE)(side))
 
 

@@ -7,7 +7,7 @@ from npulab.simulator.hardware.cost.formula import Needs
 from npulab.simulator.hardware.cost.names import steps_of
 from npulab.simulator.hardware.cost.products import CUBE_BLOCK, Product, factor_dtype
 from npulab.simulator.hardware.cost.traffic import moving
-from npulab.simulator.hardware.cost.vector import instructions, lane_bytes
+from npulab.simulator.hardware.cost.vector import USUAL_INSTRUCTIONS, lane_bytes
 from npulab.simulator.hardware.cost.walks import BLOCK_BYTES
 from npulab.simulator.hardware.device import CoreFigures, Device
 from npulab.simulator.program.tensors import dtype_name, is_float
@@ -77,8 +77,8 @@ def cube_needs(work: Work, product: Product, device: Device) -> Needs:
         zeros=tiled * (product.spread - 1),
         tiles=waves * cycle,
         drain=result.size * ACCUMULATOR_ITEMSIZE / chip.vector_bytes_per_cycle / cores * cycle,
-        epilogue=result.size * lane_bytes(result) * sum(map(instructions, steps_of(work.op_type)[1:])) * lane,
-        arithmetic=softmaxes * scores * ACCUMULATOR_ITEMSIZE * instructions("", OpClass.SOFTMAX) * lane,
+        epilogue=result.size * lane_bytes(result) * work.fused_instructions * lane,
+        arithmetic=softmaxes * scores * ACCUMULATOR_ITEMSIZE * USUAL_INSTRUCTIONS[OpClass.SOFTMAX] * lane,
         rows=softmaxes * queries / cores * cycle,
         ragged=traffic / BLOCK_BYTES / cores * cycle / 16 if is_ragged else 0,
         load=(loaded + sum(tensor.nbytes for tensor in (*work.inputs[2:], *work.outputs)) / cores) * byte,

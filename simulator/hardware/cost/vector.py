@@ -16,21 +16,8 @@ FIRST_TILE_BYTES = 32 << 10
 _RACING = re.compile(r"scatter.*|gather.*grad")
 """The kernels whose cores may write to one place, in whichever order they get there."""
 
-# Vector instructions an element, from the usual way to compute each op. Calibration scales them.
-_CLASS_PASSES = {OpClass.SOFTMAX: 8, OpClass.NORM: 6, OpClass.OPTIMIZER: 4, OpClass.OTHER: 4, OpClass.REDUCE: 2}
-_OP_PASSES = {
-    **dict.fromkeys(("div", "sqrt", "rsqrt", "exp", "log", "reciprocal", "clip", "leakyrelu", "prelu", "where"), 2),
-    **dict.fromkeys(("relugrad", "sigmoidgrad", "tanhgrad", "dropout", "hardsigmoid", "batchnormalization"), 3),
-    **dict.fromkeys(("sigmoid", "hardswish", "elu", "selu", "celu", "mod", "maximumgrad", "minimumgrad"), 5),
-    **dict.fromkeys(("swish", "silu", "swiglu", "fastgelu", "softplus", "pow", "tanh"), 7),
-    **dict.fromkeys(("gelu", "erf", "mish", "sin", "cos", "tan", "atan", "asin", "acos", "applyadamw"), 12),
-    **dict.fromkeys(("rmsnormgrad", "layernormgrad", "groupnormgrad", "batchnormgrad", "silugrad", "swiglugrad"), 12),
-    **dict.fromkeys(("gelugrad", "fastgelugrad"), 20),
-}
-
-
-def instructions(step: str, op_class: OpClass = OpClass.ELEMENTWISE) -> int:
-    return _OP_PASSES.get(step) or _CLASS_PASSES.get(op_class, 1)
+USUAL_INSTRUCTIONS = {OpClass.SOFTMAX: 8, OpClass.NORM: 6, OpClass.OPTIMIZER: 4, OpClass.OTHER: 4, OpClass.REDUCE: 2}
+"""Vector instructions an element, for an op that states none; one in the other classes. Calibration scales them."""
 
 
 def lane_bytes(tensor: TensorType) -> int:
@@ -45,11 +32,10 @@ def vector_needs(work: Work, device: Device) -> Needs:
         return moving(0, 1, len(operands), device)
     largest = max(operands, key=lambda tensor: tensor.nbytes)
     cores = min(chip.vector, ceil_div(largest.nbytes, device.costs.vector_tile_bytes))
-    first, *fused = steps_of(work.op_type)
-    if work.deterministic and _RACING.fullmatch(first):
+    if work.deterministic and _RACING.fullmatch(steps_of(work.op_type)[0]):
         cores = 1
     cycle = 1000 / chip.clock_mhz / cores
-    passes: float = instructions(first, work.op_class) + sum(map(instructions, fused))
+    passes: float = (work.instructions or USUAL_INSTRUCTIONS.get(work.op_class, 1)) + work.fused_instructions
     if work.op_class is OpClass.POOL:
         passes *= _visits(work, largest)
     one_pass = largest.size * lane_bytes(largest) / chip.vector_bytes_per_cycle * cycle
