@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
 from npulab.simulator.engine.executor import Executor
-from npulab.simulator.engine.host import Event, Host
+from npulab.simulator.engine.host import Host
 from npulab.simulator.engine.simulation import Process
 from npulab.simulator.program.tasks import HOST_STREAM, Operand, Task
 
@@ -48,7 +48,7 @@ class Queues:
         if stream == HOST:
             self._pass(self._host.perform(tasks))
         else:
-            self._pass(self._host.ring(self._host.streams[stream], name, ns))
+            self._pass(self._host.ring(stream, name, ns))
             self._clocks[stream] |= self._clocks[HOST]
             self.append(stream, tasks)
         return self._issue(stream)
@@ -56,7 +56,7 @@ class Queues:
     def append(self, stream: int, tasks: Sequence[Task]) -> None:
         """With no call from the host, as for the other streams of a model that it has launched."""
         for task in tasks:
-            self._host.launch(self._host.streams[stream], task)
+            self._host.launch(stream, task)
 
     def order(self, stream: int, ticket: Ticket | None, name: str) -> None:
         """Make `stream` wait for `ticket`, unless that is sure to be over."""
@@ -65,12 +65,11 @@ class Queues:
 
     def join(self, stream: int, other: int, name: str) -> None:
         """Make `stream` wait for all that `other` has been given."""
-        event = Event(self._executor.rank, name, reusable=False)
-        self._host.record(self._host.streams[other], event)
+        event = self._host.record(other, name)
         if stream == HOST:
-            self._pass(self._host.synchronize_event(event))
+            self._pass(self._host.synchronize(event))
         else:
-            self._host.wait(self._host.streams[stream], event)
+            self._host.wait(stream, event)
         self._clocks[stream] |= self._clocks[other]
 
     def _issue(self, stream: int) -> Ticket:

@@ -1,6 +1,5 @@
 """Runs one rank's tasks. Streams meet only at signals, cores and bandwidth."""
 
-import operator
 import random
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -84,8 +83,6 @@ class Executor:
                     if self._small:
                         self._small.follow(task, step)
                 case t.Activate():
-                    if task.condition and not self._holds(task.condition):
-                        continue
                     self._activate(stream, task, step)
                 case t.Mark() | t.Consume():
                     pass
@@ -204,9 +201,6 @@ class Executor:
             self._trips[site.row] = trips + 1
         return int(goes_on)
 
-    def _holds(self, test: t.Comparison) -> bool:
-        return bool(getattr(operator, test.relation)(self._scalar(test.left), self._scalar(test.right)))
-
     def _activate(self, stream: int, task: t.Activate, step: int) -> None:
         where = stream_name(self.rank, stream)
         if task.stream not in self.sites.wakings:
@@ -216,7 +210,7 @@ class Executor:
         self._log(self.sites.wakings[task.stream], step, self._env.now, self._env.now)
         self.start(task.stream, step)
 
-    def _scalar(self, operand: t.Operand, need: str = "a branch") -> int | float:
+    def _scalar(self, operand: t.Operand, need: str) -> int | float:
         values = self.value(operand)
         if values is None:
             values = self.simulation.conditions.assumption(operand.tensor, operand.type, need)

@@ -8,7 +8,6 @@ import simpy
 from npulab.simulator.engine.executor import Executor
 from npulab.simulator.engine.recorder import RecordedAccess, TaskRow
 from npulab.simulator.engine.simulation import Process
-from npulab.simulator.errors import InputError
 from npulab.simulator.program.tasks import HOST_STREAM, Operand, Task
 
 HOST_ENGINE = "host"
@@ -18,52 +17,20 @@ DISPATCH, SYNCHRONIZE = "dispatch", "synchronize"
 
 
 @dataclass(eq=False)
-class _Capture:
-    """All that was queued on a stream when an event was recorded there."""
-
-    fired: simpy.Event
-    time: float | None = None
-
-
-@dataclass(eq=False)
 class Event:
-    """Unlike a program's event, a wait does not clear it, so one record releases any number of waits."""
+    """A point on a stream, which fires when all that was queued there before it has ended."""
 
-    rank: int
     name: str
-    reusable: bool
-    capture: _Capture | None = None
-    destroyed: bool = False
-
-    @property
-    def is_empty(self) -> bool:
-        """A reusable event that was never recorded stands for no work, so waiting for it stalls nothing."""
-        return self.reusable and self.capture is None
-
-    def latest(self) -> _Capture:
-        if self.capture is None:
-            raise InputError(f"{self} has never been recorded")
-        return self.capture
-
-    def ms_since(self, earlier: "Event") -> float:
-        start, end = earlier.latest().time, self.latest().time
-        if start is None or end is None:
-            raise InputError(f"events {earlier.name!r} and {self.name!r} have not both fired")
-        return (end - start) / 1e6
+    fired: simpy.Event
 
     def __str__(self) -> str:
         return f"event {self.name!r}"
 
 
 @dataclass(eq=False)
-class Stream:
-    id: int
+class _Stream:
     drained: simpy.Event
-    destroyed: bool = False
     idle_since: float = 0
-
-    def __str__(self) -> str:
-        return f"stream {self.id}"
 
 
 class Host:
@@ -74,35 +41,13 @@ class Host:
         self._simulation = executor.simulation
         self._env = executor.simulation.env
         self._chip = executor.loaded.chip
-        self._next_stream = len(executor.loaded.program.streams)
-        self.streams = [Stream(number, self._env.event().succeed()) for number in range(self._next_stream)]
-        """Those that the loaded program has reserved."""
+        self._streams = [_Stream(self._env.event().succeed()) for _ in executor.loaded.program.streams]
         self.step = 0
 
-    def create_stream(self) -> Stream:
-        self._chip.reserve({"streams": 1})
-        self._next_stream += 1
-        return Stream(self._next_stream - 1, self._env.event().succeed())
+    def launch(self, stream: int, task: Task) -> None:
+        self._queue(stream, self._executor.run(stream, [self._executor.sites.prepare(stream, task)], self.step))
 
-    def destroy_stream(self, stream: Stream) -> Process:
-        yield from self.synchronize_stream(stream)
-        stream.destroyed = True
-        self._chip.release({"streams": 1})
-
-    def create_event(self, name: str, *, reusable: bool = False) -> Event:
-        self._chip.reserve({"events": 1})
-        return Event(self._chip.rank, name, reusable)
-
-    def destroy_event(self, event: Event) -> None:
-        self._require_usable(event)
-        event.destroyed = True
-        self._chip.release({"events": 1})
-
-    def launch(self, stream: Stream, task: Task) -> None:
-        self._require_usable(stream)
-        self._queue(stream, self._executor.run(stream.id, [self._executor.sites.prepare(stream.id, task)], self.step))
-
-    def ring(self, stream: Stream, name: str, ns: int) -> Process:
+    def ring(self, stream: int, name: str, ns: int) -> Process:
         """The call that hands work to `stream`. The trace shows how long the stream had been left without any."""
         start, call = self._env.now, object()
         yield self._env.timeout(ns)
@@ -110,7 +55,7 @@ class Host:
 
         def answer() -> Process:
             yield from ()
-            self._log(stream.id, "notify_wait", name, call, stream.idle_since)
+            self._log(stream, "notify_wait", name, call, self._streams[stream].idle_since)
 
         self._queue(stream, answer())
 
@@ -130,66 +75,39 @@ class Host:
         )
         recorder.log(recorder.declare(row, accesses), self.step, start, self._env.now)
 
-    def record(self, stream: Stream, event: Event) -> None:
-        """Replace the event's capture. Waits that were issued before keep the old one."""
-        self._require_usable(stream, event)
-        event.capture = capture = _Capture(self._env.event())
+    def record(self, stream: int, name: str) -> Event:
+        event = Event(name, self._env.event())
 
         def fire() -> Process:
             start = self._env.now
             yield self._env.timeout(self._chip.device.costs.event_record_ns)
-            capture.fired.succeed()
-            capture.time = self._env.now
-            self._log(stream.id, "event_record", event.name, capture, start)
+            event.fired.succeed()
+            self._log(stream, "event_record", name, event, start)
 
         self._queue(stream, fire())
+        return event
 
-    def wait(self, stream: Stream, event: Event) -> None:
-        """Stall `stream`, and not the host, until the event's present capture fires."""
-        self._require_usable(stream, event)
-        if not event.is_empty:
-            self._queue(stream, self._await(stream.id, event, event.latest()))
+    def wait(self, stream: int, event: Event) -> None:
+        """Stall `stream`, and not the host, until the event fires."""
+        self._queue(stream, self._await(stream, event))
 
-    def reset(self, stream: Stream, event: Event) -> None:
-        """Clear the event when `stream` gets here. A wait that has not passed by then hangs."""
-        self._require_usable(stream, event)
-        capture = event.latest()
+    def synchronize(self, event: Event) -> Process:
+        return self._await(HOST_STREAM, event)
 
-        def clear() -> Process:
-            yield self._env.timeout(0)
-            if capture.fired.triggered:
-                capture.fired, capture.time = self._env.event(), None
-
-        self._queue(stream, clear())
-
-    def synchronize_stream(self, stream: Stream) -> Process:
-        self._require_usable(stream)
-        yield from self._simulation.stall(self._chip.rank, HOST_STREAM, stream.drained, f"{stream} to drain")
-
-    def synchronize_event(self, event: Event) -> Process:
-        self._require_usable(event)
-        if not event.is_empty:
-            yield from self._await(HOST_STREAM, event, event.latest())
-
-    def _await(self, stream: int, event: Event, capture: _Capture) -> Process:
+    def _await(self, stream: int, event: Event) -> Process:
         start = self._env.now
-        yield from self._simulation.stall(self._chip.rank, stream, capture.fired, event)
-        self._log(stream, "event_wait", event.name, capture, start)
+        yield from self._simulation.stall(self._chip.rank, stream, event.fired, event)
+        self._log(stream, "event_wait", event.name, event, start)
 
-    def _queue(self, stream: Stream, work: Process) -> None:
+    def _queue(self, stream: int, work: Process) -> None:
+        state = self._streams[stream]
+
         def in_turn(previous: simpy.Event) -> Process:
             yield previous
             yield from work
-            stream.idle_since = self._env.now
+            state.idle_since = self._env.now
 
-        stream.drained = self._env.process(in_turn(stream.drained))
-
-    def _require_usable(self, *handles: Stream | Event) -> None:
-        for handle in handles:
-            if handle.destroyed:
-                raise InputError(f"{handle} has been destroyed")
-            if isinstance(handle, Event) and handle.rank != self._chip.rank:
-                raise InputError(f"{handle} belongs to rank {handle.rank}; only a notify can link two devices")
+        state.drained = self._env.process(in_turn(state.drained))
 
     def _log(self, stream: int, kind: str, name: str, signal: object, start: float) -> None:
         recorder = self._simulation.recorder

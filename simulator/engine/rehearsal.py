@@ -8,7 +8,6 @@ from npulab.simulator.engine.chip import LoadedProgram
 from npulab.simulator.engine.conditions import IDEAL
 from npulab.simulator.engine.recorder import Recorder
 from npulab.simulator.engine.sites import Site, Sites, label_positions
-from npulab.simulator.errors import InputError
 from npulab.simulator.program import tasks as t
 from npulab.simulator.trace import Trace
 
@@ -66,8 +65,6 @@ class _Tour:
             if isinstance(task := site.task, t.Jump):
                 position = self._labels[stream][self._choose(stream, site, task)]
             elif isinstance(task, t.Activate):
-                if task.condition:
-                    raise InputError("a stream that only data can wake cannot be rehearsed; run it, and check the run")
                 yield self._sites.wakings[task.stream]
                 yield from self._walk(task.stream)
 

@@ -218,18 +218,10 @@ class Jump:
 
 
 @dataclass(frozen=True, slots=True)
-class Comparison:
-    left: Operand
-    relation: Literal["eq", "ne", "lt", "le", "gt", "ge"]
-    right: Operand
-
-
-@dataclass(frozen=True, slots=True)
 class Activate:
-    """Start a dormant stream of the program, if `condition` is absent or holds."""
+    """Start a dormant stream of the program."""
 
     stream: NonNegativeInt
-    condition: Comparison | None = None
     kind: Literal["activate"] = "activate"
 
 
@@ -252,8 +244,6 @@ def accesses(task: Task) -> tuple[tuple[Operand, ...], tuple[Operand, ...]]:
             return task.reads, ()
         case Jump(index=Operand() as index):
             return (index,), ()
-        case Activate(condition=Comparison(left, _, right)):
-            return (left, right), ()
     return (), ()
 
 
@@ -277,8 +267,6 @@ def relocated(task: Task, move: Callable[[Operand], Operand]) -> Task:
             return replace(task, reads=each(task.reads))
         case Jump(index=Operand() as index):
             return replace(task, index=one(index))
-        case Activate(condition=Comparison(left, relation, right)):
-            return replace(task, condition=Comparison(one(left), relation, one(right)))
     return task
 
 

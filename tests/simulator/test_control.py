@@ -3,34 +3,34 @@
 import pytest
 
 from npulab.simulator.errors import InputError, ScheduleError
-from npulab.simulator.program.tasks import Activate, Comparison, Jump, Label
+from npulab.simulator.program.tasks import Activate, Jump, Label
 from tests.support.machine import STATE, cell, kernel, kernels_run, load, play, spans
 
-LEFT, RIGHT = cell(0, region=STATE), cell(4, region=STATE)
+VALUE = cell(0, region=STATE)
 NO_ARITHMETIC = dict.fromkeys(["a", "b", "c"], tuple)
 
 
-def holding(loaded, left, right=0):
-    loaded.view(LEFT)[...], loaded.view(RIGHT)[...] = left, right
+def holding(loaded, value):
+    loaded.view(VALUE)[...] = value
     return loaded
 
 
 @pytest.mark.parametrize(("index", "branch"), [(0, "a"), (1, "b"), (2, "c"), (3, "c"), (-2, "c")])
 def test_a_device_value_chooses_the_label_and_the_last_is_the_default(index, branch):
     branches = [task for label, name in enumerate("abc") for task in (Label(label), kernel(name), Jump((9,)))]
-    loaded = holding(load([Jump((0, 1, 2), LEFT), *branches, Label(9)]), index)
+    loaded = holding(load([Jump((0, 1, 2), VALUE), *branches, Label(9)]), index)
     assert kernels_run(play(loaded, arithmetic=NO_ARITHMETIC)) == [branch]
 
 
 @pytest.mark.parametrize("trips", [0, 1, 5])
 def test_a_backward_jump_loops_until_its_counter_runs_out(trips):
-    count_down = kernel("count down", reads=(LEFT,), writes=(LEFT,), in_place=(0,))
-    loaded = holding(load([Label(0), Jump((2, 1), LEFT), Label(1), count_down, Jump((0,)), Label(2)]), trips)
+    count_down = kernel("count down", reads=(VALUE,), writes=(VALUE,), in_place=(0,))
+    loaded = holding(load([Label(0), Jump((2, 1), VALUE), Label(1), count_down, Jump((0,)), Label(2)]), trips)
     assert kernels_run(play(loaded, arithmetic={"count down": lambda n: [n - 1]})) == ["count down"] * trips
 
 
 def test_a_loop_that_never_ends_is_stopped():
-    loaded = holding(load([Label(0), Jump((1, 0), LEFT, "spin", loop=True), Label(1)]), 1)
+    loaded = holding(load([Label(0), Jump((1, 0), VALUE, "spin", loop=True), Label(1)]), 1)
     with pytest.raises(InputError, match="the loop 'spin' has not ended after 10,000 trips"):
         play(loaded, arithmetic=NO_ARITHMETIC)
 
@@ -40,34 +40,14 @@ def test_a_jump_cannot_leave_its_stream():
         play(load([Jump((4,))], [Label(4)]))
 
 
-@pytest.mark.parametrize("branch", [Jump((0,), LEFT), Activate(1, Comparison(LEFT, "eq", RIGHT))])
-def test_a_timing_only_run_stops_at_a_branch_and_names_the_value(branch):
+def test_a_timing_only_run_stops_at_a_branch_and_names_the_value():
     with pytest.raises(InputError, match="needs the value of 'at 0'"):
-        play(load([branch, Label(0)], [], dormant=(1,)))
+        play(load([Jump((0,), VALUE), Label(0)]))
 
 
 def test_a_dormant_stream_starts_when_it_is_activated_and_the_step_waits_for_it():
     loaded = load([kernel("a", 10), Activate(1)], [kernel("b", 5)], [kernel("never")], dormant=(1, 2))
     assert spans(play(loaded, steps=2)) == {"a": (15, 25), "b": (25, 30)}
-
-
-@pytest.mark.parametrize(
-    ("relation", "holds_for"),
-    [("eq", [2]), ("ne", [1, 3]), ("lt", [1]), ("le", [1, 2]), ("gt", [3]), ("ge", [2, 3])],
-)
-def test_a_switch_wakes_its_stream_only_if_its_comparison_holds(relation, holds_for):
-    def wakes(left):
-        loaded = load([Activate(1, Comparison(LEFT, relation, RIGHT))], [kernel("a")], dormant=(1,))
-        return kernels_run(play(holding(loaded, left, 2), arithmetic=NO_ARITHMETIC))
-
-    assert [left for left in (1, 2, 3) if wakes(left)] == holds_for
-
-
-def test_a_switch_compares_wide_integers_exactly():
-    left, right = (cell(offset, region=STATE, dtype="int64") for offset in (0, 8))
-    loaded = load([Activate(1, Comparison(left, "lt", right))], [kernel("a")], dormant=(1,))
-    loaded.view(left)[...], loaded.view(right)[...] = 2**60, 2**60 + 1
-    assert kernels_run(play(loaded, arithmetic=NO_ARITHMETIC)) == ["a"]
 
 
 def test_a_stream_that_has_ended_can_be_woken_again():

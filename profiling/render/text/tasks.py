@@ -53,9 +53,7 @@ def _line(program: Program, task: Task) -> str:
         case Jump():
             return _jump(task)
         case Activate():
-            test = task.condition
-            condition = f" if {test.left.tensor} {test.relation} {test.right.tensor}" if test else ""
-            return f"activate stream {task.stream}{condition}"
+            return f"activate stream {task.stream}"
     return task.kind
 
 
