@@ -12,12 +12,12 @@ from tests.support.onnx_models import floats, of_x_and_z, onnx_model
 from tests.support.proofs import OPTIMISED
 
 
-def test_01_one_add_is_one_kernel_on_one_stream(proven):
+def test_one_add_is_one_kernel_on_one_stream(proven):
     model = proven(of_x_and_z("y = Add(x, z)")).model
     assert (lanes(model), events(model), model.memory["activations"]) == ([["y"]], [], 0)
 
 
-def test_02_a_tensor_that_is_read_twice_lives_until_its_last_reader(proven):
+def test_a_tensor_that_is_read_twice_lives_until_its_last_reader(proven):
     source = of_x_and_z("a = Add(x, x) b = Add(a, z) c = Add(b, b) d = Add(c, x) e = Add(d, b) y = Add(e, a)")
     tasks = data_tasks(proven(source).model)
     places = {name: tasks[name].writes[0].offset for name in "abcde"}
@@ -26,7 +26,7 @@ def test_02_a_tensor_that_is_read_twice_lives_until_its_last_reader(proven):
     assert places["b"] not in map(places.get, "cd")
 
 
-def test_03_a_chain_of_thousands_is_split_over_streams_and_keeps_its_order(proven):
+def test_a_chain_of_thousands_is_split_over_streams_and_keeps_its_order(proven):
     names = [*(f"v{number}" for number in range(2499)), "y"]
     chain = (f"{new} = Sub(z, {old})" for old, new in zip(["x", *names], names, strict=False))
     proof = proven(of_x_and_z("\n".join(chain)), device="910A")
@@ -34,7 +34,7 @@ def test_03_a_chain_of_thousands_is_split_over_streams_and_keeps_its_order(prove
     assert ran(proof.runs[0], "kernel") == names
 
 
-def test_04_many_inputs_and_outputs_follow_port_order(proven):
+def test_many_inputs_and_outputs_follow_port_order(proven):
     source = onnx_model("""g (float[1,3] a, float[2,3] b, float[3,3] c, float[1,3] d) => (float[6,3] r, float[4,3] p) {
         joined = Concat<axis=0>(d, c, a, b, a, d, b, a)
         sizes = Constant<value_ints=[4, 2, 6]>()
@@ -43,7 +43,7 @@ def test_04_many_inputs_and_outputs_follow_port_order(proven):
     assert [read.tensor for read in data_tasks(proven(source).model)["joined"].reads] == list("dcabadba")
 
 
-def test_04_each_of_a_kernels_results_reaches_its_own_reader(proven):
+def test_each_of_a_kernels_results_reaches_its_own_reader(proven):
     source = onnx_model(
         """g (float[2,6] x, float[2,3] z) => (int64[2,3] next, float[2,3] y) {
             scores, beams = TopK(x, three)
@@ -60,13 +60,13 @@ def test_04_each_of_a_kernels_results_reaches_its_own_reader(proven):
     ("node", "reads"),
     [("Gemm(x, w)", 2), ("Gemm(x, w, bias)", 3), ('Gemm(x, w, "")', 2), ('Clip(x, "", top)', 2), ("Clip(x, top)", 2)],
 )
-def test_05_an_absent_input_shifts_no_other(proven, node, reads):
+def test_an_absent_input_shifts_no_other(proven, node, reads):
     source = onnx_model(f"g (float[3,3] x, float[3,3] w, float[3] bias, float top) => (float[3,3] y) {{ y = {node} }}")
     assert len(data_tasks(proven(source).model)["y"].reads) == reads
 
 
 @pytest.mark.parametrize("offsets", ["", ", offset", ', "", offset'])
-def test_05_an_offset_applies_to_the_operand_whose_place_it_has(proven, offsets):
+def test_an_offset_applies_to_the_operand_whose_place_it_has(proven, offsets):
     source = onnx_model(f"""g (uint8[2,2] x, uint8[2,2] w, uint8 offset) => (int32[2,2] y) {{
         y = MatMulInteger(x, w{offsets})
     }}""")
@@ -103,13 +103,13 @@ def custom_op():
     ],
     ids=["alone", "among adds"],
 )
-def test_06_a_custom_op_brings_its_own_shape_rule_and_kernel(proven, nodes, expected):
+def test_a_custom_op_brings_its_own_shape_rule_and_kernel(proven, nodes, expected):
     source = of_x_and_z(nodes, "float[4,3] y")
     proof = proven(source, lambda x, z: {"y": expected(x, z)[[0, 0, 1, 1]]}, **OPTIMISED)
     assert op_types(proof.model).count("Doubled") == 1
 
 
-def test_06_an_op_with_no_kernel_is_a_clear_error():
+def test_an_op_with_no_kernel_is_a_clear_error():
     with pytest.raises(npulab.InputError, match="Frobnicate"):
         unoptimised(of_x_and_z("y = Frobnicate(x)"))
 
@@ -124,14 +124,14 @@ def test_06_an_op_with_no_kernel_is_a_clear_error():
     ],
     ids=["direct", "through a no-op", "through a view", "into a constant"],
 )
-def test_07_a_control_edge_orders_independent_kernels_and_adds_none(proven, second):
+def test_a_control_edge_orders_independent_kernels_and_adds_none(proven, second):
     x, z = ops.Input("x", (2, 3)), ops.Input("z", (2, 3))
     a = ops.Add(x, x, name="a")
     model = proven(ops.graph([x, z], [a, second(z, a)]), lambda x, z: {"a": 2 * x, "b": 2 * z}).model
     assert (list(data_tasks(model)), model.program.edges) == (["a", "b"], (("a", "b"),))
 
 
-def test_08_layouts_round_trip_around_an_lstm_between_reshapes(proven):
+def test_layouts_round_trip_around_an_lstm_between_reshapes(proven):
     """Only the builder makes a TransData, so convolutions on both sides ask for theirs."""
     source = onnx_model(
         """g (float[4,16,2,3] x) => (float[4,16,2,3] y) {
@@ -161,7 +161,7 @@ def test_08_layouts_round_trip_around_an_lstm_between_reshapes(proven):
     ],
     ids=["chain", "fork", "returned intermediate", "shared intermediate"],
 )
-def test_09_fusion_changes_no_value_and_keeps_what_others_read(proven, nodes, outputs, fused):
+def test_fusion_changes_no_value_and_keeps_what_others_read(proven, nodes, outputs, fused):
     source = of_x_and_z(nodes, ", ".join(f"float[2,3] {name}" for name in outputs))
     counts = [len(data_tasks(proven(source, **options).model)) for options in ({}, OPTIMISED)]
     assert counts == [len(source.graph.node), fused]
@@ -178,7 +178,7 @@ def test_09_fusion_changes_no_value_and_keeps_what_others_read(proven, nodes, ou
     ],
     ids=["before", "after", "beside", "along both axes", "two in a row"],
 )
-def test_10_fusion_respects_the_axes_of_reductions(proven, nodes):
+def test_fusion_respects_the_axes_of_reductions(proven, nodes):
     """The input is square, so that a wrong axis would still fit."""
     source = onnx_model(f"g (float[4,4] x) => (float[] y) {{ {nodes} }}", rows=[0], columns=[1])
     kernels = op_types(proven(source, **OPTIMISED).model)
@@ -186,7 +186,7 @@ def test_10_fusion_respects_the_axes_of_reductions(proven, nodes):
 
 
 @pytest.mark.parametrize("options", [{}, OPTIMISED])
-def test_11_a_node_that_is_fused_already_is_one_launch_with_its_bodys_shape(proven, options):
+def test_a_node_that_is_fused_already_is_one_launch_with_its_bodys_shape(proven, options):
     source = onnx_model(
         """g (float[2,1] x, float[3] z) => (float[] y) {
             y = npulab.Fuse<body=inner(float[] a, float[] b) => (float[] c) { s = Add(a, b) c = Mul(s, scale) }>(x, z)
@@ -198,7 +198,7 @@ def test_11_a_node_that_is_fused_already_is_one_launch_with_its_bodys_shape(prov
 
 
 @pytest.mark.parametrize("options", [{}, OPTIMISED])
-def test_13_the_overflow_flag_tells_of_the_kernels_between_its_clear_and_its_read(proven, options):
+def test_the_overflow_flag_tells_of_the_kernels_between_its_clear_and_its_read(proven, options):
     source = onnx_model("""g (float[2] x, float[2] z) => (float[2] early, float[2] y, bool raised, float[2] late) {
         early = Exp(z)
         = npulab.ClearOverflow()
@@ -217,7 +217,7 @@ def test_13_the_overflow_flag_tells_of_the_kernels_between_its_clear_and_its_rea
 
 
 @pytest.mark.parametrize("options", [{}, OPTIMISED])
-def test_13_a_prefetch_runs_in_its_place_though_it_gives_nothing(proven, options):
+def test_a_prefetch_runs_in_its_place_though_it_gives_nothing(proven, options):
     x = ops.Input("x", (2, 3))
     a = ops.Neg(x, name="a")
     y = ops.Abs(a, name="y", after=[ops.Prefetch(a, name="fetch")])
@@ -226,7 +226,7 @@ def test_13_a_prefetch_runs_in_its_place_though_it_gives_nothing(proven, options
     assert data_tasks(proof.model)["fetch"].writes == ()
 
 
-def test_14_a_deterministic_scatter_takes_one_core_and_longer(proven):
+def test_a_deterministic_scatter_takes_one_core_and_longer(proven):
     source = onnx_model(
         """g (float[64,512] x, float[64,512] z) => (float[64,512] y) {
             free = ScatterND<reduction="add">(x, rows, z)
@@ -243,7 +243,7 @@ def test_14_a_deterministic_scatter_takes_one_core_and_longer(proven):
 
 @pytest.mark.parametrize("streams", ["auto", "engine"])
 @pytest.mark.parametrize("blocking", [[], ["Tanh"]])
-def test_14_no_kernel_runs_beside_a_blocking_one(proven, blocking):
+def test_no_kernel_runs_beside_a_blocking_one(proven, blocking):
     source = onnx_model("g (float[128,128] x) => (float[128,128] a, float[128,128] b) { a = MatMul(x, x) b = Tanh(x) }")
     proof = proven(source, directives={"kernels": {"blocking": blocking}, "streams": {"labels": {"b": "side"}}})
     assert data_tasks(proof.model)["b"].work.blocking == bool(blocking)
@@ -251,7 +251,7 @@ def test_14_no_kernel_runs_beside_a_blocking_one(proven, blocking):
     assert (a.stop <= b.start or b.stop <= a.start) == bool(blocking)
 
 
-def test_14_image_preprocessing_is_the_first_kernel(proven):
+def test_image_preprocessing_is_the_first_kernel(proven):
     source = onnx_model("""g (uint8[1,4,4,3] image) => (float[1,3,2,2] y) {
         x = npulab.Preprocess<crop=[1,2,2,2], swap=1, mean=[1.0,2.0,3.0]>(image)  y = Relu(x)
     }""")

@@ -17,7 +17,7 @@ W = floats(2, 1024)
 @pytest.mark.parametrize(
     "other", ["Constant<value=float[2] {10, 20}>()", "npulab.Variable<initial=float[2] {10, 20}>()"]
 )
-def test_21_a_second_graph_finds_a_variable_by_its_name(proven, other):
+def test_a_second_graph_finds_a_variable_by_its_name(proven, other):
     first = onnx_model(f"""g () => (float[2] y) {{
         {V}
         other = {other}
@@ -31,7 +31,7 @@ def test_21_a_second_graph_finds_a_variable_by_its_name(proven, other):
     assert set(runtime.variables()) == ({"v", "other"} if "Variable" in other else {"v"})
 
 
-def test_22_an_assignment_that_no_output_reads_runs_and_its_value_persists(proven):
+def test_an_assignment_that_no_output_reads_runs_and_its_value_persists(proven):
     source = onnx_model(f"""g (float[2] x) => (float[2] y) {{
         {V}
         y = Add(v, x)
@@ -44,13 +44,13 @@ def test_22_an_assignment_that_no_output_reads_runs_and_its_value_persists(prove
 
 
 @pytest.mark.parametrize("node", ["<initial=1.5>()", "()", "<initial=float[1] {1}>(x)", "<initial=float {1}, n=1>()"])
-def test_22_a_variable_that_is_declared_wrongly_is_a_clear_error(node):
+def test_a_variable_that_is_declared_wrongly_is_a_clear_error(node):
     with pytest.raises(npulab.InputError, match=r"node 'y' \(Variable\): it takes no inputs, a tensor as `initial`"):
         npulab.compile(onnx_model(f"g (float[1] x) => (float[1] y) {{ y = npulab.Variable{node} }}"))
 
 
 @pytest.mark.parametrize("half", [3, 8], ids=["split by a kernel", "read where they lie"])
-def test_23_the_slices_of_a_variable_are_right_and_it_is_unharmed(proven, half):
+def test_the_slices_of_a_variable_are_right_and_it_is_unharmed(proven, half):
     values = np.arange(2 * half, dtype=np.float32)
     source = onnx_model(f"""g (float[{half}] x) => (float[{half}] y) {{
         v = npulab.Variable<initial=float[{2 * half}] {{{", ".join(map(str, values))}}}>()
@@ -63,7 +63,7 @@ def test_23_the_slices_of_a_variable_are_right_and_it_is_unharmed(proven, half):
     assert proof.runtime.variables()["v"].tolist() == values.tolist()
 
 
-def test_24_weights_in_files_come_out_alone_and_beside_a_variable(proven, tmp_path):
+def test_weights_in_files_come_out_alone_and_beside_a_variable(proven, tmp_path):
     source = onnx_model(
         "g () => (float[2,1024] w, float[2,1024] y) { v = npulab.Variable<initial=float[2,1] {1, 2}>() y = Add(v, u) }",
         w=W,
@@ -73,7 +73,7 @@ def test_24_weights_in_files_come_out_alone_and_beside_a_variable(proven, tmp_pa
     assert sorted(op_types(proof.model)) == ["Add", "Copy"]
 
 
-def test_24_two_weights_that_a_control_edge_joins_are_read_from_their_files_once(proven, tmp_path):
+def test_two_weights_that_a_control_edge_joins_are_read_from_their_files_once(proven, tmp_path):
     x = ops.Input("x", W.shape)
     u = ops.Constant(2 * W, name="u").after(w := ops.Constant(W, name="w"))
     graph = ops.graph([x], {"w": w, "y": ops.Add(x, u)})
@@ -87,14 +87,14 @@ def test_24_two_weights_that_a_control_edge_joins_are_read_from_their_files_once
         npulab.compile(tmp_path / "rank0.npum")
 
 
-def test_24_a_source_model_whose_weight_file_is_missing_is_a_clear_error(tmp_path):
+def test_a_source_model_whose_weight_file_is_missing_is_a_clear_error(tmp_path):
     path = with_weight_files(onnx_model("g () => (float[2,1024] w) {}", w=W), tmp_path)
     (tmp_path / "w").unlink()
     with pytest.raises(npulab.InputError, match="'w'"):
         npulab.run(path)
 
 
-def test_25_a_constant_in_the_callers_memory_is_read_there_and_outlives_the_model(proven):
+def test_a_constant_in_the_callers_memory_is_read_there_and_outlives_the_model(proven):
     proof = proven(
         onnx_model("g (float[2,1024] held) => (float[2,1024] held) {}"), inputs=[{}, {}], buffers={"held": W}
     )

@@ -34,7 +34,7 @@ def count_to(limit, *values):
 
 
 @pytest.mark.parametrize("kind", ["If", "Case"])
-def test_38_calls_nested_twice_and_inside_a_branch_pass_each_input_to_its_place(proven, kind):
+def test_calls_nested_twice_and_inside_a_branch_pass_each_input_to_its_place(proven, kind):
     def inner(b, a):
         return ops.Sub(a, b), ops.Div(a, b)
 
@@ -55,7 +55,7 @@ def test_38_calls_nested_twice_and_inside_a_branch_pass_each_input_to_its_place(
     proven(ops.graph([index, a, b], {"difference": chosen[0], "ratio": chosen[1]}), reference, inputs=inputs)
 
 
-def test_40_only_the_chosen_branch_runs(proven):
+def test_only_the_chosen_branch_runs(proven):
     def doubled(query):
         return lambda x, factor: ops.Mul(ops.Reshape(query(x), [1]), factor, name="asked")
 
@@ -69,7 +69,7 @@ def test_40_only_the_chosen_branch_runs(proven):
     assert [ran(run, "kernel") for run in proof.runs] == [[f"c/branches{taken}/asked"] for taken in (0, 1, 2, 2, 2)]
 
 
-def test_41_a_constant_that_a_branch_gives_is_never_overwritten(proven):
+def test_a_constant_that_a_branch_gives_is_never_overwritten(proven):
     flag, x = flag_and_x()
     table = ops.Constant(np.float32([5, 6, 7]))
     chosen = ops.If(flag, ops.Add(x, x), table, then_branch=lambda _, given: given, else_branch=ops.Add)
@@ -80,7 +80,7 @@ def test_41_a_constant_that_a_branch_gives_is_never_overwritten(proven):
 
 
 @pytest.mark.parametrize("options", [{}, OPTIMISED | {"precision": "fp16"}])
-def test_43_an_empty_branch_and_one_that_only_has_an_effect_both_end(proven, options):
+def test_an_empty_branch_and_one_that_only_has_an_effect_both_end(proven, options):
     def store(variable, value):
         ops.Assign(variable, value)
         return []
@@ -93,7 +93,7 @@ def test_43_an_empty_branch_and_one_that_only_has_an_effect_both_end(proven, opt
 
 
 @pytest.mark.parametrize("kind", ["If", "Case"])
-def test_46_a_callers_buffer_is_written_only_when_that_branch_is_taken(proven, kind):
+def test_a_callers_buffer_is_written_only_when_that_branch_is_taken(proven, kind):
     def writing(held, x):
         return ops.Assign(held, ops.Add(held, x))
 
@@ -116,7 +116,7 @@ def test_46_a_callers_buffer_is_written_only_when_that_branch_is_taken(proven, k
 
 
 @pytest.mark.parametrize("precision", ["keep", "fp16"])
-def test_47_nested_ifs_agree_on_dtypes_at_each_boundary(proven, precision):
+def test_nested_ifs_agree_on_dtypes_at_each_boundary(proven, precision):
     source = onnx_model(
         """g (bool outer, bool inner, float[16,32] x) => (float[16,32] y) {
             h = MatMul(x, w)
@@ -138,7 +138,7 @@ def test_47_nested_ifs_agree_on_dtypes_at_each_boundary(proven, precision):
 
 
 @pytest.mark.parametrize("is_called", [False, True])
-def test_48_a_counting_loop_makes_no_trip_one_or_many(proven, is_called):
+def test_a_counting_loop_makes_no_trip_one_or_many(proven, is_called):
     x = ops.Input("x", ())
     y = ops.Call(x, body=lambda x: count_to(5, x)) if is_called else count_to(5, x)
     inputs = [{"x": start} for start in (7.0, 4.0, 0.0)]
@@ -148,7 +148,7 @@ def test_48_a_counting_loop_makes_no_trip_one_or_many(proven, is_called):
     assert (trips, checks) == ([0, 1, 5], [1, 2, 6])
 
 
-def test_48_a_loop_counts_in_the_callers_buffer(proven):
+def test_a_loop_counts_in_the_callers_buffer(proven):
     limit, held = ops.Input("limit", ()), ops.Input("held", ())
     loop = ops.While(
         held, limit, cond=ops.Less, body=lambda held, limit: [ops.Assign(held, ops.Add(held, number(1))), limit]
@@ -161,7 +161,7 @@ def test_48_a_loop_counts_in_the_callers_buffer(proven):
     assert proof.buffers["held"] == 4
 
 
-def test_49_two_loops_that_swap_their_values_clobber_neither(proven):
+def test_two_loops_that_swap_their_values_clobber_neither(proven):
     def swapping(trips, a, b):
         loop = ops.While(
             trips, a, b, cond=lambda left, *_: left, body=lambda left, a, b: [ops.Sub(left, number(1)), b, a]
@@ -175,7 +175,7 @@ def test_49_two_loops_that_swap_their_values_clobber_neither(proven):
     proven(graph, lambda m, n, a, b: {"y": b, "z": a} if (m + n) % 2 else {"y": a, "z": b}, inputs=inputs)
 
 
-def test_50_branches_and_loops_become_labels_and_the_host_takes_no_part(proven):
+def test_branches_and_loops_become_labels_and_the_host_takes_no_part(proven):
     flag, x = ops.Input("flag", (), bool), ops.Input("x", ())
     chosen = ops.If(ops.Identity(flag), x, then_branch=lambda x: count_to(3, x), else_branch=ops.Neg)
     inputs = [{"flag": flag, "x": 1.0} for flag in (True, False)]
@@ -188,7 +188,7 @@ def test_50_branches_and_loops_become_labels_and_the_host_takes_no_part(proven):
     assert ran(proof.runs[0], stream=-1) == ran(proof.runs[1], stream=-1)
 
 
-def test_51_the_dead_side_of_a_switch_runs_nothing(proven):
+def test_the_dead_side_of_a_switch_runs_nothing(proven):
     flag, x = flag_and_x()
     switch = ops.Switch(x, flag)
     twice = ops.Add(switch[1], switch[1], name="twice")
@@ -207,7 +207,7 @@ def test_51_the_dead_side_of_a_switch_runs_nothing(proven):
 
 
 @pytest.mark.parametrize("streams", ["auto", "engine"])
-def test_59_an_if_runs_beside_other_streams_and_wakes_its_own(proven):
+def test_an_if_runs_beside_other_streams_and_wakes_its_own(proven):
     def on_the_cpu(x):
         return ops.Cast(ops.Neg(ops.Cast(x, to="f64")), to="f32")
 

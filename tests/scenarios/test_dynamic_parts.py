@@ -26,7 +26,7 @@ def launches(run):
     return [name for name in ran(run, "notify_record", stream=-1) if name not in ("launch", "fp start", "end")]
 
 
-def test_35_each_known_part_is_one_launch(proven):
+def test_each_known_part_is_one_launch(proven):
     source = of(
         f"{KNOWN}  e = Add(x, d)  f = ReduceMax(e, rows)  g = Tanh(f)  h = Neg(g)  i = Exp(h)  y = Abs(i)", rows=[0]
     )
@@ -35,7 +35,7 @@ def test_35_each_known_part_is_one_launch(proven):
     assert [part.nodes for part in proof.model.submodels] == [4, 4]
 
 
-def test_36_a_known_part_gives_a_result_its_own_input_and_a_constant(proven):
+def test_a_known_part_gives_a_result_its_own_input_and_a_constant(proven):
     source = of(
         f"{KNOWN}  same = Identity(z)  k = Neg(w)  y = Add(x, d)",
         "float[?,4] y, float[1,4] d, float[1,4] same, float[2] k",
@@ -44,12 +44,12 @@ def test_36_a_known_part_gives_a_result_its_own_input_and_a_constant(proven):
     assert [port.name for port in proven(source, **OPEN).model.submodels[0].outputs] == ["d", "same"]
 
 
-def test_36_a_dynamic_model_may_give_constants_alone(proven):
+def test_a_dynamic_model_may_give_constants_alone(proven):
     assert ran(proven(of("y = Neg(w)", "float[2] y", w=np.float32([1, 2])), **OPEN).runs[0], "kernel") == []
 
 
 @pytest.mark.parametrize("static_ops", [4, -1])
-def test_37_a_known_part_and_the_host_update_the_same_variable(proven, static_ops):
+def test_a_known_part_and_the_host_update_the_same_variable(proven, static_ops):
     source = of(
         """v = npulab.Variable<initial = float[1,4] {1, 2, 3, 4}>()
         a = Abs(z)  b = Neg(a)  c = Add(v, b)  once = npulab.Assign(v, c)
@@ -67,7 +67,7 @@ def test_37_a_known_part_and_the_host_update_the_same_variable(proven, static_op
     np.testing.assert_allclose(proof.runtime.variables()["v"], state[-1], rtol=1e-6)
 
 
-def test_37_a_known_part_reads_external_weights(tmp_path):
+def test_a_known_part_reads_external_weights(tmp_path):
     weights = floats(4, 4)
     onnx.save(
         of(f"{KNOWN}  e = MatMul(d, w)  y = Add(x, e)", w=weights),
@@ -81,7 +81,7 @@ def test_37_a_known_part_reads_external_weights(tmp_path):
     assert launches(run) == ["submodel 0", "y"]
 
 
-def test_40_only_the_branch_that_the_host_chooses_is_worked_out(proven):
+def test_only_the_branch_that_the_host_chooses_is_worked_out(proven):
     source = branching(
         "t = Shape(x)", "s = Shape(x)  rank = Size(s)  e = Unsqueeze(rank, zero)", type="int64[?]", zero=[0]
     )
@@ -89,7 +89,7 @@ def test_40_only_the_branch_that_the_host_chooses_is_worked_out(proven):
     assert [ran(run, "host", op="Shape") + ran(run, "kernel") for run in (taken, other)] == [["t"], []]
 
 
-def test_42_branches_of_different_ranks_give_the_exact_shape_at_run_time(proven):
+def test_branches_of_different_ranks_give_the_exact_shape_at_run_time(proven):
     source = branching("t = Relu(x)", "e = ReduceSum<keepdims=0>(x, rows)", rows=[0])
     for graph in (source.graph, *(branch.g for branch in source.graph.node[0].attribute)):
         graph.output[0].type.tensor_type.ClearField("shape")
@@ -97,18 +97,18 @@ def test_42_branches_of_different_ranks_give_the_exact_shape_at_run_time(proven)
     assert [run.summary["shapes"]["outputs"]["y"] for run in proof.runs] == ["f32[2,4]", "f32[4]"]
 
 
-def test_44_a_branch_on_a_shape_needs_no_wait(proven):
+def test_a_branch_on_a_shape_needs_no_wait(proven):
     source = branching("t = Relu(r)", "e = Neg(r)", "r = Exp(x)  size = Size(r)  few = Less(size, ten)", "few", ten=10)
     small, _, large, _ = proven(source, **FLAGGED).runs
     assert [(ran(run, "kernel"), host_waits(run)) for run in (small, large)] == [(["r", "t"], []), (["r", "e"], [])]
 
 
-def test_44_a_branch_on_a_device_value_waits_once(proven):
+def test_a_branch_on_a_device_value_waits_once(proven):
     source = branching("t = Relu(x)", "e = Neg(x)", "off = Not(flag)", "off")
     assert [host_waits(run) for run in proven(source, **FLAGGED).runs] == [["off"]] * 4
 
 
-def test_45_known_branches_with_several_outputs_are_submodels(proven):
+def test_known_branches_with_several_outputs_are_submodels(proven):
     source = of(
         f"""p, q = If(flag) <
             then_branch = t () => (float[1,4] d, float[1,4] b) {{ {KNOWN} }},
@@ -121,7 +121,7 @@ def test_45_known_branches_with_several_outputs_are_submodels(proven):
     assert sorted(launches(run)[0] for run in proof.runs[:2]) == ["submodel 0", "submodel 1"]
 
 
-def test_45_a_host_branch_and_a_device_branch_both_reach_a_kernel(proven):
+def test_a_host_branch_and_a_device_branch_both_reach_a_kernel(proven):
     source = branching(
         "s = Shape<end=1>(x)  t = Cast<to=1>(s)", "e = ReduceMax<keepdims=0>(z, last)", type="float[1]", last=[1]
     )
@@ -131,7 +131,7 @@ def test_45_a_host_branch_and_a_device_branch_both_reach_a_kernel(proven):
 
 
 @pytest.mark.parametrize("streams", ["auto"])
-def test_58_a_host_shape_reaches_the_cpu_stream_through_an_event(proven):
+def test_a_host_shape_reaches_the_cpu_stream_through_an_event(proven):
     source = of("s = Shape<end=1>(x)  n = Cast<to=11>(s)  w = Cast<to=11>(x)  y = Div(w, n)", "double[?,4] y")
     run = proven(source, **OPEN).runs[0]
     assert (ran(run, "kernel", stream=1), ran(run, "copy", stream=0)) == (["w", "y"], ["upload n"])
@@ -139,7 +139,7 @@ def test_58_a_host_shape_reaches_the_cpu_stream_through_an_event(proven):
 
 
 @pytest.mark.parametrize("streams", ["engine"])
-def test_59_a_submodels_side_streams_start_with_it_and_end_before_its_readers(proven):
+def test_a_submodels_side_streams_start_with_it_and_end_before_its_readers(proven):
     source = of("a = Cast<to=11>(z)  b = Relu(z)  c = Cast<to=1>(a)  d = Add(b, c)  y = Add(x, d)")
     run = proven(source, **OPEN).runs[0]
     tasks = {(task["kind"], task["name"]): task for task in run.tasks.to_pylist()}

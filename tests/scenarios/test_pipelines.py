@@ -47,7 +47,7 @@ PIPELINES = {
 
 
 @pytest.mark.parametrize(("stages", "results"), PIPELINES.values(), ids=PIPELINES)
-def test_39_each_item_reaches_each_stage_once_and_in_order(proven, stages, results):
+def test_each_item_reaches_each_stage_once_and_in_order(proven, stages, results):
     def reference(*ranks):
         return [{"y": y} for y in results(*([rank[name] for rank in ranks] for name in "xz"))]
 

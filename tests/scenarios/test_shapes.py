@@ -15,7 +15,7 @@ def of_x(body, outputs="float[?,?] y", **weights):
     return onnx_model(f"g (float[n,4] x) => ({outputs}) {{ {body} }}", **weights)
 
 
-def test_12_strings_stay_on_the_host():
+def test_strings_stay_on_the_host():
     source = onnx_model(
         """g (string[n] words, float[n] x) => (string[n] loud, float[n] y) {
             mark = Constant<value_string="!">()
@@ -32,7 +32,7 @@ def test_12_strings_stay_on_the_host():
     assert run.summary["fallback"] == {"StringConcat": 1, "RegexFullMatch": 1}
 
 
-def test_12_a_list_keeps_its_tensors_valid_and_where_they_are(proven):
+def test_a_list_keeps_its_tensors_valid_and_where_they_are(proven):
     source = of_x(
         """empty = SequenceEmpty()  a = Relu(x)  b = Neg(x)
         one = SequenceInsert(empty, a)  two = SequenceInsert(one, b)  popped = SequenceErase(two)
@@ -45,13 +45,13 @@ def test_12_a_list_keeps_its_tensors_valid_and_where_they_are(proven):
     assert (host_waits(run), copies_in_step(run)) == ([], [])
 
 
-def test_18_a_host_shape_and_a_device_tensor_keep_their_places(proven):
+def test_a_host_shape_and_a_device_tensor_keep_their_places(proven):
     source = of_x("s = Shape(x)  r = Relu(x)  shape = Identity(s)  y = Identity(r)", "int64[2] shape, float[?,4] y")
     run = proven(source, **OPEN).runs[0]
     assert ran(run, op="HostCopy") == ["upload x", "download y"]
 
 
-def test_26_questions_about_a_shape_need_no_kernel(proven):
+def test_questions_about_a_shape_need_no_kernel(proven):
     source = of_x(
         "shape = Shape(x)  size = Size(x)  rank = Size(shape)  rows = Gather(shape, zero)",
         "int64[2] shape, int64 size, int64 rank, int64 rows",
@@ -60,7 +60,7 @@ def test_26_questions_about_a_shape_need_no_kernel(proven):
     assert ran(proven(source, **OPEN).runs[1], "kernel") == []
 
 
-def test_27_a_shape_that_two_kernels_read_is_copied_once(proven):
+def test_a_shape_that_two_kernels_read_is_copied_once(proven):
     source = of_x(
         "s = Shape<end=1>(x)  n = Cast<to=1>(s)  a = Div(x, n)  found = NonZero(a)  y = Mul(a, n)",
         "float[?,4] y, int64[2,?] found",
@@ -73,7 +73,7 @@ STEERED = ["y = Reshape(r, k)", "y = Unsqueeze(r, k)", "y = Slice(r, k, ends)", 
 
 @pytest.mark.parametrize("node", STEERED)
 @pytest.mark.parametrize("is_external", [False, True])
-def test_28_a_constant_steers_with_no_wait(node, is_external, streams, tmp_path):
+def test_a_constant_steers_with_no_wait(node, is_external, streams, tmp_path):
     source = of_x(f"r = Relu(x)  {node}", "float y", k=[2, 1] if "Tile" in node else [1, -1], ends=[9, 9])
     source.graph.output[0].type.tensor_type.ClearField("shape")
     expected = runtime_outputs(source, inputs := OPEN["inputs"][1])
@@ -83,13 +83,13 @@ def test_28_a_constant_steers_with_no_wait(node, is_external, streams, tmp_path)
     assert (host_waits(run), copies_in_step(run)) == ([], [])
 
 
-def test_28_a_wrong_element_count_is_an_error():
+def test_a_wrong_element_count_is_an_error():
     with pytest.raises(npulab.InputError, match=r"node 'y' \(Reshape\): cannot reshape \[2, 4\] to \[3, 3\]"):
         npulab.run(of_x("y = Reshape(x, k)", k=[3, 3]), {"x": floats(2, 4)}, input_shapes="x:-1,4")
 
 
 @pytest.mark.parametrize("node", STEERED)
-def test_29_a_computed_tensor_steers_after_one_wait_and_one_copy(proven, node):
+def test_a_computed_tensor_steers_after_one_wait_and_one_copy(proven, node):
     source = onnx_model(f"g (float[n,4] x, int64[2] j) => (float y) {{ r = Relu(x)  k = Neg(j)  {node} }}", ends=[9, 9])
     source.graph.output[0].type.tensor_type.ClearField("shape")
     steering = [[-2, -1], [-1, -3]] if "Tile" in node else [[-1, 1], [-2, 1]]
@@ -98,7 +98,7 @@ def test_29_a_computed_tensor_steers_after_one_wait_and_one_copy(proven, node):
         assert (host_waits(run), copies_in_step(run)) == (["k"], ["download k"])
 
 
-def test_30_shape_arithmetic_stays_on_the_host(proven):
+def test_shape_arithmetic_stays_on_the_host(proven):
     source = of_x(
         "r = Relu(x)  s = Shape(r)  n = Gather(s, first)  k = Concat<axis=0>(twos, n)  v = Reshape(r, k)  y = Neg(v)",
         "float[2,2,?] y",
@@ -111,7 +111,7 @@ def test_30_shape_arithmetic_stays_on_the_host(proven):
 
 
 @pytest.mark.parametrize(("type", "engine"), [(1, "vector"), (11, "cpu")])
-def test_31_nonzero_gets_room_for_all_and_reports_what_it_found(type, engine, streams):
+def test_nonzero_gets_room_for_all_and_reports_what_it_found(type, engine, streams):
     source = of_x(f"w = Cast<to={type}>(x)  a = Add(w, w)  y = NonZero(a)", "int64[2,?] y")
     x = np.float32([[0, 3, 0, 0], [1, 0, 0, 2]])
     run = npulab.run(source, {"x": x}, streams=streams)
@@ -121,7 +121,7 @@ def test_31_nonzero_gets_room_for_all_and_reports_what_it_found(type, engine, st
     assert (run.summary["shapes"]["outputs"], run.summary["violations"]) == ({"y": "i64[2,3]"}, [])
 
 
-def test_32_cpu_results_of_unknown_size_are_each_awaited_and_then_freed(proven):
+def test_cpu_results_of_unknown_size_are_each_awaited_and_then_freed(proven):
     source = of_x("a = Round(x)  u = Unique(a)  b = Abs(u)  y = Unique(b)", "float[?] y")
     proof = proven(source, **OPEN)
     assert host_waits(proof.runs[1]) == ["u.count", "y.count"]
@@ -130,7 +130,7 @@ def test_32_cpu_results_of_unknown_size_are_each_awaited_and_then_freed(proven):
     assert once == often
 
 
-def test_33_empty_tensors_reduce_and_launch_nothing_else(proven):
+def test_empty_tensors_reduce_and_launch_nothing_else(proven):
     source = of_x("r = Relu(x)  y = ReduceSum(r, rows)", "float[1,4] y, float[?,4] r", rows=[0])
     empty, full = proven(source, input_shapes="x:0~6,4", inputs=[{"x": floats(rows, 4)} for rows in (0, 6)]).runs
     assert (ran(empty, op="Relu"), ran(full, "kernel", op="Relu")) == ([], ["r"])
@@ -145,13 +145,13 @@ def test_33_empty_tensors_reduce_and_launch_nothing_else(proven):
         (np.ones((2, 4), int), "has dtype int64"),
     ],
 )
-def test_33_an_input_past_its_limits_is_refused(x, message):
+def test_an_input_past_its_limits_is_refused(x, message):
     with pytest.raises(npulab.InputError, match=f"input 'x' {message}"):
         npulab.run(npulab.compile(of_x("y = Relu(x)"), input_shapes="x:2~6,4"), {"x": x})
 
 
 @pytest.mark.parametrize(("rows", "columns"), [(1, 8), (4, 16)])
-def test_34_each_gear_reports_its_own_shapes(proven, rows, columns):
+def test_each_gear_reports_its_own_shapes(proven, rows, columns):
     source = onnx_model(
         """g (float[?,3] a, float[2,?] held) => (int64[2] of_a, int64[2] of_held, float[2,?] y) {
             of_a = Shape(a)  of_held = Shape(held)

@@ -22,7 +22,7 @@ def total(ranks, name):
     [("", ["sum"]), ("again = Identity(sum)", ["sum", "again"]), ("kept = npulab.Assign(held, sum)", ["kept"])],
     ids=["directly", "twice", "through an update"],
 )
-def test_52_what_an_atomic_kernel_adds_to_is_zeroed_in_every_run(proven, nodes, outputs, options):
+def test_what_an_atomic_kernel_adds_to_is_zeroed_in_every_run(proven, nodes, outputs, options):
     declared = ", ".join(f"float[4] {name}" for name in outputs)
     source = onnx_model(f"""g (int64[3,1] at, float[3] x, float[4] held) => ({declared}) {{
         sum = npulab.ScatterSum<shape=[4]>(at, x)
@@ -42,7 +42,7 @@ def test_52_what_an_atomic_kernel_adds_to_is_zeroed_in_every_run(proven, nodes, 
 
 
 @pytest.mark.parametrize("buffers", [{}, {"x": floats(2, 3), "z": floats(2, 3, seed=1)}], ids=["sent", "caller-owned"])
-def test_53_a_collective_works_on_adjacent_copies_and_its_inputs_are_preserved(proven, buffers):
+def test_a_collective_works_on_adjacent_copies_and_its_inputs_are_preserved(proven, buffers):
     source = of_x_and_z(
         f"p, q = {ALL_REDUCE}(x, z) a = Relu(p) b = Relu(q) y = Sub(x, z)", "float[] a, float[] b, float[] y"
     )
@@ -59,7 +59,7 @@ def test_53_a_collective_works_on_adjacent_copies_and_its_inputs_are_preserved(p
     np.testing.assert_equal(proof.buffers, buffers)
 
 
-def test_54_the_step_waits_for_a_collective_on_a_side_stream(proven):
+def test_the_step_waits_for_a_collective_on_a_side_stream(proven):
     source = of_x_and_z(f"a = Add(x, z) y = {ALL_REDUCE}(a) other = Neg(x)", "float[2,3] y, float[2,3] other")
     proof = proven(
         [source] * 2,
@@ -71,7 +71,7 @@ def test_54_the_step_waits_for_a_collective_on_a_side_stream(proven):
 
 
 @pytest.mark.parametrize("options", [{}, OPTIMISED])
-def test_54_each_product_of_a_group_is_summed_while_the_next_is_computed(proven, streams, options):
+def test_each_product_of_a_group_is_summed_while_the_next_is_computed(proven, streams, options):
     source = onnx_model("""g (float[256,256] a, float[512,512] b, float[256,256] u, float[512,512] v)
         => (float[] y, float[] z) {
         [group] y, z = npulab.GroupedMatMulAllReduce<groups=[0,1]>(a, b, u, v)
@@ -93,7 +93,7 @@ def test_54_each_product_of_a_group_is_summed_while_the_next_is_computed(proven,
     ids=["an input", "Adds", "a join"],
 )
 @pytest.mark.parametrize("readers", ["y = Neg(drawn)", "n = Neg(drawn) y = Min(n, drawn)"], ids=["one", "two"])
-def test_55_a_fixed_random_kernel_keeps_its_addresses_when_the_rest_moves(proven, feed, readers):
+def test_a_fixed_random_kernel_keeps_its_addresses_when_the_rest_moves(proven, feed, readers):
     """Its probabilities are 0 or 1, so its draws are known."""
     source = onnx_model(f"g (float[8] x, float[8] z) => (float[] y) {{ {feed} drawn = Bernoulli(p) {readers} }}")
     is_joined = "Concat" in feed
@@ -119,7 +119,7 @@ def test_55_a_fixed_random_kernel_keeps_its_addresses_when_the_rest_moves(proven
     [("", []), (", float[2,4] a", ["Concat"]), (", float[4,4] again", ["Copy"])],
     ids=["zero-copy", "a part is an output too", "returned twice"],
 )
-def test_56_two_results_are_joined_in_the_output_with_no_task_where_that_is_possible(proven, more, tasks):
+def test_two_results_are_joined_in_the_output_with_no_task_where_that_is_possible(proven, more, tasks):
     source = onnx_model(f"""g (float[2,4] x, float[2,4] z) => (float[4,4] y{more}) {{
         a = Add(x, z)
         b = Add(z, z)

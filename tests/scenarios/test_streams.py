@@ -12,7 +12,7 @@ def on_the_side(*names):
     return {"streams": {"labels": dict.fromkeys(names, "side")}}
 
 
-def test_57_a_result_that_is_read_on_two_streams_is_freed_only_after_both_readers(proven, streams):
+def test_a_result_that_is_read_on_two_streams_is_freed_only_after_both_readers(proven, streams):
     nodes = "a = Add(x, z) side = Relu(a) b = Softmax(a) c = Softmax(b) d = Softmax(c) y = Softmax(d)"
     directives = {} if streams == "single" else on_the_side("side")
     model = proven(of_x_and_z(nodes, "float[2,3] y, float[2,3] side"), directives=directives).model
@@ -21,7 +21,7 @@ def test_57_a_result_that_is_read_on_two_streams_is_freed_only_after_both_reader
 
 
 @several_streams
-def test_58_an_update_of_the_callers_buffer_is_ordered_against_readers_on_another_stream(proven):
+def test_an_update_of_the_callers_buffer_is_ordered_against_readers_on_another_stream(proven):
     source = of_x_and_z("old = Neg(z) new = npulab.Assign(z, x) y = Abs(new)", "float[2,3] old, float[2,3] y")
     proof = proven(
         source,
@@ -35,7 +35,7 @@ def test_58_an_update_of_the_callers_buffer_is_ordered_against_readers_on_anothe
 
 
 @several_streams
-def test_58_a_weight_from_a_file_is_stored_once_for_readers_on_two_streams(proven, tmp_path):
+def test_a_weight_from_a_file_is_stored_once_for_readers_on_two_streams(proven, tmp_path):
     source = onnx_model(
         "g (float[2048] x) => (float[2048] y) { a = Add(x, w) b = Mul(x, w) y = Sub(a, b) }", w=floats(2048)
     )
@@ -54,7 +54,7 @@ def test_58_a_weight_from_a_file_is_stored_once_for_readers_on_two_streams(prove
     ],
     ids=["in parallel", "alternating"],
 )
-def test_60_cube_and_vector_work_take_two_streams_only_if_they_can_overlap(proven, nodes, expected):
+def test_cube_and_vector_work_take_two_streams_only_if_they_can_overlap(proven, nodes, expected):
     source = onnx_model(
         f"g (float[512,512] x, float[1024,1024] z) => (float[] b, float[] d) {{ {nodes} }}", w=floats(512, 512) / 16
     )
