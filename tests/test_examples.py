@@ -1,5 +1,4 @@
 import json
-import re
 import runpy
 import shlex
 import sys
@@ -11,6 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import npulab
+from examples import large_model
 from tests.support.onnx_models import assert_close, runtime_outputs
 
 ROOT = Path(__file__).parent.parent
@@ -53,7 +53,39 @@ def test_the_demo_hides_most_of_its_reduces_and_lowers_its_loss(python, cli, fla
     assert (np.diff(losses) < 0).tolist() == ([] if flags else [True, True])
 
 
+def assert_large_model_agrees_with_hand_figures(run, layers):
+    """One of 16 ranks: an eighth of each layer, whole embeddings, 2,048 tokens, and the 910B2's data sheet."""
+    sharded, embedding = layers * (4 * 4096 * 512 + 3 * 4096 * 1376), 32_000 * 4096
+    parameters = sharded + 2 * embedding + (2 * layers + 1) * 4096
+    assert run.summary["memory"]["variables"] == pytest.approx(3 * 4 * parameters, rel=1e-3)  # with AdamW's moments
+
+    tasks = [task for task in run.tasks.to_pylist() if task["rank"] == 0]
+    sums = [task for task in tasks if task["kind"] == "collective" and ".sum" in task["name"]]
+    assert [task["input_types"] for task in sums] == [["f32[1,2048,4096]"]] * 4 * layers  # two forward, two backward
+
+    # Nanoseconds at the peak rates. A server's all-reduce sends an eighth of its bytes over each link, twice.
+    cube = 6 * 2048 * (sharded + embedding) / 354e3
+    update = 7 * 4 * parameters / 1600  # AdamW reads four tensors and writes three
+    links = 2 * 4 * (len(sums) * 2048 * 4096 + 2 * embedding) / 8 / 28
+    network = 4 * (sharded + 2 * embedding / 8) / (0.7 * 25)
+
+    def busy(column, value):
+        return sum(task["solo_ns"] for task in tasks if task[column] == value)
+
+    assert cube < busy("op_class", "matmul") < 2 * cube
+    assert update < busy("op_class", "optimizer") < 2 * update
+    assert network + links < busy("kind", "collective") < network + 2 * links
+    assert network + links < run.summary["step_ns"][0] < network + 2 * (links + cube + update)
+
+
+def test_two_layers_of_the_large_model_take_the_memory_and_time_worked_out_by_hand(monkeypatch):
+    monkeypatch.setattr(large_model, "LAYERS", 2)
+    assert_large_model_agrees_with_hand_figures(large_model.train(16), layers=2)
+
+
 @pytest.mark.slow
-def test_the_large_model_trains_on_two_servers(python, capsys):
-    python("examples/large_model.py", 16)
-    assert re.fullmatch(r"a step takes [1-9]\d+\.\d ms\n", capsys.readouterr().out)
+def test_the_large_model_takes_the_memory_and_time_worked_out_by_hand(python, capsys, tmp_path):
+    python("examples/large_model.py", 16, tmp_path / "run")
+    run = npulab.Run.load(tmp_path / "run")
+    assert_large_model_agrees_with_hand_figures(run, layers=32)
+    assert capsys.readouterr().out == f"a step takes {run.summary['step_ns'][0] / 1e6:.1f} ms\n"

@@ -148,7 +148,7 @@ def test_a_run_gives_its_expected_error_and_its_uncalibrated_share(errors, expec
 
 
 @pytest.mark.parametrize("table", ["kernels.csv", "collectives.csv"])
-def test_the_shipped_devices_agree_with_the_published_measurements(cli, shared, table):
+def test_the_shipped_devices_agree_with_the_measurements_that_they_were_fitted_to(cli, shared, table):
     facts = json.loads(cli("predict", shared(f"hardware/{table}"), "--out", "out.csv", "--json").out)
     assert facts["skipped"] == 0
     assert facts["errors"]["all"]["median"] < 0.12
