@@ -1,4 +1,4 @@
-"""The cost of kernels and copies. docs/internals/timing.md describes the model and how well it agrees with measurements."""
+"""The cost of kernels and copies. docs/internals/timing.md describes the model, and gives its errors."""
 
 import math
 from typing import NamedTuple
