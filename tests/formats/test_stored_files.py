@@ -1,33 +1,83 @@
-"""Files that users have stored must open in every later version. Never write those in `1/` anew: migrate them.
+"""Files that users have stored open whole in every later version. Never write those in `1/` anew: migrate them."""
 
-The model in them is `Relu(x @ [[1, 2], [3, 4]] + [-10, 1])`.
-"""
-
+import hashlib
+import json
+import shutil
+import zlib
+from importlib.metadata import version
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 import npulab
+from npulab.compiler.model.npum import part_sizes
+from tests.formats.facts import model_facts, run_facts
 
 STORED = Path(__file__).parent / "1"
-X, Y = [[1, 1], [5, 6], [0, 0]], [[0, 7], [13, 35], [0, 1]]
+MODELS = sorted(file.name for file in STORED.glob("*.npum"))
 
 
-@pytest.mark.parametrize(("file", "rows"), [("static.npum", 2), ("hybrid.npum", 1), ("hybrid.npum", 3)])
-def test_a_compiled_model_runs(file, rows):
-    run = npulab.run(npulab.compile(STORED / file), {"x": np.float32(X[:rows])})
-    assert (run.outputs["y"].tolist(), run.summary["violations"]) == (Y[:rows], [])
+def recorded(name):
+    return json.loads((STORED / "recorded" / name).with_suffix(".json").read_text(encoding="utf-8"))
 
 
-def test_a_run_folder_is_read_checked_reported_and_compared_with_its_snapshot(tmp_path):
-    run = npulab.Run.load(STORED / "run")
-    assert (run.outputs["y"].tolist(), run.summary["step_ns"]) == (Y[:2], [5802])
-    assert npulab.check(STORED / "run").passed
-    assert not npulab.diff(STORED / "run.schedule", run).changed
-    run.report(tmp_path / "report.html")
+def cut_to(earlier, later):
+    """`later` without the keys that have been added since `earlier`. One that is gone counts as null."""
+    if isinstance(earlier, dict) and isinstance(later, dict) and earlier:
+        return {key: cut_to(earlier[key], later.get(key)) for key in earlier}
+    if isinstance(earlier, list) and isinstance(later, list) and len(earlier) == len(later):
+        return list(map(cut_to, earlier, later))
+    return later
+
+
+def weights_and_description(file):
+    data, sizes = file.read_bytes(), part_sizes(file)
+    start = len(data) - sizes["description"]
+    return [data[sizes["prefix"] : start].hex(), json.loads(zlib.decompress(data[start:]))]
+
+
+def test_no_stored_file_has_changed():
+    files = (file for file in STORED.rglob("*") if file.is_file())
+    found = {
+        f"{hashlib.sha256(file.read_bytes()).hexdigest()}  {file.relative_to(STORED).as_posix()}" for file in files
+    }
+    assert found == set(STORED.with_suffix(".sha256").read_text().splitlines())
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_compiled_model_has_the_figures_options_tasks_and_outputs_that_it_had(name):
+    then = recorded(name)
+    assert cut_to(then, model_facts(STORED / name, then["inputs"])) == then
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_compiled_model_that_is_saved_again_has_lost_nothing(name, tmp_path):
+    npulab.compile(STORED / name).save(tmp_path / name)
+    then = weights_and_description(STORED / name)
+    assert cut_to(then, weights_and_description(tmp_path / name)) == then
+
+
+@pytest.mark.parametrize("name", ["run", "trained"])
+def test_a_run_folder_is_read_whole_checked_and_reported(name, tmp_path):
+    then = recorded(name)
+    assert cut_to(then, run_facts(STORED / name)) == then
+    assert npulab.check(STORED / name).passed
+    npulab.Run.load(STORED / name).report(tmp_path / "report.html")
     assert "Check passed" in (tmp_path / "report.html").read_text(encoding="utf-8")
 
 
-def test_a_device_file_is_read():
-    assert npulab.Runtime(STORED / "device.toml").device.cores.cube == 12
+def test_a_snapshot_matches_its_run_and_no_other():
+    assert [npulab.diff(STORED / "run.schedule", STORED / name).changed for name in ("run", "trained")] == [False, True]
+
+
+def test_a_sweep_resumes_with_its_rows_and_runs_no_point_again(tmp_path):
+    then, out = recorded("sweep"), shutil.copytree(STORED / "sweep", tmp_path / "sweep")
+    journal = out / "sweep.jsonl"  # only the version that began a sweep may go on with it
+    journal.write_text(journal.read_text().replace('"0.1.0"', json.dumps(version("npulab"))))
+    sweep = npulab.sweep(STORED / "towers.onnx", then["grid"], streams="single", timing_only=True, workers=1, out=out)
+    assert (cut_to(then["rows"], sweep.rows), sweep.reused) == (then["rows"], 4)
+
+
+def test_a_device_file_is_laid_over_the_device_that_it_extends():
+    device, base = (npulab.Runtime(each).device for each in (STORED / "device.toml", "910B2"))
+    assert (device.cores.cube, device.links.peer_gb_s, device.memory) == (12, 14, base.memory)
