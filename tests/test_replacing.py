@@ -4,7 +4,6 @@ import hashlib
 import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -174,7 +173,16 @@ def test_models_share_separate_weights_even_with_the_one_that_is_read(cli):
 
 
 def diverged():
-    return replace(npulab.train("model.onnx"), rank_weights=[{"w": np.full_like(W, np.nan)}])
+    return npulab.train("model.onnx", {"x": W[:4], "target": np.full((4, 32), np.inf, np.float32)})
+
+
+def test_weights_that_were_learnt_from_real_data_outlive_any_other_training():
+    batch = {"x": W[:4], "target": W[4:8]}
+    (earlier := npulab.train("model.onnx", batch, steps=5)).save("learnt")
+    npulab.train("model.onnx", batch, steps=5).save("learnt")
+    assert not Path("learnt/earlier-1").exists()
+    npulab.train("model.onnx").save("learnt")
+    np.testing.assert_array_equal(npulab.Run.load("learnt/earlier-1").weights["w"], earlier.weights["w"])
 
 
 @pytest.mark.parametrize(

@@ -3,8 +3,12 @@
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
+import numpy as np
+
 from npulab.compiler.graph import Graph
 from npulab.compiler.ops.storage import Input
+from npulab.simulator.errors import InputError, some
+from npulab.simulator.program.tensors import Array, is_float
 
 
 class OutputGradient(Input):
@@ -23,3 +27,19 @@ class Trainable:
     """The variables that are to follow their gradients."""
     has_backward: bool = False
     """Whether the outputs after the first are the gradients of `trained`, as worked out from an `OutputGradient`."""
+    lost: Collection[str] = ()
+    """Parameters that are to be trained, and that the source's exporter has not kept."""
+
+    def require_whole(self) -> None:
+        if self.lost:
+            raise InputError(
+                f"the file lacks the parameters {some(map(repr, self.lost))} of its module, which the exporter has "
+                "folded, merged or dropped; export it with optimize=False, train the module itself, or --freeze them"
+            )
+
+
+def unless_blank(weight: Array) -> Array:
+    """Noise in place of zeros, which would hide all that comes before them until training has changed them."""
+    if not is_float(weight.dtype) or weight.any():
+        return weight
+    return np.random.default_rng(0).normal(0, 0.1, weight.shape).astype(weight.dtype)

@@ -101,4 +101,4 @@ def _inline(figures: Mapping[str, float]) -> str:
 
 
 def _quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
+    return re.sub("[\x7f-\x9f]", lambda control: rf"\u{ord(control[0]):04x}", json.dumps(text, ensure_ascii=False))

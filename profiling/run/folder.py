@@ -2,7 +2,6 @@
 
 import json
 import time
-import zipfile
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
@@ -10,7 +9,6 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from pydantic import TypeAdapter, ValidationError
@@ -25,7 +23,6 @@ from npulab.profiling.run.record import RunRecord
 from npulab.profiling.run.summary import FORMAT, Summary
 from npulab.simulator.errors import InputError, describe_invalid
 from npulab.simulator.hardware.device import Device
-from npulab.simulator.program.tensors import is_float
 from npulab.simulator.reading import noting_reads
 from npulab.simulator.trace import SCHEMAS, Trace
 
@@ -89,19 +86,16 @@ def write_run(
 
 
 def _would_lose_weights(run: RunRecord, folder: Path, draft: Path) -> bool:
-    """Trained weights give way only to a training of the same model that has them all, and has not diverged."""
+    """Trained weights give way only to equal ones or, if their batch was made up, to a later try of that model."""
     old, new = folder / "weights.npz", draft / "weights.npz"
     if not (old.exists() and new.exists()):
         return old.exists()
-    if _summary_if_any(folder).get("model") != run.summary["model"] or not _sizes(old) <= _sizes(new):
-        return True
-    floats = (array for held in run.rank_weights for array in held.values() if is_float(array.dtype))
-    return not all(np.isfinite(array).all() for array in floats) and digest_of(old) != digest_of(new)
-
-
-def _sizes(arrays: Path) -> set[tuple[str, int]]:
-    with zipfile.ZipFile(arrays) as archive:
-        return {(member.filename, member.file_size) for member in archive.infolist()}
+    earlier = _summary_if_any(folder)
+    is_trial = earlier.get("made_up", {}).get("inputs") and "not_finite" not in run.summary
+    if is_trial and all(earlier.get(key) == run.summary.get(key) for key in ("model", "trained")):
+        return False
+    pairs = ((folder / name, draft / name) for name in ("weights.npz", "rank_weights.npz") if (folder / name).exists())
+    return not all(after.exists() and digest_of(before) == digest_of(after) for before, after in pairs)
 
 
 def read_trace(folder: Path) -> tuple[Trace, Declared | None]:

@@ -39,6 +39,31 @@ def test_buffers_stay_a_scalar_learns_and_norms_that_start_alike_part():
     assert_trains_like(module, model, batch, [*NORMS, "scale"])
 
 
+def test_a_tied_head_a_padding_row_and_a_frozen_batch_norm_are_as_in_the_module():
+    def forward(module, x):
+        hidden = module.norm(module.table((x > 0).long())).tanh()
+        return nn.functional.linear(hidden, module.table.weight)
+
+    module = Holding(forward, table=nn.Embedding(3, 4, padding_idx=1), norm=nn.BatchNorm1d(5)).eval()
+    batch = {"x": torch.randn(2, 5), "target": torch.randn(2, 5, 3)}
+    model = torch.onnx.export(module, (batch["x"],), verbose=False).model_proto
+    assert_trains_like(module, model, batch, ["norm.bias", "norm.weight", "table.weight"])
+
+
+def test_a_file_that_has_lost_a_parameter_is_refused_unless_that_is_frozen_or_only_times_are_wanted():
+    module = two_norms(lambda module, x: module.norms(x) * module.warmth.exp(), warmth=nn.Parameter(torch.rand(4)))
+    batch = {"x": torch.randn(2, 4), "target": torch.randn(2, 4)}
+    folded, whole = (
+        torch.onnx.export(module, (batch["x"],), verbose=False, optimize=optimize).model_proto
+        for optimize in (True, False)
+    )
+    with pytest.raises(npulab.InputError, match=r"lacks the parameters 'warmth'.*optimize=False"):
+        npulab.train(folded, batch)
+    for how in ({"freeze": "warmth"}, {"timing_only": True}):
+        assert npulab.train(folded, batch, **how).summary["trained"] == NORMS
+    assert_trains_like(module, whole, batch, [*NORMS, "warmth"])
+
+
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_norms_that_the_older_exporter_stored_as_one_part():
     module, file = two_norms(lambda module, x: module.norms(x)), io.BytesIO()

@@ -178,6 +178,23 @@ def counting(module, x):
     return x * module.calls
 
 
+def remembering(module, x):
+    x = x if module.last is None else x + module.last[0]
+    module.last = (x.detach(),)
+    return x
+
+
+def test_a_module_may_keep_a_record_run_a_frozen_lstm_and_be_compiled():
+    def recording(module, x):
+        module.seen = x.detach()
+        return x
+
+    module = chain(recording, seen=None)
+    frozen = Holding(lambda module, x: module.lstm(x[:2])[0].repeat(4, 1), lstm=nn.LSTM(4, 4).requires_grad_(False))
+    whole = nn.Sequential(frozen, torch.compile(module, backend="eager"))
+    assert_trains_alike(whole, {"input": torch.randn(8, 4), "target": torch.randn(8, 4)})
+
+
 def sharing_memory():
     module = chain(lambda _, x: x, lambda _, x: x)
     module.layers[1].weight.data = module.layers[0].weight.data
@@ -191,6 +208,8 @@ def sharing_memory():
         (lambda: chain(lambda _, x: x * random.random()), "Python's random numbers"),
         (lambda: chain(lambda _, x: x if x.sum() > 0 else -x), "cannot export Holding: .*data-dependent"),
         (lambda: chain(lambda _, x: x + x[x > 0].sum()), "size of what aten.index.Tensor gives depends on values"),
+        (lambda: chain(remembering, last=None), "a tensor that the next call reads"),
+        (lambda: chain(lambda module, x: x * module.rng.random(), rng=np.random.default_rng(0)), "attribute 'rng'"),
         (sharing_memory, r"'layers\.0\.weight' and 'layers\.1\.weight' share memory"),
     ],
 )
@@ -200,14 +219,17 @@ def test_what_a_trace_cannot_follow_is_refused_by_name(module, message):
 
 
 class Masked(nn.Module):
-    """Each input has as many rows as the batch, but `table` holds no batch, and `mask` would also fit whole."""
+    """Each input has as many rows as the batch, but `table` holds no batch, and `mask` would also fit whole.
+
+    At first the output is zero, however the inputs are cut.
+    """
 
     def __init__(self):
         super().__init__()
-        self.layer = linear()
+        self.layer, self.gain = linear(), nn.Parameter(torch.zeros(4))
 
     def forward(self, table, x, mask):
-        return (self.layer(x) @ table.T).softmax(-1) @ table * mask[torch.arange(len(x))]
+        return (self.layer(x) @ table.T).softmax(-1) @ table * mask[torch.arange(len(x))] * self.gain
 
 
 def test_only_the_inputs_that_hold_the_batch_are_cut():

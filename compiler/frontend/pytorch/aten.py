@@ -56,6 +56,6 @@ class _Substituting(torch.fx.Interpreter):  # type: ignore[misc]
 
 def _laid_out_like(found: Any, expected: Any) -> Any:
     """The views that follow in the graph count on the strides that the op itself gives."""
-    if found is None or (found.dtype, found.stride()) == (expected.dtype, expected.stride()):
+    if found is None or expected is None or (found.dtype, found.stride()) == (expected.dtype, expected.stride()):
         return found
     return found.new_empty_strided(expected.shape, expected.stride(), dtype=expected.dtype).copy_(found)

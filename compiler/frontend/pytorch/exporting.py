@@ -2,6 +2,7 @@
 
 import inspect
 import logging
+import re
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -14,6 +15,7 @@ from onnxscript import ir
 
 from npulab.compiler.frontend.onnx import OnnxSource
 from npulab.compiler.frontend.onnx.wiring import with_nested
+from npulab.compiler.frontend.pytorch.corrections import MISTRANSLATED
 from npulab.compiler.frontend.pytorch.naming import module_path, name_nodes, name_outputs
 from npulab.compiler.frontend.pytorch.tensors import dtype_of, to_array, to_tensor
 from npulab.compiler.frontend.shapes import OpenShape, SizeRange
@@ -39,17 +41,30 @@ def export_module(module: Any, example: Any, shapes: Mapping[str, OpenShape]) ->
     open_dims = {name: axes or None for name, axes in dims.items()} if any(dims.values()) else None
     with evaluating(module):
         program = export(module, (), kwargs=arguments, dynamic_shapes=open_dims)
+    if any(_is_mistranslated(node) for node in program.exported_program.graph.nodes):
+        with refusing(module), quiet():
+            corrected = program.exported_program.run_decompositions(MISTRANSLATED)
+        program = export(corrected, ())
     name_outputs(program)
-    first_names = {id(parameter): name for name, parameter in module.named_parameters()}
-    for name, value in list(
-        program.model.graph.initializers.items()
-    ):  # a tied weight goes by the name that training has
-        if (first := first_names.get(id(value.const_value.raw), name)) != name:
-            if first in program.model.graph.initializers:
-                value.replace_all_uses_with(program.model.graph.initializers[first])
-            else:
-                value.name = first
+    _name_tied_weights(program.model.graph.initializers, module)
     return source_of(program, type(module).__name__, module_path)
+
+
+def _is_mistranslated(node: Any) -> bool:
+    if node.target not in MISTRANSLATED:
+        return False
+    arguments, named = torch.fx.map_arg((node.args, node.kwargs), lambda each: each.meta["val"])
+    return MISTRANSLATED[node.target](*arguments, **named) is not NotImplemented
+
+
+def _name_tied_weights(initializers: Any, module: Any) -> None:
+    """Each goes by its first name, as in training."""
+    first_names = {id(parameter): name for name, parameter in module.named_parameters()}
+    for name, value in list(initializers.items()):
+        if (first := first_names.get(id(value.const_value.raw), name)) not in initializers:
+            value.name = first
+        elif first != name:
+            value.replace_all_uses_with(initializers[first])
 
 
 def export(module: Any, arguments: tuple[Any, ...], **options: Any) -> Any:
@@ -73,6 +88,9 @@ def refusing(module: Any) -> Iterator[None]:
         while type(cause).__module__.startswith("torch.onnx") and cause.__cause__:
             cause = cause.__cause__
         reason = next(filter(None, str(cause).splitlines()), type(cause).__name__)
+        if missing := re.match(r"No ONNX function found for <OpOverload\(op='([\w.]+)'", reason):
+            remedy = "freeze the parameters before it" if "backward" in missing[1] else "compute it another way"
+            reason = f"its op {missing[1]} has no form in ONNX; {remedy}"
         raise InputError(f"PyTorch cannot export {type(module).__name__}: {reason}") from error
 
 
@@ -136,12 +154,15 @@ def evaluating(module: Any) -> Iterator[None]:
 
 @contextmanager
 def quiet() -> Iterator[None]:
-    """The exporter warns of its own affairs, such as that torchvision is not installed."""
-    logger = logging.getLogger("torch.onnx")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
+    """PyTorch warns of its own affairs, such as that torchvision is not installed, and logs what it then raises."""
+    levels = {
+        logger: logger.level for logger in map(logging.getLogger, ("torch.onnx", "torch._subclasses.fake_tensor"))
+    }
     try:
+        for logger in levels:
+            logger.setLevel(logging.CRITICAL)
         with warnings.catch_warnings(action="ignore"):
             yield
     finally:
-        logger.setLevel(level)
+        for logger, level in levels.items():
+            logger.setLevel(level)

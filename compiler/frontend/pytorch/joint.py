@@ -9,14 +9,14 @@ import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses import FakeTensorMode
 from torch.fx import traceback
-from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot, make_fx
+from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing, get_proxy_mode, get_proxy_slot, make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._pytree import tree_leaves
 
 from npulab.compiler.frontend.pytorch.exporting import quiet, refusing
 from npulab.compiler.frontend.pytorch.kernels import upsampling_kept_whole
 from npulab.compiler.frontend.pytorch.naming import scope_of
-from npulab.compiler.frontend.pytorch.state import Slot, python_state, standing_in
+from npulab.compiler.frontend.pytorch.state import Slot, held_tensors, python_state, standing_in
 from npulab.compiler.frontend.pytorch.watching import Watcher
 from npulab.simulator.errors import InputError
 
@@ -37,26 +37,42 @@ class JointGraph:
     trained: list[str] = field(default_factory=list)
     changed: list[str] = field(default_factory=list)
     changed_in_python: list[str] = field(default_factory=list)
+    stores_tensors: bool = False
+    """Whether a call leaves new tensors in the module, which the next may or may not read."""
 
 
 def trace_joint_graph(
-    module: Any, slots: Mapping[str, Sequence[Slot]], learning: Collection[str], call: Call, inputs: Mapping[str, Any]
+    module: Any,
+    slots: Mapping[str, Sequence[Slot]],
+    learning: Collection[str],
+    call: Call,
+    inputs: Mapping[str, Any],
+    *,
+    after_a_call: bool = False,
 ) -> JointGraph:
     """Each part of `module` runs in the mode that it is in. Of `inputs`, only the shapes and dtypes count."""
     joint, held, seeds = JointGraph(), {name: places[0].tensor for name, places in slots.items()}, []
 
     def step(*tensors: Any) -> list[Any]:
         stand_ins = {name: each.detach() for name, each in zip(held, tensors, strict=False)}
+        given = dict(zip(inputs, tensors[len(held) :], strict=True))
         for name in learning:
             _make_leaf(stand_ins[name], held[name])
-        with standing_in(module, {id(held[name]): each for name, each in stand_ins.items()}), Watcher(module):
-            before = python_state(module)
-            joint.output, output = call(dict(zip(inputs, tensors[len(held) :], strict=True)))
-            joint.changed_in_python = [key for key, now in python_state(module).items() if before.get(key, now) != now]
-            seed = torch.empty(output.shape, dtype=output.dtype)
-            seeds.append(get_proxy_slot(seed, get_proxy_mode().tracer).proxy.node)
-            if output.requires_grad:
-                output.backward(seed)
+        with standing_in(module, {id(held[name]): each for name, each in stand_ins.items()}):
+            if after_a_call:
+                with disable_proxy_modes_tracing(), torch.no_grad():
+                    call(given)
+                for name, places in slots.items():
+                    _put_back(places, stand_ins[name])
+            numbers, tensors_before = python_state(module), held_tensors(module)
+            with Watcher(module):
+                joint.output, output = call(given)
+                seed = torch.empty(output.shape, dtype=output.dtype)
+                seeds.append(get_proxy_slot(seed, get_proxy_mode().tracer).proxy.node)
+                if output.requires_grad:
+                    output.backward(seed)
+            joint.changed_in_python = [key for key, now in python_state(module).items() if numbers.get(key, now) != now]
+            joint.stores_tensors = held_tensors(module) != tensors_before
             left = [_left_in(places, stand_ins[name]) for name, places in slots.items()]
         joint.trained = [name for name, each in stand_ins.items() if name in learning and each.grad is not None]
         return [output, *(stand_ins[name].grad for name in joint.trained), *left]
@@ -82,6 +98,8 @@ def _tracing() -> Iterator[None]:
         torch.inference_mode(False),
         torch.enable_grad(),
         torch.random.fork_rng(devices=[]),
+        torch._dynamo.config.patch(error_on_nested_fx_trace=False),
+        torch.backends.mkldnn.flags(enabled=False),
         torch.autograd.set_multithreading_enabled(False),
         torch.autograd._force_original_view_tracking(True),
         enable_python_dispatcher(),
@@ -102,6 +120,11 @@ def _make_leaf(stand_in: Any, parameter: Any) -> None:
 def _left_in(places: Sequence[Slot], stand_in: Any) -> Any:
     """A module may also update a buffer by assigning another tensor to it."""
     return next((slot.tensor for slot in places if slot.tensor is not stand_in), stand_in)
+
+
+def _put_back(places: Sequence[Slot], stand_in: Any) -> None:
+    for slot in (each for each in places if each.tensor is not stand_in):
+        setattr(slot.owner, slot.attribute, stand_in)
 
 
 def _require_fixed_shapes(graph: Any) -> None:

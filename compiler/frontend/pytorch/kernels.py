@@ -1,30 +1,29 @@
-"""What stands for some of ATen's ops in an export, so that the device runs its own kernels for them.
-
-Left alone, the exporter would break these ops into pieces, or find no translation. A rule takes the op's arguments, and
-returns `NotImplemented` to leave it alone after all.
-"""
+"""Rules for the ATen ops that the device has kernels for, and that the exporter would break into pieces."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from itertools import accumulate
-from typing import Any, TypeAlias
+from typing import Any
 from unittest.mock import patch
 
 import torch
 from torch._decomp import decomposition_table
 from torch.onnx.ops import symbolic_multi_out
 
+from npulab.compiler.frontend.pytorch.corrections import (
+    CORRECTIONS,
+    Rule,
+    Tensor,
+    aten,
+    avg_pool,
+    distances,
+    weight_norm,
+)
 from npulab.compiler.graph.op import DEVICE_DOMAIN, Op
 from npulab.compiler.ops.reduction import LogSoftmaxGrad, SoftmaxGrad
 from npulab.compiler.ops.training import RunningStatistics
 from npulab.compiler.training.autodiff import Gradient
-from npulab.simulator.errors import InputError
-
-aten = torch.ops.aten
-Tensor: TypeAlias = Any
-Rule: TypeAlias = Callable[..., Any]
 
 
 def _device_op(kind: type[Op], operands: Sequence[Tensor], like: Sequence[Tensor], **attributes: Any) -> list[Tensor]:
@@ -64,18 +63,9 @@ def _convolution_backward(grad: Tensor, x: Tensor, weight: Tensor, _: Any, *rest
     return _wanted([*by_operand, grad.sum(_beside_channels(grad))], mask)
 
 
-def _avg_pool(rank: int, x: Tensor, window: Sequence[int], *rest: Any) -> Tensor:
-    """The exporter ignores a divisor."""
-    pool = _op(f"avg_pool{rank}d")
-    if len(rest) < 5 or rest[4] is None:
-        return pool(x, window, *rest)
-    strides, pads, ceil_mode, _, divisor = rest
-    y = pool(x, window, strides, pads, ceil_mode, False)
-    for axis in range(-rank, 0):
-        size, stride, pad = (each[axis % len(each)] for each in (window, strides or window, pads))
-        starts = torch.arange(y.shape[axis]) * stride - pad
-        y = y * ((starts + size).clamp(max=x.shape[axis]) - starts.clamp(min=0)).reshape(-1, *[1] * (-1 - axis))
-    return y / divisor
+def _any_avg_pool(rank: int, *arguments: Any) -> Tensor:
+    found = avg_pool(rank, *arguments)
+    return _op(f"avg_pool{rank}d")(*arguments) if found is NotImplemented else found
 
 
 def _max_pool_backward(pool: Rule) -> Rule:
@@ -122,6 +112,39 @@ def _flash_attention_backward(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, *re
         return _attention(q, k, v, *rest[2:], attn_mask=mask, scale=named.get("scale"))
 
     return tuple(_gradients(forward, grad, q, k, v, named.get("attn_mask"))[:3])
+
+
+def _multi_head_attention(q: Tensor, k: Tensor, v: Tensor, _: int, heads: int, *rest: Any) -> Any:
+    """PyTorch's fast path for inference. A mask marks the keys to hide; one of kind 1 has a row for each sample."""
+    weights, biases, out_weight, out_bias, mask, needs_weights, averages, mask_kind = (
+        *rest,
+        *(None, True, True, None)[len(rest) - 4 :],
+    )
+    parts = zip((q, k, v), weights.chunk(3), biases.chunk(3), strict=True)
+    q, k, v = (aten.linear(*part).unflatten(-1, (heads, -1)).transpose(1, 2) for part in parts)
+    seen = None if mask is None else ~(mask[:, None, None] if mask_kind == 1 else mask).bool()
+    y = aten.linear(_attention(q, k, v, attn_mask=seen).transpose(1, 2).flatten(2), out_weight, out_bias)
+    if not needs_weights:
+        return y, None
+    scores = q @ k.mT / math.sqrt(q.shape[-1])
+    shares = (scores if seen is None else scores.masked_fill(~seen, -math.inf)).softmax(-1)
+    return y, shares.mean(1) if averages else shares
+
+
+def _encoder_layer(x: Tensor, width: int, heads: int, *rest: Any) -> Tensor:
+    projections, (uses_gelu, norms_first, epsilon), weights = rest[:4], rest[4:7], rest[7:15]
+    mask, mask_kind = (*rest[15:], None, None)[:2]
+
+    def attend(x: Tensor) -> Tensor:
+        return _multi_head_attention(x, x, x, width, heads, *projections, mask, False, False, mask_kind)[0]
+
+    def feed_forward(x: Tensor) -> Tensor:
+        return aten.linear((aten.gelu if uses_gelu else aten.relu)(aten.linear(x, *weights[4:6])), *weights[6:])
+
+    for block, norm in ((attend, weights[:2]), (feed_forward, weights[2:4])):
+        normalised = partial(aten.layer_norm, normalized_shape=[width], weight=norm[0], bias=norm[1], eps=epsilon)
+        x = x + block(normalised(x)) if norms_first else normalised(x + block(x))
+    return x
 
 
 def _moments(x: Tensor, axes: Sequence[int], epsilon: float) -> tuple[Tensor, Tensor]:
@@ -206,39 +229,12 @@ def _batch_norm_backward(grad: Tensor, x: Tensor, weight: Tensor, mean: Tensor, 
     return _wanted([by_x, by_weight, grad.sum(_beside_channels(grad))], mask)
 
 
-def _weight_norm(direction: Tensor, length: Tensor, axis: int = 0) -> tuple[Tensor, Tensor]:
-    norm = direction.square().sum([other for other in range(direction.ndim) if other != axis], keepdim=True).sqrt()
-    return direction * (length / norm), norm
-
-
 def _weight_norm_backward(grad: Tensor, direction: Tensor, length: Tensor, _: Tensor, axis: int) -> tuple[Tensor, ...]:
-    return tuple(_gradients(lambda v, g: _weight_norm(v, g, axis)[0], grad, direction, length))
-
-
-def _split(x: Tensor, sizes: int | Sequence[int], axis: int = 0) -> list[Tensor]:
-    """The exporter would make a sequence, which only the host can hold."""
-    if isinstance(sizes, int):
-        sizes = [min(sizes, x.shape[axis] - start) for start in range(0, max(x.shape[axis], 1), max(sizes, 1))]
-    return [x.narrow(axis, end - size, size) for size, end in zip(sizes, accumulate(sizes), strict=True)]
-
-
-def _embedding_renorm(table: Tensor, indices: Tensor, most: float, order: float) -> Tensor:
-    norms = torch.linalg.vector_norm(table, order, dim=1)
-    is_used = torch.zeros_like(norms).scatter(0, indices.flatten().long(), 1.0) > 0
-    return table.mul_(torch.where(is_used & (norms > most), most / (norms + 1e-7), 1).unsqueeze(1))
-
-
-def _distances(left: Tensor, right: Tensor, order: float, _: int | None = None) -> Tensor:
-    return torch.linalg.vector_norm(left.unsqueeze(-2) - right.unsqueeze(-3), order, dim=-1)
+    return tuple(_gradients(lambda v, g: weight_norm(v, g, axis)[0], grad, direction, length))
 
 
 def _distances_backward(grad: Tensor, left: Tensor, right: Tensor, order: float, _: Tensor) -> Tensor:
-    return _gradients(partial(_distances, order=order), grad, left, right)[0]
-
-
-def _fake_quantize(x: Tensor, scale: float, zero: int, low: int, high: int) -> tuple[Tensor, Tensor]:
-    steps = torch.round(x * (1 / scale)) + zero
-    return (steps.clamp(low, high) - zero) * scale, (steps >= low) & (steps <= high)
+    return _gradients(partial(distances, order=order), grad, left, right)[0]
 
 
 def _upsample(op: Any, x: Tensor, size: Sequence[int], *rest: Any) -> Tensor:
@@ -255,16 +251,6 @@ def _upsample_backward(op: Any, grad: Tensor, size: Sequence[int], shape: Sequen
     return _of_shape(partial(_upsample, op))(grad, shape, size, *rest)
 
 
-def _as_strided(x: Tensor, shape: Sequence[int], strides: Sequence[int], offset: int | None = None) -> Tensor:
-    """The exporter takes `x` to lie in its memory row by row, from the start."""
-    in_memory = x.permute(sorted(range(x.ndim), key=x.stride, reverse=True))
-    start = 0 if offset is None else offset - x.storage_offset()
-    end = start + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-    if not in_memory.is_contiguous() or start < 0 or end >= max(x.numel(), 1):
-        raise InputError("as_strided reads memory outside of its tensor, which an export does not hold")
-    return aten.as_strided(in_memory.reshape(math.prod(x.shape)), shape, strides, start)
-
-
 _UPSAMPLING = ("nearest1d", "nearest2d", "nearest3d", "linear1d", "bilinear2d", "trilinear3d", "bicubic2d")
 _BY_INPUT = (
     *("gelu", "silu", "mish", "hardswish", "hardshrink", "softshrink"),
@@ -277,20 +263,15 @@ def _op(name: str) -> Any:
 
 
 RULES: dict[Any, Rule] = {
+    **CORRECTIONS,
     aten.alias.default: lambda x: x,
     aten.detach.default: lambda x: x,
-    aten.as_strided.default: _as_strided,
     aten.convolution_backward.default: _convolution_backward,
     aten.embedding_dense_backward.default: _embedding_backward,
-    aten.embedding_renorm_.default: _embedding_renorm,
-    aten._cdist_forward.default: _distances,
     aten._cdist_backward.default: _distances_backward,
-    aten.fake_quantize_per_tensor_affine_cachemask.default: _fake_quantize,
-    **dict.fromkeys((aten.split.Tensor, aten.unsafe_split.Tensor), _split),
-    **dict.fromkeys((aten.split_with_sizes.default, aten.unsafe_split_with_sizes.default), _split),
-    # The exporter makes up the total weight, by which the backward op divides.
-    **{op: decomposition_table[op] for op in (aten.nll_loss_forward.default, aten.nll_loss2d_forward.default)},
     aten.diagonal_backward.default: _of_shape(aten.diagonal),
+    aten._native_multi_head_attention.default: _multi_head_attention,
+    aten._transformer_encoder_layer_fwd.default: _encoder_layer,
     aten.slice_backward.default: _of_shape(aten.slice),
     aten.select_backward.default: _of_shape(aten.select),
     aten._softmax_backward_data.default: partial(_softmax_backward, SoftmaxGrad),
@@ -305,15 +286,13 @@ RULES: dict[Any, Rule] = {
     aten._native_batch_norm_legit.no_stats: _batch_norm_without_statistics,
     aten._native_batch_norm_legit_functional.default: _functional_batch_norm,
     aten.native_batch_norm_backward.default: _batch_norm_backward,
-    aten._weight_norm_interface.default: _weight_norm,
     aten._weight_norm_interface_backward.default: _weight_norm_backward,
     **{_op(f"{name}_backward"): _of_input(_op(name)) for name in _BY_INPUT},
     **{_op(f"upsample_{kind}"): partial(_upsample, _op(f"upsample_{kind}")) for kind in _UPSAMPLING},
     **{_op(f"upsample_{kind}_backward"): partial(_upsample_backward, _op(f"upsample_{kind}")) for kind in _UPSAMPLING},
 }
 for _rank in (2, 3):
-    RULES[_op(f"avg_pool{_rank}d")] = partial(_avg_pool, _rank)
-    RULES[_op(f"avg_pool{_rank}d_backward")] = _of_input(partial(_avg_pool, _rank))
+    RULES[_op(f"avg_pool{_rank}d_backward")] = _of_input(partial(_any_avg_pool, _rank))
     RULES[_op(f"max_pool{_rank}d_with_indices_backward")] = _max_pool_backward(_op(f"max_pool{_rank}d"))
     RULES[_op(f"adaptive_max_pool{_rank}d_backward")] = _adaptive_max_pool_backward(_rank)
     RULES[_op(f"_adaptive_avg_pool{_rank}d_backward")] = _adaptive_avg_pool_backward(
@@ -323,7 +302,7 @@ for _rank in (2, 3):
 
 def draws_random_numbers(op: Any) -> bool:
     """Fused attention is tagged so, but PyTorch chooses it on a CPU only where there is no dropout."""
-    return torch.Tag.nondeterministic_seeded in getattr(op, "tags", ()) and op not in RULES
+    return torch.Tag.nondeterministic_seeded in getattr(op, "tags", ()) and RULES.get(op) is not _flash_attention
 
 
 @contextmanager

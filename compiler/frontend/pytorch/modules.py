@@ -15,7 +15,7 @@ from npulab.compiler.frontend.pytorch.state import slots_of, standing_in
 from npulab.compiler.frontend.pytorch.tensors import dtype_of, to_array, to_tensor
 from npulab.compiler.frontend.pytorch.training import trainable_module
 from npulab.compiler.frontend.signature import UNNAMED, DeclaredInput, bind_inputs
-from npulab.compiler.training.trainable import Trainable
+from npulab.compiler.training.trainable import Trainable, unless_blank
 from npulab.simulator.errors import InputError, some
 from npulab.simulator.program.tensors import Array, Shape
 
@@ -40,7 +40,7 @@ class ModuleSource:
         return tuple(self._evaluate(self._blank_inputs(shapes), with_values=False).shape)
 
     def prediction(self, inputs: Mapping[str, Array]) -> Array:
-        """In evaluation mode, where nothing is random and no sample affects another."""
+        """In evaluation mode, where nothing is random and no sample affects another, and with no blank weights."""
         return to_array(self._evaluate({name: to_tensor(array) for name, array in inputs.items()}, with_values=True))
 
     def _call(self, inputs: Mapping[str, Any]) -> tuple[str, Any]:
@@ -72,5 +72,7 @@ class ModuleSource:
             nullcontext() if with_values else FakeTensorMode(allow_non_fake_inputs=True),
         ):
             stand_ins = {id(first.tensor): own(first.tensor) for first, *_ in slots_of(self._module).values()}
+            for parameter in (stand_ins[id(each)] for each in self._module.parameters() if with_values):
+                parameter.copy_(to_tensor(unless_blank(to_array(parameter))))
             with standing_in(self._module, stand_ins), evaluating(self._module):
                 return self._call({name: own(tensor) for name, tensor in inputs.items()})[1]

@@ -1,6 +1,7 @@
 """A module's tensors, and stand-ins that take their places while it is traced."""
 
 import copy
+import pickle
 import random
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,7 +13,7 @@ import numpy as np
 import torch
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot, set_proxy_slot
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import keystr, tree_flatten_with_path, tree_leaves, tree_map_only
 
 from npulab.simulator.errors import InputError
 
@@ -61,7 +62,7 @@ def standing_in(module: Any, stand_ins: Mapping[int, Any]) -> Iterator[None]:
         for part, attributes in saved.items():
             vars(part).update({name: _swapped(held, stand_ins) for name, held in attributes.items()})
             _trace_cumulative_average(part)
-        with _Redirecting(stand_ins):
+        with _Redirecting(stand_ins), torch.compiler.set_stance("force_eager"):
             yield
     finally:
         for part, attributes in saved.items():
@@ -70,15 +71,26 @@ def standing_in(module: Any, stand_ins: Mapping[int, Any]) -> Iterator[None]:
 
 
 def python_state(module: Any) -> dict[str, Any]:
-    """What a trace takes for fixed, though a call may change it."""
-    numbers = {
-        f"the attribute {f'{path}.{name}'.lstrip('.')!r}": repr(held)
-        for path, part in module.named_modules()
-        for name, held in vars(part).items()
-        if isinstance(held, int | float)
-    }
-    drawn = {"Python's": random.getstate(), "NumPy's": repr(np.random.get_state(legacy=False)["state"])}
-    return numbers | {f"the state of {whose} random numbers": state for whose, state in drawn.items()}
+    """What a trace takes for fixed, though a call may change it: numbers, and the states of random generators."""
+    generators = {"Python's": random.getstate(), "NumPy's": np.random.get_state(legacy=False)}
+    state = {f"{whose} random numbers": pickle.dumps(each) for whose, each in generators.items()}
+    for path, part in module.named_modules():
+        for name, held in vars(part).items():
+            for place, leaf in tree_flatten_with_path(held)[0]:
+                if (content := _content(leaf)) is not None:
+                    state[f"the attribute {f'{path}.{name}{keystr(place)}'.lstrip('.')!r}"] = content
+    return state
+
+
+def held_tensors(module: Any) -> list[int]:
+    """The `id` of every tensor that the module holds, in whatever container."""
+    leaves = tree_leaves([vars(part) for part in module.modules()])
+    return [id(leaf) for leaf in leaves if isinstance(leaf, torch.Tensor)]
+
+
+def _content(held: Any) -> bytes | None:
+    kinds = int, float, random.Random, np.random.Generator, np.random.RandomState
+    return pickle.dumps(held) if isinstance(held, kinds) and not isinstance(held, random.SystemRandom) else None
 
 
 def _swapped(held: Any, stand_ins: Mapping[int, Any]) -> Any:

@@ -1,7 +1,9 @@
 """Imports a module for training, with the backward pass that PyTorch itself would run."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from npulab.compiler.frontend.onnx import OnnxSelection
@@ -31,11 +33,12 @@ def trainable_module(
         for name, parameter in parameters.items()
         if parameter.requires_grad and not any(matches(slot.name, *frozen) for slot in slots[name])
     ]
-    joint = trace_joint_graph(module, slots, learning, call, inputs)
-    if steps > 1 and joint.changed_in_python:
+    trace = partial(trace_joint_graph, module, slots, learning, call, inputs)
+    joint = trace()
+    if steps > 1 and (state := _state_in_python(joint, trace)):
         raise InputError(
-            f"a call of {title} changes {some(joint.changed_in_python)}, which only Python holds, so its later steps "
-            "cannot be traced; keep such state in a buffer, and draw random numbers with PyTorch"
+            f"a call of {title} changes {state}, which only Python holds, so its later steps cannot be traced; "
+            "keep such state in a buffer that exists from the start, and draw random numbers with PyTorch"
         )
     program = export_aten(joint.traced, joint.examples, {}, title).program
     try:
@@ -47,6 +50,20 @@ def trainable_module(
     names, stored = {slot.name: name for name, places in slots.items() for slot in places}, module.state_dict()
     weights = {name: variable for name, variable in names.items() if name in stored}
     return Trainable(graph, weights, names, tuple(joint.trained), has_backward=True)
+
+
+def _state_in_python(first: JointGraph, trace: Callable[..., JointGraph]) -> str:
+    """A tensor that a call stores may be only a record. It is state if the next call then runs other ops."""
+    if first.changed_in_python or not first.stores_tensors:
+        return some(first.changed_in_python)
+    with suppress(InputError):
+        if _calls(trace(after_a_call=True)) == _calls(first):
+            return ""
+    return "a tensor that the next call reads"
+
+
+def _calls(joint: JointGraph) -> list[Any]:
+    return [(node.target, str(node.args)) for node in joint.traced.graph.nodes]
 
 
 def _with_sources(

@@ -30,6 +30,8 @@ _SAMPLING = ("GridSample", "RoiAlign", "OneHot")
 """Their kernels take those inputs as floats, and so stay wide themselves."""
 _ON_POSITIONS = ("Sin", "Cos", "Mod", "Floor", "Ceil", "Round")
 """Ahead of a network they read angles, or make whole numbers. Inside one, they are activations."""
+_COMPARING = ("Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Equal")
+"""Against positions, each turns a length into a mask."""
 _CHOOSING = {"ArgMax": 0, "ArgMin": 0, "Hardmax": 0, "Multinomial": 0, "NonMaxSuppression": 0, "TopK": 1}
 """From that output on, each gives a choice among scores. Rounding only breaks near ties, so they may be narrow."""
 
@@ -101,10 +103,13 @@ def exact_nodes(flows: Sequence[Flow]) -> set[str]:
         return (at for value in values for at in writers[value] if at not in layers)
 
     places = [at for at, flow in enumerate(flows) if flow.op_type in _ON_POSITIONS and at not in in_network]
-    steering = making(value for flow in flows for value in flow.steering)
+    counting = list(_counting(flows))
+    counts = {value for at in counting for value in flows[at].writes}
+    against_counts = (flow.reads for flow in flows if flow.op_type in _COMPARING and not counts.isdisjoint(flow.reads))
+    steering = making(value for values in (*(flow.steering for flow in flows), *against_counts) for value in values)
     exact = _reached([*places, *steering], lambda at: making(flows[at].reads))
     exact.update(at for at, flow in enumerate(flows) if flow.op_type in _SAMPLING and flow.steering)
-    exact.update(_counting(flows))
+    exact.update(counting)
     return {name for at in exact for name in flows[at].names}
 
 
@@ -146,14 +151,22 @@ def graph_flows(graph: Graph, outer: Mapping[Value, Value] | None = None) -> Ite
             yield Flow(inputs[1:], [inputs[0], *node.outputs])
         elif inputs:
             is_cast = isinstance(node.op, Cast)
+            is_against_table = node.op.type_name in _COMPARING and any(
+                each.weight and each.type.size > 1 for each in inputs
+            )
+            tallies = (
+                node.op.type_name in ("ReduceSum", "CumSum")
+                and isinstance(inputs[0].op, Cast)
+                and inputs[0].inputs[0].dtype == bool
+            )
             yield node_flow(
                 node.op.type_name,
                 type(node.op),
                 node.origin.nodes,
                 [None if value.weight else value for value in inputs],
                 node.outputs,
-                gives_integers=is_cast and holds_counts(node.output.dtype),
-                counts=is_cast and holds_counts(inputs[0].dtype) and node.output.dtype == WIDE,
+                gives_integers=is_against_table or (is_cast and holds_counts(node.output.dtype)),
+                counts=tallies or (is_cast and holds_counts(inputs[0].dtype) and node.output.dtype == WIDE),
             )
 
 

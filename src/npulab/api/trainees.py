@@ -8,7 +8,7 @@ from npulab.api.options import Request
 from npulab.api.simulating import only
 from npulab.api.sources import ModelLike, Source, each_once, open_model, respelt, static_graph
 from npulab.compiler.frontend.onnx import OnnxSource, declared_inputs
-from npulab.compiler.frontend.onnx.learnt import with_own_parameters
+from npulab.compiler.frontend.onnx.restoring import lost_parameters, restored
 from npulab.compiler.frontend.pytorch import is_module, module_to_train
 from npulab.compiler.frontend.shapes import fixed, require_fixed
 from npulab.compiler.frontend.signature import DeclaredInput
@@ -16,9 +16,9 @@ from npulab.compiler.graph import Graph, Weight
 from npulab.compiler.model import Model
 from npulab.compiler.ops.storage import Constant
 from npulab.compiler.passes.rewrite import rebuild
-from npulab.compiler.training.parameters import trainable_graph
+from npulab.compiler.training.parameters import matches, trainable_graph
 from npulab.compiler.training.step import TARGET
-from npulab.compiler.training.trainable import Trainable
+from npulab.compiler.training.trainable import Trainable, unless_blank
 from npulab.simulator.errors import InputError
 from npulab.simulator.program.tensors import Array, Shape
 
@@ -48,7 +48,7 @@ def open_trainees(models: Sequence[ModelLike], batch: Mapping[str, Any] | None, 
             return module_to_train(model, request.example_inputs, inputs, request.fixed_shapes, request.outputs)
         if isinstance(source := open_model(model, request), Model):
             raise InputError("a compiled model holds no graph to take gradients of; train its source model")
-        return _GraphTrainee(with_own_parameters(source) if isinstance(source, OnnxSource) else source, request)
+        return _GraphTrainee(restored(source) if isinstance(source, OnnxSource) else source, request)
 
     return each_once(models, open_one)
 
@@ -63,7 +63,11 @@ class _GraphTrainee:
         ]
 
     def trainable(self, shapes: Mapping[str, Shape], frozen: Sequence[str], steps: int) -> Trainable:
-        return trainable_graph(self._graph(shapes), frozen)
+        found = trainable_graph(self._graph(shapes), frozen)
+        lost = lost_parameters(self._source.model.graph) if isinstance(self._source, OnnxSource) else []
+        return replace(
+            found, freezable=[*found.freezable, *lost], lost=[name for name in lost if not matches(name, *frozen)]
+        )
 
     def prediction_shape(self, shapes: Mapping[str, Shape]) -> Shape | None:
         return next((value.shape for value in self._graph(shapes).outputs.values()), None)
@@ -75,6 +79,9 @@ class _GraphTrainee:
             for value in graph.inputs
             if value.name in inputs and inputs[value.name].shape == value.shape
         }
+        for node in graph.nodes:
+            if isinstance(op := node.op, Constant) and op.name and op.weight.type.rank and op.weight.has_values:
+                given[node] = Constant(Weight.of(unless_blank(op.weight.load()))).node()
         folded = rebuild(graph, lambda node, copy: given.get(node, copy))
         return next((value.weight.load() for value in list(folded.outputs.values())[:1] if value.weight), None)
 

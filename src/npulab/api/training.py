@@ -103,6 +103,8 @@ def train(
             for each in (dict.fromkeys(trainees) if given else ())
         }
         trainables = _trainables(trainees, given or {}, axes, training, steps)
+        for each in trainables if given and not timing_only else ():  # other runs serve only for their times
+            each.require_whole()
         training = with_replicas(trainables, training, with_values=not timing_only)
     scales = loss_scales([each.graph for each in trainables], training)
     for scale in scales:

@@ -28,6 +28,15 @@ CASES = {
     "a length": ("float[2] x) => (int64[2] y) { p = Mul(x, rate)  c = Ceil(p)  y = Cast<to=7>(c) }", {"x": [3, 41]}),
     "a whole number as a float": ("float[2] x) => (float[2] y) { p = Mul(x, rate)  y = Floor(p) }", {"x": [3, 41]}),
     "a sum of a mask": ("float[4099] x) => (int32[1] y) { s = ReduceSum(x)  y = Cast<to=6>(s) }", {"x": [1] * 4099}),
+    "a length as a mask": ("float[1] x) => (bool[20000] y) { p = Mul(x, rate)  y = Less(table, p) }", {"x": [3.3]}),
+    "a length as a mask of counted positions": (
+        "float[1] x, int64[3] at) => (bool[3] y) { p = Mul(x, rate)  f = Cast<to=1>(at)  y = Less(f, p) }",
+        {"x": [3.3], "at": [9903, 9904, 9905]},
+    ),
+    "a tally": (
+        "float[4099] x) => (float[1] y) { g = Greater(x, zero)  f = Cast<to=1>(g)  y = ReduceSum(f) }",
+        {"x": [1] * 4099},
+    ),
     "an index by strides": (
         "float[1,2] x) => (float[1,1] y) { p = MatMul(x, strides)  i = Cast<to=7>(p)  y = Gather(table, i) }",
         {"x": [[3, 2]]},

@@ -39,6 +39,15 @@ def test_an_input_is_cut_only_where_it_holds_the_batch(inputs, nodes, shape):
     assert shared.summary["loss"] == pytest.approx(alone.summary["loss"], rel=1e-5)
 
 
+def test_a_layer_that_starts_at_zero_does_not_hide_a_wrong_cut():
+    nodes = ATTENDING.replace("y =", "z =") + "  y = MatMul(z, head)"
+    weights = {"w": floats(2, 2), "head": np.zeros((2, 2), np.float32)}
+    model = onnx_model(f"g (float[N, 2] x, float[M, 2] other) => (float[N, 2] y) {{ {nodes} }}", **weights)
+    batch = batch_of(8, 2) | {"other": floats(8, 2, seed=5)}
+    alone, shared = (npulab.train(model, batch, ranks=ranks, steps=2).weights for ranks in (1, 2))
+    assert_same_weights(shared, alone, atol=1e-5)
+
+
 def test_an_input_that_may_or_may_not_hold_the_batch_is_refused_until_its_shape_is_given():
     nodes = ATTENDING.replace("y =", "z =") + "  noise = RandomNormalLike<scale=0.0>(z)  y = Add(z, noise)"
     model = onnx_model(f"g (float[N, 2] x, float[M, 2] other) => (float[N, 2] y) {{ {nodes} }}", w=floats(2, 2))

@@ -15,6 +15,16 @@ MASKS = {
     "minus 10,000, with a slope": (ADDED, np.where(ABOVE, -1e4, floats(4, 4))),
     "one row": (ADDED, ABOVE[1] * -1e9),
     "a view": ("flat = Flatten(mask)  masked = Add(scores, flat)  y = Softmax(masked)", ABOVE * -1e9),
+    "a spelt-out softmax": (
+        "m = Add(scores, mask)  e = Exp(m)  s = ReduceSum(e)  y = Div(e, s)",
+        np.where(ABOVE, -np.inf, 0)[1],
+    ),
+    "rows picked by position": (
+        "at = Constant<value_ints=[0, 1, 2, 3]>()  rows = Gather(mask, at)  m = Add(scores, rows)  y = Softmax(m)",
+        ABOVE * -1e9,
+    ),
+    "minus 100": (ADDED, ABOVE * -100),
+    "on a weight": ("pruned = Mul(w, mask)  y = MatMul(scores, pruned)", 1 - ABOVE),
     "ones": ("masked = Mul(scores, mask)  y = Softmax(masked)", 1 - ABOVE),
 }
 
@@ -22,7 +32,7 @@ MASKS = {
 @pytest.mark.parametrize(("nodes", "mask"), MASKS.values(), ids=MASKS)
 def test_a_mask_is_no_parameter_but_a_bias_beside_it_is(nodes, mask):
     text = f"g (float[4, 4] x) => (float[4, 4] y) {{ product = MatMul(x, w)  scores = Add(product, bias)  {nodes} }}"
-    weights = {"w": np.eye(4, dtype=np.float32), "bias": np.zeros((4, 4), np.float32), "mask": np.float32(mask)}
+    weights = {"w": floats(4, 4), "bias": np.zeros((4, 4), np.float32), "mask": np.float32(mask)}
     run = npulab.train(onnx_model(text, **weights), batch_of(4, 4))
     assert run.summary["trained"] == ["bias", "w"]
     np.testing.assert_array_equal(run.weights["mask"], weights["mask"])

@@ -1,0 +1,87 @@
+"""Undoes what PyTorch's exporters do to a module that matters only in training, as far as the file's notes allow."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+
+import onnx
+from onnx.helper import make_node
+
+from npulab.compiler.frontend.onnx.files import OnnxSource
+from npulab.compiler.frontend.onnx.learnt import module_parameters, module_tensors, traced_call, transposed_parameters
+from npulab.compiler.graph.op import DEVICE_DOMAIN
+
+
+def restored(source: OnnxSource) -> OnnxSource:
+    if source.model.producer_name != "pytorch":
+        return source
+    model = onnx.ModelProto()
+    model.CopyFrom(source.model)
+    model.opset_import.add(domain=DEVICE_DOMAIN, version=1)
+    graph = model.graph
+    _part_merged_weights(graph, source)
+    nodes = [*_tied_transposes(graph), *(each for node in graph.node for each in _with_gradient_stops(node))]
+    kept = onnx.GraphProto(node=nodes)
+    del graph.node[:]
+    graph.node.extend(kept.node)
+    return replace(source, model=model)
+
+
+def lost_parameters(graph: onnx.GraphProto) -> list[str]:
+    """Those that the exporter has folded into other weights, merged with them, or dropped as zeros or ones."""
+    kept = {tensor.name for tensor in graph.initializer}.union(transposed_parameters(graph).values())
+    return [name for name in module_parameters(graph) if name not in kept]
+
+
+def _part_merged_weights(graph: onnx.GraphProto, source: OnnxSource) -> None:
+    """Weights that merely start alike, as the scales of two norms do, are stored once."""
+    stored, tensors = {tensor.name: tensor for tensor in graph.initializer}, module_tensors(graph)
+    first = {tensor.name: tensor for tensor in source.model.graph.initializer}
+    for node in graph.node:
+        reads = [position for position, name in enumerate(node.input) if name in first]
+        meant = [tensors[each][1] for each in re.findall(r"%(\w+)", traced_call(node)) if each in tensors]
+        if node.op_type == "Identity" and reads and not tensors and _is_uniform(first[node.input[0]], source):
+            meant, node.output[0] = [node.output[0]], f"{node.output[0]}/repeat"
+        is_own = {name for _, name in tensors.values()}.issuperset(node.input[at] for at in reads) or not tensors
+        for position, name in zip(reads, meant, strict=True) if is_own and len(reads) == len(meant) else ():
+            if name not in stored:
+                graph.initializer.append(first[node.input[position]])
+                stored[name] = graph.initializer[-1]
+                stored[name].name = name
+            node.input[position] = name
+
+
+def _is_uniform(tensor: onnx.TensorProto, source: OnnxSource) -> bool:
+    """The older exporter repeats tied and merged weights alike. Only a vector of one value is surely no tie."""
+    return len(tensor.dims) == 1 and len(set(source.weight(tensor).load().tolist())) == 1
+
+
+def _tied_transposes(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
+    """A weight that is stored both as it is and transposed, as a tied head is, becomes one again."""
+    stored = {tensor.name for tensor in graph.initializer}
+    tied = {name: parameter for name, parameter in transposed_parameters(graph).items() if parameter in stored}
+    for position in reversed(range(len(graph.initializer))):
+        if graph.initializer[position].name in tied:
+            del graph.initializer[position]
+    return [make_node("Transpose", [parameter], [name], name) for name, parameter in tied.items()]
+
+
+def _with_gradient_stops(node: onnx.NodeProto) -> Iterator[onnx.NodeProto]:
+    """A batch norm in evaluation mode keeps its statistics, and an embedding its padding row."""
+    call, name = traced_call(node), next(iter(node.output), "")
+    if node.op_type == "BatchNormalization" and "no_training" in call:
+        for position in (3, 4):
+            yield make_node("StopGradient", [node.input[position]], [f"{name}/fixed{position}"], domain=DEVICE_DOMAIN)
+            node.input[position] = f"{name}/fixed{position}"
+    padding = node.op_type == "Gather" and re.search(r"aten\.embedding\.default\]\(args = \(%\w+, %\w+, (\d+)", call)
+    if padding:
+        node.output[0] = rows = f"{name}/rows"
+    yield node
+    if padding:
+        yield make_node("Constant", [], [f"{name}/padding"], value_int=int(padding[1]))
+        yield make_node("CastLike", [f"{name}/padding", node.input[1]], [f"{name}/id"])
+        yield make_node("Constant", [], [f"{name}/last"], value_ints=[-1])
+        yield make_node("Unsqueeze", [node.input[1], f"{name}/last"], [f"{name}/ids"])
+        yield make_node("Equal", [f"{name}/ids", f"{name}/id"], [f"{name}/is padding"])
+        yield make_node("StopGradient", [rows], [f"{name}/fixed"], domain=DEVICE_DOMAIN)
+        yield make_node("Where", [f"{name}/is padding", f"{name}/fixed", rows], [name])
