@@ -1,6 +1,7 @@
 """Nothing leaks, threads keep apart, and arrays may lie in memory as they please."""
 
 import gc
+import sys
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
@@ -31,6 +32,7 @@ def test_loading_and_unloading_a_thousand_times_leaks_nothing(options):
                 if time % 100 == 0:
                     npulab.run(loaded, {"x": X})
         gc.collect()
+        sys._clear_type_cache()  # the interpreter keeps the names of a few thousand attributes that were looked up
         return tracemalloc.get_traced_memory()[0]
 
     tracemalloc.start()

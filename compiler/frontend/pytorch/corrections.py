@@ -119,6 +119,12 @@ def _trilinear(a: Tensor, b: Tensor, c: Tensor, *axes: Any) -> Tensor:
     return torch.einsum(f"{','.join(terms)}->{result}", a, b, c)
 
 
+def _masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+    """The exporter would list the mask's places, whose number only the host can know."""
+    places = (mask.expand_as(x).flatten().cumsum(0) - 1).clamp(min=0)
+    return torch.where(mask, source.flatten()[places].reshape(x.shape), x)
+
+
 def _masked_scatter_backward(grad: Tensor, mask: Tensor, shape: Sequence[int]) -> Tensor:
     taken = mask.expand_as(grad).flatten()
     places = (taken.cumsum(0) - 1).clamp(min=0)
@@ -155,6 +161,7 @@ CORRECTIONS: dict[Any, Rule] = {
     aten._weight_norm_interface.default: weight_norm,
     aten.fake_quantize_per_tensor_affine_cachemask.default: _fake_quantize,
     aten._trilinear.default: _trilinear,
+    aten.masked_scatter.default: _masked_scatter,
     aten.masked_scatter_backward.default: _masked_scatter_backward,
     aten.sort.stable: _sort,
     aten.randperm.default: lambda count, **_: torch.rand(count).argsort(),

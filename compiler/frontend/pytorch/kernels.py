@@ -116,10 +116,8 @@ def _flash_attention_backward(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, *re
 
 def _multi_head_attention(q: Tensor, k: Tensor, v: Tensor, _: int, heads: int, *rest: Any) -> Any:
     """PyTorch's fast path for inference. A mask marks the keys to hide; one of kind 1 has a row for each sample."""
-    weights, biases, out_weight, out_bias, mask, needs_weights, averages, mask_kind = (
-        *rest,
-        *(None, True, True, None)[len(rest) - 4 :],
-    )
+    weights, biases, out_weight, out_bias, *given = rest
+    mask, needs_weights, averages, mask_kind = given + [None, True, True, None][len(given) :]
     parts = zip((q, k, v), weights.chunk(3), biases.chunk(3), strict=True)
     q, k, v = (aten.linear(*part).unflatten(-1, (heads, -1)).transpose(1, 2) for part in parts)
     seen = None if mask is None else ~(mask[:, None, None] if mask_kind == 1 else mask).bool()
