@@ -5,6 +5,7 @@ import tomllib
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import lru_cache
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -85,11 +86,17 @@ def _parent(file: Path, extends: object) -> Path | None:
 def _read(file: Path) -> DeviceFigures:
     text = reading(file).read_text(encoding="utf-8") if file.parent == FOLDER else read_text(file)
     try:
-        values = tomllib.loads(text)
+        values, notes = _parsed(text)
     except ValueError as error:
         raise InputError(f"{file} is not a TOML file: {error}") from None
     # A variant must not pass for the device that it extends.
-    return DeviceFigures({"name": printable(file.stem)} | _in_lower_case(values, file), _notes(text))
+    return DeviceFigures({"name": printable(file.stem)} | _in_lower_case(values, file), notes)
+
+
+@lru_cache(maxsize=32)
+def _parsed(text: str) -> tuple[dict[str, Any], dict[str, str]]:
+    """Parsing a fitted device takes longer than compiling a small model. Callers copy what they get."""
+    return tomllib.loads(text), _notes(text)
 
 
 def _in_lower_case(table: Mapping[str, Any], file: Path) -> dict[str, Any]:
