@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-slow fuzz lint
+.PHONY: demo test smoke test-slow fuzz lint
 
 demo: $(VENV)/.base
 	$(BIN)/python examples/transformer.py demo/transformer.onnx
@@ -11,6 +11,9 @@ demo: $(VENV)/.base
 
 test: $(VENV)/.dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4
+
+smoke: $(VENV)/.smoke
+	OMP_NUM_THREADS=1 $(BIN)/pytest -m smoke tests/slow
 
 test-slow: $(VENV)/.slow
 	$(BIN)/pytest -m slow
@@ -29,7 +32,8 @@ $(BIN)/python:
 
 $(VENV)/.base: EXTRAS :=
 $(VENV)/.dev: EXTRAS := [dev]
+$(VENV)/.smoke: EXTRAS := [dev,cluster]
 $(VENV)/.slow: EXTRAS := [dev,slow]
-$(VENV)/.base $(VENV)/.dev $(VENV)/.slow: pyproject.toml | $(BIN)/python
+$(VENV)/.base $(VENV)/.dev $(VENV)/.smoke $(VENV)/.slow: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".$(EXTRAS)"
 	touch $@

@@ -39,8 +39,9 @@ def assert_runs_like_onnx_runtime(model, inputs):
     assert_close(run.outputs, expected, tolerance=1e-4)
 
 
-def test_minilm_runs_on_our_own_kernels_and_matches_onnx_runtime():
-    assert_runs_like_onnx_runtime(MINILM, MINILM_INPUTS)
+@pytest.mark.smoke
+def test_minilm_runs_on_our_own_kernels_and_matches_onnx_runtime(minilm):
+    assert_runs_like_onnx_runtime(minilm, MINILM_INPUTS)
 
 
 def test_quantised_minilm_multiplies_on_the_cube_and_points_the_way_that_onnx_runtime_does():

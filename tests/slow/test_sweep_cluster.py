@@ -68,6 +68,7 @@ def meanwhile(action):
         acting.result()
 
 
+@pytest.mark.smoke
 def test_workers_that_see_none_of_the_files_give_the_local_table(cluster, tmp_path, monkeypatch):
     (home := tmp_path / "home").mkdir()
     (home / "mine.toml").write_text('extends = "910B2"\n[cores]\ncube = 2')
