@@ -122,8 +122,8 @@ def pick(x: TranslatedTensor, index: int | list[int], axis: int = 0) -> Translat
     return emit("Gather", x, constant(index), axis=axis)
 
 
-def part(x: TranslatedTensor, start: int, end: int = END, axis: int = 0) -> TranslatedTensor:
-    return emit("Slice", x, [start], [end], [axis])
+def part(x: TranslatedTensor, start: int, end: int = END) -> TranslatedTensor:
+    return emit("Slice", x, [start], [end], [0])
 
 
 def vector(*pieces: TranslatedTensor | int) -> TranslatedTensor:
