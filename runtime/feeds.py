@@ -6,8 +6,9 @@ from typing import Any
 
 from npulab.compiler.frontend.shapes import SizeRange, fits
 from npulab.compiler.frontend.signature import UNNAMED, Dim, Parameter
-from npulab.compiler.model import Model, Port
+from npulab.compiler.model import Model
 from npulab.compiler.model.host_plan import HostPlan
+from npulab.compiler.model.record import Port
 from npulab.compiler.tensorflow_parts import Pipeline
 from npulab.runtime.gears import choose_gear
 from npulab.runtime.inputs import bind, made_up

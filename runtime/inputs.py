@@ -8,7 +8,7 @@ import numpy as np
 
 from npulab.compiler.frontend.pytorch import is_tensor
 from npulab.compiler.frontend.signature import require_known_names
-from npulab.compiler.model import Port
+from npulab.compiler.model.record import Port
 from npulab.simulator.errors import InputError, some
 from npulab.simulator.program.tensors import Array, TensorType, is_float, is_numeric
 

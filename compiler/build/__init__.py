@@ -14,7 +14,8 @@ from npulab.compiler.build.schedule import fastest_schedule
 from npulab.compiler.build.schedule.bounds import step_bound
 from npulab.compiler.build.schedule.events import Schedule
 from npulab.compiler.graph import Graph, Node
-from npulab.compiler.model import Converted, Model
+from npulab.compiler.model import Model
+from npulab.compiler.model.record import Converted
 from npulab.compiler.ops.conversions import Conversion
 from npulab.compiler.ops.steered import Steered
 from npulab.compiler.options import BuildOptions, for_part

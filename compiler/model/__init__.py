@@ -1,30 +1,28 @@
-"""A compiled model: all that it takes to run, and nothing of the graph."""
+"""A compiled model: all that it takes to run, and nothing of the graph.
+
+`record` and `host_plan` hold its data, `schema` says how that is stored, and `npum` and `weight_files` write the files.
+"""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from os import PathLike
-from typing import Annotated, TypeGuard
+from pathlib import Path
+from typing import Self, TypeGuard
 
-from pydantic import Field, InstanceOf
 from typing_extensions import TypedDict
 
 from npulab.compiler.frontend.signature import Parameter
 from npulab.compiler.graph import Weight
-from npulab.compiler.model.host_plan import HostPlan
+from npulab.compiler.model.npum import read_model, write_model
+from npulab.compiler.model.record import ModelRecord
 from npulab.compiler.ops.fallback import Fallback
 from npulab.compiler.ops.framework import TensorFlowOp
-from npulab.compiler.ops.precision import overflows_in
-from npulab.compiler.options import BuildOptions
-from npulab.compiler.tensorflow_parts import Pipeline
-from npulab.simulator.engine.overflow import Overflow
-from npulab.simulator.hardware.device import Device
 from npulab.simulator.program.tasks import (
     CollectiveTask,
     Kernel,
     Operand,
     Pool,
-    Program,
     Region,
     Role,
     Task,
@@ -72,66 +70,18 @@ def memory_use(regions: Iterable[Region], activations_bound: int) -> MemoryUse:
     }
 
 
-@dataclass(frozen=True)
-class Port:
-    """A model input or output, and where the host puts or finds it."""
-
-    name: str
-    operand: Operand
-    index_limit: int | None = None
-    """If the input indexes a table, how long that is, so that valid inputs can be made up."""
-
-
-@dataclass(frozen=True)
-class Converted:
-    """A change of dtype or layout that is left for run time."""
-
-    task: str
-    op: str
-    why: str
-    solo_ns: int
-
-
 @dataclass(frozen=True, eq=False, repr=False)
-class Model:
-    name: str
-    device: Device
-    options: BuildOptions
-    program: Program
-    inputs: tuple[Port, ...]
-    outputs: tuple[Port, ...]
-    nodes: int
-    """How many nodes of the optimised graph compute something."""
-    step_bound_ns: int
-    activations_bound: int
-    rewrites: dict[str, int] = field(default_factory=dict)
-    """How many places each pass changed."""
-    conversions: tuple[Converted, ...] = ()
-    stream_reasons: dict[str, str] = field(default_factory=dict)
-    """Why each task is on its stream."""
-    made_by: dict[str, str] = field(default_factory=dict)
-    """From `npulab atc`: its command line, its version and the source's framework."""
+class Model(ModelRecord):
     gears: tuple["Model", ...] = ()
     submodels: tuple["Model", ...] = ()
-    host: HostPlan | None = None
-    """With gears or a plan for the host, `program` has no tasks. It holds all that they share."""
-    pipeline: Pipeline | None = None
-    """What makes some of its inputs afresh for each step, unless the caller gives them."""
-    saved_overflows: tuple[Overflow, ...] = ()
-    """Those that came to light when its weights were written to a file."""
-    weights: Annotated[tuple[InstanceOf[Weight], ...], Field(exclude=True)] = field(default=())
-    """The values of `program.preloaded`."""
+
+    @classmethod
+    def load(cls, path: Path, *, verify_weights: bool = True) -> Self:
+        return read_model(cls, path, verify_weights=verify_weights)
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write a self-contained `.npum` file, whole or not at all."""
-        from npulab.compiler.model.npum import write_model
-
         write_model(self, path)
-
-    @property
-    def overflows(self) -> list[Overflow]:
-        """The large constants that its precision cannot hold, as far as its weights have been read."""
-        return [*self.saved_overflows, *overflows_in(self.weights)]
 
     @property
     def variants(self) -> dict[str, "Model"]:

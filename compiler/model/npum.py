@@ -4,32 +4,32 @@ import struct
 import zlib
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from os import PathLike
 from pathlib import Path
-from typing import BinaryIO, Literal, NamedTuple
+from typing import BinaryIO, NamedTuple, TypeVar
 
 import numpy as np
-from pydantic import ConfigDict, TypeAdapter, ValidationError
+from pydantic import ValidationError
 
 from npulab.compiler.directives.memory import WeightFiles
 from npulab.compiler.files.delivery import FileKind, OutputFiles
 from npulab.compiler.graph import Weight
 from npulab.compiler.graph.weight_keys import WeightKey, WeightKeys
 from npulab.compiler.graph.weights import Fill, Repacked, Stored
-from npulab.compiler.model import Model
-from npulab.compiler.model.weight_files import FOLDER, External, WeightReader, WeightWriter, combined_file
-from npulab.compiler.ops.instructions import with_counts
+from npulab.compiler.model.record import ModelRecord
+from npulab.compiler.model.schema import FORMAT, Description, WeightEntry, decode, encode, migrated
+from npulab.compiler.model.weight_files import FOLDER, WeightReader, WeightWriter, combined_file
 from npulab.simulator.errors import InputError, describe_invalid
 from npulab.simulator.program.tensors import Array, Layout, TensorType
 from npulab.simulator.reading import reading
 
 MAGIC = b"NPULABM\n"
-FORMAT = 1
 WEIGHT_ALIGNMENT = 512
 _PREFIX = struct.Struct("<8sIQQII")
 _CHUNK = 1 << 22
+M = TypeVar("M", bound=ModelRecord)
 
 
 class _Prefix(NamedTuple):
@@ -39,30 +39,6 @@ class _Prefix(NamedTuple):
     file_size: int
     weights_crc: int
     description_crc: int
-
-
-@dataclass(frozen=True)
-class _WeightEntry:
-    source: Literal["file", "fill", "none", "repacked"]
-    offset: int = 0
-    """If it is `repacked`, which of the host's weights has its values."""
-    element: bytes = b""
-    external: External | None = None
-    """Set if the file is not the model's own."""
-
-
-@dataclass(frozen=True)
-class _Description:
-    __pydantic_config__ = ConfigDict(ser_json_bytes="hex", val_json_bytes="hex")
-
-    model: Model
-    weights: tuple[_WeightEntry, ...]
-    variants: tuple[tuple[_WeightEntry, ...], ...] = ()
-    """For each gear, and then for each submodel."""
-    host: tuple[tuple[TensorType, _WeightEntry], ...] = ()
-
-
-_DESCRIPTION = TypeAdapter(_Description)
 
 
 def is_compiled(path: Path) -> bool:
@@ -85,14 +61,14 @@ def _is_intact(path: Path) -> bool:
 COMPILED_MODEL = FileKind("compiled model", resembles=_has_magic, proves=_is_intact)
 
 
-def write_model(model: Model, path: str | PathLike[str]) -> None:
+def write_model(model: ModelRecord, path: str | PathLike[str]) -> None:
     target, mode = Path(path), model.options.directives.memory.weight_files
     with _output(target, mode).drafting() as draft, (draft / target.name).open("w+b") as file:
         beside = None if mode is WeightFiles.NONE else WeightWriter(target, draft, mode)
         file.write(bytes(_PREFIX.size))
         described = _describe(model, partial(_write_weight, file, beside))
         start = file.tell()
-        description = zlib.compress(_DESCRIPTION.dump_json(described))
+        description = zlib.compress(encode(described))
         file.write(description)
         checksums = _weights_crc(file, start), zlib.crc32(description)
         file.seek(0)
@@ -119,18 +95,18 @@ def _keeps_weights_in(model: Path, location: str) -> bool:
     return False
 
 
-def read_model(path: Path, *, verify_weights: bool = True) -> Model:
+def read_model(kind: type[M], path: Path, *, verify_weights: bool) -> M:
     """The weights are mapped, not read. Verifying their checksum reads them once, in small pieces."""
     with path.open("rb") as file:
         packed = _packed_description(file, path, verify_weights=verify_weights)
         mapped = np.asarray(np.memmap(file, np.uint8, "r"))
     try:
-        description = _DESCRIPTION.validate_json(zlib.decompress(packed))
+        description = decode(zlib.decompress(packed))
     except zlib.error as error:
         raise _damaged(path, str(error)) from None
     except ValidationError as error:
         raise _damaged(path, describe_invalid(error)) from None
-    return _with_weights(description, mapped, WeightReader(path, verify=verify_weights))
+    return _with_weights(kind, description, mapped, WeightReader(path, verify=verify_weights))
 
 
 def _packed_description(file: BinaryIO, path: Path, *, verify_weights: bool) -> bytes:
@@ -151,28 +127,28 @@ def part_sizes(path: Path) -> dict[str, int]:
     return {"prefix": _PREFIX.size, "weights": start - _PREFIX.size, "description": prefix.file_size - start}
 
 
-def _describe(model: Model, write: Callable[[Weight], _WeightEntry]) -> _Description:
+def _describe(model: ModelRecord, write: Callable[[Weight], WeightEntry]) -> Description:
     """A weight is written once, however many gears have it, and in one layout if the host has it too."""
-    keys, written = WeightKeys(), dict[WeightKey, _WeightEntry]()
+    keys, written = WeightKeys(), dict[WeightKey, WeightEntry]()
     of_host = model.host.weights if model.host else ()
     positions = {keys.of(weight): position for position, weight in enumerate(of_host)}
 
-    def entry(weight: Weight) -> _WeightEntry:
+    def entry(weight: Weight) -> WeightEntry:
         if isinstance(weight.source, Repacked) and (plain := keys.of(weight.operands[0])) in positions:
-            return _WeightEntry("repacked", positions[plain])
+            return WeightEntry("repacked", positions[plain])
         if (key := keys.of(weight)) not in written:
             written[key] = write(weight)
         return written[key]
 
     own, *variants = (tuple(map(entry, each.weights)) for each in (model, *model.gears, *model.submodels))
     model = replace(model, saved_overflows=tuple(model.overflows))
-    return _Description(model, own, tuple(variants), tuple((weight.type, entry(weight)) for weight in of_host))
+    return Description(model, own, tuple(variants), tuple((weight.type, entry(weight)) for weight in of_host))
 
 
-def _with_weights(description: _Description, mapped: Array, beside: WeightReader) -> Model:
-    read: dict[tuple[TensorType, _WeightEntry], Weight] = {}
+def _with_weights(kind: type[M], description: Description, mapped: Array, beside: WeightReader) -> M:
+    read: dict[tuple[TensorType, WeightEntry], Weight] = {}
 
-    def weight(type: TensorType, entry: _WeightEntry, name: str = "") -> Weight:
+    def weight(type: TensorType, entry: WeightEntry, name: str = "") -> Weight:
         if entry.source == "repacked":
             return weight(*description.host[entry.offset]).in_layout(Layout(type.layout))
         if (type, entry) not in read:
@@ -180,10 +156,10 @@ def _with_weights(description: _Description, mapped: Array, beside: WeightReader
             read[type, entry] = stored or _weight(entry, type, mapped)
         return read[type, entry]
 
-    def filled(model: Model, entries: Sequence[_WeightEntry]) -> Model:
+    def filled(model: ModelRecord, entries: Sequence[WeightEntry]) -> M:
         pairs = zip(model.program.preloaded, entries, strict=True)
         weights = tuple(weight(held.type, entry, held.tensor) for held, entry in pairs)
-        return replace(model, program=with_counts(model.program), weights=weights)
+        return replace(kind(**vars(migrated(model))), weights=weights)
 
     model = filled(description.model, description.weights)
     variants = [filled(*pair) for pair in zip((*model.gears, *model.submodels), description.variants, strict=True)]
@@ -192,20 +168,20 @@ def _with_weights(description: _Description, mapped: Array, beside: WeightReader
     return replace(model, gears=tuple(variants[:gears]), submodels=tuple(variants[gears:]), host=host)
 
 
-def _write_weight(file: BinaryIO, beside: WeightWriter | None, weight: Weight) -> _WeightEntry:
+def _write_weight(file: BinaryIO, beside: WeightWriter | None, weight: Weight) -> WeightEntry:
     if isinstance(weight.source, Fill):
-        return _WeightEntry("fill", element=weight.source.element)
+        return WeightEntry("fill", element=weight.source.element)
     if not weight.has_values:
-        return _WeightEntry("none")
+        return WeightEntry("none")
     if beside and weight.type.nbytes:
-        return _WeightEntry("file", external=beside.add(weight))
+        return WeightEntry("file", external=beside.add(weight))
     file.write(bytes(-file.tell() % WEIGHT_ALIGNMENT))
-    entry = _WeightEntry("file", file.tell())
+    entry = WeightEntry("file", file.tell())
     file.write(weight.content())
     return entry
 
 
-def _weight(entry: _WeightEntry, type: TensorType, mapped: Array) -> Weight:
+def _weight(entry: WeightEntry, type: TensorType, mapped: Array) -> Weight:
     if entry.source == "file":
         return Weight(type, Stored(lambda: mapped[entry.offset :][: type.nbytes].view(type.dtype).reshape(type.shape)))
     return Weight(type, Fill(entry.element) if entry.source == "fill" else None)

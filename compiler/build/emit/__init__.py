@@ -10,7 +10,7 @@ from npulab.compiler.build.memory.regions import MemoryPlan
 from npulab.compiler.build.schedule.events import Schedule
 from npulab.compiler.build.schedule.marks import END, START, Entry
 from npulab.compiler.build.schedule.physical import TO_DEVICE, TO_HOST, physical_streams
-from npulab.compiler.model import Port
+from npulab.compiler.model.record import Port
 from npulab.compiler.ops.storage import GetNext
 from npulab.compiler.options import BuildOptions
 from npulab.simulator.errors import InputError

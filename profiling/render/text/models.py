@@ -6,7 +6,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from npulab.compiler.model import Converted, MemoryUse, Model, Port
+from npulab.compiler.model import MemoryUse, Model
+from npulab.compiler.model.record import Converted, Port
 from npulab.profiling.render.text.sections import COSTLIEST, fallback_lines, laid_out, memory_lines, schedule_lines
 from npulab.profiling.render.text.variants import (
     describe_dynamic_nodes,

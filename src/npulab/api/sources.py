@@ -18,7 +18,7 @@ from npulab.compiler.frontend.signature import DeclaredInput, Parameter, bind_in
 from npulab.compiler.frontend.tensorflow import TensorFlowSource, is_graph_def, read_tensorflow, refuse_unfrozen
 from npulab.compiler.graph import DynamicError, Graph, Value
 from npulab.compiler.model import Model
-from npulab.compiler.model.npum import is_compiled, read_model
+from npulab.compiler.model.npum import is_compiled
 from npulab.simulator.errors import InputError, some
 from npulab.simulator.program.tensors import Array, Shape
 
@@ -52,7 +52,7 @@ def open_model(model: ModelLike, request: Request | None = None, *, verify_weigh
     refuse_unfrozen(Path(model))
     path = locate(model)
     if is_compiled(path):
-        return read_model(path, verify_weights=verify_weights)
+        return Model.load(path, verify_weights=verify_weights)
     if is_graph_def(path):
         return read_tensorflow(path, model_name(model))
     return read_onnx(path, model_name(model))

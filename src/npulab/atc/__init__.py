@@ -19,7 +19,7 @@ from npulab.compiler.files.delivery import FileKind
 from npulab.compiler.frontend.onnx import OnnxSource
 from npulab.compiler.frontend.tensorflow import TensorFlowSource
 from npulab.compiler.model import Model
-from npulab.compiler.model.npum import COMPILED_MODEL, part_sizes, read_model
+from npulab.compiler.model.npum import COMPILED_MODEL, part_sizes
 from npulab.profiling.render.text.models import describe_model, describe_stages
 from npulab.profiling.run.summary import device_memory
 from npulab.simulator.errors import InputError, printable
@@ -74,7 +74,7 @@ def _describe(flags: Flags) -> str:
     path = Path(flags.om)
     if path.suffix == ".om" and path.with_suffix(".npum").exists():
         path = path.with_suffix(".npum")
-    model = read_model(path, verify_weights=False)
+    model = Model.load(path, verify_weights=False)
     weights = model.memory["weights"] or sum(each.type.nbytes for each in (model.host.weights if model.host else ()))
     facts = {
         "atc_cmdline": model.made_by.get("command", "none; npulab compile made it"),

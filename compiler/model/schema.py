@@ -1,0 +1,120 @@
+"""The schema of a `.npum` file's description. It alone decides the keys, whatever the classes in memory call them."""
+
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any, Literal
+
+from pydantic import TypeAdapter
+from pydantic_core import CoreConfig, SchemaSerializer, SchemaValidator
+
+from npulab.compiler.model.record import ModelRecord
+from npulab.compiler.model.weight_files import External
+from npulab.compiler.ops.instructions import with_counts
+from npulab.simulator.program.tensors import TensorType
+
+FORMAT = 1
+
+_DATA_TASK = "kind name op nodes reads writes in_place workspaces"
+KEYS = {
+    "Description": "model weights variants host",
+    "WeightEntry": "source offset element external",
+    "External": "location offset sha256",
+    "ModelRecord": """name device options program inputs outputs nodes step_bound_ns activations_bound rewrites
+        conversions stream_reasons made_by gears submodels host pipeline saved_overflows""",
+    "Port": "name operand index_limit",
+    "Converted": "task op why solo_ns",
+    "Pipeline": "name outputs subgraph",
+    "BuildOptions": """streams memory constants fallback fp_point bp_point precision keep_dtype exact_nodes
+        disable_passes memory_limit effort directives gearing hybrid static_ops""",
+    "MemoryLimit": "size ratio",
+    "Gearing": "kind values",
+    "Program": "regions streams feed collect events notifies preloaded edges dormant queued logical_streams",
+    "Region": "name role pool size fixed",
+    "Operand": "region offset type tensor version stride parts counter",
+    "TensorType": "dtype shape layout origin_shape",
+    "Kernel": f"{_DATA_TASK} work routine super_kernel",
+    "Work": """op_type op_class engine inputs outputs window causal axis hf32 deterministic blocking instructions
+        fused_instructions""",
+    "Routine": "op version attributes absent",
+    "CopyTask": _DATA_TASK,
+    "Memset": _DATA_TASK,
+    "CollectiveTask": f"{_DATA_TASK} exchange groups root turn",
+    "Produce": "kind writes",
+    "Consume": "kind reads",
+    "Record": "kind signal id name rank",
+    "Wait": "kind signal id name",
+    "Mark": "kind log_id name",
+    "Label": "kind label name reads writes",
+    "Jump": "kind labels index name nodes loop",
+    "Activate": "kind stream",
+    "HostPlan": "declared parameters opsets body fallback keys resident_keys",
+    "DeclaredInput": "name dtype dims kind",
+    "Parameter": "name dtype shape kind",
+    "SizeRange": "low high",
+    "HostBody": "inputs steps outputs weights variables",
+    "HostNode": "kind encoded reason bodies frees",
+    "SubmodelCall": "kind name submodels inputs updates frees",
+}
+"""The keys of each class's record. One whose field has another name is written `key=field`.
+
+A new key needs a default that is right for earlier files, or a step in `migrated`. A device, directives and an overflow
+are stored with the keys that users know from their own files.
+"""
+
+
+@dataclass(frozen=True)
+class WeightEntry:
+    source: Literal["file", "fill", "none", "repacked"]
+    offset: int = 0
+    """If it is `repacked`, which of the host's weights has its values."""
+    element: bytes = b""
+    external: External | None = None
+    """Set if the file is not the model's own."""
+
+
+@dataclass(frozen=True)
+class Description:
+    model: ModelRecord
+    weights: tuple[WeightEntry, ...]
+    variants: tuple[tuple[WeightEntry, ...], ...] = ()
+    """For each gear, and then for each submodel."""
+    host: tuple[tuple[TensorType, WeightEntry], ...] = ()
+
+
+def encode(description: Description) -> bytes:
+    return _codec()[0].to_json(description, by_alias=True)
+
+
+def decode(text: bytes) -> Description:
+    description: Description = _codec()[1].validate_json(text)
+    return description
+
+
+def migrated(model: ModelRecord) -> ModelRecord:
+    """A model that has been read, with what earlier versions did not store. Nothing else knows of those."""
+    return replace(model, program=with_counts(model.program))
+
+
+@cache
+def _codec() -> tuple[SchemaSerializer, SchemaValidator]:
+    schema = with_keys(TypeAdapter(Description).core_schema, KEYS)
+    return SchemaSerializer(schema), SchemaValidator(schema)
+
+
+def with_keys(schema: Any, keys: dict[str, str]) -> Any:
+    """A copy of pydantic's `schema` in which each dataclass goes by its `keys`. They must name exactly its fields."""
+    match schema:
+        case {"type": "dataclass", "cls": kind, "schema": {"fields": fields} as arguments}:
+            key_of = {word.split("=")[-1]: word.split("=")[0] for word in keys.get(kind.__name__, "").split()}
+            if odd := key_of.keys() ^ {field["name"] for field in fields if not field.get("serialization_exclude")}:
+                raise TypeError(f"{kind.__name__} and its keys in {__name__} disagree on {', '.join(sorted(odd))}")
+            fields = with_keys(fields, keys)
+            for field in fields:
+                field["validation_alias"] = field["serialization_alias"] = key_of.get(field["name"], field["name"])
+            config = CoreConfig(ser_json_bytes="hex", val_json_bytes="hex")
+            return schema | {"schema": arguments | {"fields": fields}, "config": config}
+        case dict():
+            return {name: with_keys(part, keys) for name, part in schema.items()}
+        case list():
+            return [with_keys(part, keys) for part in schema]
+    return schema
