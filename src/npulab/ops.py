@@ -10,8 +10,7 @@ from typing import Any as _Any
 from npulab.api.custom import load_ops
 from npulab.compiler.frontend.operator_api import calls as _calls
 from npulab.compiler.frontend.operator_api import signature as _signature
-from npulab.compiler.frontend.operator_api.calls import Constant, Input, Variable
-from npulab.compiler.frontend.operator_api.collect import graph
+from npulab.compiler.frontend.operator_api.calls import Constant, Input, Variable, graph
 from npulab.compiler.frontend.operator_api.custom import CustomOp
 from npulab.compiler.frontend.operator_api.operator import Operator, Output
 from npulab.compiler.graph import ShapeError

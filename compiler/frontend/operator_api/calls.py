@@ -1,16 +1,30 @@
-"""Making a whole operator in one call, as in `ops.Relu(x, name="act")`. Being whole, it is checked at once."""
+"""The functions that users call: `graph`, and those that make and check a whole operator, as `ops.Relu(x)` does."""
 
 import inspect
+import reprlib
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, cast
 
 from npulab.compiler.frontend.operator_api import inference
 from npulab.compiler.frontend.operator_api.attributes import weight_of
 from npulab.compiler.frontend.operator_api.draft import OperatorDraft, explained, running_scope
-from npulab.compiler.frontend.operator_api.operator import Operator, Output, control_input, handle_of, link_to, tap_of
+from npulab.compiler.frontend.operator_api.operator import (
+    CollectedGraph,
+    Operator,
+    Output,
+    as_list,
+    control_input,
+    graph_of,
+    handle_of,
+    link_to,
+    new_draft,
+    tap_of,
+)
 from npulab.compiler.frontend.operator_api.signature import Arity, Signature, signature_of
-from npulab.compiler.graph import Op, Value
+from npulab.compiler.graph import Graph, Op, Value
 from npulab.compiler.ops import storage
+from npulab.compiler.ops.control import NoOp
 from npulab.simulator.errors import InputError, some
 from npulab.simulator.program.tensors import Shape, TensorType
 
@@ -39,6 +53,26 @@ def Variable(name: str, initial: Any, dtype: Any = None) -> Operator:
         weight = weight_of(initial, dtype)
     operator: Operator = call(storage.Variable, (), {"name": name, "initial": weight})
     return operator
+
+
+def graph(inputs: Any, outputs: Any = None, *, name: str | None = None) -> CollectedGraph:
+    """The graph of all that is wired to `inputs`, which are Inputs or other operators that read nothing.
+
+    `outputs` is an operator or an output, a list of them, or a mapping from names to them.
+    By default the outputs are those of the operators that nothing reads.
+    """
+    entries = []
+    for entry in as_list(inputs):
+        if not isinstance(entry, Operator):
+            raise InputError(f"a graph's inputs must be operators, got {reprlib.repr(entry)}")
+        if entry.inputs or entry.op_type == NoOp.__name__:
+            warnings.warn(f"{entry.name!r} ({entry.op_type}) is not an input of a graph; it is skipped", stacklevel=2)
+        else:
+            entries.append(entry)
+    if not entries:
+        raise InputError("a graph needs an Input, a Variable or another operator that reads nothing among its inputs")
+    scope = running_scope.get()
+    return graph_of(entries, outputs, name or (scope.path if scope else Graph.name))
 
 
 def function_for(kind: type[Op]) -> Callable[..., Any]:
@@ -74,7 +108,7 @@ def holds_sources(given: Any) -> bool:
 def call(kind: type[Op], inputs: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
     """An operator. A gradient rule passes the graph's own values, and gets one back, or a tuple of them."""
     keywords = dict(keywords)
-    draft = OperatorDraft(signature_of(kind), keywords.pop("name", None))
+    draft = new_draft(kind, keywords.pop("name", None))
     after = keywords.pop("after", ())
     with draft.blamed():
         earlier = after if isinstance(after, Iterable) and not is_source(after) else [after]

@@ -1,53 +1,24 @@
-"""Collects a graph from its operators."""
+"""Collects a graph from its operators' drafts."""
 
-import reprlib
-import warnings
 from collections import deque
-from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any
+from collections.abc import Collection, Hashable, Iterable, Sequence
+from dataclasses import replace
 
 from npulab.compiler.frontend.operator_api import inference
 from npulab.compiler.frontend.operator_api.draft import BuilderScope, OperatorDraft, Tap, explained, running_scope
-from npulab.compiler.frontend.operator_api.operator import Operator, handle_of, tap_of
 from npulab.compiler.graph import Graph, Node, Origin, Value, origin
 from npulab.compiler.graph.names import unique_names
-from npulab.compiler.ops.control import NoOp
 from npulab.compiler.ops.storage import Constant, Input, Source, Variable
 from npulab.compiler.ops.views import Identity
 from npulab.compiler.passes.rewrite import rebuild
 from npulab.simulator.errors import InputError
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class CollectedGraph(Graph):
-    operators: Mapping[str, Operator] = field(default_factory=dict)
-    """By name, in the order that they were reached. Changing one changes only graphs that are collected later."""
-
-
-def graph(inputs: Any, outputs: Any = None, *, name: str | None = None) -> CollectedGraph:
-    """The graph of all that is wired to `inputs`, which are Inputs or other operators that read nothing.
-
-    `outputs` is an operator or an output, a list of them, or a mapping from names to them.
-    By default the outputs are those of the operators that nothing reads.
-    """
-    entries = []
-    for entry in _as_list(inputs):
-        if not isinstance(entry, Operator):
-            raise InputError(f"a graph's inputs must be operators, got {reprlib.repr(entry)}")
-        if entry.inputs or entry.op_type == NoOp.__name__:
-            warnings.warn(f"{entry.name!r} ({entry.op_type}) is not an input of a graph; it is skipped", stacklevel=2)
-        else:
-            entries.append(entry)
-    if not entries:
-        raise InputError("a graph needs an Input, a Variable or another operator that reads nothing among its inputs")
-    return collect(entries, outputs, name)
-
-
-def collect(inputs: Sequence[Operator], outputs: Any, name: str | None) -> CollectedGraph:
+def collect(
+    entries: Sequence[OperatorDraft], wanted: Sequence[tuple[str | None, Tap]] | None
+) -> tuple[Graph, list[OperatorDraft]]:
+    """The graph of all that is wired to `entries` or to the `wanted` outputs, and the drafts that are in it."""
     scope = running_scope.get()
-    entries = list(dict.fromkeys(tap.draft for tap in map(tap_of, inputs) if tap))
-    wanted = None if outputs is None else _wanted(outputs)
     drafts = _reached(entries, [tap.draft for _, tap in wanted or ()], {scope, *(draft.scope for draft in entries)})
     _require_unique((draft.name for draft in drafts), "operators")
     arguments = [draft for draft in drafts if draft.signature.kind is Input]
@@ -70,25 +41,7 @@ def collect(inputs: Sequence[Operator], outputs: Any, name: str | None) -> Colle
         if not made.outputs and not made.effects:
             raise InputError("the graph has no outputs")
         made = _with_settled_names(made)
-    operators = {draft.name: handle_of(draft) for draft in drafts}
-    return CollectedGraph(
-        made.inputs, made.outputs, made.effects, name or (scope.path if scope else made.name), operators
-    )
-
-
-def _as_list(given: Any) -> list[Any]:
-    return list(given) if isinstance(given, list | tuple) else [given]
-
-
-def _wanted(outputs: Any) -> list[tuple[str | None, Tap]]:
-    wanted = []
-    for name, source in outputs.items() if isinstance(outputs, Mapping) else ((None, s) for s in _as_list(outputs)):
-        if not (tap := tap_of(source)):
-            raise InputError(f"a graph's outputs must be operators or their outputs, got {reprlib.repr(source)}")
-        if not isinstance(name, str | None) or name == "":
-            raise InputError(f"an output's name must be a string that is not empty, got {name!r}")
-        wanted.append((name, tap))
-    return wanted
+    return made, drafts
 
 
 def _reached(
@@ -136,7 +89,7 @@ def _unread(drafts: Sequence[OperatorDraft]) -> list[tuple[str | None, Tap]]:
     ends = [draft for draft in drafts if draft not in read and not draft.signature.kind.has_effect]
     computed = [draft for draft in ends if not issubclass(draft.signature.kind, Source)]
     chosen = sorted(computed if read else ends, key=lambda draft: draft.serial)
-    return [(None, Tap(draft, index)) for draft in chosen for index in range(len(handle_of(draft).outputs))]
+    return [(None, Tap(draft, index)) for draft in chosen for index in range(inference.count_outputs(draft))]
 
 
 def _named_outputs(wanted: Sequence[tuple[str | None, Tap]]) -> dict[str, Value]:
@@ -144,7 +97,7 @@ def _named_outputs(wanted: Sequence[tuple[str | None, Tap]]) -> dict[str, Value]
     for name, (draft, key) in wanted:
         with explained("the graph's outputs"):
             values.append(draft.output(key)[0])
-        is_alone = key is None or len(handle_of(draft).outputs) == 1
+        is_alone = key is None or inference.count_outputs(draft) == 1
         names.append(name or (draft.name if is_alone else f"{draft.name}:{draft.output_index(key)}"))
     return dict(zip(unique_names(names), values, strict=True))
 

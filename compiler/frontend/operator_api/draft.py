@@ -1,10 +1,10 @@
 """The mutable state behind an operator, and the links between such states. No method changes anything if it raises."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from npulab.compiler.frontend.operator_api.attributes import field_value
 from npulab.compiler.frontend.operator_api.signature import Arity, FormalPort, Signature
@@ -24,6 +24,7 @@ class BuilderScope:
     """The type of each of the subgraph's inputs, and its value where that is known."""
 
 
+BuilderCall: TypeAlias = Callable[[Callable[..., Any], BuilderScope], Graph]
 running_scope: ContextVar[BuilderScope | None] = ContextVar("running_scope", default=None)
 
 
@@ -62,10 +63,12 @@ class OperatorDraft:
     """How many have been kept. It gives their order."""
     unnamed = 0
 
-    def __init__(self, signature: Signature, name: str | None) -> None:
+    def __init__(self, signature: Signature, name: str | None, call_builder: BuilderCall) -> None:
         if name is not None and (not isinstance(name, str) or not name):
             raise InputError(f"the name of a {signature.type_name} must be a string that is not empty, got {name!r}")
         self.signature = signature
+        self.call_builder = call_builder
+        """Gives a slot's subgraph. A builder works with users' handles, which a draft does not know."""
         self.is_named = name is not None
         self.name = name or f"{signature.type_name}_{OperatorDraft.unnamed}"
         self.serial = OperatorDraft.count

@@ -9,6 +9,7 @@ import numpy as np
 from npulab.compiler.frontend.operator_api.attributes import field_value, is_list, numbers_of, weight_of
 from npulab.compiler.frontend.operator_api.draft import Inferred, Literal, OperatorDraft, Tap, explained
 from npulab.compiler.frontend.operator_api.signature import Arity, FormalPort
+from npulab.compiler.frontend.operator_api.subgraphs import subgraph_fields
 from npulab.compiler.graph import Node, Op, Origin, Value, origin
 from npulab.compiler.graph.order import topological_order
 from npulab.compiler.ops.control import Argument, Expansion, expand
@@ -36,6 +37,10 @@ def infer_upstream(draft: OperatorDraft) -> Inferred:
         infer(each)
     assert draft.inferred
     return draft.inferred
+
+
+def count_outputs(draft: OperatorDraft) -> int:
+    return len(infer_upstream(draft).made.outputs)
 
 
 def in_order(drafts: Collection[OperatorDraft]) -> list[OperatorDraft]:
@@ -88,8 +93,6 @@ def make_nodes(draft: OperatorDraft, connected: Mapping[str, Value], after: Sequ
             fields |= _steering(name, value, draft.signature.attributes[name].hint)
             after += value.node.after  # the node will not read the constant, so it inherits the constant's order
     if any(attribute.is_slot for attribute in draft.signature.attributes.values()):
-        from npulab.compiler.frontend.operator_api.subgraphs import subgraph_fields  # building one comes back here
-
         fields |= subgraph_fields(draft, [value for value in arguments if value])
     while arguments and arguments[-1] is None and not draft.signature.group:
         arguments.pop()

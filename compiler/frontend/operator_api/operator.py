@@ -1,17 +1,27 @@
-"""The handles that users hold: an operator, and one of its outputs."""
+"""The handles that users hold: an operator, one of its outputs, and a graph with the operators that made it."""
 
+import inspect
 import reprlib
-from collections.abc import Iterator, Mapping
-from dataclasses import MISSING, dataclass, replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import MISSING, dataclass, field, replace
 from typing import Any, Self, TypeAlias
 
 import numpy as np
 
 from npulab.compiler.frontend.operator_api import inference
 from npulab.compiler.frontend.operator_api.attributes import checked_type, kind_of, numbers_of, plain
-from npulab.compiler.frontend.operator_api.draft import Literal, OperatorDraft, Tap, explained
+from npulab.compiler.frontend.operator_api.collect import collect
+from npulab.compiler.frontend.operator_api.draft import (
+    BuilderScope,
+    Literal,
+    OperatorDraft,
+    Tap,
+    explained,
+    running_scope,
+)
 from npulab.compiler.frontend.operator_api.signature import op_class_named, signature_of
 from npulab.compiler.graph import Graph, Op, Value, Weight
+from npulab.compiler.ops.storage import Input
 from npulab.simulator.errors import InputError, some
 from npulab.simulator.program.tensors import Array, TensorType
 
@@ -44,9 +54,7 @@ class Operator:
     def __init__(self, op_type: OpClassOrName, name: str | None = None) -> None:
         if not isinstance(op_type, str) and not (isinstance(op_type, type) and issubclass(op_type, Op)):
             raise InputError(f"an operator's type is a name such as 'Add', or a custom op's class, got {op_type!r}")
-        self._draft = OperatorDraft(
-            signature_of(op_class_named(op_type) if isinstance(op_type, str) else op_type), name
-        )
+        self._draft = new_draft(op_class_named(op_type) if isinstance(op_type, str) else op_type, name)
         self._draft.keep()
 
     @property
@@ -65,7 +73,7 @@ class Operator:
     @property
     def outputs(self) -> tuple[str, ...]:
         """The names of its outputs, by index. It must be complete, since its shape rule counts them."""
-        return tuple(self._draft.signature.output_names(len(inference.infer_upstream(self._draft).made.outputs)))
+        return tuple(self._draft.signature.output_names(inference.count_outputs(self._draft)))
 
     @property
     def type(self) -> TensorType:
@@ -252,6 +260,16 @@ class Operator:
         return f"<{self.op_type} operator {self.name!r}>"
 
 
+@dataclass(frozen=True, eq=False, repr=False)
+class CollectedGraph(Graph):
+    operators: Mapping[str, Operator] = field(default_factory=dict)
+    """By name, in the order that they were reached. Changing one changes only graphs that are collected later."""
+
+
+def new_draft(kind: type[Op], name: str | None) -> OperatorDraft:
+    return OperatorDraft(signature_of(kind), name, _call_builder)
+
+
 def handle_of(draft: OperatorDraft) -> Operator:
     operator = object.__new__(Operator)
     operator._draft = draft
@@ -279,3 +297,54 @@ def link_to(name: str, source: Any) -> Tap | Literal:
     except InputError:
         raise InputError(f"its input {name!r} needs an operator, an output or numbers, got {source!r:.80}") from None
     return Literal(numbers.tolist() if isinstance(source, int | float | list | tuple) else numbers.copy())
+
+
+def graph_of(inputs: Sequence[Operator], outputs: Any, name: str) -> CollectedGraph:
+    made, drafts = collect([each._draft for each in inputs], None if outputs is None else _wanted(outputs))
+    operators = {draft.name: handle_of(draft) for draft in drafts}
+    return CollectedGraph(made.inputs, made.outputs, made.effects, name, operators)
+
+
+def as_list(given: Any) -> list[Any]:
+    return list(given) if isinstance(given, list | tuple) else [given]
+
+
+def _wanted(outputs: Any) -> list[tuple[str | None, Tap]]:
+    wanted = []
+    for name, source in outputs.items() if isinstance(outputs, Mapping) else ((None, s) for s in as_list(outputs)):
+        if not (tap := tap_of(source)):
+            raise InputError(f"a graph's outputs must be operators or their outputs, got {reprlib.repr(source)}")
+        if not isinstance(name, str | None) or name == "":
+            raise InputError(f"an output's name must be a string that is not empty, got {name!r}")
+        wanted.append((name, tap))
+    return wanted
+
+
+def _call_builder(builder: Callable[..., Any], scope: BuilderScope) -> Graph:
+    """A builder takes the subgraph's inputs and returns its outputs, or takes nothing and returns the whole graph."""
+    signature = inspect.signature(builder)
+    token = running_scope.set(scope)
+    try:
+        arguments = [_argument(scope, position) for position in range(len(scope.types))]
+        # A default, as in `lambda k=k: ...`, binds a loop variable and is not meant to receive an input.
+        takes_inputs = any(each.default is each.empty for each in signature.parameters.values())
+        try:
+            bound = signature.bind(*arguments if takes_inputs else ())
+        except TypeError as error:
+            raise InputError(f"its builder must take {len(arguments)} input(s), or none: {error}") from None
+        result = builder(*bound.args)
+        if isinstance(result, Graph):
+            return result
+        if not isinstance(result, Operator | Output | Mapping | list | tuple):
+            raise InputError(f"its builder must return outputs or a graph, but returned {reprlib.repr(result)}")
+        return graph_of(arguments, result, scope.path)
+    finally:
+        running_scope.reset(token)
+
+
+def _argument(scope: BuilderScope, position: int) -> Operator:
+    draft = new_draft(Input, f"argument{position}")
+    draft.attributes["type"], draft.constant = scope.types[position], scope.constants[position]
+    inference.infer(draft)
+    draft.keep()
+    return handle_of(draft)

@@ -1,19 +1,12 @@
 """Calls the builders in an operator's subgraph slots."""
 
-import inspect
-import reprlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from npulab.compiler.frontend.operator_api import inference
-from npulab.compiler.frontend.operator_api.collect import collect
-from npulab.compiler.frontend.operator_api.draft import BuilderScope, OperatorDraft, explained, running_scope
-from npulab.compiler.frontend.operator_api.operator import Operator, Output, handle_of
-from npulab.compiler.frontend.operator_api.signature import signature_of
+from npulab.compiler.frontend.operator_api.draft import BuilderScope, OperatorDraft, explained
 from npulab.compiler.graph import Graph, Value
 from npulab.compiler.ops.control import ControlFlow, While
-from npulab.compiler.ops.storage import Input
 from npulab.simulator.errors import InputError
 
 
@@ -30,7 +23,7 @@ def subgraph_fields(draft: OperatorDraft, inputs: Sequence[Value]) -> dict[str, 
     def subgraph(slot: str, builder: Any) -> Graph:
         if slot not in built:
             with explained(f"its {slot}"):
-                built[slot] = _build(builder, BuilderScope(f"{parent}/{slot}", types, constants))
+                built[slot] = _build(draft, builder, BuilderScope(f"{parent}/{slot}", types, constants))
         return built[slot]
 
     fields: dict[str, Graph | tuple[Graph, ...]] = {}
@@ -43,41 +36,11 @@ def subgraph_fields(draft: OperatorDraft, inputs: Sequence[Value]) -> dict[str, 
     return fields
 
 
-def _build(builder: Graph | Callable[..., Any], scope: BuilderScope) -> Graph:
-    body = builder if isinstance(builder, Graph) else _call(builder, scope)
+def _build(draft: OperatorDraft, builder: Graph | Callable[..., Any], scope: BuilderScope) -> Graph:
+    body = builder if isinstance(builder, Graph) else draft.call_builder(builder, scope)
     for value, constant in zip(body.inputs, scope.constants, strict=False):
         if value.weight and value.weight is not constant:
             raise InputError(
                 f"{body.name!r} was built around another operator's constant; let the builder make it anew"
             )
     return replace(body, name=scope.path) if body.name == Graph.name else body
-
-
-def _call(builder: Callable[..., Any], scope: BuilderScope) -> Graph:
-    """A builder takes the subgraph's inputs and returns its outputs, or takes nothing and returns the whole graph."""
-    signature = inspect.signature(builder)
-    token = running_scope.set(scope)
-    try:
-        arguments = [_argument(scope, position) for position in range(len(scope.types))]
-        # A default, as in `lambda k=k: ...`, binds a loop variable and is not meant to receive an input.
-        takes_inputs = any(each.default is each.empty for each in signature.parameters.values())
-        try:
-            bound = signature.bind(*arguments if takes_inputs else ())
-        except TypeError as error:
-            raise InputError(f"its builder must take {len(arguments)} input(s), or none: {error}") from None
-        result = builder(*bound.args)
-        if isinstance(result, Graph):
-            return result
-        if not isinstance(result, Operator | Output | Mapping | list | tuple):
-            raise InputError(f"its builder must return outputs or a graph, but returned {reprlib.repr(result)}")
-        return collect(arguments, result, None)
-    finally:
-        running_scope.reset(token)
-
-
-def _argument(scope: BuilderScope, position: int) -> Operator:
-    draft = OperatorDraft(signature_of(Input), f"argument{position}")
-    draft.attributes["type"], draft.constant = scope.types[position], scope.constants[position]
-    inference.infer(draft)
-    draft.keep()
-    return handle_of(draft)
