@@ -1,6 +1,7 @@
 """The device's ops for training: a fused loss, and updates that write variables in place."""
 
 from collections.abc import Sequence
+from dataclasses import KW_ONLY
 from typing import Any, ClassVar
 
 import numpy as np
@@ -111,6 +112,9 @@ class Update(Assignment, abstract=True):
     pointwise = True
 
     lr: float
+    _: KW_ONLY
+    share: float = 1.0
+    """What the gradient is multiplied by first."""
 
     def gradient_of(self, node: Node) -> Value:
         return node.inputs[len(node.outputs)]
@@ -121,7 +125,7 @@ class ApplySGD(Update):
         return weight
 
     def compute(self, weight: Array, grad: Array) -> Any:
-        return weight - self.lr * grad
+        return weight - self.lr * self.share * grad
 
 
 class ApplyMomentum(Update):
@@ -131,7 +135,7 @@ class ApplyMomentum(Update):
         return weight, velocity
 
     def compute(self, weight: Array, velocity: Array, grad: Array) -> tuple[Any, Any]:
-        velocity = self.momentum * velocity + grad
+        velocity = self.momentum * velocity + self.share * grad
         return weight - self.lr * velocity, velocity
 
 
@@ -149,7 +153,7 @@ class ApplyAdamW(Update):
         return weight, mean, square, steps
 
     def compute(self, weight: Array, mean: Array, square: Array, steps: Array, grad: Array) -> tuple[Any, ...]:
-        step = int(steps) + 1
+        step, grad = int(steps) + 1, self.share * grad
         mean = self.beta1 * mean + (1 - self.beta1) * grad
         square = self.beta2 * square + (1 - self.beta2) * grad * grad
         spread = np.sqrt(square / (1 - self.beta2**step)) + self.epsilon

@@ -43,7 +43,11 @@ def training_steps(models: Sequence[Trainable], options: TrainingOptions) -> dic
     losses = sum(bool(model.graph.outputs) for model in models)
     if not losses:
         raise InputError("there is nothing to train: no rank's model has an output to take the loss of")
-    steps = {model: _step(model, options, losses) for model in distinct}
+    # A loss's share of the mean seeds its backward pass, so that every reduce is a plain sum. A model's own backward
+    # pass need not be linear, so there the share is taken last, as under DistributedDataParallel.
+    scale, is_last = options.loss_scale or 1, any(model.has_backward for model in distinct)
+    seed, share = (scale, 1 / losses) if is_last else (scale / losses, 1)
+    steps = {model: _step(model, options, seed, share) for model in distinct}
     if not trained_in(steps.values()):
         raise InputError("there is nothing to train: the loss depends on no float weight that is not frozen")
     return steps
@@ -55,19 +59,18 @@ def trained_in(steps: Iterable[Graph]) -> list[str]:
     return sorted({node.inputs[0].name for node in updates})
 
 
-def _step(model: Trainable, options: TrainingOptions, losses: int) -> Graph:
+def _step(model: Trainable, options: TrainingOptions, seed: float, share: float) -> Graph:
     graph = simplify(lower_composites(model.graph))
     if model.has_backward:
         graph = with_broadcast_buffers(kept_wide(graph), options.data_parallel)
     graph = fed_by_queue(_with_loss(graph, options))
     forward = replace(graph, outputs=dict(zip([LOSS], graph.outputs.values(), strict=False)))
-    variables, buckets, scale = _latest_values(forward), Buckets(options), options.loss_scale or 1
-    # Each rank's gradients carry its loss's share of the mean, so that every reduce is a plain sum.
+    variables, buckets = _latest_values(forward), Buckets(options)
     if model.has_backward:
-        exchanges = _take_over_backward(graph, forward, model.trained, scale, 1 / losses, buckets.add)
+        exchanges = _take_over_backward(graph, forward, model.trained, seed, buckets.add)
     else:
-        exchanges = _derive_backward(forward, model.trained, scale / losses, options.frozen, buckets.add)
-    updates = [_update(name, variables[name], grad, options) for name, grad in buckets.finish().items()]
+        exchanges = _derive_backward(forward, model.trained, seed, options.frozen, buckets.add)
+    updates = [_update(name, variables[name], grad, options, share) for name, grad in buckets.finish().items()]
     return replace(forward, effects=(*forward.effects, *exchanges, *updates))
 
 
@@ -92,9 +95,9 @@ def _derive_backward(
 
 
 def _take_over_backward(
-    joint: Graph, forward: Graph, trained: Sequence[str], seed: float, share: float, deliver: Deliver
+    joint: Graph, forward: Graph, trained: Sequence[str], seed: float, deliver: Deliver
 ) -> list[Node]:
-    """The share is taken last, as by DistributedDataParallel: a model's own backward pass need not be linear."""
+    """Make the joint graph's backward nodes again, on the gradient that the loss gives its output."""
     loss, prediction, *gradients = joint.outputs.values()
     values: dict[Value, Value] = {}
     backpropagate(
@@ -115,8 +118,7 @@ def _take_over_backward(
             values.update(zip(node.outputs, copy.outputs, strict=True))
         for value in node.outputs:
             for name in parameters.get(value, ()):
-                with origin(Origin(f"{name}/share", (), node.origin.nodes)):
-                    deliver(name, scaled(values.get(value, value), share))
+                deliver(name, values.get(value, value))
     return []
 
 
@@ -152,7 +154,7 @@ def target_type(prediction: TensorType, loss: Loss) -> TensorType:
     return prediction if loss is Loss.MSE else TensorType(np.dtype(np.int64), prediction.shape[:-1])
 
 
-def _update(name: str, weight: Value, grad: Value, options: TrainingOptions) -> Node:
+def _update(name: str, weight: Value, grad: Value, options: TrainingOptions, share: float) -> Node:
     def state(what: str, type: TensorType) -> Value:
         return Variable(Weight.filled(type, 0), f"optimizer/{name}/{what}")()
 
@@ -161,10 +163,12 @@ def _update(name: str, weight: Value, grad: Value, options: TrainingOptions) -> 
     with origin(Origin(f"{name}/update")):
         match options.optimizer:
             case Optimizer.SGD:
-                return ApplySGD(options.lr).node(weight, grad)
+                return ApplySGD(options.lr, share=share).node(weight, grad)
             case Optimizer.MOMENTUM:
-                return ApplyMomentum(options.lr).node(weight, state("velocity", wide), grad)
+                return ApplyMomentum(options.lr, share=share).node(weight, state("velocity", wide), grad)
             case Optimizer.ADAMW:
                 # Each parameter counts its own steps, since it may be frozen for some or belong to a later model.
                 steps = state("steps", TensorType(np.dtype(np.int32), ()))
-                return ApplyAdamW(options.lr).node(weight, state("mean", wide), state("square", wide), steps, grad)
+                return ApplyAdamW(options.lr, share=share).node(
+                    weight, state("mean", wide), state("square", wide), steps, grad
+                )

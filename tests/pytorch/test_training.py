@@ -241,6 +241,26 @@ def test_a_batch_that_comes_after_the_sequence_is_cut_there():
     assert_trains_alike(module, {"x": torch.randn(6, 2, 4), "target": torch.randn(6, 2, 4)}, ranks=2, lr=0.01)
 
 
+class Penalised(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad + 0.01
+
+
+def test_a_backward_pass_that_is_not_linear_is_averaged_as_by_distributed_data_parallel():
+    def forward(module, x):
+        return Penalised.apply(module.layer(x) + (module.left + module.right))
+
+    left, right = (nn.Parameter(torch.randn(4)) for _ in range(2))  # one tensor is the gradient of both
+    module, inputs = Holding(forward, layer=linear(), left=left, right=right), batch()
+    weights = npulab.train(module, inputs, ranks=2, steps=3, lr=0.1).weights
+    assert_holds_state(weights, descend_in_parallel(module, inputs, 2)[0])
+
+
 def random_module(rng):
     """Blocks that may be frozen, shared, detached or normalised in either mode."""
 
