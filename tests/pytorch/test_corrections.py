@@ -63,3 +63,16 @@ def test_the_fast_paths_of_attention_for_inference(norm_first):
 
     with torch.no_grad():
         assert_close(torch.compile(function, backend="npulab")(x), function(x))
+
+
+def test_an_assertion_that_fails_stops_a_compiled_call_and_a_training_step():
+    def forward(module, x):
+        torch._assert_async(x.min() > 0, "only positive values")
+        return module.layer(x)
+
+    module, x = Holding(forward, layer=nn.Linear(2, 2)), torch.ones(2, 2)
+    compiled = torch.compile(module, backend="npulab")
+    assert_close(compiled(x), module(x))
+    for failing in (lambda: compiled(-x), lambda: npulab.train(module, {"x": -x, "target": x})):
+        with pytest.raises(npulab.InputError, match="the assertion failed: only positive values"):
+            failing()

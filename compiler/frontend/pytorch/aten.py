@@ -10,13 +10,13 @@ from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.utils._pytree import tree_map
 
 from npulab.compiler.frontend.pytorch.exporting import export
-from npulab.compiler.frontend.pytorch.kernels import RULES
+from npulab.compiler.frontend.pytorch.kernels import RULES, assertion
 
 
 @dataclass(frozen=True)
 class Exported:
     program: Any
-    """The exporter's. Its inputs are the tensors that are no weights, and its outputs the tensors among `results`."""
+    """The exporter's. It takes the tensors that are no weights, and its first outputs are those among `results`."""
     results: Sequence[Any]
     """What the graph returns, with tensors that have a shape and strides but no values."""
 
@@ -29,8 +29,9 @@ def export_aten(traced: Any, arguments: Sequence[Any], weights: Mapping[int, str
     def forward(self: Any, *tensors: Any) -> list[Any]:
         given = dict(zip(fed, tensors, strict=True)) | {at: self.get_buffer(each) for at, each in weights.items()}
         with traceback.preserve_node_meta():
-            results[:] = _Substituting(traced).run(*(given.get(at, each) for at, each in enumerate(arguments)))
-        return [each for each in results if isinstance(each, torch.Tensor)]
+            interpreter = _Substituting(traced)
+            results[:] = interpreter.run(*(given.get(at, each) for at, each in enumerate(arguments)))
+        return [*(each for each in results if isinstance(each, torch.Tensor)), *interpreter.assertions]
 
     closed = type(name, (torch.nn.Module,), {"forward": forward})()
     for at, each in weights.items():
@@ -45,7 +46,15 @@ def _alone(tensor: Any) -> Any:
 
 
 class _Substituting(torch.fx.Interpreter):  # type: ignore[misc]
+    def __init__(self, traced: Any) -> None:
+        super().__init__(traced)
+        self.assertions: list[Any] = []
+        """Returned too, or the exporter would drop them."""
+
     def call_function(self, target: Any, arguments: Any, named: Any) -> Any:
+        if target in (torch.ops.aten._assert_async.default, torch.ops.aten._assert_async.msg):
+            self.assertions.append(assertion(*arguments))
+            return None
         found = RULES[target](*arguments, **named) if target in RULES else NotImplemented
         if found is NotImplemented:
             return super().call_function(target, arguments, named)

@@ -21,6 +21,7 @@ from npulab.compiler.frontend.pytorch.corrections import (
     weight_norm,
 )
 from npulab.compiler.graph.op import DEVICE_DOMAIN, Op
+from npulab.compiler.ops.assertions import Assert
 from npulab.compiler.ops.reduction import LogSoftmaxGrad, SoftmaxGrad
 from npulab.compiler.ops.training import RunningStatistics
 from npulab.compiler.training.autodiff import Gradient
@@ -37,6 +38,10 @@ def _gradients(forward: Rule, grad: Tensor, *operands: Tensor) -> list[Tensor]:
     present = [each for each in own if each is not None]
     found = iter(_device_op(Gradient, [forward(*own), grad, *present], present))
     return [None if each is None else next(found) for each in own]
+
+
+def assertion(condition: Tensor, message: str = "") -> Tensor:
+    return _device_op(Assert, [holds := condition.bool()], [holds.reshape(())], message=message)[0]
 
 
 def _wanted(gradients: Sequence[Tensor], mask: Sequence[bool]) -> tuple[Tensor, ...]:

@@ -88,13 +88,14 @@ def _with_sources(
             return sources.get(node) or Node(node.op, copy.inputs, [value.type for value in node.outputs], node.absent)
 
     # The device holds every variable, even one that the step does not need.
-    return replace(rebuild(graph, convert), inputs=tuple(given), effects=tuple(held))
+    converted = rebuild(graph, convert)
+    return replace(converted, inputs=tuple(given), effects=(*converted.effects, *held))
 
 
 def _with_updates(graph: Graph, joint: JointGraph) -> Graph:
     names, results = [joint.output, *(f"{name}/grad" for name in joint.trained)], list(graph.outputs.values())
     variables, updates = {node.name: node.output for node in graph.effects}, []
-    for name, value in zip(joint.changed, results[len(names) :], strict=True):
+    for name, value in zip(joint.changed, results[len(names) :], strict=False):
         with origin(Origin(f"{name}/assign", (name,))):
             # What is only another variable's old value must be set aside before that one changes too.
             updates.append(Assign().node(variables[name], Copy()(value) if _is_stored(value) else value))
