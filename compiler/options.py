@@ -9,7 +9,6 @@ from npulab.compiler.directives import Directives
 from npulab.compiler.directives.memory import MemoryDirectives
 from npulab.simulator.errors import InputError
 
-MAX_EFFORT = 1000
 MAX_GEARS = 100
 
 
@@ -65,6 +64,8 @@ class MemoryLimit:
 
 @dataclass(frozen=True)
 class BuildOptions:
+    """The options as the compiler takes them. Each field receives the option of its name from `npulab.options`."""
+
     streams: StreamPolicy = StreamPolicy.AUTO
     memory: MemoryPolicy = MemoryPolicy.PACKED
     constants: ConstantLifetime = ConstantLifetime.MODEL

@@ -9,11 +9,12 @@ from onnx.backend.base import BackendRep, namedtupledict
 
 from npulab.api import compiling, running
 from npulab.api.compiling import require_pass_of_run
-from npulab.api.options import CompileOptions, read_options
+from npulab.api.options import read_options
 from npulab.compiler.frontend.onnx import declared_inputs
 from npulab.compiler.frontend.shapes import format_shapes
 from npulab.compiler.frontend.signature import require_known_names
 from npulab.compiler.model import Model
+from npulab.options import CompileOptions
 from npulab.runtime.inputs import as_arrays
 from npulab.simulator.errors import InputError, some
 from npulab.simulator.program.tensors import Shape

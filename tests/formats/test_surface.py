@@ -1,13 +1,14 @@
 """Programs depend on every word of `surface.txt`. Add to it as npulab grows; never take from it, or reorder a call."""
 
 import inspect
+import re
 from pathlib import Path
 
 import typer
 
 import npulab
-from npulab.api.options import Options
 from npulab.cli.commands import app
+from npulab.options import Options
 from npulab.testing.expectations import Expectations
 
 ROOT = Path(__file__).parents[2]
@@ -43,8 +44,24 @@ def test_the_surface_is_the_promised_one():
     assert list(surface()) == (Path(__file__).parent / "surface.txt").read_text(encoding="utf-8").splitlines()
 
 
+def names_in(text):
+    """The whole names that stand in backticks, outside the examples."""
+    prose = re.sub(r"```.*?```", "", text, flags=re.DOTALL)
+    return {name for span in re.findall(r"`([^`]+)`", prose) for name in re.findall(r"[\w-]+", span)}
+
+
+def names_on(page):
+    (file,) = ROOT.glob(f"docs/**/{page}")
+    return names_in(file.read_text(encoding="utf-8"))
+
+
+def test_only_a_whole_name_in_backticks_counts_as_listed():
+    text = "To run, give `loss_scale` or `--max-step` to `npulab.train(model)`.\n```python\ncheck(x)\n```"
+    assert names_in(text) == {"loss_scale", "--max-step", "npulab", "train", "model"}
+
+
 def test_the_manual_lists_every_public_name_and_option():
-    page = (ROOT / "docs/python.md").read_text(encoding="utf-8")
     functions = filter(inspect.isfunction, (getattr(npulab, name) for name in npulab.__all__))
-    own = {name for function in functions for name in inspect.signature(function).parameters} - {"options"}
-    assert [name for name in (*npulab.__all__, *Options.__annotations__, *own) if name not in page] == []
+    keywords = {name for function in functions for name in inspect.signature(function).parameters} - {"options"}
+    assert set(npulab.__all__) - names_on("python.md") == set()
+    assert {*keywords, *Options.__annotations__} - names_on("python.md") - names_on("options.md") == set()

@@ -1,6 +1,5 @@
 """`npulab.accuracy`."""
 
-import math
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
@@ -10,7 +9,7 @@ import numpy as np
 import pyarrow.compute as pc
 
 from npulab.api.calls import simulating
-from npulab.api.options import Options, Request, read_options
+from npulab.api.options import Request, read_options
 from npulab.api.simulating import Inputs, arrays_of
 from npulab.api.sources import (
     ModelLike,
@@ -32,6 +31,7 @@ from npulab.compiler.model import Model
 from npulab.compiler.options import BuildOptions, Precision
 from npulab.compiler.passes.pipeline import for_body, fuse_kernels
 from npulab.compiler.passes.precision import narrowed
+from npulab.options import AccuracyGroup, AccuracyOptions
 from npulab.profiling.accuracy.blame import first_culprit, suspects, tensor_errors, trail
 from npulab.profiling.accuracy.deviation import output_errors
 from npulab.profiling.accuracy.result import Accuracy, Trial
@@ -51,25 +51,14 @@ from npulab.simulator.program.tensors import Array, is_float
 Builder: TypeAlias = Callable[[BuildOptions], Model]
 
 
-@simulating
-def accuracy(
-    model: ModelLike,
-    inputs: Inputs | None = None,
-    *,
-    tolerance: float = 0.01,
-    seed: int = 0,
-    **options: Unpack[Options],
-) -> Accuracy:
+@simulating(AccuracyGroup)
+def accuracy(model: ModelLike, inputs: Inputs | None = None, **options: Unpack[AccuracyOptions]) -> Accuracy:
     """Compare every tensor with float32, and if an output misses `tolerance`, find the nodes to keep wide.
 
     An error is the largest difference over the tensor's largest magnitude. `precision` is `fp16` unless it is given.
     """
-    request = read_options(options)
-    if not 0 <= tolerance < math.inf:
-        raise InputError(f"the tolerance must be a number of at least 0, got {tolerance}")
-    if seed < 0:
-        raise InputError(f"the seed must not be negative, got {seed}")
-    chosen = request.build_options(BuildOptions(precision=Precision.FP16))
+    request, tolerance, seed = read_options(options, AccuracyOptions), options["tolerance"], options["seed"]
+    chosen = request.build_options(precision=Precision.FP16)
     progress.info("reading the model")
     given = None if inputs is None else arrays_of(inputs)
     source = _source(model, given or {}, request)

@@ -1,47 +1,41 @@
 """What surrounds each call of a public function that simulates."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
 from functools import wraps
-from numbers import Integral, Real
+from inspect import Parameter, signature
 from typing import Any, ParamSpec, TypeVar
-
-import numpy as np
 
 from npulab.api.runs import Run
 from npulab.compiler.tensorflow_parts import allowing_tensorflow
-from npulab.simulator.errors import InputError
+from npulab.options import declared
 from npulab.simulator.reading import noting_reads
 
 P = ParamSpec("P")
 T = TypeVar("T")
-_KINDS: Mapping[type, tuple[Any, str]] = {
-    bool: (Integral | np.bool_, "True or False"),
-    int: (Integral, "a whole number"),
-    float: (Real, "a number"),
-}
 
 
-def simulating(function: Callable[P, T]) -> Callable[P, T]:
-    """TensorFlow may run only within a call that allows it, whatever the model was compiled with.
+def simulating(*groups: type) -> Callable[[Callable[P, T]], Callable[P, T]]:
+    """The function's signature lists the options of `groups`, and it receives them all: parsed, or at their defaults.
 
-    A run remembers the files that were read for it.
+    TensorFlow may run only within a call that allows it, whatever the model was compiled with. A run remembers the
+    files that were read for it.
     """
+    own = declared(*groups).values()
 
-    @wraps(function)
-    def call(*arguments: P.args, **options: P.kwargs) -> T:
-        require_kinds(options, function.__annotations__)
-        with allowing_tensorflow(bool(options.get("allow_tensorflow"))), noting_reads() as use:
-            result = function(*arguments, **options)
-        return replace(result, files_read=frozenset(use.read)) if isinstance(result, Run) else result
+    def decorate(function: Callable[P, T]) -> Callable[P, T]:
+        @wraps(function)
+        def call(*arguments: Any, **options: Any) -> T:
+            with allowing_tensorflow(bool(options.get("allow_tensorflow"))), noting_reads() as use:
+                options |= {each.name: each.parse(options.get(each.name, each.default)) for each in own}
+                result = function(*arguments, **options)
+            return replace(result, files_read=frozenset(use.read)) if isinstance(result, Run) else result
 
-    return call
+        *leading, rest = (written := signature(function)).parameters.values()
+        listed = [
+            Parameter(each.name, Parameter.KEYWORD_ONLY, default=each.default, annotation=each.hint) for each in own
+        ]
+        vars(call)["__signature__"] = written.replace(parameters=[*leading, *listed, rest])
+        return call
 
-
-def require_kinds(given: Mapping[str, Any], hints: Mapping[str, Any]) -> None:
-    """Numbers and switches often come as text from a user's own settings, and "false" would be true."""
-    for name, value in given.items():
-        for kind, (accepted, wanted) in _KINDS.items():
-            allowed = accepted | None if hints.get(name) == kind | None else accepted
-            if hints.get(name) in (kind, kind | None) and not isinstance(value, allowed):
-                raise InputError(f"{name} must be {wanted}, got {value!r}")
+    return decorate

@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Unpack
 
 from npulab.api.compiling import compile_source
-from npulab.api.options import Options, read_options
+from npulab.api.options import read_options
 from npulab.api.runs import Run
 from npulab.api.sources import ModelLike, as_list, open_each
 from npulab.api.stopwatch import Stopwatch, progress
+from npulab.options import Options
 from npulab.profiling.checker import Declared, Verdict, check_trace
 from npulab.profiling.model_check import check_model, check_models
 from npulab.profiling.run.folder import read_trace

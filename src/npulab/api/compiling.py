@@ -3,7 +3,7 @@
 from dataclasses import asdict, replace
 from typing import Any, Unpack
 
-from npulab.api.options import CompileOptions, Request, read_options
+from npulab.api.options import Request, read_options
 from npulab.api.runs import Run
 from npulab.api.sources import ModelLike, Source, open_model, respelt, selection_of, static_graph
 from npulab.api.stages import Stages
@@ -14,6 +14,7 @@ from npulab.compiler.frontend.shapes import fixed
 from npulab.compiler.graph import Graph
 from npulab.compiler.model import Model
 from npulab.compiler.stages import Observer, unobserved
+from npulab.options import CompileOptions
 from npulab.profiling.checker import Verdict
 from npulab.profiling.checker.findings import CheckError
 from npulab.profiling.model_check import check_model
@@ -24,7 +25,7 @@ def compile(model: ModelLike, example_inputs: Any = None, **options: Unpack[Comp
     """Compile and check a model: a path, `hf://OWNER/REPO/PATH`, an `onnx.ModelProto`, a `Graph` or a PyTorch module.
 
     A module is traced with `example_inputs`: a tensor, a tuple of them, or a mapping by name. A `.npum` file is opened
-    and checked. The options are those of the command line; `docs/python.md` lists them.
+    and checked. The options are those of the command line; `docs/reference/options.md` lists them.
     """
     return compile_observed(model, Stages(), read_options({**options, "example_inputs": example_inputs}))
 
@@ -65,16 +66,16 @@ def require_pass_of_run(run: Run) -> None:
 
 def require_same_options(model: Model, request: Request) -> None:
     """Options cannot change a compiled model, and are never ignored."""
-    wanted, built = asdict(request.build_options(model.options)), asdict(model.options)
+    wanted, built = asdict(request.build_options(**vars(model.options))), asdict(model.options)
     inputs, shapes = {each.name: each.shape for each in model.parameters}, respelt(request.shapes, [model])
     if model.gears or model.host:  # a fixed shape chooses what to run
         shapes = {name: shape for name, shape in shapes.items() if name not in inputs or fixed(shape) is None}
     outputs = model.host.body.outputs if model.host else [port.name for port in model.outputs]
     differs = {name: wanted[name] != built[name] for name in wanted} | {
         "fallback": not wanted["fallback"] and bool(model.fallback),
-        "device": request.named_device and not request.named_device.stands_for(model.device),
+        "device": "device" in request.choices and not request.device.stands_for(model.device),
         "input shapes": any(inputs.get(name) != shape for name, shape in shapes.items()),
-        "outputs": tuple(request.outputs) not in ((), tuple(outputs)),
+        "outputs": request.outputs not in ((), tuple(outputs)),
     }
     if changed := [name.replace("_", " ") for name, different in differs.items() if different]:
         raise InputError(

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Unpack
 
-from npulab.api.options import Options, Request, read_options
+from npulab.api.options import Request, read_options
 from npulab.api.sources import ModelLike, open_model, static_graph
 from npulab.api.stages import Stages
 from npulab.compiler.build import assign_resources
@@ -11,6 +11,7 @@ from npulab.compiler.build.memory import MemoryLimitError
 from npulab.compiler.build.memory.fit import OutOfMemoryError
 from npulab.compiler.model import MemoryUse, Model, memory_use
 from npulab.compiler.passes.pipeline import optimise
+from npulab.options import Options
 from npulab.simulator.errors import InputError
 from npulab.simulator.hardware.device import Device
 from npulab.simulator.program.tasks import Role

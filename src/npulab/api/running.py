@@ -3,13 +3,13 @@
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
-from typing import Any, Unpack
+from typing import Any, TypeAlias, Unpack, cast
 
 from npulab.api.calls import simulating
 from npulab.api.compiling import compile_source, require_same_options
-from npulab.api.options import Options, Request, read_options
+from npulab.api.options import Request, read_options
 from npulab.api.runs import Run
-from npulab.api.simulating import Arrays, Inputs, RunOptions, arrays_of, simulate_and_check
+from npulab.api.simulating import Arrays, Inputs, arrays_of, simulate_and_check
 from npulab.api.sources import (
     ModelLike,
     Source,
@@ -24,27 +24,20 @@ from npulab.api.sources import (
 from npulab.api.stopwatch import Stopwatch
 from npulab.compiler.frontend.pytorch import is_module
 from npulab.compiler.model import Model
+from npulab.options import RunGroup, RunOptions, SteeringGroup
 from npulab.runtime.feeds import Feed, feed_for
 from npulab.runtime.limits import require_host_memory
 from npulab.runtime.runtime import LoadedModel, Runtime
-from npulab.simulator.engine.conditions import MAX_TRIPS, Conditions, read_assumptions
+from npulab.simulator.engine.conditions import Conditions
 from npulab.simulator.errors import InputError
 from npulab.simulator.program.tensors import Shape
 
+RankInputs: TypeAlias = Inputs | Sequence[Inputs] | None
 
-@simulating
+
+@simulating(RunGroup, SteeringGroup)
 def run(
-    model: ModelLike | Sequence[ModelLike] | LoadedModel,
-    inputs: Inputs | Sequence[Inputs] | None = None,
-    *,
-    steps: int = 1,
-    timing_only: bool = False,
-    seed: int = 0,
-    jitter: int | None = None,
-    faults: Sequence[str] = (),
-    max_trips: int = MAX_TRIPS,
-    assume: Mapping[str, Any] | Sequence[str] | str = (),
-    **options: Unpack[Options],
+    model: ModelLike | Sequence[ModelLike] | LoadedModel, inputs: RankInputs = None, **options: Unpack[RunOptions]
 ) -> Run:
     """Compile `model` if need be, simulate it and check the trace. What the check finds is in `summary["violations"]`.
 
@@ -54,45 +47,36 @@ def run(
     A loop stops the run after `max_trips` trips. `assume` gives a timing-only run, by name, the values of tensors that
     steer a branch, a loop or a shape.
     """
-    conditions = Conditions(jitter, max_trips=max_trips, assumed=read_assumptions(assume))
-    how = RunOptions(steps, timing_only, seed, conditions, as_list(faults))
-    request, watch = read_options(options), Stopwatch()
+    conditions, request, watch = _conditions(options), read_options(options, RunOptions), Stopwatch()
     if isinstance(model, LoadedModel):
-        return _run_loaded(model, inputs, request, how, watch)
-    with watch.phase("load", "reading the model"):
-        sources = open_each(as_list(model), _traced(as_list(model), inputs, request), verify_weights=not timing_only)
-        given = _read_inputs(inputs, sources, request)
-    if len(sources) == 1:
-        sources *= max(1, len(given))
+        feeds = _feeds_of_loaded(model, inputs, request, options, watch)
+        return simulate_and_check(lambda _: nullcontext(model), feeds, options, conditions, watch)
+    sources, given = _open(as_list(model), inputs, request, options, watch)
     models = _compile_each(sources, given, request, watch)
-    if len(models) == 1:
-        models *= models[0].ranks
-    feeds = _feeds(models, given, respelt(request.fixed_shapes, sources), how)
-    return simulate_and_check(partial(Runtime(models[0].device, len(models)).load_on, model=models), feeds, how, watch)
+    feeds = _feeds(models, given, respelt(request.fixed_shapes, sources), options)
+    load = partial(Runtime(models[0].device, len(models)).load_on, model=models)
+    return simulate_and_check(load, feeds, options, conditions, watch)
 
 
-def _run_loaded(
-    loaded: LoadedModel, inputs: Inputs | Sequence[Inputs] | None, request: Request, how: RunOptions, watch: Stopwatch
-) -> Run:
-    with watch.phase("load", "reading the inputs"):
-        given = _read_inputs(inputs, loaded.models, request)
-    for model in dict.fromkeys(loaded.models):
-        require_same_options(model, shaped_by({}, model, request))
-    shapes = respelt(request.fixed_shapes, loaded.models)
-    shapes |= {name: lent.type.shape for name, lent in loaded.buffers.items()}
-    return simulate_and_check(lambda _: nullcontext(loaded), _feeds(loaded.models, given, shapes, how), how, watch)
+def _conditions(options: RunOptions) -> Conditions:
+    if (assumed := cast(Mapping[str, Any], options["assume"])) and not options["timing_only"]:
+        raise InputError("a full run computes every value, so --assume applies only with --timing-only")
+    return Conditions(options["jitter"], max_trips=options["max_trips"], assumed=assumed)
 
 
-def _traced(models: Sequence[ModelLike], inputs: Inputs | Sequence[Inputs] | None, request: Request) -> Request:
-    first = next(iter(as_list(inputs)), None)
-    if first is None or not any(map(is_module, models)):
-        return request
-    return traced_with(arrays_of(first), models, request)
+def _open(
+    models: Sequence[ModelLike], inputs: RankInputs, request: Request, options: RunGroup, watch: Stopwatch
+) -> tuple[list[Source | Model], list[Arrays]]:
+    """Each rank's source, and the inputs that were given. One source serves as many ranks as have inputs."""
+    with watch.phase("load", "reading the model"):
+        if (first := next(iter(as_list(inputs)), None)) is not None and any(map(is_module, models)):
+            request = traced_with(arrays_of(first), models, request)
+        sources = open_each(models, request, verify_weights=not options["timing_only"])
+        given = _read_inputs(inputs, sources, request)
+    return sources * max(1, len(given)) if len(sources) == 1 else sources, given
 
 
-def _read_inputs(
-    inputs: Inputs | Sequence[Inputs] | None, sources: Sequence[Source | Model], request: Request
-) -> list[Arrays]:
+def _read_inputs(inputs: RankInputs, sources: Sequence[Source | Model], request: Request) -> list[Arrays]:
     others = [each.name for source in dict.fromkeys(sources) for each in inputs_of(source) if each.dtype is None]
     given = [] if inputs is None else [respelt(arrays_of(each, others), sources) for each in as_list(inputs)]
     require_inputs(sources, respelt(request.shapes, sources), *given)
@@ -118,15 +102,27 @@ def _compile_each(
         if source not in compiled:
             fixing = {} if stay_open or isinstance(source, Model) else arrays
             compiled[source] = compile_source(source, shaped_by(fixing, source, request), watch)
-    return [compiled[source] for source in sources]
+    models = [compiled[source] for source in sources]
+    return models * models[0].ranks if len(models) == 1 else models
+
+
+def _feeds_of_loaded(
+    loaded: LoadedModel, inputs: RankInputs, request: Request, options: RunGroup, watch: Stopwatch
+) -> list[Feed]:
+    with watch.phase("load", "reading the inputs"):
+        given = _read_inputs(inputs, loaded.models, request)
+    for model in dict.fromkeys(loaded.models):
+        require_same_options(model, shaped_by({}, model, request))
+    lent = {name: buffer.type.shape for name, buffer in loaded.buffers.items()}
+    return _feeds(loaded.models, given, respelt(request.fixed_shapes, loaded.models) | lent, options)
 
 
 def _feeds(
-    models: Sequence[Model], given: Sequence[Arrays], shapes: Mapping[str, Shape], how: RunOptions
+    models: Sequence[Model], given: Sequence[Arrays], shapes: Mapping[str, Shape], options: RunGroup
 ) -> list[Feed]:
-    if not (given or how.timing_only):
+    if not (given or options["timing_only"]):
         require_host_memory(models)  # the inputs alone may be too much
     return [
-        feed_for(model, own if given else None, shapes, None if how.timing_only else how.seed + rank)
+        feed_for(model, own if given else None, shapes, None if options["timing_only"] else options["seed"] + rank)
         for rank, (model, own) in enumerate(zip(models, _for_each_rank(given, len(models)), strict=True))
     ]

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
 from functools import cache
 from os import PathLike
 from typing import Any, TypeAlias, TypeVar
@@ -11,19 +10,19 @@ from npulab.api.compiling import require_pass
 from npulab.api.runs import Run
 from npulab.api.stopwatch import Stopwatch, progress
 from npulab.compiler.model import Model
+from npulab.options import RunGroup
 from npulab.profiling.calibration.trust import trust_in
 from npulab.profiling.checker import check_trace
 from npulab.profiling.model_check import check_models
 from npulab.profiling.run.summary import declared_by, shapes_run, summarize
 from npulab.profiling.run.values import made_up_in, not_finite, updated_variables
-from npulab.runtime.execution import MAX_STEPS, execute
+from npulab.runtime.execution import execute
 from npulab.runtime.feeds import Feed
 from npulab.runtime.inputs import as_arrays
 from npulab.runtime.npz import read_inputs
 from npulab.runtime.runtime import LoadedModel
 from npulab.simulator.engine.conditions import Conditions, with_faults
 from npulab.simulator.engine.symmetry import stand_ins
-from npulab.simulator.errors import InputError
 from npulab.simulator.program.tasks import CollectiveTask, Record, Signal
 from npulab.simulator.program.tensors import Array
 
@@ -32,44 +31,21 @@ Inputs: TypeAlias = Mapping[str, Any] | str | PathLike[str]
 Arrays: TypeAlias = Mapping[str, Array]
 
 
-@dataclass(frozen=True)
-class RunOptions:
-    steps: int
-    timing_only: bool
-    seed: int
-    conditions: Conditions
-    faults: Sequence[str]
-
-    def __post_init__(self) -> None:
-        if not 1 <= self.steps <= MAX_STEPS:
-            raise InputError(f"steps must lie between 1 and {MAX_STEPS:,}, got {self.steps}")
-        if self.seed < 0:
-            raise InputError(f"the seed must not be negative, got {self.seed}")
-        if self.conditions.max_trips < 1:
-            raise InputError(f"max_trips must be at least 1, got {self.conditions.max_trips}")
-        if self.conditions.assumed and not self.timing_only:
-            raise InputError("a full run computes every value, so --assume applies only with --timing-only")
-
-    @property
-    def distortions(self) -> list[str]:
-        """The flags that make its times other than the model's own."""
-        jitter = [] if self.conditions.jitter is None else [f"--jitter {self.conditions.jitter}"]
-        return [*jitter, *(f"--fault {fault}" for fault in self.faults)]
-
-
 def simulate_and_check(
     load: Callable[[Sequence[int]], AbstractContextManager[LoadedModel]],
     feeds: Sequence[Feed],
-    how: RunOptions,
+    options: RunGroup,
+    conditions: Conditions,
     watch: Stopwatch,
     on_outputs: Callable[[int, Arrays], None] | None = None,
 ) -> Run:
     """`load` gets the ranks that will be simulated."""
-    models, conditions = [feed.model for feed in feeds], how.conditions
-    if how.faults:
-        conditions = with_faults(conditions, how.faults, list(map(cache(_notifies), models)))
+    models = [feed.model for feed in feeds]
+    steps, timing_only, seed = options["steps"], options["timing_only"], options["seed"]
+    if options["faults"]:
+        conditions = with_faults(conditions, options["faults"], list(map(cache(_notifies), models)))
     standing = list(range(len(models)))
-    if how.timing_only and not any(model.host for model in models):
+    if timing_only and not any(model.host for model in models):
         standing = stand_ins([model.program for model in models], models[0].device, conditions)
     if len(set(models)) > 1:  # only the checker can say why ranks would wait for each other
         with watch.phase("check", "checking the ranks against each other"):
@@ -78,37 +54,43 @@ def simulate_and_check(
     def on_step(rank: int, step: int, outputs: Arrays) -> None:
         if on_outputs:
             on_outputs(step, outputs)
-        if rank == 0 and step + 1 < how.steps:
-            progress.info("simulating step %d of %d", step + 2, how.steps)
+        if rank == 0 and step + 1 < steps:
+            progress.info("simulating step %d of %d", step + 2, steps)
 
-    with load(sorted(set(standing))) as loaded, watch.phase("simulate", f"simulating step 1 of {how.steps}"):
+    with load(sorted(set(standing))) as loaded, watch.phase("simulate", f"simulating step 1 of {steps}"):
         result = execute(
             loaded,
             feeds,
-            timing_only=how.timing_only,
-            steps=how.steps,
-            seed=how.seed,
+            timing_only=timing_only,
+            steps=steps,
+            seed=seed,
             conditions=conditions,
             on_step=on_step,
             stand_ins=standing,
         )
-        spoilt, spoilt_ranks = not_finite(() if how.timing_only else _results(loaded, result.outputs))
+        spoilt, spoilt_ranks = not_finite(() if timing_only else _results(loaded, result.outputs))
     with watch.phase("check", "checking the trace"):
         verdict = check_trace(result.trace, declared_by(result.models))
-    summary = summarize(result, verdict, watch.seconds, timing_only=how.timing_only)
+    summary = summarize(result, verdict, watch.seconds, timing_only=timing_only)
     if (whole := loaded.models[0]).gears or whole.host:
         summary["shapes"] = shapes_run(whole, feeds[0], result)
     summary["timing"] = trust_in(result.trace.tasks, models[0].device)
     invented = (name for feed in feeds for name in (feed.made_up if feed.values else _needed(feed)))
-    if made_up := made_up_in(loaded.models, invented, how.seed):
+    if made_up := made_up_in(loaded.models, invented, seed):
         summary["made_up"] = made_up
-    if how.distortions:
-        summary["conditions"] = how.distortions
+    if distortions := _distortions(options):
+        summary["conditions"] = distortions
     if result.overflows:
         summary["overflows"] = list(result.overflows)
     if spoilt:
         summary["not_finite"], summary["not_finite_ranks"] = spoilt, spoilt_ranks
     return Run(summary, result.trace, result.outputs)
+
+
+def _distortions(options: RunGroup) -> list[str]:
+    """The flags that make a run's times other than the model's own."""
+    jitter = [] if options["jitter"] is None else [f"--jitter {options['jitter']}"]
+    return [*jitter, *(f"--fault {fault}" for fault in options["faults"])]
 
 
 def _needed(feed: Feed) -> list[str]:

@@ -140,7 +140,7 @@ def selection_of(source: OnnxSource | TensorFlowSource, request: Request, *, que
     if isinstance(source, OnnxSource):
         return OnnxSelection(source, request.outputs)
     shapes = respelt(request.shapes, [source])
-    return source.select(shapes, request.outputs, allow_tensorflow=request.allow_tensorflow, queued=queued)
+    return source.select(shapes, request.outputs, allow_tensorflow=request.value("allow_tensorflow"), queued=queued)
 
 
 def static_graph(source: Source, request: Request, what: str) -> Graph:

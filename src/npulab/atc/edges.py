@@ -3,7 +3,6 @@
 import numpy as np
 import onnx
 
-from npulab.api.options import CompileOptions
 from npulab.api.sources import respelt
 from npulab.atc.aipp import Aipp
 from npulab.atc.aipp_file import read_aipp_file
@@ -13,6 +12,7 @@ from npulab.compiler.frontend.onnx.edges import convert_input, convert_output, f
 from npulab.compiler.frontend.shapes import OpenShape, SizeRange, format_shapes, parse_shapes
 from npulab.compiler.frontend.signature import UNNAMED, require_known_names
 from npulab.compiler.frontend.tensorflow import TensorFlowSource
+from npulab.options import CompileOptions
 from npulab.simulator.errors import InputError, some
 
 _DTYPES = {

@@ -5,11 +5,11 @@ from typing import Any, Literal
 
 from pydantic import TypeAdapter, ValidationError
 
-from npulab.api.options import CompileOptions
 from npulab.atc.flags import Flags, entries
 from npulab.compiler.options import GearKind, Precision
 from npulab.compiler.passes.fusion import FUSIONS
 from npulab.compiler.passes.precision.keeping import BY_OP_TYPE
+from npulab.options import CompileOptions
 from npulab.simulator.errors import InputError, describe_invalid, some
 from npulab.simulator.reading import read_text
 

@@ -1,27 +1,19 @@
 """`npulab accuracy`."""
 
-from typing import Annotated, Any
+from typing import Any
 
 import typer
 
 from npulab.cli import flags
-from npulab.cli.flags import compile_flags, taking
+from npulab.cli.flags import taking
 from npulab.cli.printing import print_result
 from npulab.cli.progress import showing_progress
-
-Tolerance = Annotated[
-    float, typer.Option(metavar="ERROR", help="How far an output may be off, as a share of its largest magnitude.")
-]
+from npulab.options import AccuracyGroup, CompileGroup
 
 
-@taking(compile_flags)
+@taking(CompileGroup, AccuracyGroup)
 def accuracy(
-    model: flags.SourcePath,
-    inputs: flags.Inputs = None,
-    seed: flags.Seed = 0,
-    tolerance: Tolerance = 0.01,
-    as_json: flags.AsJson = False,
-    **options: Any,
+    model: flags.SourcePath, inputs: flags.Inputs = None, as_json: flags.AsJson = False, **options: Any
 ) -> None:
     """Find where a precision mode departs from float32, and which nodes to keep wide.
 
@@ -30,6 +22,6 @@ def accuracy(
     from npulab.api.accuracy import accuracy as compare
 
     with showing_progress():
-        found = compare(model, inputs, tolerance=tolerance, seed=seed, **options)
+        found = compare(model, inputs, **options)
     print_result(as_json, found.as_json(), str(found))
     raise typer.Exit(0 if found.passed else 1)

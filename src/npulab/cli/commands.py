@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Annotated, Any
 
 import typer
-from typer.core import TyperGroup
+from typer.core import TyperCommand, TyperGroup
 
 from npulab.cli import models, runs, simulating, timing
 from npulab.cli.accuracy import accuracy
@@ -13,7 +13,23 @@ from npulab.cli.sweep import sweep
 from npulab.simulator.errors import printable
 
 
+def _with_bare_switches(parameters: Any) -> Any:
+    """A switch takes no value, yet some versions of Typer show `<bool>` beside it."""
+    for each in parameters:
+        if getattr(each, "is_flag", False):
+            each.metavar = ""
+    return parameters
+
+
+class _Command(TyperCommand):
+    def get_params(self, ctx: Any) -> Any:
+        return _with_bare_switches(super().get_params(ctx))
+
+
 class _Commands(TyperGroup):
+    def get_params(self, ctx: Any) -> Any:
+        return _with_bare_switches(super().get_params(ctx))
+
     def invoke(self, ctx: Any) -> Any:
         """A usage error may quote a file's name, and not every version of Typer escapes that."""
         try:
@@ -57,5 +73,5 @@ _PANELS: dict[str, list[Callable[..., None]]] = {
 }
 for _panel, _commands in _PANELS.items():
     for _command in _commands:
-        app.command(rich_help_panel=_panel)(_command)
-app.command(rich_help_panel="Models", context_settings=PASSING_FLAGS_ON)(atc)
+        app.command(cls=_Command, rich_help_panel=_panel)(_command)
+app.command(cls=_Command, rich_help_panel="Models", context_settings=PASSING_FLAGS_ON)(atc)

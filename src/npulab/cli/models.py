@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Exit, Option
 
 from npulab.cli import flags
-from npulab.cli.flags import compile_flags, shape_flags, taking
+from npulab.cli.flags import taking
 from npulab.cli.printing import print_result
 from npulab.cli.progress import showing_progress
+from npulab.options import CompileGroup, ShapeGroup
 from npulab.simulator.errors import InputError
 
 if TYPE_CHECKING:
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
     from npulab.api.stages import Stages
 
 
-@taking(compile_flags, shape_flags)
+@taking(CompileGroup, ShapeGroup)
 def compile(
     model: flags.ModelPath,
     file: Annotated[str | None, Option("--out", "-o", metavar="FILE.npum", help="The compiled model to write.")] = None,
@@ -78,7 +79,7 @@ def _estimate(model: str, stages: "Stages", request: "Request") -> "Description"
     return facts, describe_estimate(found.model, found.device, found.memory, found.problem)
 
 
-@taking(compile_flags, shape_flags)
+@taking(CompileGroup, ShapeGroup)
 def inspect(
     subject: flags.Subject,
     tasks: Annotated[bool, Option("--tasks", help="List each stream's tasks.")] = False,

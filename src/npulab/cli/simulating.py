@@ -8,16 +8,17 @@ import typer
 
 import npulab
 from npulab.cli import flags
-from npulab.cli.flags import compile_flags, run_flags, shape_flags, steering_flags, taking, training_flags
+from npulab.cli.flags import taking
 from npulab.cli.printing import print_result
 from npulab.cli.progress import showing_progress
+from npulab.options import CompileGroup, RunGroup, ShapeGroup, SteeringGroup, TrainingGroup
 from npulab.simulator.errors import InputError, ScheduleError
 
 if TYPE_CHECKING:
     from npulab.api.runs import Run
 
 
-@taking(compile_flags, shape_flags, run_flags, steering_flags)
+@taking(CompileGroup, ShapeGroup, RunGroup, SteeringGroup)
 def run(
     model: flags.ModelPath, out: flags.Out, inputs: flags.Inputs = None, as_json: flags.AsJson = False, **options: Any
 ) -> None:
@@ -25,7 +26,7 @@ def run(
     _run_into(out, as_json, lambda: npulab.run(model, inputs, **options))
 
 
-@taking(training_flags, compile_flags, run_flags)
+@taking(TrainingGroup, CompileGroup, RunGroup)
 def train(
     model: flags.SourcePath, out: flags.Out, inputs: flags.Inputs = None, as_json: flags.AsJson = False, **options: Any
 ) -> None:
@@ -36,7 +37,7 @@ def train(
     _run_into(out, as_json, lambda: npulab.train(model, inputs, **options))
 
 
-@taking(compile_flags, shape_flags)
+@taking(CompileGroup, ShapeGroup)
 def check(
     subjects: Annotated[
         list[str], typer.Argument(metavar="MODEL_OR_RUN", help="A run folder, a model, or a model for each rank.")

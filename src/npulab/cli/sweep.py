@@ -8,9 +8,10 @@ from typer import Argument, Option
 
 import npulab
 from npulab.cli import flags
-from npulab.cli.flags import compile_flags, run_flags, shape_flags, steering_flags, taking, training_flags
+from npulab.cli.flags import taking
 from npulab.cli.printing import print_result
 from npulab.cli.progress import showing_progress
+from npulab.options import CompileGroup, RunGroup, ShapeGroup, SteeringGroup, TrainingGroup
 from npulab.simulator.errors import InputError
 
 _GRID = (
@@ -19,7 +20,7 @@ _GRID = (
 )
 
 
-@taking(training_flags, compile_flags, shape_flags, run_flags, steering_flags)
+@taking(TrainingGroup, CompileGroup, ShapeGroup, RunGroup, SteeringGroup)
 def sweep(
     model: flags.SourcePath,
     grid: Annotated[list[str], Argument(metavar="NAME=VALUES...", help=_GRID)],

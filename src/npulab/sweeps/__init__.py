@@ -8,16 +8,17 @@ from typing import Any
 
 import onnx
 
-from npulab.api.options import choose, read_options
+from npulab.api.options import read_options
 from npulab.api.simulating import Inputs, arrays_of
 from npulab.api.stopwatch import progress
 from npulab.compiler.frontend.onnx import declared_inputs
+from npulab.options import choose
 from npulab.simulator.errors import InputError
-from npulab.simulator.hardware.device import DEFAULT_DEVICE, Device
+from npulab.simulator.hardware.device import Device
 from npulab.sweeps.cluster import require_dask, simulate_on_cluster
 from npulab.sweeps.grid import MAX_POINTS, Grid, read_grid
 from npulab.sweeps.job import SweepJob, job_for, open_source
-from npulab.sweeps.names import fixed_options
+from npulab.sweeps.names import OPTIONS, fixed_options
 from npulab.sweeps.points import Point, digest, points_of, settled
 from npulab.sweeps.processes import simulate_here
 from npulab.sweeps.results.folder import open_journal, write_sweep
@@ -51,7 +52,7 @@ def sweep(
     axes, given = read_grid(grid, train, max_points), fixed_options(options, train)
     if twice := [axis.name for axis in axes if axis.name in given]:
         raise InputError(f"{twice[0]} is both fixed and varied; drop one of them")
-    fixed = settled({"device": DEFAULT_DEVICE} | given)
+    fixed = settled({"device": OPTIONS["device"].default} | given)
 
     progress.info("reading the model")
     source = open_source(model, read_options({"outputs": given.get("outputs")}).outputs)

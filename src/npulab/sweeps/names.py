@@ -2,13 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 from difflib import get_close_matches
-from inspect import Parameter, signature
-from types import UnionType
-from typing import Any, NamedTuple, Union, get_args, get_origin, get_type_hints
+from inspect import Parameter
+from typing import Any
 
-from npulab.api.options import CompileOptions
-from npulab.api.running import run
-from npulab.api.training import train
+from npulab.options import CompileOptions, Option, RunOptions, TrainOptions, declared
 from npulab.simulator.errors import InputError
 from npulab.simulator.hardware.device import SECTIONS
 
@@ -19,45 +16,32 @@ DEVICE_FIGURES = {
     for key, field in figures.model_fields.items()
     if key != "cube_dtypes"  # a list, which an axis cannot hold
 }
+OPTIONS = declared(RunOptions, TrainOptions)
 _ALIASES = {
     **{figure.partition(".")[2]: figure for figure in DEVICE_FIGURES},
     "batch_size": BATCH,
-    "input_shape": "input_shapes",
-    "disable_pass": "disable_passes",
-    "fault": "faults",
+    **{
+        option.flag.removeprefix("--").replace("-", "_"): name
+        for name, option in OPTIONS.items()
+        if option.flag and option.kind is not bool and option.flag != "--" + name.replace("_", "-")
+    },
 }
 
 
-class Option(NamedTuple):
-    hint: Any
-    default: Any = Parameter.empty
-
-    @property
-    def _alternatives(self) -> tuple[Any, ...]:
-        return get_args(self.hint) if get_origin(self.hint) in (Union, UnionType) else (self.hint,)
-
-    @property
-    def kind(self) -> type:
-        """What typed text is read as."""
-        return next((kind for kind in (str, bool, int, float) if kind in self._alternatives), str)
-
-    @property
-    def may_be_none(self) -> bool:
-        return self.default is None or Sequence[str] in self._alternatives
-
-
 def options_of(training: bool) -> dict[str, Option]:
-    """From the functions themselves, so that a new option can be swept at once."""
-    parameters = signature(train if training else run).parameters.values()
-    own = {each.name: Option(each.annotation, each.default) for each in parameters if each.kind is each.KEYWORD_ONLY}
-    shared = {name: Option(hint) for name, hint in get_type_hints(CompileOptions).items()}
-    return {name: option for name, option in (own | shared).items() if name != "runtime"}
+    """The options of `train` or `run`, but for those that cannot travel to another process."""
+    options = declared(TrainOptions if training else RunOptions)
+    return {name: option for name, option in options.items() if name not in ("runtime", "example_inputs")}
 
 
 def fixed_options(given: Mapping[str, Any], training: bool) -> dict[str, Any]:
-    """Without those at their default, so that naming one or leaving it out is the same sweep."""
-    own, either = options_of(training), options_of(not training) | options_of(training)
-    defaults = {name: option.default for name, option in either.items()} | {"ranks": 1}
+    """Without the run options at their default, so that naming one or leaving it out is the same sweep.
+
+    A compile option that is named stays, since stored sweeps are known by it.
+    """
+    own, either = options_of(training), options_of(False) | options_of(True)
+    defaults = {name: each.default for name, each in either.items()} | {"ranks": 1}
+    defaults |= dict.fromkeys(CompileOptions.__annotations__, Parameter.empty)
     chosen = {
         name: value
         for name, value in given.items()
@@ -72,8 +56,9 @@ def fixed_options(given: Mapping[str, Any], training: bool) -> dict[str, Any]:
 def axis_named(typed: str, training: bool) -> tuple[str, Option]:
     """The name as the table has it. Dashes serve as underscores, and a device's figure needs no section."""
     if typed.startswith(DIM_PREFIX):
-        return typed, Option(int)
-    known = options_of(training) | {name: Option(hint) for name, hint in {**DEVICE_FIGURES, BATCH: int}.items()}
+        return typed, Option("", hint=int)
+    sizes = {name: Option("", hint=hint) for name, hint in {**DEVICE_FIGURES, BATCH: int}.items()}
+    known = options_of(training) | sizes
     name = typed.strip().lstrip("-").lower().replace("-", "_").removeprefix("device.")
     name = name if name in known else _ALIASES.get(name, name)
     if name == "timing_only":

@@ -9,19 +9,17 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from npulab.api.options import CompileOptions, choose, read_options
-from npulab.api.simulating import Arrays, RunOptions, only
+from npulab.api.options import read_options
+from npulab.api.simulating import Arrays, only
 from npulab.compiler.frontend.shapes import OpenShape, format_shapes
 from npulab.compiler.frontend.signature import DeclaredInput, require_known_names
-from npulab.compiler.training.options import Loss, Optimizer
+from npulab.compiler.options import GearKind
 from npulab.compiler.training.step import TARGET
-from npulab.runtime.runtime import require_ranks
-from npulab.simulator.engine.conditions import Conditions
 from npulab.simulator.errors import InputError, describe_invalid
 from npulab.simulator.hardware.device import Device
 from npulab.sweeps.dimensions import is_dimension, leading_size, resized
 from npulab.sweeps.grid import GridAxis
-from npulab.sweeps.names import DEVICE_FIGURES
+from npulab.sweeps.names import DEVICE_FIGURES, OPTIONS
 
 
 @dataclass(frozen=True)
@@ -36,19 +34,14 @@ class Point:
 
 def settled(options: Mapping[str, Any]) -> dict[str, Any]:
     """With the files that they name read. A value that no point could take is refused."""
-    request = read_options(only(CompileOptions.__annotations__, options))
-    RunOptions(options.get("steps", 1), False, options.get("seed", 0), Conditions(), ())
-    require_ranks(options.get("ranks", 1))
-    choose(Loss, "the loss", options.get("loss", Loss.MSE))
-    choose(Optimizer, "the optimizer", options.get("optimizer", Optimizer.SGD))
+    read_options(only(GearKind, options))  # they exclude each other
     result = dict(options)
-    if "device" in options:
-        result["device"] = request.device
-    if "directives" in options:
-        result["directives"] = request.choices["directives"]
-    for name in ("faults", "freeze"):
-        if isinstance(options.get(name), str):
-            result[name] = options[name].split(";")
+    for name, value in options.items():
+        parsed = OPTIONS[name].parse(value)
+        if isinstance(parsed, BaseModel):  # what a file said
+            result[name] = parsed
+        elif isinstance(value, str) and OPTIONS[name].hint == Sequence[str]:
+            result[name] = value.split(";")
     return result
 
 

@@ -2,19 +2,17 @@
 
 import math
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from decimal import Decimal
 from itertools import count
 from numbers import Real
 from typing import Any
 
-from npulab.compiler.options import GearKind
+from npulab.options import Option
 from npulab.profiling.quantities import BYTES, TIME, quantity
 from npulab.simulator.errors import InputError
 from npulab.simulator.hardware.device import Device
-from npulab.sweeps.names import Option
 
-_HOLDS_COMMAS = ("input_shapes", "assume", *GearKind)
 _RANGE = re.compile(r"(.+?)\.\.(.+?)(?:([+x*])(.+))?")
 _TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _UNITS: dict[str, Mapping[str, float]] = {"bytes": BYTES, "ns": TIME}
@@ -28,14 +26,14 @@ def read_values(name: str, option: Option, given: Any) -> Iterator[Any]:
         if not isinstance(entry, str):
             yield _checked(name, option, entry)
             continue
-        for word in map(str.strip, [entry] if name in _HOLDS_COMMAS else entry.split(",")):
+        for word in map(str.strip, [entry] if option.holds_commas else entry.split(",")):
             yield from _read_word(name, option, word)
 
 
 def _read_word(name: str, option: Option, word: str) -> Iterable[Any]:
     if not word:
         raise InputError(f"{name} has an empty value; write {name}=A,B with no spaces")
-    if word.lower() == "none" and option.may_be_none:
+    if word.lower() == "none" and _may_be_none(option):
         return [None]
     if option.kind is str:
         return [word]
@@ -43,6 +41,10 @@ def _read_word(name: str, option: Option, word: str) -> Iterable[Any]:
         return [_checked(name, option, _TRUTH.get(word.lower(), word))]
     numbers = _range(name, found) if (found := _RANGE.fullmatch(word)) else [_number(name, word)]
     return (_checked(name, option, number) for number in numbers)
+
+
+def _may_be_none(option: Option) -> bool:
+    return type(None) in option.types or Sequence[str] in option.types
 
 
 def _range(name: str, found: re.Match[str]) -> Iterator[Decimal]:
@@ -70,7 +72,7 @@ def _number(name: str, text: str) -> Decimal:
 
 
 def _checked(name: str, option: Option, value: Any) -> Any:
-    if value is None and not option.may_be_none:
+    if value is None and not _may_be_none(option):
         raise InputError(f"{name} cannot be None")
     if value is None or option.kind is str or (option.kind is bool and isinstance(value, bool)):
         return value
