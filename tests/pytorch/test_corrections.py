@@ -34,6 +34,14 @@ def test_mistranslated_ops_are_right_through_both_entry_points():
     assert_close(torch.compile(module, backend="npulab")(x), module(x))
 
 
+def test_truth_values_add_up_and_a_scatter_takes_a_part_of_its_source():
+    def function(x):
+        return (x > 1) + (x < -1), x[0].scatter_add(0, PLACES[:2], x[1])
+
+    x = torch.randn(4, 4)
+    assert_close(torch.compile(function, backend="npulab")(x), function(x))
+
+
 def test_draws_without_replacement_do_not_repeat():
     draw = torch.compile(lambda odds: (torch.multinomial(odds, 6), torch.randperm(7)), backend="npulab")
     chosen, order = draw(torch.tensor([9.0, 1, 1, 1, 0, 1, 1]))

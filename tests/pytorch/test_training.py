@@ -186,10 +186,10 @@ def remembering(module, x):
 
 def test_a_module_may_keep_a_record_run_a_frozen_lstm_and_be_compiled():
     def recording(module, x):
-        module.seen = x.detach()
+        module.seen, module.rows = x.detach(), len(x)
         return x
 
-    module = chain(recording, seen=None)
+    module = chain(recording, seen=None, rows=0)
     frozen = Holding(lambda module, x: module.lstm(x[:2])[0].repeat(4, 1), lstm=nn.LSTM(4, 4).requires_grad_(False))
     whole = nn.Sequential(frozen, torch.compile(module, backend="eager"))
     assert_trains_alike(whole, {"input": torch.randn(8, 4), "target": torch.randn(8, 4)})
@@ -210,12 +210,18 @@ def sharing_memory():
         (lambda: chain(lambda _, x: x + x[x > 0].sum()), "size of what aten.index.Tensor gives depends on values"),
         (lambda: chain(remembering, last=None), "a tensor that the next call reads"),
         (lambda: chain(lambda module, x: x * module.rng.random(), rng=np.random.default_rng(0)), "attribute 'rng'"),
+        (lambda: chain(lambda module, x: x + module.kept[0].add_(1), kept=[torch.zeros(4)]), "is mutated"),
         (sharing_memory, r"'layers\.0\.weight' and 'layers\.1\.weight' share memory"),
     ],
 )
 def test_what_a_trace_cannot_follow_is_refused_by_name(module, message):
     with pytest.raises(npulab.InputError, match=message):
         npulab.train(module(), batch(), steps=2)
+
+
+def test_state_in_python_is_refused_where_a_later_call_may_go_on():
+    with pytest.raises(npulab.InputError, match="changes the attribute 'calls'"):
+        npulab.train(chain(counting, calls=0), batch(), runtime=npulab.Runtime())
 
 
 class Masked(nn.Module):

@@ -40,6 +40,17 @@ def _scatter_mean(x: Tensor, axis: int, index: Tensor, source: Tensor, how: str,
     return total.div((counts + include_self).clamp(min=1), rounding_mode=None if x.is_floating_point() else "floor")
 
 
+def _scatter_part(scatter: Rule, x: Tensor, axis: int, index: Tensor, source: Tensor) -> Any:
+    """PyTorch takes as much of the source as there are indices."""
+    if source.shape == index.shape:
+        return NotImplemented
+    return scatter(x, axis, index, source[tuple(map(slice, index.shape))])
+
+
+def _either(a: Any, b: Any, **_: Any) -> Any:
+    return a | b if torch.result_type(a, b) == torch.bool else NotImplemented
+
+
 def _without_replacement(odds: Tensor, count: int, replacement: bool = False, **_: Any) -> Any:
     """The first to arrive, where each waits for an exponential time."""
     return NotImplemented if replacement else (odds / -torch.rand_like(odds).log()).topk(count).indices
@@ -155,6 +166,8 @@ CORRECTIONS: dict[Any, Rule] = {
     **dict.fromkeys((aten.squeeze.dim, aten.squeeze.dims), _squeeze),
     **dict.fromkeys((aten.split.Tensor, aten.unsafe_split.Tensor), _split),
     **dict.fromkeys((aten.split_with_sizes.default, aten.unsafe_split_with_sizes.default), _split),
+    **{op: partial(_scatter_part, op) for op in (aten.scatter.src, aten.scatter_add.default)},
+    aten.add.Tensor: _either,
     aten.as_strided.default: _as_strided,
     aten.embedding_renorm_.default: _embedding_renorm,
     aten._cdist_forward.default: distances,

@@ -139,7 +139,7 @@ def _require_fixed_shapes(graph: Any) -> None:
 
 
 def _return_only_changes(graph: Any, held: Sequence[str]) -> list[str]:
-    """The graph's last results are the `held` tensors as the step leaves them. Gives the names of those that stay."""
+    """Of the `held` tensors, which the graph returns as the step leaves them, keep and name those that changed."""
     output, written = graph.output_node(), _written_memory(graph)
     count, changed = len(output.args[0]) - len(held), {}
     for name, first, last in zip(held, graph.find_nodes(op="placeholder"), output.args[0][count:], strict=False):

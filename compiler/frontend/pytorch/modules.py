@@ -33,8 +33,8 @@ class ModuleSource:
             for name, each in tensors.items()
         ]
 
-    def trainable(self, shapes: Mapping[str, Shape], frozen: Sequence[str], steps: int) -> Trainable:
-        return trainable_module(self._module, self._call, self._blank_inputs(shapes), frozen, steps)
+    def trainable(self, shapes: Mapping[str, Shape], frozen: Sequence[str], *, is_repeated: bool) -> Trainable:
+        return trainable_module(self._module, self._call, self._blank_inputs(shapes), frozen, is_repeated=is_repeated)
 
     def prediction_shape(self, shapes: Mapping[str, Shape]) -> Shape:
         return tuple(self._evaluate(self._blank_inputs(shapes), with_values=False).shape)

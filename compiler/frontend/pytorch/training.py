@@ -23,7 +23,7 @@ from npulab.simulator.errors import InputError, some
 
 
 def trainable_module(
-    module: Any, call: Call, inputs: Mapping[str, Any], frozen: Sequence[str], steps: int
+    module: Any, call: Call, inputs: Mapping[str, Any], frozen: Sequence[str], *, is_repeated: bool
 ) -> Trainable:
     title, slots = type(module).__name__, slots_of(module)
     parameters = dict(module.named_parameters())
@@ -35,7 +35,7 @@ def trainable_module(
     ]
     trace = partial(trace_joint_graph, module, slots, learning, call, inputs)
     joint = trace()
-    if steps > 1 and (state := _state_in_python(joint, trace)):
+    if is_repeated and (state := _state_in_python(joint, trace)):
         raise InputError(
             f"a call of {title} changes {state}, which only Python holds, so its later steps cannot be traced; "
             "keep such state in a buffer that exists from the start, and draw random numbers with PyTorch"
@@ -53,13 +53,14 @@ def trainable_module(
 
 
 def _state_in_python(first: JointGraph, trace: Callable[..., JointGraph]) -> str:
-    """A tensor that a call stores may be only a record. It is state if the next call then runs other ops."""
-    if first.changed_in_python or not first.stores_tensors:
-        return some(first.changed_in_python)
+    """What a call stores may be a mere record. It is state if the next call runs other ops, or changes it again."""
+    if not (first.changed_in_python or first.stores_tensors):
+        return ""
     with suppress(InputError):
-        if _calls(trace(after_a_call=True)) == _calls(first):
+        second = trace(after_a_call=True)
+        if not second.changed_in_python and _calls(second) == _calls(first):
             return ""
-    return "a tensor that the next call reads"
+    return some(first.changed_in_python) or "a tensor that the next call reads"
 
 
 def _calls(joint: JointGraph) -> list[Any]:

@@ -28,7 +28,8 @@ class Trainee(Protocol):
     def inputs(self) -> Sequence[DeclaredInput]:
         """As one rank takes them."""
 
-    def trainable(self, shapes: Mapping[str, Shape], frozen: Sequence[str], steps: int) -> Trainable: ...
+    def trainable(self, shapes: Mapping[str, Shape], frozen: Sequence[str], *, is_repeated: bool) -> Trainable:
+        """`is_repeated` tells whether a later step goes on from the first."""
 
     def prediction_shape(self, shapes: Mapping[str, Shape]) -> Shape | None:
         """Of the output that takes the loss, if there is one."""
@@ -62,7 +63,7 @@ class _GraphTrainee:
             for each in _declared_inputs(source)
         ]
 
-    def trainable(self, shapes: Mapping[str, Shape], frozen: Sequence[str], steps: int) -> Trainable:
+    def trainable(self, shapes: Mapping[str, Shape], frozen: Sequence[str], *, is_repeated: bool) -> Trainable:
         found = trainable_graph(self._graph(shapes), frozen)
         lost = lost_parameters(self._source.model.graph) if isinstance(self._source, OnnxSource) else []
         return replace(

@@ -103,7 +103,7 @@ def _share_out(
             each: Sharing(each, given, training.shards, training.loss).batch_axes(with_values=with_values)
             for each in (dict.fromkeys(trainees) if given else ())
         }
-        trainables = _trainables(trainees, given, axes, training, options["steps"])
+        trainables = _trainables(trainees, given, axes, training, is_repeated=options["steps"] > 1 or bool(runtime))
         for each in trainables if given and with_values else ():  # other runs serve only for their times
             each.require_whole()
         training = with_replicas(trainables, training, with_values=with_values)
@@ -167,14 +167,19 @@ def _counted_share(batch: Batch) -> float:
 
 
 def _trainables(
-    trainees: Sequence[Trainee], batch: Batch, axes: Mapping[Trainee, Axes], training: TrainingOptions, steps: int
+    trainees: Sequence[Trainee],
+    batch: Batch,
+    axes: Mapping[Trainee, Axes],
+    training: TrainingOptions,
+    *,
+    is_repeated: bool,
 ) -> list[Trainable]:
     """Each rank's model, for its part of the batch. Ranks that were given the same model share it."""
     found = {}
     for trainee in dict.fromkeys(trainees):
         part = part_of(batch, axes.get(trainee, {}), 0, training.shards)
         shapes = {name: array.shape for name, array in part.items() if name != TARGET}
-        found[trainee] = trainee.trainable(shapes, training.frozen, steps)
+        found[trainee] = trainee.trainable(shapes, training.frozen, is_repeated=is_repeated)
     return [found[trainee] for trainee in trainees]
 
 
