@@ -55,7 +55,7 @@ class Runtime:
     def load_on(
         self, ranks: Iterable[int], model: Model | Sequence[Model], buffers: Mapping[str, DeviceBuffer] | None = None
     ) -> "LoadedModel":
-        """For a runtime of one timing-only run, which needs only the ranks that stand for the others."""
+        """Load on `ranks` alone: all of them, except in a timing-only run, where some stand for the others."""
         models: tuple[Any, ...] = tuple(model) if isinstance(model, list | tuple) else (model,) * len(self.chips)
         if len(models) != len(self.chips):
             raise InputError(f"{len(self.chips)} rank(s) need one model each, got {len(models)}")

@@ -45,6 +45,7 @@ def build_for_shapes(
 def _static(
     selection: OnnxSelection, shapes: Mapping[str, OpenShape], device: Device, options: BuildOptions, observe: Observer
 ) -> Model | None:
+    """None if a shape is open, or a node needs the host."""
     closed = {name: sizes for name, shape in shapes.items() if (sizes := fixed(shape)) is not None}
     if len(closed) == len(shapes):
         with suppress(DynamicError):

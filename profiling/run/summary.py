@@ -68,7 +68,7 @@ def describe_shapes(shapes: ShapesRun) -> str:
     return f"{how}: {some(f'{name} {type}' for name, type in shapes['inputs'].items())}"
 
 
-def describe_stand_ins(summary: Summary) -> list[str]:
+def describe_made_up_values(summary: Summary) -> list[str]:
     """A timing-only run computes nothing from them."""
     return describe_made_up(summary["made_up"]) if "made_up" in summary and not summary["timing_only"] else []
 

@@ -70,7 +70,7 @@ def _host(executor: Executor, launch: Launch, steps: int) -> Process:
         launch.before_step(step)
         yield from executor.run(t.HOST_STREAM, sites.feed, step)
         if not program.queued:
-            execution = env.process(_execute(executor, launch, step))
+            execution = env.process(_device_step(executor, launch, step))
         elif step == 0:  # the queue is primed
             env.process(_loop(executor, launch, steps))
         yield from executor.run(t.HOST_STREAM, sites.collect, step)
@@ -81,11 +81,11 @@ def _host(executor: Executor, launch: Launch, steps: int) -> Process:
 
 def _loop(executor: Executor, launch: Launch, steps: int) -> Process:
     for step in range(steps):
-        yield from _execute(executor, launch, step)
+        yield from _device_step(executor, launch, step)
         launch.after_step(step)
 
 
-def _execute(executor: Executor, launch: Launch, step: int) -> Process:
+def _device_step(executor: Executor, launch: Launch, step: int) -> Process:
     program = launch.loaded.program
     if launch.kernels:
         launch.loaded.poison(t.Role.ACTIVATIONS, t.Role.OUTPUTS)

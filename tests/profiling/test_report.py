@@ -144,9 +144,9 @@ def test_a_large_run_shows_its_last_steps_on_its_slowest_and_first_ranks(monkeyp
     run = trained(ranks=4, steps=3, faults=["slow-rank:3:2"])
     slowest = max(run.steps.to_pylist(), key=lambda step: (step["step"], step["iteration_ns"]))["rank"]
     monkeypatch.setattr(scope, "MAX_TASKS", 2 * run.summary["counts"]["tasks"])
-    chosen = scope.Scope(run).selection
+    chosen = scope.ReportScope(run).selection
     assert (len(chosen.ranks), {0, slowest} <= set(chosen.ranks), chosen.steps) == (2, True, [2])
-    assert scope.Scope(run, ranks="1-3", steps="0, 2").selection.ranks == [1, 2, 3]
+    assert scope.ReportScope(run, ranks="1-3", steps="0, 2").selection.ranks == [1, 2, 3]
 
 
 def test_a_notebook_shows_the_summary_and_the_timeline_with_names_as_text():

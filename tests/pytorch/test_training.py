@@ -178,6 +178,11 @@ def counting(module, x):
     return x * module.calls
 
 
+def warming(module, x):
+    is_warm, module.phase = module.phase == "main", "main"
+    return x if is_warm else x.detach()
+
+
 def remembering(module, x):
     x = x if module.last is None else x + module.last[0]
     module.last = (x.detach(),)
@@ -211,6 +216,7 @@ def sharing_memory():
         (lambda: chain(remembering, last=None), "a tensor that the next call reads"),
         (lambda: chain(lambda module, x: x * module.rng.random(), rng=np.random.default_rng(0)), "attribute 'rng'"),
         (lambda: chain(lambda module, x: x + module.kept[0].add_(1), kept=[torch.zeros(4)]), "is mutated"),
+        (lambda: chain(warming, phase=None), "changes the attribute 'phase'"),
         (sharing_memory, r"'layers\.0\.weight' and 'layers\.1\.weight' share memory"),
     ],
 )

@@ -11,7 +11,7 @@ from npulab.simulator.errors import InputError
 from npulab.simulator.program.tensors import Shape
 
 if TYPE_CHECKING:
-    from npulab.compiler.frontend.pytorch.modules import ModuleSource
+    from npulab.compiler.frontend.pytorch.modules import ModuleTrainee
 
 _NO_EXAMPLE = "a PyTorch module needs example inputs to be traced with; give example_inputs"
 
@@ -36,17 +36,17 @@ def read_module(module: Any, example: Any, shapes: Mapping[str, OpenShape]) -> O
 
 def module_to_train(
     module: Any, example: Any, batch: Mapping[str, Any], shapes: Mapping[str, Shape], outputs: Sequence[str]
-) -> "ModuleSource":
+) -> "ModuleTrainee":
     """With no `example`, the global `batch` shows what the module takes."""
     require_exporter()
     if example is None and not batch:
         raise InputError(_NO_EXAMPLE)
-    from npulab.compiler.frontend.pytorch.modules import ModuleSource
+    from npulab.compiler.frontend.pytorch.modules import ModuleTrainee
 
     return (
-        ModuleSource(module, batch, outputs, shapes)
+        ModuleTrainee(module, batch, outputs, shapes)
         if example is None
-        else ModuleSource(module, example, outputs, None)
+        else ModuleTrainee(module, example, outputs, None)
     )
 
 

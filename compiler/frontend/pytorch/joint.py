@@ -64,14 +64,14 @@ def trace_joint_graph(
                     call(given)
                 for name, places in slots.items():
                     _put_back(places, stand_ins[name])
-            numbers, tensors_before = python_state(module), held_tensors(module)
             with Watcher(module):
+                plain, tensors_before = python_state(module), held_tensors(module)
                 joint.output, output = call(given)
                 seed = torch.empty(output.shape, dtype=output.dtype)
                 seeds.append(get_proxy_slot(seed, get_proxy_mode().tracer).proxy.node)
                 if output.requires_grad:
                     output.backward(seed)
-            joint.changed_in_python = [key for key, now in python_state(module).items() if numbers.get(key, now) != now]
+            joint.changed_in_python = [key for key, now in python_state(module).items() if plain.get(key) != now]
             joint.stores_tensors = held_tensors(module) != tensors_before
             left = [_left_in(places, stand_ins[name]) for name, places in slots.items()]
         joint.trained = [name for name, each in stand_ins.items() if name in learning and each.grad is not None]

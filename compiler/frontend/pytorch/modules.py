@@ -20,7 +20,7 @@ from npulab.simulator.errors import InputError, some
 from npulab.simulator.program.tensors import Array, Shape
 
 
-class ModuleSource:
+class ModuleTrainee:
     def __init__(self, module: Any, example: Any, outputs: Sequence[str], shapes: Mapping[str, Shape] | None) -> None:
         """The `example` is one rank's, unless there are `shapes`. Those then fix what they name, and no more."""
         self._module, self._outputs = module, outputs

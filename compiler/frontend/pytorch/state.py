@@ -6,6 +6,7 @@ import random
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from enum import Enum
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -71,7 +72,7 @@ def standing_in(module: Any, stand_ins: Mapping[int, Any]) -> Iterator[None]:
 
 
 def python_state(module: Any) -> dict[str, Any]:
-    """What a trace takes for fixed, though a call may change it: numbers, and the states of random generators."""
+    """What a trace takes for fixed, though a call may change it: numbers, words and random generators."""
     generators = {"Python's": random.getstate(), "NumPy's": np.random.get_state(legacy=False)}
     state = {f"{whose} random numbers": pickle.dumps(each) for whose, each in generators.items()}
     for path, part in module.named_modules():
@@ -89,8 +90,10 @@ def held_tensors(module: Any) -> list[int]:
 
 
 def _content(held: Any) -> bytes | None:
-    kinds = int, float, random.Random, np.random.Generator, np.random.RandomState
-    return pickle.dumps(held) if isinstance(held, kinds) and not isinstance(held, random.SystemRandom) else None
+    if isinstance(held, int | float | str | Enum):
+        return repr(held).encode()
+    is_generator = type(held) in (random.Random, np.random.Generator, np.random.RandomState)
+    return pickle.dumps(held) if is_generator else None
 
 
 def _swapped(held: Any, stand_ins: Mapping[int, Any]) -> Any:

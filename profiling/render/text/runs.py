@@ -24,9 +24,9 @@ from npulab.profiling.run.steps import hidden_share, least_hidden
 from npulab.profiling.run.summary import (
     ShapesRun,
     Summary,
+    describe_made_up_values,
     describe_shapes,
     describe_spoilt,
-    describe_stand_ins,
     fullest_device,
 )
 from npulab.simulator.engine.host import HOST_ENGINE
@@ -44,7 +44,7 @@ def describe_run(run: RunRecord, folder: Path | None = None) -> str:
     device = f"{summary['ranks']} × {summary['device']}" if summary["ranks"] > 1 else summary["device"]
     title = f"{summary['model']} on {device}, {counted(len(summary['step_ns']), 'step')}"
     sections = [
-        ("made up", describe_stand_ins(summary)),
+        ("made up", describe_made_up_values(summary)),
         ("shapes", _shapes(summary["shapes"]) if "shapes" in summary else []),
         ("step time", [_step_time(summary["step_ns"], summary["step_bound_ns"])]),
         ("under", [" ".join(summary["conditions"])] if "conditions" in summary else []),

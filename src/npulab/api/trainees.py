@@ -24,6 +24,8 @@ from npulab.simulator.program.tensors import Array, Shape
 
 
 class Trainee(Protocol):
+    """A model whose shapes are not settled yet. `trainable` imports it for those of one rank."""
+
     @property
     def inputs(self) -> Sequence[DeclaredInput]:
         """As one rank takes them."""

@@ -54,6 +54,7 @@ class _Setup:
 def train(model: ModelLike | Sequence[ModelLike], inputs: Inputs | None = None, **options: Unpack[TrainOptions]) -> Run:
     """Train on `inputs`: the global batch with a `target`, which is split evenly over the ranks.
 
+    A module's inputs go by the names of `forward`'s parameters. It stays as it is; the result is in `Run.weights`.
     `model` may be a list with a graph for each rank. `data_parallel` then lists the groups of ranks that hold the same
     parameters; by default those that run the same model do. `replicas` gives other groups for the parameters whose
     names match its keys. With a `runtime`, the trained variables stay there for later models and calls.
