@@ -1,11 +1,13 @@
 """Eager PyTorch, alone and under DistributedDataParallel, as the judge of training."""
 
 import copy
+import multiprocessing
 import os
 import sys
 import tempfile
 from datetime import timedelta
 
+import cloudpickle
 import numpy as np
 import torch
 
@@ -35,20 +37,23 @@ def descend(module, batch, steps=3, lr=0.1, loss="mse", optimizer="sgd"):
     return losses
 
 
+def _descend_on_rank(rank, ranks, folder, job):
+    module, batch, how = cloudpickle.loads(job)
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    torch.set_num_threads(1)
+    torch.distributed.init_process_group("gloo", f"file://{folder}/store", timedelta(seconds=60), ranks, rank)
+    parallel = torch.nn.parallel.DistributedDataParallel(module, find_unused_parameters=True)
+    descend(parallel, {name: tensor.chunk(ranks)[rank] for name, tensor in batch.items()}, **how)
+    torch.save(module.state_dict(), f"{folder}/{rank}.pt")
+    torch.distributed.barrier()
+
+
 def descend_in_parallel(module, batch, ranks, **how):
     """Each rank's copy of `module`, after training under DistributedDataParallel."""
-
-    def train(rank, folder):
-        os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-        torch.set_num_threads(1)
-        torch.distributed.init_process_group("gloo", f"file://{folder}/store", timedelta(seconds=60), ranks, rank)
-        parallel = torch.nn.parallel.DistributedDataParallel(module, find_unused_parameters=True)
-        descend(parallel, {name: tensor.chunk(ranks)[rank] for name, tensor in batch.items()}, **how)
-        torch.save(module.state_dict(), f"{folder}/{rank}.pt")
-        torch.distributed.barrier()
-
+    multiprocessing.set_forkserver_preload(["torch._dynamo"])  # autograd does not survive a plain fork
     with tempfile.TemporaryDirectory() as folder:
-        torch.multiprocessing.start_processes(train, (folder,), ranks, start_method="fork")
+        arguments = ranks, folder, cloudpickle.dumps((module, batch, how))
+        torch.multiprocessing.start_processes(_descend_on_rank, arguments, ranks, start_method="forkserver")
         copies = [copy.deepcopy(module) for _ in range(ranks)]
         for rank, own in enumerate(copies):
             own.load_state_dict(torch.load(f"{folder}/{rank}.pt"))
