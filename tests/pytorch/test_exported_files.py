@@ -50,6 +50,21 @@ def test_a_tied_head_a_padding_row_and_a_frozen_batch_norm_are_as_in_the_module(
     assert_trains_like(module, model, batch, ["norm.bias", "norm.weight", "table.weight"])
 
 
+@pytest.mark.parametrize("optimize", [False, True])
+def test_copies_of_a_layer_part_and_a_second_name_is_no_lost_parameter(optimize):
+    def layer():
+        own = {"weight": nn.Parameter(torch.eye(4).cumsum(0)), "bias": nn.Parameter(torch.arange(4.0))}
+        return Holding(lambda module, x: torch.addmm(module.bias, x, module.weight).tanh(), **own)
+
+    module = Holding(lambda module, x: module.b(module.a(x)), a=layer(), b=layer()).eval()
+    module.unused = nn.ParameterList([module.a.bias]) if optimize is False else None
+    batch = {"x": torch.randn(2, 4), "target": torch.randn(2, 4)}
+    model = torch.onnx.export(module, (batch["x"],), verbose=False, optimize=optimize).model_proto
+    assert npulab.train(model, batch, lr=0.1, steps=3).summary["loss"] == pytest.approx(
+        descend(module, batch), rel=1e-5
+    )
+
+
 def test_a_file_that_has_lost_a_parameter_is_refused_unless_that_is_frozen_or_only_times_are_wanted():
     module = two_norms(lambda module, x: module.norms(x) * module.warmth.exp(), warmth=nn.Parameter(torch.rand(4)))
     batch = {"x": torch.randn(2, 4), "target": torch.randn(2, 4)}

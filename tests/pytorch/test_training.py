@@ -214,6 +214,7 @@ def sharing_memory():
         (lambda: chain(lambda _, x: x if x.sum() > 0 else -x), "cannot export Holding: .*data-dependent"),
         (lambda: chain(lambda _, x: x + x[x > 0].sum()), "size of what aten.index.Tensor gives depends on values"),
         (lambda: chain(remembering, last=None), "a tensor that the next call reads"),
+        (lambda: chain(remembering, last=(torch.zeros(8, 4),)), "a tensor that the next call reads"),
         (lambda: chain(lambda module, x: x * module.rng.random(), rng=np.random.default_rng(0)), "attribute 'rng'"),
         (lambda: chain(lambda module, x: x + module.kept[0].add_(1), kept=[torch.zeros(4)]), "is mutated"),
         (lambda: chain(warming, phase=None), "changes the attribute 'phase'"),

@@ -1,7 +1,7 @@
 """Undoes what PyTorch's exporters do to a module that matters only in training, as far as the file's notes allow."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 import onnx
@@ -28,27 +28,42 @@ def restored(source: OnnxSource) -> OnnxSource:
 
 
 def lost_parameters(graph: onnx.GraphProto) -> list[str]:
-    """Those that the exporter has folded into other weights, merged with them, or dropped as zeros or ones."""
-    kept = {tensor.name for tensor in graph.initializer}.union(transposed_parameters(graph).values())
-    return [name for name in module_parameters(graph) if name not in kept]
+    """Those that the exporter's optimiser has folded into other weights, merged, or dropped as zeros or ones.
+
+    In a file that shows no sign of it, a name that no node mentions is only a tied weight's other one.
+    """
+    stored, tensors = {tensor.name for tensor in graph.initializer}, module_tensors(graph)
+    names = {name for _, name in tensors.values()}
+    is_optimised = stored - names or any(name.endswith("running_mean") for name in names - stored)
+    needed = names if is_optimised else {name for node in graph.node for name in _mentioned(node, tensors)}
+    lost = needed - stored - set(transposed_parameters(graph).values())
+    return [name for name in module_parameters(graph) if name in lost]
+
+
+def _mentioned(node: onnx.NodeProto, tensors: Mapping[str, tuple[str, str]]) -> list[str]:
+    """The module's tensors that the node's call takes, in the order of the node's inputs."""
+    names = [tensors[each][1] for each in re.findall(r"%(\w+)", traced_call(node)) if each in tensors]
+    return [*names[1:], *names[:1]] if "aten.addmm." in traced_call(node) else names
 
 
 def _part_merged_weights(graph: onnx.GraphProto, source: OnnxSource) -> None:
     """Weights that merely start alike, as the scales of two norms do, are stored once."""
-    stored, tensors = {tensor.name: tensor for tensor in graph.initializer}, module_tensors(graph)
-    first = {tensor.name: tensor for tensor in source.model.graph.initializer}
+    stored, tensors = {tensor.name: tensor for tensor in source.model.graph.initializer}, module_tensors(graph)
+    own, parted = {name for _, name in tensors.values()} or stored, set[str]()
     for node in graph.node:
-        reads = [position for position, name in enumerate(node.input) if name in first]
-        meant = [tensors[each][1] for each in re.findall(r"%(\w+)", traced_call(node)) if each in tensors]
-        if node.op_type == "Identity" and reads and not tensors and _is_uniform(first[node.input[0]], source):
+        reads, meant = (
+            [position for position, name in enumerate(node.input) if name in stored],
+            _mentioned(node, tensors),
+        )
+        if node.op_type == "Identity" and reads and not tensors and _is_uniform(stored[node.input[0]], source):
             meant, node.output[0] = [node.output[0]], f"{node.output[0]}/repeat"
-        is_own = {name for _, name in tensors.values()}.issuperset(node.input[at] for at in reads) or not tensors
-        for position, name in zip(reads, meant, strict=True) if is_own and len(reads) == len(meant) else ():
-            if name not in stored:
-                graph.initializer.append(first[node.input[position]])
-                stored[name] = graph.initializer[-1]
-                stored[name].name = name
-            node.input[position] = name
+        for position, name in zip(reads, meant, strict=True) if len(reads) == len(meant) else ():
+            if name not in stored and node.input[position] in own:
+                if name not in parted:
+                    parted.add(name)
+                    graph.initializer.append(stored[node.input[position]])
+                    graph.initializer[-1].name = name
+                node.input[position] = name
 
 
 def _is_uniform(tensor: onnx.TensorProto, source: OnnxSource) -> bool:

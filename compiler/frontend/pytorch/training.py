@@ -64,7 +64,9 @@ def _state_in_python(first: JointGraph, trace: Callable[..., JointGraph]) -> str
 
 
 def _calls(joint: JointGraph) -> list[Any]:
-    return [(node.target, str(node.args)) for node in joint.traced.graph.nodes]
+    """With the kind of each constant: one that an earlier call has left is a traced tensor, and not a real one."""
+    nodes = joint.traced.graph.nodes
+    return [(node.target, str(node.args), type(getattr(joint.traced, str(node.target), None))) for node in nodes]
 
 
 def _with_sources(
