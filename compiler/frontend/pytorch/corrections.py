@@ -132,7 +132,8 @@ def _trilinear(a: Tensor, b: Tensor, c: Tensor, *axes: Any) -> Tensor:
 
 def _masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     """The exporter would list the mask's places, whose number only the host can know."""
-    places = (mask.expand_as(x).flatten().cumsum(0) - 1).clamp(min=0)
+    x, mask = torch.broadcast_tensors(x, mask)
+    places = (mask.flatten().cumsum(0) - 1).clamp(min=0)
     return torch.where(mask, source.flatten()[places].reshape(x.shape), x)
 
 
