@@ -9,7 +9,7 @@ import pytest
 import npulab
 from npulab import ops
 
-ROOT = Path(__file__).parents[3]
+ROOT = Path(__file__).parents[4]
 
 
 @pytest.mark.parametrize("example", ["operator_api", "custom_op"])

@@ -10,7 +10,7 @@ from npulab import ops
 from npulab.compiler.graph.registry import OPS
 from tests.support.onnx_models import floats, onnx_model
 
-EXAMPLE = Path(__file__).parents[3] / "examples" / "custom_op.py"
+EXAMPLE = Path(__file__).parents[4] / "examples" / "custom_op.py"
 HALVE = """
 from __future__ import annotations
 from npulab import ops
