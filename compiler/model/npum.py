@@ -18,8 +18,9 @@ from npulab.compiler.files.delivery import FileKind, OutputFiles
 from npulab.compiler.graph import Weight
 from npulab.compiler.graph.weight_keys import WeightKey, WeightKeys
 from npulab.compiler.graph.weights import Fill, Repacked, Stored
+from npulab.compiler.model.migration import migrated
 from npulab.compiler.model.record import ModelRecord
-from npulab.compiler.model.schema import FORMAT, Description, WeightEntry, decode, encode, migrated
+from npulab.compiler.model.schema import FORMAT, Description, WeightEntry, decode, encode
 from npulab.compiler.model.weight_files import FOLDER, WeightReader, WeightWriter, combined_file
 from npulab.simulator.errors import InputError, describe_invalid
 from npulab.simulator.program.tensors import Array, Layout, TensorType
@@ -99,6 +100,7 @@ def read_model(kind: type[M], path: Path, *, verify_weights: bool) -> M:
     """The weights are mapped, not read. Verifying their checksum reads them once, in small pieces."""
     with path.open("rb") as file:
         packed = _packed_description(file, path, verify_weights=verify_weights)
+        format = _read_prefix(file, path).format
         mapped = np.asarray(np.memmap(file, np.uint8, "r"))
     try:
         description = decode(zlib.decompress(packed))
@@ -106,7 +108,7 @@ def read_model(kind: type[M], path: Path, *, verify_weights: bool) -> M:
         raise _damaged(path, str(error)) from None
     except ValidationError as error:
         raise _damaged(path, describe_invalid(error)) from None
-    return _with_weights(kind, description, mapped, WeightReader(path, verify=verify_weights))
+    return _with_weights(kind, description, format, mapped, WeightReader(path, verify=verify_weights))
 
 
 def _packed_description(file: BinaryIO, path: Path, *, verify_weights: bool) -> bytes:
@@ -145,7 +147,7 @@ def _describe(model: ModelRecord, write: Callable[[Weight], WeightEntry]) -> Des
     return Description(model, own, tuple(variants), tuple((weight.type, entry(weight)) for weight in of_host))
 
 
-def _with_weights(kind: type[M], description: Description, mapped: Array, beside: WeightReader) -> M:
+def _with_weights(kind: type[M], description: Description, format: int, mapped: Array, beside: WeightReader) -> M:
     read: dict[tuple[TensorType, WeightEntry], Weight] = {}
 
     def weight(type: TensorType, entry: WeightEntry, name: str = "") -> Weight:
@@ -159,7 +161,7 @@ def _with_weights(kind: type[M], description: Description, mapped: Array, beside
     def filled(model: ModelRecord, entries: Sequence[WeightEntry]) -> M:
         pairs = zip(model.program.preloaded, entries, strict=True)
         weights = tuple(weight(held.type, entry, held.tensor) for held, entry in pairs)
-        return replace(kind(**vars(migrated(model))), weights=weights)
+        return replace(kind(**vars(model)), program=migrated(model.program, format), weights=weights)
 
     model = filled(description.model, description.weights)
     variants = [filled(*pair) for pair in zip((*model.gears, *model.submodels), description.variants, strict=True)]
@@ -188,13 +190,14 @@ def _weight(entry: WeightEntry, type: TensorType, mapped: Array) -> Weight:
 
 
 def _read_prefix(file: BinaryIO, path: Path) -> _Prefix:
+    file.seek(0)
     head = file.read(_PREFIX.size)
     if not MAGIC.startswith(head[: len(MAGIC)]):
         raise InputError(f"{path} is not a compiled npulab model; `npulab compile` makes one")
     if len(head) < _PREFIX.size:
         raise _damaged(path, "it is truncated")
     prefix = _Prefix(*_PREFIX.unpack(head))
-    if prefix.format != FORMAT:
+    if not 1 <= prefix.format <= FORMAT:
         remedy = "upgrade npulab" if prefix.format > FORMAT else "compile it again"
         raise InputError(f"{path} has format {prefix.format}, and this npulab reads format {FORMAT}; {remedy}")
     if (size := path.stat().st_size) != prefix.file_size or prefix.description_start > size:

@@ -1,6 +1,6 @@
 """The schema of a `.npum` file's description. It alone decides the keys, whatever the classes in memory call them."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 from typing import Any, Literal
 
@@ -8,13 +8,12 @@ from pydantic import TypeAdapter
 from pydantic_core import CoreConfig, SchemaSerializer, SchemaValidator
 
 from npulab.compiler.model.record import ModelRecord
+from npulab.compiler.model.task_keys import TASK_KEYS
 from npulab.compiler.model.weight_files import External
-from npulab.compiler.ops.instructions import with_counts
 from npulab.simulator.program.tensors import TensorType
 
 FORMAT = 1
 
-_DATA_TASK = "kind name op nodes reads writes in_place workspaces"
 KEYS = {
     "Description": "model weights variants host",
     "WeightEntry": "source offset element external",
@@ -28,25 +27,7 @@ KEYS = {
         disable_passes memory_limit effort directives gearing hybrid static_ops""",
     "MemoryLimit": "size ratio",
     "Gearing": "kind values",
-    "Program": "regions streams feed collect events notifies preloaded edges dormant queued logical_streams",
-    "Region": "name role pool size fixed",
-    "Operand": "region offset type tensor version stride parts counter",
-    "TensorType": "dtype shape layout origin_shape",
-    "Kernel": f"{_DATA_TASK} work routine super_kernel",
-    "Work": """op_type op_class engine inputs outputs window causal axis hf32 deterministic blocking instructions
-        fused_instructions""",
-    "Routine": "op version attributes absent",
-    "CopyTask": _DATA_TASK,
-    "Memset": _DATA_TASK,
-    "CollectiveTask": f"{_DATA_TASK} exchange groups root turn",
-    "Produce": "kind writes",
-    "Consume": "kind reads",
-    "Record": "kind signal id name rank",
-    "Wait": "kind signal id name",
-    "Mark": "kind log_id name",
-    "Label": "kind label name reads writes",
-    "Jump": "kind labels index name nodes loop",
-    "Activate": "kind stream",
+    **TASK_KEYS,
     "HostPlan": "declared parameters opsets body fallback keys resident_keys",
     "DeclaredInput": "name dtype dims kind",
     "Parameter": "name dtype shape kind",
@@ -57,8 +38,8 @@ KEYS = {
 }
 """The keys of each class's record. One whose field has another name is written `key=field`.
 
-A new key needs a default that is right for earlier files, or a step in `migrated`. A device, directives and an overflow
-are stored with the keys that users know from their own files.
+A new key needs a default that is right for earlier files, or a step in `migration`. A device, directives and an
+overflow are stored with the keys that users know from their own files.
 """
 
 
@@ -88,11 +69,6 @@ def encode(description: Description) -> bytes:
 def decode(text: bytes) -> Description:
     description: Description = _codec()[1].validate_json(text)
     return description
-
-
-def migrated(model: ModelRecord) -> ModelRecord:
-    """A model that has been read, with what earlier versions did not store. Nothing else knows of those."""
-    return replace(model, program=with_counts(model.program))
 
 
 @cache

@@ -6,7 +6,6 @@ from functools import cache
 from npulab.compiler.graph.registry import OPS, is_built_in
 from npulab.compiler.ops.activations import Unary
 from npulab.simulator.hardware.cost.names import steps_of
-from npulab.simulator.program.tasks import Kernel, Program, Task
 from npulab.simulator.program.work import Work
 
 # The kernels of CANN that are no op of npulab's, as `steps_of` spells them.
@@ -27,16 +26,6 @@ def counted(work: Work) -> Work:
         instructions=work.instructions or counts.get(first),
         fused_instructions=work.fused_instructions or sum(counts.get(step, 1) for step in fused),
     )
-
-
-def with_counts(program: Program) -> Program:
-    """A stored program, with the counts that its file lacks."""
-
-    def each(tasks: tuple[Task, ...]) -> tuple[Task, ...]:
-        return tuple(replace(task, work=counted(task.work)) if isinstance(task, Kernel) else task for task in tasks)
-
-    streams = tuple(map(each, program.streams))
-    return replace(program, streams=streams, feed=each(program.feed), collect=each(program.collect))
 
 
 @cache
