@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from npulab.compiler.model import Model
+from npulab.compiler.model import DynamicModel, Model
 from npulab.profiling.checker import Finding, Verdict, check_trace
 from npulab.profiling.garbage import collector_paused
 from npulab.profiling.run.summary import declared_by
@@ -22,7 +22,7 @@ STEPS = 2
 @collector_paused()
 def check_models(models: Sequence[Model], *, with_advice: bool = False) -> Verdict:
     """Check the models of all ranks together, gear by gear."""
-    if len({len(model.variants) for model in models}) > 1 or any(model.host for model in models):
+    if len({len(model.variants) for model in models}) > 1 or any(isinstance(model, DynamicModel) for model in models):
         raise InputError("ranks are checked together only if each has the same number of gears, and none is dynamic")
     verdicts = {}
     for title, *variants in zip(models[0].variants, *(model.variants.values() for model in models), strict=True):
@@ -40,13 +40,15 @@ def check_model(model: Model, *, with_advice: bool = False) -> Verdict:
         title: _check([Chip(model.device, rank).load(each.program)], [each], with_advice)
         for title, each in model.variants.items()
     }
-    verdict, left = _together(verdicts), len(model.host.nodes) if model.host else 0
-    unchecked = list(verdict.unchecked)
+    verdict = _together(verdicts)
     if model.ranks > 1:
-        unchecked.append("that the other ranks enter the same collectives; give a model for each rank")
-    if model.host:
-        unchecked.append(f"what the host launches for {counted(left, 'dynamic node')}; each run makes and checks that")
-    return replace(verdict, unchecked=tuple(unchecked), left_to_runs=left)
+        claim = "that the other ranks enter the same collectives; give a model for each rank"
+        verdict = replace(verdict, unchecked=(*verdict.unchecked, claim))
+    if isinstance(model, DynamicModel):
+        left = len(model.plan.nodes)
+        claim = f"what the host launches for {counted(left, 'dynamic node')}; each run makes and checks that"
+        verdict = replace(verdict, unchecked=(*verdict.unchecked, claim), left_to_runs=left)
+    return verdict
 
 
 def _check(

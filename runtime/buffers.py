@@ -11,7 +11,7 @@ from npulab.runtime.inputs import as_arrays
 from npulab.simulator.engine.chip import Chip
 from npulab.simulator.engine.memory import Allocation
 from npulab.simulator.errors import InputError, some
-from npulab.simulator.program.tasks import Pool, Role
+from npulab.simulator.program.tasks import Pool
 from npulab.simulator.program.tensors import Array, TensorType, is_numeric
 
 
@@ -61,15 +61,11 @@ class DeviceBuffer:
         return [allocation.view(0, self.type) for allocation in self._held.values()]
 
 
-def borrowed_inputs(model: Model) -> dict[str, TensorType]:
-    return {region.name: held.type for region, held, _ in model.preloads() if region.role is Role.BORROWED}
-
-
 def require_fitting(buffers: Mapping[str, DeviceBuffer], models: tuple[Model, ...]) -> None:
-    wanted = [entry for model in dict.fromkeys(models) for entry in borrowed_inputs(model).items()]
+    wanted = [entry for model in dict.fromkeys(models) for entry in model.borrowed_inputs.items()]
     if unknown := buffers.keys() - dict(wanted).keys():
         raise InputError(f"memory.caller_owned does not list {some(map(repr, sorted(unknown)))}, so it takes no buffer")
-    geared = {entry for model in models for gear in model.gears for entry in borrowed_inputs(gear).items()}
+    geared = {entry for model in models for gear in model.gears for entry in gear.borrowed_inputs.items()}
     for name, type in wanted:
         if name in buffers and not isinstance(buffers[name], DeviceBuffer):
             raise InputError(

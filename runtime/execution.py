@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from npulab.compiler.model import Model
+from npulab.compiler.model import DynamicModel, Model
 from npulab.runtime.dynamic import DynamicRun
 from npulab.runtime.feeds import Feed
 from npulab.runtime.gears import in_gear
@@ -58,7 +58,7 @@ def execute(
     if not loaded.programs:
         raise InputError(f"{loaded.models[0].name!r} has been unloaded; load it again")
     models = [feed.model for feed in feeds]
-    if len(models) > 1 and any(model.host for model in models):
+    if len(models) > 1 and any(isinstance(model, DynamicModel) for model in models):
         raise InputError("a dynamic model runs on one rank; give it fixed shapes, or gears")
     simulated = set(stand_ins or range(len(feeds)))
     programs = {program.chip.rank: program for program in loaded.programs if program.chip.rank in simulated}
@@ -86,11 +86,9 @@ def execute(
         for rank, program in programs.items()
     ]
     spoilt = [] if timing_only else [found for model in dict.fromkeys(loaded.models) for found in model.overflows]
-    if plan := models[0].host:
+    if isinstance(models[0], DynamicModel):
         launch = launches[0]
-        run = DynamicRun(
-            models[0], plan, Executor(Simulation([0], conditions), launch.loaded, launch.kernels, launch.small)
-        )
+        run = DynamicRun(models[0], Executor(Simulation([0], conditions), launch.loaded, launch.kernels, launch.small))
         for step in range(steps):
             after_step(0, step, run.step(step, feeds[0].at(step)))
         ran = _as_loaded(models[0], launch.loaded, run.activations_bound)
@@ -98,7 +96,7 @@ def execute(
         return Execution(trace, outputs, [ran], run.output_types, [*spoilt, *lost.values()], run.fallback)
     ran_as = list(models)
     for rank, launch in zip(programs, launches, strict=True):
-        if (whole := loaded.models[rank]).gears:
+        if (whole := loaded.models[rank]) is not models[rank]:  # one of its gears ran
             ran_as[rank] = _as_loaded(models[rank], launch.loaded, whole.activations_bound)
     ran_as = [ran_as[rank] for rank in stand_ins] or ran_as
     types = {port.name: str(port.operand.type) for port in models[0].outputs}
@@ -117,8 +115,7 @@ def _launch(
     model = feed.model
     program = shared if model.program is shared.program else in_gear(shared, model)
     if timing_only:
-        is_steered = model.host or any(isinstance(task, Jump | Activate) for task in model.tasks())
-        small = _small_values(feed, kernels) if is_steered else None
+        small = _small_values(feed, kernels)
         return Launch(program, after_step=lambda step: after_step(step, {}), small=small)
 
     def put_inputs(step: int) -> None:
@@ -132,10 +129,14 @@ def _launch(
     return Launch(program, replace(kernels, overflow=program.chip.overflow), put_inputs, take_outputs)
 
 
-def _small_values(feed: Feed, kernels: Kernels) -> SmallValues:
+def _small_values(feed: Feed, kernels: Kernels) -> SmallValues | None:
+    """The values that a timing-only run works out all the same, if they may steer a branch, a loop or a shape."""
     small = SmallValues(kernels)
-    for port in () if feed.model.host else feed.model.inputs:
-        small.put(port.operand, feed.values.get(port.name))
+    if not isinstance(feed.model, DynamicModel):
+        if not any(isinstance(task, Jump | Activate) for task in feed.model.tasks()):
+            return None
+        for port in feed.model.inputs:
+            small.put(port.operand, feed.values.get(port.name))
     for _, operand, weight in feed.model.preloads():
         if weight.is_small:
             small.put(operand, weight.load())

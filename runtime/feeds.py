@@ -6,7 +6,7 @@ from typing import Any
 
 from npulab.compiler.frontend.shapes import SizeRange, fits
 from npulab.compiler.frontend.signature import UNNAMED, Dim, Parameter
-from npulab.compiler.model import Model
+from npulab.compiler.model import DynamicModel, Model
 from npulab.compiler.model.host_plan import HostPlan
 from npulab.compiler.model.record import Port
 from npulab.compiler.tensorflow_parts import Pipeline
@@ -47,7 +47,7 @@ def feed_for(model: Model, given: Mapping[str, Any] | None, shapes: Mapping[str,
             f"input {clash!r} has shape {list(passed[clash])}, but --input-shape says {list(shapes[clash])}"
         )
     chosen = choose_gear(model, {**shapes, **passed})
-    ports = _ports(chosen.host, {**shapes, **passed}) if chosen.host else chosen.inputs
+    ports = _ports(chosen.plan, {**shapes, **passed}) if isinstance(chosen, DynamicModel) else chosen.inputs
     values: dict[str, Any] = {}
     if given is not None:
         values = bind(ports, {name: values for name, values in given.items() if name in numeric})

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from npulab.compiler.frontend.shapes import format_shapes
-from npulab.compiler.model import Model, by_size
+from npulab.compiler.model import GearedModel, Model, StaticModel, by_size
 from npulab.simulator.engine.chip import LoadedProgram
 from npulab.simulator.errors import InputError, some
 from npulab.simulator.program.tensors import Shape
@@ -16,7 +16,7 @@ def choose_gear(model: Model, shapes: Mapping[str, Shape]) -> Model:
     for gear in by_size(model.gears):
         if all(shapes.get(name, type.shape) == type.shape for name, type in gear.input_types.items()):
             return gear
-    if model.gears and not model.host:
+    if isinstance(model, GearedModel):
         raise InputError(
             f"{model.name!r} has no gear for {format_shapes(shapes)}; its gears are\n  {describe_gears(model.gears)}\n"
             "  pad the inputs to one of them, or compile with --hybrid"
@@ -24,11 +24,11 @@ def choose_gear(model: Model, shapes: Mapping[str, Shape]) -> Model:
     return model
 
 
-def describe_gears(gears: Sequence[Model]) -> str:
+def describe_gears(gears: Sequence[StaticModel]) -> str:
     return some(map(gear_shapes, gears), "\n  ", _LISTED)
 
 
-def gear_shapes(gear: Model) -> str:
+def gear_shapes(gear: StaticModel) -> str:
     return format_shapes({name: type.shape for name, type in gear.input_types.items()})
 
 

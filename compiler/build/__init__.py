@@ -14,7 +14,7 @@ from npulab.compiler.build.schedule import fastest_schedule
 from npulab.compiler.build.schedule.bounds import step_bound
 from npulab.compiler.build.schedule.events import Schedule
 from npulab.compiler.graph import Graph, Node
-from npulab.compiler.model import Model
+from npulab.compiler.model import StaticModel
 from npulab.compiler.model.record import Converted
 from npulab.compiler.ops.conversions import Conversion
 from npulab.compiler.ops.steered import Steered
@@ -41,7 +41,7 @@ class Resources:
 
 def build(
     graph: Graph, device: Device, options: BuildOptions, observe: Observer = unobserved, *, is_part: bool = False
-) -> Model:
+) -> StaticModel:
     """Lower a graph to the task lists that `device` runs."""
     optimised = optimise(graph, options, observe, is_part=is_part)
     resources = assign_resources(optimised.graph, device, options, observe)
@@ -68,11 +68,13 @@ def assign_resources(graph: Graph, device: Device, options: BuildOptions, observ
     return resources
 
 
-def _emit(name: str, rewrites: Mapping[str, int], resources: Resources, device: Device, options: BuildOptions) -> Model:
+def _emit(
+    name: str, rewrites: Mapping[str, int], resources: Resources, device: Device, options: BuildOptions
+) -> StaticModel:
     jobs, memory = resources.jobs, resources.memory
     program, inputs, outputs = generate_program(jobs, resources.schedule, memory, device, options)
     require_within_limits(program, device)
-    return Model(
+    return StaticModel(
         name=name,
         device=device,
         options=options,

@@ -9,7 +9,7 @@ from npulab.compiler.build import build
 from npulab.compiler.frontend.onnx import OnnxSelection
 from npulab.compiler.frontend.shapes import ANY, OpenShape, SizeRange, format_dims, format_shapes
 from npulab.compiler.graph import DynamicError
-from npulab.compiler.model import Model
+from npulab.compiler.model import StaticModel
 from npulab.compiler.options import BuildOptions, Gearing, GearKind
 from npulab.compiler.stages import Observer
 from npulab.simulator.errors import InputError
@@ -35,7 +35,7 @@ def build_gears(
     device: Device,
     options: BuildOptions,
     observe: Observer,
-) -> list[Model]:
+) -> list[StaticModel]:
     selection.parameters(shapes)  # a wrong name or rank is no fault of the first gear
     gears, options = [], replace(options, gearing=None, hybrid=False)
     for number, filled in enumerate(gear_shapes(shapes, gearing)):

@@ -25,7 +25,7 @@ from npulab.compiler.frontend.signature import Parameter
 from npulab.compiler.graph import Value, Weight
 from npulab.compiler.graph.op import DEVICE_DOMAIN
 from npulab.compiler.graph.order import topological_order
-from npulab.compiler.model import Model
+from npulab.compiler.model import StaticModel
 from npulab.compiler.model.host_plan import HostBody, HostNode, HostPlan, Step
 from npulab.compiler.ops.storage import Variable, named_input
 from npulab.compiler.options import BuildOptions
@@ -36,7 +36,7 @@ from npulab.simulator.program.tasks import Role
 
 class Planned(NamedTuple):
     plan: HostPlan
-    submodels: Sequence[Model]
+    submodels: Sequence[StaticModel]
     lasting: Mapping[tuple[Role, str], Weight]
     """The variables with their first values, and the caller's buffers."""
 

@@ -14,7 +14,7 @@ from npulab.compiler.dynamic.planning import Planned
 from npulab.compiler.graph import Weight
 from npulab.compiler.graph.names import unique_names
 from npulab.compiler.graph.weight_keys import WeightKeys
-from npulab.compiler.model import Model, by_size
+from npulab.compiler.model import DynamicModel, GearedModel, Model, StaticModel, by_size
 from npulab.compiler.options import BuildOptions
 from npulab.simulator.hardware.device import Device
 from npulab.simulator.program.tasks import Operand, Pool, Program, Region, Role, relocated
@@ -31,7 +31,7 @@ GROWING = (
 
 
 def share_memory(
-    name: str, device: Device, options: BuildOptions, gears: Sequence[Model], planned: Planned | None
+    name: str, device: Device, options: BuildOptions, gears: Sequence[StaticModel], planned: Planned | None
 ) -> Model:
     """A model whose own program has no tasks, but all the memory, streams and signals that its parts need."""
     submodels = planned.submodels if planned else ()
@@ -52,28 +52,28 @@ def share_memory(
     )
     require_within_limits(program, device)
     largest = by_size(gears)[0] if gears else None
-    host = (
-        replace(planned.plan, keys=store.keys(planned.plan.weights), resident_keys=store.digests) if planned else None
-    )
-    return Model(
-        name=name,
-        device=device,
-        options=options,
-        program=program,
-        inputs=largest.inputs if largest else (),
-        outputs=largest.outputs if largest else (),
-        nodes=largest.nodes if largest else sum(part.nodes for part in submodels) + len(host.nodes if host else ()),
-        step_bound_ns=min((gear.step_bound_ns for gear in gears), default=0),
-        activations_bound=max((model.activations_bound for model in (*gears, *submodels)), default=0),
-        gears=tuple(gears),
-        submodels=tuple(submodels),
-        host=host,
-        weights=(*store.weights, *lasting.values()),
-    )
+    dynamic_nodes = len(planned.plan.nodes) if planned else 0
+    common: dict[str, Any] = {
+        "name": name,
+        "device": device,
+        "options": options,
+        "program": program,
+        "weights": (*store.weights, *lasting.values()),
+        "inputs": largest.inputs if largest else (),
+        "outputs": largest.outputs if largest else (),
+        "nodes": largest.nodes if largest else sum(part.nodes for part in submodels) + dynamic_nodes,
+        "step_bound_ns": min((gear.step_bound_ns for gear in gears), default=0),
+        "activations_bound": max((model.activations_bound for model in (*gears, *submodels)), default=0),
+        "gears": tuple(gears),
+    }
+    if not planned:
+        return GearedModel(**common)
+    plan = replace(planned.plan, keys=store.keys(planned.plan.weights), resident_keys=store.digests)
+    return DynamicModel(**common, plan=plan, submodels=tuple(submodels))
 
 
 class _Store:
-    def __init__(self, models: Sequence[Model]) -> None:
+    def __init__(self, models: Sequence[StaticModel]) -> None:
         self._keys = WeightKeys()
         first: dict[str, tuple[Operand, Weight]] = {}
         for operand, weight in (pair for model in models for pair in _constants(model)):
@@ -92,7 +92,7 @@ class _Store:
     def keys(self, weights: Iterable[Weight]) -> tuple[str, ...]:
         return tuple(self._keys.of(weight).digest for weight in weights)
 
-    def sharing(self, model: Model) -> Model:
+    def sharing(self, model: StaticModel) -> StaticModel:
         """The same model, with its weights where the store has them."""
         program, positions = model.program, {weight: self._position(weight) for _, weight in _constants(model)}
         moves = sorted((old.offset, old.type.nbytes, positions[weight]) for old, weight in _constants(model))
@@ -116,11 +116,11 @@ class _Store:
         return self._positions[self._keys.of(weight).digest]
 
 
-def _constants(model: Model) -> Iterator[tuple[Operand, Weight]]:
+def _constants(model: StaticModel) -> Iterator[tuple[Operand, Weight]]:
     return ((operand, weight) for region, operand, weight in model.preloads() if region.role is Role.WEIGHTS)
 
 
-def _lasting(model: Model) -> Iterator[tuple[tuple[Role, str], Weight]]:
+def _lasting(model: StaticModel) -> Iterator[tuple[tuple[Role, str], Weight]]:
     held = model.preloads()
     return (((region.role, region.name), weight) for region, _, weight in held if region.role is not Role.WEIGHTS)
 
@@ -133,7 +133,7 @@ def _largest(regions: Iterable[Region]) -> tuple[Region, ...]:
 
 
 def _reserved(
-    gears: Sequence[Model], submodels: Sequence[Model], options: BuildOptions, *, has_host: bool
+    gears: Sequence[StaticModel], submodels: Sequence[StaticModel], options: BuildOptions, *, has_host: bool
 ) -> Mapping[str, Any]:
     """The streams of one submodel may be queued while another runs, so each submodel has its own signals."""
     needs = [Counter(gear.program.resources) for gear in gears]

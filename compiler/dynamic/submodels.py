@@ -15,7 +15,7 @@ from npulab.compiler.frontend.onnx.interface import declared
 from npulab.compiler.frontend.onnx.wiring import reads
 from npulab.compiler.frontend.shapes import OpenShape, fixed, parse_shapes, require_fixed
 from npulab.compiler.graph import DynamicError, Graph, Value
-from npulab.compiler.model import Model
+from npulab.compiler.model import StaticModel
 from npulab.compiler.model.host_plan import SubmodelCall
 from npulab.compiler.ops.sized import Sized
 from npulab.compiler.ops.storage import named_input
@@ -44,7 +44,7 @@ class Submodels:
     selection: OnnxSelection
     device: Device
     options: BuildOptions
-    built: list[Model] = field(default_factory=list)
+    built: list[StaticModel] = field(default_factory=list)
     _calls: int = 0
 
     def call(self, part: KnownPart, gears: Sequence[str] | None = None) -> SubmodelCall:

@@ -1,28 +1,35 @@
-"""A compiled model: all that it takes to run, and nothing of the graph.
+"""A compiled model: all that it takes to run, and nothing of the graph. It is static, geared or dynamic.
 
-`record` and `host_plan` hold its data, `schema` says how that is stored, and `npum` and `weight_files` write the files.
+To be saved, any kind becomes a `record`; `schema` gives that its keys, and `npum` and `weight_files` write the files.
 """
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, fields
 from os import PathLike
 from pathlib import Path
-from typing import Self, TypeGuard
+from typing import Any, TypeGuard
 
 from typing_extensions import TypedDict
 
 from npulab.compiler.frontend.signature import Parameter
 from npulab.compiler.graph import Weight
+from npulab.compiler.model.host_plan import HostPlan
 from npulab.compiler.model.npum import read_model, write_model
-from npulab.compiler.model.record import ModelRecord
+from npulab.compiler.model.record import Converted, ModelRecord, Port
 from npulab.compiler.ops.fallback import Fallback
 from npulab.compiler.ops.framework import TensorFlowOp
+from npulab.compiler.ops.precision import overflows_in
+from npulab.compiler.options import BuildOptions
+from npulab.compiler.tensorflow_parts import Pipeline
+from npulab.simulator.engine.overflow import Overflow
+from npulab.simulator.hardware.device import Device
 from npulab.simulator.program.tasks import (
     CollectiveTask,
     Kernel,
     Operand,
     Pool,
+    Program,
     Region,
     Role,
     Task,
@@ -70,25 +77,43 @@ def memory_use(regions: Iterable[Region], activations_bound: int) -> MemoryUse:
     }
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Model(ModelRecord):
-    gears: tuple["Model", ...] = ()
-    submodels: tuple["Model", ...] = ()
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Model:
+    """What every kind of compiled model has. Where there are gears, the ports and `nodes` are the largest gear's."""
 
-    @classmethod
-    def load(cls, path: Path, *, verify_weights: bool = True) -> Self:
-        return read_model(cls, path, verify_weights=verify_weights)
+    name: str
+    device: Device
+    options: BuildOptions
+    program: Program
+    """What loading reserves. Only a static model's has tasks; any other holds what its `variants` share."""
+    weights: tuple[Weight, ...]
+    """The values of `program.preloaded`."""
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    nodes: int
+    """How many nodes of the optimised graph compute something."""
+    step_bound_ns: int
+    activations_bound: int
+    gears: tuple["StaticModel", ...] = field(default=(), init=False)
+    made_by: dict[str, str] = field(default_factory=dict)
+    """From `npulab atc`: its command line, its version and the source's framework."""
+    pipeline: Pipeline | None = None
+    """What makes some of its inputs afresh for each step, unless the caller gives them."""
+    saved_overflows: tuple[Overflow, ...] = ()
+    """The overflows that came to light when its weights were written to a file."""
+
+    @staticmethod
+    def load(path: Path, *, verify_weights: bool = True) -> "Model":
+        return _from_record(read_model(path, verify_weights=verify_weights))
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write a self-contained `.npum` file, whole or not at all."""
-        write_model(self, path)
+        write_model(_to_record(self), path)
 
     @property
-    def variants(self) -> dict[str, "Model"]:
+    def variants(self) -> dict[str, "StaticModel"]:
         """The static models that have its tasks, by title."""
-        if not (self.gears or self.host):
-            return {"": self}
-        return {f"gear {at}": gear for at, gear in enumerate(self.gears)} | {part.name: part for part in self.submodels}
+        return {f"gear {number}": gear for number, gear in enumerate(self.gears)}
 
     def tasks(self) -> Iterator[Task]:
         for program in (variant.program for variant in self.variants.values()):
@@ -101,16 +126,17 @@ class Model(ModelRecord):
 
     @property
     def parameters(self) -> Sequence[Parameter]:
-        """Its inputs. With gears and nothing else, those of the largest."""
-        if self.host:
-            return self.host.parameters
+        """The inputs that each run is given."""
         return [Parameter(port.name, port.operand.type.dtype, port.operand.type.shape) for port in self.inputs]
 
     @property
-    def input_types(self) -> dict[str, TensorType]:
-        """Of a static model, with the inputs that it finds in the caller's buffers."""
-        borrowed = {region.name: held.type for region, held, _ in self.preloads() if region.role is Role.BORROWED}
-        return {port.name: port.operand.type for port in self.inputs} | borrowed
+    def borrowed_inputs(self) -> dict[str, TensorType]:
+        """The inputs that it finds in the caller's buffers."""
+        return {region.name: held.type for region, held, _ in self.preloads() if region.role is Role.BORROWED}
+
+    @property
+    def output_names(self) -> tuple[str, ...]:
+        return tuple(port.name for port in self.outputs)
 
     @property
     def ranks(self) -> int:
@@ -123,7 +149,7 @@ class Model(ModelRecord):
 
     @property
     def counts(self) -> Counts:
-        """For one step on one rank. A collective is three tasks: it posts a notify, waits for its peers', and runs."""
+        """The sizes of one step on one rank. A collective is three tasks: it notifies, awaits its peers, and runs."""
         tasks = max(
             sum(3 if isinstance(task, CollectiveTask) else 1 for task in model.tasks())
             for model in self.gears or [self]
@@ -140,17 +166,90 @@ class Model(ModelRecord):
     @property
     def fallback(self) -> dict[str, int]:
         """How many kernels of each op type `onnx.reference` or TensorFlow runs."""
-        if self.gears:
-            return by_size(self.gears)[0].fallback
-        counts = Counter(task.op for task in self.tasks() if falls_back(task))
-        return dict(sorted((counts + Counter(self.host.fallback if self.host else {})).items()))
+        counts = by_size(self.gears)[0]._fallback() if self.gears else self._fallback()
+        return dict(sorted(counts.items()))
+
+    def _fallback(self) -> Counter[str]:
+        return Counter(task.op for task in self.tasks() if falls_back(task))
+
+    @property
+    def overflows(self) -> list[Overflow]:
+        """The large constants that its precision cannot hold, as far as its weights have been read."""
+        return [*self.saved_overflows, *overflows_in(self.weights)]
 
     def __repr__(self) -> str:
         return f"<Model {self.name!r} for {self.device.name}: {self.counts}>"
 
 
-def by_size(gears: Sequence[Model]) -> list[Model]:
-    """The one with the largest inputs first."""
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class StaticModel(Model):
+    """A model for one set of shapes, whose every task and address is settled."""
+
+    rewrites: dict[str, int]
+    """How many places each pass changed."""
+    conversions: tuple[Converted, ...]
+    stream_reasons: dict[str, str]
+    """Why each task is on its stream."""
+
+    @property
+    def variants(self) -> dict[str, "StaticModel"]:
+        return {"": self}
+
+    @property
+    def input_types(self) -> dict[str, TensorType]:
+        return {port.name: port.operand.type for port in self.inputs} | self.borrowed_inputs
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class GearedModel(Model):
+    """A static model for each of several sets of shapes. A run's inputs choose one."""
+
+    gears: tuple[StaticModel, ...]
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class DynamicModel(Model):
+    """A model that the host runs node by node, from a plan. The parts whose shapes are known are static submodels."""
+
+    plan: HostPlan
+    submodels: tuple[StaticModel, ...]
+    gears: tuple[StaticModel, ...]
+    """With `--hybrid`, the static models that run in the plan's place when the shapes are theirs."""
+
+    @property
+    def variants(self) -> dict[str, StaticModel]:
+        return super().variants | {part.name: part for part in self.submodels}
+
+    @property
+    def parameters(self) -> Sequence[Parameter]:
+        return self.plan.parameters
+
+    @property
+    def output_names(self) -> tuple[str, ...]:
+        return self.plan.body.outputs
+
+    def _fallback(self) -> Counter[str]:
+        return super()._fallback() + Counter(self.plan.fallback)
+
+
+def _to_record(model: Model) -> ModelRecord:
+    return ModelRecord(**_fields(model, _to_record))
+
+
+def _from_record(record: ModelRecord) -> Model:
+    kind = DynamicModel if record.plan else GearedModel if record.gears else StaticModel
+    values = _fields(record, _from_record)
+    return kind(**{each.name: values[each.name] for each in fields(kind) if each.init})
+
+
+def _fields(model: Model | ModelRecord, convert: Callable[[Any], Any]) -> dict[str, Any]:
+    """A model's fields by name, with `convert` applied to the models that it holds."""
+    held = vars(model).keys() & {"gears", "submodels"}
+    return vars(model) | {name: tuple(map(convert, getattr(model, name))) for name in held}
+
+
+def by_size(gears: Sequence[StaticModel]) -> list[StaticModel]:
+    """Sort gears so that the one with the largest inputs is first."""
     return sorted(gears, key=lambda gear: -sum(type.size for type in gear.input_types.values()))
 
 

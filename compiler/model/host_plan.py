@@ -83,5 +83,9 @@ class HostPlan:
     weights: Annotated[tuple[InstanceOf[Weight], ...], Field(exclude=True)] = field(default=())
 
     @property
+    def weight_bytes(self) -> int:
+        return sum(weight.type.nbytes for weight in self.weights)
+
+    @property
     def nodes(self) -> list[HostNode]:
         return [step for step in self.body.nested_steps() if isinstance(step, HostNode)]

@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 from os import PathLike
 from pathlib import Path
-from typing import BinaryIO, NamedTuple, TypeVar
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 from pydantic import ValidationError
@@ -22,6 +22,7 @@ from npulab.compiler.model.migration import migrated
 from npulab.compiler.model.record import ModelRecord
 from npulab.compiler.model.schema import FORMAT, Description, WeightEntry, decode, encode
 from npulab.compiler.model.weight_files import FOLDER, WeightReader, WeightWriter, combined_file
+from npulab.compiler.ops.precision import overflows_in
 from npulab.simulator.errors import InputError, describe_invalid
 from npulab.simulator.program.tensors import Array, Layout, TensorType
 from npulab.simulator.reading import reading
@@ -30,7 +31,6 @@ MAGIC = b"NPULABM\n"
 WEIGHT_ALIGNMENT = 512
 _PREFIX = struct.Struct("<8sIQQII")
 _CHUNK = 1 << 22
-M = TypeVar("M", bound=ModelRecord)
 
 
 class _Prefix(NamedTuple):
@@ -96,7 +96,7 @@ def _keeps_weights_in(model: Path, location: str) -> bool:
     return False
 
 
-def read_model(kind: type[M], path: Path, *, verify_weights: bool) -> M:
+def read_model(path: Path, *, verify_weights: bool) -> ModelRecord:
     """The weights are mapped, not read. Verifying their checksum reads them once, in small pieces."""
     with path.open("rb") as file:
         packed = _packed_description(file, path, verify_weights=verify_weights)
@@ -108,7 +108,7 @@ def read_model(kind: type[M], path: Path, *, verify_weights: bool) -> M:
         raise _damaged(path, str(error)) from None
     except ValidationError as error:
         raise _damaged(path, describe_invalid(error)) from None
-    return _with_weights(kind, description, format, mapped, WeightReader(path, verify=verify_weights))
+    return _with_weights(description, format, mapped, WeightReader(path, verify=verify_weights))
 
 
 def _packed_description(file: BinaryIO, path: Path, *, verify_weights: bool) -> bytes:
@@ -132,7 +132,7 @@ def part_sizes(path: Path) -> dict[str, int]:
 def _describe(model: ModelRecord, write: Callable[[Weight], WeightEntry]) -> Description:
     """A weight is written once, however many gears have it, and in one layout if the host has it too."""
     keys, written = WeightKeys(), dict[WeightKey, WeightEntry]()
-    of_host = model.host.weights if model.host else ()
+    of_host = model.plan.weights if model.plan else ()
     positions = {keys.of(weight): position for position, weight in enumerate(of_host)}
 
     def entry(weight: Weight) -> WeightEntry:
@@ -143,11 +143,11 @@ def _describe(model: ModelRecord, write: Callable[[Weight], WeightEntry]) -> Des
         return written[key]
 
     own, *variants = (tuple(map(entry, each.weights)) for each in (model, *model.gears, *model.submodels))
-    model = replace(model, saved_overflows=tuple(model.overflows))
+    model = replace(model, saved_overflows=(*model.saved_overflows, *overflows_in(model.weights)))  # now they are read
     return Description(model, own, tuple(variants), tuple((weight.type, entry(weight)) for weight in of_host))
 
 
-def _with_weights(kind: type[M], description: Description, format: int, mapped: Array, beside: WeightReader) -> M:
+def _with_weights(description: Description, format: int, mapped: Array, beside: WeightReader) -> ModelRecord:
     read: dict[tuple[TensorType, WeightEntry], Weight] = {}
 
     def weight(type: TensorType, entry: WeightEntry, name: str = "") -> Weight:
@@ -158,16 +158,16 @@ def _with_weights(kind: type[M], description: Description, format: int, mapped: 
             read[type, entry] = stored or _weight(entry, type, mapped)
         return read[type, entry]
 
-    def filled(model: ModelRecord, entries: Sequence[WeightEntry]) -> M:
+    def filled(model: ModelRecord, entries: Sequence[WeightEntry]) -> ModelRecord:
         pairs = zip(model.program.preloaded, entries, strict=True)
         weights = tuple(weight(held.type, entry, held.tensor) for held, entry in pairs)
-        return replace(kind(**vars(model)), program=migrated(model.program, format), weights=weights)
+        return replace(model, program=migrated(model.program, format), weights=weights)
 
     model = filled(description.model, description.weights)
     variants = [filled(*pair) for pair in zip((*model.gears, *model.submodels), description.variants, strict=True)]
-    host = model.host and replace(model.host, weights=tuple(weight(*pair) for pair in description.host))
+    plan = model.plan and replace(model.plan, weights=tuple(weight(*pair) for pair in description.host))
     gears = len(model.gears)
-    return replace(model, gears=tuple(variants[:gears]), submodels=tuple(variants[gears:]), host=host)
+    return replace(model, gears=tuple(variants[:gears]), submodels=tuple(variants[gears:]), plan=plan)
 
 
 def _write_weight(file: BinaryIO, beside: WeightWriter | None, weight: Weight) -> WeightEntry:

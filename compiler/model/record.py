@@ -1,4 +1,4 @@
-"""The data of a compiled model: what a build gives, and a file keeps."""
+"""What a file keeps of a compiled model."""
 
 from dataclasses import dataclass, field
 from typing import Annotated
@@ -7,7 +7,6 @@ from pydantic import Field, InstanceOf
 
 from npulab.compiler.graph import Weight
 from npulab.compiler.model.host_plan import HostPlan
-from npulab.compiler.ops.precision import overflows_in
 from npulab.compiler.options import BuildOptions
 from npulab.compiler.tensorflow_parts import Pipeline
 from npulab.simulator.engine.overflow import Overflow
@@ -37,6 +36,8 @@ class Converted:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class ModelRecord:
+    """The stored form of every kind of `Model`, which explains the fields. Those of other kinds are left empty."""
+
     name: str
     device: Device
     options: BuildOptions
@@ -44,28 +45,15 @@ class ModelRecord:
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
     nodes: int
-    """How many nodes of the optimised graph compute something."""
     step_bound_ns: int
     activations_bound: int
     rewrites: dict[str, int] = field(default_factory=dict)
-    """How many places each pass changed."""
     conversions: tuple[Converted, ...] = ()
     stream_reasons: dict[str, str] = field(default_factory=dict)
-    """Why each task is on its stream."""
     made_by: dict[str, str] = field(default_factory=dict)
-    """From `npulab atc`: its command line, its version and the source's framework."""
     gears: tuple["ModelRecord", ...] = ()
     submodels: tuple["ModelRecord", ...] = ()
-    host: HostPlan | None = None
-    """With gears or a plan for the host, `program` has no tasks. It holds all that they share."""
+    plan: HostPlan | None = None
     pipeline: Pipeline | None = None
-    """What makes some of its inputs afresh for each step, unless the caller gives them."""
     saved_overflows: tuple[Overflow, ...] = ()
-    """Those that came to light when its weights were written to a file."""
     weights: Annotated[tuple[InstanceOf[Weight], ...], Field(exclude=True)] = field(default=())
-    """The values of `program.preloaded`."""
-
-    @property
-    def overflows(self) -> list[Overflow]:
-        """The large constants that its precision cannot hold, as far as its weights have been read."""
-        return [*self.saved_overflows, *overflows_in(self.weights)]

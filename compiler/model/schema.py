@@ -19,7 +19,7 @@ KEYS = {
     "WeightEntry": "source offset element external",
     "External": "location offset sha256",
     "ModelRecord": """name device options program inputs outputs nodes step_bound_ns activations_bound rewrites
-        conversions stream_reasons made_by gears submodels host pipeline saved_overflows""",
+        conversions stream_reasons made_by gears submodels host=plan pipeline saved_overflows""",
     "Port": "name operand index_limit",
     "Converted": "task op why solo_ns",
     "Pipeline": "name outputs subgraph",

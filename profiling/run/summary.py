@@ -7,7 +7,7 @@ from typing import Any, NotRequired, cast
 import pyarrow.compute as pc
 from typing_extensions import TypedDict
 
-from npulab.compiler.model import Counts, MemoryUse, Model
+from npulab.compiler.model import Counts, DynamicModel, MemoryUse, Model
 from npulab.profiling.calibration.trust import Trust
 from npulab.profiling.checker import Declared, Verdict
 from npulab.profiling.checker.coverage import row_counts
@@ -120,13 +120,14 @@ def summarize(execution: Execution, verdict: Verdict, wall_s: Mapping[str, float
     models, tasks = execution.models, execution.trace.tasks
     first, declared, bound = models[0], declared_by(models), max(model.step_bound_ns for model in models)
     counts = dict(declared.counts)
-    if first.host:
+    if isinstance(first, DynamicModel):
         last = last_step(tasks)
         computing = last.filter(pc.field("kind") == "kernel")
         streams = on_device(tasks)["stream"].unique()
         counts |= {"nodes": len(computing), "tasks": len(last), "streams": len(streams)}
-    if first.host or has_control_flow(tasks):
-        bound = max(0 if first.host else bound, path_bound(execution.trace))
+        bound = path_bound(execution.trace)
+    elif has_control_flow(tasks):
+        bound = max(bound, path_bound(execution.trace))
     fallback = (
         [model.fallback for model in dict.fromkeys(models)] if execution.fallback is None else [execution.fallback]
     )

@@ -7,7 +7,7 @@ import numpy as np
 from typing_extensions import TypedDict
 
 from npulab.compiler.graph.weights import Fill, Weight
-from npulab.compiler.model import Model
+from npulab.compiler.model import DynamicModel, Model
 from npulab.runtime.outputs import flattened
 from npulab.simulator.engine.overflow import Overflow
 from npulab.simulator.errors import some
@@ -55,7 +55,7 @@ def describe_overflows(overflows: Sequence[Overflow]) -> list[str]:
 
 def _placeholders(model: Model) -> list[str]:
     """Real models have fills too, such as a first state of zeros, so a few say nothing."""
-    pending = [weight for _, _, weight in model.preloads()] + list(model.host.weights if model.host else ())
+    pending = [*model.weights, *(model.plan.weights if isinstance(model, DynamicModel) else ())]
     leaves: dict[Weight, None] = {}
     seen: set[Weight] = set()
     while pending:

@@ -10,8 +10,7 @@ import onnx
 from npulab.compiler.frontend.onnx import OnnxSource
 from npulab.compiler.frontend.onnx.importer import Importer
 from npulab.compiler.graph import Weight
-from npulab.compiler.model import Model
-from npulab.compiler.model.host_plan import HostPlan
+from npulab.compiler.model import DynamicModel
 from npulab.runtime.dynamic.interpreter import Interpreter, held_of
 from npulab.runtime.dynamic.launcher import Launcher
 from npulab.runtime.dynamic.marks import Marks
@@ -26,7 +25,8 @@ from npulab.simulator.trace import Trace
 
 
 class DynamicRun:
-    def __init__(self, model: Model, plan: HostPlan, executor: Executor) -> None:
+    def __init__(self, model: DynamicModel, executor: Executor) -> None:
+        plan = model.plan
         self._plan, self._executor, self._queues = plan, executor, Queues(executor)
         cpu_stream = len(model.program.streams) - 1 if model.options.has_cpu_stream else MAIN
         self._memory = DynamicMemory(executor, self._queues, plan, cpu_stream)

@@ -10,7 +10,7 @@ from npulab.compiler.build.jobs.copies import isolate_writers
 from npulab.compiler.build.jobs.job import Job, make_jobs
 from npulab.compiler.build.memory.fit import require_own_kernels
 from npulab.compiler.graph import Graph, Origin, Value, Weight, origin
-from npulab.compiler.model import Model, falls_back
+from npulab.compiler.model import DynamicModel, falls_back
 from npulab.compiler.ops.storage import Copy
 from npulab.compiler.options import for_part
 from npulab.compiler.passes.pipeline import optimise
@@ -23,7 +23,7 @@ from npulab.simulator.program.work import Engine
 
 @dataclass
 class Launcher:
-    model: Model
+    model: DynamicModel
     queues: Queues
     memory: DynamicMemory
     marks: Marks

@@ -7,7 +7,7 @@ from functools import cache
 from npulab.compiler.build.schedule.marks import END
 from npulab.compiler.build.schedule.physical.bundles import HOST_NOTIFIES
 from npulab.compiler.frontend.shapes import format_shapes
-from npulab.compiler.model import Model, falls_back
+from npulab.compiler.model import DynamicModel, StaticModel, falls_back
 from npulab.compiler.model.host_plan import SubmodelCall
 from npulab.runtime.dynamic.launcher import Launcher
 from npulab.runtime.dynamic.queues import MAIN
@@ -47,7 +47,7 @@ def call_submodel(
     return made | {name: inputs[variable] for name, variable in call.updates.items()}
 
 
-def _fitting(model: Model, call: SubmodelCall, inputs: Mapping[str, DynamicTensor]) -> int:
+def _fitting(model: DynamicModel, call: SubmodelCall, inputs: Mapping[str, DynamicTensor]) -> int:
     types = {name: tensor.type for name, tensor in inputs.items()}
     for number in call.submodels:
         if model.submodels[number].input_types == types:
@@ -62,7 +62,7 @@ def _fitting(model: Model, call: SubmodelCall, inputs: Mapping[str, DynamicTenso
 class _Addresses:
     """Where one launch finds a submodel's tensors, and what the trace calls them."""
 
-    def __init__(self, launcher: Launcher, part: Model, inputs: Mapping[str, PlacedTensor]) -> None:
+    def __init__(self, launcher: Launcher, part: StaticModel, inputs: Mapping[str, PlacedTensor]) -> None:
         shared, self._memory = launcher.model.program, launcher.memory
         self._regions, self._inputs = part.program.regions, inputs
         self._shared = {region.key: index for index, region in enumerate(shared.regions)}
@@ -101,7 +101,7 @@ def _is_own(task: Task) -> bool:
     return not (is_hosts or isinstance(task, Mark))
 
 
-def _with_own_signals(task: Task, earlier: Sequence[Model]) -> Task:
+def _with_own_signals(task: Task, earlier: Sequence[StaticModel]) -> Task:
     if not isinstance(task, Record | Wait):
         return task
     taken = (part.program.events if task.signal is Signal.EVENT else part.program.notifies for part in earlier)

@@ -107,7 +107,7 @@ def test_a_timing_only_run_gives_the_times_of_a_full_one():
 
 
 def reasons(model):
-    return {step.node.output[0]: step.reason for step in model.host.nodes}
+    return {step.node.output[0]: step.reason for step in model.plan.nodes}
 
 
 @pytest.mark.parametrize(("ops", "submodels"), [(5, 1), (2, 0)])

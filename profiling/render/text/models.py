@@ -6,7 +6,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from npulab.compiler.model import MemoryUse, Model
+from npulab.compiler.model import DynamicModel, MemoryUse, Model, StaticModel
 from npulab.compiler.model.record import Converted, Port
 from npulab.profiling.render.text.sections import COSTLIEST, fallback_lines, laid_out, memory_lines, schedule_lines
 from npulab.profiling.render.text.variants import (
@@ -14,7 +14,7 @@ from npulab.profiling.render.text.variants import (
     describe_gears,
     describe_growth,
     describe_submodels,
-    host_facts,
+    dynamic_facts,
 )
 from npulab.profiling.run.summary import policies_of
 from npulab.profiling.run.values import describe_overflows
@@ -25,22 +25,32 @@ from npulab.simulator.units import format_bytes, format_time
 
 
 def describe_model(model: Model, file: Path | None = None) -> str:
-    sections = [
-        ("inputs", [f"{each.name}: {each}" for each in model.parameters]),
-        ("outputs", _outputs(model)),
-        ("step time", _least_time(model)),
-        ("gears", describe_gears(model)),
-        ("submodels", describe_submodels(model)),
-        ("dynamic", describe_dynamic_nodes(model)),
-        ("memory", memory_lines(model.memory, model.device) + describe_growth(model)),
-        ("schedule", schedule_lines(model.counts, policies_of(model))),
-        ("passes", _passes(model)),
-        ("conversions", _conversions(model.conversions)),
-        ("values", describe_overflows(model.overflows)),
-        ("fallback", fallback_lines(model.fallback)),
-        ("file", [f"{file} ({format_bytes(file.stat().st_size)})"] if file else []),
-    ]
-    return laid_out(f"{model.name} for {model.device.name}", sections)
+    sections = {
+        "inputs": [f"{each.name}: {each}" for each in model.parameters],
+        "outputs": [f"{port.name}: {port.operand.type}" for port in model.outputs],
+        "step time": [],
+        "gears": describe_gears(model),
+        "submodels": [],
+        "dynamic": [],
+        "memory": memory_lines(model.memory, model.device),
+        "schedule": schedule_lines(model.counts, policies_of(model)),
+        "passes": [f"disabled: {', '.join(model.options.disable_passes)}"] if model.options.disable_passes else [],
+        "conversions": [],
+        "values": describe_overflows(model.overflows),
+        "fallback": fallback_lines(model.fallback),
+        "file": [f"{file} ({format_bytes(file.stat().st_size)})"] if file else [],
+    }
+    match model:
+        case StaticModel():
+            sections["step time"] = [_least_time(model)]
+            sections["passes"] = _rewrites(model.rewrites) + sections["passes"]
+            sections["conversions"] = _conversions(model.conversions)
+        case DynamicModel():
+            sections["outputs"] = [some(model.output_names, limit=20)]
+            sections["submodels"] = describe_submodels(model)
+            sections["dynamic"] = describe_dynamic_nodes(model)
+            sections["memory"] += describe_growth(model)
+    return laid_out(f"{model.name} for {model.device.name}", list(sections.items()))
 
 
 def describe_estimate(name: str, device: Device, memory: MemoryUse, problem: str | None) -> str:
@@ -58,7 +68,7 @@ def model_facts(model: Model) -> dict[str, Any]:
     def ports(listed: Sequence[Port]) -> dict[str, Any]:
         return {port.name: {"dtype": port.operand.type.dtype.name, "shape": port.operand.type.shape} for port in listed}
 
-    return {
+    facts: dict[str, Any] = {
         "model": model.name,
         "device": model.device.name,
         "policies": policies_of(model),
@@ -69,35 +79,31 @@ def model_facts(model: Model) -> dict[str, Any]:
         "memory": model.memory,
         "regions": list(map(asdict, model.program.regions)),
         "logical_streams": model.program.logical_streams,
-        "passes": model.rewrites,
-        "conversions": list(map(asdict, model.conversions)),
+        "passes": {},
+        "conversions": [],
         "fallback": model.fallback,
-        **({"overflows": model.overflows} if model.overflows else {}),
-        **{
-            kind: list(map(model_facts, getattr(model, kind)))
-            for kind in ("gears", "submodels")
-            if getattr(model, kind)
-        },
-        **host_facts(model),
     }
+    if model.overflows:
+        facts["overflows"] = model.overflows
+    if model.gears:
+        facts["gears"] = list(map(model_facts, model.gears))
+    match model:
+        case StaticModel():
+            facts |= {"passes": model.rewrites, "conversions": list(map(asdict, model.conversions))}
+        case DynamicModel():
+            facts |= {"submodels": list(map(model_facts, model.submodels))} if model.submodels else {}
+            facts |= dynamic_facts(model)
+    return facts
 
 
-def _least_time(model: Model) -> list[str]:
+def _least_time(model: StaticModel) -> str:
     caveat = ", for no trips and the quickest branches" if any(isinstance(task, Jump) for task in model.tasks()) else ""
-    return [] if model.gears or model.host else [f"at least {format_time(model.step_bound_ns)}{caveat}"]
+    return f"at least {format_time(model.step_bound_ns)}{caveat}"
 
 
-def _outputs(model: Model) -> list[str]:
-    if model.host:
-        return [some(model.host.body.outputs, limit=20)]
-    return [f"{port.name}: {port.operand.type}" for port in model.outputs]
-
-
-def _passes(model: Model) -> list[str]:
-    """How many places each pass changed."""
-    counts = ", ".join(f"{name}={count}" for name, count in model.rewrites.items())
-    disabled = [f"disabled: {', '.join(model.options.disable_passes)}"] if model.options.disable_passes else []
-    return [*textwrap.wrap(counts, 90, break_on_hyphens=False), *disabled]
+def _rewrites(rewrites: Mapping[str, int]) -> list[str]:
+    counts = ", ".join(f"{name}={count}" for name, count in rewrites.items())
+    return textwrap.wrap(counts, 90, break_on_hyphens=False)
 
 
 def _conversions(conversions: Sequence[Converted]) -> list[str]:

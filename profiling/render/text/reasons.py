@@ -6,7 +6,7 @@ from itertools import takewhile
 from typing import Any, TypeGuard
 
 from npulab.compiler.frontend.onnx.wiring import node_name
-from npulab.compiler.model import Model
+from npulab.compiler.model import DynamicModel, Model, StaticModel
 from npulab.profiling.render.text.sections import laid_out
 from npulab.profiling.render.text.tasks import place_of
 from npulab.profiling.render.text.variants import node_facts
@@ -35,7 +35,7 @@ _HOMES = {
 
 def explain(model: Model, name: str) -> list[dict[str, Any]]:
     """For each task that has the name, stands for a node of that name, or writes a tensor of that name."""
-    dynamic = model.host.nodes if model.host else []
+    dynamic = model.plan.nodes if isinstance(model, DynamicModel) else []
     found = [
         _explained(variant, number, position) | ({"in": title} if title else {})
         for title, variant in model.variants.items()
@@ -84,7 +84,7 @@ def describe_explained(facts: dict[str, Any]) -> str:
     return laid_out(f"{facts['task']}: {facts['op']}", list(sections.items()))
 
 
-def _explained(model: Model, number: int, position: int) -> dict[str, Any]:
+def _explained(model: StaticModel, number: int, position: int) -> dict[str, Any]:
     program = model.program
     task = program.streams[number][position]
     assert isinstance(task, DataTask | Jump)

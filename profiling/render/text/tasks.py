@@ -1,6 +1,6 @@
 """A compiled model's tasks, stream by stream."""
 
-from npulab.compiler.model import Model
+from npulab.compiler.model import DynamicModel, Model
 from npulab.profiling.render.text.variants import describe_plan
 from npulab.simulator.errors import some
 from npulab.simulator.program.tasks import (
@@ -20,7 +20,7 @@ _LISTED_WRITES = 2
 
 
 def task_listing(model: Model) -> dict[str, list[str]]:
-    listing = {"host, in each step": list(describe_plan(model.host.body))} if model.host else {}
+    listing = {"host, in each step": list(describe_plan(model.plan.body))} if isinstance(model, DynamicModel) else {}
     for title, variant in model.variants.items():
         listing |= {f"{title}, {name}" if title else name: lines for name, lines in _listing(variant.program).items()}
     return listing

@@ -7,7 +7,7 @@ from typing import Any
 
 from npulab.compiler.frontend.onnx.wiring import node_name
 from npulab.compiler.frontend.shapes import OpenShape
-from npulab.compiler.model import Model
+from npulab.compiler.model import DynamicModel, Model, StaticModel
 from npulab.compiler.model.host_plan import HostBody, HostNode, SubmodelCall
 from npulab.runtime.gears import gear_shapes
 from npulab.simulator.errors import some
@@ -20,28 +20,26 @@ def describe_gears(model: Model) -> list[str]:
     return [f"{number}: {_variant(gear)}" for number, gear in enumerate(model.gears)]
 
 
-def describe_submodels(model: Model) -> list[str]:
+def describe_submodels(model: DynamicModel) -> list[str]:
     return [f"{part.name.removeprefix('submodel ')}: {_variant(part)}" for part in model.submodels]
 
 
-def _variant(model: Model) -> str:
+def _variant(model: StaticModel) -> str:
     sizes = counted(model.nodes, "node"), counted(model.counts["streams"], "stream")
     needs = f"activations {format_bytes(model.memory['activations'])}, at least {format_time(model.step_bound_ns)}"
     return f"{gear_shapes(model)} ({', '.join(sizes)}, {needs})"
 
 
-def describe_dynamic_nodes(model: Model) -> list[str]:
+def describe_dynamic_nodes(model: DynamicModel) -> list[str]:
     """Reasons that differ only in the node's own input are told together."""
-    if not model.host:
-        return []
     alike: defaultdict[str, list[str]] = defaultdict(list)
-    for step in model.host.nodes:
+    for step in model.plan.nodes:
         alike[re.sub(r"its input (['\"]).*?\1", "an input", step.reason)].append(node_name(step.node))
     commonest = sorted(alike.items(), key=lambda entry: -len(entry[1]))
     lines = [f"{len(names):>5} × {reason}: {some(names, limit=2)}" for reason, names in commonest[:_REASONS]]
     others = [f"and {counted(len(alike) - _REASONS, 'other reason')}"] if len(alike) > _REASONS else []
     return [
-        f"{counted(len(model.host.nodes), 'node')}; --why NODE gives the reason for one, and --json for all",
+        f"{counted(len(model.plan.nodes), 'node')}; --why NODE gives the reason for one, and --json for all",
         *lines,
         *others,
     ]
@@ -58,23 +56,19 @@ def describe_plan(body: HostBody, indent: str = "") -> Iterator[str]:
             yield from describe_plan(inner, indent + "    ")
 
 
-def describe_growth(model: Model) -> list[str]:
-    if not model.host:
-        return []
-    weights = format_bytes(sum(weight.type.nbytes for weight in model.host.weights))
+def describe_growth(model: DynamicModel) -> list[str]:
+    weights = format_bytes(model.plan.weight_bytes)
     shared = ", as far as no gear holds them" if model.gears else ""
     return [f"a run adds the dynamic nodes' activations, and their weights ({weights} as stored{shared})"]
 
 
-def host_facts(model: Model) -> dict[str, Any]:
-    if not model.host:
-        return {}
+def dynamic_facts(model: DynamicModel) -> dict[str, Any]:
     inputs = {
         each.name: {"dtype": each.kind if each.dtype is None else each.dtype.name, "shape": _dims(each.shape)}
-        for each in model.host.parameters
+        for each in model.plan.parameters
     }
-    outputs: dict[str, Any] = {name: {"dtype": None, "shape": None} for name in model.host.body.outputs}
-    return {"inputs": inputs, "outputs": outputs, "dynamic": list(map(node_facts, model.host.nodes))}
+    outputs: dict[str, Any] = {name: {"dtype": None, "shape": None} for name in model.output_names}
+    return {"inputs": inputs, "outputs": outputs, "dynamic": list(map(node_facts, model.plan.nodes))}
 
 
 def node_facts(step: HostNode) -> dict[str, str]:

@@ -12,7 +12,7 @@ from npulab.compiler.build import build
 from npulab.compiler.dynamic import build_for_shapes
 from npulab.compiler.frontend.shapes import fixed
 from npulab.compiler.graph import Graph
-from npulab.compiler.model import Model
+from npulab.compiler.model import Model, StaticModel
 from npulab.compiler.stages import Observer, unobserved
 from npulab.options import CompileOptions
 from npulab.profiling.checker import Verdict
@@ -68,14 +68,13 @@ def require_same_options(model: Model, request: Request) -> None:
     """Options cannot change a compiled model, and are never ignored."""
     wanted, built = asdict(request.build_options(**vars(model.options))), asdict(model.options)
     inputs, shapes = {each.name: each.shape for each in model.parameters}, respelt(request.shapes, [model])
-    if model.gears or model.host:  # a fixed shape chooses what to run
+    if not isinstance(model, StaticModel):  # a fixed shape chooses what to run
         shapes = {name: shape for name, shape in shapes.items() if name not in inputs or fixed(shape) is None}
-    outputs = model.host.body.outputs if model.host else [port.name for port in model.outputs]
     differs = {name: wanted[name] != built[name] for name in wanted} | {
         "fallback": not wanted["fallback"] and bool(model.fallback),
         "device": "device" in request.choices and not request.device.stands_for(model.device),
         "input shapes": any(inputs.get(name) != shape for name, shape in shapes.items()),
-        "outputs": request.outputs not in ((), tuple(outputs)),
+        "outputs": request.outputs not in ((), model.output_names),
     }
     if changed := [name.replace("_", " ") for name, different in differs.items() if different]:
         raise InputError(

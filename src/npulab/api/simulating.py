@@ -9,7 +9,7 @@ from typing import Any, TypeAlias, TypeVar
 from npulab.api.compiling import require_pass
 from npulab.api.runs import Run
 from npulab.api.stopwatch import Stopwatch, progress
-from npulab.compiler.model import Model
+from npulab.compiler.model import DynamicModel, Model, StaticModel
 from npulab.options import RunGroup
 from npulab.profiling.calibration.trust import trust_in
 from npulab.profiling.checker import check_trace
@@ -45,7 +45,7 @@ def simulate_and_check(
     if options["faults"]:
         conditions = with_faults(conditions, options["faults"], list(map(cache(_notifies), models)))
     standing = list(range(len(models)))
-    if timing_only and not any(model.host for model in models):
+    if timing_only and not any(isinstance(model, DynamicModel) for model in models):
         standing = stand_ins([model.program for model in models], models[0].device, conditions)
     if len(set(models)) > 1:  # only the checker can say why ranks would wait for each other
         with watch.phase("check", "checking the ranks against each other"):
@@ -72,7 +72,7 @@ def simulate_and_check(
     with watch.phase("check", "checking the trace"):
         verdict = check_trace(result.trace, declared_by(result.models))
     summary = summarize(result, verdict, watch.seconds, timing_only=timing_only)
-    if (whole := loaded.models[0]).gears or whole.host:
+    if not isinstance(whole := loaded.models[0], StaticModel):
         summary["shapes"] = shapes_run(whole, feeds[0], result)
     summary["timing"] = trust_in(result.trace.tasks, models[0].device)
     invented = (name for feed in feeds for name in (feed.made_up if feed.values else _needed(feed)))

@@ -18,7 +18,7 @@ from npulab.atc.translation import compile_options
 from npulab.compiler.files.delivery import FileKind
 from npulab.compiler.frontend.onnx import OnnxSource
 from npulab.compiler.frontend.tensorflow import TensorFlowSource
-from npulab.compiler.model import Model
+from npulab.compiler.model import DynamicModel, Model
 from npulab.compiler.model.npum import COMPILED_MODEL, part_sizes
 from npulab.profiling.render.text.models import describe_model, describe_stages
 from npulab.profiling.run.summary import device_memory
@@ -75,7 +75,7 @@ def _describe(flags: Flags) -> str:
     if path.suffix == ".om" and path.with_suffix(".npum").exists():
         path = path.with_suffix(".npum")
     model = Model.load(path, verify_weights=False)
-    weights = model.memory["weights"] or sum(each.type.nbytes for each in (model.host.weights if model.host else ()))
+    weights = model.memory["weights"] or (model.plan.weight_bytes if isinstance(model, DynamicModel) else 0)
     facts = {
         "atc_cmdline": model.made_by.get("command", "none; npulab compile made it"),
         "version": f"npulab {model.made_by.get('version', 'unknown')}",
