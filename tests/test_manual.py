@@ -18,7 +18,6 @@ AT_HAND = {
     "onnx": "import onnx; model, x = onnx.load('model.onnx'), ones(4, 8)",
     "memory": "x, ops = ones(8, 64), npulab.ops; both = [ops.Input(name, (8, 64)) for name in ('x', 'cache')]\n"
     "graph = ops.graph(both, ops.Assign(*both[::-1]))",
-    "optimisation": "from npulab.compiler.graph import Value",
     "training": "x, target = ones(32, 8), np.arange(32) % 3; batch = {'x': ones(8, 8), 'target': ones(8, 3)}",
 }
 NOT_BY_ITSELF = ("architecture", "exports", "tensorflow")

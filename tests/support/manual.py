@@ -20,7 +20,6 @@ IMAGES = onnx_model(
 ROWS = onnx_model(
     'g (float[4,8] x) => (float[4,3] y) { y = MatMul(x, "layer0.weight") }', **{"layer0.weight": floats(8, 3)}
 )
-CONVOLUTION = onnx_model("g (float[1,3,8,8] x) => (float[1,4,6,6] y) { y = Conv(x, w) }", w=floats(4, 3, 3, 3))
 TOKENS = onnx_model("g (int64[b,s] ids) => (float[b,s,4] y) { y = Gather(table, ids) }", table=floats(10, 4))
 STEERED = onnx_model(
     """g (float[4] x, bool positive, bool on) => (float[4] y) {
@@ -47,7 +46,7 @@ def commands(page):
 
 def lay_out_files(page, folder):
     models = {"README": IMAGES, "python": IMAGES, "dynamic": TOKENS, "control-flow": STEERED}
-    for name, model in {"model": models.get(page, ROWS), "net": IMAGES, "resnet50": CONVOLUTION}.items():
+    for name, model in {"model": models.get(page, ROWS), "net": IMAGES}.items():
         onnx.save(model, folder / f"{name}.onnx")
     match page:
         case "checking":
@@ -69,7 +68,7 @@ def lay_out_files(page, folder):
             (folder / "frozen.pb").write_text(
                 re.sub(r"dim \{ size: [124] \}(?= dim| \} \} \} \}\n)", "dim { size: -1 }", graph)
             )
-        case "timing":
+        case "calibration":
             (folder / "kernels.csv").write_text(TABLE)
             (folder / "op_summary_1.csv").write_text(MEASURED)
         case "training":
