@@ -82,7 +82,7 @@ class _FrozenFields:
 
 
 class Op(_FrozenFields):
-    __pydantic_config__: ClassVar[ConfigDict] = ConfigDict(val_json_bytes="base64")
+    __pydantic_config__: ClassVar[ConfigDict] = ConfigDict(val_json_bytes="base64", extra="forbid", loc_by_alias=False)
 
     domain: ClassVar[str | None] = ""
     """Where an ONNX model finds the op, or None if only the compiler makes it."""
@@ -224,26 +224,32 @@ class Op(_FrozenFields):
 
     @classmethod
     def from_attributes(cls, attributes: dict[str, Any]) -> Self:
-        if unknown := [name for name in attributes if not cls.has_attribute(name)]:
+        keys = stored_keys(cls)
+        if unknown := attributes.keys() - keys:
             raise UnsupportedError(f"{cls.__name__} has no attribute {min(unknown)!r}")
         try:
-            op: Self = _adapter(cls).validate_python(attributes)
+            op: Self = _adapter(cls).validate_python({keys[name]: value for name, value in attributes.items()})
         except ValidationError as error:
             raise ShapeError(describe_invalid(error)) from None
         return op
 
     @classmethod
     def has_attribute(cls, name: str) -> bool:
-        return any(field.name == name for field in dataclasses.fields(cls))
+        return name in stored_keys(cls)
 
     def routine(self, absent: tuple[int, ...] = ()) -> Routine:
         """The op as plain data, for a task or a file."""
         require_current(type(self))
         # A user may edit a default and leave the version alone, so their ops store every attribute.
-        fields = _adapter(type(self)).dump_python(self, exclude_defaults=is_built_in(type(self)))
+        fields = _adapter(type(self)).dump_python(self, by_alias=True, exclude_defaults=is_built_in(type(self)))
         # Pydantic's own JSON writer would turn an infinite bound or fill value into null.
         attributes = json.dumps(fields, separators=(",", ":"), default=lambda data: urlsafe_b64encode(data).decode())
         return Routine(type(self).__name__, self.version, attributes, absent)
+
+
+def stored_keys(kind: type[Op]) -> dict[str, str]:
+    """Each field's key in a compiled model. A renamed field keeps its key with `field(metadata={"alias": KEY})`."""
+    return {field.name: field.metadata.get("alias", field.name) for field in dataclasses.fields(kind)}
 
 
 def op_of(routine: Routine) -> Op:

@@ -7,7 +7,7 @@ from types import UnionType
 from typing import Any, ClassVar, Self, Union, get_args, get_origin
 
 import numpy as np
-from pydantic import ConfigDict, PydanticUserError, TypeAdapter
+from pydantic import PydanticUserError, TypeAdapter
 
 from npulab.compiler.frontend.operator_api import guards
 from npulab.compiler.frontend.operator_api.calls import call, holds_sources, is_source
@@ -28,8 +28,6 @@ class CustomOp(Op, abstract=True):
     Its annotated fields are its attributes. `infer` is its shape rule, whose parameters are its inputs, and `compute`
     its NumPy kernel. `work` and `gradient` are optional.
     """
-
-    __pydantic_config__: ClassVar[ConfigDict] = ConfigDict(val_json_bytes="base64", extra="forbid")
 
     domain: ClassVar[str | None] = CUSTOM_DOMAIN
     op_class: ClassVar[OpClass] = OpClass.OTHER
