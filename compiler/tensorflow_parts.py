@@ -40,7 +40,8 @@ def tensorflow() -> Any:
         import tensorflow
     except ImportError:
         raise InputError(
-            '--allow-tensorflow needs TensorFlow itself: pip install "npulab[tensorflow]" tensorflow'
+            "--allow-tensorflow needs TensorFlow itself; in npulab's source folder, run: "
+            'pip install ".[tensorflow]" tensorflow'
         ) from None
     return tensorflow
 

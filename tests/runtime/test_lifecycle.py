@@ -146,5 +146,5 @@ def test_a_pytorch_module_without_the_extra_gets_the_command_that_installs_it(mo
     module = type("Module", (), {})
     monkeypatch.setitem(sys.modules, "torch", SimpleNamespace(nn=SimpleNamespace(Module=module), Tensor=module))
     monkeypatch.setattr(pytorch, "find_spec", lambda package: package == "torch")
-    with pytest.raises(npulab.InputError, match=r'need onnxscript; run: pip install "npulab\[torch\]"'):
+    with pytest.raises(npulab.InputError, match=r'need onnxscript; .* source folder, run: pip install "\.\[torch\]"'):
         npulab.compile(module(), ())

@@ -114,7 +114,7 @@ def test_a_point_is_known_by_what_its_device_file_says(tmp_path):
         ("batch=1 --workers 0", "at least 1"),
         ("batch=1 --per token", "step, sample"),
         ("batch=1 --workers 2 --scheduler unused", "drop it or --scheduler"),
-        ("batch=1 --scheduler unused", 'pip install "npulab[cluster]"'),
+        ("batch=1 --scheduler unused", 'pip install ".[cluster]"'),
     ],
 )
 def test_a_slip_is_refused_before_anything_runs(cli, tmp_path, monkeypatch, arguments, message):

@@ -52,4 +52,6 @@ def module_to_train(
 
 def require_exporter() -> None:
     if missing := [package for package in ("torch", "onnxscript") if not find_spec(package)]:
-        raise InputError(f'PyTorch modules need {" and ".join(missing)}; run: pip install "npulab[torch]"')
+        raise InputError(
+            f'PyTorch modules need {" and ".join(missing)}; in npulab\'s source folder, run: pip install ".[torch]"'
+        )

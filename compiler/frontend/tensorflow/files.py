@@ -62,7 +62,9 @@ def empty_graph_def() -> Any:
     try:
         from tensorboard.compat.proto.graph_pb2 import GraphDef
     except ImportError:
-        raise InputError('reading a TensorFlow graph needs an extra: pip install "npulab[tensorflow]"') from None
+        raise InputError(
+            'reading a TensorFlow graph needs an extra; in npulab\'s source folder, run: pip install ".[tensorflow]"'
+        ) from None
     return GraphDef()
 
 

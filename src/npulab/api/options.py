@@ -54,6 +54,11 @@ class Request:
             raise InputError(f"--hybrid serves the shapes that match no gear, so it needs one of {_GEAR_FLAGS}")
         return options
 
+    def require_static(self, what: str) -> None:
+        """Refuse the options for gears and for dynamic execution, which `what` does not have."""
+        if (options := self.build_options()).gearing or options.asks_for_host:
+            raise InputError(f"{what} needs fixed shapes, and takes no options for gears or dynamic execution")
+
 
 def read_options(options: Mapping[str, Any], accepted: type = Options) -> Request:
     """Parse the compile options among `options`, and refuse a name that is not `accepted`. None means the default."""

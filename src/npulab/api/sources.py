@@ -16,7 +16,7 @@ from npulab.compiler.frontend.pytorch import is_module, read_module
 from npulab.compiler.frontend.shapes import require_fixed
 from npulab.compiler.frontend.signature import DeclaredInput, Parameter, bind_inputs, require_known_names
 from npulab.compiler.frontend.tensorflow import TensorFlowSource, is_graph_def, read_tensorflow, refuse_unfrozen
-from npulab.compiler.graph import DynamicError, Graph, Value
+from npulab.compiler.graph import DynamicError, Graph
 from npulab.compiler.model import Model
 from npulab.compiler.model.npum import is_compiled
 from npulab.simulator.errors import InputError, some
@@ -94,16 +94,20 @@ def traced_with(inputs: Any, models: Sequence[ModelLike], request: Request) -> R
 
 class WithInputs(Protocol):
     @property
-    def inputs(self) -> Sequence[DeclaredInput | Value]: ...
+    def inputs(self) -> Sequence[DeclaredInput]: ...
 
 
-Opened: TypeAlias = OnnxSource | Model | WithInputs
+Opened: TypeAlias = Source | Model | WithInputs
 
 
-def inputs_of(source: Opened) -> Sequence[DeclaredInput | Parameter | Value]:
-    if isinstance(source, OnnxSource):
-        return declared_inputs(source.model.graph)
-    return source.parameters if isinstance(source, Model) else source.inputs
+def declared_inputs_of(source: Source | WithInputs) -> Sequence[DeclaredInput]:
+    if isinstance(source, Graph):
+        return [DeclaredInput(value.name, value.dtype, value.shape) for value in source.inputs]
+    return declared_inputs(source.model.graph) if isinstance(source, OnnxSource) else source.inputs
+
+
+def inputs_of(source: Opened) -> Sequence[DeclaredInput | Parameter]:
+    return source.parameters if isinstance(source, Model) else declared_inputs_of(source)
 
 
 def input_names(source: Opened) -> list[str]:
@@ -144,10 +148,8 @@ def selection_of(source: OnnxSource | TensorFlowSource, request: Request, *, que
 
 
 def static_graph(source: Source, request: Request, what: str) -> Graph:
-    """For `what` knows no gears, and no dynamic execution."""
-    chosen = request.build_options()
-    if chosen.gearing or chosen.asks_for_host:
-        raise InputError(f"{what} needs fixed shapes, and takes no options for gears or dynamic execution")
+    """Import a source as one graph of fixed shapes. An error says that `what` needs them so."""
+    request.require_static(what)
     try:
         shapes = require_fixed(respelt(request.shapes, [source]), what)
         if isinstance(source, Graph):
@@ -158,7 +160,7 @@ def static_graph(source: Source, request: Request, what: str) -> Graph:
 
 
 def _selected(graph: Graph, shapes: Mapping[str, Shape], outputs: Sequence[str]) -> Graph:
-    bind_inputs([DeclaredInput(value.name, value.dtype, value.shape) for value in graph.inputs], shapes, ())
+    bind_inputs(declared_inputs_of(graph), shapes, ())
     values = {value.name: value for value in graph.readers} | dict(graph.outputs)
     if missing := [name for name in outputs if name not in values]:
         raise InputError(f"nothing in the graph gives {some(map(repr, missing))}")

@@ -6,8 +6,8 @@ from typing import Any, Protocol
 
 from npulab.api.options import Request
 from npulab.api.simulating import only
-from npulab.api.sources import ModelLike, Source, each_once, open_model, respelt, static_graph
-from npulab.compiler.frontend.onnx import OnnxSource, declared_inputs
+from npulab.api.sources import ModelLike, Source, declared_inputs_of, each_once, open_model, respelt, static_graph
+from npulab.compiler.frontend.onnx import OnnxSource
 from npulab.compiler.frontend.onnx.restoring import lost_parameters, restored
 from npulab.compiler.frontend.pytorch import is_module, module_to_train
 from npulab.compiler.frontend.shapes import fixed, require_fixed
@@ -41,8 +41,7 @@ class Trainee(Protocol):
 
 
 def open_trainees(models: Sequence[ModelLike], batch: Mapping[str, Any] | None, request: Request) -> list[Trainee]:
-    if (chosen := request.build_options()).gearing or chosen.asks_for_host:
-        raise InputError("training needs fixed shapes, and takes no options for gears or dynamic execution")
+    request.require_static("training")
     require_fixed(request.shapes, "training")
 
     def open_one(model: ModelLike) -> Trainee:
@@ -62,7 +61,7 @@ class _GraphTrainee:
         self._asked = asked = respelt(request.fixed_shapes, [source])
         self.inputs = [
             replace(each, dims=fixed(each.narrowed(asked[each.name]))) if each.name in asked else each
-            for each in _declared_inputs(source)
+            for each in declared_inputs_of(source)
         ]
 
     def trainable(self, shapes: Mapping[str, Shape], frozen: Sequence[str], *, is_repeated: bool) -> Trainable:
@@ -91,9 +90,3 @@ class _GraphTrainee:
     def _graph(self, shapes: Mapping[str, Shape]) -> Graph:
         asked = only((each.name for each in self.inputs), self._asked)
         return static_graph(self._source, replace(self._request, shapes={**shapes, **asked}), "training")
-
-
-def _declared_inputs(source: Source) -> Sequence[DeclaredInput]:
-    if isinstance(source, Graph):
-        return [DeclaredInput(value.name, value.dtype, value.shape) for value in source.inputs]
-    return declared_inputs(source.model.graph) if isinstance(source, OnnxSource) else source.inputs

@@ -35,7 +35,7 @@ _RESUME = "finished points are kept, and the same command resumes"
 
 def require_dask() -> None:
     if not find_spec("distributed"):
-        raise InputError('--scheduler needs Dask; run: pip install "npulab[cluster]"')
+        raise InputError('--scheduler needs Dask; in npulab\'s source folder, run: pip install ".[cluster]"')
 
 
 class WorkerJob:

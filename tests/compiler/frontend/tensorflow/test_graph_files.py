@@ -131,7 +131,7 @@ def test_a_deep_graph_needs_no_recursion(graph):
 
 @pytest.mark.parametrize(
     ("module", "command"),
-    [("tensorboard.compat.proto.graph_pb2", r'"npulab\[tensorflow\]"$'), ("tensorflow", r'"npulab.*" tensorflow$')],
+    [("tensorboard.compat.proto.graph_pb2", r'"\.\[tensorflow\]"$'), ("tensorflow", r'"\.\[tensorflow\]" tensorflow$')],
 )
 def test_a_missing_package_is_named_with_its_command(graph, monkeypatch, module, command):
     monkeypatch.setitem(sys.modules, module, None)
