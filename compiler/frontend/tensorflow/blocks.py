@@ -2,11 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeAlias
 
-from npulab.compiler.frontend.tensorflow.nodes import Ref, TensorFlowNode
+from npulab.compiler.frontend.tensorflow.nodes import NodeDef, Ref
 from npulab.compiler.frontend.tensorflow.regions import ENTER, EXIT, MERGE, NEXT, SWITCH, BranchSide, Region, Regions
 from npulab.compiler.graph.order import topological_order
 from npulab.simulator.errors import InputError
@@ -17,6 +17,8 @@ _PASSING = (*SWITCH, *ENTER, *NEXT, "LoopCond")
 
 @dataclass(frozen=True)
 class ControlBlock:
+    """The nodes of one graph, function, branch side or loop part, in the order in which they are translated."""
+
     items: Sequence["Item"]
     results: Sequence[Ref]
     captured: Sequence[str]
@@ -25,16 +27,20 @@ class ControlBlock:
 
 @dataclass(frozen=True)
 class Branch:
-    merges: Sequence[TensorFlowNode]
+    """A conditional, made of the Merges that join the two sides of one predicate."""
+
+    merges: Sequence[NodeDef]
     predicate: Ref
     sides: tuple[ControlBlock, ControlBlock]
-    """For false, and for true."""
+    """The blocks for false and for true."""
     true_ports: Sequence[int]
     """Which input of each Merge comes from the true side."""
 
 
 @dataclass(frozen=True)
 class Frame:
+    """A loop, made of one frame's Enter, Merge, Switch, NextIteration and Exit nodes."""
+
     name: str
     variables: Sequence[str]
     """The Merges that start a trip."""
@@ -44,7 +50,7 @@ class Frame:
     exits: dict[str, int]
 
 
-Item: TypeAlias = TensorFlowNode | Branch | Frame
+Item: TypeAlias = NodeDef | Branch | Frame
 
 
 def block_for(
@@ -52,9 +58,9 @@ def block_for(
     results: Sequence[Ref],
     checks: Collection[str],
     ends: Sequence[str] = (),
-    is_given: Callable[[TensorFlowNode], bool] = lambda _: False,
+    is_given: Callable[[NodeDef], bool] = lambda _: False,
 ) -> ControlBlock:
-    """With those `checks` that TensorFlow would run for the results and the `ends`.
+    """Return the block that computes `results`, with the `checks` that TensorFlow would run for them and for `ends`.
 
     A control edge is followed only if it leads to one. All else that it can order in a frozen graph is printing.
     """
@@ -68,16 +74,16 @@ def block_for(
         return nesting(regions.merges_before.get).block(results, (), ends)
 
 
-def nodes_in(block: ControlBlock) -> Iterator[TensorFlowNode]:
+def nodes_in(block: ControlBlock) -> Iterator[NodeDef]:
     for item in block.items:
-        if isinstance(item, TensorFlowNode):
+        if isinstance(item, NodeDef):
             yield item
         else:
             for inner in item.sides if isinstance(item, Branch) else (item.condition, item.body):
                 yield from nodes_in(inner)
 
 
-def reached(starts: Iterable[str], following: Callable[[str], Iterable[str]]) -> set[str]:
+def reachable(starts: Iterable[str], following: Callable[[str], Iterable[str]]) -> set[str]:
     found = set(starts)
     pending = list(found)
     while pending:
@@ -94,24 +100,26 @@ class _Nesting:
         results: Sequence[str],
         ends: Sequence[str],
         checks: Collection[str],
-        is_given: Callable[[TensorFlowNode], bool],
-        kin: Callable[[str], Hashable],
+        is_given: Callable[[NodeDef], bool],
+        branch_key: Callable[[str], Hashable],
     ) -> None:
-        """Merges of one predicate make one branch if they have the same `kin`."""
-        self._kin = kin
+        """Group the needed nodes. Merges of one predicate make one branch if they have the same `branch_key`."""
+        self._branch_key = branch_key
         self._regions, self._nodes, self._is_given = regions, regions.nodes, is_given
         readers: defaultdict[str, list[str]] = defaultdict(list)
         for node in self._nodes.values() if checks else ():
             for name in () if is_given(node) else node.earlier:
                 readers[name].append(node.name)
-        self._behind_checks = reached(checks, readers.__getitem__)
-        followed = reached(self._checked([*results, *ends]), lambda name: self._checked(self._earlier(name)))
+        self._behind_checks = reachable(checks, readers.__getitem__)
+        followed = reachable(self._checked([*results, *ends]), lambda name: self._checked(self._earlier(name)))
         whole = [name for name in followed if name in checks or self._nodes[name].op in (*MERGE, *EXIT)]
-        self._computed = reached([*results, *whole], lambda name: [ref.node for ref in self._inputs(self._nodes[name])])
+        self._computed = reachable(
+            [*results, *whole], lambda name: [ref.node for ref in self._inputs(self._nodes[name])]
+        )
         needed = self._computed | followed
         self._numbers = {name: number for number, name in enumerate(regions.of_node)}
-        self._groups: defaultdict[Hashable, list[TensorFlowNode]] = defaultdict(list)
-        self._variables: defaultdict[Region, list[TensorFlowNode]] = defaultdict(list)
+        self._groups: defaultdict[Hashable, list[NodeDef]] = defaultdict(list)
+        self._variables: defaultdict[Region, list[NodeDef]] = defaultdict(list)
         for node in (self._nodes[name] for name in regions.of_node if name in needed):
             self._groups[self._group(node)].append(node)
             if regions.starts_trip(node):
@@ -121,7 +129,7 @@ class _Nesting:
         if len(region) > MAX_NESTING:
             raise InputError(f"the graph nests branches and loops more than {MAX_NESTING} deep")
         followed = self._checked([*(ref.node for ref in results), *ends])
-        results = [self._through(ref) for ref in results]
+        results = [self._skip_passing(ref) for ref in results]
         found: dict[Hashable, tuple[Item, list[str]]] = {}
         pending, captured = [*followed, *(ref.node for ref in results)], dict[str, None]()
         while pending:
@@ -140,8 +148,8 @@ class _Nesting:
             raise InputError("the graph has a cycle: a loop or branch reads its own result")
         return ControlBlock([found[groups[number]][0] for number in order], results, list(captured))
 
-    def _inputs(self, node: TensorFlowNode) -> Sequence[Ref]:
-        """What an assertion would show need not be computed, so it reads only the constants among that."""
+    def _inputs(self, node: NodeDef) -> Sequence[Ref]:
+        """Return the inputs that must be computed. Of what an Assert would show, those are only the constants."""
         if node.op == "Assert":
             return [ref for at, ref in enumerate(node.inputs) if not at or self._nodes[ref.node].op == "Const"]
         return () if self._is_given(node) else node.inputs
@@ -150,20 +158,20 @@ class _Nesting:
         return () if self._is_given(node := self._nodes[name]) else node.earlier
 
     def _checked(self, names: Iterable[str]) -> list[str]:
-        """Those that are a check, or come after one."""
+        """Return the nodes among `names` that are a check, or come after one."""
         return [name for name in names if name in self._behind_checks]
 
-    def _group(self, node: TensorFlowNode) -> Hashable:
-        """The Exits of a frame make one item, and so do the Merges of a branch."""
+    def _group(self, node: NodeDef) -> Hashable:
+        """Return a key that one item's nodes share: the Exits of a frame do, and so do the Merges of a branch."""
         if node.op in EXIT:
             return self._regions.of(node.inputs[0])
         if node.op in MERGE and len(node.inputs) > 1 and not self._regions.starts_trip(node):
             sides = frozenset(map(self._regions.of, node.inputs))
-            return sides, self._kin(node.name)
+            return sides, self._branch_key(node.name)
         return node.name
 
-    def _item(self, members: Sequence[TensorFlowNode], region: Region) -> tuple[Item, list[str]]:
-        """With the nodes that it reads."""
+    def _item(self, members: Sequence[NodeDef], region: Region) -> tuple[Item, list[str]]:
+        """Return the item that a group of nodes makes, and the nodes that it reads."""
         first = members[0]
         if first.op in EXIT:
             return self._frame(members)
@@ -171,18 +179,16 @@ class _Nesting:
             return self._branch(members, region)
         followed = self._checked(self._earlier(first.name))
         if first.name not in self._computed or first.op in _PASSING:
-            return TensorFlowNode(first.name, "NoOp", (), tuple(followed), first.proto), followed
-        inputs = tuple(map(self._through, self._inputs(first)))
-        node = TensorFlowNode(
-            first.name, "Identity" if first.op in MERGE else first.op, inputs, tuple(followed), first.proto
-        )
-        return node, [*followed, *(ref.node for ref in inputs)]
+            return replace(first, op="NoOp", inputs=(), after=tuple(followed)), followed
+        inputs = tuple(map(self._skip_passing, self._inputs(first)))
+        op = "Identity" if first.op in MERGE else first.op
+        return replace(first, op=op, inputs=inputs, after=tuple(followed)), [*followed, *(ref.node for ref in inputs)]
 
-    def _branch(self, merges: Sequence[TensorFlowNode], region: Region) -> tuple[Branch, list[str]]:
+    def _branch(self, merges: Sequence[NodeDef], region: Region) -> tuple[Branch, list[str]]:
         side = (self._regions.of(merges[0].inputs[0]) or (None,))[-1]
-        places = (
-            [(*region, side._replace(is_true=flag)) for flag in (False, True)] if isinstance(side, BranchSide) else []
-        )
+        places = []
+        if isinstance(side, BranchSide):
+            places = [(*region, side._replace(is_true=flag)) for flag in (False, True)]
         for merge in merges:
             if len(merge.inputs) != 2 or set(map(self._regions.of, merge.inputs)) != set(places):
                 raise InputError(f"node {merge.name!r} (Merge) must join the two sides of one Switch")
@@ -194,12 +200,12 @@ class _Nesting:
             self.block([merge.inputs[port ^ flip] for merge, port in zip(merges, ports, strict=True)], place, ends)
             for place, flip, ends in zip(places, (1, 0), inside, strict=True)
         )
-        predicate = self._through(side.predicate)
+        predicate = self._skip_passing(side.predicate)
         outside = [name for name in followed if self._regions.of_node[name] not in places]
         read = [predicate.node, *false.captured, *true.captured, *outside]
         return Branch(merges, predicate, (false, true), ports), read
 
-    def _frame(self, exits: Sequence[TensorFlowNode]) -> tuple[Frame, list[str]]:
+    def _frame(self, exits: Sequence[NodeDef]) -> tuple[Frame, list[str]]:
         region = self._regions.of(exits[0].inputs[0])
         name, merges = str(region[-1]), self._variables[region]
         positions = {merge.name: position for position, merge in enumerate(merges)}
@@ -208,22 +214,21 @@ class _Nesting:
             for ops in (ENTER, NEXT)
         )
         switch = self._nodes[self._regions.source(exits[0].inputs[0]).node]
-        leaving = {node.name: self._through(self._regions.source(node.inputs[0])).node for node in exits}
+        leaving = {node.name: self._skip_passing(self._regions.source(node.inputs[0])).node for node in exits}
         is_whole = len(starts) == len(following) == len(merges) and positions.keys() >= set(leaving.values())
         if not is_whole or switch.op not in SWITCH:
             raise InputError(f"each value of the loop {name!r} needs an Enter, a Merge, a Switch and a NextIteration")
         condition, body = self.block(switch.inputs[1:], region), self.block(following, region)
         followed = self._checked(name for ref in starts for name in self._earlier(ref.node))
-        starts = [self._through(ref) for ref in starts]
+        starts = [self._skip_passing(ref) for ref in starts]
         read = [*followed, *(ref.node for ref in starts), *condition.captured, *body.captured]
         ports = {exit: positions[merge] for exit, merge in leaving.items()}
-        frame = Frame(
-            name.removesuffix("/").removesuffix("/while_context"), list(positions), starts, condition, body, ports
-        )
+        title = name.removesuffix("/").removesuffix("/while_context")
+        frame = Frame(title, list(positions), starts, condition, body, ports)
         return frame, [each for each in read if each not in positions]
 
-    def _through(self, ref: Ref) -> Ref:
-        """A block sees the tensors around it, so it needs no node to hand them in."""
+    def _skip_passing(self, ref: Ref) -> Ref:
+        """Return the tensor behind any nodes that only hand it in, since a block sees the tensors around it."""
         while (node := self._nodes[ref.node]).op in _PASSING:
             ref = node.inputs[0]
         return ref

@@ -23,7 +23,7 @@ _NODE, _ONNX_VERSION, _SAVED_MODEL = b"\x0a", b"\x08", b"\x08\x01\x12"
 
 
 def refuse_unfrozen(path: Path) -> None:
-    """A checkpoint goes by the stem that its files share."""
+    """Raise if `path` is a SavedModel, a Keras or Lite model, or a checkpoint, which goes by its files' stem."""
     named = [path] if path.exists() else [each for each in [Path(f"{path}.index")] if each.exists()]
     for file in sorted(path.iterdir(), reverse=True) if path.is_dir() else named:
         for pattern, kind in _KINDS.items():
@@ -32,7 +32,7 @@ def refuse_unfrozen(path: Path) -> None:
 
 
 def is_graph_def(path: Path) -> bool:
-    """ONNX models are sometimes called `.pb` too."""
+    """Whether a file is TensorFlow's, by its suffix and first bytes: ONNX models are sometimes called `.pb` too."""
     start, suffix = _start(path), path.suffix.lower()
     if suffix == ".pb":
         return start.startswith(_SAVED_MODEL) or not start.startswith((_ONNX_VERSION, LFS_POINTER))

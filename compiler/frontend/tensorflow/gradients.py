@@ -3,9 +3,9 @@
 from dataclasses import replace
 from typing import TypeVar, cast
 
-from npulab.compiler.frontend.tensorflow.layouts import handed_on
+from npulab.compiler.frontend.tensorflow.layouts import pass_through
 from npulab.compiler.frontend.tensorflow.lists import TensorList, Value
-from npulab.compiler.frontend.tensorflow.nodes import TensorFlowNode
+from npulab.compiler.frontend.tensorflow.nodes import NodeDef
 from npulab.simulator.program.tensors import is_float
 
 T = TypeVar("T", bound=Value)
@@ -20,8 +20,8 @@ def prevented(x: T, reason: str) -> T:
     return _behind("PreventGradient", x, reason=reason)
 
 
-def overridden(node: TensorFlowNode) -> str | None:
-    """The name of a gradient that was registered in place of the op's own. A call's own is registered so too."""
+def overridden(node: NodeDef) -> str | None:
+    """Return the name of a gradient that was registered in place of the op's own. A call's own does not count."""
     name = node.text(_OVERRIDE, "")
     return name if name and name != node.op and not name.startswith("PartitionedCall") else None
 
@@ -31,4 +31,4 @@ def _behind(op: str, x: T, **attributes: str) -> T:
     if isinstance(value, TensorList):
         return cast(T, replace(value, held=value.held and _behind(op, value.held, **attributes)))
     may_have_gradient = is_float(value.dtype) and not value.is_sequence and (value.stored is None or value.is_weight)
-    return cast(T, handed_on(op, value, **attributes)) if may_have_gradient else x
+    return cast(T, pass_through(op, value, **attributes)) if may_have_gradient else x

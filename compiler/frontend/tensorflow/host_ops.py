@@ -4,12 +4,11 @@ import json
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from npulab.compiler.frontend.tensorflow.emitting import add_step
 from npulab.compiler.frontend.tensorflow.files import empty_graph_def
 from npulab.compiler.frontend.tensorflow.lists import Value
-from npulab.compiler.frontend.tensorflow.nodes import Ref, TensorFlowNode
+from npulab.compiler.frontend.tensorflow.nodes import NodeDef, Ref
 from npulab.compiler.frontend.tensorflow.protos import STRING, dims_of, dtype_of, number_of
-from npulab.compiler.frontend.tensorflow.tensors import TranslatedTensor
+from npulab.compiler.frontend.tensorflow.tensors import Tensor, add_step
 from npulab.compiler.graph import UnsupportedError
 from npulab.compiler.graph.op import DEVICE_DOMAIN
 from npulab.compiler.tensorflow_parts import TensorFlowSubgraph, as_bytes, tensorflow
@@ -19,15 +18,16 @@ _NAME = "op"
 _BOOKKEEPING = ("_class", "_output_shapes")
 
 
-def host_op(
-    node: TensorFlowNode, inputs: Sequence[Value], functions: Mapping[str, Any]
-) -> tuple[list[TranslatedTensor], list[Ref]]:
-    """The results, and what a function calls each. Small constants go with the op, so that they can settle shapes."""
+def host_op(node: NodeDef, inputs: Sequence[Value], functions: Mapping[str, Any]) -> tuple[list[Tensor], list[Ref]]:
+    """Add a node that TensorFlow runs, and return its results and what a function calls each of them.
+
+    Small constants go with the op, so that they can settle shapes.
+    """
     tf, graph, fed = tensorflow(), graph_of([node], functions), {}
     wrapped = graph.node[0]
     wrapped.name, wrapped.input[:] = _NAME, [f"in{at}" for at in range(len(inputs))]
     for name, x in zip(wrapped.input, inputs, strict=True):
-        if not isinstance(x, TranslatedTensor):
+        if not isinstance(x, Tensor):
             raise UnsupportedError("it takes a list, which cannot be handed to TensorFlow")
         values = x.stored if x.dtype == STRING else x.value
         source = graph.node.add(name=name, op="Placeholder" if values is None else "Const")
@@ -39,17 +39,14 @@ def host_op(
             source.attr["value"].tensor.MergeFromString(tf.make_tensor_proto(as_bytes(values)).SerializeToString())
     encoded = graph.SerializeToString(deterministic=True)
     op = TensorFlowSubgraph(encoded).imported.get_operation_by_name(_NAME)
-    results = [
-        TranslatedTensor(dtype_of(each.dtype.as_datatype_enum), dims_of(each.shape.as_proto())) for each in op.outputs
-    ]
+    results = [Tensor(dtype_of(each.dtype.as_datatype_enum), dims_of(each.shape.as_proto())) for each in op.outputs]
     is_planned = all(each.is_static and each.dtype != STRING for each in (*results, *fed.values()))
     types = [(each.dtype.name, each.dims) for each in results] if is_planned else None
     subgraph = TensorFlowSubgraph(encoded, tuple(fed), tuple(each.name for each in op.outputs))
     attributes = {"op_type": node.op, "subgraph": subgraph.as_text(), "results": json.dumps(types)}
     add_step("TensorFlowOp", list(fed.values()), results, DEVICE_DOMAIN, **attributes)
-    return results, [
-        Ref(node.name, at, group.name) for group in op.op_def.output_arg for at in range(_count(op, group))
-    ]
+    refs = [Ref(node.name, at, group.name) for group in op.op_def.output_arg for at in range(_count(op, group))]
+    return results, refs
 
 
 def _count(op: Any, group: Any) -> int:
@@ -58,8 +55,8 @@ def _count(op: Any, group: Any) -> int:
     return len(op.get_attr(group.type_list_attr)) if group.type_list_attr else 1
 
 
-def graph_of(nodes: Iterable[TensorFlowNode], functions: Mapping[str, Any]) -> Any:
-    """With the functions that the nodes call, and none of their placements."""
+def graph_of(nodes: Iterable[NodeDef], functions: Mapping[str, Any]) -> Any:
+    """Return a GraphDef of `nodes` and the functions that they call, without their placements."""
     graph, called = empty_graph_def(), list[str]()
     for node in nodes:
         copy = graph.node.add()
@@ -76,7 +73,7 @@ def graph_of(nodes: Iterable[TensorFlowNode], functions: Mapping[str, Any]) -> A
             seen.add(name)
             graph.library.function.append(functions[name])
             for proto in functions[name].node_def:
-                called += TensorFlowNode(proto.name, proto.op, proto=proto).functions
+                called += NodeDef(proto.name, proto.op, proto=proto).functions
                 if proto.op in functions:
                     called.append(proto.op)
     return graph

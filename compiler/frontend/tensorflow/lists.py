@@ -5,28 +5,26 @@ from typing import TypeAlias
 
 from onnx import helper
 
-from npulab.compiler.frontend.tensorflow.emitting import (
+from npulab.compiler.frontend.tensorflow.protos import INT64, Dims, NumpyType, common_dims
+from npulab.compiler.frontend.tensorflow.tensors import (
+    Tensor,
+    TranslatedBody,
     add_step,
-    cast,
+    constant,
     emit,
     filled,
-    reshape,
-    size_of,
-    unsqueeze,
     vector,
     writing,
 )
-from npulab.compiler.frontend.tensorflow.protos import Dims, NumpyType
-from npulab.compiler.frontend.tensorflow.tensors import INT64, TranslatedBody, TranslatedTensor, constant, either
 
 
 @dataclass(frozen=True, eq=False)
 class TensorList:
     dtype: NumpyType
     item_dims: Dims | None
-    held: TranslatedTensor | None = None
+    held: Tensor | None = None
     """The items stacked, or as a sequence. None until the first is written, since that may settle their shape."""
-    reserved: TranslatedTensor | None = None
+    reserved: Tensor | None = None
     """The length, until then."""
     grows: bool = False
     """Whether an item may be written just past the end."""
@@ -35,13 +33,13 @@ class TensorList:
     def is_sequence(self) -> bool:
         return bool(self.held and self.held.is_sequence)
 
-    def length(self) -> TranslatedTensor:
+    def length(self) -> Tensor:
         if not self.held:
             assert self.reserved
             return self.reserved
-        return emit("SequenceLength", self.held) if self.is_sequence else size_of(self.held, 0)
+        return emit("SequenceLength", self.held) if self.is_sequence else self.held.size(0)
 
-    def stacked(self) -> TranslatedTensor:
+    def stacked(self) -> Tensor:
         if not self.held:
             return filled(vector(self.length(), *(size or 0 for size in self.item_dims or ())), 0, self.dtype)
         if not self.is_sequence:
@@ -50,54 +48,54 @@ class TensorList:
         whole.dims = None if self.item_dims is None else (None, *self.item_dims)
         return whole
 
-    def sequence(self) -> TranslatedTensor:
+    def sequence(self) -> Tensor:
         if self.held and self.is_sequence:
             return self.held
         if not self.held and self.length().value == 0:
             return emit("SequenceEmpty", dtype=helper.np_dtype_to_tensor_dtype(self.dtype))
         return emit("SplitToSequence", self.stacked(), axis=0, keepdims=0)
 
-    def item(self, index: TranslatedTensor) -> TranslatedTensor:
+    def item(self, index: Tensor) -> Tensor:
         if not self.is_sequence:
-            return emit("Gather", self.stacked(), index, axis=0)
+            return self.stacked().take(index)
         item = emit("SequenceAt", self.held, index)
         item.dims = self.item_dims
         return item
 
-    def with_item(self, index: TranslatedTensor, item: TranslatedTensor) -> "TensorList":
+    def with_item(self, index: Tensor, item: Tensor) -> "TensorList":
         is_alike = self.item_dims == item.dims if self.held else item.is_static
         if is_alike and not (self.is_sequence or self.grows):
             whole = replace(self, item_dims=item.dims).stacked()
-            written = emit("ScatterND", whole, reshape(cast(index, INT64), [1, 1]), unsqueeze(item, 0))
+            written = emit("ScatterND", whole, index.cast(INT64).reshape([1, 1]), item.unsqueeze(0))
             return replace(self, item_dims=item.dims, held=written)
         items = self.sequence()
         others = _without_if_there(items, index) if self.grows else emit("SequenceErase", items, index)
         return self._holding(emit("SequenceInsert", others, item, index), item)
 
-    def appended(self, item: TranslatedTensor) -> "TensorList":
+    def appended(self, item: Tensor) -> "TensorList":
         return self._holding(emit("SequenceInsert", self.sequence(), item), item)
 
-    def _holding(self, sequence: TranslatedTensor, item: TranslatedTensor) -> "TensorList":
-        return replace(self, item_dims=either(self.item_dims, item.dims) if self.held else item.dims, held=sequence)
+    def _holding(self, sequence: Tensor, item: Tensor) -> "TensorList":
+        return replace(
+            self, item_dims=common_dims(self.item_dims, item.dims) if self.held else item.dims, held=sequence
+        )
 
 
-Value: TypeAlias = TranslatedTensor | TensorList
+Value: TypeAlias = Tensor | TensorList
 
 
-def unstacked(whole: TranslatedTensor) -> TensorList:
+def unstacked(whole: Tensor) -> TensorList:
     return TensorList(whole.dtype, None if whole.dims is None else whole.dims[1:], whole)
 
 
-def reserved(
-    dtype: NumpyType, item_dims: Dims | None, length: TranslatedTensor | None, *, grows: bool = False
-) -> TensorList:
-    return TensorList(dtype, item_dims, None, cast(length, INT64) if length else constant(0), grows)
+def reserved(dtype: NumpyType, item_dims: Dims | None, length: Tensor | None, *, grows: bool = False) -> TensorList:
+    return TensorList(dtype, item_dims, None, length.cast(INT64) if length else constant(0), grows)
 
 
-def _without_if_there(items: TranslatedTensor, index: TranslatedTensor) -> TranslatedTensor:
-    is_there = emit("Less", cast(index, INT64), emit("SequenceLength", items))
+def _without_if_there(items: Tensor, index: Tensor) -> Tensor:
+    is_there = index.cast(INT64) < emit("SequenceLength", items)
     with writing(TranslatedBody()) as erasing:
         erasing.outputs = [emit("SequenceErase", items, index)]
-    result = TranslatedTensor(items.dtype, None, is_sequence=True)
+    result = Tensor(items.dtype, None, is_sequence=True)
     add_step("If", [is_there], [result], then_branch=erasing, else_branch=TranslatedBody(outputs=[items]))
     return result

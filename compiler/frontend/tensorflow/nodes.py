@@ -53,7 +53,9 @@ class Ref(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class TensorFlowNode:
+class NodeDef:
+    """A node of a graph or function. Its methods read an attribute each, and refuse one of the wrong kind."""
+
     name: str
     op: str
     inputs: tuple[Ref, ...] = ()
@@ -110,7 +112,7 @@ class TensorFlowNode:
 
     @property
     def functions(self) -> Iterator[str]:
-        """Those that its attributes name."""
+        """The names of the functions that its attributes refer to."""
         for attribute in self.proto.attr.values() if self.proto is not None else ():
             yield from filter(None, (each.name for each in (attribute.func, *attribute.list.func)))
 
@@ -124,7 +126,7 @@ class TensorFlowNode:
         return getattr(self.proto.attr[name], field)
 
 
-Nodes: TypeAlias = Mapping[str, TensorFlowNode]
+Nodes: TypeAlias = Mapping[str, NodeDef]
 ARGUMENT = "_Arg"
 
 
@@ -135,16 +137,16 @@ class Function(NamedTuple):
 
 
 def read_nodes(protos: Iterable[Any], arguments: Iterable[str] = ()) -> Nodes:
-    nodes, protos = {name: TensorFlowNode(name, ARGUMENT) for name in arguments}, list(protos)
+    nodes, protos = {name: NodeDef(name, ARGUMENT) for name in arguments}, list(protos)
     ops = {proto.name: proto.op for proto in protos}
     for proto in protos:
         if not proto.name or proto.name in nodes:
             raise InputError(f"two nodes are called {proto.name!r}" if proto.name else "a node has no name")
         inputs = tuple(_numbered(text, ops) for text in proto.input if not text.startswith("^"))
         after = tuple(text[1:] for text in proto.input if text.startswith("^"))
-        nodes[proto.name] = TensorFlowNode(proto.name, proto.op, inputs, after, proto)
+        nodes[proto.name] = NodeDef(proto.name, proto.op, inputs, after, proto)
     for node in nodes.values():
-        for name in (*(ref.node for ref in node.inputs), *node.after):
+        for name in node.earlier:
             if name not in nodes:
                 raise InputError(f"node {node.name!r} ({node.op}) reads {name!r}, which is no node of the graph")
     return nodes

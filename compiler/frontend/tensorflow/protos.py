@@ -14,10 +14,10 @@ from npulab.simulator.program.tensors import Array, TensorType
 Dims: TypeAlias = tuple[int | None, ...]
 NumpyType: TypeAlias = np.dtype[Any]
 
-STRING = np.dtype(object)
+INT32, INT64, FLOAT32, BOOL, STRING = map(np.dtype, ("int32", "int64", "float32", "bool", "object"))
 _MAX_SPELT_OUT = 1 << 28
 _REFERENCE_OFFSET = 100
-_STORAGE: dict[int, tuple[Any, str]] = {
+_STORAGE: dict[int, tuple[type[Any] | NumpyType, str]] = {
     1: (np.float32, "float_val"),
     2: (np.float64, "double_val"),
     3: (np.int32, "int_val"),
@@ -43,8 +43,7 @@ _FOREIGN = {8: "complex64", 18: "complex128", 20: "resource", 21: "variant"}
 def dtype_of(number: int) -> NumpyType:
     if (plain := number % _REFERENCE_OFFSET) not in _STORAGE:
         raise UnsupportedError(f"npulab has no tensors of the dtype {_FOREIGN.get(plain, number)}")
-    dtype: NumpyType = np.dtype(_STORAGE[plain][0])
-    return dtype
+    return np.dtype(_STORAGE[plain][0])
 
 
 def number_of(dtype: NumpyType) -> int:
@@ -55,8 +54,15 @@ def dims_of(shape: Any) -> Dims | None:
     return None if shape.unknown_rank else tuple(dim.size if dim.size >= 0 else None for dim in shape.dim)
 
 
+def common_dims(first: Dims | None, second: Dims | None) -> Dims | None:
+    """Return what two shapes agree on."""
+    if first is None or second is None or len(first) != len(second):
+        return None
+    return tuple(a if a == b else None for a, b in zip(first, second, strict=True))
+
+
 def array_of(tensor: Any) -> Array:
-    """A list of values that is too short repeats its last. One that is all alike takes no memory."""
+    """Decode a TensorProto. A list of values that is too short repeats its last, and a single value takes no memory."""
     dtype, shape = dtype_of(tensor.dtype), tuple(dim.size for dim in tensor.tensor_shape.dim)
     if min(shape, default=0) < 0:
         raise InputError(f"its tensor has the negative dimensions {list(shape)}")

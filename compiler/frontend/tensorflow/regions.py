@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
-from npulab.compiler.frontend.tensorflow.nodes import Nodes, Ref, TensorFlowNode
+from npulab.compiler.frontend.tensorflow.nodes import NodeDef, Nodes, Ref
 from npulab.compiler.graph.order import a_cycle, topological_order
 from npulab.simulator.errors import InputError, some
 
@@ -17,14 +17,14 @@ class BranchSide(NamedTuple):
 
 
 Region: TypeAlias = tuple[BranchSide | str, ...]
-"""From the outside in. A string names a loop's frame."""
+"""The branch sides and loops around a node, from the outside in. A string names a loop's frame."""
 
 
 @dataclass(frozen=True)
 class Regions:
     nodes: Nodes
     of_node: dict[str, Region]
-    """In topological order."""
+    """Each node's region, in topological order."""
     merges_before: dict[str, int]
     """The most branches that end on any way to the node. Merges with equal counts cannot depend on each other."""
     _sources: dict[str, Ref]
@@ -36,13 +36,13 @@ class Regions:
         return self.of_node[ref.node]
 
     def source(self, ref: Ref) -> Ref:
-        """What a tensor is an Identity of."""
+        """Return the tensor behind any chain of Identity nodes."""
         return self._sources.get(ref.node, ref)
 
-    def starts_trip(self, node: TensorFlowNode) -> bool:
+    def starts_trip(self, node: NodeDef) -> bool:
         return node.op in MERGE and any(self.nodes[ref.node].op in (*ENTER, *NEXT) for ref in node.inputs)
 
-    def place(self, node: TensorFlowNode) -> None:
+    def place(self, node: NodeDef) -> None:
         if len(node.inputs) != _INPUT_COUNTS.get(node.op, len(node.inputs)) or (node.op in MERGE and not node.inputs):
             raise InputError(f"it cannot take {len(node.inputs)} input(s)")
         earlier = _earlier(node, self.nodes)
@@ -79,7 +79,7 @@ def find_regions(nodes: Nodes) -> Regions:
     return regions
 
 
-def _earlier(node: TensorFlowNode, nodes: Nodes) -> list[str]:
-    """The edge that closes a loop does not count."""
+def _earlier(node: NodeDef, nodes: Nodes) -> list[str]:
+    """Return the nodes that `node` reads or follows, without the edge that closes a loop."""
     inputs = [ref.node for ref in node.inputs if not (node.op in MERGE and nodes[ref.node].op in NEXT)]
     return [*inputs, *node.after]

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import TypeAlias, TypeVar
 
 from npulab.compiler.frontend.tensorflow.lists import TensorList, Value
-from npulab.compiler.frontend.tensorflow.nodes import TensorFlowNode
+from npulab.compiler.frontend.tensorflow.nodes import NodeDef
 from npulab.compiler.graph import ShapeError, UnsupportedError
 
 Translation: TypeAlias = Callable[..., Value | Sequence[Value]]
@@ -22,8 +22,8 @@ class Rule:
     def _signature(self) -> inspect.Signature:
         return inspect.signature(self.translate)
 
-    def __call__(self, node: TensorFlowNode, inputs: Sequence[Value]) -> Sequence[Value]:
-        """The annotations of the function's parameters say which of them are lists."""
+    def __call__(self, node: NodeDef, inputs: Sequence[Value]) -> Sequence[Value]:
+        """Check the inputs against the rule's parameters, whose annotations say which are lists, and apply it."""
         try:
             bound = self._signature.bind(node, *inputs)
         except TypeError:

@@ -1,6 +1,6 @@
 """Goes through a block's nodes in order, and inlines the functions that they call."""
 
-from collections import ChainMap, Counter, defaultdict
+from collections import ChainMap, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -14,18 +14,18 @@ from npulab.compiler.frontend.tensorflow.blocks import (
     Frame,
     block_for,
     nodes_in,
-    reached,
+    reachable,
 )
 from npulab.compiler.frontend.tensorflow.checks import CHECKS, guarded, joined
-from npulab.compiler.frontend.tensorflow.control import branch, loop
-from npulab.compiler.frontend.tensorflow.emitting import cast, current_body, emit, standing_for
+from npulab.compiler.frontend.tensorflow.control import as_condition, branch, loop
 from npulab.compiler.frontend.tensorflow.gradients import overridden, prevented
 from npulab.compiler.frontend.tensorflow.host_ops import host_op
 from npulab.compiler.frontend.tensorflow.lists import Value
-from npulab.compiler.frontend.tensorflow.nodes import ARGUMENT, Nodes, Ref, TensorFlowNode, read_function
+from npulab.compiler.frontend.tensorflow.nodes import ARGUMENT, NodeDef, Nodes, Ref, read_function
+from npulab.compiler.frontend.tensorflow.protos import INT32
 from npulab.compiler.frontend.tensorflow.regions import Regions, find_regions
 from npulab.compiler.frontend.tensorflow.rules import RULES
-from npulab.compiler.frontend.tensorflow.tensors import INT32, TranslatedTensor
+from npulab.compiler.frontend.tensorflow.tensors import Tensor, current_body, standing_for
 from npulab.compiler.frontend.tensorflow.variables import note_variables
 from npulab.compiler.graph import ShapeError, UnsupportedError
 from npulab.simulator.errors import InputError
@@ -38,12 +38,12 @@ _CHECKED, _OWED = -1, -2
 """Ports at which a scope holds a token: of the checks before a node, and of those that its readers must wait for."""
 
 
-class NamedError(InputError):
-    """One that names its node already."""
+class LocatedError(InputError):
+    """An error that names its node already."""
 
 
 @dataclass
-class UntranslatableError(NamedError):
+class UntranslatableError(LocatedError):
     op: str
     node: str
     reason: str
@@ -59,23 +59,23 @@ class Callee:
 
 
 @dataclass
-class Library:
+class FunctionLibrary:
     protos: Mapping[str, Any]
     with_own_gradient: Collection[str] = ()
     _read: dict[str, Callee] = field(default_factory=dict)
 
     def checks_in(self, nodes: Nodes) -> set[str]:
-        """The nodes that are there to stop a run, or that call one which is."""
+        """Return the nodes that are there to stop a run, or that call a function with such a node."""
         return {name for name, node in nodes.items() if not self._checking.isdisjoint((node.op, *node.functions))}
 
     @cached_property
     def _checking(self) -> set[str]:
         callers: defaultdict[str, set[str]] = defaultdict(set)
         for name, function in self.protos.items():
-            for node in (TensorFlowNode(proto.name, proto.op, proto=proto) for proto in function.node_def):
+            for node in (NodeDef(proto.name, proto.op, proto=proto) for proto in function.node_def):
                 for called in (node.op, *node.functions):
                     callers[called].add(name)
-        return reached(CHECKS, callers.__getitem__)
+        return reachable(CHECKS, callers.__getitem__)
 
     def callee(self, name: str) -> Callee:
         if name not in self.protos:
@@ -91,10 +91,9 @@ class Library:
             self._read[name] = Callee(arguments, regions, block, unchanged)
         return self._read[name]
 
-    def untranslatable(self, block: ControlBlock, given: Scope) -> dict[str, tuple[int, str]]:
-        """For each op that has no translation, how many nodes use it, and the first of them."""
-        counts: Counter[str] = Counter()
-        firsts: dict[str, str] = {}
+    def untranslatable(self, block: ControlBlock, given: Scope) -> dict[str, list[str]]:
+        """Return each op that has no translation, with the nodes that use it."""
+        users: defaultdict[str, list[str]] = defaultdict(list)
         blocks, seen = [block], set[str]()
         for each in blocks:
             for node in nodes_in(each):
@@ -103,60 +102,62 @@ class Library:
                     seen.update(called)
                     blocks += [self.callee(name).block for name in called]
                 elif node.op not in RULES and node.op != ARGUMENT and not (each is block and Ref(node.name) in given):
-                    counts[node.op] += 1
-                    firsts.setdefault(node.op, node.name)
-        return {op: (count, firsts[op]) for op, count in counts.items()}
+                    users[node.op].append(node.name)
+        return users
 
 
 @dataclass(frozen=True)
 class Translator:
-    library: Library
+    library: FunctionLibrary
     allows_tensorflow: bool
     prefix: str = ""
-    """Of the names of a function's nodes."""
+    """What the names of a function's nodes start with."""
     caller: tuple[str, str] = ("", "")
     """The scope of the node that calls it: as its own graph has it, and in full."""
     depth: int = 0
 
     def run(self, block: ControlBlock, scope: Scope) -> list[Value]:
-        """A node whose results are in `scope` already is left out."""
+        """Translate a block into `scope`, and return its results. A node that is in `scope` already is left out."""
         for item in block.items:
             if isinstance(item, Branch):
-                with self._as(item.merges[0].name, "Merge"), _noting_checks([each.name for each in item.merges], scope):
+                merges = [each.name for each in item.merges]
+                with self._translating(merges[0], "Merge"), _noting_checks(merges, scope):
                     self._branch(item, scope)
             elif isinstance(item, Frame):
-                with self._as(item.name, "a loop"), _noting_checks(item.exits, scope):
+                with self._translating(item.name, "a loop"), _noting_checks(item.exits, scope):
                     self._frame(item, scope)
             elif item.op != ARGUMENT and Ref(item.name) not in scope:
-                with self._as(item.name, item.op), _noting_checks([item.name], scope, item.after):
+                with self._translating(item.name, item.op), _noting_checks([item.name], scope, item.after):
                     self._node(item, scope)
         return [_lookup(scope, ref) for ref in block.results]
 
-    def _in_full(self, name: str) -> str:
-        """TensorFlow names a body's nodes after its branch or loop already."""
+    def _full_name(self, name: str) -> str:
+        """Return a node's name with its callers'. TensorFlow names a body's nodes after its branch or loop already."""
         own, full = self.caller
         return full + name.removeprefix(own) if name.startswith(own) else self.prefix + name
 
     @contextmanager
-    def _as(self, name: str, op: str) -> Iterator[None]:
-        name = self._in_full(name)
+    def _translating(self, name: str, op: str) -> Iterator[None]:
+        name = self._full_name(name)
         try:
             with standing_for(name):
                 yield
-        except NamedError:
+        except LocatedError:
             raise
         except UnsupportedError as error:
             raise UntranslatableError(op, name, str(error)) from None
         except InputError as error:
-            raise NamedError(f"node {name!r} ({op}): {error}") from None
+            raise LocatedError(f"node {name!r} ({op}): {error}") from None
         except (ValueError, IndexError, OverflowError, ZeroDivisionError) as error:
-            raise NamedError(f"node {name!r} ({op}): its attributes and inputs do not fit together: {error}") from None
+            raise LocatedError(
+                f"node {name!r} ({op}): its attributes and inputs do not fit together: {error}"
+            ) from None
 
-    def _node(self, node: TensorFlowNode, scope: Scope) -> None:
+    def _node(self, node: NodeDef, scope: Scope) -> None:
         if node.op in _VARIABLES:
             raise InputError("the graph is not frozen; turn its variables into constants first")
         inputs = _awaited_inputs(node, scope)
-        results = self._steered(node, inputs)
+        results = self._call_functions(node, inputs)
         try:
             if results is None and node.op not in RULES:
                 raise UnsupportedError("")
@@ -173,13 +174,13 @@ class Translator:
 
     def _bind(self, scope: Scope, ref: Ref, value: Value) -> None:
         scope[ref] = value
-        if isinstance(value, TranslatedTensor) and not value.is_named:
-            value.name, value.is_named = self._in_full(str(ref)), True
-            if value.first and not value.first.is_named:
-                value.first.name = f"{value.name}/channels first"
+        if isinstance(value, Tensor) and not value.is_named:
+            value.name, value.is_named = self._full_name(str(ref)), True
+            if value.nchw and not value.nchw.is_named:
+                value.nchw.name = f"{value.name}/channels first"
 
-    def _steered(self, node: TensorFlowNode, inputs: Sequence[Value]) -> Sequence[Value] | None:
-        """The results of a node that calls functions."""
+    def _call_functions(self, node: NodeDef, inputs: Sequence[Value]) -> Sequence[Value] | None:
+        """Inline a call, branch or loop and return its results, or None for any other node."""
 
         def calling(function: str, slot: str, *given: Value) -> partial[list[Value]]:
             return partial(self._call, function, node.name, slot, *given)
@@ -188,10 +189,10 @@ class Translator:
             return calling(node.function("f") if node.op in CALLS else node.op, "")(*inputs)
         if node.op in IFS:
             sides = (calling(node.function(f"{side}_branch"), f"{side}/", *inputs[1:]) for side in ("then", "else"))
-            return branch(_tensor(inputs[0]), *sides)
+            return branch(inputs[0], *sides)
         if node.op in CASES:
             functions = enumerate(node.listed("branches", "func", "functions"))
-            return _case(_tensor(inputs[0]), [calling(f.name, f"{at}/", *inputs[1:]) for at, f in functions], 0)
+            return _case(as_condition(inputs[0]), [calling(f.name, f"{at}/", *inputs[1:]) for at, f in functions], 0)
         if node.op in WHILES:
             condition, body = node.function("cond"), node.function("body")
             unchanged = self.library.callee(body).unchanged
@@ -205,7 +206,7 @@ class Translator:
         if len(arguments) != len(callee.arguments):
             raise ShapeError(f"{function!r} takes {len(callee.arguments)} argument(s), and is given {len(arguments)}")
         scope: Scope = dict(zip(map(Ref, callee.arguments), arguments, strict=True))
-        full = f"{self._in_full(caller)}/"
+        full = f"{self._full_name(caller)}/"
         inner = replace(self, prefix=full + slot, caller=(f"{caller}/", full), depth=self.depth + 1)
         results = inner.run(callee.block, scope)
         note_variables(callee.regions, scope)
@@ -214,12 +215,12 @@ class Translator:
         return results
 
     def _branch(self, item: Branch, scope: Scope) -> None:
-        predicate = _tensor(_lookup(scope, item.predicate))
+        predicate = as_condition(_lookup(scope, item.predicate))
         if_false, if_true = (partial(self.run, side, ChainMap({}, scope)) for side in item.sides)
         results = branch(predicate, if_true, if_false)
         for merge, port, result in zip(item.merges, item.true_ports, results, strict=True):
             self._bind(scope, Ref(merge.name), result)
-            scope[Ref(merge.name, 1)] = cast(predicate if port else emit("Not", predicate), INT32)
+            scope[Ref(merge.name, 1)] = (predicate if port else ~predicate).cast(INT32)
 
     def _frame(self, item: Frame, scope: Scope) -> None:
         variables = list(map(Ref, item.variables))
@@ -237,7 +238,7 @@ class Translator:
 
 @contextmanager
 def _noting_checks(names: Iterable[str], scope: Scope, earlier: Iterable[str] = ()) -> Iterator[None]:
-    """What follows these nodes follows the checks that are translated meanwhile, and those before them."""
+    """Give the nodes `names` a token of the checks that are translated inside, and of those before `earlier`."""
     checks = current_body().checks
     start = len(checks)
     yield
@@ -245,8 +246,11 @@ def _noting_checks(names: Iterable[str], scope: Scope, earlier: Iterable[str] = 
         scope.update((Ref(name, _CHECKED), token) for name in names)
 
 
-def _awaited_inputs(node: TensorFlowNode, scope: Scope) -> list[Value]:
-    """TensorFlow often hangs a control edge on a constant alone. Since that cannot wait, its readers do."""
+def _awaited_inputs(node: NodeDef, scope: Scope) -> list[Value]:
+    """Return a node's inputs, with one made to wait for the checks that the node follows.
+
+    TensorFlow often hangs a control edge on a constant alone. Since that cannot wait, its readers do.
+    """
     inputs = [_lookup(scope, ref) for ref in node.inputs]
     controls = {name[1:] for name in node.proto.input if name.startswith("^")}
     followed = _tokens((name for name in node.after if name in controls), _CHECKED, scope)
@@ -257,20 +261,20 @@ def _awaited_inputs(node: TensorFlowNode, scope: Scope) -> list[Value]:
     return waiting or inputs
 
 
-def _tokens(names: Iterable[str], port: int, scope: Scope) -> list[TranslatedTensor]:
-    return [token for name in names if isinstance(token := scope.get(Ref(name, port)), TranslatedTensor)]
+def _tokens(names: Iterable[str], port: int, scope: Scope) -> list[Tensor]:
+    return [token for name in names if isinstance(token := scope.get(Ref(name, port)), Tensor)]
 
 
 def _own_gradient(what: str) -> str:
     return f"{what}, which npulab cannot take from a frozen graph"
 
 
-def _case(index: TranslatedTensor, branches: Sequence[partial[list[Value]]], first: int) -> Sequence[Value]:
-    """Halving keeps the nesting shallow. An index that is out of range means the last branch."""
+def _case(index: Tensor, branches: Sequence[partial[list[Value]]], first: int) -> Sequence[Value]:
+    """Add a Case as a tree of Ifs, halved to keep it shallow. An index that is out of range means the last branch."""
     if len(branches) <= 1:
         return branches[0]()
     half = len(branches) // 2
-    is_low = emit("And", emit("GreaterOrEqual", index, 0), emit("Less", index, first + half))
+    is_low = (index >= 0) & (index < first + half)
     low, high = partial(_case, index, branches[:half], first), partial(_case, index, branches[half:], first + half)
     return branch(is_low, low, high)
 
@@ -278,10 +282,4 @@ def _case(index: TranslatedTensor, branches: Sequence[partial[list[Value]]], fir
 def _lookup(scope: Scope, ref: Ref) -> Value:
     if (value := scope.get(ref) or scope.get(Ref(ref.node, ref.port))) is None:
         raise InputError(f"there is no tensor {str(ref)!r}: node {ref.node!r} has no output {ref.port}")
-    return value
-
-
-def _tensor(value: Value) -> TranslatedTensor:
-    if not isinstance(value, TranslatedTensor):
-        raise ShapeError("its condition is a list")
     return value

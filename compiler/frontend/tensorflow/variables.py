@@ -5,9 +5,9 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 from npulab.compiler.frontend.tensorflow.lists import Value
-from npulab.compiler.frontend.tensorflow.nodes import Ref, TensorFlowNode
+from npulab.compiler.frontend.tensorflow.nodes import NodeDef, Ref
 from npulab.compiler.frontend.tensorflow.regions import ENTER, SWITCH, Regions
-from npulab.compiler.frontend.tensorflow.tensors import Provenance, TranslatedTensor
+from npulab.compiler.frontend.tensorflow.tensors import Provenance, Tensor
 
 _READ = re.compile(r"(.*/read|(.*/)?ReadVariableOp)(_\d+)?")
 _HANDLE = re.compile(r".*/resource(_\d+)?")
@@ -19,14 +19,14 @@ _RESHAPING = (*_HANDING_IN, "Cast", "Reshape", "ExpandDims")
 
 
 def note_variables(regions: Regions, scope: Mapping[Ref, Value]) -> None:
-    """Marks the weights in the scope of a graph or function that has been translated."""
+    """Set the provenance of the weights in the scope of a graph or function that has been translated."""
     for ref, provenance in _traces(regions):
-        if isinstance(weight := scope.get(Ref(ref.node)), TranslatedTensor) and weight.is_weight:
+        if isinstance(weight := scope.get(Ref(ref.node)), Tensor) and weight.is_weight:
             weight.provenance = max(weight.provenance, provenance)
 
 
-def unlearnt(weights: Sequence[TranslatedTensor]) -> list[TranslatedTensor]:
-    """A graph that shows no variable may have lost its traces, so any of its constants may have been one."""
+def unlearnt(weights: Sequence[Tensor]) -> list[Tensor]:
+    """Return the weights that training leaves alone. Literals count only if the graph kept some variable's traces."""
     has_traces = any(weight.provenance is Provenance.VARIABLE for weight in weights)
     fixed = (Provenance.STATISTIC, Provenance.LITERAL) if has_traces else (Provenance.STATISTIC,)
     return [weight for weight in weights if weight.provenance in fixed]
@@ -49,13 +49,13 @@ def _traces(regions: Regions) -> Iterator[tuple[Ref, Provenance]]:
 
 
 def _spelt_out_statistics(regions: Regions) -> Iterator[Ref]:
-    """The mean and variance in `offset - mean * (rsqrt(variance + epsilon) * scale)`, with or without the extras."""
-    readers: defaultdict[str, list[TensorFlowNode]] = defaultdict(list)
+    """Yield the mean and variance of `offset - mean * (rsqrt(variance + epsilon) * scale)` and its shorter forms."""
+    readers: defaultdict[str, list[NodeDef]] = defaultdict(list)
     for node in regions.nodes.values():
         for ref in node.inputs:
             readers[ref.node].append(node)
 
-    def products(name: str) -> list[TensorFlowNode]:
+    def products(name: str) -> list[NodeDef]:
         return [node for node in readers[name] if node.op == "Mul" and len(node.inputs) == 2]
 
     for root in (node for node in regions.nodes.values() if node.op == "Rsqrt" and node.inputs):

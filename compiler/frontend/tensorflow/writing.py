@@ -10,14 +10,8 @@ import onnx
 from onnx import helper, numpy_helper
 
 from npulab.compiler.frontend.onnx.learnt import LEARNT
-from npulab.compiler.frontend.tensorflow.inference import OPSET, type_of
-from npulab.compiler.frontend.tensorflow.tensors import (
-    MAX_FOLDED,
-    PendingNode,
-    Provenance,
-    TranslatedBody,
-    TranslatedTensor,
-)
+from npulab.compiler.frontend.tensorflow.inference import MAX_FOLDED, OPSET, type_of
+from npulab.compiler.frontend.tensorflow.tensors import PendingNode, Provenance, Tensor, TranslatedBody
 from npulab.compiler.frontend.tensorflow.variables import unlearnt
 from npulab.compiler.graph.op import DEVICE_DOMAIN
 from npulab.simulator.errors import InputError
@@ -37,13 +31,13 @@ class _Names:
         self._taken.add(name)
         return name
 
-    def settle(self, named: Iterable[TranslatedTensor | PendingNode]) -> None:
+    def settle(self, named: Iterable[Tensor | PendingNode]) -> None:
         for each in sorted(named, key=lambda each: not each.is_named):
             each.name = self.claim(each.name)
 
 
 def write_model(body: TranslatedBody, name: str) -> onnx.ModelProto:
-    read: dict[TranslatedTensor, None] = {}
+    read: dict[Tensor, None] = {}
     _prune(body, read)
     constants = [tensor for tensor in read if tensor.stored is not None][::-1]
     held = {x: _held_fixed(x, body) for x in unlearnt(constants) if x.is_weight and x.dims and is_float(x.dtype)}
@@ -60,8 +54,8 @@ def write_model(body: TranslatedBody, name: str) -> onnx.ModelProto:
     return model
 
 
-def _held_fixed(weight: TranslatedTensor, body: TranslatedBody) -> TranslatedTensor:
-    """Puts a StopGradient between a weight and its readers, and gives the weight. `--freeze` still knows it."""
+def _held_fixed(weight: Tensor, body: TranslatedBody) -> Tensor:
+    """Put a StopGradient between a weight and its readers, and return the weight. `--freeze` still knows it."""
     stored = replace(weight)
     weight.stored, weight.name, weight.is_named = None, f"{weight.name}/fixed", False
     body.steps.insert(0, PendingNode("StopGradient", [stored], [weight], {}, weight.name, DEVICE_DOMAIN))
@@ -72,7 +66,7 @@ def _bodies(step: PendingNode) -> Iterable[TranslatedBody]:
     return (value for value in step.attributes.values() if isinstance(value, TranslatedBody))
 
 
-def _prune(body: TranslatedBody, read: dict[TranslatedTensor, None]) -> None:
+def _prune(body: TranslatedBody, read: dict[Tensor, None]) -> None:
     read.update(dict.fromkeys([*body.outputs, *body.checks]))
     live = []
     for step in reversed(body.steps):
@@ -91,8 +85,8 @@ def _steps(body: TranslatedBody) -> Iterator[PendingNode]:
             yield from _steps(inner)
 
 
-def _store(tensor: TranslatedTensor, graph: onnx.GraphProto, names: _Names) -> None:
-    """Only the user's constants become initializers or fills, since those are what training takes for parameters."""
+def _store(tensor: Tensor, graph: onnx.GraphProto, names: _Names) -> None:
+    """Add a constant to `graph`. Only the user's become initializers or fills, which training takes for parameters."""
     values = tensor.stored
     assert values is not None
     if values.size > MAX_FOLDED and not any(values.strides) and values.dtype != object:

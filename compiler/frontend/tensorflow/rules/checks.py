@@ -1,44 +1,41 @@
 """Ops that stop a run."""
 
 from npulab.compiler.frontend.tensorflow.checks import require
-from npulab.compiler.frontend.tensorflow.emitting import emit, part, pick, shape_of, vector
-from npulab.compiler.frontend.tensorflow.nodes import TensorFlowNode
-from npulab.compiler.frontend.tensorflow.protos import STRING
+from npulab.compiler.frontend.tensorflow.nodes import NodeDef
+from npulab.compiler.frontend.tensorflow.protos import BOOL, STRING
 from npulab.compiler.frontend.tensorflow.registry import translates
-from npulab.compiler.frontend.tensorflow.tensors import BOOL, TranslatedTensor, constant
+from npulab.compiler.frontend.tensorflow.tensors import Tensor, constant, emit, shape_of, vector
 from npulab.compiler.graph import ShapeError
 
 _LONGEST_MESSAGE = 400
 
 
 @translates("NoOp")
-def nothing(node: TensorFlowNode) -> list[TranslatedTensor]:
+def nothing(node: NodeDef) -> list[Tensor]:
     return []
 
 
 @translates("Assert")
-def assertion(node: TensorFlowNode, condition: TranslatedTensor, *shown: TranslatedTensor) -> list[TranslatedTensor]:
-    """Of what TensorFlow would show, it keeps the words."""
+def assertion(node: NodeDef, condition: Tensor, *shown: Tensor) -> list[Tensor]:
+    """Translate an Assert, whose message is the strings among what TensorFlow would show."""
     if condition.dtype != BOOL:
         raise ShapeError(f"its condition must be of bool, got {condition.dtype.name}")
     words = [text for each in shown if each.dtype == STRING for text in each.known().flat if not text.endswith("= ")]
-    require(
-        condition,
-        " ".join(" ".join(words).split()).removesuffix(":").encode(errors="replace").decode()[:_LONGEST_MESSAGE],
-    )
+    message = " ".join(" ".join(words).split()).removesuffix(":").encode(errors="replace").decode()
+    require(condition, message[:_LONGEST_MESSAGE])
     return []
 
 
 @translates("CheckNumerics", "CheckNumericsV2")
-def check_numerics(node: TensorFlowNode, x: TranslatedTensor) -> TranslatedTensor:
-    values = x.first or x
-    is_finite = emit("Not", emit("Or", emit("IsNaN", values), emit("IsInf", values)))
+def check_numerics(node: NodeDef, x: Tensor) -> Tensor:
+    values = x.nchw or x
+    is_finite = ~(emit("IsNaN", values) | emit("IsInf", values))
     require(is_finite, f"{x.name!r} holds a NaN or an infinity: {node.text('message', '')}".removesuffix(": "))
     return x
 
 
 @translates("EnsureShape")
-def ensure_shape(node: TensorFlowNode, x: TranslatedTensor) -> TranslatedTensor:
+def ensure_shape(node: NodeDef, x: Tensor) -> Tensor:
     if (dims := node.dims("shape")) is None:
         return x
     message = f"{x.name!r} must have the shape {[-1 if size is None else size for size in dims]}"
@@ -46,14 +43,14 @@ def ensure_shape(node: TensorFlowNode, x: TranslatedTensor) -> TranslatedTensor:
         require(constant(False, BOOL), message)
         return x
     if x.dims is None:  # a size that the tensor lacks is -1, and so must the one after the last be
-        found = part(vector(shape_of(x), *[-1] * (len(dims) + 1)), 0, len(dims) + 1)
+        found = vector(shape_of(x), *[-1] * (len(dims) + 1))[: len(dims) + 1]
         wanted = {at: size for at, size in enumerate((*dims, -1)) if size is not None}
-        require(emit("GreaterOrEqual", part(found, 0, len(dims)), 0), message)
+        require(found[: len(dims)] >= 0, message)
     else:
         found = shape_of(x)
         wanted = {at: size for at, size in enumerate(dims) if size not in (None, x.dims[at])}
     if wanted:
-        require(emit("Equal", pick(found, list(wanted)), constant(list(wanted.values()))), message)
+        require(found.take(list(wanted)).equals(constant(list(wanted.values()))), message)
     if x.dims is not None:
         return x
     result = emit("Identity", x)

@@ -5,42 +5,41 @@ import re
 from collections.abc import Sequence
 from typing import TypeVar
 
-from npulab.compiler.frontend.tensorflow.emitting import cast, emit, reshape, transpose
-from npulab.compiler.frontend.tensorflow.nodes import TensorFlowNode
+from npulab.compiler.frontend.tensorflow.nodes import NodeDef
 from npulab.compiler.frontend.tensorflow.registry import translates
-from npulab.compiler.frontend.tensorflow.tensors import TranslatedTensor
+from npulab.compiler.frontend.tensorflow.tensors import Tensor, emit
 from npulab.compiler.graph import ShapeError
 
 T = TypeVar("T")
 _TERM = r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*"
 
 
-def _swapped(x: TranslatedTensor) -> TranslatedTensor:
-    return transpose(x, [*range(x.rank - 2), x.rank - 1, x.rank - 2])
+def _swapped(x: Tensor) -> Tensor:
+    return x.transpose([*range(x.rank - 2), x.rank - 1, x.rank - 2])
 
 
 @translates("MatMul")
-def matmul(node: TensorFlowNode, a: TranslatedTensor, b: TranslatedTensor) -> TranslatedTensor:
+def matmul(node: NodeDef, a: Tensor, b: Tensor) -> Tensor:
     a.dims, b.dims = a.dims or (None, None), b.dims or (None, None)
     a, b = (_swapped(x) if node.flag(f"transpose_{name}") else x for name, x in (("a", a), ("b", b)))
     if (image := a.flattened) and b.is_constant and b.is_static and None not in image.shape[1:]:
-        channels, *spatial = map(image.size_of, range(1, image.rank))
-        if (length := channels * math.prod(spatial)) == b.size_of(0):
+        channels, *spatial = map(image.known_size, range(1, image.rank))
+        if (length := channels * math.prod(spatial)) == b.known_size(0):
             # Reordering the weights' rows saves transposing the image before it is flattened.
-            b = reshape(transpose(reshape(b, [math.prod(spatial), channels, b.size_of(1)]), [1, 0, 2]), [length, -1])
-            a = reshape(image, [-1, length])
+            b = b.reshape([math.prod(spatial), channels, b.known_size(1)]).transpose([1, 0, 2]).reshape([length, -1])
+            a = image.reshape([-1, length])
     return emit("MatMul", a, b)
 
 
 @translates("BatchMatMul", "BatchMatMulV2", "BatchMatMulV3")
-def batch_matmul(node: TensorFlowNode, a: TranslatedTensor, b: TranslatedTensor) -> TranslatedTensor:
+def batch_matmul(node: NodeDef, a: Tensor, b: Tensor) -> Tensor:
     dtype = node.dtype("Tout", a.dtype)
-    a, b = (cast(_swapped(x) if node.flag(f"adj_{name}") else x, dtype) for name, x in (("x", a), ("y", b)))
+    a, b = ((_swapped(x) if node.flag(f"adj_{name}") else x).cast(dtype) for name, x in (("x", a), ("y", b)))
     return emit("MatMul", a, b)
 
 
 @translates("Einsum")
-def einsum(node: TensorFlowNode, first: TranslatedTensor, *others: TranslatedTensor) -> TranslatedTensor:
+def einsum(node: NodeDef, first: Tensor, *others: Tensor) -> Tensor:
     equation = node.text("equation").replace(" ", "")
     if not re.fullmatch(rf"{_TERM}(,{_TERM})?->{_TERM}", equation):
         raise ShapeError(f"cannot read the equation {equation!r}")

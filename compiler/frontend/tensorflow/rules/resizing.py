@@ -6,21 +6,11 @@ from itertools import starmap
 
 import numpy as np
 
-from npulab.compiler.frontend.tensorflow.emitting import (
-    add,
-    cast,
-    count_to,
-    div,
-    emit,
-    mul,
-    pick,
-    size_of,
-    sub,
-)
 from npulab.compiler.frontend.tensorflow.layouts import on_image
-from npulab.compiler.frontend.tensorflow.nodes import TensorFlowNode
+from npulab.compiler.frontend.tensorflow.nodes import NodeDef
+from npulab.compiler.frontend.tensorflow.protos import FLOAT32, INT64
 from npulab.compiler.frontend.tensorflow.registry import translates
-from npulab.compiler.frontend.tensorflow.tensors import FLOAT32, INT64, TranslatedTensor, constant
+from npulab.compiler.frontend.tensorflow.tensors import Tensor, arange, constant, emit, where
 from npulab.compiler.ops.resize import interpolation_weights
 from npulab.simulator.program.tensors import Array
 
@@ -28,64 +18,55 @@ _CUBIC_TABLE = 1024
 """TensorFlow looks cubic weights up in a table, and so rounds each position to this many parts of a pixel."""
 
 
-def _aligns_corners(node: TensorFlowNode) -> bool:
-    return node.flag("align_corners") or node.flag("resize_align_corners")
-
-
-def _coordinates(node: TensorFlowNode) -> str:
-    if _aligns_corners(node):
-        return "align_corners"
-    return "half_pixel" if node.flag("half_pixel_centers") else "asymmetric"
-
-
-def _resized(node: TensorFlowNode, image: TranslatedTensor, size: TranslatedTensor, **how: object) -> TranslatedTensor:
-    mode = _coordinates(node)
-    result = emit(
-        "Resize", image, None, None, cast(size, INT64), axes=[2, 3], coordinate_transformation_mode=mode, **how
-    )
+def _resized(node: NodeDef, image: Tensor, size: Tensor, **how: object) -> Tensor:
+    if node.flag("align_corners") or node.flag("resize_align_corners"):
+        mode = "align_corners"
+    else:
+        mode = "half_pixel" if node.flag("half_pixel_centers") else "asymmetric"
+    sizes = size.cast(INT64)
+    result = emit("Resize", image, None, None, sizes, axes=[2, 3], coordinate_transformation_mode=mode, **how)
     result.dims = (*image.shape[:2], *(size.sizes or (None, None)))
     return result
 
 
-def _step(node: TensorFlowNode, old: TranslatedTensor, new: TranslatedTensor) -> TranslatedTensor:
-    """From one new pixel to the next, in old ones."""
+def _step(node: NodeDef, old: Tensor, new: Tensor) -> Tensor:
+    """Return the distance from one new pixel to the next, in old pixels."""
     if node.flag("align_corners"):
-        old, new = (emit("Where", emit("Greater", new, 1), sub(each, 1), each) for each in (old, new))
-    return div(cast(old, FLOAT32), cast(new, FLOAT32))
+        old, new = (where(new > 1, each - 1, each) for each in (old, new))
+    return old.cast(FLOAT32) / new.cast(FLOAT32)
 
 
 @translates("ResizeBilinear")
-def resize_bilinear(node: TensorFlowNode, x: TranslatedTensor, size: TranslatedTensor) -> TranslatedTensor:
-    return on_image(node, x, 4, lambda image: _resized(node, cast(image, FLOAT32), size, mode="linear"))
+def resize_bilinear(node: NodeDef, x: Tensor, size: Tensor) -> Tensor:
+    return on_image(node, x, 4, lambda image: _resized(node, image.cast(FLOAT32), size, mode="linear"))
 
 
 @translates("ResizeNearestNeighbor")
-def resize_nearest(node: TensorFlowNode, x: TranslatedTensor, size: TranslatedTensor) -> TranslatedTensor:
-    def resize(image: TranslatedTensor) -> TranslatedTensor:
+def resize_nearest(node: NodeDef, x: Tensor, size: Tensor) -> Tensor:
+    def resize(image: Tensor) -> Tensor:
         pairs = zip(image.shape[2:], size.sizes or (None, None), strict=True)
-        if not node.flag("align_corners") and all(
-            old and new in (old, 2 * old, 4 * old, 8 * old) for old, new in pairs
-        ):
+        is_exact = all(old and new in (old, 2 * old, 4 * old, 8 * old) for old, new in pairs)
+        if not node.flag("align_corners") and is_exact:
             rounding = "round_prefer_ceil" if node.flag("half_pixel_centers") else "floor"
             return _resized(node, image, size, nearest_mode=rounding)
         # At other scales ties fall as float32 rounds them, so this repeats TensorFlow's arithmetic.
         for axis in (2, 3):
-            old, new = size_of(image, axis), cast(pick(size, axis - 2), INT64)
-            centres = add(cast(count_to(new), FLOAT32), 0.5 * node.flag("half_pixel_centers"))
-            places = add(mul(centres, _step(node, old, new)), 0.5 * node.flag("align_corners"))
-            image = emit("Gather", image, emit("Min", cast(places, INT64), sub(old, 1)), axis=axis)
+            old, new = image.size(axis), size.take(axis - 2).cast(INT64)
+            centres = arange(new).cast(FLOAT32) + 0.5 * node.flag("half_pixel_centers")
+            places = centres * _step(node, old, new) + 0.5 * node.flag("align_corners")
+            image = image.take(emit("Min", places.cast(INT64), old - 1), axis)
         return image
 
     return on_image(node, x, 4, resize)
 
 
-def _area_weights(node: TensorFlowNode, old: int, new: int, step: Array) -> Array:
+def _area_weights(node: NodeDef, old: int, new: int, step: Array) -> Array:
     starts, pixels = np.arange(new)[:, None] * step, np.arange(old + int(step) + 2)
     shares = np.clip(np.minimum(starts + step, pixels + 1) - np.maximum(starts, pixels), 0, None) / step
     return np.column_stack([shares[:, : old - 1], shares[:, old - 1 :].sum(1)])
 
 
-def _cubic_weights(node: TensorFlowNode, old: int, new: int, step: Array) -> Array:
+def _cubic_weights(node: NodeDef, old: int, new: int, step: Array) -> Array:
     is_centred = node.flag("half_pixel_centers")
     shift = np.float32(0.5 * is_centred)
     places = ((np.arange(new, dtype=FLOAT32) + shift) * step - shift)[:, None]
@@ -100,23 +81,23 @@ def _cubic_weights(node: TensorFlowNode, old: int, new: int, step: Array) -> Arr
     return weights
 
 
-def _by_matrices(image: TranslatedTensor, rows: Array, columns: Array) -> TranslatedTensor:
-    return emit("MatMul", constant(rows, FLOAT32), emit("MatMul", cast(image, FLOAT32), constant(columns.T, FLOAT32)))
+def _by_matrices(image: Tensor, rows: Array, columns: Array) -> Tensor:
+    return emit("MatMul", constant(rows, FLOAT32), emit("MatMul", image.cast(FLOAT32), constant(columns.T, FLOAT32)))
 
 
 @translates("ResizeArea", "ResizeBicubic")
-def resize_by_matrices(node: TensorFlowNode, x: TranslatedTensor, size: TranslatedTensor) -> TranslatedTensor:
+def resize_by_matrices(node: NodeDef, x: Tensor, size: Tensor) -> Tensor:
     weights = _area_weights if node.op == "ResizeArea" else _cubic_weights
 
-    def resize(image: TranslatedTensor) -> TranslatedTensor:
-        image = cast(image, FLOAT32)
+    def resize(image: Tensor) -> Tensor:
+        image = image.cast(FLOAT32)
         if node.op == "ResizeBicubic" and (None in image.shape[2:] or size.value is None):
             is_centred = node.flag("half_pixel_centers")
             slope = -0.5 if is_centred else -0.75
             return _resized(node, image, size, mode="cubic", cubic_coeff_a=slope, exclude_outside=is_centred)
         rows, columns = (
             weights(node, old, new, _step(node, constant(old), constant(new)).known())
-            for old, new in zip(map(image.size_of, (2, 3)), size.integers(), strict=True)
+            for old, new in zip(map(image.known_size, (2, 3)), size.integers(), strict=True)
         )
         return _by_matrices(image, rows, columns)
 
@@ -143,13 +124,7 @@ _FILTERS: dict[str, Callable[[Array], Array]] = {
 
 
 @translates("ScaleAndTranslate")
-def resize_by_filter(
-    node: TensorFlowNode,
-    x: TranslatedTensor,
-    size: TranslatedTensor,
-    scales: TranslatedTensor,
-    shifts: TranslatedTensor,
-) -> TranslatedTensor:
+def resize_by_filter(node: NodeDef, x: Tensor, size: Tensor, scales: Tensor, shifts: Tensor) -> Tensor:
     weigh = _FILTERS[node.choice("kernel_type", _FILTERS, "lanczos3")]
 
     def weights(old: int, new: int, scale: Array, shift: Array) -> Array:
@@ -159,8 +134,8 @@ def resize_by_filter(
         totals = shares.sum(1, keepdims=True)
         return np.where((places < 0) | (places > old), 0, shares / np.where(totals, totals, 1))
 
-    def resize(image: TranslatedTensor) -> TranslatedTensor:
-        geometry = zip(map(image.size_of, (2, 3)), size.integers(), scales.known(), shifts.known(), strict=True)
+    def resize(image: Tensor) -> Tensor:
+        geometry = zip(map(image.known_size, (2, 3)), size.integers(), scales.known(), shifts.known(), strict=True)
         return _by_matrices(image, *starmap(weights, geometry))
 
     return on_image(node, x, 4, resize)

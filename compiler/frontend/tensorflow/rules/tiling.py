@@ -2,85 +2,73 @@
 
 import numpy as np
 
-from npulab.compiler.frontend.tensorflow.emitting import (
-    cast,
-    div,
-    emit,
-    mul,
-    part,
-    pick,
-    reshape,
-    shape_of,
-    sub,
-    transpose,
-    vector,
-)
-from npulab.compiler.frontend.tensorflow.layouts import from_first, on_image, to_first
-from npulab.compiler.frontend.tensorflow.nodes import TensorFlowNode
+from npulab.compiler.frontend.tensorflow.layouts import from_nchw, on_image, to_nchw
+from npulab.compiler.frontend.tensorflow.nodes import NodeDef
+from npulab.compiler.frontend.tensorflow.protos import INT64
 from npulab.compiler.frontend.tensorflow.registry import translates
 from npulab.compiler.frontend.tensorflow.rules.indexing import sliced
-from npulab.compiler.frontend.tensorflow.tensors import INT64, TranslatedTensor
+from npulab.compiler.frontend.tensorflow.tensors import Tensor, emit, shape_of, vector
 from npulab.compiler.graph import ShapeError
 
 
 @translates("DepthToSpace", "SpaceToDepth")
-def depth_and_space(node: TensorFlowNode, x: TranslatedTensor) -> TranslatedTensor:
+def depth_and_space(node: NodeDef, x: Tensor) -> Tensor:
     return on_image(node, x, 4, lambda image: emit(node.op, image, blocksize=node.integer("block_size")))
 
 
-def _blocks(node: TensorFlowNode, given: tuple[TranslatedTensor, ...]) -> tuple[list[int], TranslatedTensor]:
-    """The block's size along each axis, and a row of margins for each."""
+def _blocks(node: NodeDef, given: tuple[Tensor, ...]) -> tuple[list[int], Tensor]:
+    """Return the block's size along each axis, and a row of margins for each."""
     sizes = given[0].integers() if node.op.endswith("ND") else [node.integer("block_size")] * 2
     if min(sizes, default=0) < 1:
         raise ShapeError(f"its blocks must have positive sizes, got {sizes}")
-    return sizes, cast(given[-1], INT64)
+    return sizes, given[-1].cast(INT64)
 
 
-def _spatial_start(x: TranslatedTensor, blocks: list[int]) -> tuple[TranslatedTensor, int]:
-    return (x.first, 2) if x.first and len(blocks) < x.rank - 1 else (x, 1)
+def _spatial_start(x: Tensor, blocks: list[int]) -> tuple[Tensor, int]:
+    return (x.nchw, 2) if x.nchw and len(blocks) < x.rank - 1 else (x, 1)
 
 
 @translates("SpaceToBatchND", "SpaceToBatch")
-def space_to_batch(node: TensorFlowNode, x: TranslatedTensor, *given: TranslatedTensor) -> TranslatedTensor:
+def space_to_batch(node: NodeDef, x: Tensor, *given: Tensor) -> Tensor:
     blocks, margins = _blocks(node, given)
     source, start = _spatial_start(x, blocks)
     end = start + len(blocks)
-    whole = emit("Pad", source, vector(transpose(margins, [1, 0])), None, list(range(start, end)))
+    whole = emit("Pad", source, vector(margins.transpose([1, 0])), None, list(range(start, end)))
     whole.dims = tuple(
         (whole.dims[axis] if whole.dims else None) if start <= axis < end else size
         for axis, size in enumerate(source.shape)
     )
     shape = shape_of(whole)
-    counts = [div(pick(shape, start + at), size) for at, size in enumerate(blocks)]
+    counts = [shape.take(start + at) / size for at, size in enumerate(blocks)]
     split = [each for pair in zip(counts, blocks, strict=True) for each in pair]
-    tiled = reshape(whole, vector(part(shape, 0, start), *split, part(shape, end)))
+    tiled = whole.reshape(vector(shape[:start], *split, shape[end:]))
     last = end + len(blocks)
     order = [*range(start + 1, last, 2), *range(start), *range(start, last, 2), *range(last, source.rank + len(blocks))]
-    batch = mul(pick(shape, 0), int(np.prod(blocks)))
-    result = reshape(transpose(tiled, order), vector(batch, part(shape, 1, start), *counts, part(shape, end)))
-    result = result if source is x else from_first(result)
+    batch = shape.take(0) * int(np.prod(blocks))
+    result = tiled.transpose(order).reshape(vector(batch, shape[1:start], *counts, shape[end:]))
+    result = result if source is x else from_nchw(result)
     if len(blocks) == x.rank - 2:
-        result.interleaved = to_first(whole, x.rank) if source is x else whole, blocks
+        result.interleaved = to_nchw(whole, x.rank) if source is x else whole, blocks
     return result
 
 
-def _cropped(x: TranslatedTensor, crops: TranslatedTensor, axes: range) -> TranslatedTensor:
+def _cropped(x: Tensor, crops: Tensor, axes: range) -> Tensor:
     if crops.value is not None and not crops.value.any():
         return x
-    return sliced(x, pick(crops, 0, 1), sub(part(shape_of(x), axes.start, axes.stop), pick(crops, 1, 1)), list(axes))
+    return sliced(x, crops.take(0, 1), shape_of(x)[axes.start : axes.stop] - crops.take(1, 1), list(axes))
 
 
 @translates("BatchToSpaceND", "BatchToSpace")
-def batch_to_space(node: TensorFlowNode, x: TranslatedTensor, *given: TranslatedTensor) -> TranslatedTensor:
+def batch_to_space(node: NodeDef, x: Tensor, *given: Tensor) -> Tensor:
     blocks, crops = _blocks(node, given)
     if x.interleaved and x.interleaved[1] == blocks:
-        return from_first(_cropped(x.interleaved[0], crops, range(2, x.rank)))
+        return from_nchw(_cropped(x.interleaved[0], crops, range(2, x.rank)))
     source, start = _spatial_start(x, blocks)
     count, end, shape = len(blocks), start + len(blocks), shape_of(source)
-    batch, lengths = div(pick(shape, 0), int(np.prod(blocks))), mul(part(shape, start, end), blocks)
-    tiled = reshape(source, vector(*blocks, batch, part(shape, 1)))
+    batch, lengths = shape.take(0) / int(np.prod(blocks)), shape[start:end] * blocks
+    tiled = source.reshape(vector(*blocks, batch, shape[1:]))
     pairs = [axis for at in range(count) for axis in (count + start + at, at)]
     order = [*range(count, count + start), *pairs, *range(count + end, count + source.rank)]
-    whole = reshape(transpose(tiled, order), vector(batch, part(shape, 1, start), lengths, part(shape, end)))
+    whole = tiled.transpose(order).reshape(vector(batch, shape[1:start], lengths, shape[end:]))
     result = _cropped(whole, crops, range(start, end))
-    return result if source is x else from_first(result)
+    return result if source is x else from_nchw(result)

@@ -6,37 +6,21 @@ from typing import Any
 
 import numpy as np
 
-from npulab.compiler.frontend.tensorflow.emitting import (
-    add,
-    cast,
-    div,
-    emit,
-    emit_several,
-    mul,
-    part,
-    pick,
-    reshape,
-    shape_of,
-    size_of,
-    sub,
-    transpose,
-    unsqueeze,
-    vector,
-)
-from npulab.compiler.frontend.tensorflow.layouts import from_first, is_channels_last, on_image, to_first
-from npulab.compiler.frontend.tensorflow.nodes import TensorFlowNode
+from npulab.compiler.frontend.tensorflow.layouts import from_nchw, is_channels_last, on_image, to_nchw
+from npulab.compiler.frontend.tensorflow.nodes import NodeDef
+from npulab.compiler.frontend.tensorflow.protos import INT64
 from npulab.compiler.frontend.tensorflow.registry import translates
 from npulab.compiler.frontend.tensorflow.rules.indexing import sliced
-from npulab.compiler.frontend.tensorflow.tensors import INT64, TranslatedTensor, constant
+from npulab.compiler.frontend.tensorflow.tensors import Tensor, constant, emit, emit_several, shape_of, vector
 from npulab.compiler.graph import ShapeError, UnsupportedError
 
 
-def _rank(node: TensorFlowNode) -> int:
+def _rank(node: NodeDef) -> int:
     return 5 if "3D" in node.op else 4
 
 
-def _spatial(node: TensorFlowNode, name: str, given: Sequence[int] | None = None) -> list[int]:
-    """An attribute has an entry for every axis, the batch and the channels too."""
+def _spatial(node: NodeDef, name: str, given: Sequence[int] | None = None) -> list[int]:
+    """Return the spatial entries of an attribute that also has one for the batch and one for the channels."""
     rank = _rank(node)
     entries = list(given or node.integers(name, [1] * rank if name == "dilations" else None))
     if len(entries) != rank or min(entries) < 1:
@@ -46,7 +30,7 @@ def _spatial(node: TensorFlowNode, name: str, given: Sequence[int] | None = None
     return entries
 
 
-def _padding(node: TensorFlowNode) -> dict[str, Any]:
+def _padding(node: NodeDef) -> dict[str, Any]:
     padding = node.choice("padding", ("SAME", "VALID", "EXPLICIT"))
     if padding != "EXPLICIT":
         return {"auto_pad": "SAME_UPPER"} if padding == "SAME" else {}
@@ -56,20 +40,18 @@ def _padding(node: TensorFlowNode) -> dict[str, Any]:
     return {"pads": pads[::2] + pads[1::2]}
 
 
-def _filters(w: TranslatedTensor, rank: int) -> TranslatedTensor:
-    """From [..., in, out] to [out, in, ...]."""
+def _filters(w: Tensor, rank: int) -> Tensor:
+    """Transpose filters from [..., in, out] to [out, in, ...]."""
     if w.dims is not None and w.rank != rank:
         raise ShapeError(f"its filters must have {rank} axes, and have {w.rank}")
-    return transpose(w, [rank - 1, rank - 2, *range(rank - 2)])
+    return w.transpose([rank - 1, rank - 2, *range(rank - 2)])
 
 
-def _convolved(
-    node: TensorFlowNode, x: TranslatedTensor, filters: TranslatedTensor, groups: int | None = None
-) -> TranslatedTensor:
-    """TensorFlow spells a dilation as a move of blocks to the batch and back, so both ways are offered."""
+def _convolved(node: NodeDef, x: Tensor, filters: Tensor, groups: int | None = None) -> Tensor:
+    """Add a Conv. After a SpaceToBatch, by which TensorFlow spells a dilation, offer the dilated one too."""
     geometry = {name: _spatial(node, name) for name in ("strides", "dilations")} | _padding(node)
 
-    def convolve(image: TranslatedTensor, **changes: list[int]) -> TranslatedTensor:
+    def convolve(image: Tensor, **changes: list[int]) -> Tensor:
         channels, taken = image.shape[1], filters.shape[1]
         group = groups or (channels // taken if channels and taken else 1)
         return emit("Conv", image, filters, group=max(group, 1), **geometry | changes)
@@ -83,83 +65,70 @@ def _convolved(
 
 
 @translates("Conv2D", "Conv3D")
-def convolution(node: TensorFlowNode, x: TranslatedTensor, w: TranslatedTensor) -> TranslatedTensor:
+def convolution(node: NodeDef, x: Tensor, w: Tensor) -> Tensor:
     rank = _rank(node)
     if x.dims is None or x.rank <= rank:
         return _convolved(node, x, _filters(w, rank))
-    images = reshape(x, vector(-1, part(shape_of(x), 1 - rank)))  # several batch axes
+    images = x.reshape(vector(-1, shape_of(x)[1 - rank :]))  # several batch axes
     result = _convolved(node, images, _filters(w, rank))
-    return reshape(result, vector(part(shape_of(x), 0, 1 - rank), part(shape_of(result), 1)))
+    return result.reshape(vector(shape_of(x)[: 1 - rank], shape_of(result)[1:]))
 
 
-def _one_input_each(w: TranslatedTensor) -> TranslatedTensor:
-    return _filters(reshape(w, vector(part(shape_of(w), 0, 2), 1, -1)), 4)
+def _one_input_each(w: Tensor) -> Tensor:
+    return _filters(w.reshape(vector(shape_of(w)[:2], 1, -1)), 4)
 
 
 @translates("DepthwiseConv2dNative")
-def depthwise_convolution(node: TensorFlowNode, x: TranslatedTensor, w: TranslatedTensor) -> TranslatedTensor:
-    return _convolved(node, x, _one_input_each(w), w.size_of(2))
+def depthwise_convolution(node: NodeDef, x: Tensor, w: Tensor) -> Tensor:
+    return _convolved(node, x, _one_input_each(w), w.known_size(2))
 
 
 @translates("Conv2DBackpropInput", "Conv3DBackpropInputV2", "DepthwiseConv2dNativeBackpropInput")
-def transposed_convolution(
-    node: TensorFlowNode, shape: TranslatedTensor, w: TranslatedTensor, x: TranslatedTensor
-) -> TranslatedTensor:
-    rank, is_last, shape = _rank(node), is_channels_last(node), cast(shape, INT64)
+def transposed_convolution(node: NodeDef, shape: Tensor, w: Tensor, x: Tensor) -> Tensor:
+    rank, is_last, shape = _rank(node), is_channels_last(node), shape.cast(INT64)
     strides, dilations, padding = _spatial(node, "strides"), _spatial(node, "dilations"), _padding(node)
-    has_all_axes = shape.size_of(0) == rank
-    wanted = (part(shape, 1, -1) if is_last else part(shape, 2)) if has_all_axes else shape
+    has_all_axes = shape.known_size(0) == rank
+    wanted = (shape[1:-1] if is_last else shape[2:]) if has_all_axes else shape
     channels = (shape.sizes or ())[-1 if is_last else 1] if has_all_axes else None
     filters = _one_input_each(w) if node.op.startswith("Depthwise") else _filters(w, rank)
-    groups = w.size_of(2) if node.op.startswith("Depthwise") else (channels or 1) // filters.size_of(1) or 1
+    groups = w.known_size(2) if node.op.startswith("Depthwise") else (channels or 1) // filters.known_size(1) or 1
     geometry = {"strides": strides, "dilations": dilations, "group": groups}
 
-    def spread(image: TranslatedTensor) -> TranslatedTensor:
-        reach = add(mul(sub(part(shape_of(filters), 2), 1), dilations), 1)
-        covered = add(mul(sub(part(shape_of(image), 2), 1), strides), reach)
+    def spread(image: Tensor) -> Tensor:
+        reach = (shape_of(filters)[2:] - 1) * dilations + 1
+        covered = (shape_of(image)[2:] - 1) * strides + reach
         before = constant(padding.get("pads", [0] * rank)[: rank - 2])
         if "auto_pad" in padding:
-            before = div(emit("Max", sub(covered, wanted), 0), 2)
-        if (after := sub(sub(covered, before), wanted)).value is not None:
+            before = emit("Max", covered - wanted, 0) / 2
+        if (after := covered - before - wanted).value is not None:
             pads = before.integers() + [max(each, 0) for each in after.integers()]
             extra = [max(-each, 0) for each in after.integers()]
             return emit("ConvTranspose", image, filters, pads=pads, output_padding=extra, **geometry)
         whole = emit("ConvTranspose", image, filters, output_padding=[each - 1 for each in strides], **geometry)
-        return sliced(whole, before, add(before, wanted), list(range(2, rank)))
+        return sliced(whole, before, before + wanted, list(range(2, rank)))
 
     return on_image(node, x, rank, spread)
 
 
-def _pool_geometry(
-    node: TensorFlowNode, sizes: TranslatedTensor | None = None, strides: TranslatedTensor | None = None
-) -> dict[str, Any]:
+def _pool_geometry(node: NodeDef, sizes: Tensor | None = None, strides: Tensor | None = None) -> dict[str, Any]:
     kernel = _spatial(node, "ksize", sizes.integers() if sizes else None)
-    return {
-        "kernel_shape": kernel,
-        "strides": _spatial(node, "strides", strides.integers() if strides else None),
-    } | _padding(node)
+    steps = _spatial(node, "strides", strides.integers() if strides else None)
+    return {"kernel_shape": kernel, "strides": steps} | _padding(node)
 
 
-def _channel_maxima(node: TensorFlowNode, x: TranslatedTensor, group: int) -> TranslatedTensor:
+def _channel_maxima(node: NodeDef, x: Tensor, group: int) -> Tensor:
     if not node.integers("ksize") == node.integers("strides") == [1, 1, 1, group]:
         raise UnsupportedError("its windows reach across both the channels and the image, or overlap")
 
-    def pool(image: TranslatedTensor) -> TranslatedTensor:
-        groups = reshape(
-            image, vector(size_of(image, 0), div(size_of(image, 1), group), group, part(shape_of(image), 2))
-        )
+    def pool(image: Tensor) -> Tensor:
+        groups = image.reshape(vector(image.size(0), image.size(1) / group, group, shape_of(image)[2:]))
         return emit("ReduceMax", groups, [2], keepdims=0)
 
     return on_image(node, x, 4, pool)
 
 
 @translates("MaxPool", "MaxPoolV2", "MaxPool3D", "AvgPool", "AvgPool3D")
-def pooling(
-    node: TensorFlowNode,
-    x: TranslatedTensor,
-    sizes: TranslatedTensor | None = None,
-    strides: TranslatedTensor | None = None,
-) -> TranslatedTensor:
+def pooling(node: NodeDef, x: Tensor, sizes: Tensor | None = None, strides: Tensor | None = None) -> Tensor:
     if node.op == "MaxPool" and is_channels_last(node) and (group := node.integers("ksize")[-1]) > 1:
         return _channel_maxima(node, x, group)
     op, geometry = "MaxPool" if node.op.startswith("Max") else "AveragePool", _pool_geometry(node, sizes, strides)
@@ -167,46 +136,46 @@ def pooling(
 
 
 @translates("MaxPoolWithArgmax")
-def pooling_with_places(node: TensorFlowNode, x: TranslatedTensor) -> list[TranslatedTensor]:
-    """ONNX numbers the elements with their channels first, and TensorFlow with them last."""
-    image = to_first(x, 4)
+def pooling_with_places(node: NodeDef, x: Tensor) -> list[Tensor]:
+    """Pool, and renumber the indices: ONNX counts with the channels first, and TensorFlow with them last."""
+    image = to_nchw(x, 4)
     values, places = emit_several("MaxPool", 2, image, **_pool_geometry(node))
-    channels, area = size_of(image, 1), mul(size_of(image, 2), size_of(image, 3))
-    plane = div(places, area)
-    index = add(mul(emit("Mod", places, area), channels), emit("Mod", plane, channels))
+    channels, area = image.size(1), image.size(2) * image.size(3)
+    plane = places / area
+    index = emit("Mod", places, area) * channels + emit("Mod", plane, channels)
     if node.flag("include_batch_in_index"):
-        index = add(index, mul(div(plane, channels), mul(area, channels)))
-    return [from_first(values), from_first(cast(index, node.dtype("Targmax", INT64)))]
+        index = index + plane / channels * (area * channels)
+    return [from_nchw(values), from_nchw(index.cast(node.dtype("Targmax", INT64)))]
 
 
 @translates("ExtractImagePatches")
-def patches(node: TensorFlowNode, x: TranslatedTensor) -> TranslatedTensor:
-    """A convolution with filters that each pick one element of a channel's window."""
-    image, (height, width) = to_first(x, 4), _spatial(node, "ksizes")
-    channels, count = image.size_of(1), height * width
+def patches(node: NodeDef, x: Tensor) -> Tensor:
+    """Extract patches by a convolution, with filters that each pick one element of a channel's window."""
+    image, (height, width) = to_nchw(x, 4), _spatial(node, "ksizes")
+    channels, count = image.known_size(1), height * width
     picks = constant(np.tile(np.eye(count).reshape(count, 1, height, width), (channels, 1, 1, 1)), x.dtype)
     geometry = {"strides": _spatial(node, "strides"), "dilations": _spatial(node, "rates")} | _padding(node)
     by_channel = emit("Conv", image, picks, group=channels, **geometry)
-    return from_first(pick(by_channel, np.arange(channels * count).reshape(channels, count).T.ravel().tolist(), 1))
+    return from_nchw(by_channel.take(np.arange(channels * count).reshape(channels, count).T.ravel().tolist(), 1))
 
 
 @translates("Dilation2D")
-def dilation(node: TensorFlowNode, x: TranslatedTensor, w: TranslatedTensor) -> TranslatedTensor:
-    """The largest of the image's shifted copies, each with its filter entry added."""
-    strides, rates, kernel = _spatial(node, "strides"), _spatial(node, "rates"), [w.size_of(0), w.size_of(1)]
+def dilation(node: NodeDef, x: Tensor, w: Tensor) -> Tensor:
+    """Take the largest of the image's shifted copies, each with its filter entry added."""
+    strides, rates, kernel = _spatial(node, "strides"), _spatial(node, "rates"), [w.known_size(0), w.known_size(1)]
     reach = [(size - 1) * rate for size, rate in zip(kernel, rates, strict=True)]
 
-    def dilate(image: TranslatedTensor) -> TranslatedTensor:
+    def dilate(image: Tensor) -> Tensor:
         if "auto_pad" in _padding(node):
-            total = emit("Max", sub(reach, emit("Mod", sub(part(shape_of(image), 2), 1), strides)), 0)
-            pads = vector(0, 0, div(total, 2), 0, 0, sub(total, div(total, 2)))
+            total = emit("Max", reach - emit("Mod", shape_of(image)[2:] - 1, strides), 0)
+            pads = vector(0, 0, total / 2, 0, 0, total - total / 2)
             image, dims = emit("Pad", image, pads, -np.inf), image.shape
             image.dims = image.dims if image.is_static else (*dims[:2], None, None)
-        ends, taps = sub(part(shape_of(image), 2), reach), []
+        ends, taps = shape_of(image)[2:] - reach, []
         for row, column in np.ndindex(*kernel):
             start = constant([row * rates[0], column * rates[1]])
-            seen = sliced(image, start, add(ends, start), [2, 3], constant(strides))
-            taps.append(add(seen, unsqueeze(pick(pick(w, row), column), 1, 2)))
+            seen = sliced(image, start, ends + start, [2, 3], constant(strides))
+            taps.append(seen + w.take(row).take(column).unsqueeze(1, 2))
         return reduce(partial(emit, "Max"), taps)
 
     return on_image(node, x, 4, dilate)
