@@ -17,8 +17,7 @@ from npulab.compiler.graph import Weight
 from npulab.compiler.model.host_plan import HostPlan
 from npulab.compiler.model.npum import read_model, write_model
 from npulab.compiler.model.record import Converted, ModelRecord, Port
-from npulab.compiler.ops.fallback import Fallback
-from npulab.compiler.ops.framework import TensorFlowOp
+from npulab.compiler.ops.fallback import Fallback, TensorFlowOp
 from npulab.compiler.ops.precision import overflows_in
 from npulab.compiler.options import BuildOptions
 from npulab.compiler.tensorflow_parts import Pipeline

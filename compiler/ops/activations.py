@@ -1,4 +1,4 @@
-"""Functions of one element. Each gives its values and its slope, from which one kernel makes any gradient."""
+"""Functions of one element. Each states its values and its slope, from which one kernel makes any gradient."""
 
 import math
 from collections.abc import Sequence
@@ -58,12 +58,8 @@ def _sigmoid(x: Array) -> Any:
 class Relu(Unary):
     gradient_instructions = 3
     slope_of_output = True
-
-    def compute(self, x: Array) -> Any:
-        return np.maximum(x, 0)
-
-    def slope(self, y: Array) -> Any:
-        return y > 0
+    compute = staticmethod(lambda x: np.maximum(x, 0))
+    slope = staticmethod(lambda y: y > 0)
 
 
 class LeakyRelu(Unary):
@@ -108,12 +104,8 @@ class Sigmoid(Unary):
     vector_instructions = 5
     gradient_instructions = 3
     slope_of_output = True
-
-    def compute(self, x: Array) -> Any:
-        return _sigmoid(x)
-
-    def slope(self, y: Array) -> Any:
-        return y * (1 - y)
+    compute = staticmethod(_sigmoid)
+    slope = staticmethod(lambda y: y * (1 - y))
 
 
 class HardSigmoid(Unary):
@@ -132,12 +124,8 @@ class HardSigmoid(Unary):
 
 class HardSwish(Unary):
     vector_instructions = 5
-
-    def compute(self, x: Array) -> Any:
-        return x * np.clip(x / 6 + 0.5, 0, 1)
-
-    def slope(self, x: Array) -> Any:
-        return np.where(np.abs(x) < 3, x / 3 + 0.5, x > 0)
+    compute = staticmethod(lambda x: x * np.clip(x / 6 + 0.5, 0, 1))
+    slope = staticmethod(lambda x: np.where(np.abs(x) < 3, x / 3 + 0.5, x > 0))
 
 
 class Swish(Unary):
@@ -155,34 +143,22 @@ class Swish(Unary):
 
 class Softplus(Unary):
     vector_instructions = 7
-
-    def compute(self, x: Array) -> Any:
-        return np.logaddexp(x, 0)
-
-    def slope(self, x: Array) -> Any:
-        return _sigmoid(x)
+    compute = staticmethod(lambda x: np.logaddexp(x, 0))
+    slope = staticmethod(_sigmoid)
 
 
 class Tanh(Unary):
     vector_instructions = 7
     gradient_instructions = 3
     slope_of_output = True
-
-    def compute(self, x: Array) -> Any:
-        return np.tanh(x)
-
-    def slope(self, y: Array) -> Any:
-        return 1 - y * y
+    compute = np.tanh
+    slope = staticmethod(lambda y: 1 - y * y)
 
 
 class Erf(Unary):
     vector_instructions = 12
-
-    def compute(self, x: Array) -> Any:
-        return _erf(x)
-
-    def slope(self, x: Array) -> Any:
-        return 2 / math.sqrt(math.pi) * np.exp(-x * x)
+    compute = staticmethod(_erf)
+    slope = staticmethod(lambda x: 2 / math.sqrt(math.pi) * np.exp(-x * x))
 
 
 class Gelu(Unary):
@@ -212,59 +188,39 @@ class Exp(Unary):
     vector_instructions = 2
     unbounded = True
     slope_of_output = True
-
-    def compute(self, x: Array) -> Any:
-        return np.exp(x)
-
-    def slope(self, y: Array) -> Any:
-        return y
+    compute = np.exp
+    slope = staticmethod(lambda y: y)
 
 
 class Log(Unary):
     vector_instructions = 2
     unbounded = True
-
-    def compute(self, x: Array) -> Any:
-        return np.log(x)
-
-    def slope(self, x: Array) -> Any:
-        return 1 / x
+    compute = np.log
+    slope = staticmethod(lambda x: 1 / x)
 
 
 class Sqrt(Unary):
     vector_instructions = 2
     slope_of_output = True
-
-    def compute(self, x: Array) -> Any:
-        return np.sqrt(x)
-
-    def slope(self, y: Array) -> Any:
-        return 0.5 / y
+    compute = np.sqrt
+    slope = staticmethod(lambda y: 0.5 / y)
 
 
 class Reciprocal(Unary):
     vector_instructions = 2
     unbounded = True
     slope_of_output = True
-
-    def compute(self, x: Array) -> Any:
-        return 1 / x
-
-    def slope(self, y: Array) -> Any:
-        return -y * y
+    compute = staticmethod(lambda x: 1 / x)
+    slope = staticmethod(lambda y: -y * y)
 
 
 class Abs(Unary):
-    def compute(self, x: Array) -> Any:
-        return np.abs(x)
-
-    def slope(self, x: Array) -> Any:
-        return np.sign(x)
+    compute = np.abs
+    slope = np.sign
 
 
 class Neg(Unary):
-    def compute(self, x: Array) -> Any:
-        return -x
+    compute = np.negative
 
     def gradient(self, node: Node, grad: Value) -> Sequence[Value]:
         return [self(grad)]
@@ -272,47 +228,152 @@ class Neg(Unary):
 
 class Sin(Unary):
     vector_instructions = 12
-
-    def compute(self, x: Array) -> Any:
-        return np.sin(x)
-
-    def slope(self, x: Array) -> Any:
-        return np.cos(x)
+    compute = np.sin
+    slope = np.cos
 
 
 class Cos(Unary):
     vector_instructions = 12
+    compute = np.cos
+    slope = staticmethod(lambda x: -np.sin(x))
+
+
+class Tan(Unary):
+    vector_instructions = 12
+    unbounded = True
+    slope_of_output = True
+    compute = np.tan
+    slope = staticmethod(lambda y: 1 + y * y)
+
+
+class Asin(Unary):
+    vector_instructions = 12
+    compute = np.arcsin
+    slope = staticmethod(lambda x: 1 / np.sqrt(1 - x * x))
+
+
+class Acos(Unary):
+    vector_instructions = 12
+    compute = np.arccos
+    slope = staticmethod(lambda x: -1 / np.sqrt(1 - x * x))
+
+
+class Atan(Unary):
+    vector_instructions = 12
+    compute = np.arctan
+    slope = staticmethod(lambda x: 1 / (1 + x * x))
+
+
+class Sinh(Unary):
+    unbounded = True
+    compute = np.sinh
+    slope = np.cosh
+
+
+class Cosh(Unary):
+    unbounded = True
+    compute = np.cosh
+    slope = np.sinh
+
+
+class Asinh(Unary):
+    compute = np.arcsinh
+    slope = staticmethod(lambda x: 1 / np.hypot(x, 1))
+
+
+class Acosh(Unary):
+    compute = np.arccosh
+    slope = staticmethod(lambda x: 1 / np.sqrt(x * x - 1))
+
+
+class Atanh(Unary):
+    unbounded = True
+    compute = np.arctanh
+    slope = staticmethod(lambda x: 1 / (1 - x * x))
+
+
+class Log1p(Unary):
+    unbounded = True
+    compute = np.log1p
+    slope = staticmethod(lambda x: 1 / (1 + x))
+
+
+class Expm1(Unary):
+    unbounded = True
+    slope_of_output = True
+    compute = np.expm1
+    slope = staticmethod(lambda y: y + 1)
+
+
+class Selu(Unary):
+    vector_instructions = 5
+
+    alpha: float = 1.6732631921768188
+    gamma: float = 1.0507010221481323
 
     def compute(self, x: Array) -> Any:
-        return np.cos(x)
+        return self.gamma * np.where(x > 0, x, self.alpha * np.expm1(x))
 
     def slope(self, x: Array) -> Any:
-        return -np.sin(x)
+        return self.gamma * np.where(x > 0, 1, self.alpha * np.exp(x))
+
+
+class Celu(Unary):
+    vector_instructions = 5
+
+    alpha: float = 1.0
+
+    def compute(self, x: Array) -> Any:
+        return np.where(x > 0, x, self.alpha * np.expm1(x / self.alpha))
+
+    def slope(self, x: Array) -> Any:
+        return np.where(x > 0, 1, np.exp(x / self.alpha))
+
+
+class ThresholdedRelu(Unary):
+    alpha: float = 1.0
+
+    def compute(self, x: Array) -> Any:
+        return np.where(x > self.alpha, x, 0)
+
+    def slope(self, x: Array) -> Any:
+        return x > self.alpha
+
+
+class Softsign(Unary):
+    compute = staticmethod(lambda x: x / (1 + np.abs(x)))
+    slope = staticmethod(lambda x: (1 + np.abs(x)) ** -2)
+
+
+class Mish(Unary):
+    vector_instructions = 12
+
+    def compute(self, x: Array) -> Any:
+        return x * np.tanh(np.logaddexp(x, 0))
+
+    def slope(self, x: Array) -> Any:
+        gate = np.tanh(np.logaddexp(x, 0))
+        return gate + x * (1 - gate * gate) / (1 + np.exp(-x))
 
 
 class Staircase(Unary, abstract=True):
-    """Flat wherever it has a slope, so no gradient flows through it."""
-
-    function: ClassVar[np.ufunc]
-
-    def compute(self, x: Array) -> Any:
-        return self.function(x)
+    """A function that is flat wherever it has a slope, so that no gradient flows through it."""
 
     def gradient(self, node: Node, grad: Value) -> Sequence[None]:
         return [None]
 
 
 class Floor(Staircase):
-    function = np.floor
+    compute = np.floor
 
 
 class Ceil(Staircase):
-    function = np.ceil
+    compute = np.ceil
 
 
 class Round(Staircase):
-    function = np.rint
+    compute = np.rint
 
 
 class Sign(Staircase):
-    function = np.sign
+    compute = np.sign

@@ -41,6 +41,14 @@ class Sum(Add):
     pass
 
 
+class Mean(Arithmetic):
+    def compute(self, *operands: Array) -> Any:
+        return sum(operands) / len(operands)
+
+    def gradient(self, node: Node, grad: Value) -> Sequence[Value]:
+        return [scaled(grad, 1 / len(node.inputs))] * len(node.inputs)
+
+
 class Sub(Combination):
     combine = np.subtract
 
@@ -91,7 +99,7 @@ class Pow(Op):
         return base ** (exponent.astype(np.float64) if (exponent < 0).any() else exponent)
 
     def gradient(self, node: Node, grad: Value) -> Sequence[Value]:
-        """The slopes of `x ** 0` and `0 ** y` are 0, where the plain formulas give 0 times infinity."""
+        """Return the gradients. The slopes of `x ** 0` and `0 ** y` are 0, where the formulas give 0 times infinity."""
         base, exponent = node.inputs
         power = Cast(base.dtype)(exponent)
         by_base = mul(power, self(base, sub(ones_for_zeros(power), scalar(1, power))))
@@ -101,7 +109,7 @@ class Pow(Op):
 
 class Extreme(Combination, abstract=True):
     def gradient(self, node: Node, grad: Value) -> Sequence[Value]:
-        """Inputs that tie share the gradient equally."""
+        """Share the gradient equally among the inputs that tie."""
         won = [Cast(grad.dtype)(Equal()(operand, node.output)) for operand in node.inputs]
         share = div(grad, Sum()(*won))
         return [mul(share, mask) for mask in won]

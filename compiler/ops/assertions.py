@@ -33,6 +33,6 @@ class Assert(Op):
 
 
 class After(Identity):
-    """In an ONNX model, which has no control edges: its first input, once the others have been computed."""
+    """A control edge for ONNX, which has none: it gives its first input once the others have been computed."""
 
     domain = DEVICE_DOMAIN

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from npulab.compiler.graph import Node, Op, ShapeError, Value
-from npulab.compiler.graph.layouts import Layouts, Types, plain
+from npulab.compiler.graph.layouts import plain
 from npulab.compiler.graph.nodes import with_gaps
 from npulab.compiler.ops.activations import Neg
 from npulab.compiler.ops.arithmetic import mul, scaled, sub
@@ -25,7 +25,7 @@ UNBOUNDED = -1
 
 
 class Stage(IntEnum):
-    """How far the scores have come. The numbers are ONNX's."""
+    """A step on the way from the products to the attention weights. The numbers are ONNX's."""
 
     SCALED = 0
     CAPPED = 1
@@ -34,13 +34,13 @@ class Stage(IntEnum):
 
 
 def _by_key_head(shape: Shape, key_heads: int) -> Shape:
-    """The queries of the heads that share a key head, as one longer sequence."""
+    """Return the shape in which the queries of the heads that share a key head are one longer sequence."""
     batch, heads, sequence, depth = shape
     return batch, key_heads, heads // key_heads * sequence, depth
 
 
 class Attention(Op):
-    """A boolean mask marks the keys that count, and any other is added to the scores. A query with no keys gets zeros.
+    """Attention. A boolean mask marks the keys that count, and any other is added. A query with no keys gets zeros.
 
     `lengths` tells how many keys of each sample are not padding; the queries are then the last of those positions.
     """
@@ -80,7 +80,7 @@ class Attention(Op):
         return (weights.reshape(_by_key_head(weights.shape, v.shape[1])) @ v).reshape(*q.shape[:3], v.shape[3])
 
     def gradient(self, node: Node, grad: Value) -> Sequence[Value | None]:
-        """The weights are computed again, so that the forward pass need not keep them."""
+        """Return the gradients. The weights are computed again, so that the forward pass need not keep them."""
         q, k, v, *limits = node.inputs
         arguments = with_gaps(node.inputs, node.absent)
 
@@ -116,7 +116,7 @@ class Attention(Op):
         return _softmax_or_zeros(scores) if stage is Stage.NORMALIZED else scores
 
     def _in_sight(self, queries: int, keys: int, lengths: Array | None) -> Any:
-        """Which keys each query may see, by their positions alone."""
+        """Return which keys each query may see, by their positions alone."""
         query, key = np.indices((queries, keys), sparse=True)
         visible: Any
         if lengths is None:
@@ -135,7 +135,7 @@ class Attention(Op):
 
 
 def _softmax_or_zeros(scores: Array) -> Array:
-    """In place, since the scores are the largest array of a transformer."""
+    """Take the softmax in place, since the scores are a transformer's largest array. A masked row gives zeros."""
     largest = scores.max(-1, keepdims=True, initial=-np.inf)
     blind = np.isneginf(largest)
     scores -= np.where(blind, 0, largest)
@@ -145,7 +145,7 @@ def _softmax_or_zeros(scores: Array) -> Array:
 
 
 class AttentionScores(Op):
-    """What an Attention with the same inputs holds between its two products."""
+    """The scores that an Attention with the same inputs holds at `stage`, between its two products."""
 
     domain = None
     op_class = OpClass.MATMUL
@@ -167,6 +167,8 @@ class AttentionScores(Op):
 
 class RotaryEmbedding(Op):
     """Turns pairs of each head's features. The tables have a row for each token, or for each of the `positions`."""
+
+    layouts = staticmethod(plain)
 
     interleaved: bool = False
     num_heads: int = 0
@@ -196,11 +198,8 @@ class RotaryEmbedding(Op):
         real[...], imaginary[...] = real * cos - imaginary * sin, real * sin + imaginary * cos
         return result
 
-    def layouts(self, inputs: Types, outputs: Types) -> Layouts:
-        return plain(inputs, outputs)
-
     def gradient(self, node: Node, grad: Value) -> Sequence[Value | None]:
-        """The tables count as fixed."""
+        """Turn the gradient back. The tables count as fixed."""
         _, cos, sin, *positions = node.inputs
         return self(grad, cos, Neg()(sin), *positions), *[None] * (2 + len(positions))
 

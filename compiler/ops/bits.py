@@ -24,15 +24,14 @@ class BitwiseXor(Combination):
 
 
 class BitwiseNot(Arithmetic):
-    def compute(self, x: Array) -> Any:
-        return ~x
+    compute = np.invert
 
 
 class BitShift(Arithmetic):
     direction: Literal["LEFT", "RIGHT"]
 
     def compute(self, x: Array, places: Array) -> Any:
-        """NumPy, like ONNX, shifts every bit out if `places` is negative or too many."""
+        """Shift `x`. NumPy, like ONNX, shifts every bit out if `places` is negative or too many."""
         return x << places if self.direction == "LEFT" else x >> places
 
 

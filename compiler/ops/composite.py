@@ -17,7 +17,7 @@ class Composite(Op, abstract=True):
     domain = DEVICE_DOMAIN
 
     def parts(self, node: Node) -> Sequence[Value]:
-        """The node's outputs, from other ops. They keep its control inputs."""
+        """Return the node's outputs as other ops compute them. Those keep its control inputs."""
         raise NotImplementedError
 
     def fold(self, node: Node, types: Sequence[TensorType]) -> None:

@@ -16,7 +16,7 @@ from npulab.simulator.program.work import OpClass
 
 
 class NoOp(Op):
-    """Whatever follows it follows all that it follows."""
+    """A node that only orders others: whatever follows it follows all that it follows."""
 
     domain = None
 
@@ -37,7 +37,7 @@ class Argument(Source):
 
 
 class ControlFlow(Op, abstract=True):
-    """Its inputs, after any selector, are each subgraph's inputs, in order."""
+    """An op that runs subgraphs. Its inputs, after any selector, are each subgraph's inputs, in order."""
 
     domain: ClassVar[str | None] = None
     op_class = OpClass.OTHER
@@ -51,7 +51,7 @@ class ControlFlow(Op, abstract=True):
         return inputs
 
     def taken(self, inputs: Sequence[Value]) -> str | None:
-        """The one subgraph that runs, and runs once, if that is known at compile time."""
+        """Return the slot of the one subgraph that runs, and runs once, if that is known at compile time."""
         return None
 
     def results(self, slot: str, inputs: Sequence[TensorType]) -> tuple[TensorType, ...]:
@@ -141,7 +141,7 @@ class Case(Branching):
 
 
 class While(ControlFlow):
-    """As long as `cond` of its values is not zero, replaces them with `body` of them."""
+    """Replaces its values with `body` of them, as long as `cond` of them is not zero."""
 
     cond: Graph
     body: Graph
@@ -171,7 +171,7 @@ class Switch(Gate):
 
 
 class Merge(Gate):
-    """Whichever of its inputs has come, from the two sides of a Switch, and that input's position."""
+    """Gives whichever of its inputs has come, from the two sides of a Switch, and that input's position."""
 
     def infer(self, first: TensorType, second: TensorType) -> tuple[TensorType, TensorType]:
         if first != second:
@@ -180,13 +180,13 @@ class Merge(Gate):
 
 
 class Expansion(NamedTuple):
-    """What stands for one use of an op."""
+    """The values and nodes that stand for one use of an op."""
 
     outputs: tuple[Value, ...]
     ends: tuple[Node, ...]
-    """What a control edge from it must follow."""
+    """The nodes that a control edge from it must follow."""
     effects: tuple[Node, ...]
-    """What must run even if nothing reads the outputs."""
+    """The nodes that must run even if nothing reads the outputs."""
 
 
 def expand(op: Op, arguments: Sequence[Value | None], after: Sequence[Node] = ()) -> Expansion:
@@ -205,7 +205,7 @@ def expand(op: Op, arguments: Sequence[Value | None], after: Sequence[Node] = ()
 
 
 def _inline(body: Graph, arguments: Sequence[Value], after: tuple[Node, ...]) -> Expansion:
-    """Weights are not copied, so that every call of one body shares them."""
+    """Copy a body's nodes to read `arguments`. Weights are not copied, so that every call of one body shares them."""
     caller = current_origin()
     values = dict(zip(body.inputs, arguments, strict=True))
     ends: dict[Node, tuple[Node, ...]] = {inner.node: (outer.node,) for inner, outer in values.items()}

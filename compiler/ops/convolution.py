@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from npulab.compiler.graph import Node, Op, ShapeError, UnsupportedError, Value
-from npulab.compiler.graph.layouts import Layouts, Types, convolution, filter_gradient
+from npulab.compiler.graph.layouts import convolution, filter_gradient
 from npulab.compiler.ops.reduction import ReduceSum
 from npulab.compiler.ops.shapes import common_dtype
 from npulab.compiler.ops.windows import Sliding, Windows
@@ -15,7 +15,7 @@ from npulab.simulator.program.work import OpClass
 
 
 def _patches(image: Array, windows: Windows, groups: int) -> Array:
-    """One image's windows, as [groups, channels of a group × kernel positions, windows]."""
+    """Return one image's windows, as [groups, channels of a group × kernel positions, windows]."""
     padded = windows.pad(image)
     taps = [padded[tap] for tap in windows.taps()]
     return (taps[0] if len(taps) == 1 else np.stack(taps, 1)).reshape(groups, -1, math.prod(windows.counts))
@@ -79,8 +79,7 @@ class ConvAdjoint(Op, abstract=True):
 
 
 class ConvInputGrad(ConvAdjoint):
-    def layouts(self, inputs: Types, outputs: Types) -> Layouts:
-        return convolution(inputs, outputs)
+    layouts = staticmethod(convolution)
 
     def compute(self, grad: Array, w: Array) -> Array:
         groups, windows = self.forward.group, self.forward.windows(self.shape, w.shape[2:])
@@ -93,8 +92,7 @@ class ConvInputGrad(ConvAdjoint):
 
 
 class ConvFilterGrad(ConvAdjoint):
-    def layouts(self, inputs: Types, outputs: Types) -> Layouts:
-        return filter_gradient(inputs, outputs)
+    layouts = staticmethod(filter_gradient)
 
     def compute(self, x: Array, grad: Array) -> Array:
         groups, windows = self.forward.group, self.forward.windows(x.shape, self.shape[2:])
@@ -108,6 +106,7 @@ class ConvTranspose(Sliding):
     """The input gradient of the convolution that has the same filters."""
 
     op_class = OpClass.CONV_GRAD
+    layouts = staticmethod(convolution)
 
     group: int = 1
     output_padding: tuple[int, ...] = ()
@@ -119,9 +118,6 @@ class ConvTranspose(Sliding):
             raise UnsupportedError("the output is a whole stride longer than the filters reach")
         _check_bias(bias, adjoint.shape[1])
         return TensorType(common_dtype(x, w, bias), adjoint.shape)
-
-    def layouts(self, inputs: Types, outputs: Types) -> Layouts:
-        return convolution(inputs, outputs)
 
     def compute(self, x: Array, w: Array, bias: Array | None = None) -> Array:
         return _with_bias(self._adjoint(x.shape, w.shape).compute(x, w), bias)

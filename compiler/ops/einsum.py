@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from npulab.compiler.graph import Node, Op, ShapeError, UnsupportedError, Value
-from npulab.compiler.graph.layouts import Layouts, Types, plain
+from npulab.compiler.graph.layouts import plain
 from npulab.compiler.ops.arithmetic import Expand
 from npulab.compiler.ops.reduction import sum_to_shape
 from npulab.compiler.ops.shapes import broadcast, common_dtype
@@ -19,11 +19,11 @@ from npulab.simulator.program.tensors import Array, Shape, TensorType
 from npulab.simulator.program.work import Engine, OpClass, Work
 
 ELLIPSIS = "..."
-_TERM = re.compile(r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*")
+TERM = r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*"
 
 
 class Equation(NamedTuple):
-    """With a letter for every axis, and the result written out."""
+    """A parsed equation, with a letter for every axis and the result written out."""
 
     terms: tuple[str, ...]
     result: str
@@ -39,6 +39,7 @@ def einsum(terms: Sequence[str], result: str) -> "Einsum":
 
 class Einsum(Op):
     op_class = OpClass.MATMUL
+    layouts = staticmethod(plain)
 
     equation: str
 
@@ -50,11 +51,8 @@ class Einsum(Op):
         terms, result, _ = self.parsed([operand.shape for operand in operands])
         return np.einsum(einsum(terms, result).equation, *operands, optimize=True)
 
-    def layouts(self, inputs: Types, outputs: Types) -> Layouts:
-        return plain(inputs, outputs)
-
     def work(self, inputs: tuple[TensorType, ...], outputs: tuple[TensorType, ...]) -> Work:
-        """A batch of matrix products of the last operand with the others, unless nothing is summed across them."""
+        """Count it as a batch of matrix products of the last operand with the others, if it sums across them."""
         equation = self.parsed([operand.shape for operand in inputs])
         left, right, kept = set("".join(equation.terms[:-1])), set(equation.terms[-1]), set(equation.result)
         if not left & right - kept:
@@ -83,7 +81,7 @@ class Einsum(Op):
     def parsed(self, shapes: Sequence[Shape]) -> Equation:
         given, arrow, result = self.equation.replace(" ", "").partition("->")
         terms = given.split(",")
-        if len(terms) != len(shapes) or not all(map(_TERM.fullmatch, (*terms, result))):
+        if len(terms) != len(shapes) or not all(re.fullmatch(TERM, term) for term in (*terms, result)):
             raise ShapeError(f"{self.equation!r} is not an equation for {len(shapes)} input(s)")
         if not arrow:
             counts = Counter(filter(str.isalpha, given))
@@ -98,7 +96,7 @@ class Einsum(Op):
         return Equation(tuple(terms), result, sizes)
 
     def _sizes(self, terms: Sequence[str], shapes: Sequence[Shape]) -> dict[str, int]:
-        """An axis of size 1 stretches to match another input's, but not to match its own input's."""
+        """Return each letter's size. An axis of size 1 stretches to match another input's, but not its own input's."""
         sizes: dict[str, int] = {}
         for term, shape in zip(terms, shapes, strict=True):
             own = dict(zip(term, shape, strict=False))

@@ -1,4 +1,4 @@
-"""An ONNX op with no kernel of ours, run on the CPU engine by `onnx.reference`."""
+"""Ops with no kernel of ours, which a library runs on the CPU engine."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -6,12 +6,17 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from npulab.compiler.graph import Op, ShapeError
+from npulab.compiler.graph import Node, Op, ShapeError
+from npulab.compiler.graph.op import DEVICE_DOMAIN
+from npulab.compiler.tensorflow_parts import run_in_tensorflow
+from npulab.simulator.errors import InputError
 from npulab.simulator.program.tensors import Array, TensorType
 from npulab.simulator.program.work import Engine, OpClass
 
 
 class Fallback(Op):
+    """An ONNX op, run by `onnx.reference`."""
+
     domain: ClassVar[str | None] = None
     op_class = OpClass.OTHER
     widens = False
@@ -48,3 +53,18 @@ class Fallback(Op):
         from onnx.reference import ReferenceEvaluator
 
         return ReferenceEvaluator(self.model)
+
+
+class TensorFlowOp(Fallback):
+    """A TensorFlow op with no translation, run by TensorFlow. Its `model` is a `TensorFlowSubgraph`, as text."""
+
+    domain = DEVICE_DOMAIN
+
+    def fold(self, node: Node, types: Sequence[TensorType]) -> None:
+        """Never fold, since the weight could be read where the user has not allowed TensorFlow."""
+
+    def compute(self, *inputs: Array) -> tuple[Array, ...]:
+        try:
+            return tuple(run_in_tensorflow(self.op_type, self.model.decode(), inputs))
+        except InputError as error:
+            raise ShapeError(str(error)) from None

@@ -18,9 +18,9 @@ from npulab.simulator.program.work import Engine, OpClass, Work
 
 T = TypeVar("T")
 MAX_OPS = 16
-MAX_OPERANDS = 64
-"""A sum of more stays a kernel by itself. Each of its producers would otherwise look at all of them."""
 """A core's buffer holds a tile of every live intermediate, so a kernel cannot grow without end."""
+MAX_OPERANDS = 64
+"""A sum of more operands stays a kernel by itself. Each of its producers would otherwise look at all of them."""
 
 
 class Fused(Op):
@@ -75,7 +75,7 @@ class WithEpilogue(Fused, abstract=True):
         return replace(main, op_type=self.type_name, inputs=(*main.inputs, *inputs[own:]))
 
     def layouts(self, inputs: Types, outputs: Types) -> Layouts:
-        """A residual lies as the result does."""
+        """Return the cube op's layouts. A residual lies as the result does."""
         own = len(self.reads[0])
         *main, result = self.ops[0].layouts(inputs[:own], outputs)
         extra = (result if type.shape == outputs[0].shape else Layout.ND for type in inputs[own:])
@@ -101,10 +101,7 @@ class FusedRotary(Fused):
     """A rotary position embedding. It pairs up the halves of a row, so it is not elementwise."""
 
     op_class = OpClass.COPY
-
-    @property
-    def type_name(self) -> str:
-        return "RotaryMul"
+    type_name = "RotaryMul"
 
 
 class FusedAttention(Fused):
@@ -114,10 +111,7 @@ class FusedAttention(Fused):
     """
 
     op_class = OpClass.ATTENTION
-
-    @property
-    def type_name(self) -> str:
-        return "FusedAttention"
+    type_name = "FusedAttention"
 
     def work(self, inputs: tuple[TensorType, ...], outputs: tuple[TensorType, ...]) -> Work:
         types = self._trace(inputs, _infer)
@@ -147,7 +141,10 @@ def engine_of(node: Node) -> Engine:
 
 
 def is_elementwise(node: Node) -> bool:
-    """A cast would fix a dtype that the precision mode has yet to choose, and a custom op states its own work."""
+    """Whether a node may join a fused vector kernel.
+
+    A cast may not, as it would fix a dtype that the precision mode has yet to choose. A custom op states its own work.
+    """
     return (
         isinstance(node.op, Unary | UnaryGrad | Arithmetic | Pow | Predicate | Where)
         and is_built_in(type(node.op))
@@ -160,13 +157,13 @@ def is_elementwise(node: Node) -> bool:
 
 
 def operands_of(region: Collection[Node]) -> list[Value]:
-    """What a region reads from outside, in the order of first use."""
+    """Return the values that a region reads from outside, in the order of first use."""
     read = (value for node in _in_order(region) for value in node.inputs)
     return list(dict.fromkeys(value for value in read if value.node not in region))
 
 
 def as_kernel(kind: type[Fused], region: Collection[Node], first: Sequence[Value] = ()) -> Value:
-    """One node that computes the region's last. Its inputs start with `first`."""
+    """Return the result of one kernel that computes the region's last node. Its inputs start with `first`."""
     nodes = _in_order(region)
     inputs = [*first, *(value for value in operands_of(region) if value not in first)]
     position = {value: index for index, value in enumerate([*inputs, *(node.output for node in nodes)])}

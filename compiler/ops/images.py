@@ -14,7 +14,7 @@ CHANNELS = {"RGB": 3, "XRGB": 4, "RGBX": 4, "NV12": 1, "GREY": 1}
 
 
 class Preprocess(Op):
-    """In turn: crop, swap channels, convert colours, normalise and pad."""
+    """Crops an image, swaps its channels, converts its colours, normalises it and pads it, in that order."""
 
     domain = DEVICE_DOMAIN
     op_class = OpClass.TRANSPOSE
@@ -22,26 +22,25 @@ class Preprocess(Op):
 
     format: Literal["RGB", "XRGB", "RGBX", "NV12", "GREY"] = "RGB"
     crop: tuple[int, int, int, int] | None = None
-    """Top, left, height and width."""
+    """The crop's top, left, height and width."""
     swap: bool = False
-    """Red with blue, or in NV12, U with V."""
+    """Whether to swap red with blue, or in NV12, U with V."""
     matrix: tuple[int, int, int, int, int, int, int, int, int] | None = None
-    """Row by row, in 256ths. It multiplies the pixel less `input_bias`, and `output_bias` is added."""
+    """The colour matrix by rows, in 256ths. It multiplies the pixel less `input_bias`, and `output_bias` is added."""
     input_bias: tuple[int, int, int] = (0, 0, 0)
     output_bias: tuple[int, int, int] = (0, 0, 0)
     mean: tuple[float, float, float] = (0, 0, 0)
     scale: tuple[float, float, float] = (1, 1, 1)
     pads: tuple[int, int, int, int] = (0, 0, 0, 0)
-    """Top, bottom, left and right."""
+    """The padding at the top, bottom, left and right."""
     pad_value: float = 0
     channels: Literal[1, 3] = 3
     channels_last: bool = False
 
     def infer(self, image: TensorType) -> TensorType:
-        if image.dtype != np.uint8 or image.rank != 4 or image.shape[3] != CHANNELS[self.format]:
-            raise ShapeError(
-                f"an image in {self.format} is u8[batch,rows,columns,{CHANNELS[self.format]}], got {image}"
-            )
+        depth = CHANNELS[self.format]
+        if image.dtype != np.uint8 or image.rank != 4 or image.shape[3] != depth:
+            raise ShapeError(f"an image in {self.format} is u8[batch,rows,columns,{depth}], got {image}")
         batch, rows, columns, _ = image.shape
         if self.format == "NV12":
             if rows % 3 or columns % 2:
@@ -71,11 +70,10 @@ class Preprocess(Op):
         return padded if self.channels_last else padded.transpose(0, 3, 1, 2)
 
     def _unpacked(self, image: Array) -> Array:
-        """With three channels for each pixel."""
+        """Return the image with three channels for each pixel."""
         if self.format == "NV12":
             batch, rows, columns, _ = image.shape
             light, colour = np.split(image, [rows * 2 // 3], axis=1)
-            return np.concatenate(
-                [light, colour.reshape(batch, rows // 3, columns // 2, 2).repeat(2, 1).repeat(2, 2)], 3
-            )
+            colour = colour.reshape(batch, rows // 3, columns // 2, 2).repeat(2, 1).repeat(2, 2)
+            return np.concatenate([light, colour], 3)
         return image[..., {"XRGB": [1, 2, 3], "GREY": [0, 0, 0]}.get(self.format, [0, 1, 2])]

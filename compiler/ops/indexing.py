@@ -18,16 +18,21 @@ def require_in_range(indices: Array, length: int) -> None:
 
 
 class Lookup(Op, abstract=True):
-    """Its second input indexes its first."""
+    """An op whose second input indexes its first."""
 
     op_class = OpClass.INDEX
     widens = False
 
     def infer(self, table: TensorType, indices: TensorType) -> TensorType:
+        if indices.dtype.kind != "i":
+            raise ShapeError(f"indices must be signed integers, got {indices}")
+        return table.with_shape(self.result_shape(table, indices))
+
+    def result_shape(self, table: TensorType, indices: TensorType) -> Shape:
         raise NotImplementedError
 
     def index(self, indices: Array, rank: int) -> tuple[Array | slice, ...]:
-        """The NumPy index that does the lookup in an array of `rank` dimensions."""
+        """Return the NumPy index that does the lookup in an array of `rank` dimensions."""
         raise NotImplementedError
 
     def checked_index(self, indices: Array, table: Shape) -> tuple[Array | slice, ...]:
@@ -35,11 +40,6 @@ class Lookup(Op, abstract=True):
 
     def compute(self, table: Array, indices: Array) -> Array:
         return table[self.checked_index(indices, table.shape)]
-
-
-def _require_signed(indices: TensorType) -> None:
-    if indices.dtype.kind != "i":
-        raise ShapeError(f"indices must be signed integers, got {indices}")
 
 
 class AxisLookup(Lookup, abstract=True):
@@ -52,14 +52,10 @@ class AxisLookup(Lookup, abstract=True):
     def index_limit(self, node: Node, position: int) -> int | None:
         return node.inputs[0].shape[self.axis] if position == 1 else None
 
-    def _axis(self, table: TensorType, indices: TensorType) -> int:
-        _require_signed(indices)
-        return axis_of(self.axis, table.rank)
-
 
 class Gather(AxisLookup):
-    def infer(self, table: TensorType, indices: TensorType) -> TensorType:
-        return table.with_shape(replaced(table.shape, self._axis(table, indices), *indices.shape))
+    def result_shape(self, table: TensorType, indices: TensorType) -> Shape:
+        return replaced(table.shape, axis_of(self.axis, table.rank), *indices.shape)
 
     def index(self, indices: Array, rank: int) -> tuple[Array | slice, ...]:
         return (*[slice(None)] * (self.axis % rank), indices)
@@ -73,12 +69,12 @@ class Gather(AxisLookup):
 
 
 class GatherElements(AxisLookup):
-    def infer(self, table: TensorType, indices: TensorType) -> TensorType:
-        axis = self._axis(table, indices)
+    def result_shape(self, table: TensorType, indices: TensorType) -> Shape:
+        axis = axis_of(self.axis, table.rank)
         others = zip(replaced(indices.shape, axis), replaced(table.shape, axis), strict=False)
         if indices.rank != table.rank or any(wanted > held for wanted, held in others):
             raise ShapeError(f"indices {indices} do not fit {table}")
-        return table.with_shape(indices.shape)
+        return indices.shape
 
     def index(self, indices: Array, rank: int) -> tuple[Array | slice, ...]:
         index: list[Array] = list(np.indices(indices.shape, sparse=True))
@@ -91,19 +87,18 @@ class GatherElements(AxisLookup):
 
 
 class GatherND(Lookup):
-    """The last axis of the indices holds a place in as many axes of the table, after those that the two share."""
+    """A lookup whose indices' last axis holds a place in as many axes of the table, after the `batch_dims`."""
 
     batch_dims: int = 0
 
-    def infer(self, table: TensorType, indices: TensorType) -> TensorType:
-        _require_signed(indices)
+    def result_shape(self, table: TensorType, indices: TensorType) -> Shape:
         shared = self.batch_dims
         fits = 0 <= shared < indices.rank and shared + indices.shape[-1] <= table.rank
         if not fits or indices.shape[:shared] != table.shape[:shared]:
             raise ShapeError(f"indices {indices} do not fit {table}")
         if not indices.shape[-1]:
             raise UnsupportedError("its indices name no axis")
-        return table.with_shape((*indices.shape[:-1], *table.shape[shared + indices.shape[-1] :]))
+        return (*indices.shape[:-1], *table.shape[shared + indices.shape[-1] :])
 
     def index(self, indices: Array, rank: int) -> tuple[Array | slice, ...]:
         return (*np.indices(indices.shape[:-1], sparse=True)[: self.batch_dims], *np.moveaxis(indices, -1, 0))

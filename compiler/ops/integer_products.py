@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from npulab.compiler.graph import ShapeError
-from npulab.compiler.graph.layouts import Layouts, Types, plain
+from npulab.compiler.graph.layouts import plain
 from npulab.compiler.ops.convolution import Conv
 from npulab.compiler.ops.matmul import MatMul
 from npulab.compiler.ops.quantization import Quantized, QuantizeLinear
@@ -19,7 +19,7 @@ INT32 = np.dtype(np.int32)
 
 
 def _centered(x: Array, zero_point: Array | None) -> Array:
-    """As doubles, which hold every sum of such products exactly and which NumPy multiplies fast."""
+    """Return `x` less its zero point as doubles, which hold every sum of products exactly and multiply fast."""
     wide = x.astype(np.float64)
     return wide if zero_point is None else wide - zero_point.astype(np.float64)
 
@@ -34,7 +34,7 @@ def _requantized(total: Array, scale: Array, y_scale: Array, y_zero_point: Array
 
 
 def _row_shape(factor: Shape) -> Shape:
-    """A vector of factors for the left matrix has one for each row."""
+    """Return the shape in which a vector of factors for the left matrix has one for each row."""
     return () if factor == (1,) else (*factor, 1) if len(factor) == 1 else factor
 
 
@@ -78,10 +78,11 @@ class MatMulInteger(Quantized):
 
 
 class QLinearMatMul(Quantized):
-    """Each of a and b is followed by its scale and zero point, and those of the result come last."""
+    """A quantised product. Each of a and b is followed by its scale and zero point; the result's come last."""
 
     op_class = OpClass.MATMUL
     widens = False  # the last zero point's dtype is the result's, and may be an 8-bit float
+    layouts = staticmethod(plain)
 
     def infer(self, *inputs: TensorType) -> TensorType:
         a, a_scale, a_zero, b, b_scale, b_zero, y_scale, y_zero = inputs
@@ -97,9 +98,6 @@ class QLinearMatMul(Quantized):
         total = total if is_float(a.dtype) or is_float(b.dtype) else _wrapped(total)
         a_scale, b_scale, y_scale = (scale.astype(np.float32) for scale in (a_scale, b_scale, y_scale))
         return _requantized(total, _per_row(a_scale) * _per_column(b_scale), y_scale, y_zero)
-
-    def layouts(self, inputs: Types, outputs: Types) -> Layouts:
-        return plain(inputs, outputs)
 
     def work(self, inputs: tuple[TensorType, ...], outputs: tuple[TensorType, ...]) -> Work:
         return replace(MatMul().work((inputs[0], inputs[3]), outputs), op_type=self.type_name)
@@ -118,7 +116,7 @@ class IntegerConvolution(Sliding, Quantized, abstract=True):
         return self._conv.infer(x.with_dtype(INT32), w.with_dtype(INT32), bias)
 
     def _total(self, x: Array, w: Array, x_zero: Array | None, w_zero: Array | None, bias: Array | None) -> Array:
-        """Centring comes first, so that the padding stands for a real zero."""
+        """Convolve in 32 bits. Centring comes first, so that the padding stands for a real zero."""
         image = _centered(x, None if x_zero is None else x_zero.reshape(()))
         filters = _centered(w, None if w_zero is None else w_zero.reshape(-1, *[1] * (w.ndim - 1)))
         return _wrapped(self._conv.compute(image, filters, bias))
@@ -143,7 +141,7 @@ class ConvInteger(IntegerConvolution):
 
 
 class QLinearConv(IntegerConvolution):
-    """Its inputs are as QLinearMatMul's, and then a bias at the scale of the products."""
+    """A quantised convolution. Its inputs are as QLinearMatMul's, and then a bias at the scale of the products."""
 
     def infer(self, *inputs: TensorType) -> TensorType:
         x, x_scale, x_zero, w, w_scale, w_zero, y_scale, y_zero, *bias = inputs

@@ -1,12 +1,12 @@
 """Comparisons, boolean ops, selection and casts."""
 
 from collections.abc import Sequence
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 
-import ml_dtypes
 import numpy as np
 
 from npulab.compiler.graph import Node, Op, ShapeError, Value
+from npulab.compiler.ops.precision import largest_value
 from npulab.compiler.ops.shapes import broadcast, common_dtype
 from npulab.compiler.ops.storage import scalar
 from npulab.simulator.program.tensors import Array, DType, TensorType
@@ -14,63 +14,56 @@ from npulab.simulator.program.work import OpClass
 
 
 class Predicate(Op, abstract=True):
-    test: ClassVar[np.ufunc]
-
     def infer(self, *operands: TensorType) -> TensorType:
         common_dtype(*operands)
         return TensorType(np.dtype(bool), broadcast(*(operand.shape for operand in operands)))
 
-    def compute(self, *operands: Array) -> Array:
-        result: Array = self.test(*operands)
-        return result
-
 
 class Equal(Predicate):
-    test = np.equal
+    compute = np.equal
 
 
 class Less(Predicate):
-    test = np.less
+    compute = np.less
 
 
 class LessOrEqual(Predicate):
-    test = np.less_equal
+    compute = np.less_equal
 
 
 class Greater(Predicate):
-    test = np.greater
+    compute = np.greater
 
 
 class GreaterOrEqual(Predicate):
-    test = np.greater_equal
+    compute = np.greater_equal
 
 
 class And(Predicate):
-    test = np.logical_and
+    compute = np.logical_and
 
 
 class Or(Predicate):
-    test = np.logical_or
+    compute = np.logical_or
 
 
 class Xor(Predicate):
-    test = np.logical_xor
+    compute = np.logical_xor
 
 
 class Not(Predicate):
-    test = np.logical_not
+    compute = np.logical_not
 
 
 class IsNaN(Predicate):
-    test = np.isnan
+    compute = np.isnan
 
 
 class IsInf(Predicate):
     detect_negative: bool = True
     detect_positive: bool = True
 
-    def compute(self, *operands: Array) -> Array:
-        (x,) = operands
+    def compute(self, x: Array) -> Any:
         return np.isinf(x) & np.where(x < 0, self.detect_negative, self.detect_positive)
 
 
@@ -109,8 +102,7 @@ class Cast(Op):
 
             return to_float8e8m0(x, self.saturate, self.round_mode)
         if self.saturate and self.to.name.startswith("float8"):
-            largest = float(ml_dtypes.finfo(self.to).max)  # type: ignore[no-untyped-call]
-            x = np.clip(x, -largest, largest)
+            x = np.clip(x, -largest_value(self.to), largest_value(self.to))
         return x.astype(self.to)
 
     def gradient(self, node: Node, grad: Value) -> Sequence[Value]:

@@ -13,12 +13,12 @@ from npulab.simulator.program.work import OpClass, Work
 
 
 def _as_matrices(a: Shape, b: Shape) -> tuple[Shape, Shape]:
-    """A vector is a row on the left, and a column on the right."""
+    """Return both shapes as matrices: a vector is a row on the left, and a column on the right."""
     return (a if len(a) > 1 else (1, *a)), (b if len(b) > 1 else (*b, 1))
 
 
 def _as_matrix(type: TensorType, shape: Shape) -> TensorType:
-    """A matrix stays as it is stored."""
+    """Return `type` with `shape`. One that has that shape already keeps its layout."""
     return type if type.plain.shape == shape else type.with_shape(shape)
 
 

@@ -39,7 +39,7 @@ _TRANSDATA_ORDERS: dict[tuple[int, ...], Layouts] = {
 
 
 def _in_parts(inputs: Types, outputs: Types, axis: int, parts: Types) -> Layouts:
-    """Parts along the channels can be NC1HWC0 if each starts at a block."""
+    """Return the layouts of a join or split. Parts along the channels can be NC1HWC0 if each starts at a block."""
     if all(part.rank == IMAGE_RANK and not part.shape[CHANNELS] % c0_of(part.dtype) for part in parts[:-1]):
         return images(inputs, outputs)
     return beside_channels(inputs, outputs, [axis])
@@ -67,7 +67,7 @@ class Transpose(Movement):
         return x.transpose(self.perm)
 
     def layouts(self, inputs: Types, outputs: Types) -> Layouts:
-        """With a blocked side it becomes a TransData, which reads and writes these orders directly."""
+        """Offer a blocked side for the orders that a TransData reads or writes directly, which it then becomes."""
         return _TRANSDATA_ORDERS.get(self.axes(inputs[0].rank)) or plain(inputs, outputs)
 
     def gradient(self, node: Node, grad: Value) -> Sequence[Value]:

@@ -1,15 +1,15 @@
-"""Batch, instance, layer, RMS and local response normalisation."""
+"""Batch, instance, group, layer, RMS, Lp and local response normalisation."""
 
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 
 from npulab.compiler.graph import Node, Op, ShapeError, Value
 from npulab.compiler.graph.layouts import ANY_IMAGE, Layouts, Types, images, plain
-from npulab.compiler.ops.activations import Sqrt
-from npulab.compiler.ops.arithmetic import add, div, mul, scaled, sub
-from npulab.compiler.ops.reduction import sum_to_shape
+from npulab.compiler.ops.activations import Sign, Sqrt
+from npulab.compiler.ops.arithmetic import add, div, mul, ones_for_zeros, scaled, sub
+from npulab.compiler.ops.reduction import ReduceL1, ReduceL2, ReduceSum, Reduction, sum_to_shape
 from npulab.compiler.ops.shapes import axis_of, floating, require_broadcasts_to
 from npulab.compiler.ops.storage import scalar
 from npulab.compiler.ops.views import reshape
@@ -20,7 +20,7 @@ EPSILON = float(np.float32(1e-5))
 
 
 def _standardize(x: Array, axes: tuple[int, ...], epsilon: float, centered: bool = True) -> tuple[Any, Any]:
-    """`x` with unit variance over `axes`, and the factor that gave it that."""
+    """Return `x` with unit variance over `axes`, and the factor that gave it that."""
     deviation = x - x.mean(axes, keepdims=True) if centered else x
     factor = 1 / np.sqrt(np.mean(deviation * deviation, axes, keepdims=True) + epsilon)
     return deviation * factor, factor
@@ -118,27 +118,21 @@ class ChannelNormalization(Op, abstract=True):
     def gradient(self, node: Node, grad: Value) -> Sequence[Value | None]:
         x, scale, _, *unused = node.inputs
         spread = reshape(scale, _per_channel(x.type.rank))
-        dx, dscale = (
-            NormalizationGrad(self.type_name, self.axes(x.type.rank), self.epsilon).node(grad, x, spread).outputs
-        )
-        return (
-            dx,
-            reshape(dscale, scale.shape),
-            reshape(sum_to_shape(grad, spread.shape), scale.shape),
-            *[None] * len(unused),
-        )
+        rule = NormalizationGrad(self.type_name, self.axes(x.type.rank), self.epsilon)
+        dx, dscale = rule.node(grad, x, spread).outputs
+        dscale, dbias = reshape(dscale, scale.shape), reshape(sum_to_shape(grad, spread.shape), scale.shape)
+        return dx, dscale, dbias, *[None] * len(unused)
 
 
 class InstanceNormalization(ChannelNormalization):
+    layouts = staticmethod(images)
+
     def axes(self, rank: int) -> tuple[int, ...]:
         return tuple(range(2, rank))
 
-    def layouts(self, inputs: Types, outputs: Types) -> Layouts:
-        return images(inputs, outputs)
-
 
 class BatchNormalization(ChannelNormalization):
-    """Its inputs are x, scale, bias and the running mean and variance, which training mode does not use."""
+    """A batch norm of x, scale, bias and the running mean and variance, which training mode does not use."""
 
     vector_instructions = 3
     least_rank = 1  # a vector is a batch with one channel
@@ -175,8 +169,69 @@ class BatchNormalization(ChannelNormalization):
         return mul(grad, factor), *(reshape(each, vectors[0].shape) for each in by_vector)
 
 
+class LpNormalization(Op):
+    op_class = OpClass.NORM
+
+    axis: int = -1
+    p: Literal[1, 2] = 2
+
+    def infer(self, x: TensorType) -> TensorType:
+        axis_of(self.axis, x.rank)
+        return floating(x)
+
+    def compute(self, x: Array) -> Any:
+        norm = self._norm.compute(x)
+        return x / np.where(norm == 0, 1, norm)
+
+    def gradient(self, node: Node, grad: Value) -> Sequence[Value]:
+        (x,), y = node.inputs, node.output
+        outward = y if self.p == 2 else Sign()(x)
+        along = ReduceSum((self.axis,))(mul(grad, y))
+        return [div(sub(grad, mul(outward, along)), ones_for_zeros(self._norm(x)))]
+
+    @property
+    def _norm(self) -> Reduction:
+        return (ReduceL2 if self.p == 2 else ReduceL1)((self.axis,))
+
+
+class GroupNormalization(Op):
+    """Standardises each image's groups of channels, then scales and shifts each channel."""
+
+    op_class = OpClass.NORM
+
+    num_groups: int
+    epsilon: float = EPSILON
+    stash_type: int = 1
+
+    def infer(self, x: TensorType, scale: TensorType, bias: TensorType) -> TensorType:
+        if x.rank < 2 or self.num_groups < 1 or x.shape[1] % self.num_groups:
+            raise ShapeError(f"the channels of {x} do not form {self.num_groups} equal groups")
+        if not scale.shape == bias.shape == x.shape[1:2]:
+            raise ShapeError(f"needs one value for each channel of {x}, got {scale} and {bias}")
+        return floating(x)
+
+    def compute(self, x: Array, scale: Array, bias: Array) -> Any:
+        grouped, per_channel = self._shapes(x.shape)
+        groups = x.reshape(grouped)
+        unit = (groups - groups.mean((2, 3), keepdims=True)) / np.sqrt(groups.var((2, 3), keepdims=True) + self.epsilon)
+        return (unit * scale.reshape(per_channel) + bias.reshape(per_channel)).reshape(x.shape)
+
+    def gradient(self, node: Node, grad: Value) -> Sequence[Value]:
+        x, scale, bias = node.inputs
+        grouped, per_channel = self._shapes(x.shape)
+        grad, rule = reshape(grad, grouped), NormalizationGrad(self.type_name, (2, 3), self.epsilon)
+        dx, dscale = rule.node(grad, reshape(x, grouped), reshape(scale, per_channel)).outputs
+        return reshape(dx, x.shape), reshape(dscale, scale.shape), reshape(sum_to_shape(grad, per_channel), bias.shape)
+
+    def _shapes(self, x: Shape) -> tuple[Shape, Shape]:
+        """Return `x` as [batch, groups, channels of a group, pixels], and the shape of a value for each channel."""
+        channels = self.num_groups, x[1] // self.num_groups
+        return (x[0], *channels, int(np.prod(x[2:]))), (*channels, 1)
+
+
 class LRN(Op):
     op_class = OpClass.NORM
+    layouts = staticmethod(images)
 
     size: int
     alpha: float = 0.0001
@@ -191,9 +246,6 @@ class LRN(Op):
     def compute(self, x: Array) -> Any:
         return x * self.energy(x) ** -self.beta
 
-    def layouts(self, inputs: Types, outputs: Types) -> Layouts:
-        return images(inputs, outputs)
-
     def gradient(self, node: Node, grad: Value) -> Sequence[Value]:
         return [LRNGrad(self)(grad, node.inputs[0])]
 
@@ -201,7 +253,7 @@ class LRN(Op):
         return self.bias + self.alpha / self.size * self.neighbours(x * x, below=(self.size - 1) // 2)
 
     def neighbours(self, x: Array, below: int) -> Any:
-        """The sum over `size` channels, starting `below` each one."""
+        """Return the sum over `size` channels, starting `below` each one."""
         padded = np.pad(x, [(0, 0), (below, self.size - 1 - below), *[(0, 0)] * (x.ndim - 2)])
         return sum(padded[:, offset : offset + x.shape[1]] for offset in range(self.size))
 
@@ -209,14 +261,12 @@ class LRN(Op):
 class LRNGrad(Op):
     domain = None
     op_class = OpClass.NORM
+    layouts = staticmethod(images)
 
     forward: LRN
 
     def infer(self, grad: TensorType, x: TensorType) -> TensorType:
         return x
-
-    def layouts(self, inputs: Types, outputs: Types) -> Layouts:
-        return images(inputs, outputs)
 
     def compute(self, grad: Array, x: Array) -> Any:
         lrn = self.forward

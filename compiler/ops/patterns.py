@@ -6,7 +6,7 @@ from typing import Any, Literal
 import numpy as np
 
 from npulab.compiler.graph import Node, Op, ShapeError, Value
-from npulab.compiler.graph.layouts import Layouts, Types, plain
+from npulab.compiler.graph.layouts import plain
 from npulab.compiler.graph.op import Narrowing
 from npulab.compiler.ops.movement import Movement
 from npulab.compiler.ops.shapes import axis_of, require_one_number
@@ -18,6 +18,7 @@ class Trilu(Op):
     """Keeps one side of diagonal `k` in each matrix, and the diagonal itself."""
 
     widens = False
+    layouts = staticmethod(plain)
 
     upper: bool = True
 
@@ -33,16 +34,13 @@ class Trilu(Op):
         kept = columns - rows >= diagonal if self.upper else columns - rows <= diagonal
         return np.where(kept, x, np.zeros((), x.dtype))
 
-    def layouts(self, inputs: Types, outputs: Types) -> Layouts:
-        return plain(inputs, outputs)
-
     def gradient(self, node: Node, grad: Value) -> Sequence[Value | None]:
         k = node.inputs[1:]
         return self(grad, *k), *[None] * len(k)
 
 
 class OneHot(Op):
-    """Its second input is the pair of values for off and on."""
+    """Marks each index's place in a row of `depth`. Its second input is the pair of values for off and on."""
 
     op_class = OpClass.FILL
 
@@ -120,7 +118,7 @@ class SpaceToDepth(Blocks):
 
 
 def reversed_in_time(x: Array, lengths: Array) -> Any:
-    """`x` is [time, batch, ...]. What follows the end of a sample's sequence stays where it is."""
+    """Reverse each sample's sequence in `x`, [time, batch, ...]. What follows its end stays where it is."""
     if (outside := lengths[(lengths < 0) | (lengths > len(x))]).size:
         raise ShapeError(f"a sequence length of {outside[0]} does not fit {len(x)} steps")
     time, sample = np.ogrid[: x.shape[0], : x.shape[1]]

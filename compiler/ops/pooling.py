@@ -1,16 +1,21 @@
 """Pooling."""
 
-import dataclasses
 import functools
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from dataclasses import replace
+from typing import Any, ClassVar
 
 import numpy as np
 
 from npulab.compiler.graph import Node, Op, ShapeError, Value
 from npulab.compiler.graph.layouts import Layouts, Types, images
-from npulab.compiler.ops.reduction import ReduceMax, ReduceMean, Reduction, value_range
+from npulab.compiler.ops.reduction import (
+    ReduceMax,
+    ReduceMean,
+    Reduction,
+    value_range,
+)
 from npulab.compiler.ops.windows import Sliding, Windows
 from npulab.simulator.program.tensors import Array, Layout, Shape, TensorType
 from npulab.simulator.program.work import OpClass, Work
@@ -31,7 +36,7 @@ class Pooling(Sliding, abstract=True):
         return images(inputs, outputs, Layout.NC1HWC0)
 
     def work(self, inputs: tuple[TensorType, ...], outputs: tuple[TensorType, ...]) -> Work:
-        return dataclasses.replace(super().work(inputs, outputs), window=math.prod(self.kernel_shape))
+        return replace(super().work(inputs, outputs), window=math.prod(self.kernel_shape))
 
 
 class MaxPool(Pooling):
@@ -46,7 +51,7 @@ class MaxPool(Pooling):
         return [MaxPoolGrad(self, node.inputs[0].shape)(grad, node.inputs[0], node.output)]
 
     def winners(self, x: Array, y: Array) -> Iterator[tuple[tuple[Any, ...], Array]]:
-        """Each tap, and the windows that took their result `y` from it. Of equal values, the first wins."""
+        """Yield each tap, and the windows that took their result `y` from it. Of equal values, the first wins."""
         windows = self.over(x.shape)
         padded, inside = windows.pad(x), windows.pad(np.ones(x.shape[2:], bool))
         unclaimed = np.ones(y.shape, bool)
@@ -75,7 +80,7 @@ class MaxPoolIndices(Op):
         return within + plane * np.arange(math.prod(x.shape[:2])).reshape(*x.shape[:2], *[1] * places.ndim)
 
     def work(self, inputs: tuple[TensorType, ...], outputs: tuple[TensorType, ...]) -> Work:
-        return dataclasses.replace(super().work(inputs, outputs), window=math.prod(self.forward.kernel_shape))
+        return replace(super().work(inputs, outputs), window=math.prod(self.forward.kernel_shape))
 
 
 class AveragePool(Pooling):
@@ -90,7 +95,7 @@ class AveragePool(Pooling):
         return [AveragePoolGrad(self, node.inputs[0].shape)(grad)]
 
     def divisors(self, windows: Windows) -> Array:
-        """How many elements count in each window. What `ceil_mode` adds beyond the declared padding never does."""
+        """Return how many elements count in each window. What `ceil_mode` adds beyond the padding never does."""
         counts = []
         for axis in windows.axes:
             place = np.arange(axis.padded) - axis.before
@@ -98,6 +103,22 @@ class AveragePool(Pooling):
             counts.append(np.sum([counted[axis.tap(offset)] for offset in range(axis.kernel)], 0))
         divisors: Array = functools.reduce(np.multiply.outer, counts)
         return divisors
+
+
+class LpPool(Pooling):
+    unbounded = True
+
+    p: int = 2
+
+    def compute(self, x: Array) -> Any:
+        windows = self.over(x.shape)
+        powers = windows.pad(np.abs(x) ** self.p)
+        return sum(powers[tap] for tap in windows.taps()) ** (1 / self.p)
+
+    def infer(self, x: TensorType) -> TensorType:
+        if self.p < 1:
+            raise ShapeError(f"p must be positive, got {self.p}")
+        return super().infer(x)
 
 
 class PoolingGrad(Op, abstract=True):
@@ -114,7 +135,7 @@ class PoolingGrad(Op, abstract=True):
         return images(inputs, outputs, Layout.NC1HWC0)
 
     def work(self, inputs: tuple[TensorType, ...], outputs: tuple[TensorType, ...]) -> Work:
-        return dataclasses.replace(super().work(inputs, outputs), window=math.prod(self.forward.kernel_shape))
+        return replace(super().work(inputs, outputs), window=math.prod(self.forward.kernel_shape))
 
 
 class MaxPoolGrad(PoolingGrad):
@@ -141,9 +162,8 @@ class AveragePoolGrad(PoolingGrad):
 
 class GlobalPooling(Op, abstract=True):
     op_class = OpClass.REDUCE
-
-    def reduction(self, spatial: tuple[int, ...]) -> Reduction:
-        raise NotImplementedError
+    reduction: ClassVar[type[Reduction]]
+    layouts = staticmethod(images)
 
     def infer(self, x: TensorType) -> TensorType:
         if x.rank < 3:
@@ -153,9 +173,6 @@ class GlobalPooling(Op, abstract=True):
     def compute(self, x: Array) -> Any:
         return self._over(x.ndim).compute(x)
 
-    def layouts(self, inputs: Types, outputs: Types) -> Layouts:
-        return images(inputs, outputs)
-
     def gradient(self, node: Node, grad: Value) -> Sequence[Value | None]:
         return self._over(grad.type.rank).gradient(node, grad)
 
@@ -164,10 +181,8 @@ class GlobalPooling(Op, abstract=True):
 
 
 class GlobalAveragePool(GlobalPooling):
-    def reduction(self, spatial: tuple[int, ...]) -> Reduction:
-        return ReduceMean(spatial)
+    reduction = ReduceMean
 
 
 class GlobalMaxPool(GlobalPooling):
-    def reduction(self, spatial: tuple[int, ...]) -> Reduction:
-        return ReduceMax(spatial)
+    reduction = ReduceMax

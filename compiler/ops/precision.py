@@ -26,7 +26,7 @@ def largest_value(dtype: np.dtype[Any]) -> float:
 
 
 def is_mask(values: Array, dtype: np.dtype[Any]) -> bool:
-    """Whether some lie beyond `dtype`, and all of those only stand for minus infinity: they are one number, or huge."""
+    """Whether some values lie beyond `dtype`, and all those only stand for minus infinity: one number, or huge."""
     largest = largest_value(dtype)
     if values.min(initial=0) >= -largest:
         return False
@@ -35,7 +35,7 @@ def is_mask(values: Array, dtype: np.dtype[Any]) -> bool:
 
 
 def beyond_range(values: Array, dtype: np.dtype[Any], *, each: bool = False) -> tuple[int, float] | None:
-    """How many values `dtype` loses, and the largest: any that overflow, or all if none keeps two digits.
+    """Return how many values `dtype` loses, and the largest: any that overflow, or all if none keeps two digits.
 
     With `each`, it is enough that one of them becomes zero.
     """
@@ -53,14 +53,11 @@ class PrecisionCast(Conversion):
     """Rounds to the nearest value of `to`. What is too large becomes infinite, unless it `saturates`."""
 
     op_class = OpClass.CAST
+    type_name = "Cast"
 
     to: DType
     saturates: bool = False
     """Whether a mask stays finite. Masks use float32's lowest value, or another very low one, as a finite infinity."""
-
-    @property
-    def type_name(self) -> str:
-        return "Cast"
 
     def infer(self, x: TensorType) -> TensorType:
         return x.with_dtype(self.to)
@@ -79,7 +76,10 @@ class Rounded(Expression):
 
 
 def rounded_weight(weight: Weight, cast: PrecisionCast, name: str, readers: Sequence[str]) -> Weight:
-    """What looks like a mask stays finite, but goes unreported only if `cast` knows it for one."""
+    """Return a weight in `cast`'s type.
+
+    What looks like a mask stays finite, and is reported unless `cast` knows it for one.
+    """
     saturating = replace(cast, saturates=True)
     type, overflows = weight.type.with_dtype(cast.to), list[Overflow]()
 
@@ -93,7 +93,7 @@ def rounded_weight(weight: Weight, cast: PrecisionCast, name: str, readers: Sequ
 
 
 def overflows_in(weights: Iterable[Weight]) -> list[Overflow]:
-    """Of those that have been read."""
+    """Return the overflows of those rounded weights that have been read."""
     sources = (each.source for weight in weights for each in (weight, *weight.operands))
     return [found for source in sources if isinstance(source, Rounded) for found in source.overflows]
 

@@ -18,19 +18,19 @@ UINT8 = np.dtype(np.uint8)
 
 
 def saturated(steps: Array, zero_point: Any, dtype: np.dtype[Any]) -> Any:
-    """The integers of `dtype` that lie nearest to so many steps from the zero point. Halves round to even."""
+    """Return the integers of `dtype` nearest to so many steps from the zero point. Halves round to even."""
     limits = ml_dtypes.iinfo(dtype)  # type: ignore[no-untyped-call]
     return np.clip(np.rint(steps) + zero_point, limits.min, limits.max).astype(np.int32).astype(dtype)
 
 
 class Quantized(Op, abstract=True):
     def narrowing(self) -> Narrowing:
-        """A scale that is rounded no longer belongs to its integers."""
+        """Never narrow, since a scale that is rounded no longer belongs to its integers."""
         return Narrowing.NEVER
 
 
 class Linear(Quantized, abstract=True):
-    """One scale and zero point serve the whole tensor, each index along `axis`, or each block along it."""
+    """A conversion with a scale and zero point for the whole tensor, each index along `axis`, or each block."""
 
     op_class = OpClass.CAST
 
@@ -48,7 +48,7 @@ class Linear(Quantized, abstract=True):
                 raise ShapeError(f"{x} needs one scale and zero point, or {list(wanted)} of them, got {factor}")
 
     def _spread(self, factor: Array, x: Array) -> Array:
-        """`factor`, shaped so that it broadcasts against `x`."""
+        """Return `factor`, shaped so that it broadcasts against `x`."""
         if factor.size == 1:
             return factor.reshape(())
         if self.block_size > 0:
@@ -61,7 +61,7 @@ class QuantizeLinear(Linear):
 
     saturate: bool = True
     precision: DType | None = None
-    """Of the division, which is otherwise that of a float16 or bfloat16 scale, or float32."""
+    """The division's dtype, which is otherwise that of a float16 or bfloat16 scale, or float32."""
 
     def infer(self, x: TensorType, scale: TensorType, zero_point: TensorType | None = None) -> TensorType:
         self._require_fit(x, scale, zero_point)
@@ -99,12 +99,12 @@ class DequantizeLinear(Linear):
         return steps * self._spread(scale, x)
 
     def fold(self, node: Node, types: Sequence[TensorType]) -> Sequence[Weight] | None:
-        """Large weights stay quantised in memory, which is what they were quantised for."""
+        """Fold only small weights. Large ones stay quantised in memory, which is what they were quantised for."""
         return super().fold(node, types) if types[0].nbytes <= SMALL_BYTES else None
 
 
 class DynamicQuantizeLinear(Quantized):
-    """To uint8, with the scale and zero point that span the input and zero."""
+    """Quantises to uint8, with the scale and zero point that span the input and zero."""
 
     op_class = OpClass.REDUCE
 

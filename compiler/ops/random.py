@@ -20,7 +20,7 @@ class Random(Op, abstract=True):
     op_class = OpClass.FILL
 
     seed: float | None = None
-    """Mixed into the run's seed."""
+    """A number that is mixed into the run's seed."""
 
     def fold(self, node: Node, types: Sequence[TensorType]) -> None:
         return None

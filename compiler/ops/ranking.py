@@ -1,6 +1,6 @@
 """Ops that find the largest or smallest elements. Of equal ones, the first wins."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -15,7 +15,7 @@ from npulab.simulator.program.work import OpClass
 
 class ArgExtreme(Op, abstract=True):
     op_class = OpClass.REDUCE
-    find: ClassVar[Callable[..., Any]]
+    find: ClassVar[Any]
 
     axis: int = 0
     keepdims: bool = True
@@ -29,16 +29,16 @@ class ArgExtreme(Op, abstract=True):
 
     def compute(self, x: Array) -> Any:
         if self.select_last_index:
-            return x.shape[self.axis] - 1 - type(self).find(np.flip(x, self.axis), self.axis, keepdims=self.keepdims)
-        return type(self).find(x, self.axis, keepdims=self.keepdims)
+            return x.shape[self.axis] - 1 - self.find(np.flip(x, self.axis), self.axis, keepdims=self.keepdims)
+        return self.find(x, self.axis, keepdims=self.keepdims)
 
 
 class ArgMax(ArgExtreme):
-    find = np.argmax
+    find = staticmethod(np.argmax)
 
 
 class ArgMin(ArgExtreme):
-    find = np.argmin
+    find = staticmethod(np.argmin)
 
 
 class Hardmax(Op):
@@ -57,7 +57,7 @@ class Hardmax(Op):
 
 
 class TopK(Op):
-    """The values and their indices. They come sorted even where `sorted` leaves the order open."""
+    """Gives the `K` largest or smallest values and their indices, sorted even where `sorted` leaves that open."""
 
     op_class = OpClass.REDUCE
 

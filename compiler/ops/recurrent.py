@@ -6,8 +6,18 @@ from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias
 import numpy as np
 
 from npulab.compiler.graph import Op, ShapeError
-from npulab.compiler.ops.activations import Elu, HardSigmoid, LeakyRelu, Relu, Sigmoid, Softplus, Tanh, Unary
-from npulab.compiler.ops.elementary import Softsign, ThresholdedRelu
+from npulab.compiler.ops.activations import (
+    Elu,
+    HardSigmoid,
+    LeakyRelu,
+    Relu,
+    Sigmoid,
+    Softplus,
+    Softsign,
+    Tanh,
+    ThresholdedRelu,
+    Unary,
+)
 from npulab.compiler.ops.patterns import reversed_in_time
 from npulab.compiler.ops.shapes import common_dtype, floating
 from npulab.simulator.program.tensors import Array, Shape, TensorType
@@ -17,7 +27,7 @@ Activation: TypeAlias = Callable[[Array], Any]
 
 
 class Affine(Unary, abstract=True):
-    """Like ScaledTanh, it is no op by itself, so it is not registered as one."""
+    """An activation that, like ScaledTanh, is no op by itself, and so is not registered as one."""
 
     alpha: float = 1.0
     beta: float = 0.0
@@ -41,17 +51,17 @@ _ACTIVATIONS: dict[str, type[Unary]] = {
 
 
 class RecurrentCell(NamedTuple):
-    """What one direction needs at every step."""
+    """The weights and activations that one direction needs at every step."""
 
     recurrence: Array
-    """[hidden, gates × hidden]."""
+    """The recurrence weights, as [hidden, gates × hidden]."""
     bias: Array
     peepholes: Array | None
     activations: Sequence[Activation]
 
 
 class Recurrent(Op, abstract=True):
-    """The inputs are x, the input and recurrence weights, the biases, the lengths, the first states and the peepholes.
+    """A recurrent layer of x, the input and recurrence weights, biases, lengths, first states and peepholes.
 
     The outputs are the hidden state at every step, which is zero after a sample's end, and then the last states.
     """
@@ -71,7 +81,7 @@ class Recurrent(Op, abstract=True):
     activation_beta: tuple[float, ...] = ()
 
     def step(self, cell: RecurrentCell, projected: Array, *states: Array) -> tuple[Array, ...]:
-        """The next states, given the input's share of each gate."""
+        """Return the next states, given the input's share of each gate."""
         raise NotImplementedError
 
     def infer(
@@ -111,9 +121,8 @@ class Recurrent(Op, abstract=True):
         histories, lasts = [], []
         for way, backward in enumerate(self._backward):
             input_bias, bias = np.split(biases[way], 2)
-            cell = RecurrentCell(
-                r[way].T, bias, None if peepholes is None else peepholes[way], functions[way * count :][:count]
-            )
+            peephole = None if peepholes is None else peepholes[way]
+            cell = RecurrentCell(r[way].T, bias, peephole, functions[way * count :][:count])
             projected = (backwards if backward else x) @ w[way].T + input_bias
             history, last = self._scan(cell, projected, [start[way] for start in starts], lengths)
             histories.append(reversed_in_time(history, lengths) if backward else history)
@@ -123,7 +132,7 @@ class Recurrent(Op, abstract=True):
         return y.transpose(2, 0, 1, 3) if self.layout else y, *last_states
 
     def work(self, inputs: tuple[TensorType, ...], outputs: tuple[TensorType, ...]) -> Work:
-        """A product for each step and direction, of the input and state side by side with both weights."""
+        """Count a product for each step and direction, of the input and state side by side with both weights."""
         x, w, r = inputs[:3]
         steps, batch = x.shape[1::-1] if self.layout else x.shape[:2]
         ways, width, depth = len(self._backward), w.shape[1], w.shape[2] + r.shape[2]
@@ -148,7 +157,7 @@ class Recurrent(Op, abstract=True):
         return gate if self.clip is None else np.clip(gate, -self.clip, self.clip)
 
     def _activations(self) -> Iterator[Activation]:
-        """Each function that has an alpha or a beta takes the next from its list."""
+        """Yield the activations. Each that has an alpha or a beta takes the next from its list."""
         usual = self.usual_activations * len(self._backward)
         if 0 < len(self.activations) < len(usual):
             raise ShapeError(f"needs {len(usual)} activations, got {list(self.activations)}")

@@ -1,7 +1,8 @@
-"""Reductions, and the softmaxes that are built on them."""
+"""Reductions, running totals, and the softmaxes."""
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -9,9 +10,10 @@ import numpy as np
 from npulab.compiler.graph import Node, Op, Value
 from npulab.compiler.graph.layouts import ANY_IMAGE, CHANNELS, Layouts, Types, beside_channels
 from npulab.compiler.graph.op import DEVICE_DOMAIN
-from npulab.compiler.ops.arithmetic import Expand, div, mul, ones_for_zeros, scaled
+from npulab.compiler.ops.activations import Exp, Neg, Sign
+from npulab.compiler.ops.arithmetic import Expand, div, mul, ones_for_zeros, scaled, sub
 from npulab.compiler.ops.logic import Cast, Equal
-from npulab.compiler.ops.shapes import axes_of, axis_of, floating
+from npulab.compiler.ops.shapes import axes_of, axis_of, floating, require_one_number
 from npulab.compiler.ops.views import reshape
 from npulab.simulator.program.tensors import Array, Layout, Shape, TensorType
 from npulab.simulator.program.work import OpClass
@@ -26,7 +28,7 @@ class Reduction(Op, abstract=True):
     keepdims: bool = True
     noop_with_empty_axes: bool = False
 
-    def reduce(self, x: Array, axes: tuple[int, ...]) -> Any:
+    def reduce(self, x: Array, axes: tuple[int, ...], /) -> Any:
         raise NotImplementedError
 
     def infer(self, x: TensorType) -> TensorType:
@@ -49,15 +51,13 @@ class Reduction(Op, abstract=True):
         return tuple(1 if axis in axes else size for axis, size in enumerate(shape) if keepdims or axis not in axes)
 
     def _aligned(self, reduced: Value, x: Value) -> Value:
-        """`reduced`, shaped so that it broadcasts against `x`."""
+        """Return `reduced`, shaped so that it broadcasts against `x`."""
         return reshape(reduced, self._shape(x.shape, keepdims=True))
 
 
 class ReduceSum(Reduction):
     ignores_zeros = True
-
-    def reduce(self, x: Array, axes: tuple[int, ...]) -> Any:
-        return x.sum(axes)
+    reduce = staticmethod(lambda x, axes: x.sum(axes))
 
     def gradient(self, node: Node, grad: Value) -> Sequence[Value]:
         (x,) = node.inputs
@@ -66,9 +66,7 @@ class ReduceSum(Reduction):
 
 class ReduceMean(Reduction):
     ignores_zeros = True
-
-    def reduce(self, x: Array, axes: tuple[int, ...]) -> Any:
-        return x.sum(axes) / math.prod(x.shape[axis] for axis in axes)
+    reduce = staticmethod(lambda x, axes: x.sum(axes) / math.prod(x.shape[axis] for axis in axes))
 
     def gradient(self, node: Node, grad: Value) -> Sequence[Value]:
         (x,) = node.inputs
@@ -76,28 +74,62 @@ class ReduceMean(Reduction):
 
 
 class ReduceProd(Reduction):
-    def reduce(self, x: Array, axes: tuple[int, ...]) -> Any:
-        return x.prod(axes)
+    reduce = staticmethod(lambda x, axes: x.prod(axes))
 
 
 class ReduceL2(Reduction):
     ignores_zeros = True
 
     def reduce(self, x: Array, axes: tuple[int, ...]) -> Any:
-        x = (
-            x if x.dtype.kind == "f" else x.astype(np.float64)
-        )  # the squares of integers overflow before their root does
+        # The squares of integers overflow before their root does.
+        x = x if x.dtype.kind == "f" else x.astype(np.float64)
         return np.sqrt((x * x).sum(axes))
 
     def gradient(self, node: Node, grad: Value) -> Sequence[Value]:
-        """A vector of zeros gets none."""
+        """Return the gradient, which is zero for a vector of zeros."""
         (x,) = node.inputs
         return [mul(x, self._aligned(div(grad, ones_for_zeros(node.output)), x))]
 
 
+class ReduceL1(Reduction):
+    reduce = staticmethod(lambda x, axes: np.abs(x).sum(axes))
+
+    def gradient(self, node: Node, grad: Value) -> Sequence[Value]:
+        (x,) = node.inputs
+        return [mul(Sign()(x), self._aligned(grad, x))]
+
+
+class ReduceSumSquare(Reduction):
+    reduce = staticmethod(lambda x, axes: (x * x).sum(axes))
+
+    def gradient(self, node: Node, grad: Value) -> Sequence[Value]:
+        (x,) = node.inputs
+        return [mul(x, self._aligned(scaled(grad, 2), x))]
+
+
+class ReduceLogSum(Reduction):
+    reduce = staticmethod(lambda x, axes: np.log(x.sum(axes)))
+
+    def gradient(self, node: Node, grad: Value) -> Sequence[Value]:
+        (x,) = node.inputs
+        return [Expand(x.shape)(self._aligned(mul(grad, Exp()(Neg()(node.output))), x))]
+
+
+class ReduceLogSumExp(Reduction):
+    def reduce(self, x: Array, axes: tuple[int, ...]) -> Any:
+        x = x if x.dtype.kind == "f" else x.astype(np.float64)
+        largest = x.max(axes, keepdims=True, initial=-np.inf)
+        shift = np.where(np.isfinite(largest), largest, 0)
+        return np.log(np.exp(x - shift).sum(axes, keepdims=True)) + shift
+
+    def gradient(self, node: Node, grad: Value) -> Sequence[Value]:
+        (x,) = node.inputs
+        return [mul(self._aligned(grad, x), Exp()(sub(x, self._aligned(node.output, x))))]
+
+
 class ReduceExtreme(Reduction, abstract=True):
     def gradient(self, node: Node, grad: Value) -> Sequence[Value]:
-        """Elements that tie share the gradient equally."""
+        """Share the gradient equally among the elements that tie."""
         (x,) = node.inputs
         won = Cast(x.dtype)(Equal()(x, self._aligned(node.output, x)))
         winners = ReduceSum(self.axes, self.keepdims, self.noop_with_empty_axes)(won)
@@ -105,13 +137,11 @@ class ReduceExtreme(Reduction, abstract=True):
 
 
 class ReduceMax(ReduceExtreme):
-    def reduce(self, x: Array, axes: tuple[int, ...]) -> Any:
-        return x.max(axes, initial=value_range(x.dtype)[0])
+    reduce = staticmethod(lambda x, axes: x.max(axes, initial=value_range(x.dtype)[0]))
 
 
 class ReduceMin(ReduceExtreme):
-    def reduce(self, x: Array, axes: tuple[int, ...]) -> Any:
-        return x.min(axes, initial=value_range(x.dtype)[1])
+    reduce = staticmethod(lambda x, axes: x.min(axes, initial=value_range(x.dtype)[1]))
 
 
 def value_range(dtype: np.dtype[Any]) -> tuple[Any, Any]:
@@ -125,6 +155,39 @@ def sum_to_shape(x: Value, shape: Shape) -> Value:
     padded = (1,) * (x.type.rank - len(shape)) + shape
     axes = tuple(axis for axis, size in enumerate(padded) if size != x.shape[axis])
     return reshape(ReduceSum(axes)(x) if axes else x, shape)
+
+
+class Running(Op, abstract=True):
+    """Combines each element with all before it, along the axis that the second input names."""
+
+    op_class = OpClass.REDUCE
+    combine: ClassVar[np.ufunc]
+
+    exclusive: bool = False
+    reverse: bool = False
+
+    def infer(self, x: TensorType, axis: TensorType) -> TensorType:
+        require_one_number(axis, "the axis")
+        return x
+
+    def compute(self, x: Array, axis: Array) -> Array:
+        along = axis_of(axis.item(), x.ndim)
+        order = slice(None, None, -1 if self.reverse else 1)
+        totals = self.combine.accumulate(np.moveaxis(x, along, 0)[order], dtype=x.dtype)
+        if self.exclusive:
+            totals = np.concatenate([np.full_like(totals[:1], self.combine.identity), totals[:-1]])
+        return np.moveaxis(totals[order], 0, along)
+
+
+class CumSum(Running):
+    combine = np.add
+
+    def gradient(self, node: Node, grad: Value) -> Sequence[Value | None]:
+        return replace(self, reverse=not self.reverse)(grad, node.inputs[1]), None
+
+
+class CumProd(Running):
+    combine = np.multiply
 
 
 class Normalizer(Op, abstract=True):

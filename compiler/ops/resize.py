@@ -17,7 +17,7 @@ CUBIC_COEFFICIENT = -0.75
 
 
 def interpolation_weights(mode: str, distance: Array, a: float = CUBIC_COEFFICIENT) -> Any:
-    """What a sample counts at a distance: a triangle, or Keys's piecewise cubic."""
+    """Return a sample's weight at a distance: a triangle, or Keys's piecewise cubic."""
     far = np.abs(distance)
     if mode == "linear":
         return np.maximum(1 - far, 0)
@@ -26,7 +26,7 @@ def interpolation_weights(mode: str, distance: Array, a: float = CUBIC_COEFFICIE
 
 
 class AxisResize(NamedTuple):
-    """What happens to one axis. The scale is a float32, as in ONNX Runtime, so that ties fall alike."""
+    """The change of one axis. The scale is a float32, as in ONNX Runtime, so that ties fall alike."""
 
     axis: int
     old: int
@@ -38,7 +38,7 @@ class AxisResize(NamedTuple):
 class Taps(NamedTuple):
     axis: int
     indices: Array
-    """[taps, new length], like the weights."""
+    """The old elements that each new one reads: [taps, new length], like the weights."""
     weights: Array
     outside: Array
     """The new elements that lie beyond the input, and take the extrapolation value."""
@@ -69,7 +69,7 @@ class Resize(Op):
     extrapolation_value: float = 0.0
 
     def infer(self, x: TensorType) -> TensorType:
-        lengths = {stretch.axis: stretch.new for stretch in self._stretches(x.shape)}
+        lengths = {resize.axis: resize.new for resize in self._resizes(x.shape)}
         return x.with_shape([lengths.get(axis, size) for axis, size in enumerate(x.shape)])
 
     def compute(self, x: Array) -> Array:
@@ -80,9 +80,8 @@ class Resize(Op):
                 y = y.take(indices[0], axis)
             else:
                 factors = weights.astype(real).reshape(*weights.shape, *[1] * (x.ndim - 1 - axis))
-                y = np.asarray(
-                    sum(y.take(index, axis) * factor for index, factor in zip(indices, factors, strict=True))
-                )
+                terms = (y.take(index, axis) * factor for index, factor in zip(indices, factors, strict=True))
+                y = np.asarray(sum(terms))
         for taps in passes:
             np.moveaxis(y, taps.axis, 0)[taps.outside] = self.extrapolation_value
         if x.dtype.kind in "iu" and self.mode != "nearest":
@@ -97,21 +96,21 @@ class Resize(Op):
         return [ResizeGrad(self, node.inputs[0].shape)(grad)]
 
     def taps(self, shape: Shape) -> Iterator[Taps]:
-        for stretch in self._stretches(shape):
-            places = self._places(stretch)
-            outside = self._crops & ((places < 0) | (places > stretch.old - 1))
+        for resize in self._resizes(shape):
+            places = self._places(resize)
+            outside = self._crops & ((places < 0) | (places > resize.old - 1))
             if self.mode == "nearest":
-                indices, weights = self._nearest(places)[None], np.ones((1, stretch.new))
+                indices, weights = self._nearest(places)[None], np.ones((1, resize.new))
             else:
-                indices, weights = self._neighbours(places, stretch)
-            yield Taps(stretch.axis, np.clip(indices, 0, stretch.old - 1).astype(np.intp), weights, outside)
+                indices, weights = self._neighbours(places, resize)
+            yield Taps(resize.axis, np.clip(indices, 0, resize.old - 1).astype(np.intp), weights, outside)
 
     @property
     def _crops(self) -> bool:
         return self.coordinate_transformation_mode == "tf_crop_and_resize"
 
-    def _stretches(self, shape: Shape) -> list[AxisResize]:
-        """Only of the axes that change."""
+    def _resizes(self, shape: Shape) -> list[AxisResize]:
+        """Return the change of each axis that has one."""
         axes = axes_of(self.axes or range(len(shape)), len(shape))
         sizes = self.sizes
         old = np.array([shape[axis] for axis in axes], np.float32)
@@ -134,9 +133,9 @@ class Resize(Op):
         every = map(AxisResize, axes, map(int, old), map(int, new), scales, regions)
         return [each for each in every if shape[each.axis] and (each.scale != 1 or each.region != (0, 1))]
 
-    def _places(self, stretch: AxisResize) -> Any:
-        """Where each new element lies among the old."""
-        _, old, new, scale, (start, end) = stretch
+    def _places(self, resize: AxisResize) -> Any:
+        """Return where each new element lies among the old."""
+        _, old, new, scale, (start, end) = resize
         index = np.arange(new, dtype=np.float32)
         match self.coordinate_transformation_mode:
             case "asymmetric":
@@ -163,14 +162,14 @@ class Resize(Op):
                 return np.floor(places + 0.5)
         return np.floor(places) if self.nearest_mode == "floor" else np.ceil(places)
 
-    def _neighbours(self, places: Array, stretch: AxisResize) -> tuple[Array, Array]:
-        """Antialiasing widens the filter as much as the axis shrinks."""
-        squeeze = min(float(stretch.scale), 1) if self.antialias else 1
+    def _neighbours(self, places: Array, resize: AxisResize) -> tuple[Array, Array]:
+        """Return the indices and weights around `places`. Antialiasing widens the filter as the axis shrinks."""
+        squeeze = min(float(resize.scale), 1) if self.antialias else 1
         reach = math.ceil(RADIUS[self.mode] / squeeze)
         indices = np.floor(places) + np.arange(1 - reach, reach + 1)[:, None]
         weights = interpolation_weights(self.mode, (indices - places) * squeeze, self.cubic_coeff_a)
         if self.exclude_outside:
-            weights *= (indices >= 0) & (indices < stretch.old)
+            weights *= (indices >= 0) & (indices < resize.old)
         totals = weights.sum(0)
         return indices, weights / np.where(totals == 0, 1, totals)
 

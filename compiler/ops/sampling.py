@@ -15,19 +15,19 @@ from npulab.simulator.program.tensors import Array, TensorType
 from npulab.simulator.program.work import OpClass
 
 MAX_SAMPLES = 1 << 13
-"""Along one side of a region. More would come only from coordinates that are no region of any image."""
+"""The most samples along a region's side. More come only from coordinates that are no region of any image."""
 
 
 class Sampling(Op, abstract=True):
     op_class = OpClass.INDEX
 
     def narrowing(self) -> Narrowing:
-        """A narrow float cannot tell the pixels of a large image apart."""
+        """Stay wide in `mixed`, since a narrow float cannot tell the pixels of a large image apart."""
         return Narrowing.RISKY
 
 
 class GridSample(Sampling):
-    """The grid's last axis holds a place from -1 to 1 for each spatial axis, the innermost first."""
+    """Samples images at a grid, whose last axis holds a place from -1 to 1 on each spatial axis, innermost first."""
 
     mode: Literal["linear", "nearest", "cubic"] = "linear"
     padding_mode: Literal["zeros", "border", "reflection"] = "zeros"
@@ -51,7 +51,7 @@ class GridSample(Sampling):
         return np.moveaxis(total, -1, 1)
 
     def _taps(self, unit: Array, size: int) -> list[tuple[Array, Array, Array]]:
-        """Along one axis, each neighbour of every place: its index, its weight, and whether it is in the image."""
+        """Return each neighbour of every place along one axis: its index, its weight, and whether it is inside."""
         places = (unit + 1) / 2 * (size - 1) if self.align_corners else ((unit + 1) * size - 1) / 2
         if self.mode != "cubic":  # a cubic pads each of its neighbours instead
             places = self._padded(places, size)
@@ -108,7 +108,7 @@ class RoiAlign(Sampling):
         return node.inputs[0].shape[0] if position == 2 else None
 
     def _taps(self, start: Any, end: Any, bins: int, size: int) -> tuple[Array, Array]:
-        """Along one axis, the indices and weights of both neighbours of each bin's samples, as [bins, 2 × samples]."""
+        """Return the indices and weights of the neighbours of each bin's samples on an axis, as [bins, 2 × samples]."""
         shifted = self.coordinate_transformation_mode == "half_pixel"
         start, length = (start - 0.5, end - start) if shifted else (start, max(end - start, 1))
         if not np.isfinite(length) or (not self.sampling_ratio and length > MAX_SAMPLES):

@@ -58,7 +58,7 @@ class Scattering(Op, abstract=True):
 
 
 def _mean(table: Array, index: Any, updates: Array) -> Any:
-    """Python's own integers keep the sums from overflowing."""
+    """Return the mean of each element and its updates. Python's own integers keep the sums from overflowing."""
     is_whole = table.dtype.kind in "iu"
     totals, counts = table.astype(object if is_whole else np.float64), np.ones(table.shape, np.int64)
     np.add.at(totals, index, updates.astype(totals.dtype))

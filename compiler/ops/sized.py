@@ -21,14 +21,14 @@ class Sized(Op, abstract=True):
     widens = False
 
     def most(self, *inputs: Any, **_: Any) -> int:
-        """The largest count that inputs of these types allow."""
+        """Return the largest count that inputs of these types allow."""
         raise NotImplementedError
 
     def results(self, count: int, *inputs: Any, **_: Any) -> tuple[TensorType, ...]:
         raise NotImplementedError
 
     def find(self, *inputs: Any, **_: Any) -> tuple[int, Sequence[Array]]:
-        """The count, and the results."""
+        """Return the count, and the results."""
         raise NotImplementedError
 
     def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
@@ -95,12 +95,8 @@ class Unique(OnCpu):
     def find(self, x: Array) -> tuple[int, Sequence[Array]]:
         _, first, inverse, counts = np.unique(x, True, True, True, self.axis)
         order = np.arange(len(first)) if self.sorted else np.argsort(first)
-        return len(order), [
-            np.take(x, first[order], self.axis),
-            first[order],
-            np.argsort(order)[inverse],
-            counts[order],
-        ]
+        first = first[order]
+        return len(order), [np.take(x, first, self.axis), first, np.argsort(order)[inverse], counts[order]]
 
 
 class NonMaxSuppression(OnCpu):

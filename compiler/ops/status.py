@@ -11,7 +11,7 @@ from npulab.simulator.program.work import OpClass
 
 
 class OverflowAccess(Op, abstract=True):
-    """It follows all the nodes before it and precedes all those after it, since any kernel may set the flag."""
+    """A use of the overflow flag. It keeps its place among all nodes, since any kernel may set the flag."""
 
     domain = DEVICE_DOMAIN
     op_class = OpClass.FILL
@@ -30,7 +30,7 @@ class ClearOverflow(OverflowAccess):
 
 
 class ReadOverflow(OverflowAccess):
-    """Whether a kernel has stored an infinity or a NaN since the last ClearOverflow."""
+    """Tells whether a kernel has stored an infinity or a NaN since the last ClearOverflow."""
 
     def infer(self) -> TensorType:
         return TensorType(np.dtype(bool), ())

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Literal
 
 from npulab.compiler.graph import Graph, Node
-from npulab.compiler.graph.layouts import Layouts, Types, plain
+from npulab.compiler.graph.layouts import plain
 from npulab.compiler.ops.training import Assignment
 from npulab.simulator.program.tensors import TensorType
 from npulab.simulator.program.work import OpClass
@@ -19,12 +19,13 @@ class Steered(Assignment):
     """
 
     op_class = OpClass.OTHER
+    layouts = staticmethod(plain)
 
     kind: Literal["If", "Case", "While"]
     slots: tuple[str, ...]
     bodies: tuple[Graph, ...]
     feeds: tuple[tuple[int, ...], ...]
-    """For each body, the positions of the inputs that it takes."""
+    """The positions of the inputs that each body takes."""
     state: int
 
     @property
@@ -49,6 +50,3 @@ class Steered(Assignment):
 
     def overwrites(self, node: Node) -> Sequence[int]:
         return range(self.state)
-
-    def layouts(self, inputs: Types, outputs: Types) -> Layouts:
-        return plain(inputs, outputs)

@@ -26,11 +26,11 @@ class Input(Source):
 
 
 class Constant(Source):
-    """Lives in the model's weights, and goes when the model is unloaded."""
+    """A tensor that lives in the model's weights, and goes when the model is unloaded."""
 
     weight: Weight
     name: str = ""
-    """Set for the weights that the source model declares, which may be trained or shared."""
+    """The name of a weight that the source model declares, and that may be trained or shared."""
     learnt: bool | None = None
     """Whether it is a parameter, if the source says so."""
 
@@ -42,7 +42,7 @@ class Constant(Source):
 
 
 class Variable(Source):
-    """Lives on the device by its name, from the first model that declares it until the runtime ends."""
+    """A tensor that lives on the device by its name, from the first model that declares it until the runtime ends."""
 
     domain = DEVICE_DOMAIN
 
@@ -74,7 +74,7 @@ def zeros(type: TensorType) -> Value:
 
 
 class Transfer(Op, abstract=True):
-    """Runs as a task of the copy engine, and not as a kernel. It is there for the sake of memory, so it never folds."""
+    """An op that the copy engine runs, with no kernel. It is there for the sake of memory, so it never folds."""
 
     domain: ClassVar[str | None] = None
     widens = False
@@ -101,9 +101,7 @@ class GetNext(Copy):
     """Takes the next batch from the queue that the host feeds, and frees its place there."""
 
     has_effect = True
-
-    def layouts(self, inputs: Types, outputs: Types) -> Layouts:
-        return plain(inputs, outputs)
+    layouts = staticmethod(plain)
 
 
 class Clear(Transfer):

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from npulab.compiler.graph import Node, ShapeError
-from npulab.compiler.graph.layouts import Layouts, Types, plain
+from npulab.compiler.graph.layouts import plain
 from npulab.compiler.graph.op import DEVICE_DOMAIN
 from npulab.compiler.ops.shapes import axis_of, common_dtype, replaced
 from npulab.compiler.ops.training import Assignment
@@ -14,17 +14,15 @@ from npulab.simulator.program.work import OpClass, Work
 
 
 class PartialAssignment(Assignment, abstract=True):
-    """Its inputs are the variable, the new values, and where they go."""
+    """An update whose inputs are the variable, the new values, and where they go."""
 
     domain = DEVICE_DOMAIN
     op_class = OpClass.COPY
     widens = False
+    layouts = staticmethod(plain)
 
     def work(self, inputs: tuple[TensorType, ...], outputs: tuple[TensorType, ...]) -> Work:
         return super().work(inputs[1:], inputs[1:2])
-
-    def layouts(self, inputs: Types, outputs: Types) -> Layouts:
-        return plain(inputs, outputs)
 
 
 class AssignSlice(PartialAssignment):

@@ -17,7 +17,7 @@ class View(Op, abstract=True):
     widens = False
 
     def new_shape(self, shape: Dims) -> Dims:
-        raise NotImplementedError
+        return shape
 
     def infer(self, x: TensorType) -> TensorType:
         return x.with_shape(self.new_shape(x.shape))
@@ -36,17 +36,13 @@ class View(Op, abstract=True):
 
 
 class Identity(View):
-    def new_shape(self, shape: Dims) -> Dims:
-        return shape
+    pass
 
 
 class GradientBarrier(View, abstract=True):
     """An identity that means something only to the backward pass."""
 
     domain = DEVICE_DOMAIN
-
-    def new_shape(self, shape: Dims) -> Dims:
-        return shape
 
 
 class StopGradient(GradientBarrier):
@@ -112,7 +108,7 @@ class Unsqueeze(View):
 
 
 class ShapeQuery(Op, abstract=True):
-    """Answered at compile time, whatever its input holds."""
+    """A question about a shape, which is answered at compile time whatever the input holds."""
 
     def answer(self, shape: Dims) -> Array:
         raise NotImplementedError

@@ -14,7 +14,7 @@ from npulab.simulator.units import ceil_div
 
 @dataclass(frozen=True)
 class WindowAxis:
-    """How windows lie along one spatial dimension."""
+    """The geometry of the windows along one spatial dimension."""
 
     size: int
     kernel: int
@@ -44,17 +44,16 @@ class Windows:
         return tuple(axis.count for axis in self.axes)
 
     def taps(self) -> Iterator[tuple[Any, ...]]:
-        """For each position in the kernel, the index of that position in every window of a padded array."""
+        """Yield an index for each position in the kernel, which picks it from every window of a padded array."""
         for offsets in product(*(range(axis.kernel) for axis in self.axes)):
             yield (..., *(axis.tap(offset) for axis, offset in zip(self.axes, offsets, strict=True)))
 
     def canvas(self, leading: Shape, dtype: np.dtype[Any], fill: Any = 0) -> Array:
         return np.full((*leading, *(axis.padded for axis in self.axes)), fill, dtype)
 
-    def interior(self, padded: Array) -> Array:
+    def interior(self, padded: Array) -> Any:
         index: tuple[Any, ...] = (..., *(slice(axis.before, axis.before + axis.size) for axis in self.axes))
-        inside: Array = padded[index]
-        return inside
+        return padded[index]
 
     def pad(self, x: Array, fill: Any = 0) -> Array:
         if all(axis.padded == axis.size for axis in self.axes):
@@ -72,12 +71,12 @@ class Sliding(Op, abstract=True):
     pads: tuple[int, ...] = ()
 
     def windows(self, image: Shape, kernel: Shape, round_up: bool = False) -> Windows:
-        """The windows over an `image` of shape [batch, channels, ...]."""
+        """Return the windows over an `image` of shape [batch, channels, ...]."""
         geometry = zip(image[2:], kernel, *self.geometry(image, kernel), strict=True)
         return Windows(tuple(self._axis(round_up, *along) for along in geometry))
 
     def geometry(self, image: Shape, kernel: Shape) -> tuple[Shape, Shape, Shape, Shape]:
-        """Strides, dilations, leading pads and trailing pads, with their defaults filled in."""
+        """Return the strides, dilations, leading pads and trailing pads, with their defaults filled in."""
         rank = len(kernel)
         strides, dilations = self.strides or (1,) * rank, self.dilations or (1,) * rank
         pads = self.pads if self.pads and self.auto_pad == "NOTSET" else (0,) * 2 * rank

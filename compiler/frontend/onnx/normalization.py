@@ -13,9 +13,8 @@ from npulab.compiler.ops.activations import Reciprocal, Sqrt
 from npulab.compiler.ops.arithmetic import add, div, mul, ones_for_zeros, sub
 from npulab.compiler.ops.logic import cast_if_needed
 from npulab.compiler.ops.normalization import LayerNormalization
-from npulab.compiler.ops.reduction import ReduceL2, ReduceMax, ReduceMean
+from npulab.compiler.ops.reduction import ReduceL1, ReduceL2, ReduceMax, ReduceMean
 from npulab.compiler.ops.shapes import axis_of, require_broadcasts_to
-from npulab.compiler.ops.statistics import ReduceL1
 from npulab.compiler.ops.storage import constant, scalar
 
 _NORMS = {"MAX": ReduceMax, "L1": ReduceL1, "L2": ReduceL2}

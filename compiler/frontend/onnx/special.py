@@ -5,7 +5,6 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
-import ml_dtypes
 import numpy as np
 
 from npulab.compiler.frontend.onnx.attention import attention
@@ -20,10 +19,11 @@ from npulab.compiler.ops.activations import Clip, Exp, Log
 from npulab.compiler.ops.arithmetic import Max, Min, Sub
 from npulab.compiler.ops.assertions import After
 from npulab.compiler.ops.einsum import Einsum, einsum
-from npulab.compiler.ops.framework import TensorFlowOp
+from npulab.compiler.ops.fallback import TensorFlowOp
 from npulab.compiler.ops.logic import Cast
 from npulab.compiler.ops.matmul import MatMul
 from npulab.compiler.ops.pooling import AveragePool, MaxPool, MaxPoolIndices
+from npulab.compiler.ops.precision import largest_value
 from npulab.compiler.ops.random import Dropout
 from npulab.compiler.ops.reduction import LogSoftmax, ReduceMax, ReduceSum
 from npulab.compiler.ops.shapes import common_dtype, require_one_number
@@ -90,8 +90,7 @@ def _clip(call: OnnxCall) -> Sequence[Node]:
     """Bounds that are known only at run time make it a maximum and a minimum."""
     require_legal_dtypes(call)
     if is_float(dtype := call.operand.dtype):  # a bound that is left out still cuts an infinity
-        largest = float(ml_dtypes.finfo(dtype).max)  # type: ignore[no-untyped-call]
-        for position, default in ((1, -largest), (2, largest)):
+        for position, default in ((1, -largest_value(dtype)), (2, largest_value(dtype))):
             call = call.with_input(position, call.input(position) or constant(default, dtype))
     if all(bound.weight for bound in filter(None, call.inputs[1:])):
         return [own_node(Clip, call)]

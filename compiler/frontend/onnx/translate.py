@@ -13,7 +13,7 @@ from npulab.compiler.frontend.onnx.special import SPECIAL
 from npulab.compiler.frontend.onnx.upgrades import RENAMED
 from npulab.compiler.frontend.onnx.wiring import domain_of, qualified
 from npulab.compiler.graph import Node, UnsupportedError, Value
-from npulab.compiler.ops.framework import TensorFlowOp
+from npulab.compiler.ops.fallback import TensorFlowOp
 from npulab.compiler.ops.random import Random
 from npulab.compiler.ops.sized import SIZED
 

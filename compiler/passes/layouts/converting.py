@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from npulab.compiler.graph import Graph, Node, Op, Origin, Value, Weight, origin
+from npulab.compiler.ops.conversions import Relabel, TransData
 from npulab.compiler.ops.movement import Transpose
 from npulab.compiler.ops.storage import Constant, Variable
-from npulab.compiler.ops.transdata import Relabel, TransData
 from npulab.compiler.passes.layouts.choosing import Chosen, layout_of
 from npulab.compiler.passes.layouts.demands import Demands, is_constant
 from npulab.compiler.passes.layouts.reasons import described, find_reasons

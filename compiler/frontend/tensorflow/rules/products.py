@@ -9,9 +9,9 @@ from npulab.compiler.frontend.tensorflow.nodes import NodeDef
 from npulab.compiler.frontend.tensorflow.registry import translates
 from npulab.compiler.frontend.tensorflow.tensors import Tensor, emit
 from npulab.compiler.graph import ShapeError
+from npulab.compiler.ops.einsum import TERM
 
 T = TypeVar("T")
-_TERM = r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*"
 
 
 def _swapped(x: Tensor) -> Tensor:
@@ -41,7 +41,7 @@ def batch_matmul(node: NodeDef, a: Tensor, b: Tensor) -> Tensor:
 @translates("Einsum")
 def einsum(node: NodeDef, first: Tensor, *others: Tensor) -> Tensor:
     equation = node.text("equation").replace(" ", "")
-    if not re.fullmatch(rf"{_TERM}(,{_TERM})?->{_TERM}", equation):
+    if not re.fullmatch(rf"{TERM}(,{TERM})?->{TERM}", equation):
         raise ShapeError(f"cannot read the equation {equation!r}")
     result = emit("Einsum", first, *others, equation=equation)
     if result.dims is not None and not result.is_static:

@@ -10,8 +10,8 @@ import npulab
 from npulab.api.options import Request
 from npulab.api.sources import open_each, static_graph
 from npulab.compiler.graph.layouts import Choice
+from npulab.compiler.ops.conversions import TransData
 from npulab.compiler.ops.storage import Constant
-from npulab.compiler.ops.transdata import TransData
 from npulab.compiler.passes.layouts import set_layouts
 from npulab.compiler.passes.layouts.cut import INSIDE, OUTSIDE, MinimumCuts
 from npulab.compiler.passes.simplify import simplify
