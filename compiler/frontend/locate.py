@@ -18,7 +18,7 @@ _HUB_PAGE = re.compile(rf"https?://huggingface\.co/([^/]+/[^/]+)/(?:blob|resolve
 
 
 def locate(model: str | PathLike[str]) -> Path:
-    """A local file as it is, or `hf://OWNER/REPO[@REVISION]/PATH` from the Hub's cache, downloaded if need be."""
+    """Return a local file's path, or that of `hf://OWNER/REPO[@REVISION]/PATH` in the Hub's cache, once downloaded."""
     if isinstance(model, str) and model.startswith(HUB_PREFIX):
         return _download(model)
     if isinstance(model, str) and re.match("https?://", model):
@@ -35,14 +35,14 @@ def locate(model: str | PathLike[str]) -> Path:
 
 
 def model_name(model: str | PathLike[str]) -> str:
-    """The file's name, or its repository's if the file is called just "model"."""
+    """Return the file's name, or its repository's if the file is called just "model"."""
     path = Path(model)
     address = _ADDRESS.fullmatch(str(model))
     return address["repository"].partition("/")[2] if address and path.stem == "model" else printable(path.stem)
 
 
 def _download(url: str) -> Path:
-    """The file, and the external data that belongs beside it."""
+    """Download a file and the external data that belongs beside it, and return the file's path."""
     if not (address := _ADDRESS.fullmatch(url)):
         raise InputError(f"{url} names no file; write hf://OWNER/REPO/PATH, or hf://OWNER/REPO@REVISION/PATH")
     repository, revision, name = address["repository"], unquote(address["revision"] or ""), address["path"]

@@ -28,7 +28,7 @@ class SizeRange:
 
 ANY = SizeRange()
 OpenShape: TypeAlias = tuple[int | SizeRange, ...] | None
-"""None if even the rank is open."""
+"""A shape whose sizes may be ranges, or None if even its rank is open."""
 
 
 def fixed(shape: OpenShape) -> Shape | None:
@@ -47,9 +47,8 @@ def fits(shape: Shape, allowed: OpenShape) -> bool:
     if allowed is None:
         return True
     dims = zip(shape, allowed, strict=False)
-    return len(shape) == len(allowed) and all(
-        size in dim if isinstance(dim, SizeRange) else size == dim for size, dim in dims
-    )
+    matches = (size in dim if isinstance(dim, SizeRange) else size == dim for size, dim in dims)
+    return len(shape) == len(allowed) and all(matches)
 
 
 def format_dims(shape: OpenShape) -> str:
@@ -57,7 +56,7 @@ def format_dims(shape: OpenShape) -> str:
 
 
 def format_shapes(shapes: Mapping[str, OpenShape]) -> str:
-    """The inverse of `parse_shapes`."""
+    """Write shapes as `parse_shapes` reads them."""
     return ";".join(f"{name}:{format_dims(shape)}" for name, shape in shapes.items())
 
 
@@ -73,7 +72,7 @@ def parse_shapes(text: str) -> dict[str, OpenShape]:
                 f'cannot read the shape {entry!r}; put its input\'s name and a colon first, as in "ids:1,128"'
             )
         try:
-            shapes[name] = _open_shape(words_of(sizes))
+            shapes[name] = _open_shape(_words(sizes))
         except ValueError:
             raise InputError(
                 f'cannot read the shape {entry!r}; give whole sizes, -1 or rising ranges, as in "ids:1~8,-1;mask:1,128"'
@@ -81,13 +80,13 @@ def parse_shapes(text: str) -> dict[str, OpenShape]:
     return shapes
 
 
-def words_of(sizes: str) -> list[str]:
+def _words(sizes: str) -> list[str]:
     bare = re.sub(r"\s*(~|\.\.)\s*", "~", sizes.strip("[]() "))
     return re.split(r"\s*[,xX×]\s*|\s+", bare) if bare else []
 
 
 def read_shape(name: str, dims: Any) -> OpenShape:
-    """From Python, where a range is `"1~8"` or `(1, 8)`."""
+    """Read a shape that is given in Python, where a range is `"1~8"` or `(1, 8)`."""
     try:
         if isinstance(dims, str):
             raise TypeError(dims)
@@ -99,9 +98,9 @@ def read_shape(name: str, dims: Any) -> OpenShape:
 
 
 def read_gears(given: Any, what: str, *, one_each: bool) -> tuple[Shape, ...]:
-    """From `"1,16;2,32"` or lists. Gears with `one_each` size may be listed as `"1,2,4"`."""
+    """Read gears from `"1,16;2,32"` or from lists. Gears with `one_each` size may be listed as `"1,2,4"`."""
     try:
-        rows = [words_of(row) for row in given.split(";") if row.strip()] if isinstance(given, str) else list(given)
+        rows = [_words(row) for row in given.split(";") if row.strip()] if isinstance(given, str) else list(given)
         words = [[_word(size) for size in (row if isinstance(row, list | tuple) else [row])] for row in rows]
         gears = tuple(tuple(map(int, row)) for row in words)
         if min((size for gear in gears for size in gear), default=1) < 1:

@@ -20,14 +20,14 @@ class Parameter:
 
     name: str
     dtype: DType | None
-    """None for what is no numeric tensor, and so stays with the host."""
+    """The dtype is None for what is no numeric tensor, and so stays with the host."""
     shape: OpenShape
     kind: str = "tensor"
-    """Or `strings`, `sequence`, `optional sequence` and the like."""
+    """The kind may also be `strings`, `sequence`, `optional sequence` and the like."""
 
     @property
     def type(self) -> TensorType | None:
-        """Set if the input always has the same one."""
+        """The input's type, if it always has the same one."""
         sizes = fixed(self.shape)
         return None if self.dtype is None or sizes is None else TensorType(self.dtype, sizes)
 
@@ -40,7 +40,7 @@ class DeclaredInput:
     name: str
     dtype: DType | None
     dims: tuple[Dim, ...] | None
-    """None if even the rank is open."""
+    """The dimensions, or None if even the rank is open."""
     kind: str = "tensor"
 
     @property
@@ -53,7 +53,7 @@ class DeclaredInput:
         return tuple(dim if isinstance(dim, int) else named.get(dim, ANY) for dim in self.dims)
 
     def narrowed(self, shape: OpenShape) -> OpenShape:
-        """`shape`, with the sizes that the model itself fixes."""
+        """Return `shape` if it fits the declared one, or the declared one if `shape` is None."""
         if self.dims is None or shape is None:
             return self.open_shape({}) if shape is None else shape
         pairs = list(zip(self.dims, shape, strict=False))
@@ -71,7 +71,10 @@ class DeclaredInput:
 def bind_inputs(
     inputs: Sequence[DeclaredInput], shapes: Mapping[str, OpenShape], needed: Collection[str]
 ) -> list[Parameter]:
-    """Unless the user leaves some shape open, an input that stays open is an error if `needed`, or is dropped."""
+    """Return the inputs with the user's shapes.
+
+    Unless the user leaves some shape open, an input that stays open is an error if `needed`, and else is dropped.
+    """
     require_known_names(shapes, [declared.name for declared in inputs])
     given = {each.name: each.narrowed(shapes[each.name]) for each in inputs if each.name in shapes}
     named: dict[Dim, int | SizeRange] = {}

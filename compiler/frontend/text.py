@@ -15,7 +15,10 @@ from npulab.simulator.program.tensors import TensorType, dtype_named
 
 
 def parse_graph(text: str) -> Graph:
-    """`f32[2,3]` is a type, `f32[2]([1, 2])` a weight, `f32[2](0)` a filled one and `f32[2](...)` a weightless one."""
+    """Return the graph that a text describes.
+
+    `f32[2,3]` is a type, `f32[2]([1, 2])` a weight, `f32[2](0)` a filled one and `f32[2](...)` a weightless one.
+    """
     values: dict[str, Value] = {}
     named: dict[str, Expansion] = {}
     nodes: list[Expansion] = []

@@ -107,7 +107,7 @@ class Attention(Op):
         if stage >= Stage.CAPPED and self.softcap > 0:
             scores = self.softcap * np.tanh(scores / self.softcap)
         if stage >= Stage.MASKED:
-            allowed = self._in_sight(q.shape[2], k.shape[2], lengths)
+            allowed = self._visible_keys(q.shape[2], k.shape[2], lengths)
             if mask is not None and mask.dtype == bool:
                 allowed = allowed & mask
             elif mask is not None:
@@ -115,7 +115,7 @@ class Attention(Op):
             np.copyto(scores, -np.inf, where=~allowed)
         return _softmax_or_zeros(scores) if stage is Stage.NORMALIZED else scores
 
-    def _in_sight(self, queries: int, keys: int, lengths: Array | None) -> Any:
+    def _visible_keys(self, queries: int, keys: int, lengths: Array | None) -> Any:
         """Return which keys each query may see, by their positions alone."""
         query, key = np.indices((queries, keys), sparse=True)
         visible: Any

@@ -65,7 +65,7 @@ class OneHot(Op):
         return Narrowing.NEVER  # its indices may be floats
 
 
-class Blocks(Movement, abstract=True):
+class PixelShuffle(Movement, abstract=True):
     """Trades square blocks of pixels for channels. In mode DCR, a pixel's place in its block changes slowest."""
 
     op_class = OpClass.TRANSPOSE
@@ -78,7 +78,7 @@ class Blocks(Movement, abstract=True):
             raise ShapeError(f"needs [batch, channels, height, width] and a positive blocksize, got {x}")
 
 
-class DepthToSpace(Blocks):
+class DepthToSpace(PixelShuffle):
     def infer(self, x: TensorType) -> TensorType:
         self._require_image(x)
         (batch, channels, height, width), side = x.shape, self.blocksize
@@ -99,7 +99,7 @@ class DepthToSpace(Blocks):
         return [SpaceToDepth(self.blocksize, self.mode)(grad)]
 
 
-class SpaceToDepth(Blocks):
+class SpaceToDepth(PixelShuffle):
     def infer(self, x: TensorType) -> TensorType:
         self._require_image(x)
         (batch, channels, height, width), side = x.shape, self.blocksize

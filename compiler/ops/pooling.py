@@ -10,12 +10,7 @@ import numpy as np
 
 from npulab.compiler.graph import Node, Op, ShapeError, Value
 from npulab.compiler.graph.layouts import Layouts, Types, images
-from npulab.compiler.ops.reduction import (
-    ReduceMax,
-    ReduceMean,
-    Reduction,
-    value_range,
-)
+from npulab.compiler.ops.reduction import ReduceMax, ReduceMean, Reduction, value_range
 from npulab.compiler.ops.windows import Sliding, Windows
 from npulab.simulator.program.tensors import Array, Layout, Shape, TensorType
 from npulab.simulator.program.work import OpClass, Work
@@ -94,15 +89,14 @@ class AveragePool(Pooling):
     def gradient(self, node: Node, grad: Value) -> Sequence[Value]:
         return [AveragePoolGrad(self, node.inputs[0].shape)(grad)]
 
-    def divisors(self, windows: Windows) -> Array:
+    def divisors(self, windows: Windows) -> Any:
         """Return how many elements count in each window. What `ceil_mode` adds beyond the padding never does."""
         counts = []
         for axis in windows.axes:
             place = np.arange(axis.padded) - axis.before
             counted = place < axis.size + axis.after if self.count_include_pad else (place >= 0) & (place < axis.size)
             counts.append(np.sum([counted[axis.tap(offset)] for offset in range(axis.kernel)], 0))
-        divisors: Array = functools.reduce(np.multiply.outer, counts)
-        return divisors
+        return functools.reduce(np.multiply.outer, counts)
 
 
 class LpPool(Pooling):

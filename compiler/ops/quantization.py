@@ -29,7 +29,7 @@ class Quantized(Op, abstract=True):
         return Narrowing.NEVER
 
 
-class Linear(Quantized, abstract=True):
+class LinearQuantization(Quantized, abstract=True):
     """A conversion with a scale and zero point for the whole tensor, each index along `axis`, or each block."""
 
     op_class = OpClass.CAST
@@ -56,7 +56,7 @@ class Linear(Quantized, abstract=True):
         return factor.reshape(-1, *[1] * (x.ndim - 1 - self.axis % x.ndim))
 
 
-class QuantizeLinear(Linear):
+class QuantizeLinear(LinearQuantization):
     widens = False  # the zero point's dtype is the result's
 
     saturate: bool = True
@@ -85,7 +85,7 @@ class QuantizeLinear(Linear):
         return UINT8 if self.output_dtype is None else self.output_dtype
 
 
-class DequantizeLinear(Linear):
+class DequantizeLinear(LinearQuantization):
     def infer(self, x: TensorType, scale: TensorType, zero_point: TensorType | None = None) -> TensorType:
         self._require_fit(x, scale, zero_point)
         if zero_point and zero_point.dtype != x.dtype:

@@ -30,7 +30,7 @@ class Random(Op, abstract=True):
         return np.random.default_rng([*key, trip] if trip else key)
 
 
-class Noise(Random, abstract=True):
+class Distribution(Random, abstract=True):
     """Takes its shape, and its dtype unless it has one, from an input if there is one."""
 
     shape: tuple[int, ...] = ()
@@ -49,7 +49,7 @@ class Noise(Random, abstract=True):
         return self.shape if like is None else like.shape
 
 
-class RandomNormal(Noise):
+class RandomNormal(Distribution):
     mean: float = 0.0
     scale: float = 1.0
 
@@ -61,7 +61,7 @@ class RandomNormalLike(RandomNormal):
     pass
 
 
-class RandomUniform(Noise):
+class RandomUniform(Distribution):
     low: float = 0.0
     high: float = 1.0
 
@@ -73,7 +73,7 @@ class RandomUniformLike(RandomUniform):
     pass
 
 
-class Bernoulli(Noise):
+class Bernoulli(Distribution):
     def compute(self, probability: Array, *, rng: Generator) -> Any:
         return rng.random(probability.shape) < probability
 

@@ -157,7 +157,7 @@ def sum_to_shape(x: Value, shape: Shape) -> Value:
     return reshape(ReduceSum(axes)(x) if axes else x, shape)
 
 
-class Running(Op, abstract=True):
+class Cumulative(Op, abstract=True):
     """Combines each element with all before it, along the axis that the second input names."""
 
     op_class = OpClass.REDUCE
@@ -179,14 +179,14 @@ class Running(Op, abstract=True):
         return np.moveaxis(totals[order], 0, along)
 
 
-class CumSum(Running):
+class CumSum(Cumulative):
     combine = np.add
 
     def gradient(self, node: Node, grad: Value) -> Sequence[Value | None]:
         return replace(self, reverse=not self.reverse)(grad, node.inputs[1]), None
 
 
-class CumProd(Running):
+class CumProd(Cumulative):
     combine = np.multiply
 
 

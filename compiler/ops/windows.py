@@ -51,9 +51,10 @@ class Windows:
     def canvas(self, leading: Shape, dtype: np.dtype[Any], fill: Any = 0) -> Array:
         return np.full((*leading, *(axis.padded for axis in self.axes)), fill, dtype)
 
-    def interior(self, padded: Array) -> Any:
+    def interior(self, padded: Array) -> Array:
         index: tuple[Any, ...] = (..., *(slice(axis.before, axis.before + axis.size) for axis in self.axes))
-        return padded[index]
+        inside: Array = padded[index]
+        return inside
 
     def pad(self, x: Array, fill: Any = 0) -> Array:
         if all(axis.padded == axis.size for axis in self.axes):

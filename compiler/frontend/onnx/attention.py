@@ -55,7 +55,7 @@ def _by_head(x: Value, heads: int) -> Value:
 
 
 def _for_all_keys(mask: Value, q: Value, keys: int) -> Value:
-    """A mask that is too short hides the keys beyond its end."""
+    """Return a mask with a column for every key. One that is too short hides the keys beyond its end."""
     is_boolean = mask.dtype == bool
     if not is_boolean and mask.dtype != q.dtype:
         mask = Cast(q.dtype)(mask)

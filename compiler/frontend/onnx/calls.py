@@ -45,11 +45,11 @@ class OnnxCall:
         return self.inputs[0]
 
     def part(self, name: str) -> AbstractContextManager[None]:
-        """Names the nodes of one step, where the call takes several."""
+        """Name the nodes that are made inside after one step of the call."""
         return origin(self.origin.derived(name))
 
     def giving(self, *outputs: Value) -> Sequence[Node]:
-        """A view of each value, under the name of that output of the call."""
+        """Return a view of each value, under the name of that output of the call."""
         views = []
         for value, name in zip(outputs, self.origin.tensors, strict=False):
             with origin(replace(self.origin, tensors=(name,))):
@@ -58,12 +58,12 @@ class OnnxCall:
 
     @property
     def schema(self) -> onnx.defs.OpSchema:
-        """That which the call follows once it is upgraded."""
+        """The schema that the call follows once it is upgraded."""
         version = self.version if self.domain else onnx.defs.onnx_opset_version()
         return onnx.defs.get_schema(self.op_type, version, self.domain)
 
     def as_node(self) -> onnx.NodeProto:
-        """With its inputs and outputs named by their positions."""
+        """Return the call as a node whose inputs and outputs are named by their positions."""
         inputs = [f"in{position}" if value else "" for position, value in enumerate(self.inputs)]
         while inputs and not inputs[-1]:
             inputs.pop()
@@ -85,7 +85,7 @@ class OnnxCall:
         return replace(self, inputs=(*padded[:position], value, *padded[position + 1 :]))
 
     def with_attributes(self, **changes: Any) -> "OnnxCall":
-        """None removes an attribute."""
+        """Return the call with these attributes changed. None removes one."""
         merged = self.attributes | changes
         return replace(self, attributes={key: value for key, value in merged.items() if value is not None})
 
@@ -112,7 +112,7 @@ class RunTimeValueError(DynamicError):
 
 
 def known(value: Value) -> Any:
-    """The elements of a value that steers an op, as a Python number or list."""
+    """Return the elements of a value that steers an op, as a Python number or list."""
     if value.weight is None or value.type.size > MAX_STEERING_ELEMENTS:
         raise RunTimeValueError(f"it depends on {value.name!r}, which is known only at run time", [value])
     return value.weight.load().tolist()

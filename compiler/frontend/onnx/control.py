@@ -33,20 +33,20 @@ ImportBody: TypeAlias = Callable[[onnx.GraphProto, Scope], Imported]
 
 def import_control_flow(node: onnx.NodeProto, opset: int, scope: Scope, import_body: ImportBody) -> Imported:
     inputs = [lookup(scope, name) if name else None for name in node.input]
-    outside = _Outside({name: lookup(scope, name) for name in captured(node)})
+    captures = _Captures({name: lookup(scope, name) for name in captured(node)})
     match node.op_type:
         case "If":
-            return _if(node, lookup(scope, next(iter(node.input), "")), outside, scope, import_body)
+            return _if(node, lookup(scope, next(iter(node.input), "")), captures, scope, import_body)
         case "Loop":
-            return _loop(loop_body(node), inputs, outside, import_body)
+            return _loop(loop_body(node), inputs, captures, import_body)
         case "Scan" if opset > 8:
-            return _scan(ScanForm.of(node), list(filter(None, inputs)), outside, import_body)
+            return _scan(ScanForm.of(node), list(filter(None, inputs)), captures, import_body)
     raise DynamicError(f"only the host can run this {node.op_type}")
 
 
 @dataclass(frozen=True)
-class _Outside:
-    """What a node's bodies read of the enclosing graph. Constants stay visible, so that shapes may depend on them."""
+class _Captures:
+    """The values of the enclosing graph that a node's bodies read. Constants stay visible, for shapes to use."""
 
     values: Mapping[str, Value]
 
@@ -54,8 +54,8 @@ class _Outside:
     def passed(self) -> list[Value]:
         return [value for value in self.values.values() if not value.weight]
 
-    def opened(self) -> tuple[list[Value], dict[str, Value]]:
-        """Inputs in place of `passed`, and the scope in which they stand for it."""
+    def as_inputs(self) -> tuple[list[Value], dict[str, Value]]:
+        """Return a body's inputs for the `passed` values, and the scope in which they stand for those."""
         inputs = {name: named_input(name, value.type) for name, value in self.values.items() if not value.weight}
         return list(inputs.values()), {**self.values, **inputs}
 
@@ -65,7 +65,7 @@ def _graph(inputs: Sequence[Value], results: Sequence[Value], effects: Sequence[
     return Graph(tuple(inputs), outputs, tuple(effects), f"{current_origin().name}/{name}")
 
 
-def _if(node: onnx.NodeProto, cond: Value, outside: _Outside, scope: Scope, import_body: ImportBody) -> Imported:
+def _if(node: onnx.NodeProto, cond: Value, captures: _Captures, scope: Scope, import_body: ImportBody) -> Imported:
     branches = require_branches(node)
     if cond.type.size != 1:
         raise ShapeError(f"its condition must be one value, got {cond.type}")
@@ -73,7 +73,7 @@ def _if(node: onnx.NodeProto, cond: Value, outside: _Outside, scope: Scope, impo
         return import_body(branches["then_branch" if np.all(known(cond)) else "else_branch"], scope)
     graphs = {}
     for slot, body in branches.items():
-        inputs, inner = outside.opened()
+        inputs, inner = captures.as_inputs()
         try:
             graphs[slot] = _graph(inputs, *import_body(body, inner), slot)
         except ShapeError as error:  # the condition may be there to guard against just this
@@ -81,7 +81,7 @@ def _if(node: onnx.NodeProto, cond: Value, outside: _Outside, scope: Scope, impo
     first, second = ([value.type for value in graph.outputs.values()] for graph in graphs.values())
     if first != second and [type.dtype for type in first] == [type.dtype for type in second]:
         raise DynamicError("its branches give different shapes")
-    made = If(**graphs).node(cond, *outside.passed)
+    made = If(**graphs).node(cond, *captures.passed)
     return Imported(made.outputs, [made] if any(graph.effects for graph in graphs.values()) else [])
 
 
@@ -95,18 +95,18 @@ class _Trip(NamedTuple):
 
 
 class _Stack(NamedTuple):
-    """Where a loop gathers a value from each trip."""
+    """The axis and the direction in which a loop gathers a value from each trip."""
 
     axis: int = 0
     is_reversed: bool = False
 
 
 def _loop(
-    body: onnx.GraphProto, inputs: Sequence[Value | None], outside: _Outside, import_body: ImportBody
+    body: onnx.GraphProto, inputs: Sequence[Value | None], captures: _Captures, import_body: ImportBody
 ) -> Imported:
     limit, cond, *initial = inputs
     starts = [cond or constant(True, bool), *filter(None, initial)]
-    number, (passed, inner) = _counter(), outside.opened()
+    number, (passed, inner) = _counter(), captures.as_inputs()
     formals = [named_input(formal.name, start.type) for formal, start in zip(body.input[1:], starts, strict=True)]
     inner |= {formal.name: value for formal, value in zip(body.input, (number, *formals), strict=True)}
     results, effects = import_body(body, inner)
@@ -118,15 +118,15 @@ def _loop(
     if trip.scanned and (may_stop or not limit or not limit.weight):
         raise DynamicError("the length of its scan outputs is known only at run time")
     limit = limit and reshape(limit, ())
-    made = _repeat(number, trip, starts, limit, [_Stack()] * len(trip.scanned), passed, outside, may_stop=may_stop)
+    made = _repeat(number, trip, starts, limit, [_Stack()] * len(trip.scanned), passed, captures, may_stop=may_stop)
     return made._replace(values=made.values[1:])
 
 
-def _scan(form: ScanForm, inputs: Sequence[Value], outside: _Outside, import_body: ImportBody) -> Imported:
+def _scan(form: ScanForm, inputs: Sequence[Value], captures: _Captures, import_body: ImportBody) -> Imported:
     starts, sequences = inputs[: form.states], inputs[form.states :]
     length = form.length([value.shape for value in sequences])
-    outside = _Outside({**outside.values, **{f"scan input {at}": value for at, value in enumerate(sequences)}})
-    number, (passed, inner) = _counter(), outside.opened()
+    captures = _Captures({**captures.values, **{f"scan input {at}": value for at, value in enumerate(sequences)}})
+    number, (passed, inner) = _counter(), captures.as_inputs()
     formals = [named_input(formal.name, start.type) for formal, start in zip(form.body.input, starts, strict=False)]
     elements = []
     for at, (axis, is_reversed) in enumerate(form.inputs):
@@ -136,7 +136,7 @@ def _scan(form: ScanForm, inputs: Sequence[Value], outside: _Outside, import_bod
     results, effects = import_body(form.body, inner)
     trip = _Trip(formals, results[: form.states], results[form.states :], effects)
     stacks = [_Stack(*how) for how in form.outputs]
-    return _repeat(number, trip, starts, constant(length, np.int64), stacks, passed, outside, may_stop=False)
+    return _repeat(number, trip, starts, constant(length, np.int64), stacks, passed, captures, may_stop=False)
 
 
 def _repeat(
@@ -146,11 +146,11 @@ def _repeat(
     limit: Value | None,
     stacks: Sequence[_Stack],
     passed: Sequence[Value],
-    outside: _Outside,
+    captures: _Captures,
     *,
     may_stop: bool,
 ) -> Imported:
-    """A While of the trip's number, the carried values, the stacks, and what does not change.
+    """Make a While of the trip's number, the carried values, the stacks, and what does not change.
 
     If it `may_stop`, the first carried value says whether to go on.
     """
@@ -181,7 +181,7 @@ def _repeat(
         cond = _graph(inputs, [And()(*tests) if len(tests) > 1 else tests[0]], (), "cond")
     skipped = 1 + len(starts) + len(stacks) - len(named.tensors)  # the trip's number, and a Loop's condition
     with origin(replace(named, tensors=("",) * skipped + named.tensors)):
-        made = While(cond, body).node(constant(0, np.int64), *starts, *cleared, *outside.passed, *limits)
+        made = While(cond, body).node(constant(0, np.int64), *starts, *cleared, *captures.passed, *limits)
     return Imported(made.outputs[1 : 1 + len(starts) + len(stacks)], [made] if trip.effects else [])
 
 

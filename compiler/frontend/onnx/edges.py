@@ -21,7 +21,7 @@ def convert_input(model: onnx.ModelProto, name: str, dtype: Any) -> None:
 
 
 def feed_through(model: onnx.ModelProto, name: str, op: Op, dtype: Any, dims: Sequence[Dim]) -> None:
-    """The input becomes one of `dtype` and `dims`, which `op` turns into what the model took."""
+    """Make the input one of `dtype` and `dims`, which `op` turns into what the model took."""
     declared = _input(model, name)
     if declared.type.tensor_type.elem_type != onnx.TensorProto.FLOAT:
         _prepend(model, name, "Cast", to=declared.type.tensor_type.elem_type)
@@ -54,7 +54,7 @@ def _prepend(model: onnx.ModelProto, name: str, op_type: str, **attributes: Any)
 
 
 def _rename(graph: onnx.GraphProto, old: str, new: str) -> None:
-    """Among the nodes, but not at the graph's own edge."""
+    """Rename a tensor among the nodes, but not among the graph's own inputs and outputs."""
     for node in with_nested(graph.node):
         for names in (node.input, node.output):
             if old in names:

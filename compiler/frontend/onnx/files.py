@@ -26,7 +26,7 @@ PACKED_BITS = {"int2": 2, "uint2": 2, "int4": 4, "uint4": 4, "float4_e2m1fn": 4,
 
 
 class NotNumericError(DynamicError):
-    """Strings, sequences, optionals and maps, which only the host can hold."""
+    """A value is a string, sequence, optional or map, which only the host can hold."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,7 +44,7 @@ class OnnxSource:
         _require_readable_names(self.model)
 
     def weight(self, tensor: onnx.TensorProto | onnx.SparseTensorProto) -> Weight:
-        """The same each time, so that several builds of one model can share it. Holding the tensor keeps its id."""
+        """Return a tensor's weight, the same each time, for builds to share. Holding the tensor keeps its id."""
         if id(tensor) not in self._weights:
             self._weights[id(tensor)] = tensor, self._weight(tensor)
         return self._weights[id(tensor)][1]
@@ -52,7 +52,7 @@ class OnnxSource:
     def _weight(self, tensor: onnx.TensorProto | onnx.SparseTensorProto) -> Weight:
         if isinstance(tensor, onnx.SparseTensorProto):
             return self._densified(tensor)
-        if tensor.name in self.held:
+        if tensor.name in self.held and tensor == declaration(tensor.name, self.held[tensor.name]):
             return self.held[tensor.name]
         if min(tensor.dims, default=0) < 0:
             raise InputError(f"tensor {tensor.name!r} has the negative dimensions {list(tensor.dims)}")
@@ -98,8 +98,14 @@ class OnnxSource:
         return FileRange(reading(file), info.offset or 0)
 
 
+def declaration(name: str, weight: Weight) -> onnx.TensorProto:
+    """Return an initializer with no values, for a weight that an `OnnxSource` holds beside its model."""
+    element = onnx.helper.np_dtype_to_tensor_dtype(weight.type.dtype)
+    return onnx.TensorProto(name=name, data_type=element, dims=weight.type.shape)
+
+
 def is_onnx(path: Path) -> bool:
-    """By its first field, the IR's version. A SavedModel starts alike, with the version 1."""
+    """Whether a file starts with ONNX's first field, the IR's version. A SavedModel does too, with the version 1."""
     with path.open("rb") as file:
         start = file.read(2)
     return start.startswith(b"\x08") and start != b"\x08\x01"
@@ -111,7 +117,7 @@ def is_beside(location: str) -> bool:
 
 
 def _blob_stores(model: Path) -> list[Path]:
-    """Where a download cache keeps what its files link to: with the repository, or in a store that all share."""
+    """Return the folders in which a download cache keeps what its files link to: a repository's, or a shared one."""
     blob, folder = model.resolve(), model.parent.resolve()
     repositories = [each.parent for each in folder.parents if each.name == "snapshots"]
     return [
@@ -140,7 +146,7 @@ def read_onnx(path: Path, name: str = "") -> OnnxSource:
 
 
 def _require_readable_names(model: onnx.ModelProto) -> None:
-    """Protobuf hands over a name that is not UTF-8 as bytes, which ONNX's own functions choke on."""
+    """Refuse names that are not UTF-8. Protobuf hands them over as bytes, which ONNX's own functions choke on."""
     nodes, graphs = _nodes_and_graphs(model)
     names: list[str | bytes] = [opset.domain for opset in model.opset_import]
     for graph in graphs:
@@ -170,7 +176,7 @@ def external_tensors(model: onnx.ModelProto) -> list[onnx.TensorProto]:
 
 
 def external_files(model: onnx.ModelProto) -> list[str]:
-    """Where the model says that its weights are, relative to its own file."""
+    """Return the files that the model says its weights are in, relative to its own."""
     entries = (entry for tensor in external_tensors(model) for entry in tensor.external_data)
     return sorted({entry.value for entry in entries if entry.key == "location"})
 

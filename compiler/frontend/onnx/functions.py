@@ -16,7 +16,7 @@ _Functions: TypeAlias = Mapping[tuple[str, str, str], onnx.FunctionProto]
 
 
 def inline_functions(source: onnx.ModelProto) -> onnx.ModelProto:
-    """The nodes and tensors of a function are named after its call, as in `block1/scores`."""
+    """Inline a model's functions. Their nodes and tensors are named after the call, as in `block1/scores`."""
     if not source.functions:
         return source
     model = onnx.ModelProto()
@@ -28,7 +28,7 @@ def inline_functions(source: onnx.ModelProto) -> onnx.ModelProto:
 
 
 def definition(call: OnnxCall) -> onnx.ModelProto | None:
-    """The nodes that ONNX gives as the meaning of the call, reading `call.named_inputs`, if it gives any."""
+    """Return the nodes by which ONNX defines the call's op, if it does. They read `call.named_inputs`."""
     schema: Any = call.schema
     if not (schema.has_function or schema.has_context_dependent_function):
         return None
@@ -59,7 +59,7 @@ def definition(call: OnnxCall) -> onnx.ModelProto | None:
 
 
 def _merge_opsets(model: onnx.ModelProto, function: onnx.FunctionProto) -> None:
-    """ONNX lets a function import another opset than its model only if that changes none of its ops."""
+    """Import a function's opsets into its model. ONNX lets them differ only if that changes none of its ops."""
     outer = {opset.domain: opset.version for opset in model.opset_import}
     model.opset_import.extend(opset for opset in function.opset_import if opset.domain not in outer)
     inner = {opset.domain: opset.version for opset in function.opset_import}
@@ -112,7 +112,7 @@ def _body_for(call: onnx.NodeProto, function: onnx.FunctionProto) -> onnx.GraphP
 
 
 def _rename(graph: onnx.GraphProto, actual: Mapping[str, str], prefix: str) -> None:
-    """A function's own inputs and outputs get their `actual` names, except where a subgraph hides them."""
+    """Prefix a function's tensors. Its inputs and outputs get their `actual` names, unless a subgraph hides them."""
 
     def renamed(name: str) -> str:
         return actual.get(name, f"{prefix}/{name}") if name else ""
@@ -129,7 +129,7 @@ def _rename(graph: onnx.GraphProto, actual: Mapping[str, str], prefix: str) -> N
 
 
 def _bind_attributes(node: onnx.NodeProto, arguments: Mapping[str, onnx.AttributeProto]) -> None:
-    """An attribute that refers to one that the call does not give is left out."""
+    """Fill in the attributes that refer to the call's. One that the call does not give is left out."""
     for attribute in [attribute for attribute in node.attribute if attribute.ref_attr_name]:
         name = attribute.name
         if argument := arguments.get(attribute.ref_attr_name):

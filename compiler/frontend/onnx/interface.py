@@ -8,13 +8,13 @@ from npulab.compiler.frontend.signature import UNNAMED, DeclaredInput
 
 
 def declared_inputs(graph: onnx.GraphProto) -> list[DeclaredInput]:
-    """Old models list their weights as inputs too."""
+    """Return a graph's inputs, without the weights that old models list among them."""
     weights = weight_names(graph)
     return [declared(value) for value in graph.input if value.name not in weights]
 
 
 def without_weights_as_body_inputs(source: onnx.ModelProto) -> onnx.ModelProto:
-    """Before IR version 4 a subgraph had to list its weights as inputs too, though its node passes none for them."""
+    """Drop the weights that subgraphs had to list as inputs before IR version 4, though their nodes pass none."""
     if source.ir_version >= 4 or not any(map(bodies, source.graph.node)):
         return source
     model = onnx.ModelProto()

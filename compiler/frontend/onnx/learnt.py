@@ -14,7 +14,7 @@ _TRACED_NODE = "pkg.torch.onnx.fx_node"
 
 
 def learnt_weights(graph: onnx.GraphProto) -> dict[str, bool]:
-    """For each initializer of which the file tells it, whether it is a parameter."""
+    """Return whether each initializer is a parameter, for those of which the file tells it."""
     if _SIGNATURE not in _notes(graph):
         return {tensor.name: True for tensor in graph.initializer if LEARNT in _notes(tensor)}
     learnt = {*module_parameters(graph), *transposed_parameters(graph)}
@@ -22,7 +22,7 @@ def learnt_weights(graph: onnx.GraphProto) -> dict[str, bool]:
 
 
 def module_tensors(graph: onnx.GraphProto) -> dict[str, tuple[str, str]]:
-    """By its name in the traced graph, each tensor's kind and its name in the module."""
+    """Return the kind and the module's name of each tensor, by its name in the traced graph."""
     listed = re.findall(r"^(\w+): (\w+) target='([^']*)'", _notes(graph).get(_SIGNATURE, ""), re.MULTILINE)
     return {traced: (kind, name) for traced, kind, name in listed}
 
@@ -32,7 +32,7 @@ def module_parameters(graph: onnx.GraphProto) -> list[str]:
 
 
 def transposed_parameters(graph: onnx.GraphProto) -> dict[str, str]:
-    """The initializers that hold a linear layer's weight transposed, each with that weight's name."""
+    """Return the initializers that hold a linear layer's weight transposed, each with that weight's name."""
     parameters = set(module_parameters(graph))
     factors = {node.input[1] for node in graph.node if node.op_type == "MatMul" and "aten.linear." in traced_call(node)}
     folded = ((value.name, _notes(value).get(_FOLDED_FROM, "").strip("[]'")) for value in graph.value_info)
@@ -40,7 +40,7 @@ def transposed_parameters(graph: onnx.GraphProto) -> dict[str, str]:
 
 
 def traced_call(node: onnx.NodeProto) -> str:
-    """The call in PyTorch's graph that the node was made for, as text."""
+    """Return the call in PyTorch's graph that the node was made for, as text."""
     return _notes(node).get(_TRACED_NODE, "")
 
 

@@ -14,7 +14,7 @@ from npulab.simulator.program.tensors import Shape
 
 
 def is_steered(node: onnx.NodeProto) -> bool:
-    """Whether it has subgraphs that it may run any number of times."""
+    """Whether a node has subgraphs that it may run any number of times."""
     return node.op_type in ("If", "Loop", "Scan", "SequenceMap") and not domain_of(node)
 
 
@@ -49,7 +49,7 @@ class ScanForm:
     states: int
     inputs: Sequence[tuple[int, bool]]
     outputs: Sequence[tuple[int, bool]]
-    """For each that is scanned, its axis and whether it goes backwards."""
+    """The axis of each scanned input and output, and whether it goes backwards."""
 
     @classmethod
     def of(cls, node: onnx.NodeProto) -> "ScanForm":

@@ -21,7 +21,7 @@ _NORMS = {"MAX": ReduceMax, "L1": ReduceL1, "L2": ReduceL2}
 
 
 def layer_normalization(call: OnnxCall) -> Sequence[Node]:
-    """ONNX's definition takes the variance as a difference of squares, which a large mean drowns."""
+    """Import it with its statistics. ONNX's take the variance as a difference of squares, which a large mean drowns."""
     node = own_node(LayerNormalization, replace(call, used_outputs=1))
     if call.used_outputs < 2:
         return [node]
@@ -38,7 +38,7 @@ def layer_normalization(call: OnnxCall) -> Sequence[Node]:
 
 
 def scaler(call: OnnxCall) -> Sequence[Node]:
-    """The reference library gives its input's dtype, and so cuts the results for integers."""
+    """Import a Scaler. The reference library gives its input's dtype, and so cuts the results for integers."""
     require_legal_dtypes(call)
     x, wide = call.operand, np.float64 if call.operand.dtype == np.float64 else np.float32
     with call.part("scale"):
@@ -53,7 +53,7 @@ def scaler(call: OnnxCall) -> Sequence[Node]:
 
 
 def normalizer(call: OnnxCall) -> Sequence[Node]:
-    """The reference library divides by the largest magnitude, not the largest value, and takes no vector."""
+    """Import a Normalizer. The reference library divides by the largest magnitude, not value, and takes no vector."""
     require_legal_dtypes(call)
     if (norm := call.attributes.get("norm", "MAX")) not in _NORMS:
         raise ShapeError(f"its norm {norm!r} is not one of {', '.join(_NORMS)}")

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Collection, Sequence
 from functools import cache
-from typing import Any, NamedTuple, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, NamedTuple, get_args, get_origin, get_type_hints
 
 import numpy as np
 import onnx
@@ -24,7 +24,7 @@ def own_op(domain: str, op_type: str) -> type[Op] | None:
 
 
 def own_node(kind: type[Op], call: OnnxCall) -> Node:
-    """An input that the op has as a field steers it, and must be known now: a target shape, axes, a bound."""
+    """Make a node of `kind`. An input that the op has as a field, such as axes or a shape, must be known now."""
     require_legal_dtypes(call)
     attributes = attributes_of(call)
     arguments = []
@@ -32,11 +32,11 @@ def own_node(kind: type[Op], call: OnnxCall) -> Node:
         name = _parameter(call.domain, call.op_type, position).name
         if not kind.has_attribute(name):
             arguments.append(value)
-        elif value and (value.type.size or _is_list(kind, name)):
-            if value.type.size > 1 and not _is_list(kind, name):
+        elif value and ((takes_list := is_list(_hints(kind)[name])) or value.type.size):
+            if value.type.size > 1 and not takes_list:
                 raise ShapeError(f"its input {name!r} must be one number, got {value.type}")
             elements = np.ravel(np.array(known(value), object)).tolist()
-            attributes[name] = elements if _is_list(kind, name) else elements[0]
+            attributes[name] = elements if takes_list else elements[0]
     while arguments and arguments[-1] is None:
         arguments.pop()
     op = kind.from_attributes(attributes)
@@ -65,7 +65,7 @@ def _attribute(call: OnnxCall, name: str, value: Any) -> Any:
 class _Parameter(NamedTuple):
     name: str = ""
     types: Collection[str] = ()
-    """As ONNX writes them, such as `tensor(float)`. Empty if there is no schema to restrict them."""
+    """The legal types, such as `tensor(float)`. Empty if there is no schema to restrict them."""
 
 
 @cache
@@ -78,22 +78,23 @@ def _parameter(domain: str, op_type: str, position: int) -> _Parameter:
 
 
 def require_legal_dtypes(call: OnnxCall) -> None:
-    """NumPy would take the square root of integers, say, and the result would be silently cut."""
+    """Refuse dtypes that the schema forbids. NumPy would take the root of integers, say, and cut the result."""
     for position, value in enumerate(call.inputs):
         name, types = _parameter(call.domain, call.op_type, position)
-        if value and types and _onnx_type(value.dtype) not in types and not _was_legal(call, name, value):
+        if value and types and schema_type(value.dtype) not in types and not _was_legal(call, name, value):
             raise ShapeError(f"its input {name!r} cannot be {value.type}; cast {value.name!r} first")
 
 
 def _was_legal(call: OnnxCall, name: str, value: Value) -> bool:
-    """A few ops have lost dtypes since the model's opset."""
+    """Whether the model's own opset allows the dtype. A few ops have lost some since."""
     key = call.op_type, call.version, call.domain
     formals = onnx.defs.get_schema(*key).inputs if onnx.defs.has(*key) else []
-    return any(formal.name == name and _onnx_type(value.dtype) in formal.types for formal in formals)
+    return any(formal.name == name and schema_type(value.dtype) in formal.types for formal in formals)
 
 
 @cache
-def _onnx_type(dtype: np.dtype[Any]) -> str:
+def schema_type(dtype: np.dtype[Any]) -> str:
+    """Return a dtype as a schema lists it, such as `tensor(float)`."""
     return f"tensor({onnx.TensorProto.DataType.Name(onnx.helper.np_dtype_to_tensor_dtype(dtype)).lower()})"
 
 
@@ -107,6 +108,7 @@ def _require_inputs(op: Op, arguments: Sequence[Value | None]) -> None:
 _hints: Callable[[type], dict[str, Any]] = cache(get_type_hints)
 
 
-def _is_list(kind: type, field: str) -> bool:
-    hint = _hints(kind)[field]
-    return any(get_origin(option) is tuple for option in (hint, *get_args(hint)))
+def is_list(hint: Any) -> bool:
+    """Whether a field of this type holds a tuple."""
+    inner = get_args(hint)[:1] if get_origin(hint) is Annotated else get_args(hint)
+    return get_origin(hint) is tuple or any(map(is_list, inner))

@@ -11,7 +11,7 @@ from npulab.compiler.ops.storage import Constant, Input
 
 
 def import_fuse(node: onnx.NodeProto, scope: Scope, import_body: ImportBody) -> Value:
-    """What the body reads from outside is passed in as its own inputs are."""
+    """Import a Fuse. What its body reads from outside is passed in as its own inputs are."""
     if [attribute.name for attribute in node.attribute] != ["body"] or not bodies(node):
         raise ShapeError("it takes a graph as `body`, and no other attribute")
     (body,) = bodies(node)

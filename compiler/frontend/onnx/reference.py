@@ -60,9 +60,8 @@ def _inferred(model: onnx.ModelProto, inputs: dict[str, Value]) -> tuple[TensorT
     unknown = [value for value in inputs.values() if not value.weight]
     if not unknown:
         probe = Fallback(model.graph.name, model.SerializeToString(), ())
-        return tuple(
-            map(TensorType.of, probe.compute(*(value.weight.load() for value in inputs.values() if value.weight)))
-        )
+        arrays = (value.weight.load() for value in inputs.values() if value.weight)
+        return tuple(map(TensorType.of, probe.compute(*arrays)))
     steering = [value for value in unknown if value.type.rank <= 1]
     names = some(repr(value.name) for value in unknown)
     raise RunTimeValueError(f"its output's shape depends on run-time values (it reads {names})", steering or unknown)

@@ -3,32 +3,45 @@
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from typing import Any
 
 import onnx
 from onnx.helper import make_node
 
-from npulab.compiler.frontend.onnx.files import OnnxSource
+from npulab.compiler.frontend.onnx.files import OnnxSource, declaration
 from npulab.compiler.frontend.onnx.learnt import module_parameters, module_tensors, traced_call, transposed_parameters
+from npulab.compiler.graph import Weight
 from npulab.compiler.graph.op import DEVICE_DOMAIN
+from npulab.compiler.graph.weights import Stored
+
+_FLOATS = (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16, onnx.TensorProto.DOUBLE)
 
 
 def restored(source: OnnxSource) -> OnnxSource:
+    """Return an exported model with its weights parted and tied, and its gradients stopped, as in the module."""
     if source.model.producer_name != "pytorch":
         return source
-    model = onnx.ModelProto()
-    model.CopyFrom(source.model)
+    # The copy only declares the weights that lie in the file, which may be gigabytes.
+    dense = source.model.graph.initializer
+    inside = (each for each in dense if each.data_type in _FLOATS and each.HasField("raw_data"))
+    held = {**source.held, **{each.name: source.weight(each) for each in inside}}
+    tensors = [declaration(each.name, held[each.name]) if each.name in held else each for each in dense]
+    model = _copy_with(source.model, graph=_copy_with(source.model.graph, initializer=tensors))
     model.opset_import.add(domain=DEVICE_DOMAIN, version=1)
     graph = model.graph
-    _part_merged_weights(graph, source)
+    for name, merged in _part_merged_weights(graph, source).items():
+        if merged in held:
+            held[name] = Weight(held[merged].type, Stored(held[merged].load))
     nodes = [*_tied_transposes(graph), *(each for node in graph.node for each in _with_gradient_stops(node))]
-    kept = onnx.GraphProto(node=nodes)
-    del graph.node[:]
-    graph.node.extend(kept.node)
-    return replace(source, model=model)
+    return replace(source, model=_copy_with(model, graph=_copy_with(graph, node=nodes)), held=held)
+
+
+def _copy_with(message: Any, **changes: Any) -> Any:
+    return type(message)(**{field.name: value for field, value in message.ListFields()} | changes)
 
 
 def lost_parameters(graph: onnx.GraphProto) -> list[str]:
-    """Those that the exporter's optimiser has folded into other weights, merged, or dropped as zeros or ones.
+    """Return the parameters that the exporter's optimiser has folded into others, merged, or dropped as trivial.
 
     In a file that shows no sign of it, a name that no node mentions is only a tied weight's other one.
     """
@@ -41,38 +54,39 @@ def lost_parameters(graph: onnx.GraphProto) -> list[str]:
 
 
 def _mentioned(node: onnx.NodeProto, tensors: Mapping[str, tuple[str, str]]) -> list[str]:
-    """The module's tensors that the node's call takes, in the order of the node's inputs."""
+    """Return the module's tensors that the node's call takes, in the order of the node's inputs."""
     names = [tensors[each][1] for each in re.findall(r"%(\w+)", traced_call(node)) if each in tensors]
     return [*names[1:], *names[:1]] if "aten.addmm." in traced_call(node) else names
 
 
-def _part_merged_weights(graph: onnx.GraphProto, source: OnnxSource) -> None:
-    """Weights that merely start alike, as the scales of two norms do, are stored once."""
-    stored, tensors = {tensor.name: tensor for tensor in source.model.graph.initializer}, module_tensors(graph)
-    own, parted = {name for _, name in tensors.values()} or stored, set[str]()
+def _part_merged_weights(graph: onnx.GraphProto, source: OnnxSource) -> dict[str, str]:
+    """Give weights that the exporter stored once, because they start alike, an initializer each.
+
+    Return the name of each new one, with that of the one that it copies.
+    """
+    originals = {tensor.name: tensor for tensor in source.model.graph.initializer}
+    stored, tensors = {tensor.name: tensor for tensor in graph.initializer}, module_tensors(graph)
+    own, parted = {name for _, name in tensors.values()} or stored, dict[str, str]()
     for node in graph.node:
-        reads, meant = (
-            [position for position, name in enumerate(node.input) if name in stored],
-            _mentioned(node, tensors),
-        )
-        if node.op_type == "Identity" and reads and not tensors and _is_uniform(stored[node.input[0]], source):
+        reads = [position for position, name in enumerate(node.input) if name in stored]
+        meant = _mentioned(node, tensors)
+        if node.op_type == "Identity" and reads and not tensors and _is_uniform(originals[node.input[0]], source):
             meant, node.output[0] = [node.output[0]], f"{node.output[0]}/repeat"
         for position, name in zip(reads, meant, strict=True) if len(reads) == len(meant) else ():
             if name not in stored and node.input[position] in own:
-                if name not in parted:
-                    parted.add(name)
-                    graph.initializer.append(stored[node.input[position]])
-                    graph.initializer[-1].name = name
+                parted.setdefault(name, node.input[position])
                 node.input[position] = name
+    graph.initializer.extend(_copy_with(stored[merged], name=name) for name, merged in parted.items())
+    return parted
 
 
 def _is_uniform(tensor: onnx.TensorProto, source: OnnxSource) -> bool:
-    """The older exporter repeats tied and merged weights alike. Only a vector of one value is surely no tie."""
+    """Whether a weight is a vector of one value, and so surely no tie. The older exporter repeats both alike."""
     return len(tensor.dims) == 1 and len(set(source.weight(tensor).load().tolist())) == 1
 
 
 def _tied_transposes(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
-    """A weight that is stored both as it is and transposed, as a tied head is, becomes one again."""
+    """Drop the weights that are another's transpose, as a tied head is, and return nodes that compute them."""
     stored = {tensor.name for tensor in graph.initializer}
     tied = {name: parameter for name, parameter in transposed_parameters(graph).items() if parameter in stored}
     for position in reversed(range(len(graph.initializer))):
@@ -82,7 +96,7 @@ def _tied_transposes(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
 
 
 def _with_gradient_stops(node: onnx.NodeProto) -> Iterator[onnx.NodeProto]:
-    """A batch norm in evaluation mode keeps its statistics, and an embedding its padding row."""
+    """Yield the node, with stops that keep an evaluating batch norm's statistics and an embedding's padding row."""
     call, name = traced_call(node), next(iter(node.output), "")
     if node.op_type == "BatchNormalization" and "no_training" in call:
         for position in (3, 4):

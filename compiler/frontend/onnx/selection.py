@@ -21,10 +21,10 @@ from npulab.simulator.program.tensors import Shape
 
 class OnnxSelection:
     pipeline: Pipeline | None = None
-    """What makes the inputs, if the model came with that."""
+    """The pipeline that makes the inputs, if the model came with one."""
 
     def __init__(self, source: OnnxSource, outputs: Sequence[str] = ()) -> None:
-        """`outputs` may name any tensors of the model in place of its own outputs."""
+        """Select what `outputs` need. They may name any tensors of the model in place of its own outputs."""
         model = inline_functions(without_weights_as_body_inputs(source.model))
         self.source, self.proto, self.opsets = source, model.graph, opsets_of(model)
         self.name = source.name or model.graph.name or "model"
@@ -55,12 +55,10 @@ class OnnxSelection:
         return Graph(tuple(inputs.values()), outputs, tuple(importer.effects), self.name)
 
     def _require_results(self) -> None:
-        graph = self.proto
-        given = own_names(graph)
+        given = own_names(self.proto)
         if missing := [name for name in self.results if name not in given]:
-            raise InputError(
-                f"nothing in the model gives {some(map(repr, missing))}; {_in_place_of(missing[0], graph)}"
-            )
+            hint = _in_place_of(missing[0], self.proto)
+            raise InputError(f"nothing in the model gives {some(map(repr, missing))}; {hint}")
         if not self.results and not self.nodes:
             raise InputError("the model has no outputs")
 

@@ -48,10 +48,8 @@ def _constant(call: OnnxCall) -> Sequence[Node]:
 
 
 def _constant_of_shape(call: OnnxCall) -> Sequence[Node]:
-    shape, element = (
-        tuple(np.ravel(known(call.operand)).astype(int).tolist()),
-        call.attributes.get("value", Weight.of(0, np.float32)),
-    )
+    shape = tuple(np.ravel(known(call.operand)).astype(int).tolist())
+    element = call.attributes.get("value", Weight.of(0, np.float32))
     if min(shape, default=0) < 0 or element.type.size != 1:
         raise ShapeError(f"cannot fill a shape of {list(shape)} with a {element.type}")
     # With a shape that is written out, it declares a weight; with a computed one, it is a mask or the like.
@@ -87,7 +85,7 @@ def _cast_like(call: OnnxCall) -> Sequence[Node]:
 
 
 def _clip(call: OnnxCall) -> Sequence[Node]:
-    """Bounds that are known only at run time make it a maximum and a minimum."""
+    """Import a Clip. Bounds that are known only at run time make it a maximum and a minimum."""
     require_legal_dtypes(call)
     if is_float(dtype := call.operand.dtype):  # a bound that is left out still cuts an infinity
         for position, default in ((1, -largest_value(dtype)), (2, largest_value(dtype))):
@@ -103,7 +101,7 @@ def _clip(call: OnnxCall) -> Sequence[Node]:
 
 
 def _einsum(call: OnnxCall) -> Sequence[Node]:
-    """The cube multiplies two operands at a time, so more become a chain, from the left."""
+    """Import an Einsum. The cube multiplies two operands at a time, so more become a chain, from the left."""
     whole = own_node(Einsum, call)
     assert isinstance(whole.op, Einsum)
     if len(whole.inputs) < 3:
@@ -119,7 +117,7 @@ def _einsum(call: OnnxCall) -> Sequence[Node]:
 
 
 def _subtraction(call: OnnxCall) -> Sequence[Node]:
-    """Before opset 29, ONNX spells LogSoftmax out in a way that loses the digits of a near certainty."""
+    """Import a Sub, or the LogSoftmax that it ends: before opset 29, ONNX's form of that loses a near certainty."""
     node = own_node(Sub, call)
     match node.inputs:
         case [
@@ -146,7 +144,7 @@ def _average_pool(call: OnnxCall) -> Sequence[Node]:
 
 
 def _affine_grid(call: OnnxCall) -> Sequence[Node]:
-    """ONNX's definition divides by zero where corners are aligned along an axis of one pixel. We centre it."""
+    """Import an AffineGrid. An aligned axis of one pixel is centred, where ONNX's definition divides by zero."""
     require_legal_dtypes(call)
     theta, size = filter(None, call.inputs)
     sizes = np.ravel(known(size)).tolist()
@@ -158,9 +156,8 @@ def _affine_grid(call: OnnxCall) -> Sequence[Node]:
     def pixels() -> Array:
         aligned = call.attributes.get("align_corners")
         ends = (1 if aligned and side > 1 else 1 - 1 / max(side, 1) for side in sides)
-        places = np.meshgrid(
-            *(np.linspace(-end, end, side) for end, side in zip(ends, sides, strict=True)), indexing="ij"
-        )
+        lines = (np.linspace(-end, end, side) for end, side in zip(ends, sides, strict=True))
+        places = np.meshgrid(*lines, indexing="ij")
         return np.stack([*places[::-1], np.ones(sides)], -1).reshape(type.shape).astype(type.dtype)
 
     with call.part("pixels"):
@@ -229,4 +226,4 @@ SPECIAL: Mapping[str, Callable[[OnnxCall], Sequence[Node]]] = {
     f"{DEVICE_DOMAIN}.TensorFlowOp": _tensorflow_op,
     f"{DEVICE_DOMAIN}.Variable": _variable,
 }
-"""By op type, which outside ONNX's own domain follows the domain's name."""
+"""The translations by op type, which outside ONNX's own domain follows the domain's name."""

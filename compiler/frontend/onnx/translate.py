@@ -18,11 +18,11 @@ from npulab.compiler.ops.random import Random
 from npulab.compiler.ops.sized import SIZED
 
 NEVER_FALL_BACK = ("Constant", "ConstantOfShape", "MaxPool")
-"""The reference library's indices of a MaxPool are often wrong, and it can add nothing for constants."""
+"""Ops that the reference library cannot help with: its MaxPool indices are often wrong, and constants need none."""
 
 
 def translate(call: OnnxCall, expand: Callable[[OnnxCall, onnx.ModelProto], Sequence[Value]]) -> Sequence[Node]:
-    """The nodes whose outputs, taken in order, are the call's. `expand` imports a function's body."""
+    """Return the nodes whose outputs, taken in order, are the call's. `expand` imports a function's body."""
     kind = own_op(call.domain, call.op_type)
     try:
         if special := SPECIAL.get(qualified(call.domain, call.op_type)):
@@ -54,7 +54,7 @@ def has_translation(node: onnx.NodeProto) -> bool:
 
 
 def left_to_tensorflow(node: onnx.NodeProto) -> TensorFlowOp | None:
-    """The op that the node stands for, with no types for its results."""
+    """Return the TensorFlow op that the node stands for, if any, with no types for its results."""
     if own_op(domain_of(node), node.op_type) is not TensorFlowOp:
         return None
     texts = {attribute.name: attribute.s for attribute in node.attribute}
@@ -62,5 +62,5 @@ def left_to_tensorflow(node: onnx.NodeProto) -> TensorFlowOp | None:
 
 
 def _is_left_to_host(call: OnnxCall, error: UnsupportedError) -> bool:
-    """Fetching a value beats falling back."""
+    """Whether the host can fetch the value that the call lacks, which beats falling back."""
     return call.for_host and isinstance(error, RunTimeValueError)

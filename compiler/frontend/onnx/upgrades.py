@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import onnx
@@ -25,7 +25,7 @@ UPGRADES: dict[str, list[tuple[int, Upgrade]]] = {}
 
 
 def require_upgradable(op_type: str, opset: int) -> None:
-    """A model may be older still, as long as its ops have not changed between then and the oldest opset."""
+    """Refuse an op that has changed between the model's opset and the oldest one that npulab reads."""
     if opset >= OLDEST_OPSET or not onnx.defs.has(op_type, OLDEST_OPSET):
         return
     if onnx.defs.get_schema(op_type, OLDEST_OPSET).since_version > opset:
@@ -53,18 +53,24 @@ def _before(opset: int, *op_types: str) -> Callable[[Upgrade], Upgrade]:
     return register
 
 
-@_before(13, "Squeeze", "Unsqueeze", "ReduceSum")
-@_before(18, "ReduceL1", "ReduceL2", "ReduceLogSum", "ReduceLogSumExp", "ReduceMax", "ReduceMean", "ReduceMin")
-@_before(18, "ReduceProd", "ReduceSumSquare")
-def _axes_become_an_input(call: OnnxCall) -> OnnxCall:
-    return call.with_attribute_as_input("axes", 1, np.int64)
+def _become_inputs(dtype: Any, *attributes: str) -> Upgrade:
+    """Return the change by which `attributes` became the inputs after the first."""
+
+    def change(call: OnnxCall) -> OnnxCall:
+        for position, name in enumerate(attributes, start=1):
+            call = call.with_attribute_as_input(name, position, dtype)
+        return call
+
+    return change
 
 
-@_before(10, "Slice")
-def _slice_bounds_become_inputs(call: OnnxCall) -> OnnxCall:
-    for position, name in enumerate(("starts", "ends", "axes"), start=1):
-        call = call.with_attribute_as_input(name, position, np.int64)
-    return call
+_REDUCTIONS = ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "SumSquare")
+_before(9, "Upsample")(_become_inputs(np.float32, "scales"))
+_before(10, "Slice")(_become_inputs(np.int64, "starts", "ends", "axes"))
+_before(12, "Dropout")(_become_inputs(np.float32, "ratio"))
+_before(13, "Split")(_become_inputs(np.int64, "split"))
+_before(13, "Squeeze", "Unsqueeze", "ReduceSum")(_become_inputs(np.int64, "axes"))
+_before(18, *(f"Reduce{kind}" for kind in _REDUCTIONS))(_become_inputs(np.int64, "axes"))
 
 
 @_before(10, "TopK")
@@ -91,11 +97,6 @@ def _scatter_is_renamed(call: OnnxCall) -> OnnxCall:
     return replace(call, op_type="ScatterElements")
 
 
-@_before(9, "Upsample")
-def _scales_become_an_input(call: OnnxCall) -> OnnxCall:
-    return call.with_attribute_as_input("scales", 1, np.float32)
-
-
 @_before(10, "Upsample")
 @_before(11, "Resize")
 def _resize_gains_coordinate_modes(call: OnnxCall) -> OnnxCall:
@@ -112,9 +113,8 @@ def _resize_gains_coordinate_modes(call: OnnxCall) -> OnnxCall:
 
 @_before(13, "Resize")
 def _empty_resize_inputs_become_absent(call: OnnxCall) -> OnnxCall:
-    return replace(
-        call, inputs=(call.operand, *(value if value and value.type.size else None for value in call.inputs[1:]))
-    )
+    others = (value if value and value.type.size else None for value in call.inputs[1:])
+    return replace(call, inputs=(call.operand, *others))
 
 
 @_before(11, "OneHot")
@@ -124,16 +124,6 @@ def _negative_indices_start_to_wrap(call: OnnxCall) -> OnnxCall:
     indices = cast_if_needed(indices, np.int64)  # the depth may not fit their own dtype
     outside = constant(np.ravel(known(depth))[0], indices.dtype)
     return call.with_input(0, Where()(Less()(indices, constant(0, indices.dtype)), outside, indices))
-
-
-@_before(12, "Dropout")
-def _ratio_becomes_an_input(call: OnnxCall) -> OnnxCall:
-    return call.with_attribute_as_input("ratio", 1, np.float32)
-
-
-@_before(13, "Split")
-def _split_becomes_an_input(call: OnnxCall) -> OnnxCall:
-    return call.with_attribute_as_input("split", 1, np.int64)
 
 
 @_before(18, "Split")
@@ -146,7 +136,7 @@ def _equal_parts_are_counted(call: OnnxCall) -> OnnxCall:
 
 @_before(13, "Softmax", "LogSoftmax", "Hardmax")
 def _trailing_axes_stop_being_merged(call: OnnxCall) -> OnnxCall:
-    """The old ops take all axes from `axis` on as one. `restore_shape` undoes the merge."""
+    """Merge all axes from `axis` on, as the old ops do. `restore_shape` undoes the merge."""
     x = call.operand
     axis = axis_of(call.attributes.get("axis", 1), x.type.rank)
     return call.with_input(0, reshape(x, (*x.shape[:axis], math.prod(x.shape[axis:])))).with_attributes(axis=-1)
@@ -197,13 +187,13 @@ def _group_factors_become_channel_factors(call: OnnxCall) -> OnnxCall:
 
 @_before(23, "QuantizeLinear")
 def _division_starts_to_follow_the_scale(call: OnnxCall) -> OnnxCall:
-    """The old op names no precision, and ONNX Runtime divides in float32."""
+    """Divide in float32, as ONNX Runtime does for the old op, which names no precision."""
     return call if call.operand.dtype.itemsize > 2 else call.with_attributes(precision=onnx.TensorProto.FLOAT)
 
 
 @_before(24, "Attention")
 def _short_masks_start_to_be_padded(call: OnnxCall) -> OnnxCall:
-    """Until then, a mask with one column stands for every key."""
+    """Expand a mask with one column, which in the old op stands for every key."""
     mask, keys = call.input(3), filter(None, (call.input(1), call.input(4)))
     if not mask or mask.shape[-1:] != (1,):
         return call

@@ -4,12 +4,12 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 
 import onnx
 
-from npulab.compiler.graph.order import a_cycle, topological_order
-from npulab.simulator.errors import InputError, some
+from npulab.compiler.frontend.traversal import acyclic_order
+from npulab.simulator.errors import InputError
 
 
 def node_name(node: onnx.NodeProto) -> str:
-    """A node with no name goes by its first output's."""
+    """Return a node's name, or its first output's if it has none."""
     return node.name or next(filter(None, node.output), node.op_type)
 
 
@@ -26,7 +26,7 @@ def weight_names(graph: onnx.GraphProto) -> set[str]:
 
 
 def own_names(graph: onnx.GraphProto) -> set[str]:
-    """Inside the graph, they hide the same names of the graphs around it."""
+    """Return the names that a graph defines. Inside it, they hide the same names of the graphs around it."""
     return weight_names(graph).union((value.name for value in graph.input), *(node.output for node in graph.node))
 
 
@@ -43,7 +43,7 @@ def with_nested(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
 
 
 def reads(node: onnx.NodeProto) -> list[str]:
-    """The names that a node reads, with those that its subgraphs take from outside."""
+    """Return the names that a node reads, with those that its subgraphs take from outside."""
     return [*filter(None, node.input), *captured(node)]
 
 
@@ -59,20 +59,15 @@ def captured(node: onnx.NodeProto) -> list[str]:
 def needed_nodes(
     graph: onnx.GraphProto, outputs: Collection[str], has_effect: Callable[[onnx.NodeProto], bool]
 ) -> list[onnx.NodeProto]:
-    """The nodes that `outputs` or an effect needs, in the file's order wherever that is a topological one."""
+    """Return the nodes that `outputs` or an effect needs, in the file's order wherever that is a topological one."""
     nodes = list(graph.node)
     producer: dict[str, int] = {}
     for index, node in enumerate(nodes):
         for name in filter(None, node.output):
-            if producer.setdefault(name, index) != index:
-                raise InputError(
-                    f"nodes {node_name(nodes[producer[name]])!r} and {node_name(node)!r} both give {name!r}"
-                )
+            if (first := producer.setdefault(name, index)) != index:
+                raise InputError(f"nodes {node_name(nodes[first])!r} and {node_name(node)!r} both give {name!r}")
     predecessors = [{producer[name] for name in reads(node) if name in producer} for node in nodes]
-    order = topological_order(predecessors)
-    if len(order) < len(nodes):
-        cycle = (repr(node_name(nodes[index])) for index in a_cycle(predecessors, order))
-        raise InputError(f"the graph has a cycle through {some(cycle, ' -> ')}")
+    order = acyclic_order(predecessors, lambda index: node_name(nodes[index]))
     needed = {producer[name] for name in outputs if name in producer}
     for index in reversed(order):
         if index in needed or has_effect(nodes[index]):

@@ -4,7 +4,7 @@ import operator
 import reprlib
 from collections.abc import Callable, Mapping
 from functools import cache
-from typing import Annotated, Any, get_args, get_origin
+from typing import Any
 
 import numpy as np
 from pydantic import TypeAdapter, ValidationError
@@ -29,13 +29,13 @@ _KINDS: dict[Any, str] = {
     Mapping: "group",
 }
 _CONVERSIONS = {("int", "float"), ("int", "bool"), ("string", "dtype")}
-"""All that may happen to a value on its way into a field. ONNX writes its flags as 0 and 1."""
+"""The conversions that may happen to a value on its way into a field. ONNX writes its flags as 0 and 1."""
 
 _adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
 
 
 def plain(value: Any) -> Any:
-    """A copy that the caller cannot change, with Python's numbers for NumPy's."""
+    """Return a copy that the caller cannot change, with Python's numbers for NumPy's."""
     match value:
         case np.generic():
             return value.item()
@@ -51,7 +51,7 @@ def plain(value: Any) -> Any:
 
 
 def kind_of(value: Any) -> str:
-    """Such as `int` or `list of float`, for a `plain` value."""
+    """Return the kind of a `plain` value, such as `int` or `list of float`."""
     if isinstance(value, tuple):
         kinds = set(map(kind_of, value))
         kinds -= {"int"} if "float" in kinds else {"list"} if len(kinds) > 1 else set()
@@ -70,7 +70,7 @@ def kind_of(value: Any) -> str:
 
 
 def field_value(hint: Any, given: Any) -> Any:
-    """`given` as a field of type `hint` holds it."""
+    """Return `given` as a field of type `hint` holds it."""
     if hint is Weight:
         return weight_of(given)
     if hint is TensorType:
@@ -94,13 +94,8 @@ def field_value(hint: Any, given: Any) -> Any:
     return converted
 
 
-def is_list(hint: Any) -> bool:
-    inner = get_args(hint)[:1] if get_origin(hint) is Annotated else get_args(hint)
-    return get_origin(hint) is tuple or any(map(is_list, inner))
-
-
 def checked_type(given: Any) -> TensorType:
-    """A user's `TensorType` may hold a list for its shape, and a name or a class for its dtype."""
+    """Return a user's `TensorType` in normal form. Its shape may be a list, and its dtype a name or a class."""
     if not isinstance(given, TensorType):
         raise InputError(f"it needs a TensorType, got {reprlib.repr(given)}")
     try:
@@ -122,7 +117,7 @@ def dtype_of(given: Any) -> np.dtype[Any]:
 
 
 def weight_of(given: Any, dtype: Any = None) -> Weight:
-    """A `TensorType` gives a weight with no values."""
+    """Return numbers as a weight. A `TensorType` gives one with no values."""
     if isinstance(given, Weight):
         return given
     if isinstance(given, TensorType):

@@ -32,8 +32,7 @@ from npulab.simulator.program.tensors import Shape, TensorType
 def Input(name: str, shape: Sequence[int], dtype: Any = "f32", *, layout: str = "ND") -> Operator:
     """An input of the graph. `layout` states the order of its axes, for verification; it moves none."""
     declared = TensorType(dtype, cast(Shape, shape), layout)  # checked, and made a tuple, as any attribute is
-    operator: Operator = call(storage.Input, (), {"name": name, "type": declared})
-    return operator
+    return cast(Operator, call(storage.Input, (), {"name": name, "type": declared}))
 
 
 def Constant(value: Any, dtype: Any = None, *, name: str | None = None, after: Iterable[Operator] = ()) -> Operator:
@@ -43,16 +42,14 @@ def Constant(value: Any, dtype: Any = None, *, name: str | None = None, after: I
     """
     with explained(f"operator {name!r} (Constant)" if name else "Constant"):
         weight = weight_of(value, dtype)
-    operator: Operator = call(storage.Constant, (), {"name": name, "weight": weight, "after": after})
-    return operator
+    return cast(Operator, call(storage.Constant, (), {"name": name, "weight": weight, "after": after}))
 
 
 def Variable(name: str, initial: Any, dtype: Any = None) -> Operator:
     """A tensor that stays on the device under its name, and that `Assign` changes."""
     with explained(f"operator {name!r} (Variable)"):
         weight = weight_of(initial, dtype)
-    operator: Operator = call(storage.Variable, (), {"name": name, "initial": weight})
-    return operator
+    return cast(Operator, call(storage.Variable, (), {"name": name, "initial": weight}))
 
 
 def graph(inputs: Any, outputs: Any = None, *, name: str | None = None) -> CollectedGraph:
@@ -106,7 +103,7 @@ def holds_sources(given: Any) -> bool:
 
 
 def call(kind: type[Op], inputs: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
-    """An operator. A gradient rule passes the graph's own values, and gets one back, or a tuple of them."""
+    """Make an operator. A gradient rule passes the graph's own values instead, and gets back one or a tuple."""
     keywords = dict(keywords)
     draft = new_draft(kind, keywords.pop("name", None))
     after = keywords.pop("after", ())
@@ -152,7 +149,7 @@ def _by_port(draft: OperatorDraft, inputs: Sequence[Any], keywords: dict[str, An
 
 
 def _infer_if_possible(draft: OperatorDraft) -> None:
-    """Builders wait for the enclosing graph, and so does whatever follows an operator that is still being wired."""
+    """Infer a draft, unless it has builders, which wait for the graph, or follows one that is still being wired."""
     has_builders = any(attribute.is_slot for attribute in draft.signature.attributes.values())
     if has_builders or not all(producer.inferred for producer in draft.producers):
         return

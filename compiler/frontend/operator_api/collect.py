@@ -17,7 +17,7 @@ from npulab.simulator.errors import InputError
 def collect(
     entries: Sequence[OperatorDraft], wanted: Sequence[tuple[str | None, Tap]] | None
 ) -> tuple[Graph, list[OperatorDraft]]:
-    """The graph of all that is wired to `entries` or to the `wanted` outputs, and the drafts that are in it."""
+    """Return the graph of all that is wired to `entries` or to the `wanted` outputs, and the drafts in it."""
     scope = running_scope.get()
     drafts = _reached(entries, [tap.draft for _, tap in wanted or ()], {scope, *(draft.scope for draft in entries)})
     _require_unique((draft.name for draft in drafts), "operators")
@@ -47,7 +47,7 @@ def collect(
 def _reached(
     entries: Sequence[OperatorDraft], ends: Sequence[OperatorDraft], home: Collection[BuilderScope | None]
 ) -> list[OperatorDraft]:
-    """Breadth first, followers before producers. What another builder's call has made belongs to its graph."""
+    """Return the wired drafts breadth first, followers before producers. Another builder's stay in its graph."""
     reached: dict[OperatorDraft, None] = {}
     for seeds in (entries, ends):
         queue = deque(seeds)
@@ -84,7 +84,7 @@ def _bind(arguments: Sequence[OperatorDraft], scope: BuilderScope | None) -> Non
 
 
 def _unread(drafts: Sequence[OperatorDraft]) -> list[tuple[str | None, Tap]]:
-    """The results of operators that nothing reads, in the order they were made. Updates and sends give none."""
+    """Return the results of operators that nothing reads, in the order they were made. Updates and sends give none."""
     read = {tap.draft for draft in drafts for tap in draft.sources.values() if isinstance(tap, Tap)}
     ends = [draft for draft in drafts if draft not in read and not draft.signature.kind.has_effect]
     computed = [draft for draft in ends if not issubclass(draft.signature.kind, Source)]
@@ -103,7 +103,7 @@ def _named_outputs(wanted: Sequence[tuple[str | None, Tap]]) -> dict[str, Value]
 
 
 def _with_settled_names(made: Graph) -> Graph:
-    """Inlined subgraphs may reuse a name. Their weights must stay apart, but a variable's name is its identity."""
+    """Keep apart the weights that inlined subgraphs named alike, and merge variables, whose name is their identity."""
     weights = {node: node.op for node in made.nodes if isinstance(node.op, Constant) and node.op.name}
     names = dict(zip(weights, unique_names(op.name for op in weights.values()), strict=True))
     variables = {node: (node.op.name, node.output.type) for node in made.nodes if isinstance(node.op, Variable)}

@@ -64,7 +64,7 @@ class CustomOp(Op, abstract=True):
     def evaluate(
         self, name: str, absent: Sequence[int], types: Sequence[TensorType], operands: Sequence[Array], **context: Any
     ) -> list[Array]:
-        """Unlike our own kernels, this one is held to the dtypes that its shape rule gave."""
+        """Run the kernel. Unlike our own, it is held to the dtypes that its shape rule gave."""
         try:
             with np.errstate(all="ignore"):
                 results = self.compute(*with_gaps([self._protected(operand) for operand in operands], absent))
@@ -73,7 +73,7 @@ class CustomOp(Op, abstract=True):
             raise InputError(f"node {name!r} ({self.type_name}): {error}") from None
 
     def _protected(self, operand: Array) -> Array:
-        """An operand is the device's own memory, which other tasks will read."""
+        """Return a read-only view of an operand, which is the device's own memory, and which other tasks will read."""
         is_narrow = self.widens and is_float(operand.dtype) and operand.itemsize < 4
         view = operand.astype(np.float32) if is_narrow else np.asarray(operand).view()
         view.flags.writeable = False
@@ -113,7 +113,7 @@ def _require_usable(kind: type[CustomOp]) -> None:
 
 
 def _is_storable(hint: Any) -> bool:
-    """Passes compare and hash ops, so their fields must not be mutable."""
+    """Whether a field's type can be stored and is immutable, since passes compare and hash ops."""
     if (get_origin(hint) or hint) in (list, dict, set, Any, Weight, Graph):
         return False
     try:

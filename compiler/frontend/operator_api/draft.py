@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from npulab.compiler.frontend.operator_api.attributes import field_value
 from npulab.compiler.frontend.operator_api.signature import Arity, FormalPort, Signature
+from npulab.compiler.frontend.traversal import reachable
 from npulab.compiler.graph import Graph, Value, Weight
 from npulab.compiler.ops.control import Expansion
 from npulab.simulator.errors import InputError, some
@@ -60,7 +61,7 @@ def explained(subject: str) -> Iterator[None]:
 
 class OperatorDraft:
     count = 0
-    """How many have been kept. It gives their order."""
+    """How many drafts have been kept, which gives their order."""
     unnamed = 0
 
     def __init__(self, signature: Signature, name: str | None, call_builder: BuilderCall) -> None:
@@ -78,14 +79,14 @@ class OperatorDraft:
         self.sources: dict[str, Tap | Literal] = {}
         self.expected: dict[str, TensorType] = {}
         self.layouts: dict[str, str] = {}
-        """What the user has said of each input: its dtype and shape since it was connected, and its layout."""
+        """The type and the layout that the user has stated for each input. A type goes when the input is connected."""
         self.after: dict[OperatorDraft, None] = {}
         self.followers: dict[OperatorDraft, None] = {}
-        """Those that read it or wait for it. These dicts are sets that keep their order."""
+        """The drafts that read it or wait for it. These dicts are sets that keep their order."""
         self.constant: Weight | None = None
-        """What the parent feeds it with, if it is a subgraph's input."""
+        """The constant that the parent feeds it with, if it is a subgraph's input."""
         self.inferred: Inferred | None = None
-        """Set only while it is set for all producers too."""
+        """Its nodes and layouts. They are set only while those of all its producers are too."""
         self.subgraphs: dict[str, Graph] = {}
         self.group_size = 0
         self.ports = self._ports(0)
@@ -121,7 +122,7 @@ class OperatorDraft:
         self.forget()
 
     def port_name(self, key: object) -> str:
-        """From a name, an index or a (group, member) pair."""
+        """Return the name of an input that is given by name, by index or as a (group, member) pair."""
         group = self.signature.group
         match key:
             case str() if key in self.ports:
@@ -136,7 +137,7 @@ class OperatorDraft:
         raise InputError(f"it has no input {key!r}; it has {some(map(repr, self.ports)) or 'none'}{advice}")
 
     def output_index(self, key: str | int | None) -> int | None:
-        """None if that cannot be told before the shape rule has run."""
+        """Return an output's index, or None if that cannot be told before the shape rule has run."""
         declared = self.signature.outputs
         is_open_ended = not declared or declared[-1].arity is Arity.GROUP
         if self.inferred is None and is_open_ended:
@@ -154,7 +155,7 @@ class OperatorDraft:
         return names.index(key) if isinstance(key, str) else key
 
     def output(self, key: str | int | None) -> tuple[Value, str]:
-        """An inferred output, and its layout."""
+        """Return an inferred output, and its layout."""
         index = self.output_index(key)
         assert self.inferred
         assert index is not None
@@ -164,9 +165,8 @@ class OperatorDraft:
         declared, converted = self.signature.attributes, {}
         for name, value in given.items():
             if name not in declared:
-                raise InputError(
-                    f"it has no attribute {name!r}; it has {some(map(repr, declared), limit=16) or 'none'}"
-                )
+                listed = some(map(repr, declared), limit=16) or "none"
+                raise InputError(f"it has no attribute {name!r}; it has {listed}")
             with explained(f"attribute {name!r}"):
                 if name in self.sources:
                     raise InputError("it comes from the input of that name, which is connected")
@@ -188,16 +188,9 @@ class OperatorDraft:
 
     def require_not_upstream_of(self, producer: "OperatorDraft") -> None:
         # Wiring a chain from either end needs no search.
-        if producer is self or (self.followers and producer.producers and producer in self._downstream()):
+        may_close = self.followers and producer.producers
+        if producer is self or (may_close and producer in reachable([self], lambda draft: draft.followers)):
             raise InputError(f"{producer.name!r} depends on it, so that would close a cycle")
-
-    def _downstream(self) -> set["OperatorDraft"]:
-        reached, pending = {self}, [self]
-        while pending:
-            fresh = [draft for draft in pending.pop().followers if draft not in reached]
-            reached.update(fresh)
-            pending += fresh
-        return reached
 
     def disconnect(self, names: Iterable[str]) -> None:
         before = self.producers
@@ -217,9 +210,5 @@ class OperatorDraft:
 
     def forget(self) -> None:
         """Drop what was inferred, here and downstream."""
-        pending = [self]
-        while pending:
-            draft = pending.pop()
-            if draft.inferred:
-                pending += draft.followers
+        for draft in reachable([self], lambda draft: draft.followers if draft.inferred else ()):
             draft.inferred, draft.subgraphs = None, {}

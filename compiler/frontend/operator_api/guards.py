@@ -42,23 +42,23 @@ def _guarded(method: Method, guard: Method, kind: type[Op]) -> Method:
     @wraps(method)
     def guarded(op: Op, *arguments: Any, **keywords: Any) -> Any:
         # A subclass that calls it through `super()` has a contract of its own.
-        return (
-            guard(method, op, *arguments) if type(op) is kind and not keywords else method(op, *arguments, **keywords)
-        )
+        if type(op) is not kind or keywords:
+            return method(op, *arguments, **keywords)
+        return guard(method, op, *arguments)
 
     guarded.unguarded = method  # type: ignore[attr-defined]
     return guarded
 
 
 def describe_failure(error: BaseException, file: str) -> str:
-    """The exception, and the last line of the user's file that it passed."""
+    """Describe an exception, with the last line of the user's file that it passed."""
     lines = [line for frame, line in traceback.walk_tb(error.__traceback__) if frame.f_code.co_filename == file]
     where = f" ({Path(file).name}, line {lines[-1]})" if lines else ""
     return traceback.format_exception_only(error)[-1].strip() + where
 
 
 def _run(what: str, method: Method, *arguments: Any, **keywords: Any) -> Any:
-    """Whatever the method raises becomes a plain error of ours. SimPy could not copy one with unusual arguments."""
+    """Call a user's method, and turn what it raises into an error of ours: SimPy could not copy an unusual one."""
     try:
         return method(*arguments, **keywords)
     except InputError as error:
@@ -71,7 +71,7 @@ def _run(what: str, method: Method, *arguments: Any, **keywords: Any) -> Any:
 
 
 def _run_on_inputs(what: str, method: Method, op: Op, inputs: Sequence[Any]) -> Any:
-    """Python takes the inputs that follow a variadic one only by name."""
+    """Call a user's method on `inputs`. Python takes those that follow a variadic one only by name."""
     trailing = signature_of(type(op)).after_group
     leading = len(inputs) - len(trailing)
     return _run(what, method, op, *inputs[:leading], **dict(zip(trailing, inputs[leading:], strict=True)))
@@ -113,7 +113,7 @@ def _compute(method: Method, op: Op, *inputs: Array | None) -> Any:
 
 
 def checked_results(results: Any, types: Sequence[TensorType]) -> list[Array]:
-    """NumPy widens freely, so a result may have another width than planned, but not another kind of number."""
+    """Return a kernel's results as `types`. NumPy widens freely, so they may differ in width, but not in kind."""
     if results is None or isinstance(results, tuple) or (isinstance(results, list) and len(types) != 1):
         results = list(results or ())
     else:

@@ -6,10 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from npulab.compiler.frontend.operator_api.attributes import field_value, is_list, numbers_of, weight_of
+from npulab.compiler.frontend.onnx.own import is_list
+from npulab.compiler.frontend.operator_api.attributes import field_value, numbers_of, weight_of
 from npulab.compiler.frontend.operator_api.draft import Inferred, Literal, OperatorDraft, Tap, explained
 from npulab.compiler.frontend.operator_api.signature import Arity, FormalPort
 from npulab.compiler.frontend.operator_api.subgraphs import subgraph_fields
+from npulab.compiler.frontend.traversal import reachable
 from npulab.compiler.graph import Node, Op, Origin, Value, origin
 from npulab.compiler.graph.order import topological_order
 from npulab.compiler.ops.control import Argument, Expansion, expand
@@ -27,13 +29,8 @@ class NotConstantError(InputError):
 
 def infer_upstream(draft: OperatorDraft) -> Inferred:
     """Infer `draft`, after whatever it needs that is not inferred yet."""
-    stale: set[OperatorDraft] = set()
-    pending = [draft]
-    while pending:
-        if not (each := pending.pop()).inferred and each not in stale:
-            stale.add(each)
-            pending += each.producers
-    for each in in_order(stale):
+    needed = reachable([draft], lambda each: () if each.inferred else each.producers)
+    for each in in_order([each for each in needed if not each.inferred]):
         infer(each)
     assert draft.inferred
     return draft.inferred
@@ -44,7 +41,7 @@ def count_outputs(draft: OperatorDraft) -> int:
 
 
 def in_order(drafts: Collection[OperatorDraft]) -> list[OperatorDraft]:
-    """Producers first, and otherwise as the user made them: collectives must keep that order."""
+    """Sort drafts with producers first, and otherwise as the user made them: collectives must keep that order."""
     ordered = sorted(drafts, key=lambda draft: draft.serial)
     position = {draft: index for index, draft in enumerate(ordered)}
     needs = [[position[producer] for producer in draft.producers if producer in position] for draft in ordered]
@@ -52,7 +49,7 @@ def in_order(drafts: Collection[OperatorDraft]) -> list[OperatorDraft]:
 
 
 def infer(draft: OperatorDraft) -> None:
-    """Its producers must be inferred."""
+    """Make the nodes of a draft whose producers are inferred."""
     with draft.blamed():
         require_complete(draft)
         values, layouts = {}, {}
@@ -76,9 +73,8 @@ def require_complete(draft: OperatorDraft, also_given: Collection[str] = ()) -> 
         raise InputError(f"its group {group.name!r} needs at least one input")
     for name, attribute in attributes.items():
         if attribute.required and name not in given:
-            raise InputError(
-                f"its {name} has no builder" if attribute.is_slot else f"its attribute {name!r} is not set"
-            )
+            problem = f"its {name} has no builder" if attribute.is_slot else f"its attribute {name!r} is not set"
+            raise InputError(problem)
 
 
 def make_nodes(draft: OperatorDraft, connected: Mapping[str, Value], after: Sequence[Node] = ()) -> Expansion:
@@ -115,7 +111,7 @@ def _op(draft: OperatorDraft, fields: dict[str, Any]) -> Op:
 
 
 def fed_with(draft: OperatorDraft, name: str) -> tuple[Value | None, str]:
-    """What one input gets, and in which layout. The draft itself may be incomplete."""
+    """Return the value that one input gets, and its layout. The draft itself may be incomplete."""
     if name not in draft.sources:
         return None, "ND"
     names = [name] if isinstance(draft.sources[name], Tap) else draft.sources  # a literal depends on its neighbours
@@ -169,7 +165,7 @@ def _dtype_beside(
 
 
 def _layout(draft: OperatorDraft, output: Value, values: Mapping[str, Value], layouts: Mapping[str, str]) -> str:
-    """A stated axis order spreads through elementwise ops, which move no axis."""
+    """Return an output's stated axis order. One spreads through elementwise ops, which move no axis."""
     kind = draft.signature.kind
     if kind is Input:
         declared: TensorType = draft.attributes["type"]
@@ -181,13 +177,13 @@ def _layout(draft: OperatorDraft, output: Value, values: Mapping[str, Value], la
 
 
 def _seen_layout(draft: OperatorDraft, name: str, of_source: str) -> str:
-    """An input's own layout survives wiring."""
+    """Return the layout stated for an input, which survives wiring, or else that of its source."""
     own = draft.layouts.get(name, "ND")
     return of_source if own == "ND" else own
 
 
 def require_expected(draft: OperatorDraft) -> None:
-    """Each input must get what it is declared to. Convolutions and pools take their channels first."""
+    """Check that each input gets what it is declared to. Convolutions and pools take their channels first."""
     spatial = draft.signature.kind.op_class in (OpClass.CONV, OpClass.POOL)
     for name, tap in draft.sources.items():
         if isinstance(tap, Tap):

@@ -263,7 +263,7 @@ class Operator:
 @dataclass(frozen=True, eq=False, repr=False)
 class CollectedGraph(Graph):
     operators: Mapping[str, Operator] = field(default_factory=dict)
-    """By name, in the order that they were reached. Changing one changes only graphs that are collected later."""
+    """The operators by name, in the order that they were reached. A change to one shows only in later graphs."""
 
 
 def new_draft(kind: type[Op], name: str | None) -> OperatorDraft:
@@ -321,7 +321,7 @@ def _wanted(outputs: Any) -> list[tuple[str | None, Tap]]:
 
 
 def _call_builder(builder: Callable[..., Any], scope: BuilderScope) -> Graph:
-    """A builder takes the subgraph's inputs and returns its outputs, or takes nothing and returns the whole graph."""
+    """Call a builder, which takes the subgraph's inputs and returns outputs, or takes nothing and returns a graph."""
     signature = inspect.signature(builder)
     token = running_scope.set(scope)
     try:

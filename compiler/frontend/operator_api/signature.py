@@ -11,12 +11,13 @@ from typing import Any, get_type_hints
 
 import onnx
 
+from npulab.compiler.frontend.onnx.own import schema_type
 from npulab.compiler.graph import Graph, Op
 from npulab.compiler.graph.registry import OPS, is_built_in
 from npulab.compiler.ops.control import ControlFlow, NoOp
 from npulab.compiler.ops.storage import Constant, Input
 from npulab.simulator.errors import InputError, some
-from npulab.simulator.program.tensors import TensorType, dtype_name, dtype_named
+from npulab.simulator.program.tensors import TensorType, dtype_name, dtype_named, is_numeric
 
 _OFFERED_BEYOND_ONNX = (Input, Constant, NoOp, ControlFlow)
 """The other ops with no ONNX domain are the compiler's own business."""
@@ -29,12 +30,17 @@ class Arity(Enum):
     """Any number of ports, each called by this name and a number."""
 
 
+_OPTION = onnx.defs.OpSchema.FormalParameterOption
+_ARITIES = {_OPTION.Single: Arity.REQUIRED, _OPTION.Optional: Arity.OPTIONAL, _OPTION.Variadic: Arity.GROUP}
+_NUMERIC = list(filter(is_numeric, map(onnx.helper.tensor_dtype_to_np_dtype, onnx.helper.get_all_tensor_dtypes())))
+
+
 @dataclass(frozen=True)
 class FormalPort:
     name: str
     arity: Arity = Arity.REQUIRED
     dtypes: frozenset[str] = frozenset()
-    """Empty if it takes any."""
+    """The dtypes that it takes, or none if it takes any."""
     family: str = ""
     """Ports of one family have one dtype."""
 
@@ -59,9 +65,9 @@ class Attribute:
 class Signature:
     kind: type[Op]
     inputs: tuple[FormalPort, ...]
-    """One that is also an attribute steers the op, as Reshape's `shape` does. It is set, or fed by a constant."""
+    """An input that is also an attribute steers the op, as Reshape's `shape` does. It is set, or fed by a constant."""
     outputs: tuple[FormalPort, ...]
-    """Empty if they have no declared names. The shape rule says how many there are."""
+    """The outputs that have declared names, if any do. The shape rule says how many there are."""
     attributes: Mapping[str, Attribute]
 
     @property
@@ -111,7 +117,7 @@ def _read_signature(kind: type[Op]) -> Signature:
         if field.name != "name"  # a weight goes by its operator's name
     }
     if schema:
-        return Signature(kind, _covered(kind, schema), tuple(map(_port, schema.outputs)), attributes)
+        return Signature(kind, _schema_inputs(kind, schema), tuple(map(_port, schema.outputs)), attributes)
     outputs = tuple(map(FormalPort, getattr(kind, "output_names", ())))
     return Signature(kind, _parameters(kind), outputs, attributes)
 
@@ -127,16 +133,14 @@ def _parameters(kind: type[Op]) -> tuple[FormalPort, ...]:
     accepts = getattr(kind, "accepts", {})
     _, *parameters = inspect.signature(kind.infer).parameters.values()
     return tuple(
-        FormalPort(
-            each.name, _arity(each), frozenset(dtype_name(dtype_named(dtype)) for dtype in accepts.get(each.name, ()))
-        )
+        FormalPort(each.name, _arity(each), frozenset(map(dtype_name, map(dtype_named, accepts.get(each.name, ())))))
         for each in parameters
         if each.kind is not each.VAR_KEYWORD
     )
 
 
-def _covered(kind: type[Op], schema: onnx.defs.OpSchema) -> tuple[FormalPort, ...]:
-    """The schema's inputs. Where the shape rule takes fewer, position no longer tells which optional one is which."""
+def _schema_inputs(kind: type[Op], schema: onnx.defs.OpSchema) -> tuple[FormalPort, ...]:
+    """Return the schema's inputs. Where the shape rule takes fewer, position does not tell the optional ones apart."""
     formal, own = tuple(map(_port, schema.inputs)), _parameters(kind)
     data = [port for port in formal if not kind.has_attribute(port.name)]
     if len(own) >= len(data) or any(port.arity is Arity.GROUP for port in own):
@@ -155,21 +159,5 @@ def _arity(parameter: inspect.Parameter) -> Arity:
 
 
 def _port(formal: onnx.defs.OpSchema.FormalParameter) -> FormalPort:
-    option = onnx.defs.OpSchema.FormalParameterOption
-    arity = {option.Single: Arity.REQUIRED, option.Optional: Arity.OPTIONAL, option.Variadic: Arity.GROUP}[
-        formal.option
-    ]
-    dtypes = frozenset(name for onnx_name, name in _onnx_dtypes().items() if onnx_name in formal.types)
-    return FormalPort(formal.name, arity, dtypes, formal.type_str)
-
-
-@cache
-def _onnx_dtypes() -> dict[str, str]:
-    """Our name for each type that a schema may list, such as `tensor(float)`."""
-    return {
-        f"tensor({onnx.TensorProto.DataType.Name(code).lower()})": dtype_name(
-            onnx.helper.tensor_dtype_to_np_dtype(code)
-        )
-        for code in onnx.helper.get_all_tensor_dtypes()
-        if code != onnx.TensorProto.STRING
-    }
+    dtypes = frozenset(dtype_name(dtype) for dtype in _NUMERIC if schema_type(dtype) in formal.types)
+    return FormalPort(formal.name, _ARITIES[formal.option], dtypes, formal.type_str)

@@ -11,7 +11,7 @@ from npulab.simulator.errors import InputError
 
 
 def subgraph_fields(draft: OperatorDraft, inputs: Sequence[Value]) -> dict[str, Graph | tuple[Graph, ...]]:
-    """The op's fields that hold graphs. Each builder is called once, and again only if the operator's inputs change."""
+    """Return the op's fields that hold graphs. A builder is called again only if the operator's inputs change."""
     kind = draft.signature.kind
     assert issubclass(kind, ControlFlow)
     passed = kind.passed_on(inputs)

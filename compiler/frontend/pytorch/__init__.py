@@ -25,7 +25,7 @@ def is_tensor(values: object) -> bool:
 
 
 def read_module(module: Any, example: Any, shapes: Mapping[str, OpenShape]) -> OnnxSource:
-    """The dimensions that `shapes` leaves open are exported so. All others are those of the `example` inputs."""
+    """Export a module with the dimensions open that `shapes` leaves so, and the others as in `example`."""
     require_exporter()
     if example is None:
         raise InputError(_NO_EXAMPLE)
@@ -37,21 +37,18 @@ def read_module(module: Any, example: Any, shapes: Mapping[str, OpenShape]) -> O
 def module_to_train(
     module: Any, example: Any, batch: Mapping[str, Any], shapes: Mapping[str, Shape], outputs: Sequence[str]
 ) -> "ModuleTrainee":
-    """With no `example`, the global `batch` shows what the module takes."""
+    """Open a module for training. With no `example`, the global `batch` shows what it takes."""
     require_exporter()
     if example is None and not batch:
         raise InputError(_NO_EXAMPLE)
     from npulab.compiler.frontend.pytorch.modules import ModuleTrainee
 
-    return (
-        ModuleTrainee(module, batch, outputs, shapes)
-        if example is None
-        else ModuleTrainee(module, example, outputs, None)
-    )
+    if example is None:
+        return ModuleTrainee(module, batch, outputs, shapes)
+    return ModuleTrainee(module, example, outputs, None)
 
 
 def require_exporter() -> None:
     if missing := [package for package in ("torch", "onnxscript") if not find_spec(package)]:
-        raise InputError(
-            f'PyTorch modules need {" and ".join(missing)}; in npulab\'s source folder, run: pip install ".[torch]"'
-        )
+        remedy = 'in npulab\'s source folder, run: pip install ".[torch]"'
+        raise InputError(f"PyTorch modules need {' and '.join(missing)}; {remedy}")

@@ -16,13 +16,13 @@ from npulab.compiler.frontend.pytorch.kernels import RULES, assertion
 @dataclass(frozen=True)
 class Exported:
     program: Any
-    """The exporter's. It takes the tensors that are no weights, and its first outputs are those among `results`."""
+    """The exporter's program. It takes the tensors that are no weights, and first gives those among `results`."""
     results: Sequence[Any]
     """What the graph returns, with tensors that have a shape and strides but no values."""
 
 
 def export_aten(traced: Any, arguments: Sequence[Any], weights: Mapping[int, str], name: str) -> Exported:
-    """`weights` names the arguments that become initializers, by position. What is no tensor is fixed in the model."""
+    """Export a graph. `weights` names the arguments that become initializers, and what is no tensor is fixed."""
     fed = [at for at, each in enumerate(arguments) if isinstance(each, torch.Tensor) and at not in weights]
     results: list[Any] = []
 
@@ -33,23 +33,19 @@ def export_aten(traced: Any, arguments: Sequence[Any], weights: Mapping[int, str
             results[:] = interpreter.run(*(given.get(at, each) for at, each in enumerate(arguments)))
         return [*(each for each in results if isinstance(each, torch.Tensor)), *interpreter.assertions]
 
+    # Each tensor is detached, since the exporter would take two arguments that are the same object for one.
     closed = type(name, (torch.nn.Module,), {"forward": forward})()
     for at, each in weights.items():
-        closed.register_buffer(each, _alone(arguments[at]))
+        closed.register_buffer(each, arguments[at].detach())
     names = [f"input{number}" for number in range(len(fed))]
-    return Exported(export(closed.eval(), tuple(_alone(arguments[at]) for at in fed), input_names=names), results)
-
-
-def _alone(tensor: Any) -> Any:
-    """The exporter would take two arguments that are the same object for one."""
-    return tensor.detach()
+    return Exported(export(closed.eval(), tuple(arguments[at].detach() for at in fed), input_names=names), results)
 
 
 class _Substituting(torch.fx.Interpreter):  # type: ignore[misc]
     def __init__(self, traced: Any) -> None:
         super().__init__(traced)
         self.assertions: list[Any] = []
-        """Returned too, or the exporter would drop them."""
+        """The assertions' results. They are returned too, or the exporter would drop them."""
 
     def call_function(self, target: Any, arguments: Any, named: Any) -> Any:
         if target in (torch.ops.aten._assert_async.default, torch.ops.aten._assert_async.msg):
@@ -64,7 +60,7 @@ class _Substituting(torch.fx.Interpreter):  # type: ignore[misc]
 
 
 def _laid_out_like(found: Any, expected: Any) -> Any:
-    """The views that follow in the graph count on the strides that the op itself gives."""
+    """Return a rule's result with the strides that the op itself gives, on which the views that follow count."""
     if found is None or expected is None or (found.dtype, found.stride()) == (expected.dtype, expected.stride()):
         return found
     return found.new_empty_strided(expected.shape, expected.stride(), dtype=expected.dtype).copy_(found)

@@ -29,12 +29,12 @@ class Specialised:
     source: OnnxSource
     inputs: Mapping[str, int]
     weights: Mapping[str, int]
-    """As `inputs`, the position of each among the arguments."""
+    """The position among the arguments of each weight, as `inputs` has that of each input."""
     returned: Sequence[Any]
     is_random: bool
 
     def with_weights_of(self, arguments: Sequence[Any]) -> "Specialised":
-        """Itself if no weight has changed. Only the bytes tell, as a write through `.data` leaves no other trace."""
+        """Return it with the weights' present values. Their bytes are compared, as only those show a `.data` write."""
         held = self.source.held
         present = ((name, weight_of(arguments[at])) for name, at in self.weights.items() if name in held)
         changed = {name: each for name, each in present if not np.array_equal(each.content(), held[name].content())}
@@ -46,7 +46,7 @@ class Specialised:
 
 
 def split_by_autograd(traced: Any, examples: Sequence[Any], runner: Callable[[Specialise], Callable[..., Any]]) -> Any:
-    """`runner` gives what runs a forward or backward graph, given what exports that graph for some arguments."""
+    """Split a graph into forward and backward. `runner` makes what runs each, from what exports it for arguments."""
     for node in traced.graph.nodes:
         node.meta["custom"] = {**node.meta.get("custom", {}), SCOPE: TracedScope(module_path(node))}
 
@@ -79,7 +79,7 @@ def _specialised(graph: Any, name: str, static: Sequence[int], arguments: Sequen
 
 
 def _like(traced: Any, values: Array) -> Any:
-    """With the strides of eager PyTorch, on which the views that follow may count."""
+    """Return `values` as a tensor with the strides of eager PyTorch, on which the views that follow may count."""
     tensor = to_tensor(values)
     if traced.is_contiguous():
         return tensor

@@ -20,7 +20,7 @@ Rule: TypeAlias = Callable[..., Any]
 
 
 def avg_pool(rank: int, x: Tensor, window: Sequence[int], *rest: Any) -> Any:
-    """The exporter ignores a divisor."""
+    """Pool with a divisor, which the exporter ignores."""
     if len(rest) < 5 or rest[4] is None:
         return NotImplemented
     strides, pads, ceil_mode, _, divisor = rest
@@ -41,7 +41,7 @@ def _scatter_mean(x: Tensor, axis: int, index: Tensor, source: Tensor, how: str,
 
 
 def _scatter_part(scatter: Rule, x: Tensor, axis: int, index: Tensor, source: Tensor) -> Any:
-    """PyTorch takes as much of the source as there are indices."""
+    """Scatter only as much of the source as there are indices, as PyTorch does."""
     if source.shape == index.shape:
         return NotImplemented
     return scatter(x, axis, index, source[tuple(map(slice, index.shape))])
@@ -52,23 +52,23 @@ def _either(a: Any, b: Any, **_: Any) -> Any:
 
 
 def _without_replacement(odds: Tensor, count: int, replacement: bool = False, **_: Any) -> Any:
-    """The first to arrive, where each waits for an exponential time."""
+    """Draw without replacement: each class waits for an exponential time, and the first to arrive are taken."""
     return NotImplemented if replacement else (odds / -torch.rand_like(odds).log()).topk(count).indices
 
 
 def _unscaled_product(product: Rule, _: Tensor, left: Tensor, right: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Any:
-    """What is scaled by 0 may hold anything, NaN too."""
+    """Leave out an addend that is scaled by 0, since it may hold anything, NaN too."""
     return product(left, right) * alpha if beta == 0 else NotImplemented
 
 
 def _log1p(x: Tensor) -> Tensor:
-    """Kahan's way: the rounding of 1 + x cancels in the quotient."""
+    """Return log(1 + x) in Kahan's way: the rounding of 1 + x cancels in the quotient."""
     kept = (1 + x) - 1
     return torch.where(kept == 0, x, (1 + x).log() * torch.where(kept == x, 1, x / kept))
 
 
 def _expm1(x: Tensor) -> Tensor:
-    """Near 0, tanh keeps the digits that the difference loses."""
+    """Return exp(x) - 1. Near 0, tanh keeps the digits that the difference loses."""
     return torch.where(x.abs() < 1, (x / 2).tanh() * (x.exp() + 1), x.exp() - 1)
 
 
@@ -81,20 +81,20 @@ def _unsigned_shift(shift: Rule, x: Tensor, by: Any) -> Any:
 
 
 def _squeeze(x: Tensor, axes: int | Sequence[int]) -> Tensor:
-    """An axis that is longer than 1 stays."""
+    """Squeeze those of `axes` that have the size 1, and keep the others."""
     gone = {axis % max(x.ndim, 1) for axis in ([axes] if isinstance(axes, int) else axes)}
     return x.view([size for axis, size in enumerate(x.shape) if axis not in gone or size != 1])
 
 
 def _split(x: Tensor, sizes: int | Sequence[int], axis: int = 0) -> list[Tensor]:
-    """The exporter would make a sequence, which only the host can hold."""
+    """Split by slices. The exporter would make a sequence, which only the host can hold."""
     if isinstance(sizes, int):
         sizes = [min(sizes, x.shape[axis] - start) for start in range(0, max(x.shape[axis], 1), max(sizes, 1))]
     return [x.narrow(axis, end - size, size) for size, end in zip(sizes, accumulate(sizes), strict=True)]
 
 
 def _as_strided(x: Tensor, shape: Sequence[int], strides: Sequence[int], offset: int | None = None) -> Tensor:
-    """The exporter takes `x` to lie in its memory row by row, from the start."""
+    """Put `x` in its memory's order first, since the exporter takes it to lie row by row, from the start."""
     in_memory = x.permute(sorted(range(x.ndim), key=x.stride, reverse=True))
     start = 0 if offset is None else offset - x.storage_offset()
     end = start + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
@@ -124,14 +124,14 @@ def _fake_quantize(x: Tensor, scale: float, zero: int, low: int, high: int) -> t
 
 
 def _trilinear(a: Tensor, b: Tensor, c: Tensor, *axes: Any) -> Tensor:
-    """Each operand lacks the axes that are listed for it. Then come those to sum over."""
+    """Multiply three operands as an einsum. `axes` lists those that each lacks, and then those to sum over."""
     letters = "abcdefgh"[: a.ndim + len(axes[0])]
     *terms, result = ("".join(each for at, each in enumerate(letters) if at not in lacking) for lacking in axes[:4])
     return torch.einsum(f"{','.join(terms)}->{result}", a, b, c)
 
 
 def _masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
-    """The exporter would list the mask's places, whose number only the host can know."""
+    """Scatter by a running count. The exporter would list the mask's places, whose number only the host knows."""
     x, mask = torch.broadcast_tensors(x, mask)
     places = (mask.flatten().cumsum(0) - 1).clamp(min=0)
     return torch.where(mask, source.flatten()[places].reshape(x.shape), x)
@@ -144,7 +144,7 @@ def _masked_scatter_backward(grad: Tensor, mask: Tensor, shape: Sequence[int]) -
 
 
 def _sort(x: Tensor, *, stable: bool | None, dim: int = -1, descending: bool = False) -> Any:
-    """ONNX's TopK, which a plain sort becomes, keeps equal elements in order."""
+    """Sort stably by a plain sort, which becomes ONNX's TopK and so keeps equal elements in order."""
     return tuple(aten.sort.default(x, dim, descending))
 
 
@@ -159,7 +159,7 @@ MISTRANSLATED: dict[Any, Rule] = {
     aten.logaddexp.default: _logaddexp,
     **{op: partial(_unsigned_shift, op) for op in (aten.__lshift__.Scalar, aten.__rshift__.Scalar)},
 }
-"""These would give wrong values, in any export."""
+"""Rules for the ops that would give wrong values in any export."""
 CORRECTIONS: dict[Any, Rule] = {
     **MISTRANSLATED,
     # The exporter makes up the total weight, by which the backward op divides.

@@ -6,14 +6,15 @@ import re
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from itertools import starmap
 from typing import Any
 
 import numpy as np
-import onnx
 import torch
 from onnxscript import ir
 
 from npulab.compiler.frontend.onnx import OnnxSource
+from npulab.compiler.frontend.onnx.files import declaration
 from npulab.compiler.frontend.onnx.wiring import with_nested
 from npulab.compiler.frontend.pytorch.corrections import MISTRANSLATED
 from npulab.compiler.frontend.pytorch.naming import module_path, name_nodes, name_outputs
@@ -30,17 +31,9 @@ OPSET = 23
 
 def export_module(module: Any, example: Any, shapes: Mapping[str, OpenShape]) -> OnnxSource:
     arguments = by_parameter(module, example)
-    dims = {
-        name: {
-            axis: torch.export.Dim.DYNAMIC
-            for axis, dim in enumerate(shapes.get(name) or ())
-            if isinstance(dim, SizeRange)
-        }
-        for name in arguments
-    }
-    open_dims = {name: axes or None for name, axes in dims.items()} if any(dims.values()) else None
+    dims = {name: _open_axes(shapes.get(name)) or None for name in arguments}
     with evaluating(module):
-        program = export(module, (), kwargs=arguments, dynamic_shapes=open_dims)
+        program = export(module, (), kwargs=arguments, dynamic_shapes=dims if any(dims.values()) else None)
     if any(_is_mistranslated(node) for node in program.exported_program.graph.nodes):
         with refusing(module), quiet():
             corrected = program.exported_program.run_decompositions(MISTRANSLATED)
@@ -48,6 +41,10 @@ def export_module(module: Any, example: Any, shapes: Mapping[str, OpenShape]) ->
     name_outputs(program)
     _name_tied_weights(program.model.graph.initializers, module)
     return source_of(program, type(module).__name__, module_path)
+
+
+def _open_axes(shape: OpenShape) -> dict[int, Any]:
+    return {axis: torch.export.Dim.DYNAMIC for axis, dim in enumerate(shape or ()) if isinstance(dim, SizeRange)}
 
 
 def _is_mistranslated(node: Any) -> bool:
@@ -58,7 +55,7 @@ def _is_mistranslated(node: Any) -> bool:
 
 
 def _name_tied_weights(initializers: Any, module: Any) -> None:
-    """Each goes by its first name, as in training."""
+    """Give each tied weight its first name, as training does."""
     first_names = {id(parameter): name for name, parameter in module.named_parameters()}
     for name, value in list(initializers.items()):
         if (first := first_names.get(id(value.const_value.raw), name)) not in initializers:
@@ -78,7 +75,7 @@ def export(module: Any, arguments: tuple[Any, ...], **options: Any) -> Any:
 
 @contextmanager
 def refusing(module: Any) -> Iterator[None]:
-    """Tracing runs the user's code, which may fail in any way."""
+    """Turn whatever tracing raises into an `InputError`. It runs the user's code, which may fail in any way."""
     try:
         yield
     except InputError:
@@ -95,7 +92,7 @@ def refusing(module: Any) -> Iterator[None]:
 
 
 def source_of(program: Any, name: str, path_of: Callable[[Any], str]) -> OnnxSource:
-    """`path_of` gives the path of the module that a node of the traced graph belongs to."""
+    """Return an exported program as a source. `path_of` gives the path of the module of a traced node."""
     name_nodes(program, path_of)
     initializers = program.model.graph.initializers
     weights = {
@@ -105,14 +102,12 @@ def source_of(program: Any, name: str, path_of: Callable[[Any], str]) -> OnnxSou
     model = ir.serde.serialize_model(program.model)
     for node in with_nested(model.graph.node):
         del node.metadata_props[:]
-    for weight_name, weight in weights.items():
-        element = onnx.helper.np_dtype_to_tensor_dtype(weight.type.dtype)
-        model.graph.initializer.add(name=weight_name, data_type=element, dims=weight.type.shape)
+    model.graph.initializer.extend(starmap(declaration, weights.items()))
     return OnnxSource(model, name=name, held=weights)
 
 
 def weight_of(tensor: Any) -> Weight:
-    """A copy of a tensor's values, if it has any."""
+    """Return a weight with a copy of a tensor's values, if it has any."""
     if isinstance(tensor, torch.Tensor) and tensor.is_meta:
         return Weight(TensorType(dtype_of(tensor), tuple(tensor.shape)))
     array = to_array(tensor) if isinstance(tensor, torch.Tensor) else np.asarray(tensor)
@@ -120,7 +115,7 @@ def weight_of(tensor: Any) -> Weight:
 
 
 def by_parameter(module: Any, example: Any) -> dict[str, Any]:
-    """By the names of `forward`'s parameters, on the module's own device."""
+    """Return example inputs by the names of `forward`'s parameters, on the module's own device."""
     signature = inspect.signature(module.forward)
     try:
         if isinstance(example, Mapping):
@@ -129,16 +124,11 @@ def by_parameter(module: Any, example: Any) -> dict[str, Any]:
         else:
             named = signature.bind(*(example if isinstance(example, tuple | list) else [example])).arguments
     except TypeError as error:
-        raise InputError(
-            f"the inputs do not suit {type(module).__name__}.forward{_plain(signature)}: {error}"
-        ) from None
+        forward = f"{type(module).__name__}.forward({', '.join(signature.parameters)})"
+        raise InputError(f"the inputs do not suit {forward}: {error}") from None
     device = next((tensor.device for tensor in (*module.parameters(), *module.buffers())), None)
     tensors = {name: value for name, value in named.items() if isinstance(value, np.ndarray | torch.Tensor)}
     return named | {name: to_tensor(value).to(device) for name, value in tensors.items()}
-
-
-def _plain(signature: inspect.Signature) -> str:
-    return f"({', '.join(signature.parameters)})"
 
 
 @contextmanager
@@ -154,10 +144,9 @@ def evaluating(module: Any) -> Iterator[None]:
 
 @contextmanager
 def quiet() -> Iterator[None]:
-    """PyTorch warns of its own affairs, such as that torchvision is not installed, and logs what it then raises."""
-    levels = {
-        logger: logger.level for logger in map(logging.getLogger, ("torch.onnx", "torch._subclasses.fake_tensor"))
-    }
+    """Silence PyTorch, which warns of its own affairs, such as a missing torchvision, and logs what it then raises."""
+    loggers = map(logging.getLogger, ("torch.onnx", "torch._subclasses.fake_tensor"))
+    levels = {logger: logger.level for logger in loggers}
     try:
         for logger in levels:
             logger.setLevel(logging.CRITICAL)

@@ -11,20 +11,14 @@ import torch
 from torch._decomp import decomposition_table
 from torch.onnx.ops import symbolic_multi_out
 
-from npulab.compiler.frontend.pytorch.corrections import (
-    CORRECTIONS,
-    Rule,
-    Tensor,
-    aten,
-    avg_pool,
-    distances,
-    weight_norm,
-)
+from npulab.compiler.frontend.pytorch.corrections import CORRECTIONS, Rule, Tensor, avg_pool, distances, weight_norm
 from npulab.compiler.graph.op import DEVICE_DOMAIN, Op
 from npulab.compiler.ops.assertions import Assert
 from npulab.compiler.ops.reduction import LogSoftmaxGrad, SoftmaxGrad
 from npulab.compiler.ops.training import RunningStatistics
 from npulab.compiler.training.autodiff import Gradient
+
+aten = torch.ops.aten
 
 
 def _device_op(kind: type[Op], operands: Sequence[Tensor], like: Sequence[Tensor], **attributes: Any) -> list[Tensor]:
@@ -33,7 +27,7 @@ def _device_op(kind: type[Op], operands: Sequence[Tensor], like: Sequence[Tensor
 
 
 def _gradients(forward: Rule, grad: Tensor, *operands: Tensor) -> list[Tensor]:
-    """Of `forward(*operands)`, by the device's own rules. The forward kernel runs only if a rule reads its result."""
+    """Return the gradients of `forward(*operands)` by the device's rules. Its kernel runs only if they read it."""
     own = [None if each is None else each.clone() for each in operands]  # one tensor may fill several places
     present = [each for each in own if each is not None]
     found = iter(_device_op(Gradient, [forward(*own), grad, *present], present))
@@ -53,12 +47,12 @@ def _beside_channels(x: Tensor) -> list[int]:
 
 
 def _of_input(forward: Rule) -> Rule:
-    """For a backward op that takes the gradient, and then the forward op's arguments."""
+    """Return the rule of a backward op that takes the gradient, and then the forward op's arguments."""
     return lambda grad, x, *rest, **named: _gradients(lambda x: forward(x, *rest, **named), grad, x)[0]
 
 
 def _of_shape(forward: Rule) -> Rule:
-    """The same for a linear op, whose backward op takes only the shape of its input."""
+    """Return the rule of a linear op's backward op, which takes only the shape of the input."""
     return lambda grad, shape, *rest: _of_input(forward)(grad, grad.new_zeros(shape), *rest)
 
 
@@ -73,19 +67,17 @@ def _any_avg_pool(rank: int, *arguments: Any) -> Tensor:
     return _op(f"avg_pool{rank}d")(*arguments) if found is NotImplemented else found
 
 
-def _max_pool_backward(pool: Rule) -> Rule:
-    return lambda grad, x, *rest: _of_input(pool)(grad, x, *rest[:-1])
+def _max_pool_backward(rank: int, grad: Tensor, x: Tensor, *rest: Any) -> Tensor:
+    return _of_input(_op(f"max_pool{rank}d"))(grad, x, *rest[:-1])
 
 
-def _adaptive_max_pool_backward(rank: int) -> Rule:
-    def rule(grad: Tensor, x: Tensor, indices: Tensor) -> Tensor:
-        return torch.zeros_like(x).flatten(-rank).scatter_add(-1, indices.flatten(-rank), grad.flatten(-rank))
-
-    return lambda grad, x, indices: rule(grad, x, indices).reshape(x.shape)
+def _adaptive_max_pool_backward(rank: int, grad: Tensor, x: Tensor, indices: Tensor) -> Tensor:
+    total = torch.zeros_like(x).flatten(-rank).scatter_add(-1, indices.flatten(-rank), grad.flatten(-rank))
+    return total.reshape(x.shape)
 
 
-def _adaptive_avg_pool_backward(pool: Rule, rank: int) -> Rule:
-    return lambda grad, x: _of_input(pool)(grad, x, grad.shape[-rank:])
+def _adaptive_avg_pool_backward(rank: int, grad: Tensor, x: Tensor) -> Tensor:
+    return _of_input(_op(f"_adaptive_avg_pool{rank}d"))(grad, x, grad.shape[-rank:])
 
 
 def _embedding_backward(grad: Tensor, indices: Tensor, rows: int, padding: int, by_frequency: bool) -> Any:
@@ -108,7 +100,7 @@ def _attention(q: Tensor, k: Tensor, v: Tensor, dropout: float = 0, is_causal: b
 
 
 def _flash_attention(q: Tensor, *rest: Any, **named: Any) -> tuple[Tensor, Tensor]:
-    """Its second result serves only its backward op, whose rule does without."""
+    """Attend, with zeros for the second result. That serves only the backward op, whose rule does without."""
     return _attention(q, *rest, **named), q.new_zeros(q.shape[:3], dtype=torch.promote_types(q.dtype, torch.float32))
 
 
@@ -120,7 +112,7 @@ def _flash_attention_backward(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, *re
 
 
 def _multi_head_attention(q: Tensor, k: Tensor, v: Tensor, _: int, heads: int, *rest: Any) -> Any:
-    """PyTorch's fast path for inference. A mask marks the keys to hide; one of kind 1 has a row for each sample."""
+    """Spell out PyTorch's fast path for inference. A mask marks keys to hide; one of kind 1 has a row a sample."""
     weights, biases, out_weight, out_bias, *given = rest
     mask, needs_weights, averages, mask_kind = given + [None, True, True, None][len(given) :]
     parts = zip((q, k, v), weights.chunk(3), biases.chunk(3), strict=True)
@@ -151,7 +143,7 @@ def _encoder_layer(x: Tensor, width: int, heads: int, *rest: Any) -> Tensor:
 
 
 def _moments(x: Tensor, axes: Sequence[int], epsilon: float) -> tuple[Tensor, Tensor]:
-    """The mean and the inverse deviation. The latter carries `epsilon` to backward ops, which are not told it."""
+    """Return the mean and the inverse deviation, which carries `epsilon` to backward ops, as they are not told it."""
     variance, mean = torch.var_mean(x, axes, correction=0)
     factor = (variance + epsilon).rsqrt()
     factor.epsilon = epsilon
@@ -192,7 +184,7 @@ def _group_norm_backward(grad: Tensor, x: Tensor, _: Tensor, factor: Tensor, wei
 
 
 def _batch_norm(x: Tensor, weight: Tensor, bias: Tensor, mean: Tensor, variance: Tensor, epsilon: float) -> Tensor:
-    """With no `mean` and `variance`, by those of the batch."""
+    """Normalise by `mean` and `variance`, or by the batch's own if there are none."""
     ones, zeros = x.new_ones(x.shape[1]), x.new_zeros(x.shape[1])
     given = zip((weight, bias, mean, variance), (ones, zeros, zeros, ones), strict=True)
     operands = [x, *(default if vector is None else vector for vector, default in given)]
@@ -241,13 +233,13 @@ def _distances_backward(grad: Tensor, left: Tensor, right: Tensor, order: float,
 
 
 def _upsample(op: Any, x: Tensor, size: Sequence[int], *rest: Any) -> Tensor:
-    """The exporter takes the scales from the sizes, so it is right only where the sizes were not rounded."""
+    """Upsample in one op where the sizes were not rounded, since the exporter takes the scales from the sizes."""
     scales = [each for each in rest if isinstance(each, float)]
     is_exact = all(old * scale == new for old, scale, new in zip(x.shape[2:], scales, size, strict=False))
     aligns_corners = [each for each in rest if isinstance(each, bool)]
-    return (
-        op.overloadpacket.vec(x, size, *aligns_corners, None) if is_exact else decomposition_table[op](x, size, *rest)
-    )
+    if is_exact:
+        return op.overloadpacket.vec(x, size, *aligns_corners, None)
+    return decomposition_table[op](x, size, *rest)
 
 
 def _upsample_backward(op: Any, grad: Tensor, size: Sequence[int], shape: Sequence[int], *rest: Any) -> Tensor:
@@ -296,21 +288,19 @@ RULES: dict[Any, Rule] = {
 }
 for _rank in (2, 3):
     RULES[_op(f"avg_pool{_rank}d_backward")] = _of_input(partial(_any_avg_pool, _rank))
-    RULES[_op(f"max_pool{_rank}d_with_indices_backward")] = _max_pool_backward(_op(f"max_pool{_rank}d"))
-    RULES[_op(f"adaptive_max_pool{_rank}d_backward")] = _adaptive_max_pool_backward(_rank)
-    RULES[_op(f"_adaptive_avg_pool{_rank}d_backward")] = _adaptive_avg_pool_backward(
-        _op(f"_adaptive_avg_pool{_rank}d"), _rank
-    )
+    RULES[_op(f"max_pool{_rank}d_with_indices_backward")] = partial(_max_pool_backward, _rank)
+    RULES[_op(f"adaptive_max_pool{_rank}d_backward")] = partial(_adaptive_max_pool_backward, _rank)
+    RULES[_op(f"_adaptive_avg_pool{_rank}d_backward")] = partial(_adaptive_avg_pool_backward, _rank)
 
 
 def draws_random_numbers(op: Any) -> bool:
-    """Fused attention is tagged so, but PyTorch chooses it on a CPU only where there is no dropout."""
+    """Whether an op is random. Fused attention is tagged so, but a CPU uses it only where there is no dropout."""
     return torch.Tag.nondeterministic_seeded in getattr(op, "tags", ()) and RULES.get(op) is not _flash_attention
 
 
 @contextmanager
 def upsampling_kept_whole() -> Iterator[None]:
-    """While PyTorch traces, it would break upsampling into lookups before any rule could see it."""
+    """Keep PyTorch's tracing from breaking upsampling into lookups before any rule can see it."""
     ops = [getattr(getattr(aten, f"upsample_{kind}"), form) for kind in _UPSAMPLING for form in ("default", "vec")]
     with ExitStack() as undo:
         for op in ops:

@@ -22,7 +22,7 @@ from npulab.simulator.program.tensors import Array, Shape
 
 class ModuleTrainee:
     def __init__(self, module: Any, example: Any, outputs: Sequence[str], shapes: Mapping[str, Shape] | None) -> None:
-        """The `example` is one rank's, unless there are `shapes`. Those then fix what they name, and no more."""
+        """Take the inputs from `example`, which is one rank's unless `shapes` are given. Those fix what they name."""
         self._module, self._outputs = module, outputs
         leaves, self._structure = tree_flatten_with_path(by_parameter(module, example))
         self._leaves = {"_".join(re.findall(r"\w+", keystr(path))): leaf for path, leaf in leaves}
@@ -40,7 +40,7 @@ class ModuleTrainee:
         return tuple(self._evaluate(self._blank_inputs(shapes), with_values=False).shape)
 
     def prediction(self, inputs: Mapping[str, Array]) -> Array:
-        """In evaluation mode, where nothing is random and no sample affects another, and with no blank weights."""
+        """Return the output in evaluation mode, where nothing is random or shared by samples, with no blank weights."""
         return to_array(self._evaluate({name: to_tensor(array) for name, array in inputs.items()}, with_values=True))
 
     def _call(self, inputs: Mapping[str, Any]) -> tuple[str, Any]:
@@ -60,9 +60,9 @@ class ModuleTrainee:
 
     def _evaluate(self, inputs: Mapping[str, Any], *, with_values: bool) -> Any:
         def own(tensor: Any) -> Any:
-            return (
-                tensor.detach().to("cpu", copy=True) if with_values else torch.empty(tensor.shape, dtype=tensor.dtype)
-            )
+            if with_values:
+                return tensor.detach().to("cpu", copy=True)
+            return torch.empty(tensor.shape, dtype=tensor.dtype)
 
         with (
             refusing(self._module),

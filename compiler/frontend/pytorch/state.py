@@ -32,7 +32,7 @@ class Slot(NamedTuple):
 
 
 def slots_of(module: Any) -> dict[str, list[Slot]]:
-    """For each of the module's tensors, by its first name, its places. A tied weight has several."""
+    """Return the places of each of the module's tensors, by its first name. A tied weight has several."""
     slots: defaultdict[int, list[Slot]] = defaultdict(list)
     for path, part in module.named_modules(remove_duplicate=False):
         for attribute, held in (*part._parameters.items(), *part._buffers.items(), *vars(part).items()):
@@ -45,7 +45,7 @@ def slots_of(module: Any) -> dict[str, list[Slot]]:
 
 
 def require_own_memory(parameters: Mapping[str, Any]) -> None:
-    """In PyTorch, the update of each of two parameters over the same bytes would change the other."""
+    """Refuse two parameters over the same bytes. In PyTorch, the update of each would change the other."""
     dense = {name: each for name, each in parameters.items() if not each.is_meta and each.numel()}
     for (first, before), (second, after) in pairwise(sorted(dense.items(), key=lambda item: item[1].data_ptr())):
         if after.data_ptr() < before.data_ptr() + before.nbytes:
@@ -57,7 +57,7 @@ def require_own_memory(parameters: Mapping[str, Any]) -> None:
 
 @contextmanager
 def standing_in(module: Any, stand_ins: Mapping[int, Any]) -> Iterator[None]:
-    """`stand_ins` are by the `id` of their tensors. Whatever the module then does to itself is undone afterwards."""
+    """Swap a module's tensors for `stand_ins`, by their `id`. Whatever it then does to itself is undone afterwards."""
     saved = {part: dict(vars(part)) for part in module.modules()}
     try:
         for part, attributes in saved.items():
@@ -72,7 +72,7 @@ def standing_in(module: Any, stand_ins: Mapping[int, Any]) -> Iterator[None]:
 
 
 def python_state(module: Any) -> dict[str, Any]:
-    """What a trace takes for fixed, though a call may change it: numbers, words and random generators."""
+    """Return what a trace takes for fixed, though a call may change it: numbers, words and random generators."""
     generators = {"Python's": random.getstate(), "NumPy's": np.random.get_state(legacy=False)}
     state = {f"{whose} random numbers": pickle.dumps(each) for whose, each in generators.items()}
     for path, part in module.named_modules():
@@ -84,7 +84,7 @@ def python_state(module: Any) -> dict[str, Any]:
 
 
 def held_tensors(module: Any) -> list[int]:
-    """The `id` of every tensor that the module holds, in whatever container."""
+    """Return the `id` of every tensor that the module holds, in whatever container."""
     leaves = tree_leaves([vars(part) for part in module.modules()])
     return [id(leaf) for leaf in leaves if isinstance(leaf, torch.Tensor)]
 
@@ -105,7 +105,7 @@ def _swapped(held: Any, stand_ins: Mapping[int, Any]) -> Any:
 
 
 def _trace_cumulative_average(norm: Any) -> None:
-    """A batch norm with no momentum reads its count of batches in Python, which a trace cannot follow."""
+    """Make a batch norm with no momentum traceable. It would read its count of batches in Python."""
     if not isinstance(norm, torch.nn.modules.batchnorm._BatchNorm) or norm.momentum is not None:
         return
     norm.momentum, forward = 1.0, norm.forward

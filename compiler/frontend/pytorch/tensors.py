@@ -1,4 +1,4 @@
-"""Between PyTorch's tensors and arrays. NumPy itself has no bfloat16 or float8, so their bytes are handed over."""
+"""Converts between PyTorch's tensors and arrays, by their bytes, since NumPy itself has no bfloat16 or float8."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ def dtype_of(tensor: Any) -> np.dtype[Any]:
 
 
 def to_array(tensor: Any) -> Array:
-    """A copy, so that later changes to the tensor do not reach it."""
+    """Return a copy of a tensor's values, which later changes to the tensor do not reach."""
     data = tensor.detach().cpu().clone(memory_format=torch.contiguous_format).reshape(-1).view(torch.uint8).numpy()
     array: Array = data.view(dtype_of(tensor)).reshape(tuple(tensor.shape))
     return array
@@ -23,6 +23,5 @@ def to_tensor(values: Any) -> Any:
     if isinstance(values, torch.Tensor):
         return values
     array = np.array(values, order="C")
-    return (
-        torch.from_numpy(array.reshape(-1).view(np.uint8)).view(getattr(torch, array.dtype.name)).reshape(array.shape)
-    )
+    data = torch.from_numpy(array.reshape(-1).view(np.uint8))
+    return data.view(getattr(torch, array.dtype.name)).reshape(array.shape)

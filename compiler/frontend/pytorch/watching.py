@@ -15,7 +15,7 @@ from npulab.compiler.frontend.pytorch.naming import SCOPE, TracedScope
 
 class Watcher(TorchDispatchMode):  # type: ignore[misc]
     def __init__(self, module: Any) -> None:
-        """It leaves hooks on `module`."""
+        """Hook every part of `module`. The hooks are left there."""
         super().__init__()
         self._paths, self._numbers = [""], count()
         self._by_autograd_node: dict[int, TracedScope] = {}
@@ -43,7 +43,7 @@ class Watcher(TorchDispatchMode):  # type: ignore[misc]
         return scope
 
     def _draw(self, op: Any, arguments: Sequence[Any], named: Any) -> Any:
-        """A checkpoint rewinds the generator to draw the same again. A real draw from it shows where it stands."""
+        """Draw, or repeat a draw if a checkpoint has rewound the generator. A real draw shows where that stands."""
         with _disable_current_modes():
             key = int(torch.randint(2**62, ())), f"{op} {arguments}"
         if key not in self._draws:

@@ -8,6 +8,7 @@ from typing import TypeAlias
 
 from npulab.compiler.frontend.tensorflow.nodes import NodeDef, Ref
 from npulab.compiler.frontend.tensorflow.regions import ENTER, EXIT, MERGE, NEXT, SWITCH, BranchSide, Region, Regions
+from npulab.compiler.frontend.traversal import reachable
 from npulab.compiler.graph.order import topological_order
 from npulab.simulator.errors import InputError
 
@@ -81,16 +82,6 @@ def nodes_in(block: ControlBlock) -> Iterator[NodeDef]:
         else:
             for inner in item.sides if isinstance(item, Branch) else (item.condition, item.body):
                 yield from nodes_in(inner)
-
-
-def reachable(starts: Iterable[str], following: Callable[[str], Iterable[str]]) -> set[str]:
-    found = set(starts)
-    pending = list(found)
-    while pending:
-        fresh = set(following(pending.pop())) - found
-        found |= fresh
-        pending += fresh
-    return found
 
 
 class _Nesting:

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 from npulab.compiler.frontend.tensorflow.nodes import NodeDef, Nodes, Ref
-from npulab.compiler.graph.order import a_cycle, topological_order
-from npulab.simulator.errors import InputError, some
+from npulab.compiler.frontend.traversal import acyclic_order
+from npulab.simulator.errors import InputError
 
 SWITCH, MERGE, ENTER, EXIT, NEXT = ((op, f"Ref{op}") for op in ("Switch", "Merge", "Enter", "Exit", "NextIteration"))
 _INPUT_COUNTS = {**dict.fromkeys(SWITCH, 2), **dict.fromkeys((*ENTER, *EXIT, *NEXT, "LoopCond", "Identity"), 1)}
@@ -66,10 +66,7 @@ class Regions:
 def find_regions(nodes: Nodes) -> Regions:
     listed, numbers = list(nodes.values()), {name: number for number, name in enumerate(nodes)}
     predecessors = [{numbers[name] for name in _earlier(node, nodes)} for node in listed]
-    order = topological_order(predecessors)
-    if len(order) < len(listed):
-        cycle = (repr(listed[number].name) for number in a_cycle(predecessors, order))
-        raise InputError(f"the graph has a cycle through {some(cycle, ' -> ')}")
+    order = acyclic_order(predecessors, lambda number: listed[number].name)
     regions = Regions(nodes, {}, {}, {})
     for node in (listed[number] for number in order):
         try:

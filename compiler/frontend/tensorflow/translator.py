@@ -7,15 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, TypeAlias
 
-from npulab.compiler.frontend.tensorflow.blocks import (
-    MAX_NESTING,
-    Branch,
-    ControlBlock,
-    Frame,
-    block_for,
-    nodes_in,
-    reachable,
-)
+from npulab.compiler.frontend.tensorflow.blocks import MAX_NESTING, Branch, ControlBlock, Frame, block_for, nodes_in
 from npulab.compiler.frontend.tensorflow.checks import CHECKS, guarded, joined
 from npulab.compiler.frontend.tensorflow.control import as_condition, branch, loop
 from npulab.compiler.frontend.tensorflow.gradients import overridden, prevented
@@ -27,6 +19,7 @@ from npulab.compiler.frontend.tensorflow.regions import Regions, find_regions
 from npulab.compiler.frontend.tensorflow.rules import RULES
 from npulab.compiler.frontend.tensorflow.tensors import Tensor, current_body, standing_for
 from npulab.compiler.frontend.tensorflow.variables import note_variables
+from npulab.compiler.frontend.traversal import reachable
 from npulab.compiler.graph import ShapeError, UnsupportedError
 from npulab.simulator.errors import InputError
 

@@ -10,7 +10,7 @@ from npulab.compiler.graph import Op, Weight
 from npulab.compiler.graph.op import OPS
 from npulab.compiler.ops.assertions import After
 from npulab.compiler.ops.collectives import Communication
-from npulab.compiler.ops.random import Noise
+from npulab.compiler.ops.random import Distribution
 from npulab.compiler.ops.storage import Constant
 from npulab.compiler.ops.views import GradientBarrier
 from npulab.compiler.training.autodiff import backpropagate
@@ -182,7 +182,7 @@ def test_a_gradient_matches_central_differences(case):
 
 def test_every_gradient_rule_has_a_case():
     """Collectives need several ranks, and are tested with those. A Relabel is made after gradients are taken."""
-    apart = Communication | GradientBarrier | After | Noise  # none has a gradient that differences could check
+    apart = Communication | GradientBarrier | After | Distribution  # none has a gradient that differences could check
     rules = {name for name, op in OPS.items() if op.gradient is not Op.gradient and not issubclass(op, apart)}
     assert rules - {op_type(call) for call, *_ in CASES} == {"Relabel", "RotaryEmbedding", "ScatterAdd"}
 

@@ -9,6 +9,8 @@ import torch
 from torch import nn
 
 import npulab
+from npulab.compiler.frontend.onnx import OnnxSource
+from npulab.compiler.frontend.onnx.restoring import restored
 from tests.support.eager import Holding, descend
 
 
@@ -85,3 +87,14 @@ def test_norms_that_the_older_exporter_stored_as_one_part():
     batch = {"x": torch.randn(2, 4), "target": torch.randn(2, 4)}
     torch.onnx.export(module, (batch["x"],), file, dynamo=False, input_names=["x"])
     assert_trains_like(module, onnx.load_from_string(file.getvalue()), batch, NORMS)
+
+
+def test_restoring_a_file_leaves_its_weights_where_they_are():
+    module = nn.Linear(256, 256)
+    source = OnnxSource(torch.onnx.export(module.eval(), (torch.randn(2, 256),), verbose=False).model_proto)
+    before = source.model.SerializeToString()
+    found = restored(source)
+    assert found.model.ByteSize() < module.weight.nbytes < len(before)
+    assert source.model.SerializeToString() == before
+    (weight,) = (each for each in found.model.graph.initializer if each.name == "weight")
+    np.testing.assert_array_equal(found.weight(weight).load(), module.weight.detach())
