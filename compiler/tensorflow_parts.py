@@ -1,4 +1,4 @@
-"""The parts of a model that TensorFlow runs. They can read and write files, so each run needs the user's leave."""
+"""The parts of a model that TensorFlow runs. They can read and write files, so the user must allow each run."""
 
 import json
 import os
@@ -17,18 +17,18 @@ from npulab.simulator.errors import InputError
 from npulab.simulator.program.tensors import Array
 
 _sessions: ContextVar[Callable[[str], tuple["TensorFlowSubgraph", Any]] | None] = ContextVar("sessions", default=None)
-"""Gives the session for a subgraph's text. It is None where TensorFlow is not allowed."""
+"""The function that gives a session for a subgraph's text, or None where TensorFlow is not allowed."""
 
 
 @contextmanager
 def allowing_tensorflow(is_allowed: bool) -> Iterator[None]:
-    """Sessions end with the block, so that no op carries its state to another run or thread."""
+    """Allow or forbid TensorFlow in a block. Its sessions end with it, so no state reaches another run or thread."""
     with ExitStack() as ending:
 
         @cache
         def opened(text: str) -> tuple[TensorFlowSubgraph, Any]:
             subgraph = TensorFlowSubgraph.from_text(text)
-            return subgraph, ending.enter_context(closing(subgraph.started()))
+            return subgraph, ending.enter_context(closing(subgraph.new_session()))
 
         ending.callback(_sessions.reset, _sessions.set(opened if is_allowed else None))
         yield
@@ -51,35 +51,35 @@ class TensorFlowSubgraph:
     graph_def: bytes
     feeds: tuple[str, ...] = ()
     fetches: tuple[str, ...] = ()
-    starters: tuple[str, ...] = ()
+    initializers: tuple[str, ...] = ()
     """The nodes that run once, before all else."""
 
     def as_text(self) -> str:
-        return json.dumps([b64encode(self.graph_def).decode(), self.feeds, self.fetches, self.starters])
+        return json.dumps([b64encode(self.graph_def).decode(), self.feeds, self.fetches, self.initializers])
 
     @classmethod
     def from_text(cls, text: str) -> "TensorFlowSubgraph":
         try:
-            encoded, feeds, fetches, starters = json.loads(text)
-            return cls(b64decode(encoded), tuple(feeds), tuple(fetches), tuple(starters))
+            encoded, feeds, fetches, initializers = json.loads(text)
+            return cls(b64decode(encoded), tuple(feeds), tuple(fetches), tuple(initializers))
         except (ValueError, TypeError):
             raise InputError("its TensorFlow graph is damaged") from None
 
     @cached_property
     def imported(self) -> Any:
         tf = tensorflow()
-        with _explaining(), tf.Graph().as_default() as graph:
+        with _as_input_errors(), tf.Graph().as_default() as graph:
             tf.graph_util.import_graph_def(tf.compat.v1.GraphDef.FromString(self.graph_def), name="")
         return graph
 
-    def started(self) -> Any:
+    def new_session(self) -> Any:
         session = tensorflow().compat.v1.Session(graph=self.imported)
-        with _explaining():
-            session.run(list(self.starters))
+        with _as_input_errors():
+            session.run(list(self.initializers))
         return session
 
     def run(self, session: Any, inputs: Sequence[Array]) -> list[Array]:
-        with _explaining():
+        with _as_input_errors():
             results = session.run(list(self.fetches), dict(zip(self.feeds, map(as_bytes, inputs), strict=True)))
         return [_as_text(np.asarray(each, object if isinstance(each, bytes) else None)) for each in results]
 
@@ -93,27 +93,24 @@ class Pipeline:
     subgraph: str
 
     def batches(self) -> Generator[dict[str, Array], None, None]:
-        _require_leave(f"the input pipeline {self.name!r}")
+        _require_allowed(f"the input pipeline {self.name!r}")
         subgraph = TensorFlowSubgraph.from_text(self.subgraph)
-        session = subgraph.started()
-        try:
+        with closing(subgraph.new_session()) as session:
             for number in count(1):
                 try:
                     batch = subgraph.run(session, ())
                 except InputError as error:
                     raise InputError(f"the input pipeline {self.name!r} gave no batch {number}: {error}") from None
                 yield dict(zip(self.outputs, batch, strict=True))
-        finally:
-            session.close()
 
 
 def run_in_tensorflow(op_type: str, subgraph: str, inputs: Sequence[Array]) -> list[Array]:
-    opened, session = _require_leave(f"the op {op_type}")(subgraph)
+    opened, session = _require_allowed(f"the op {op_type}")(subgraph)
     return opened.run(session, inputs)
 
 
 def as_bytes(values: Array) -> Array:
-    """Strings are text here and bytes in TensorFlow. Those that are not UTF-8 survive the round trip."""
+    """Encode strings as TensorFlow takes them. Those that are not UTF-8 survive the round trip."""
     if values.dtype.kind not in "OU":
         return values
     encoded = [each.encode(errors="surrogateescape") if isinstance(each, str) else each for each in values.flat]
@@ -126,7 +123,7 @@ def _as_text(values: Array) -> Array:
     return np.array([each.decode(errors="surrogateescape") for each in values.flat], object).reshape(values.shape)
 
 
-def _require_leave(what: str) -> Callable[[str], tuple[TensorFlowSubgraph, Any]]:
+def _require_allowed(what: str) -> Callable[[str], tuple[TensorFlowSubgraph, Any]]:
     if (opened := _sessions.get()) is None:
         raise InputError(
             f"only TensorFlow can run {what}; if you trust the model, allow that with --allow-tensorflow\n"
@@ -136,7 +133,7 @@ def _require_leave(what: str) -> Callable[[str], tuple[TensorFlowSubgraph, Any]]
 
 
 @contextmanager
-def _explaining() -> Iterator[None]:
+def _as_input_errors() -> Iterator[None]:
     try:
         yield
     except Exception as error:  # TensorFlow raises its own errors, protobuf's and Python's

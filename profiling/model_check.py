@@ -13,10 +13,11 @@ from npulab.simulator.engine.conditions import IDEAL
 from npulab.simulator.engine.rehearsal import rehearse
 from npulab.simulator.engine.symmetry import stand_ins
 from npulab.simulator.errors import InputError
+from npulab.simulator.program.tasks import home_rank
 from npulab.simulator.units import counted
 
 STEPS = 2
-"""Every step is the same, so two show all that can go wrong between any two."""
+"""The steps to rehearse. All are the same, so two show all that can go wrong between any two."""
 
 
 @collector_paused()
@@ -29,18 +30,18 @@ def check_models(models: Sequence[Model], *, with_advice: bool = False) -> Verdi
         standing = stand_ins([each.program for each in variants], models[0].device, IDEAL)
         programs = Runtime(models[0].device, len(models)).load_on(sorted(set(standing)), variants).programs
         verdicts[title] = _check(programs, variants, with_advice, standing)
-    return _together(verdicts)
+    return _merged(verdicts)
 
 
 @collector_paused()
 def check_model(model: Model, *, with_advice: bool = False) -> Verdict:
     """Check one model by itself, on a rank that is in all its groups. Its peers are taken to enter what it enters."""
-    rank = model.home_rank
+    rank = home_rank(model.tasks())
     verdicts = {
         title: _check([Chip(model.device, rank).load(each.program)], [each], with_advice)
         for title, each in model.variants.items()
     }
-    verdict = _together(verdicts)
+    verdict = _merged(verdicts)
     if model.ranks > 1:
         claim = "that the other ranks enter the same collectives; give a model for each rank"
         verdict = replace(verdict, unchecked=(*verdict.unchecked, claim))
@@ -57,7 +58,7 @@ def _check(
     return check_trace(rehearse(programs, STEPS, standing), declared_by(models), endless=True, with_advice=with_advice)
 
 
-def _together(verdicts: Mapping[str, Verdict]) -> Verdict:
+def _merged(verdicts: Mapping[str, Verdict]) -> Verdict:
     def titled(kind: str) -> tuple[Finding, ...]:
         found = ((title, each) for title, verdict in verdicts.items() for each in getattr(verdict, kind))
         return tuple(replace(each, message=f"{title}: {each.message}") if title else each for title, each in found)

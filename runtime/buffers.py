@@ -36,7 +36,7 @@ class DeviceBuffer:
         return self._views()[rank].copy()
 
     def write(self, values: Any, rank: int | None = None) -> None:
-        """On every rank, unless one is named."""
+        """Set the values on every rank, or on the one that is named."""
         array, views = _numbers(values), self._views()
         if TensorType.of(array) != self.type:
             raise InputError(f"cannot write a {TensorType.of(array)} to a buffer that holds a {self.type}")
@@ -62,6 +62,7 @@ class DeviceBuffer:
 
 
 def require_fitting(buffers: Mapping[str, DeviceBuffer], models: tuple[Model, ...]) -> None:
+    """Refuse buffers that the models do not borrow, that have the wrong type, or that are lent twice."""
     wanted = [entry for model in dict.fromkeys(models) for entry in model.borrowed_inputs.items()]
     if unknown := buffers.keys() - dict(wanted).keys():
         raise InputError(f"memory.caller_owned does not list {some(map(repr, sorted(unknown)))}, so it takes no buffer")

@@ -16,10 +16,8 @@ from npulab.runtime.limits import require_host_memory
 from npulab.runtime.runtime import LoadedModel
 from npulab.simulator.engine.chip import LoadedProgram
 from npulab.simulator.engine.conditions import Conditions
-from npulab.simulator.engine.executor import Executor
 from npulab.simulator.engine.overflow import Overflow
 from npulab.simulator.engine.replay import Launch, replay
-from npulab.simulator.engine.simulation import Simulation
 from npulab.simulator.engine.small_values import SmallValues
 from npulab.simulator.errors import InputError
 from npulab.simulator.program.tasks import Activate, CollectiveTask, Group, Jump, Role
@@ -31,6 +29,8 @@ MAX_STEPS = 100_000
 
 @dataclass(frozen=True)
 class Execution:
+    """What running a model gave."""
+
     trace: Trace
     outputs: tuple[dict[str, Any], ...]
     """Each rank's outputs in the last step. A timing-only run has none."""
@@ -38,23 +38,23 @@ class Execution:
     """What each rank ran, with the memory that it had."""
     output_types: Mapping[str, str]
     overflows: Sequence[Overflow]
-    """On all ranks: those of constants, and then those of kernels in the order in which they came about."""
+    """The overflows on all ranks: first of constants, and then of kernels in the order in which they came about."""
     fallback: Mapping[str, int] | None = None
-    """Set for a dynamic run, where only the run can tell."""
+    """A dynamic model's fallback kernels, which only a run can count."""
 
 
 def execute(
     loaded: LoadedModel,
     feeds: Sequence[Feed],
-    *,
-    timing_only: bool,
-    steps: int,
-    seed: int,
     conditions: Conditions,
-    on_step: Callable[[int, int, Mapping[str, Any]], None],
+    *,
+    seed: int,
+    timing_only: bool = False,
+    steps: int = 1,
+    on_step: Callable[[int, int, Mapping[str, Any]], None] = lambda *_: None,
     stand_ins: Sequence[int] = (),
 ) -> Execution:
-    """`feeds` holds each rank's. `on_step` gets the rank, step and outputs. Only ranks that stand in are simulated."""
+    """Run each rank's feed, or only those of `stand_ins`. `on_step` gets each rank, step and its outputs."""
     if not loaded.programs:
         raise InputError(f"{loaded.models[0].name!r} has been unloaded; load it again")
     models = [feed.model for feed in feeds]
@@ -74,34 +74,26 @@ def execute(
         outputs[rank].update(results)
         on_step(rank, step, results)
 
-    lost: dict[str, Overflow] = {}
-    launches = [
-        _launch(
-            feeds[rank],
-            program,
-            Kernels(seed, rank, None, lost, loaded.runtime.steps_trained),
-            partial(after_step, rank),
-            timing_only=timing_only,
-        )
-        for rank, program in programs.items()
-    ]
-    spoilt = [] if timing_only else [found for model in dict.fromkeys(loaded.models) for found in model.overflows]
+    of_kernels: dict[str, Overflow] = {}
+    launches = {}
+    for rank, program in programs.items():
+        kernels = Kernels(seed, rank, None, of_kernels, loaded.runtime.steps_trained)
+        launches[rank] = _launch(feeds[rank], program, kernels, partial(after_step, rank), timing_only=timing_only)
+    of_constants = [] if timing_only else [found for model in dict.fromkeys(loaded.models) for found in model.overflows]
     if isinstance(models[0], DynamicModel):
-        launch = launches[0]
-        run = DynamicRun(models[0], Executor(Simulation([0], conditions), launch.loaded, launch.kernels, launch.small))
+        run = DynamicRun(models[0], launches[0], conditions)
         for step in range(steps):
             after_step(0, step, run.step(step, feeds[0].at(step)))
-        ran = _as_loaded(models[0], launch.loaded, run.activations_bound)
-        trace, spoilt = run.trace(), [] if timing_only else [*spoilt, *run.overflows]
-        return Execution(trace, outputs, [ran], run.output_types, [*spoilt, *lost.values()], run.fallback)
-    ran_as = list(models)
-    for rank, launch in zip(programs, launches, strict=True):
-        if (whole := loaded.models[rank]) is not models[rank]:  # one of its gears ran
-            ran_as[rank] = _as_loaded(models[rank], launch.loaded, whole.activations_bound)
-    ran_as = [ran_as[rank] for rank in stand_ins] or ran_as
+        ran, trace = _as_loaded(models[0], launches[0].loaded, run.activations_bound), run.trace()
+        of_constants += [] if timing_only else run.overflows
+        return Execution(trace, outputs, [ran], run.output_types, [*of_constants, *of_kernels.values()], run.fallback)
+    for rank, launch in launches.items():
+        if (whole := loaded.models[rank]) is not models[rank]:  # one of its gears runs
+            models[rank] = _as_loaded(models[rank], launch.loaded, whole.activations_bound)
     types = {port.name: str(port.operand.type) for port in models[0].outputs}
-    trace = replay(launches, steps, conditions, stand_ins)
-    return Execution(trace, outputs, ran_as, types, [*spoilt, *lost.values()])
+    trace = replay(list(launches.values()), steps, conditions, stand_ins)
+    ran_as = [models[rank] for rank in stand_ins] or models
+    return Execution(trace, outputs, ran_as, types, [*of_constants, *of_kernels.values()])
 
 
 def _launch(
@@ -115,8 +107,7 @@ def _launch(
     model = feed.model
     program = shared if model.program is shared.program else in_gear(shared, model)
     if timing_only:
-        small = _small_values(feed, kernels)
-        return Launch(program, after_step=lambda step: after_step(step, {}), small=small)
+        return Launch(program, after_step=lambda step: after_step(step, {}), small=_small_values(feed, kernels))
 
     def put_inputs(step: int) -> None:
         values = feed.at(step).values
@@ -144,13 +135,14 @@ def _small_values(feed: Feed, kernels: Kernels) -> SmallValues | None:
 
 
 def _as_loaded(model: Model, loaded: LoadedProgram, activations_bound: int) -> Model:
+    """The model with the memory that it really had, which gears share and a dynamic run grows."""
     pairs = zip(model.program.regions, loaded.allocations, strict=True)
     regions = tuple(replace(region, size=allocation.size) for region, allocation in pairs)
     return replace(model, program=replace(model.program, regions=regions), activations_bound=activations_bound)
 
 
 def _require_same_layouts(models: Mapping[int, Model]) -> None:
-    """Ranks with different graphs choose a shared parameter's layout apart, and its gradients must add up."""
+    """Refuse ranks whose different graphs chose different layouts for a tensor that they add up."""
     distinct = dict.fromkeys(models.values())
     if len(distinct) == 1:
         return

@@ -23,21 +23,21 @@ class Feed:
     model: Model
     """The loaded model, or one of its gears."""
     values: Mapping[str, Any] = field(default_factory=dict)
-    """A timing-only run may have none."""
+    """The inputs by name. A timing-only run may have none."""
     types: Mapping[str, TensorType] = field(default_factory=dict)
-    """Of a dynamic model's numeric inputs."""
+    """The types of the numeric inputs."""
     later: Callable[[], "Feed"] | None = None
-    """Gives the feed of each step after the first, if they differ."""
+    """The source of the feeds after the first step's, if they differ."""
     made_up: tuple[str, ...] = ()
     """The inputs whose values are random."""
 
     def at(self, step: int) -> "Feed":
-        """To be asked once for each step, in order."""
+        """The feed of `step`. Ask once for each step, in order."""
         return self.later() if step and self.later else self
 
 
 def feed_for(model: Model, given: Mapping[str, Any] | None, shapes: Mapping[str, Shape], seed: int | None) -> Feed:
-    """With nothing `given`, inputs are made up from `seed` if there is one. `shapes` sizes those that are not given."""
+    """Bind the `given` inputs, or else make them up from `seed` if there is one. `shapes` sizes those not given."""
     if model.pipeline and seed is not None and not set(model.pipeline.outputs) <= set(given or ()):
         return _piped(model, model.pipeline, given, shapes, seed)
     numeric = {each.name for each in model.parameters if each.dtype is not None}
@@ -46,8 +46,8 @@ def feed_for(model: Model, given: Mapping[str, Any] | None, shapes: Mapping[str,
         raise InputError(
             f"input {clash!r} has shape {list(passed[clash])}, but --input-shape says {list(shapes[clash])}"
         )
-    chosen = choose_gear(model, {**shapes, **passed})
-    ports = _ports(chosen.plan, {**shapes, **passed}) if isinstance(chosen, DynamicModel) else chosen.inputs
+    chosen = choose_gear(model, shapes := {**shapes, **passed})
+    ports = _ports(chosen.plan, shapes) if isinstance(chosen, DynamicModel) else chosen.inputs
     values: dict[str, Any] = {}
     if given is not None:
         values = bind(ports, {name: values for name, values in given.items() if name in numeric})
@@ -67,6 +67,7 @@ def feed_for(model: Model, given: Mapping[str, Any] | None, shapes: Mapping[str,
 def _piped(
     model: Model, pipeline: Pipeline, given: Mapping[str, Any] | None, shapes: Mapping[str, Shape], seed: int
 ) -> Feed:
+    """A feed that takes each step's batch from the model's input pipeline."""
     batches, plain = pipeline.batches(), replace(model, pipeline=None)
     invented: tuple[str, ...] = ()
     if given is None and any(each.name not in pipeline.outputs for each in model.parameters):
@@ -89,7 +90,7 @@ def _piped(
 
 
 def _ports(plan: HostPlan, shapes: Mapping[str, Shape]) -> list[Port]:
-    """An input with no given shape takes the sizes that the model names alike, and otherwise its largest."""
+    """A dynamic model's numeric inputs. One with no given shape takes the sizes named alike, or else its largest."""
     declared = {each.name: each.dims or () for each in plan.declared}
     named = {dim: size for name in shapes for dim, size in zip(declared.get(name, ()), shapes[name], strict=False)}
     named.pop(UNNAMED, None)

@@ -39,7 +39,7 @@ def bind(ports: Sequence[Port], given: Mapping[str, Array]) -> dict[str, Array]:
 
 
 def _converted(name: str, array: Array, type: TensorType) -> Array:
-    """Another dtype is accepted only if no value changes, and if no integer turns into a float or back."""
+    """The array as `type`. Its dtype may differ only if no value changes, and no integer becomes a float or back."""
     if array.shape != type.shape:
         raise InputError(f"input {name!r} has shape {list(array.shape)}, but the model was compiled for {type}")
     if array.dtype == type.dtype:
@@ -58,7 +58,7 @@ def _converted(name: str, array: Array, type: TensorType) -> Array:
 
 
 def made_up(ports: Sequence[Port], seed: int, shards: int = 1) -> dict[str, Array]:
-    """Floats in [0, 1), indices within their tables, masks of ones, and other integers 0 or 1, for `shards` ranks."""
+    """Random inputs for `shards` ranks: floats in [0, 1), valid indices, masks of ones, and other integers 0 or 1."""
     inputs = {}
     for port in ports:
         type = port.operand.type

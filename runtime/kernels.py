@@ -18,15 +18,15 @@ from npulab.simulator.program.tensors import Array
 
 @dataclass
 class Kernels:
-    """For one rank in one run. A timing-only run has no `overflow`, as it skips the kernels that might raise it."""
+    """One rank's arithmetic in one run. A timing-only run skips kernels, and so has no `overflow` flag."""
 
     seed: int
     rank: int
     overflow: OverflowFlag | None = None
     overflows: dict[str, Overflow] = field(default_factory=dict)
-    """By task, the first time that it lost values to a 16-bit type."""
+    """The first loss of values to a 16-bit type in each task."""
     first_step: int = 0
-    """Training that goes on from an earlier call draws on from there too."""
+    """The steps trained in earlier calls, so that random ops go on drawing from there."""
     _draws: Counter[tuple[str, int]] = field(default_factory=Counter)
     """How often each random kernel has run in each step."""
 
@@ -52,7 +52,6 @@ class Kernels:
 
     def _context(self, op: Op, name: str, step: int) -> dict[str, Any]:
         if isinstance(op, Random):
-            return {
-                "rng": op.generator(self.seed, name, self.rank, self.first_step + step, self._draws[name, step] - 1)
-            }
+            draw = self._draws[name, step] - 1
+            return {"rng": op.generator(self.seed, name, self.rank, self.first_step + step, draw)}
         return {"flag": self.overflow or OverflowFlag()} if isinstance(op, OverflowAccess) else {}

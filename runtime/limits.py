@@ -16,16 +16,16 @@ _CONTAINER_CAPS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memor
 
 
 class HostMemoryError(InputError):
-    """The model may well run on another computer, or on this one at another time."""
+    """This computer lacks the memory for a run, which may well succeed on another, or at another time."""
 
 
 def require_host_memory(models: Sequence[Model]) -> None:
-    """For one model on each rank."""
+    """Refuse a full run of `models`, one on each rank, that this computer's memory cannot hold."""
     require_room(sum(ranks * _need(model) for model, ranks in Counter(models).items()))
 
 
 def _need(model: Model) -> int:
-    """Beside the pools lie the caller's inputs, and the outputs or else a kernel's results before they are stored."""
+    """The bytes of a model's pools, the caller's inputs, and the outputs or else one kernel's unstored results."""
     inputs, outputs = (sum(port.operand.type.nbytes for port in ports) for ports in (model.inputs, model.outputs))
     results = (sum(each.type.nbytes for each in task.writes) for task in model.tasks() if isinstance(task, Kernel))
     return sum(region.size for region in model.program.regions) + inputs + max([outputs, *results])
@@ -41,7 +41,7 @@ def require_room(need: int) -> None:
 
 
 def _memory_caps() -> Iterator[int]:
-    """The computer's, the process's and the container's."""
+    """Yield the memory limits of the computer, the process and the container."""
     if sys.platform == "win32":
         return
     import resource

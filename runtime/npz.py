@@ -30,7 +30,7 @@ def read_inputs(path: str | PathLike[str]) -> dict[str, Array]:
 
 
 def read_arrays(file: IO[bytes]) -> dict[str, Array]:
-    """`numpy.load` takes the array `y` for `y.npy`, if there are both. Damage is a ValueError."""
+    """Read an archive, or raise ValueError. `numpy.load` would give the array `y` for `y.npy`, if there are both."""
     try:
         with zipfile.ZipFile(file) as archive:
             members = archive.namelist()
@@ -47,7 +47,7 @@ def read_arrays(file: IO[bytes]) -> dict[str, Array]:
 
 
 def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
-    """`numpy.savez` cannot take every name. Dtypes that NumPy alone cannot read back are widened, which is exact."""
+    """Write an archive, even under names that `numpy.savez` refuses. Dtypes that NumPy lacks are widened, exactly."""
     members = {_member(name, number, arrays): name for number, name in enumerate(arrays)}
     with zipfile.ZipFile(path, "w") as archive:
         for member, name in members.items():
@@ -58,7 +58,7 @@ def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
 
 
 def _member(name: str, number: int, names: Collection[str]) -> str:
-    """Where `numpy.load` finds the array by its name, if there is such a place."""
+    """An array's name in the archive: one under which `numpy.load` finds it, if there is any."""
     is_shadowing = f"{name}.npy" in names
     can_be_held = len(name) <= _LONGEST_NAME and not any(each == "\0" or "\ud800" <= each <= "\udfff" for each in name)
     if can_be_held and not is_shadowing:

@@ -9,7 +9,7 @@ from npulab.simulator.program.tensors import Array
 
 
 def flattened(outputs: Mapping[Any, Any], prefix: str = "") -> dict[str, Array]:
-    """An item of a sequence or a map is named `NAME/KEY`, strings are Unicode, and an empty optional is left out."""
+    """The outputs as arrays: `NAME/KEY` for an item of a sequence or map, Unicode for strings, and none for None."""
     arrays: dict[str, Array] = {}
     for name, value in outputs.items():
         if isinstance(value, list | dict):

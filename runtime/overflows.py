@@ -19,8 +19,8 @@ _MAGNITUDE = np.uint16(0x7FFF)
 
 
 def may_have_overflowed(op: Op, results: Sequence[Array]) -> bool:
-    """It reads bits, which is far faster than arithmetic on these types. An op that only moves rounds nothing."""
-    for result in results if op.widens else ():
+    """Whether a 16-bit result is not finite, or a cast gave only zeros. Testing bits is far faster than arithmetic."""
+    for result in results if op.widens else ():  # an op that only moves rounds nothing
         if result.size and result.dtype in _INFINITY:
             largest = np.max(result.view(np.uint16) & _MAGNITUDE)
             if largest >= _INFINITY[result.dtype] or (not largest and isinstance(op, PrecisionCast)):
@@ -31,7 +31,7 @@ def may_have_overflowed(op: Op, results: Sequence[Array]) -> bool:
 def find_overflow(
     op: Op, task: Kernel, operands: Sequence[Array], results: Sequence[Array], context: Mapping[str, Any]
 ) -> Overflow | None:
-    """Works the results out again in float32, which tells an overflow from an infinity that was there before."""
+    """The values that a kernel lost. Running it again in float32 tells those from infinities that were there."""
     given = [unpack(values, operand.type) for values, operand in zip(operands, task.reads, strict=True)]
     types = [each.type.plain for each in task.writes]
     wide_types = [type.with_dtype(np.float32) if type.dtype in _INFINITY else type for type in types]

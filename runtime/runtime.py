@@ -32,7 +32,7 @@ class Runtime:
         return self._variables[rank]
 
     def checkpoint(self) -> Callable[[], None]:
-        """Gives what sets every variable back to its present values."""
+        """Return a function that sets every variable back to its present values."""
         saved = [(variables, variables.written()) for variables in self._variables]
 
         def roll_back() -> None:

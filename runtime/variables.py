@@ -14,7 +14,7 @@ from npulab.simulator.program.tensors import Array, Layout, TensorType
 
 
 class Variables(Mapping[str, Array]):
-    """Looking one up gives a copy of its present values, in ND whatever layout it is kept in."""
+    """The variables by name. Looking one up gives a copy of its present values, in ND whatever its layout."""
 
     def __init__(self, chip: Chip) -> None:
         self._chip = chip
@@ -24,15 +24,15 @@ class Variables(Mapping[str, Array]):
         self._filled: set[str] = set()
 
     def require_compatible(self, model: Model) -> None:
-        for name, weight in declared_variables(model).items():
+        for name, weight in _declared(model).items():
             if (held := self._held.get(name, weight.type).plain) != (declared := weight.type.plain):
                 raise InputError(
                     f"{model.name!r} declares variable {name!r} as {declared}, but the runtime holds a {held}"
                 )
 
     def declare(self, model: Model) -> None:
-        """A variable's first values are those of the first model that has any for it."""
-        for name, weight in declared_variables(model).items():
+        """Add a model's variables. Each starts from the values of the first model that has any for it."""
+        for name, weight in _declared(model).items():
             self._held.setdefault(name, weight.type)
             if name not in self._initial or not self._initial[name].has_values:
                 self._initial[name] = weight
@@ -48,7 +48,7 @@ class Variables(Mapping[str, Array]):
                     np.copyto(self.view(region.name), pack(values, operand.type))
 
     def view(self, name: str) -> Array:
-        """Its bytes on the chip."""
+        """A variable's bytes on the chip, which get their first values now if they have none."""
         held = self._held[name]
         view = self._chip.variables[name].view(0, held)
         if name not in self._filled:
@@ -57,7 +57,7 @@ class Variables(Mapping[str, Array]):
         return view
 
     def written(self) -> dict[str, Array]:
-        """A copy of those that may no longer have their first values."""
+        """A copy of the variables that may no longer have their first values."""
         return {name: self[name] for name in self._filled}
 
     def restore(self, written: Mapping[str, Array]) -> None:
@@ -78,5 +78,5 @@ class Variables(Mapping[str, Array]):
         return len(self._initial)
 
 
-def declared_variables(model: Model) -> dict[str, Weight]:
+def _declared(model: Model) -> dict[str, Weight]:
     return {region.name: weight for region, _, weight in model.preloads() if region.role is Role.VARIABLE}

@@ -25,7 +25,7 @@ def build_for_shapes(
     options: BuildOptions,
     observe: Observer = unobserved,
 ) -> Model:
-    """A plain static model wherever one will do."""
+    """Build a static model wherever one will do, and otherwise a geared or a dynamic one."""
     gears = []
     if options.gearing:
         shapes = open_slots(selection, shapes)
@@ -45,7 +45,7 @@ def build_for_shapes(
 def _static(
     selection: OnnxSelection, shapes: Mapping[str, OpenShape], device: Device, options: BuildOptions, observe: Observer
 ) -> Model | None:
-    """None if a shape is open, or a node needs the host."""
+    """A static model, or None if a shape is open or a node needs the host."""
     closed = {name: sizes for name, shape in shapes.items() if (sizes := fixed(shape)) is not None}
     if len(closed) == len(shapes):
         with suppress(DynamicError):

@@ -10,21 +10,25 @@ from npulab.simulator.units import counted
 
 @dataclass(frozen=True)
 class Cluster:
+    """Nodes that are built together, as a submodel."""
+
     members: Sequence[int]
     gears: int | None = None
     """Which entry of the directives gives it gears."""
 
 
 @dataclass(frozen=True)
-class Alone:
+class DynamicNode:
+    """A node that is left to the host."""
+
     node: int
     reason: str
 
 
 def partition(
     needs: Sequence[Collection[int]], reasons: Sequence[str], geared: Mapping[int, int], least: int
-) -> list[Cluster | Alone]:
-    """In an order in which they can run, from nodes that are in one. A node with no reason is known.
+) -> list[Cluster | DynamicNode]:
+    """Group nodes, keeping them in topological order. A node with no reason to be dynamic is known.
 
     A known node on a path between two dynamic ones is dynamic, so the others lie before all of those, or after.
     """
@@ -39,21 +43,22 @@ def partition(
     head = [node for node in range(len(needs)) if node not in later]
     between = sorted(later & earlier)
     middle = _contracted(between, needs, [reason or "it lies between dynamic nodes" for reason in reasons], geared)
-    return [*_if_worth_it(head, least), *middle, *_if_worth_it(sorted(later - earlier), least)]
+    return [*_cluster_if_large(head, least), *middle, *_cluster_if_large(sorted(later - earlier), least)]
 
 
-def _if_worth_it(members: Sequence[int], least: int) -> Sequence[Cluster | Alone]:
+def _cluster_if_large(members: Sequence[int], least: int) -> Sequence[Cluster | DynamicNode]:
     if least < 0:
-        return [Alone(node, "--static-ops is -1") for node in members]
+        return [DynamicNode(node, "--static-ops is -1") for node in members]
     if members and len(members) >= least:
         return [Cluster(members)]
     reason = f"its known part has {counted(len(members), 'node')}, and --static-ops asks for {least}"
-    return [Alone(node, reason) for node in members]
+    return [DynamicNode(node, reason) for node in members]
 
 
 def _contracted(
     nodes: Sequence[int], needs: Sequence[Collection[int]], reasons: Sequence[str], geared: Mapping[int, int]
-) -> list[Cluster | Alone]:
+) -> list[Cluster | DynamicNode]:
+    """Order the dynamic `nodes`, with those that share an entry of `shapes.gears` as one cluster."""
     groups: dict[tuple[bool, int], list[int]] = {}
     for node in nodes:
         groups.setdefault((node in geared, geared.get(node, node)), []).append(node)
@@ -65,6 +70,7 @@ def _contracted(
     if len(order := topological_order(before)) < len(groups):
         raise InputError("a path leaves the nodes of shapes.gears and comes back to them; name the nodes on it too")
     items = [
-        Cluster(members, key) if has_gears else Alone(key, reasons[key]) for (has_gears, key), members in groups.items()
+        Cluster(members, key) if has_gears else DynamicNode(key, reasons[key])
+        for (has_gears, key), members in groups.items()
     ]
     return [items[number] for number in order]

@@ -12,12 +12,13 @@ from npulab.compiler.passes.precision.exact import Flow, exact_nodes, node_flow
 
 _SIZES = ("Shape", "Size")
 _FROM_SIZES = ("Range", "ConstantOfShape", "EyeLike")
-"""A static build folds them, and all that follows from them alone, in float32."""
+"""The ops that a static build folds in float32, with all that follows from them alone."""
 _FLOAT = onnx.TensorProto.FLOAT
 _COUNTS = tuple(getattr(onnx.TensorProto, f"{sign}INT{bits}") for sign in ("", "U") for bits in (16, 32, 64))
 
 
 def exact_nodes_of(selection: OnnxSelection) -> tuple[str, ...]:
+    """The names of the nodes that no precision mode may narrow."""
     return tuple(sorted(exact_nodes(list(_flows(selection.proto, selection.nodes, set(), set())))))
 
 
@@ -32,7 +33,7 @@ def _flows(
         if is_steered(node):
             for body in bodies(node):
                 yield from _flows(body, body.node, constants, integers)
-                yield from _handovers(node, body)
+                yield from _body_flows(node, body)
         elif not any(inputs) and not op_type.startswith(("Random", "Variable")):
             constants.update(node.output)
         else:
@@ -50,7 +51,7 @@ def _flows(
                 integers.update(node.output)
 
 
-def _handovers(node: onnx.NodeProto, body: onnx.GraphProto) -> Iterator[Flow]:
+def _body_flows(node: onnx.NodeProto, body: onnx.GraphProto) -> Iterator[Flow]:
     inputs, outputs = ([each.name for each in side] for side in (body.input, body.output))
     pairs: list[tuple[Sequence[str], Sequence[str]]] = [(node.input, inputs)]
     match node.op_type:

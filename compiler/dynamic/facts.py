@@ -19,7 +19,7 @@ from npulab.simulator.program.tensors import TensorType, dtype_name, is_numeric
 class Fact:
     type: onnx.TypeProto | None = None
     value: Value | None = None
-    """Set if its dtype and shape are known."""
+    """A graph value that stands for it, if its dtype and shape are known."""
     cause: str = ""
     """What its shape depends on, or if it is `on_host`, its values."""
     on_host: bool = False
@@ -30,8 +30,8 @@ class Fact:
 
     @classmethod
     def typed(cls, name: str, type: onnx.TypeProto | None, cause: str, *, on_host: bool = False) -> "Fact":
-        whole = _whole(type) if type else None
-        return cls(type, named_input(name, whole) if whole else None, cause, on_host)
+        static = _static_type(type) if type else None
+        return cls(type, named_input(name, static) if static else None, cause, on_host)
 
     @property
     def weight(self) -> Weight | None:
@@ -58,8 +58,8 @@ def of_any_shape(element_type: int) -> onnx.TypeProto | None:
     return helper.make_tensor_type_proto(element_type, None) if element_type else None
 
 
-def inferred(node: onnx.NodeProto, opsets: Mapping[str, int], facts: Facts) -> Mapping[str, onnx.TypeProto]:
-    """By ONNX's own rules, which allow open dimensions. What they refuse is left for the run to explain."""
+def inferred_types(node: onnx.NodeProto, opsets: Mapping[str, int], facts: Facts) -> Mapping[str, onnx.TypeProto]:
+    """A node's output types by ONNX's rules, which allow open dimensions. The run explains what they refuse."""
     domain, inputs = domain_of(node), {name: facts[name] for name in node.input if name}
     types = {name: fact.type for name, fact in inputs.items() if fact.type}
     if len(types) < len(inputs) or not onnx.defs.has(node.op_type, opsets.get(domain, 1), domain):
@@ -74,7 +74,7 @@ def inferred(node: onnx.NodeProto, opsets: Mapping[str, int], facts: Facts) -> M
         return {}
 
 
-def either(name: str, branches: Sequence[Fact]) -> onnx.TypeProto | None:
+def branch_type(name: str, branches: Sequence[Fact]) -> onnx.TypeProto | None:
     """The type of a result that any of the branches may give."""
     elements = dict.fromkeys(fact.element_type for fact in branches if fact.element_type)
     if len(elements) > 1:
@@ -84,7 +84,7 @@ def either(name: str, branches: Sequence[Fact]) -> onnx.TypeProto | None:
     return first if all(other == first for other in others) else of_any_shape(next(iter(elements), 0))
 
 
-def _whole(type: onnx.TypeProto) -> TensorType | None:
+def _static_type(type: onnx.TypeProto) -> TensorType | None:
     tensor = type.tensor_type
     if not tensor.elem_type or not tensor.HasField("shape"):
         return None

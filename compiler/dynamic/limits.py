@@ -1,4 +1,4 @@
-"""What a dynamic model cannot have is refused when it is compiled, and never ignored."""
+"""Refuses, when it is compiled, the nodes and options that a dynamic model cannot have."""
 
 from npulab.compiler.directives import Directives
 from npulab.compiler.frontend.onnx import OnnxSelection

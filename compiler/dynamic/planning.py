@@ -1,4 +1,4 @@
-"""From a model that only the host can run to the plan by which it does."""
+"""Plans how the host runs a dynamic model: which nodes it launches one by one, and which parts are built ahead."""
 
 from collections import ChainMap
 from collections.abc import Collection, Mapping, Sequence
@@ -10,7 +10,7 @@ import onnx
 
 from npulab.compiler.build.memory.fit import require_no_fallback
 from npulab.compiler.directives.section import assign
-from npulab.compiler.dynamic.clusters import Alone, partition
+from npulab.compiler.dynamic.clusters import DynamicNode, partition
 from npulab.compiler.dynamic.facts import Fact, Facts, parameter_fact
 from npulab.compiler.dynamic.limits import require_supported
 from npulab.compiler.dynamic.submodels import KnownPart, Submodels
@@ -124,7 +124,7 @@ class _Planner:
         return body, [name for name in mentioned if name not in own and name not in known]
 
     def _survey(self, node: onnx.NodeProto, scope: _Scope, read: Collection[str]) -> _Surveyed | None:
-        """Nothing is left to do for a node that gives a constant or a variable."""
+        """Find why a node is dynamic, if it is, and plan its bodies. A constant or a variable gives None."""
         facts = scope.facts
         if (node.domain, node.op_type) == (DEVICE_DOMAIN, Variable.__name__):
             self._declare(node, scope)
@@ -157,7 +157,7 @@ class _Planner:
     def _steps(
         self, surveyed: Sequence[_Surveyed], results: Sequence[str], scope: _Scope
     ) -> tuple[list[Step], list[tuple[Sequence[str], Sequence[str]]]]:
-        """With what each reads and what it makes."""
+        """A graph's steps, and the names that each reads and makes."""
         gears = self._directives.gears if scope.is_root else ()
         patterns = {pattern: number for number, entry in enumerate(gears) for pattern in entry.nodes}
         geared = assign(patterns, {at: [node_name(each.node)] for at, each in enumerate(surveyed)}, "shapes.gears")
@@ -165,7 +165,7 @@ class _Planner:
         steps: list[Step] = []
         uses: list[tuple[Sequence[str], Sequence[str]]] = []
         for item in partition(needs, reasons, geared, self._options.static_ops):
-            if isinstance(item, Alone):
+            if isinstance(item, DynamicNode):
                 alone = surveyed[item.node]
                 steps.append(HostNode(_encoded(alone), item.reason, alone.bodies))
                 uses.append((alone.reads, list(filter(None, alone.node.output))))
@@ -182,7 +182,7 @@ class _Planner:
 
 
 def _live(surveyed: Sequence[_Surveyed], results: Collection[str]) -> list[_Surveyed]:
-    """A tensor may have been needed only for its shape, which has become a constant."""
+    """The nodes that are still needed: a tensor may have been read only for its shape, which is now a constant."""
     wanted, live = set(results), []
     for each in reversed(surveyed):
         if has_effect(each.node) or not wanted.isdisjoint(each.node.output):
@@ -192,7 +192,7 @@ def _live(surveyed: Sequence[_Surveyed], results: Collection[str]) -> list[_Surv
 
 
 def _needs(surveyed: Sequence[_Surveyed], variables: Collection[str]) -> list[set[int]]:
-    """Effects keep their order, and come after whatever reads the old values of their variables."""
+    """Each node's predecessors. Effects keep their order, and follow the readers of their variables' old values."""
     producer = {name: at for at, each in enumerate(surveyed) for name in each.node.output if name}
     needs = [{producer[name] for name in each.reads if name in producer} for each in surveyed]
     effects = dict.fromkeys(at for at, each in enumerate(surveyed) if has_effect(each.node))
@@ -214,9 +214,10 @@ def _in_order(surveyed: Sequence[_Surveyed], results: Collection[str], variables
 
 
 def _with_frees(
-    steps: Sequence[Step], uses: Sequence[tuple[Sequence[str], Sequence[str]]], passing: Collection[str]
+    steps: Sequence[Step], uses: Sequence[tuple[Sequence[str], Sequence[str]]], temporaries: Collection[str]
 ) -> tuple[Step, ...]:
-    last = {name: at for at, (read, made) in enumerate(uses) for name in (*read, *made) if name in passing}
+    """The steps, each freeing the `temporaries` that it is the last to use."""
+    last = {name: at for at, (read, made) in enumerate(uses) for name in (*read, *made) if name in temporaries}
     frees: list[list[str]] = [[] for _ in steps]
     for name, at in last.items():
         frees[at].append(name)

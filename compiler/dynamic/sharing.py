@@ -4,7 +4,6 @@ from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import count
 from typing import Any
 
 from npulab.compiler.build.memory.constants import lay_out_weights
@@ -20,8 +19,8 @@ from npulab.simulator.hardware.device import Device
 from npulab.simulator.program.tasks import Operand, Pool, Program, Region, Role, relocated
 
 WEIGHTS = 0
-"""The region of the shared program that holds them."""
-GROWING = (
+"""The region of the shared program that holds the weights."""
+GROWING_REGIONS = (
     Region("weights of dynamic nodes", Role.WEIGHTS, Pool.HBM, 0),
     Region("cache of the main stream", Role.ACTIVATIONS, Pool.HBM, 0),
     Region("cache of the CPU stream", Role.ACTIVATIONS, Pool.HBM, 0),
@@ -33,21 +32,27 @@ GROWING = (
 def share_memory(
     name: str, device: Device, options: BuildOptions, gears: Sequence[StaticModel], planned: Planned | None
 ) -> Model:
-    """A model whose own program has no tasks, but all the memory, streams and signals that its parts need."""
+    """Make one model of the parts. Its program has no tasks, but all the memory, streams and signals that they need."""
     submodels = planned.submodels if planned else ()
-    store = _Store([*gears, *submodels])
-    gears, submodels = ([store.sharing(model) for model in models] for models in (gears, submodels))
+    store = _WeightStore([*gears, *submodels])
+    gears, submodels = ([store.relocate(model) for model in models] for models in (gears, submodels))
     regions = [store.region, *(region for gear in gears for region in gear.program.regions)]
     regions += [region for part in submodels for region in part.program.regions if region.role is Role.ACTIVATIONS]
     lasting = {key: weight for gear in reversed(by_size(gears)) for key, weight in _lasting(gear)}
     if planned:
         lasting = lasting | dict(planned.lasting)
-        regions += [*GROWING, *(lasting_region(*key, weight.type, device) for key, weight in planned.lasting.items())]
+        regions += [
+            *GROWING_REGIONS,
+            *(lasting_region(*key, weight.type, device) for key, weight in planned.lasting.items()),
+        ]
     shared = _largest(regions)
     places = {(region.role, region.name): index for index, region in enumerate(shared)}
     program = Program(
         regions=shared,
-        preloaded=(*store.operands, *(Operand(places[key], 0, held.type, key[1]) for key, held in lasting.items())),
+        preloaded=(
+            *store.operands.values(),
+            *(Operand(places[key], 0, held.type, key[1]) for key, held in lasting.items()),
+        ),
         **_reserved(gears, submodels, options, has_host=bool(planned)),
     )
     require_within_limits(program, device)
@@ -58,7 +63,7 @@ def share_memory(
         "device": device,
         "options": options,
         "program": program,
-        "weights": (*store.weights, *lasting.values()),
+        "weights": (*store.weights.values(), *lasting.values()),
         "inputs": largest.inputs if largest else (),
         "outputs": largest.outputs if largest else (),
         "nodes": largest.nodes if largest else sum(part.nodes for part in submodels) + dynamic_nodes,
@@ -68,40 +73,40 @@ def share_memory(
     }
     if not planned:
         return GearedModel(**common)
-    plan = replace(planned.plan, keys=store.keys(planned.plan.weights), resident_keys=store.digests)
+    plan = replace(planned.plan, keys=tuple(map(store.key, planned.plan.weights)), resident_keys=tuple(store.weights))
     return DynamicModel(**common, plan=plan, submodels=tuple(submodels))
 
 
-class _Store:
+class _WeightStore:
+    """One region that holds each distinct weight of some models. `weights` and `operands` list them by digest."""
+
     def __init__(self, models: Sequence[StaticModel]) -> None:
         self._keys = WeightKeys()
         first: dict[str, tuple[Operand, Weight]] = {}
         for operand, weight in (pair for model in models for pair in _constants(model)):
-            first.setdefault(self._keys.of(weight).digest, (operand, weight))
-        self.digests = tuple(first)
-        self.weights = [weight for _, weight in first.values()]
-        offsets, size = lay_out_weights(weight.type for weight in self.weights)
+            first.setdefault(self.key(weight), (operand, weight))
+        self.weights = {key: weight for key, (_, weight) in first.items()}
+        offsets, size = lay_out_weights(weight.type for weight in self.weights.values())
         names = unique_names(operand.tensor for operand, _ in first.values())
         self.region = Region("weights", Role.WEIGHTS, Pool.HBM, size)
-        self.operands = [
-            Operand(WEIGHTS, offset, weight.type, name, stride=0)
-            for offset, weight, name in zip(offsets, self.weights, names, strict=True)
-        ]
-        self._positions = dict(zip(first, count()))
+        self.operands = {
+            key: Operand(WEIGHTS, offset, self.weights[key].type, name, stride=0)
+            for key, offset, name in zip(first, offsets, names, strict=True)
+        }
 
-    def keys(self, weights: Iterable[Weight]) -> tuple[str, ...]:
-        return tuple(self._keys.of(weight).digest for weight in weights)
+    def key(self, weight: Weight) -> str:
+        return self._keys.of(weight).digest
 
-    def sharing(self, model: StaticModel) -> StaticModel:
+    def relocate(self, model: StaticModel) -> StaticModel:
         """The same model, with its weights where the store has them."""
-        program, positions = model.program, {weight: self._position(weight) for _, weight in _constants(model)}
-        moves = sorted((old.offset, old.type.nbytes, positions[weight]) for old, weight in _constants(model))
+        program, keys = model.program, {weight: self.key(weight) for _, weight in _constants(model)}
+        moves = sorted((old.offset, old.type.nbytes, keys[weight]) for old, weight in _constants(model))
 
         def move(operand: Operand) -> Operand:
             if program.regions[operand.region].role is not Role.WEIGHTS or not operand.type.nbytes:
                 return operand
-            start, _, position = moves[bisect_right(moves, operand.offset, key=lambda move: move[0]) - 1]
-            return replace(operand, offset=self.operands[position].offset + operand.offset - start)
+            start, _, key = moves[bisect_right(moves, operand.offset, key=lambda move: move[0]) - 1]
+            return replace(operand, offset=self.operands[key].offset + operand.offset - start)
 
         moved = replace(
             program,
@@ -109,11 +114,8 @@ class _Store:
             streams=tuple(tuple(relocated(task, move) for task in stream) for stream in program.streams),
             preloaded=tuple(map(move, program.preloaded)),
         )
-        weights = (self.weights[positions[weight]] if weight in positions else weight for weight in model.weights)
+        weights = (self.weights[keys[weight]] if weight in keys else weight for weight in model.weights)
         return replace(model, program=moved, weights=tuple(weights))
-
-    def _position(self, weight: Weight) -> int:
-        return self._positions[self._keys.of(weight).digest]
 
 
 def _constants(model: StaticModel) -> Iterator[tuple[Operand, Weight]]:
@@ -121,6 +123,7 @@ def _constants(model: StaticModel) -> Iterator[tuple[Operand, Weight]]:
 
 
 def _lasting(model: StaticModel) -> Iterator[tuple[tuple[Role, str], Weight]]:
+    """Yield a model's variables and borrowed inputs, by role and name."""
     held = model.preloads()
     return (((region.role, region.name), weight) for region, _, weight in held if region.role is not Role.WEIGHTS)
 
@@ -135,7 +138,7 @@ def _largest(regions: Iterable[Region]) -> tuple[Region, ...]:
 def _reserved(
     gears: Sequence[StaticModel], submodels: Sequence[StaticModel], options: BuildOptions, *, has_host: bool
 ) -> Mapping[str, Any]:
-    """The streams of one submodel may be queued while another runs, so each submodel has its own signals."""
+    """The streams and signals to reserve. A submodel has its own signals: it may be queued while another runs."""
     needs = [Counter(gear.program.resources) for gear in gears]
     if has_host:
         summed = sum((Counter(part.program.resources) for part in submodels), Counter[str]())

@@ -27,6 +27,8 @@ from npulab.simulator.program.tensors import TensorType
 
 @dataclass(frozen=True)
 class KnownPart:
+    """Nodes of a dynamic model whose shapes are all known before it runs."""
+
     nodes: Sequence[onnx.NodeProto]
     results: Sequence[str]
     facts: Facts
@@ -35,6 +37,7 @@ class KnownPart:
 
     @property
     def outside(self) -> dict[str, Fact]:
+        """The facts of what the part reads from other nodes."""
         own = {name for node in self.nodes for name in node.output}
         return {name: self.facts[name] for node in self.nodes for name in reads(node) if name not in own}
 
@@ -62,7 +65,7 @@ class Submodels:
         return SubmodelCall(name, tuple(range(first, len(self.built))), tuple(inputs), updates)
 
     def _build(self, name: str, part: KnownPart, inputs: Mapping[str, Value]) -> dict[str, str]:
-        """Returns the results that are the new values of variables, which the host goes on using where they lie."""
+        """Build a submodel. Return the results that are new values of variables, which stay where they lie."""
         scope = {name: fact.value for name, fact in part.outside.items() if fact.value} | dict(inputs)
         importer = self.selection.importer(for_host=True)
         importer.add(part.nodes, scope, {name for node in part.nodes for name in reads(node)}.union(part.results))

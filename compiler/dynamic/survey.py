@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 import onnx
 
-from npulab.compiler.dynamic.facts import Fact, Facts, either, inferred, of_any_shape
+from npulab.compiler.dynamic.facts import Fact, Facts, branch_type, inferred_types, of_any_shape
 from npulab.compiler.frontend.onnx import OnnxSelection
 from npulab.compiler.frontend.onnx.calls import lookup
 from npulab.compiler.frontend.onnx.files import NotNumericError
@@ -28,7 +28,7 @@ class Survey:
         self.fallback: Counter[str] = Counter()
 
     def reason(self, node: onnx.NodeProto, facts: Facts, read: Collection[str], *, is_sure_to_run: bool) -> str:
-        """Why the node is dynamic, if it is. It adds the facts of the node's outputs."""
+        """Say why the node is dynamic, if it is, and add its outputs to `facts`."""
         with blaming(node):
             inputs = {name: lookup(facts, name) for name in reads(node)}
         still_open = {name: fact for name, fact in inputs.items() if not fact.value}
@@ -47,7 +47,7 @@ class Survey:
             cause = next((fact.cause for fact in inputs.values() if fact.on_host), cause)
         if on_host := _is_for_host(node, inputs.values()):
             reason = f"the host works it out, from sizes that depend on {cause}"
-        types = {} if values or is_steered(node) else inferred(node, self._selection.opsets, facts)
+        types = {} if values or is_steered(node) else inferred_types(node, self._selection.opsets, facts)
         for name in filter(None, node.output):
             type = Fact.of(values[name]).type if name in values else types.get(name)
             facts[name] = Fact.typed(name, type, cause, on_host=on_host)
@@ -77,7 +77,7 @@ class Survey:
 
 
 def body_inputs(node: onnx.NodeProto, body: onnx.GraphProto) -> dict[str, Fact]:
-    """A body's declared shapes may hold for its first trip alone, so they are not believed."""
+    """The facts of a body's inputs. Its declared shapes may hold for the first trip alone, so they are ignored."""
     cause = f"the trip of {node_name(node)!r}"
     facts = {each.name: Fact(of_any_shape(each.type.tensor_type.elem_type), cause=cause) for each in body.input}
     if node.op_type == "Loop" and body.input:
@@ -87,10 +87,10 @@ def body_inputs(node: onnx.NodeProto, body: onnx.GraphProto) -> dict[str, Fact]:
 
 
 def steered_outputs(node: onnx.NodeProto, results: Sequence[Sequence[Fact]]) -> dict[str, Fact]:
-    """From what each of the node's bodies gives."""
+    """The facts of a branch's or loop's outputs, from the `results` of each of its bodies."""
     cause = f"the way through {node_name(node)!r}"
     if node.op_type == "If":
-        types = [either(name, branches) for name, *branches in zip(node.output, *results, strict=False)]
+        types = [branch_type(name, branches) for name, *branches in zip(node.output, *results, strict=False)]
     elif node.op_type in SEQUENCE_OPS:
         types = [None] * len(node.output)
     else:

@@ -45,7 +45,7 @@ class Narrowing(Enum):
     FOLLOWS = auto()
     """In `mixed`, narrow where its inputs are."""
     RISKY = auto()
-    """It can overflow or lose its small terms, so `mixed` keeps it wide."""
+    """Stay wide in `mixed`: the op can overflow or lose its small terms."""
     NEVER = auto()
 
 
@@ -72,7 +72,7 @@ class UnsupportedError(InputError):
 
 
 class DynamicError(UnsupportedError):
-    """Only the host can run it, since its shapes are not known when it is compiled."""
+    """A node's shapes are not known when it is compiled, so only the host can launch it."""
 
 
 @dataclass_transform(frozen_default=True)
@@ -87,10 +87,10 @@ class Op(_FrozenFields):
     domain: ClassVar[str | None] = ""
     """Where an ONNX model finds the op, or None if only the compiler makes it."""
     version: ClassVar[int] = 1
-    """Rises when the op's meaning changes, so that a stored model is never run with another."""
+    """The revision of the op's meaning. A stored model is never run with another."""
     op_class: ClassVar[OpClass] = OpClass.ELEMENTWISE
     vector_instructions: ClassVar[int | None] = None
-    """How many an element takes, in the usual way to compute the op. None is the usual count of its op class."""
+    """The instructions that one element takes. None stands for the usual count of the op class."""
     has_effect: ClassVar[bool] = False
     """Whether the node must run even if nothing reads its outputs."""
     unbounded: ClassVar[bool] = False
@@ -123,15 +123,15 @@ class Op(_FrozenFields):
         return ()
 
     def gradient(self, *node_and_gradients: Any, **_: Any) -> Sequence[Value | None]:
-        """From a node and its outputs' gradients, one for each input. Each may still have the broadcast shape."""
+        """The gradient of each input, from a node and its outputs' gradients. It may keep the broadcast shape."""
         raise UnsupportedError(f"{self.type_name} has no gradient")
 
     def overwrites(self, node: Node) -> Sequence[int]:
-        """For each of the first outputs, the input in whose place it is stored."""
+        """The positions of the inputs over which the first outputs are stored."""
         return ()
 
     def index_limit(self, node: Node, position: int) -> int | None:
-        """If that input holds indices, how many entries there are to choose from."""
+        """The number of entries that the input at `position` indexes, if it holds indices."""
         return None
 
     def narrowing(self) -> Narrowing:
@@ -140,7 +140,7 @@ class Op(_FrozenFields):
         return _NARROWING.get(self.op_class, Narrowing.FOLLOWS)
 
     def engine(self, operands: Sequence[TensorType]) -> Engine:
-        """The AI cores have no double or complex arithmetic, and the cube multiplies no wide integers."""
+        """The engine that runs the op. AI cores lack double and complex arithmetic, and the cube wide integers."""
         if any(type.dtype == np.float64 or type.dtype.kind == "c" for type in operands):
             return Engine.CPU
         if self.op_class in CUBE_CLASSES:
@@ -161,7 +161,7 @@ class Op(_FrozenFields):
         return [Weight(type, Expression(evaluate, operands, index, recipe)) for index, type in enumerate(types)]
 
     def recipe(self, absent: tuple[int, ...]) -> Routine:
-        """Equal for two ops that compute alike."""
+        """A key that is equal for two ops that compute alike."""
         return self.routine(absent)
 
     @property
@@ -274,7 +274,7 @@ STORED_WITH_ITS_NAME = (
     PlainSerializer(lambda op: dataclasses.astuple(op.routine())[:3]),
     PlainValidator(lambda stored: op_of(Routine(*stored))),
 )
-"""Annotates a field that may hold any of several ops."""
+"""The annotation of a field that may hold any of several ops."""
 
 _adapter: Callable[[type], TypeAdapter[Any]] = cache(TypeAdapter)
 

@@ -17,7 +17,7 @@ def is_built_in(kind: type) -> bool:
 
 
 def register(kind: type["Op"]) -> None:
-    """A user's op may replace an earlier one of theirs, as when a notebook cell runs again, but never one of ours."""
+    """Add an op. A user's may replace their own, as when a notebook cell runs again, but never one of ours."""
     earlier = OPS.get(kind.__name__, kind)
     if earlier.__module__ != kind.__module__ and (is_built_in(earlier) or is_built_in(kind)):
         raise InputError(f"npulab has an op called {kind.__name__} already; give the class another name")
@@ -26,7 +26,7 @@ def register(kind: type["Op"]) -> None:
 
 @contextmanager
 def all_or_none() -> Iterator[Mapping[str, type["Op"]]]:
-    """Gives the ops as they were, and brings them back on a failure. Other threads never miss one meanwhile."""
+    """Yield the ops as they are, and restore them if the block fails. Other threads never miss one meanwhile."""
     before = dict(OPS)
     try:
         yield before
@@ -38,7 +38,7 @@ def all_or_none() -> Iterator[Mapping[str, type["Op"]]]:
 
 
 def require_current(kind: type["Op"]) -> None:
-    """A task made from an outdated class would silently run its successor's kernel."""
+    """Refuse a class that has been defined again: its tasks would silently run its successor's kernel."""
     if OPS.get(kind.__name__, kind) is not kind:
         raise InputError(
             f"the op {kind.__name__} has been defined again, and this is its earlier class; "

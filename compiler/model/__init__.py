@@ -32,7 +32,6 @@ from npulab.simulator.program.tasks import (
     Region,
     Role,
     Task,
-    home_rank,
     members_of,
 )
 from npulab.simulator.program.tensors import TensorType
@@ -95,9 +94,9 @@ class Model:
     activations_bound: int
     gears: tuple["StaticModel", ...] = field(default=(), init=False)
     made_by: dict[str, str] = field(default_factory=dict)
-    """From `npulab atc`: its command line, its version and the source's framework."""
+    """The command line, version and source framework, if `npulab atc` compiled it."""
     pipeline: Pipeline | None = None
-    """What makes some of its inputs afresh for each step, unless the caller gives them."""
+    """The input pipeline that makes some inputs afresh for each step, unless the caller gives them."""
     saved_overflows: tuple[Overflow, ...] = ()
     """The overflows that came to light when its weights were written to a file."""
 
@@ -120,6 +119,7 @@ class Model:
                 yield from stream
 
     def preloads(self) -> Iterator[tuple[Region, Operand, Weight]]:
+        """Yield each tensor that is in memory before the first step, with its region and its values."""
         for operand, weight in zip(self.program.preloaded, self.weights, strict=True):
             yield self.program.regions[operand.region], operand, weight
 
@@ -139,12 +139,8 @@ class Model:
 
     @property
     def ranks(self) -> int:
-        """How many ranks its collectives speak of."""
+        """The number of ranks that its collectives need."""
         return 1 + max((rank for members in members_of(self.tasks()) for rank in members), default=0)
-
-    @property
-    def home_rank(self) -> int:
-        return home_rank(self.tasks())
 
     @property
     def counts(self) -> Counts:
@@ -213,7 +209,7 @@ class DynamicModel(Model):
     plan: HostPlan
     submodels: tuple[StaticModel, ...]
     gears: tuple[StaticModel, ...]
-    """With `--hybrid`, the static models that run in the plan's place when the shapes are theirs."""
+    """The static models of `--hybrid`, each of which runs in the plan's place when the shapes are its own."""
 
     @property
     def variants(self) -> dict[str, StaticModel]:
@@ -253,4 +249,5 @@ def by_size(gears: Sequence[StaticModel]) -> list[StaticModel]:
 
 
 def falls_back(task: Task) -> TypeGuard[Kernel]:
+    """Whether `onnx.reference` or TensorFlow computes the task, for want of a kernel of ours."""
     return isinstance(task, Kernel) and task.routine.op in (Fallback.__name__, TensorFlowOp.__name__)

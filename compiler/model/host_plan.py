@@ -18,11 +18,13 @@ SEQUENCE_OPS = frozenset(
         *("Optional", "OptionalGetElement", "OptionalHasElement"),
     }
 )
-"""The host keeps the lists and optionals itself, while their tensors stay where they are."""
+"""The ops on sequences and optionals, which the host keeps itself while their tensors stay where they are."""
 
 
 @dataclass(frozen=True)
 class HostNode:
+    """A node that the host shapes and launches anew in each step, for the given `reason`."""
+
     encoded: bytes
     """An ONNX node. Its subgraphs have kept only their inputs and outputs."""
     reason: str
@@ -39,12 +41,14 @@ class HostNode:
 
 @dataclass(frozen=True)
 class SubmodelCall:
+    """A launch of a part that was built ahead."""
+
     name: str
     submodels: tuple[int, ...]
-    """Several, if the part has gears."""
+    """The part's position among the model's submodels, or that of each of its gears."""
     inputs: tuple[str, ...]
     updates: dict[str, str] = field(default_factory=dict)
-    """Beside the submodel's outputs, the names that the new values of its variables go by."""
+    """The results that are new values of variables, each with the input that it overwrites."""
     frees: tuple[str, ...] = ()
     kind: Literal["submodel"] = "submodel"
 
@@ -54,13 +58,15 @@ Step: TypeAlias = Annotated[HostNode | SubmodelCall, Field(discriminator="kind")
 
 @dataclass(frozen=True)
 class HostBody:
+    """The steps of one graph: the model's own, or that of a branch or loop."""
+
     inputs: tuple[str, ...]
     steps: tuple[Step, ...]
     outputs: tuple[str, ...]
     weights: dict[str, int]
-    """By name, positions in the plan's weights."""
+    """Each constant's position in the plan's weights."""
     variables: dict[str, str]
-    """By name, the region that holds each variable or buffer of the caller's."""
+    """The region that holds each variable, and each buffer of the caller's."""
 
     def nested_steps(self) -> Iterator[Step]:
         for step in self.steps:
@@ -78,8 +84,9 @@ class HostPlan:
     fallback: dict[str, int]
     """The nodes that are sure to need `onnx.reference`."""
     keys: tuple[str, ...] = ()
+    """The digests of `weights`, which tell when a weight that a kernel needs follows from them."""
     resident_keys: tuple[str, ...] = ()
-    """Tell when a weight that a kernel needs follows from `weights`, and when the device holds it already."""
+    """The digests of the weights that loading puts on the device."""
     weights: Annotated[tuple[InstanceOf[Weight], ...], Field(exclude=True)] = field(default=())
 
     @property

@@ -43,9 +43,8 @@ class _Prefix(NamedTuple):
 
 
 def is_compiled(path: Path) -> bool:
-    """Every model's file is first looked at here."""
-    with reading(path).open("rb") as file:
-        return file.read(len(MAGIC)) == MAGIC or path.suffix.lower() == ".npum"
+    """Whether a model's file is a compiled one. Every such file comes here first, and is noted as read."""
+    return _has_magic(reading(path)) or path.suffix.lower() == ".npum"
 
 
 def _has_magic(path: Path) -> bool:
@@ -77,7 +76,7 @@ def write_model(model: ModelRecord, path: str | PathLike[str]) -> None:
 
 
 def _output(target: Path, mode: WeightFiles) -> OutputFiles:
-    """A combined file holds bare values, so only a receipt shows whose it is."""
+    """The files that saving may replace. A combined file holds bare values, so only a receipt shows whose it is."""
     alone = COMPILED_MODEL.at(target)
 
     def resembles(path: Path) -> bool:
@@ -97,7 +96,7 @@ def _keeps_weights_in(model: Path, location: str) -> bool:
 
 
 def read_model(path: Path, *, verify_weights: bool) -> ModelRecord:
-    """The weights are mapped, not read. Verifying their checksum reads them once, in small pieces."""
+    """Open a file, and map its weights. They are read only to verify their checksum, once and in small pieces."""
     with path.open("rb") as file:
         packed = _packed_description(file, path, verify_weights=verify_weights)
         format = _read_prefix(file, path).format
@@ -130,7 +129,7 @@ def part_sizes(path: Path) -> dict[str, int]:
 
 
 def _describe(model: ModelRecord, write: Callable[[Weight], WeightEntry]) -> Description:
-    """A weight is written once, however many gears have it, and in one layout if the host has it too."""
+    """Describe a model and `write` its weights: each once, and in one layout if the host has it too."""
     keys, written = WeightKeys(), dict[WeightKey, WeightEntry]()
     of_host = model.plan.weights if model.plan else ()
     positions = {keys.of(weight): position for position, weight in enumerate(of_host)}
@@ -148,6 +147,7 @@ def _describe(model: ModelRecord, write: Callable[[Weight], WeightEntry]) -> Des
 
 
 def _with_weights(description: Description, format: int, mapped: Array, beside: WeightReader) -> ModelRecord:
+    """The described model, brought up to date, with its weights in the `mapped` file or `beside` it."""
     read: dict[tuple[TensorType, WeightEntry], Weight] = {}
 
     def weight(type: TensorType, entry: WeightEntry, name: str = "") -> Weight:

@@ -21,7 +21,7 @@ class Port:
     name: str
     operand: Operand
     index_limit: int | None = None
-    """If the input indexes a table, how long that is, so that valid inputs can be made up."""
+    """The length of the table that the input indexes, if it does, so that valid inputs can be made up."""
 
 
 @dataclass(frozen=True)

@@ -45,12 +45,14 @@ overflow are stored with the keys that users know from their own files.
 
 @dataclass(frozen=True)
 class WeightEntry:
+    """Where a weight's values are stored."""
+
     source: Literal["file", "fill", "none", "repacked"]
     offset: int = 0
-    """If it is `repacked`, which of the host's weights has its values."""
+    """Its offset in the file or, if it is `repacked`, the position of the host's weight that has its values."""
     element: bytes = b""
     external: External | None = None
-    """Set if the file is not the model's own."""
+    """Its place in another file than the model's own."""
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,7 @@ class Description:
     model: ModelRecord
     weights: tuple[WeightEntry, ...]
     variants: tuple[tuple[WeightEntry, ...], ...] = ()
-    """For each gear, and then for each submodel."""
+    """The weights of each gear, and then of each submodel."""
     host: tuple[tuple[TensorType, WeightEntry], ...] = ()
 
 

@@ -24,13 +24,13 @@ _LONGEST_STEM = 255 - len("_weight_combined")
 @dataclass(frozen=True)
 class External:
     location: Annotated[str, Field(pattern=rf"^({FOLDER}/weight_[0-9a-f]{{64}}|[^/\\]*_weight_combined)$")]
-    """Relative to the model's folder, which it cannot leave."""
+    """The file's path from the model's folder, which it cannot leave."""
     offset: NonNegativeInt
     sha256: str
 
 
 def combined_file(model: Path) -> str:
-    """It is named after the model, or after a digest of a name that a `location` cannot hold."""
+    """The name of a model's one weight file. A digest stands for a stem that a `location` cannot hold."""
     stem, spelt = model.stem, os.fsencode(model.stem)
     if len(spelt) > _LONGEST_STEM or "\\" in printable(stem):
         stem = hashlib.sha256(spelt).hexdigest()[:16]
@@ -38,7 +38,7 @@ def combined_file(model: Path) -> str:
 
 
 class WeightWriter:
-    """Writes into the `draft` of the folder of `target`, but no separate file that is already there."""
+    """Writes weights into the `draft` of the folder of `target`, but no separate file that is already there."""
 
     def __init__(self, target: Path, draft: Path, mode: WeightFiles) -> None:
         self._folder, self._draft = target.parent, draft
@@ -67,7 +67,7 @@ class WeightReader:
         self._mapped: dict[Path, Array] = {}
 
     def weight(self, entry: External, name: str, type: TensorType) -> Weight:
-        """Its file must be there now, but is read only to `verify` it."""
+        """A lazy weight. Its file must be there now, but is read only to verify it."""
         path = reading(self._model.absolute().parent / entry.location)
         what = f"{self._model} keeps weight {name!r} in {entry.location}"
         if not path.is_file():
@@ -81,7 +81,7 @@ class WeightReader:
         return weight
 
     def _slice(self, path: Path, offset: int, type: TensorType) -> Stored:
-        """A later build may replace a combined file, so it is mapped now."""
+        """A part of a combined file, which is mapped now because a later build may replace it."""
         if path not in self._mapped:
             self._mapped[path] = np.asarray(np.memmap(path, np.uint8, "r"))
         data = self._mapped[path][offset : offset + type.nbytes]

@@ -11,14 +11,14 @@ from npulab.runtime.dynamic.queues import Clock, Ticket
 
 @dataclass(eq=False)
 class Lease:
-    """Some bytes, for as long as any tensor refers to this. Those with no cache outlive the run."""
+    """Bytes that are held for as long as any tensor refers to the lease. With no cache, they outlive the run."""
 
     cache: "Cache | None" = None
     offset: int = 0
     size: int = 0
     written: Ticket | None = None
     uses: Clock = field(default_factory=Counter)
-    """On each stream, the last task that touches them."""
+    """The last task on each stream that touches the bytes."""
 
     def __del__(self) -> None:
         if self.cache and self.size:
@@ -37,7 +37,7 @@ class Cache:
         """What has been given back while another stream may still be using it, by that stream."""
 
     def take(self, size: int, clock: Clock) -> Lease:
-        """The smallest free run that will do. `clock` says what has ended for sure when the bytes are first written."""
+        """Lease the smallest free run that will do. `clock` says what has ended when its bytes are first written."""
         if not size:
             return Lease(self)
         self._reclaim(clock)
@@ -58,7 +58,7 @@ class Cache:
         self._release(start, size, uses, Counter())
 
     def _release(self, start: int, size: int, uses: Clock, clock: Clock) -> None:
-        """The cache's own stream runs its tasks in order, so its uses need no wait."""
+        """Free bytes, or park them while another stream uses them. The cache's own stream needs no such wait."""
         for stream, count in uses.items():
             if stream != self._stream and count > clock[stream]:
                 heapq.heappush(self._parked[stream], (count, start, size, uses))

@@ -15,27 +15,23 @@ from npulab.compiler.frontend.onnx.translate import left_to_tensorflow
 from npulab.compiler.frontend.onnx.wiring import node_name, reads
 from npulab.compiler.graph import ShapeError
 from npulab.compiler.model.host_plan import SEQUENCE_OPS, HostBody, HostNode, SubmodelCall
-from npulab.runtime.dynamic.control import Steering
+from npulab.runtime.dynamic.control import ControlFlow
 from npulab.runtime.dynamic.launcher import Launcher
 from npulab.runtime.dynamic.segments import StaticSegment
 from npulab.runtime.dynamic.sequences import sequence_op
 from npulab.runtime.dynamic.submodels import call_submodel
-from npulab.runtime.dynamic.tensors import DynamicTensor, Held, computed
-from npulab.simulator.engine.conditions import Conditions
-from npulab.simulator.program.tensors import TensorType, is_numeric
+from npulab.runtime.dynamic.tensors import DynamicTensor, RunValue, from_python
 
-Scope: TypeAlias = MutableMapping[str, Held]
+Scope: TypeAlias = MutableMapping[str, RunValue]
 
 
 @dataclass(frozen=True)
 class Interpreter:
     launcher: Launcher
     segment: StaticSegment
-    opsets: Mapping[str, int]
-    conditions: Conditions
 
-    def run(self, body: HostBody, arguments: list[Held], outer: Scope) -> list[Held]:
-        """It empties `arguments`, so that each can go after its last use."""
+    def run(self, body: HostBody, arguments: list[RunValue], outer: Scope) -> list[RunValue]:
+        """Run a body, and return its outputs. `arguments` is emptied, so that each is freed after its last use."""
         memory, own = self.launcher.memory, dict(zip(body.inputs, arguments, strict=True))
         arguments.clear()
         for name, index in body.weights.items():
@@ -49,20 +45,18 @@ class Interpreter:
                 own.pop(name, None)
         return [scope[name] for name in body.outputs]
 
-    def _call(self, call: SubmodelCall, scope: Scope) -> Mapping[str, Held]:
+    def _call(self, call: SubmodelCall, scope: Scope) -> Mapping[str, RunValue]:
         self.segment.flush()
         inputs = {name: held for name in call.inputs if isinstance(held := scope[name], DynamicTensor)}
         return call_submodel(self.launcher, call, inputs)
 
-    def _node(self, step: HostNode, scope: Scope) -> Mapping[str, Held]:
+    def _node(self, step: HostNode, scope: Scope) -> Mapping[str, RunValue]:
         node = step.node
         inputs = [scope[name] if name else None for name in node.input]
-        results: Sequence[Held]
+        results: Sequence[RunValue]
         if step.bodies:
-            steering = Steering(
-                node, self.segment, self.conditions, lambda slot, given: self.run(step.bodies[slot], given, scope)
-            )
-            results = steering.run(inputs)
+            flow = ControlFlow(node, self.segment, lambda slot, given: self.run(step.bodies[slot], given, scope))
+            results = flow.run(inputs)
         elif node.op_type in SEQUENCE_OPS:
             results = [sequence_op(self.segment, node, inputs)]
         elif node.op_type == "Identity" and not (isinstance(first := inputs[0], DynamicTensor) and first.is_variable):
@@ -73,7 +67,7 @@ class Interpreter:
             results = self._on_host(node, inputs)
         return dict(zip(node.output, results, strict=False))
 
-    def _on_device(self, step: HostNode, scope: Scope) -> Mapping[str, Held] | None:
+    def _on_device(self, step: HostNode, scope: Scope) -> Mapping[str, RunValue] | None:
         names = dict.fromkeys(reads(step.node))
         tensors = {name: held for name in names if isinstance(held := scope[name], DynamicTensor)}
         if len(tensors) < len(names):
@@ -83,8 +77,8 @@ class Interpreter:
         except NotNumericError:
             return None
 
-    def _on_host(self, node: onnx.NodeProto, inputs: Sequence[Held]) -> list[Held]:
-        """For a node that takes or gives strings or maps, or whose results only TensorFlow knows."""
+    def _on_host(self, node: onnx.NodeProto, inputs: Sequence[RunValue]) -> list[RunValue]:
+        """Compute a node that takes or gives strings or maps, or whose results only TensorFlow knows."""
         from onnx.reference import ReferenceEvaluator
 
         wrapped = left_to_tensorflow(node)
@@ -93,41 +87,31 @@ class Interpreter:
             if not self.launcher.model.options.fallback:
                 require_no_fallback({op_type: 1})
         need = f"node {node_name(node)!r}"
-        feeds = {name: self.plain(held, need) for name, held in zip(node.input, inputs, strict=True) if name}
-        self.segment.note(node)
+        feeds = {name: self._to_python(held, need) for name, held in zip(node.input, inputs, strict=True) if name}
+        self.segment.charge_host(node)
         with blaming(node):
             if wrapped:
                 given = wrapped.compute(*(feeds[name] for name in node.input))
-                return [held_of(name, result) for name, result in zip(node.output, given, strict=False)]
+                return [from_python(name, result) for name, result in zip(node.output, given, strict=False)]
             try:
-                results = ReferenceEvaluator(_graph_of(node), opsets=dict(self.opsets)).run(None, feeds)
+                evaluator = ReferenceEvaluator(_graph_of(node), opsets=dict(self.launcher.model.plan.opsets))
+                results = evaluator.run(None, feeds)
             except Exception as error:
                 raise ShapeError(f"onnx.reference failed: {error.__cause__ or error}") from None
         named = dict(zip(filter(None, node.output), results, strict=False))
-        return [held_of(name, named.get(name)) for name in node.output]
+        return [from_python(name, named.get(name)) for name in node.output]
 
-    def plain(self, held: Held, need: str) -> Any:
-        """With arrays for tensors, and lists for sequences."""
+    def _to_python(self, held: RunValue, need: str) -> Any:
+        """The value with arrays for tensors, and lists for sequences."""
         if isinstance(held, tuple):
-            return [self.plain(item, need) for item in held]
+            return [self._to_python(item, need) for item in held]
         return np.array(self.segment.contents(held, need)) if isinstance(held, DynamicTensor) else held
 
 
 def _graph_of(node: onnx.NodeProto) -> onnx.GraphProto:
-    """Given a bare node, onnx.reference would take it to be of the newest opset."""
+    """A graph around one node. Given it bare, onnx.reference would take it to be of the newest opset."""
     inputs, outputs = (
         [onnx.helper.make_empty_tensor_value_info(name) for name in dict.fromkeys(names) if name]
         for names in (node.input, node.output)
     )
     return onnx.helper.make_graph([node], node.op_type, inputs, outputs)
-
-
-def held_of(name: str, plain: Any) -> Held:
-    if isinstance(plain, list | tuple):
-        return tuple(held_of(name, item) for item in plain)
-    if plain is None or isinstance(plain, dict):
-        return plain
-    array = np.asarray(plain)
-    return (
-        DynamicTensor(name, TensorType.of(array), computed(array)) if is_numeric(array.dtype) else array.astype(object)
-    )

@@ -27,10 +27,10 @@ class Launcher:
     queues: Queues
     memory: DynamicMemory
     marks: Marks
-    cpu_stream: int
     fallback: Counter[str] = field(default_factory=Counter)
 
     def place(self, tensor: DynamicTensor) -> PlacedTensor:
+        """The tensor on the device, where it is put now if only the host has it."""
         if not tensor.placed:
             assert tensor.weight
             tensor.placed = self.memory.constant(tensor.name, tensor.weight)
@@ -43,7 +43,7 @@ class Launcher:
         results: Sequence[DynamicTensor],
         before_job: Callable[[Job], None],
     ) -> None:
-        """`sources` has the graph's inputs, and constants that tensors hold. It is emptied, so that they can go."""
+        """Launch a graph, and place its `results`. `sources`, its inputs and constants, is emptied to free them."""
         variables = [value.name for value in graph.inputs if sources[value].is_variable]
         lowered = self._lowered(graph, variables)
         aliases = find_aliases(lowered)
@@ -75,7 +75,7 @@ class Launcher:
 
     def _launch(self, job: Job, aliases: Aliases, held: dict[Value, DynamicTensor], needs: Sequence[Ticket]) -> Ticket:
         node, memory, costs = job.node, self.memory, self.model.device.costs
-        stream = self.cpu_stream if job.demand.engine is Engine.CPU else MAIN
+        stream = self.queues.cpu_stream if job.demand.engine is Engine.CPU else MAIN
         reads = [self.place(held[aliases.root[value]]) for value in node.inputs]
         operands = {value: placed.seen_as(value.type).operand for value, placed in zip(node.inputs, reads, strict=True)}
         self.queues.run_on_host(job.name, node.op.type_name, costs.host_prepare_ns, node.origin.nodes)
@@ -106,7 +106,7 @@ class Launcher:
 
 
 def _without_views_of(variables: Sequence[str], graph: Graph) -> Graph:
-    """A view of a variable would change under its readers at the next update."""
+    """Copy the outputs that are views of variables, which would change under their readers at the next update."""
     aliases, outputs = find_aliases(graph), dict(graph.outputs)
     for name, value in graph.outputs.items():
         if aliases.owner[value].name in variables and not value.op.has_effect:

@@ -10,25 +10,24 @@ from npulab.simulator.program.tasks import Mark
 
 
 class Marks:
-    def __init__(self, model: Model, queues: Queues, cpu_stream: int) -> None:
-        self._options, self._costs = model.options, model.device.costs
-        self._queues, self._cpu_stream = queues, cpu_stream
+    def __init__(self, model: Model, queues: Queues) -> None:
+        self._options, self._costs, self._queues = model.options, model.device.costs, queues
         self._set: list[Mark] = []
 
     @contextmanager
     def step(self) -> Iterator[None]:
-        """When it ends, the device is idle."""
+        """Mark the start and the end of a step, and then wait until the device is idle."""
         queues, self._set = self._queues, []
         self._started = queues.launch(MAIN, "launch", [START], self._costs.model_launch_ns)
         yield
-        queues.order(MAIN, queues.last(self._cpu_stream), "the CPU stream's last task")
+        queues.order(MAIN, queues.last(queues.cpu_stream), "the CPU stream's last task")
         owed = [BP_END] if self._set == [FP_START] and not self._options.bp_point else []
         queues.launch(MAIN, "end", [*owed, END, MODEL_END], self._costs.host_launch_ns)
         queues.join(HOST, MAIN, "done")
 
     @contextmanager
     def around(self, stream: int, nodes: Collection[str]) -> Iterator[None]:
-        """For the launch of the user's `nodes` on `stream`."""
+        """Set the marks that are due before and after a launch of the user's `nodes` on `stream`."""
         queues, options = self._queues, self._options
         queues.order(stream, self._started, "model start")
         if not self._set and options.fp_point in (None, *nodes):

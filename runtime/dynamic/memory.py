@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 
 from npulab.compiler.build.memory.blocks import block_size
-from npulab.compiler.dynamic.sharing import GROWING
+from npulab.compiler.dynamic.sharing import GROWING_REGIONS
 from npulab.compiler.graph import Weight
 from npulab.compiler.graph.weight_keys import WeightKeys
 from npulab.compiler.graph.weights import Expression, Stored
@@ -25,13 +25,13 @@ from npulab.simulator.program.tensors import Array, TensorType
 
 
 class DynamicMemory:
-    def __init__(self, executor: Executor, queues: Queues, plan: HostPlan, cpu_stream: int) -> None:
+    def __init__(self, executor: Executor, queues: Queues, plan: HostPlan) -> None:
         self._executor, self._queues, self._loaded = executor, queues, executor.loaded
         program, self._device = self._loaded.program, self._loaded.chip.device
-        self._own_weights, main, cpu, host = growing = list(map(program.regions.index, GROWING))
+        self._own_weights, main, cpu, host = growing = list(map(program.regions.index, GROWING_REGIONS))
         for index in growing:
             self._loaded.chip.pools.resize(self._loaded.allocations[index], 0)
-        self._regions = {cpu_stream: cpu, MAIN: main, HOST: host}
+        self._regions = {queues.cpu_stream: cpu, MAIN: main, HOST: host}
         self._caches = {stream: Cache(stream, partial(self._grow, index)) for stream, index in self._regions.items()}
         self.peak = 0
         """The most that tensors have held of the device's caches at one time."""
@@ -48,7 +48,7 @@ class DynamicMemory:
         }
 
     def fresh(self, name: str) -> str:
-        """The trace tells each write of a tensor from the others by its name."""
+        """A new name for the next write of a tensor, by which the trace tells it from the others."""
         self._versions[name] += 1
         return f"{name}@{version}" if (version := self._versions[name] - 1) else name
 
@@ -71,7 +71,7 @@ class DynamicMemory:
         writes: Sequence[PlacedTensor],
         ns: int,
     ) -> Ticket:
-        """After whatever other streams must do to these bytes first."""
+        """Queue `tasks`, after whatever other streams must first do to their bytes."""
         for read in reads:
             self._queues.order(stream, read.lease.written, f"value of {read.operand.tensor}")
         for write in writes:
@@ -85,7 +85,7 @@ class DynamicMemory:
         return ticket
 
     def constant(self, name: str, weight: Weight) -> PlacedTensor:
-        """What follows from the model's weights alone counts as loaded with it. Anything else is copied now."""
+        """Put a weight on the device. One that follows from the model's own counts as loaded; others are copied."""
         key = self._keys.of(weight)
         if not key.is_lasting:
             return self.upload(name, weight, MAIN)
@@ -98,7 +98,7 @@ class DynamicMemory:
         return PlacedTensor(self._resident[key.digest], Lease())
 
     def upload(self, name: str, weight: Weight, by: int) -> PlacedTensor:
-        """The host may do the copy itself only while the device is idle."""
+        """Copy values to the device on the stream `by`, which may be the host only while the device is idle."""
         costs, target = self._device.costs, self.allocate(MAIN, name, weight.type)
         if weight.type.size:
             staged = self._staged(target.operand)
@@ -108,7 +108,7 @@ class DynamicMemory:
         return target
 
     def download(self, name: str, source: PlacedTensor) -> Array | None:
-        """The host waits for the value. A timing-only run may still not know it."""
+        """Wait for a tensor, and copy it to the host. A timing-only run may still not know its values."""
         if not source.operand.type.size:
             return np.empty(source.operand.type.shape, source.operand.type.dtype)
         self._queues.order(HOST, source.lease.written, f"value of {name}")
@@ -138,7 +138,7 @@ class DynamicMemory:
 
 
 def _as_stored(weight: Weight) -> Weight:
-    """So that a run is the same whether or not the model has been through a file."""
+    """The weight as a file would give it, so that a run is the same whether or not the model has been saved."""
     if not isinstance(weight.source, Expression):
         return weight
     return Weight(weight.type, Stored(weight.load) if weight.has_values else None)

@@ -11,19 +11,21 @@ from npulab.simulator.program.tasks import HOST_STREAM, Operand, Task
 
 HOST, MAIN = HOST_STREAM, 0
 Clock: TypeAlias = Counter[int]
-"""For each stream, a count of what was queued on it."""
+"""A vector clock: how many launches were queued on each stream."""
 
 
 class Ticket(NamedTuple):
+    """A launch's place in its stream, which another stream can wait for."""
+
     stream: int
     turn: int
 
 
 class Queues:
-    """Simulated time passes only inside its methods, so the host's own logic is plain Python."""
+    """The host's calls to the device. Simulated time passes only in these, so the host's logic is plain Python."""
 
-    def __init__(self, executor: Executor) -> None:
-        self._executor, self._host = executor, Host(executor)
+    def __init__(self, executor: Executor, cpu_stream: int) -> None:
+        self._executor, self._host, self.cpu_stream = executor, Host(executor), cpu_stream
         self._clocks: defaultdict[int, Clock] = defaultdict(Counter)
         """What has ended for sure before the next task of each stream starts."""
 
@@ -31,7 +33,7 @@ class Queues:
         self._host.step = step
 
     def clock(self, stream: int) -> Clock:
-        """For the next task of `stream`, which the host launches after all that it has done itself."""
+        """What has ended before the next task of `stream`, which includes all that the host has done itself."""
         return self._clocks[stream] | self._clocks[HOST]
 
     def last(self, stream: int) -> Ticket:
@@ -40,21 +42,21 @@ class Queues:
     def run_on_host(
         self, name: str, op: str, ns: int, nodes: Sequence[str] = (), writes: Sequence[Operand] = ()
     ) -> Ticket:
-        self._pass(self._host.work(name, op, ns, nodes, writes))
+        self._block_on(self._host.work(name, op, ns, nodes, writes))
         return self._issue(HOST)
 
     def launch(self, stream: int, name: str, tasks: Sequence[Task], ns: int) -> Ticket:
-        """The call takes the host `ns`. Tasks for the host itself are over when it returns."""
+        """Queue `tasks`, in a call that takes the host `ns`. Tasks for the host itself are over when it returns."""
         if stream == HOST:
-            self._pass(self._host.perform(tasks))
+            self._block_on(self._host.perform(tasks))
         else:
-            self._pass(self._host.ring(stream, name, ns))
+            self._block_on(self._host.ring(stream, name, ns))
             self._clocks[stream] |= self._clocks[HOST]
             self.append(stream, tasks)
         return self._issue(stream)
 
     def append(self, stream: int, tasks: Sequence[Task]) -> None:
-        """With no call from the host, as for the other streams of a model that it has launched."""
+        """Queue `tasks` at no cost to the host, as on the other streams of a model that it has launched."""
         for task in tasks:
             self._host.launch(stream, task)
 
@@ -67,7 +69,7 @@ class Queues:
         """Make `stream` wait for all that `other` has been given."""
         event = self._host.record(other, name)
         if stream == HOST:
-            self._pass(self._host.synchronize(event))
+            self._block_on(self._host.synchronize(event))
         else:
             self._host.wait(stream, event)
         self._clocks[stream] |= self._clocks[other]
@@ -76,6 +78,6 @@ class Queues:
         self._clocks[stream][stream] += 1
         return self.last(stream)
 
-    def _pass(self, blocking: Process) -> None:
+    def _block_on(self, blocking: Process) -> None:
         simulation = self._executor.simulation
         simulation.run_until(simulation.env.process(blocking))

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 import onnx
 
 from npulab.compiler.build.jobs.job import Job
+from npulab.compiler.frontend.onnx import OnnxSource
 from npulab.compiler.frontend.onnx.calls import RunTimeValueError
 from npulab.compiler.frontend.onnx.importer import Importer, blaming
 from npulab.compiler.frontend.onnx.wiring import node_name
@@ -30,21 +31,22 @@ class _Gathered:
     constants: dict[Weight, Value] = field(default_factory=dict)
     sources: dict[Value | Weight, DynamicTensor] = field(default_factory=dict)
     results: list[weakref.ref[DynamicTensor]] = field(default_factory=list)
-    """One that nobody holds any more need not be stored."""
+    """The pending tensors, held weakly: one that nobody refers to any more need not be stored."""
     positions: dict[str, int] = field(default_factory=dict)
     host_ops: deque[tuple[int, str, str]] = field(default_factory=deque)
     """The position, name and op of each node that the host has worked out, but has not spent the time for."""
 
 
 class StaticSegment:
-    def __init__(self, launcher: Launcher, importer: Importer, conditions: Conditions) -> None:
-        self._launcher, self._importer, self._conditions = launcher, importer, conditions
-        self._gathered = _Gathered()
+    def __init__(self, launcher: Launcher, conditions: Conditions) -> None:
+        self._launcher, self.conditions, self._gathered = launcher, conditions, _Gathered()
+        self._importer = Importer(OnnxSource(onnx.ModelProto()), launcher.model.plan.opsets, for_host=True)
+        self._importer.refuse_unknown_ops(step.node for step in launcher.model.plan.nodes)
 
     def add(
         self, node: onnx.NodeProto, inputs: Mapping[str, DynamicTensor], used: Collection[str]
     ) -> dict[str, DynamicTensor]:
-        """The node's outputs. If their shapes depend on a value that is on the device, the host waits for it."""
+        """Add a node, and return its outputs. If their shapes depend on a value on the device, the host waits."""
         steering: set[str] = set()
         while True:
             scope = {name: self._value(each, each.is_constant or name in steering) for name, each in inputs.items()}
@@ -71,18 +73,18 @@ class StaticSegment:
     def apply(
         self, node: onnx.NodeProto, make: Callable[..., Sequence[Value]], inputs: Sequence[DynamicTensor], name: str
     ) -> list[DynamicTensor]:
-        """Ops of ours that do a part of the job of `node`. Their results go by `name`."""
+        """Add the ops that `make` applies, as a part of the job of `node`. Their results go by `name`."""
         operands = [self._value(tensor, tensor.is_constant) for tensor in inputs]
         with blaming(node), origin(Origin(node_name(node), (name,), (node_name(node),))):
             values = make(*operands)
             return self._results(node, values, [name] * len(values))
 
-    def note(self, node: onnx.NodeProto) -> None:
-        """The host spends a moment on `node`."""
+    def charge_host(self, node: onnx.NodeProto) -> None:
+        """Charge the host's time for working `node` out itself."""
         self._gathered.host_ops.append((self._position(node), node_name(node), node.op_type))
 
     def peek(self, tensor: DynamicTensor) -> Array | None:
-        """Its values, for which the host may have to wait. A timing-only run may not have them."""
+        """A tensor's values, for which the host may have to wait. A timing-only run may not have them."""
         if tensor.pending:
             self.flush()
         if not tensor.weight or tensor.is_variable:
@@ -95,8 +97,9 @@ class StaticSegment:
         return tensor.weight.load()
 
     def contents(self, tensor: DynamicTensor, need: str) -> Array:
+        """A tensor's values, or those that a timing-only run assumes. `need` says what depends on them."""
         if (values := self.peek(tensor)) is None:
-            tensor.weight = computed(values := self._conditions.assumption(tensor.name, tensor.type, need))
+            tensor.weight = computed(values := self.conditions.assumption(tensor.name, tensor.type, need))
         return values
 
     def flush(self) -> None:
@@ -140,10 +143,10 @@ class StaticSegment:
         return gathered.inputs[key]
 
     def _results(self, node: onnx.NodeProto, values: Sequence[Value], names: Sequence[str]) -> list[DynamicTensor]:
-        """Small results of what the host has are its own to work out. All else is left to kernels."""
+        """A node's results as tensors. The host works out small ones from what it has; kernels make the others."""
         self._position(node)
         if all(value.weight and value.weight.is_small for value in values):
-            self.note(node)
+            self.charge_host(node)
         large = dict.fromkeys(value.node for value in values if value.weight and not value.weight.is_small)
         kernels = {made: self._unfolded(made) for made in large}
         tensors = []
@@ -160,6 +163,8 @@ class StaticSegment:
         return tensor
 
     def _unfolded(self, node: Node) -> Node:
+        """The node with its constants as inputs, so that a kernel makes its result and the host does not."""
+
         def hidden(name: str, weight: Weight) -> Value:
             return self._value(self._gathered.sources.get(weight) or DynamicTensor(name, weight.type, weight))
 
@@ -170,7 +175,7 @@ class StaticSegment:
         return node.with_inputs([hidden(each.name, each.weight) if each.weight else each for each in node.inputs], ())
 
     def _sized(self, node: onnx.NodeProto, made: Node) -> dict[str, DynamicTensor]:
-        """The kernel fills buffers of the largest size, and the host waits to learn how far."""
+        """Launch a node whose sizes depend on data: it fills the largest buffers, and the host learns how far."""
         assert isinstance(made.op, Sized)
         self._position(node)
         buffers = [self._pending(name, value) for name, value in zip(node.output, made.outputs[:-1], strict=False)]

@@ -14,16 +14,16 @@ from npulab.compiler.ops.movement import Concat, Split
 from npulab.compiler.ops.shapes import axis_of
 from npulab.compiler.ops.views import Squeeze, Unsqueeze
 from npulab.runtime.dynamic.segments import StaticSegment
-from npulab.runtime.dynamic.tensors import DynamicTensor, Held
+from npulab.runtime.dynamic.tensors import DynamicTensor, RunValue
 from npulab.simulator.units import ceil_div
 
 
-def sequence_op(segment: StaticSegment, node: onnx.NodeProto, inputs: Sequence[Held]) -> Held:
+def sequence_op(segment: StaticSegment, node: onnx.NodeProto, inputs: Sequence[RunValue]) -> RunValue:
     given: dict[str, Any] = {each.name: onnx.helper.get_attribute_value(each) for each in node.attribute}
     name = node.output[0]
-    segment.note(node)
+    segment.charge_host(node)
 
-    def position(index: Held, items: Sequence[Held], default: int, spare: int = 0) -> int:
+    def position(index: RunValue, items: Sequence[RunValue], default: int, spare: int = 0) -> int:
         at = (
             int(segment.contents(index, f"node {node_name(node)!r}").item())
             if isinstance(index, DynamicTensor)
@@ -64,15 +64,15 @@ def sequence_op(segment: StaticSegment, node: onnx.NodeProto, inputs: Sequence[H
 
 
 def joined(
-    segment: StaticSegment, node: onnx.NodeProto, name: str, items: Sequence[Held], axis: int, *, stack: bool
-) -> Held:
+    segment: StaticSegment, node: onnx.NodeProto, name: str, items: Sequence[RunValue], axis: int, *, stack: bool
+) -> RunValue:
     def join(*values: Value) -> Sequence[Value]:
         return [Concat(axis)(*(map(Unsqueeze((axis,)), values) if stack else values))]
 
     return segment.apply(node, join, tensors_only(node, items), name)[0]
 
 
-def tensors_only(node: onnx.NodeProto, items: Sequence[Held]) -> list[DynamicTensor]:
+def tensors_only(node: onnx.NodeProto, items: Sequence[RunValue]) -> list[DynamicTensor]:
     tensors = [item for item in items if isinstance(item, DynamicTensor)]
     with blaming(node):
         if len(tensors) < len(items):

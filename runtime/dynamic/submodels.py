@@ -96,7 +96,7 @@ class _Addresses:
 
 
 def _is_own(task: Task) -> bool:
-    """The host sets the marks, and launches the submodel in its own way."""
+    """Whether a submodel keeps the task. The host sets the marks, and launches the submodel in its own way."""
     is_hosts = isinstance(task, Record | Wait) and task.signal is Signal.NOTIFY and task.id in HOST_NOTIFIES
     return not (is_hosts or isinstance(task, Mark))
 

@@ -9,7 +9,7 @@ from npulab.compiler.graph import Value, Weight
 from npulab.compiler.graph.weights import Computed
 from npulab.runtime.dynamic.cache import Lease
 from npulab.simulator.program.tasks import Operand
-from npulab.simulator.program.tensors import Array, TensorType
+from npulab.simulator.program.tensors import Array, TensorType, is_numeric
 
 
 @dataclass(eq=False)
@@ -31,7 +31,7 @@ class DynamicTensor:
     """Its values, if the host has them."""
     placed: PlacedTensor | None = None
     pending: Value | None = None
-    """Set until the kernel that makes it is launched."""
+    """Its value in the segment's graph, until the kernel that makes it is launched."""
     is_constant: bool = False
     """Whether ops are to be specialised for its values."""
 
@@ -45,9 +45,20 @@ class DynamicTensor:
         return cls(name, weight.type, weight, is_constant=weight.is_small)
 
 
-Held: TypeAlias = DynamicTensor | tuple["Held", ...] | Array | dict[Any, Any] | None
+RunValue: TypeAlias = DynamicTensor | tuple["RunValue", ...] | Array | dict[Any, Any] | None
 """A tensor, a sequence, strings, a map, or an optional with nothing in it."""
 
 
 def computed(array: Array) -> Weight:
     return Weight(TensorType.of(array), Computed(lambda: array))
+
+
+def from_python(name: str, value: Any) -> RunValue:
+    """Turn the caller's arrays, lists and maps into the values of a run."""
+    if isinstance(value, list | tuple):
+        return tuple(from_python(name, item) for item in value)
+    if value is None or isinstance(value, dict):
+        return value
+    if not is_numeric((array := np.asarray(value)).dtype):
+        return array.astype(object)
+    return DynamicTensor(name, TensorType.of(array), computed(array))

@@ -26,7 +26,7 @@ HOST = "CPU"
 
 
 class PreparedModel(BackendRep):
-    """A model with fixed shapes is compiled at once, and any other once for each set of shapes that it is run on."""
+    """A model that is ready to run. It is compiled at once if its shapes are fixed, and else once for each set."""
 
     def __init__(self, model: onnx.ModelProto, options: CompileOptions) -> None:
         self._model, self._options = model, options
@@ -39,7 +39,7 @@ class PreparedModel(BackendRep):
             self._compile({name: tuple(map(int, each.dims or ())) for name, each in self._tensors.items()})
 
     def run(self, inputs: Any, **how: Any) -> tuple[Any, ...]:
-        """The outputs, by position or name. `inputs` is a list in the model's order, a mapping, or the one array.
+        """Return the outputs, by position or name. `inputs` is a list in the model's order, a mapping, or one array.
 
         `how` goes to `npulab.run`. Without a `seed`, random ops draw afresh in each run.
         """
@@ -63,7 +63,7 @@ class PreparedModel(BackendRep):
 
 
 def prepare(model: onnx.ModelProto, device: str = HOST, **options: Any) -> PreparedModel:
-    """`device` is "CPU" for the default chip, or names another. The options are those of `npulab.compile`."""
+    """Prepare a model with `npulab.compile`'s options. `device` is "CPU" for the default chip, or names another."""
     if not isinstance(model, onnx.ModelProto):
         raise InputError(f"the backend takes an onnx.ModelProto, not a {type(model).__name__}; use onnx.load")
     # ONNX's test runner hands its own tolerances to the backend too.

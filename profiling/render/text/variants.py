@@ -31,7 +31,7 @@ def _variant(model: StaticModel) -> str:
 
 
 def describe_dynamic_nodes(model: DynamicModel) -> list[str]:
-    """Reasons that differ only in the node's own input are told together."""
+    """The commonest reasons why nodes are dynamic. Those that differ only in the input's name count as one."""
     alike: defaultdict[str, list[str]] = defaultdict(list)
     for step in model.plan.nodes:
         alike[re.sub(r"its input (['\"]).*?\1", "an input", step.reason)].append(node_name(step.node))

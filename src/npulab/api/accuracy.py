@@ -1,4 +1,4 @@
-"""`npulab.accuracy`."""
+"""`npulab.accuracy`: how far a narrow precision strays from float32, and which nodes are to blame."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -61,8 +61,10 @@ def accuracy(model: ModelLike, inputs: Inputs | None = None, **options: Unpack[A
     chosen = request.build_options(precision=Precision.FP16)
     progress.info("reading the model")
     given = None if inputs is None else arrays_of(inputs)
-    source = _source(model, given or {}, request)
+    if isinstance(source := open_model(model, traced_with(given, [model], request)), Model):
+        raise InputError("a compiled model has one precision, and no graph to compare it with; give its source model")
     given = given and respelt(given, [source])
+    require_inputs([source], given or {}, respelt(request.shapes, [source]))
     graph, builder = _builder(source, shaped_by(given or {}, source, request), chosen)
 
     progress.info("running in float32")
@@ -103,7 +105,7 @@ def accuracy(model: ModelLike, inputs: Inputs | None = None, **options: Unpack[A
 
 
 def _versions(model: Graph, options: BuildOptions) -> Callable[[Graph], Versions]:
-    """Of `model`, or of a body in it."""
+    """Return a function that gives the wide and the narrow version of `model`, or of a body in it."""
     whole = fuse_kernels(model, options)
 
     @cache
@@ -114,16 +116,8 @@ def _versions(model: Graph, options: BuildOptions) -> Callable[[Graph], Versions
     return of
 
 
-def _source(model: ModelLike, given: Mapping[str, Array], request: Request) -> Source:
-    source = open_model(model, traced_with(given, [model], request))
-    if isinstance(source, Model):
-        raise InputError("a compiled model has one precision, and no graph to compare it with; give its source model")
-    require_inputs([source], respelt(given, [source]), respelt(request.shapes, [source]))
-    return source
-
-
 def _builder(source: Source, request: Request, options: BuildOptions) -> tuple[Graph | None, Builder]:
-    """With the graph, unless the data decides some of its shapes. Only the outputs can be compared then."""
+    """The graph and its builder. There is no graph if the data decides a shape, so only outputs are compared."""
     if isinstance(source, Graph) or options.gearing or options.asks_for_host:
         graph = static_graph(source, request, "accuracy")
     else:
@@ -145,15 +139,7 @@ def _feed(model: Model, given: Mapping[str, Array] | None, seed: int) -> Feed:
 
 def _simulate(model: Model, inputs: Mapping[str, Array], seed: int) -> Execution:
     with Runtime(model.device).load(model) as loaded:
-        return execute(
-            loaded,
-            [feed_for(model, inputs, {}, seed)],
-            timing_only=False,
-            steps=1,
-            seed=seed,
-            conditions=Conditions(),
-            on_step=lambda *_: None,
-        )
+        return execute(loaded, [feed_for(model, inputs, {}, seed)], Conditions(), seed=seed)
 
 
 def _step_ns(execution: Execution) -> int:
@@ -161,7 +147,7 @@ def _step_ns(execution: Execution) -> int:
 
 
 def _kernels(execution: Execution) -> Iterator[tuple[str, ...]]:
-    """The user's nodes in each."""
+    """The user's nodes in each kernel."""
     kernels = execution.trace.tasks.filter(pc.field("kind") == "kernel")
     return (tuple(nodes) for nodes in kernels["nodes"].to_pylist() if nodes)
 

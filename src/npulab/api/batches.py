@@ -9,6 +9,7 @@ from typing import TypeAlias
 
 import numpy as np
 
+from npulab.api.simulating import Arrays
 from npulab.api.trainees import Trainee
 from npulab.compiler.frontend.signature import DeclaredInput
 from npulab.compiler.training.options import Loss
@@ -16,13 +17,12 @@ from npulab.compiler.training.step import TARGET
 from npulab.simulator.errors import InputError
 from npulab.simulator.program.tensors import Array, Shape
 
-Batch: TypeAlias = Mapping[str, Array]
 Axes: TypeAlias = Mapping[str, int | None]
-"""For each array, the axis along which it is cut, or None if every rank gets it whole."""
+"""The axis along which each array is cut, or None if every rank gets it whole."""
 MOST_TRIED = 32
 
 
-def part_of(batch: Batch, axes: Axes, index: int, parts: int) -> dict[str, Array]:
+def part_of(batch: Arrays, axes: Axes, index: int, parts: int) -> dict[str, Array]:
     for name, axis in axes.items():
         if axis is not None and (size := batch[name].shape[axis]) % parts:
             raise InputError(f"{name!r} has a batch of {size}, which does not split evenly over {parts} ranks")
@@ -37,16 +37,16 @@ def _part(array: Array, axis: int, index: int, parts: int) -> Array:
 
 
 @dataclass(frozen=True)
-class Sharing:
+class BatchSplitter:
     """Finds the batch axes of one model's inputs, and of its target."""
 
     trainee: Trainee
-    batch: Batch
+    batch: Arrays
     parts: int
     loss: Loss
 
     def batch_axes(self, *, with_values: bool) -> Axes:
-        """What the model declares comes first, and then which cut lets the model's shapes fit.
+        """Choose how to cut the batch: as the model declares, or else so that the model's shapes fit.
 
         Where that leaves a choice, the right cut is one on which the model gives its part of the whole batch's output.
         """
@@ -74,7 +74,7 @@ class Sharing:
         return [name for name in (*(each.name for each in self.trainee.inputs), TARGET) if name in self.batch]
 
     def _cuts(self) -> Iterator[Axes]:
-        """The likeliest first: for each axis of the target, what has the same length is cut, and then ever less so."""
+        """Yield cuts, the likeliest first: for each axis of the target, of all that has its length, then of less."""
         target = self.batch.get(TARGET, np.empty(()))
         declared = [each for each in self.trainee.inputs if each.name in self.batch]
         any_cut = False
@@ -137,17 +137,17 @@ class Sharing:
     def _whole(self) -> Array | None:
         return self._prediction({name: self.batch[name] for name in self._names})
 
-    def _prediction(self, batch: Batch) -> Array | None:
+    def _prediction(self, batch: Arrays) -> Array | None:
         with suppress(InputError):
             return self.trainee.prediction({name: array for name, array in batch.items() if name != TARGET})
         return None
 
-    def _last_part(self, cut: Axes) -> Batch:
+    def _last_part(self, cut: Axes) -> Arrays:
         return part_of(self.batch, cut, self.parts - 1, self.parts)
 
 
 def _by_distance(choices: Mapping[str, Sequence[int | None]]) -> Iterator[dict[str, int | None]]:
-    """Everyone's first choice, then all in which one takes another, and so on."""
+    """Yield every input's first choice, then the cuts in which one input takes another, then two, and so on."""
     usual = {name: axes[0] for name, axes in choices.items()}
     undecided = [name for name, axes in choices.items() if len(axes) > 1]
     for count in range(len(undecided) + 1):

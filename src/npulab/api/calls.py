@@ -16,7 +16,7 @@ T = TypeVar("T")
 
 
 def simulating(*groups: type) -> Callable[[Callable[P, T]], Callable[P, T]]:
-    """The function's signature lists the options of `groups`, and it receives them all: parsed, or at their defaults.
+    """Decorate a function so that its signature lists the options of `groups`, and it gets each parsed or at default.
 
     TensorFlow may run only within a call that allows it, whatever the model was compiled with. A run remembers the
     files that were read for it.

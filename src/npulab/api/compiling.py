@@ -65,7 +65,7 @@ def require_pass_of_run(run: Run) -> None:
 
 
 def require_same_options(model: Model, request: Request) -> None:
-    """Options cannot change a compiled model, and are never ignored."""
+    """Refuse options that a compiled model was not built with: they cannot change it, and are never ignored."""
     wanted, built = asdict(request.build_options(**vars(model.options))), asdict(model.options)
     inputs, shapes = {each.name: each.shape for each in model.parameters}, respelt(request.shapes, [model])
     if not isinstance(model, StaticModel):  # a fixed shape chooses what to run

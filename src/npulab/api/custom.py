@@ -44,7 +44,7 @@ def _defined_by(module: ModuleType, before: Mapping[str, type]) -> list[str]:
 
 
 def _run(file: Path) -> ModuleType:
-    """As Python runs a script, it may import its neighbours. It is not `__main__`, and no bytecode is cached."""
+    """Run a file as a script, which may import its neighbours. It is not `__main__`, and no bytecode is cached."""
     module = ModuleType(f"{_MODULE_PREFIX}{zlib.crc32(bytes(file)):08x}")
     module.__file__ = str(file)
     sys.modules[module.__name__] = module  # annotations are resolved through it

@@ -23,7 +23,7 @@ class Estimate:
     device: Device
     memory: MemoryUse
     graph_bytes: int
-    """In all pools, without the variables."""
+    """The bytes in all pools, without the variables."""
     problem: str | None
     """Why the model does not fit, if it does not."""
 

@@ -45,7 +45,7 @@ class Request:
         return {name: sizes for name, shape in self.shapes.items() if (sizes := fixed(shape)) is not None}
 
     def build_options(self, **defaults: Any) -> BuildOptions:
-        """Each field takes the option of its name. `defaults` stand in for the declared ones."""
+        """The builder's options, each field from the option of its name. `defaults` replace the declared ones."""
         names = [each.name for each in fields(BuildOptions)]
         usual = {name: self.value(name) for name in names if name in _OPTIONS and _OPTIONS[name].default is not None}
         chosen = {name: self.choices[name] for name in names if name in self.choices}

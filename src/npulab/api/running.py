@@ -84,7 +84,7 @@ def _read_inputs(inputs: RankInputs, sources: Sequence[Source | Model], request:
 
 
 def _for_each_rank(given: Sequence[Arrays], ranks: int) -> Sequence[Arrays]:
-    """One set of inputs serves every rank."""
+    """Each rank's inputs. A single set serves every rank."""
     if len(given) <= 1:
         return [given[0] if given else {}] * ranks
     if len(given) != ranks:

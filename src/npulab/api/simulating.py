@@ -39,14 +39,14 @@ def simulate_and_check(
     watch: Stopwatch,
     on_outputs: Callable[[int, Arrays], None] | None = None,
 ) -> Run:
-    """`load` gets the ranks that will be simulated."""
+    """Run each rank's feed, check the trace and sum it up. `load` gets the ranks that will be simulated."""
     models = [feed.model for feed in feeds]
     steps, timing_only, seed = options["steps"], options["timing_only"], options["seed"]
     if options["faults"]:
         conditions = with_faults(conditions, options["faults"], list(map(cache(_notifies), models)))
-    standing = list(range(len(models)))
+    simulated = list(range(len(models)))
     if timing_only and not any(isinstance(model, DynamicModel) for model in models):
-        standing = stand_ins([model.program for model in models], models[0].device, conditions)
+        simulated = stand_ins([model.program for model in models], models[0].device, conditions)
     if len(set(models)) > 1:  # only the checker can say why ranks would wait for each other
         with watch.phase("check", "checking the ranks against each other"):
             require_pass(check_models(models))
@@ -57,18 +57,18 @@ def simulate_and_check(
         if rank == 0 and step + 1 < steps:
             progress.info("simulating step %d of %d", step + 2, steps)
 
-    with load(sorted(set(standing))) as loaded, watch.phase("simulate", f"simulating step 1 of {steps}"):
+    with load(sorted(set(simulated))) as loaded, watch.phase("simulate", f"simulating step 1 of {steps}"):
         result = execute(
             loaded,
             feeds,
+            conditions,
+            seed=seed,
             timing_only=timing_only,
             steps=steps,
-            seed=seed,
-            conditions=conditions,
             on_step=on_step,
-            stand_ins=standing,
+            stand_ins=simulated,
         )
-        spoilt, spoilt_ranks = not_finite(() if timing_only else _results(loaded, result.outputs))
+        unsound, unsound_ranks = not_finite(() if timing_only else _results(loaded, result.outputs))
     with watch.phase("check", "checking the trace"):
         verdict = check_trace(result.trace, declared_by(result.models))
     summary = summarize(result, verdict, watch.seconds, timing_only=timing_only)
@@ -82,8 +82,8 @@ def simulate_and_check(
         summary["conditions"] = distortions
     if result.overflows:
         summary["overflows"] = list(result.overflows)
-    if spoilt:
-        summary["not_finite"], summary["not_finite_ranks"] = spoilt, spoilt_ranks
+    if unsound:
+        summary["not_finite"], summary["not_finite_ranks"] = unsound, unsound_ranks
     return Run(summary, result.trace, result.outputs)
 
 

@@ -26,7 +26,7 @@ T = TypeVar("T")
 
 
 class Module(Protocol):
-    """PyTorch's."""
+    """A PyTorch module."""
 
     def named_parameters(self) -> Any: ...
 
@@ -65,7 +65,7 @@ def open_each(
 
 
 def each_once(models: Sequence[ModelLike], open_one: Callable[[ModelLike], T]) -> list[T]:
-    """A model that several ranks share is opened once, under whatever spelling or link each of them names it."""
+    """Open each rank's model. One that several share is opened once, under whatever spelling or link they name it."""
     if not models:
         raise InputError("the list of models is empty; give one for each rank")
     keys, opened = list(map(_identity, models)), {}
@@ -86,7 +86,7 @@ def _identity(model: ModelLike) -> Hashable:
 
 
 def traced_with(inputs: Any, models: Sequence[ModelLike], request: Request) -> Request:
-    """With no example of its own, a module is traced with the inputs that it will be run on."""
+    """The request, with the `inputs` of the run as the example for a module that has none."""
     if inputs and request.example_inputs is None and any(map(is_module, models)):
         return replace(request, example_inputs=inputs)
     return request
@@ -110,13 +110,13 @@ def inputs_of(source: Opened) -> Sequence[DeclaredInput | Parameter]:
     return source.parameters if isinstance(source, Model) else declared_inputs_of(source)
 
 
-def input_names(source: Opened) -> list[str]:
-    return [each.name for each in inputs_of(source)]
+def _input_names(sources: Iterable[Opened]) -> dict[str, None]:
+    return dict.fromkeys(each.name for source in dict.fromkeys(sources) for each in inputs_of(source))
 
 
 def respelt(entries: Mapping[str, T], sources: Iterable[Opened]) -> dict[str, T]:
-    """TensorFlow's users may write `x:0` for the input `x`."""
-    names = {name for source in dict.fromkeys(sources) for name in input_names(source)}
+    """The entries under the inputs' own names, since TensorFlow's users may write `x:0` for the input `x`."""
+    names = _input_names(sources)
     spellings = {f"{name}:0": name for name in names if f"{name}:0" not in names}
     if twice := [name for name in entries if spellings.get(name) in entries]:
         raise InputError(f"{twice[0]!r} and {spellings[twice[0]]!r} are the same input; give it once")
@@ -124,7 +124,7 @@ def respelt(entries: Mapping[str, T], sources: Iterable[Opened]) -> dict[str, T]
 
 
 def shaped_by(arrays: Mapping[str, Array], source: Source | Model, request: Request) -> Request:
-    """With the shapes of this source's inputs alone. The arrays give those that the user has not."""
+    """The request, with the shapes of this source's inputs alone. The arrays give those that the user has not."""
     asked, shapes = respelt(request.shapes, [source]), {}
     for each in inputs_of(source):
         if each.name in asked:
@@ -135,9 +135,8 @@ def shaped_by(arrays: Mapping[str, Array], source: Source | Model, request: Requ
 
 
 def require_inputs(sources: Sequence[Opened], *named: Mapping[str, Any], also: Sequence[str] = ()) -> None:
-    """Each name must be that of an input on some rank."""
-    known = dict.fromkeys(name for source in dict.fromkeys(sources) for name in input_names(source))
-    require_known_names(dict.fromkeys(chain(*named)), known | dict.fromkeys(also))
+    """Refuse a name that is no input on any rank."""
+    require_known_names(dict.fromkeys(chain(*named)), _input_names(sources) | dict.fromkeys(also))
 
 
 def selection_of(source: OnnxSource | TensorFlowSource, request: Request, *, queued: bool = True) -> OnnxSelection:

@@ -30,7 +30,7 @@ class Stages:
         self._started = time.perf_counter()
 
     def __call__(self, stage: str, result: object) -> None:
-        """Gears pass through the same stages in turn. Their times add up, and each gets its own files."""
+        """Note that a stage has ended. Gears repeat the stages: their times add up, and each has its own files."""
         self.seconds[stage] = round(self.seconds.get(stage, 0) + time.perf_counter() - self._started, 4)
         number = next(self._numbers)
         progress.info("compiling: %s done", stage)

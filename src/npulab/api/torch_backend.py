@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -20,13 +20,13 @@ if TYPE_CHECKING:
     from npulab.compiler.frontend.pytorch.compiled import Specialised
 
 MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
-"""PyTorch's. They tune a GPU's kernels and launches, so none changes what npulab does."""
+"""PyTorch's modes. They tune a GPU's kernels and launches, so none changes what npulab does."""
 
 
 def backend(
     traced: Any, example_inputs: Sequence[Any], options: Mapping[str, Any] | None = None, mode: str = "default"
 ) -> Any:
-    """`options` are those of `npulab.compile`, with `out`, a run folder to write, and `on_run`, which gets each run."""
+    """Compile a traced graph. `options` adds to `npulab.compile`'s: `out`, a run folder, and `on_run`, a callback."""
     require_exporter()
     from npulab.compiler.frontend.pytorch.compiled import split_by_autograd
 
@@ -49,34 +49,26 @@ def backend(
     return split_by_autograd(traced, example_inputs, lambda specialise: _OnDevice(specialise, chosen, finish))
 
 
-@dataclass
-class _Compiled:
-    graph: "Specialised"
-    model: Model
-
-
+@dataclass(eq=False)
 class _OnDevice:
     """Runs one graph. It is exported again for new shapes, and compiled again for new weights."""
 
-    def __init__(
-        self,
-        specialise: Callable[[Sequence[Any]], "Specialised"],
-        options: Mapping[str, Any],
-        finish: Callable[[Run], None],
-    ) -> None:
-        self._specialise, self._options, self._finish = specialise, options, finish
-        self._compiled: dict[Hashable, _Compiled] = {}
+    specialise: Callable[[Sequence[Any]], "Specialised"]
+    options: Mapping[str, Any]
+    finish: Callable[[Run], None]
+    compiled: dict[Hashable, tuple["Specialised", Model]] = field(default_factory=dict)
 
     def __call__(self, *arguments: Any) -> list[Any]:
         key = tuple((each.shape, each.stride()) if isinstance(each, torch.Tensor) else each for each in arguments)
-        known = self._compiled.get(key)
-        graph = known.graph.with_weights_of(arguments) if known else self._specialise(arguments)
+        known, model = self.compiled.get(key, (None, None))
+        graph = known.with_weights_of(arguments) if known else self.specialise(arguments)
         if not graph.source.model.graph.output:
             return graph.results({})
-        if not known or graph is not known.graph:
-            known = self._compiled[key] = _Compiled(graph, compile(graph.source, **self._options))
+        if not model or graph is not known:
+            model = compile(graph.source, **self.options)
+            self.compiled[key] = graph, model
         # PyTorch's generator seeds the run, so that `torch.manual_seed` repeats it.
         seed = int(torch.randint(2**62, ())) if graph.is_random else 0
-        finished = run(known.model, {name: to_array(arguments[at]) for name, at in graph.inputs.items()}, seed=seed)
-        self._finish(finished)
+        finished = run(model, {name: to_array(arguments[at]) for name, at in graph.inputs.items()}, seed=seed)
+        self.finish(finished)
         return graph.results(finished.outputs)

@@ -28,16 +28,16 @@ class Trainee(Protocol):
 
     @property
     def inputs(self) -> Sequence[DeclaredInput]:
-        """As one rank takes them."""
+        """The inputs, as one rank takes them."""
 
     def trainable(self, shapes: Mapping[str, Shape], frozen: Sequence[str], *, is_repeated: bool) -> Trainable:
-        """`is_repeated` tells whether a later step goes on from the first."""
+        """Import the model for `shapes`. `is_repeated` tells whether a later step goes on from the first."""
 
     def prediction_shape(self, shapes: Mapping[str, Shape]) -> Shape | None:
-        """Of the output that takes the loss, if there is one."""
+        """The shape of the output that takes the loss, if there is one."""
 
     def prediction(self, inputs: Mapping[str, Array]) -> Array | None:
-        """That output, if the host can work it out by itself."""
+        """The output that takes the loss, if the host can work it out by itself."""
 
 
 def open_trainees(models: Sequence[ModelLike], batch: Mapping[str, Any] | None, request: Request) -> list[Trainee]:

@@ -8,11 +8,11 @@ from typing import Unpack, cast
 
 import numpy as np
 
-from npulab.api.batches import Axes, Batch, Sharing, part_of
+from npulab.api.batches import Axes, BatchSplitter, part_of
 from npulab.api.calls import simulating
 from npulab.api.options import Request, read_options
 from npulab.api.runs import Run
-from npulab.api.simulating import Inputs, arrays_of, only, simulate_and_check
+from npulab.api.simulating import Arrays, Inputs, arrays_of, only, simulate_and_check
 from npulab.api.sources import ModelLike, as_list, require_inputs, respelt
 from npulab.api.stopwatch import Stopwatch
 from npulab.api.trainees import Trainee, open_trainees
@@ -39,12 +39,11 @@ from npulab.simulator.program.tensors import Array
 
 @dataclass(frozen=True)
 class _Setup:
-    """A training job, settled but for its loss scale."""
+    """A training job, settled but for its loss scale. `trainables` and `axes` have an entry for each rank."""
 
     trainables: Sequence[Trainable]
-    """For each rank, as `axes` is."""
     axes: Sequence[Axes]
-    batch: Batch | None
+    batch: Arrays | None
     training: TrainingOptions
     building: BuildOptions
     device: Device
@@ -63,7 +62,7 @@ def train(model: ModelLike | Sequence[ModelLike], inputs: Inputs | None = None, 
     conditions = Conditions(options["jitter"], input_interval_ns=input_interval(options["input_rate"]))
     request, watch = read_options(options, TrainOptions), Stopwatch()
     trainees, batch = _open(as_list(model), inputs, request, options, watch)
-    setup = _share_out(trainees, batch, request, options, watch)
+    setup = _distribute(trainees, batch, request, options, watch)
     scales = loss_scales([each.graph for each in setup.trainables], setup.training)
     for scale in scales:  # until the gradients do not overflow
         models, trained = _compile(setup, scale, watch)
@@ -80,7 +79,7 @@ def train(model: ModelLike | Sequence[ModelLike], inputs: Inputs | None = None, 
 
 def _open(
     models: Sequence[ModelLike], inputs: Inputs | None, request: Request, options: TrainOptions, watch: Stopwatch
-) -> tuple[list[Trainee], Batch | None]:
+) -> tuple[list[Trainee], Arrays | None]:
     """Each rank's model, and the global batch."""
     with watch.phase("load", "reading the model"):
         batch, runtime = None if inputs is None else arrays_of(inputs), options["runtime"]
@@ -91,8 +90,8 @@ def _open(
     return trainees, batch
 
 
-def _share_out(
-    trainees: Sequence[Trainee], batch: Batch | None, request: Request, options: TrainOptions, watch: Stopwatch
+def _distribute(
+    trainees: Sequence[Trainee], batch: Arrays | None, request: Request, options: TrainOptions, watch: Stopwatch
 ) -> _Setup:
     """Find each rank's part of the batch, its graph for that part, and the ranks that hold each parameter."""
     given, runtime, with_values = batch or {}, options["runtime"], not options["timing_only"]
@@ -101,7 +100,7 @@ def _share_out(
     training = _training_options(trainees, given, building, options)
     with watch.phase("compile", "compiling the training step"):
         axes = {
-            each: Sharing(each, given, training.shards, training.loss).batch_axes(with_values=with_values)
+            each: BatchSplitter(each, given, training.shards, training.loss).batch_axes(with_values=with_values)
             for each in (dict.fromkeys(trainees) if given else ())
         }
         trainables = _trainables(trainees, given, axes, training, is_repeated=options["steps"] > 1 or bool(runtime))
@@ -112,7 +111,7 @@ def _share_out(
 
 
 def _training_options(
-    trainees: Sequence[Trainee], batch: Batch, building: BuildOptions, options: TrainingGroup
+    trainees: Sequence[Trainee], batch: Arrays, building: BuildOptions, options: TrainingGroup
 ) -> TrainingOptions:
     optimizer = Optimizer(options["optimizer"])
     return TrainingOptions(
@@ -140,7 +139,7 @@ def _compile(setup: _Setup, scale: float | None, watch: Stopwatch) -> tuple[list
 
 
 def _gradients_overflowed(summary: Summary) -> bool:
-    """If the first loss is not finite, the forward pass is to blame, and no scale helps."""
+    """Whether a smaller scale may help. If the first loss is not finite, the forward pass is to blame."""
     return "overflows" in summary and "not_finite" in summary and summary["loss"][0] is not None
 
 
@@ -158,8 +157,8 @@ def _by_model(trainees: Sequence[Trainee]) -> Groups:
     return list(groups.values())
 
 
-def _counted_share(batch: Batch) -> float:
-    """The loss is the mean over the targets that count in the whole batch, however they fall among the ranks."""
+def _counted_share(batch: Arrays) -> float:
+    """The share of the whole batch's targets that the loss averages over, however they fall among the ranks."""
     if (target := batch.get(TARGET)) is None or target.dtype.kind != "i" or not target.size:
         return 1
     if not (counted := int(np.count_nonzero(target != IGNORED_CLASS))):
@@ -169,7 +168,7 @@ def _counted_share(batch: Batch) -> float:
 
 def _trainables(
     trainees: Sequence[Trainee],
-    batch: Batch,
+    batch: Arrays,
     axes: Mapping[Trainee, Axes],
     training: TrainingOptions,
     *,
@@ -196,7 +195,7 @@ def _feeds(models: Sequence[Model], setup: _Setup, options: RunGroup) -> list[Fe
     return [replace(feed, made_up=tuple(feed.values)) for feed in _parts(models, batch, axes, setup.training)]
 
 
-def _parts(models: Sequence[Model], batch: Batch, axes: Sequence[Axes], training: TrainingOptions) -> list[Feed]:
+def _parts(models: Sequence[Model], batch: Arrays, axes: Sequence[Axes], training: TrainingOptions) -> list[Feed]:
     """Each rank's part of the global batch."""
     if training.loss is Loss.MSE and TARGET in batch and batch[TARGET].dtype.kind in "iu":
         raise InputError(
@@ -220,7 +219,7 @@ def _with_results(
     return replace(run, summary=cast(Summary, {**run.summary, "trained": trained, **scaled}), rank_weights=weights)
 
 
-def _weights(model: Trainable, variables: Batch) -> dict[str, Array]:
+def _weights(model: Trainable, variables: Arrays) -> dict[str, Array]:
     values = only(dict.fromkeys(model.weights.values()), variables)
     return {name: values[variable] for name, variable in model.weights.items() if variable in values}
 
@@ -228,14 +227,14 @@ def _weights(model: Trainable, variables: Batch) -> dict[str, Array]:
 def _simulate(
     runtime: Runtime, feeds: Sequence[Feed], options: TrainOptions, conditions: Conditions, watch: Stopwatch
 ) -> Run:
-    """A step's loss is the mean over the ranks that take one, or None if it is not finite, which JSON cannot hold."""
+    """Run the steps. Each one's loss is the mean over the ranks, or None if it is not finite, as JSON needs."""
     losses: defaultdict[int, list[float]] = defaultdict(list)
 
     def load(ranks: Sequence[int]) -> LoadedModel:
         models = [feed.model for feed in feeds]
         return runtime.load(models) if options["runtime"] else runtime.load_on(ranks, models)
 
-    def note_loss(step: int, outputs: Batch) -> None:
+    def note_loss(step: int, outputs: Arrays) -> None:
         if LOSS in outputs:
             losses[step].append(float(outputs[LOSS]))
 
