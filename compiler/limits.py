@@ -6,11 +6,11 @@ from npulab.simulator.units import format_bytes
 
 MAX_NODES = 1_000_000
 MAX_NESTING = 24
-"""Of branches and loops. Protobuf itself reads no file that is much deeper."""
+"""How deep branches and loops may nest. Protobuf itself reads no file that is much deeper."""
 MAX_CALL_DEPTH = 64
 MAX_RANK = 32
 MAX_PARTS = 1 << 16
-"""Of a split."""
+"""How many parts a split may have."""
 MAX_TENSOR_BYTES = 1 << 48
 MAX_FOLDED_BYTES = 1 << 35
 

@@ -51,12 +51,12 @@ class GearKind(StrEnum):
 class Gearing:
     kind: GearKind
     values: tuple[tuple[int, ...], ...]
-    """For each gear, the sizes that fill the open dimensions."""
+    """The sizes that fill the open dimensions, for each gear."""
 
 
 @dataclass(frozen=True)
 class MemoryLimit:
-    """For the activations: in bytes, or as a multiple of what they need on one stream. With neither, there is none."""
+    """A limit on the activations: in bytes, or as a multiple of their need on one stream. Neither means no limit."""
 
     size: int | None = None
     ratio: float | None = None
@@ -99,7 +99,7 @@ class BuildOptions:
 
 
 def for_part(options: BuildOptions, lasting: Iterable[str] = ()) -> BuildOptions:
-    """For a part of a model that is built by itself, and that updates the inputs named `lasting` where they lie.
+    """The options for a part of a model that is built by itself, and updates the inputs named `lasting` in place.
 
     Its inputs and outputs lie where its parent has them, so none can be joined or split in place.
     """

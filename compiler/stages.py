@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import TypeAlias
 
 Observer: TypeAlias = Callable[[str, object], None]
-"""Called as each stage ends, with its name and its result."""
+"""A function that is called as each stage ends, with the stage's name and its result."""
 
 
 def unobserved(stage: str, result: object) -> None:

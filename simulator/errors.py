@@ -41,7 +41,7 @@ def describe_invalid(error: "ValidationError") -> str:
 
 
 def suggest_keys(error: "ValidationError", places: Mapping[str, str]) -> str:
-    """For keys that are misspelt, or in the wrong section. `places` gives each known key with its section."""
+    """A hint for keys that are misspelt or in the wrong section. `places` gives each key with its section."""
     unknown = (str(fault["loc"][-1]) for fault in error.errors() if fault["type"] == "extra_forbidden")
     near = [places[match] for key in unknown for match in get_close_matches(key.lower(), places, n=1)]
     return f"; did you mean {', '.join(near)}?" if near else ""

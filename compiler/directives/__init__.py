@@ -35,14 +35,11 @@ _PLACES = {key: prefix + key for prefix, section in _SECTIONS.items() for key in
 
 
 def read_directives(given: Directives | Mapping[str, Any] | str | PathLike[str]) -> Directives:
-    is_file = isinstance(given, str | PathLike)
+    file = given if isinstance(given, str | PathLike) else None
     try:
-        table = given
-        if isinstance(given, str | PathLike):
-            table = tomllib.loads(read_text(given))
-        return Directives.model_validate(table)
+        return Directives.model_validate(given if file is None else tomllib.loads(read_text(file)))
     except ValidationError as error:
         faults = describe_invalid(error) + suggest_keys(error, _PLACES)
-        raise InputError(f"the directives{f' in {given}' * is_file} are wrong: {faults}") from None
+        raise InputError(f"the directives{f' in {file}' if file else ''} are wrong: {faults}") from None
     except (OSError, ValueError) as error:
         raise InputError(f"cannot read the directives in {given} as TOML: {error}") from None

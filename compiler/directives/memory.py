@@ -56,4 +56,4 @@ class MemoryDirectives(Section):
     """Whether compiling reads large weights, to store equal ones once."""
     weight_files: WeightFiles = WeightFiles.NONE
     nodes: dict[str, NodeMemory] = Field(default_factory=dict)
-    """By a pattern for a node's name, its op type or the name of one of its outputs."""
+    """What nodes ask, by a pattern for a node's name, its op type or the name of one of its outputs."""

@@ -7,7 +7,7 @@ class PartGears(Section):
     nodes: tuple[str, ...]
     """Patterns for the names of the nodes that make up the part."""
     shapes: tuple[str, ...]
-    """For each gear, the shapes of the part's open inputs, as in `a:1,3;b:2,8`."""
+    """The shapes of the part's open inputs in each gear, as in `a:1,3;b:2,8`."""
 
 
 class ShapeDirectives(Section):

@@ -59,6 +59,6 @@ class StreamDirectives(Section):
     """How many streams `auto` may spread kernels over."""
     per_engine: StreamsPerEngine = StreamsPerEngine()
     force_attach: tuple[str, ...] = ()
-    """Under `engine`, nodes whose partitions take a predecessor's stream whatever its engine."""
+    """Nodes whose partitions take a predecessor's stream whatever its engine, under `--streams engine`."""
     overlap_all_reduce: bool = True
-    """Under `engine`, whether what follows a bucket of gradients moves aside."""
+    """Whether what follows a bucket of gradients moves to another stream, under `--streams engine`."""

@@ -31,13 +31,13 @@ def scratch_beside(target: Path) -> Iterator[Path]:
 
 
 def in_the_way(folder: Path) -> Path | None:
-    """What keeps `folder` from being one."""
+    """The file or broken link, at or above `folder`, that keeps it from being a folder."""
     return next((path for path in (folder, *folder.parents) if os.path.lexists(path) and not path.is_dir()), None)
 
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """Two processes that write to one folder take turns, where its file system has locks."""
+    """Hold a lock on `folder`, where its file system has locks, so that processes that write there take turns."""
     with ExitStack() as held:
         if sys.platform != "win32":
             import fcntl
@@ -54,7 +54,7 @@ def publish(finished: Path, target: Path) -> None:
 
 
 def move_all(moves: Sequence[tuple[Path, Path]]) -> None:
-    """Each source goes to its target, in order. A failure or Ctrl-C undoes every move."""
+    """Move each source to its target, in order. A failure or Ctrl-C undoes every move."""
     with ExitStack() as undo:
         for source, target in moves:
             if not os.path.lexists(target):  # or there would be nothing to put in its place

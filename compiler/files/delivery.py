@@ -18,7 +18,7 @@ from itertools import count
 from pathlib import Path
 from typing import TypeAlias
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import TypeAdapter
 
 from npulab.compiler.files.atomic import in_the_way, locked, move_all, publish, scratch_beside
 from npulab.compiler.files.seals import Seal
@@ -35,7 +35,7 @@ def never(_: Path) -> bool:
 
 
 def signed(signature: str) -> Test:
-    """Finds the files that have `signature` near their start."""
+    """A test for files that have `signature` near their start."""
 
     def is_signed(path: Path) -> bool:
         with path.open("rb") as file:
@@ -67,19 +67,19 @@ class OutputFiles:
     purpose: str
     folder: Path
     names: Sequence[str] = ()
-    """Those known before the work. They come in this order, after any others, and go in the opposite one."""
+    """The files that are known before the work. They arrive in this order, after any others, and leave in reverse."""
     receipt: str | None = None
     seal: Seal | None = None
     proves: Test = never
-    """For files that hold a proof of their own, or nothing to lose."""
+    """A test for files that hold a proof of their own, or nothing to lose."""
     resembles: Test = never
-    """For files with no proof, such as those that lost their receipt."""
+    """A test for files that look like ours but have no proof, such as those that lost their receipt."""
     is_worth_keeping: Test = never
-    """Given the draft, whether the earlier files must be kept even if they are ours."""
+    """A test of the draft: whether the earlier files must be kept even if they are ours."""
     derived: Sequence["OutputFiles"] = ()
     """What was made from the earlier files, and goes with them if it is ours."""
     revises: bool = False
-    """The user has asked for a file to be read and written again."""
+    """Whether the user has asked for a file to be read and written again."""
     title: Path | None = None
     """What the user called it, if not the folder."""
 
@@ -100,7 +100,7 @@ class OutputFiles:
                 raise InputError(f"cannot write {self.title or self.folder}: {error.strerror}") from None
 
     def ownership(self, names: Iterable[str] = ()) -> dict[str, Ownership]:
-        """Of each file that is there, among its own names, those in its receipt and `names`."""
+        """Who wrote each file that exists, among the output's own names, those in its receipt and `names`."""
         recorded = self._recorded()
         places = (self.folder / name for name in (*recorded, *names, *self.names))
         present = (path if os.path.lexists(path) else in_the_way(path.parent) for path in places)
@@ -120,8 +120,8 @@ class OutputFiles:
     def _recorded(self) -> dict[str, str]:
         if not (self.receipt and (path := self.folder / self.receipt).exists()):
             return {}
-        with suppress(ValidationError):
-            digests = _RECEIPT.validate_python(_parsed(path))
+        with suppress(ValueError):  # pydantic's own JSON parser would refuse a file name that is not UTF-8
+            digests = _RECEIPT.validate_python(json.loads(path.read_bytes()))
             if not any(Path(name).anchor or ".." in Path(name).parts for name in digests):
                 return digests
         raise InputError(f"{path} is damaged; delete it and the {self.purpose} that it lists, or write elsewhere")
@@ -180,14 +180,16 @@ class OutputFiles:
             self._exchange(draft, [self.receipt, *new] if self.receipt else new, self._earlier(new))
 
     def _exchange(self, draft: Path, new: Sequence[str], earlier: Mapping[str, Ownership]) -> None:
-        """A receipt comes before its files and goes after them, so that no kill leaves one of ours unaccounted for."""
+        """Move the earlier files out and the new ones in.
+
+        A receipt comes before its files and goes after them, so that no kill leaves one of ours unaccounted for.
+        """
         leaving = {self: earlier}
         for each in self.derived:
             if (found := each.ownership()) and set(found.values()) <= {Ownership.OURS, Ownership.UNPROVEN}:
                 leaving = {each: found, **leaving}
-        is_kept = any(Ownership.UNPROVEN in found.values() for found in leaving.values()) or self.is_worth_keeping(
-            draft
-        )
+        is_unproven = any(Ownership.UNPROVEN in found.values() for found in leaving.values())
+        is_kept = is_unproven or self.is_worth_keeping(draft)
         old = [
             name
             for output, found in leaving.items()
@@ -215,7 +217,7 @@ class FileKind:
     resembles: Test = never
     seal: Seal | None = None
     proves: Test = never
-    """With neither this nor a seal, each file gets a receipt."""
+    """A test for files that hold their own proof. With neither this nor a seal, each file gets a receipt."""
 
     def at(self, target: Path) -> OutputFiles:
         if target.is_dir():
@@ -232,7 +234,7 @@ class FileKind:
         )
 
     def receipt(self, target: Path) -> str:
-        """Each file has its own, so that commands that write side by side share none."""
+        """The name of a file's receipt. Each file has its own, so that commands that write side by side share none."""
         return f".npulab.{hashlib.sha256(os.fsencode(f'{self.name}/{target.name}')).hexdigest()[:12]}"
 
     def require_writable(self, target: Path) -> None:
@@ -243,13 +245,6 @@ class FileKind:
         """A path to write to, which becomes `target` if all goes well."""
         with self.at(target).drafting() as draft:
             yield draft / target.name
-
-
-def _parsed(receipt: Path) -> object:
-    """Pydantic's own parser refuses a file name that is not UTF-8."""
-    with suppress(ValueError):
-        return json.loads(receipt.read_bytes())
-    return None
 
 
 def _is_copy(path: Path, draft: Path) -> bool:

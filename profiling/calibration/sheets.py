@@ -10,10 +10,8 @@ from itertools import product
 from pathlib import Path
 from unicodedata import normalize
 
-from charset_normalizer import from_bytes
-
 from npulab.simulator.errors import InputError
-from npulab.simulator.reading import reading
+from npulab.simulator.reading import decode, reading
 
 DELIMITERS = ",;\t|"
 TITLE_LINES = 30
@@ -98,8 +96,7 @@ def read_sheet(path: Path, titles: Mapping[str, Sequence[str]], signatures: Sequ
     raw = reading(path).read_bytes()
     if raw.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise InputError(f"{path} is a workbook or an archive; save the table as CSV")
-    if (decoded := from_bytes(raw).best()) is None:
-        raise InputError(f"{path} is not text in any one encoding; save the table as CSV in UTF-8")
+    decoded = decode(raw, path)
     encoding = "utf-8-sig" if decoded.bom or decoded.encoding.startswith(("utf_16", "utf_32")) else decoded.encoding
     text = io.StringIO(str(decoded), newline="").readlines()
     for start, delimiter in product(range(min(TITLE_LINES, len(text))), DELIMITERS):

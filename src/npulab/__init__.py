@@ -1,27 +1,12 @@
 """Compile a neural network for an Ascend-like NPU, run it on a simulated device, and check its schedule."""
 
+# ruff: noqa: F403, F405
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from npulab import backend, ops
-    from npulab.public import (
-        Graph,
-        InputError,
-        Model,
-        Run,
-        Runtime,
-        ScheduleError,
-        accuracy,
-        check,
-        compile,
-        diff,
-        estimate,
-        parse_graph,
-        run,
-        sweep,
-        train,
-    )
+    from npulab.public import *
 
 __all__ = [
     "Graph",

@@ -37,7 +37,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> _Callable[..., _Any]:
-    """Ops are looked up when they are used, so that a custom one is here as soon as it is defined."""
+    """The function for an op. It is looked up on use, so that a custom op is here once it is defined."""
     try:
         return _calls.function_for(_signature.op_class_named(name))
     except _InputError as error:

@@ -2,6 +2,7 @@
 
 To add one, give it an entry in its group. The Python functions, the command line, sweeps, `torch.compile` and the
 reference page all derive from the groups. `npulab --help` reads this module, so parsers import what they need late.
+An entry's type is what a user may give. The compiler reads the parsed value from a field of `BuildOptions`.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -32,15 +33,15 @@ class Option:
     """An option's declaration. Its `name` and `hint` are those of the entry that it annotates."""
 
     help: str
-    """`{}` stands for the default. The help of a switch says what its flag does."""
+    """The help text, in which `{}` stands for the default. That of a switch says what its flag does."""
     metavar: str | None = None
     default: Any = None
     parser: Parser = lambda value: value
     """Checks what a user gave, and returns it as the code takes it."""
     flag: str | None = ""
-    """By default it is spelt as the name is. With None, only Python has the option."""
+    """The command line's flag, by default spelt as the name is. With None, only Python has the option."""
     gather: Callable[[list[str]], object] | None = None
-    """For a flag that may be repeated: makes one value of all."""
+    """Joins the values of a flag that may be repeated into one."""
     holds_commas: bool = False
     """Whether commas belong to a value, so that a sweep must not split at them."""
     name: str = ""
@@ -52,11 +53,11 @@ class Option:
 
     @property
     def kind(self) -> type:
-        """The type that typed text is read as."""
+        """The type as which text from the command line is read."""
         return next((kind for kind in (str, bool, int, float) if kind in self.types), str)
 
     def parse(self, value: Any) -> Any:
-        """Numbers and switches often come as text from a user's own settings, and "false" would be true."""
+        """The value as the code takes it. Text is refused for a number or a switch, as "false" would be true."""
         import numpy as np
 
         if value is None and self.default is None:
@@ -89,20 +90,20 @@ def choose(kind: type[Choice], what: str, text: str) -> Choice:
         raise InputError(f"{what} must be one of {', '.join(kind)}, got {text!r}") from None
 
 
-def _late(path: str) -> Any:
+def _import(path: str) -> Any:
     """The object at `module:name` within npulab, imported now."""
     return resolve_name(f"npulab.{path}")
 
 
-def _by(function: str) -> Parser:
-    return lambda given: _late(function)(given)
+def _imported_parser(function: str) -> Parser:
+    return lambda given: _import(function)(given)
 
 
 def _one_of(enum: str, what: str) -> Parser:
-    return lambda text: choose(_late(enum), what, text)
+    return lambda text: choose(_import(enum), what, text)
 
 
-def _where(holds: Callable[[Any], bool], rule: str) -> Parser:
+def _requiring(holds: Callable[[Any], bool], rule: str) -> Parser:
     def checked(value: object) -> object:
         if not holds(value):
             raise InputError(f"{rule}, got {value}")
@@ -228,7 +229,8 @@ class CompileGroup(TypedDict, total=False):
         _memory_limit)]
     effort: Annotated[int, Option("How hard auto and packed search: {} by default, 0 for least.", "N", 1, _effort)]
     directives: Annotated[Mapping[str, Any] | str | PathLike[str], Option(
-        "A TOML file of stream labels, pools and the like.", "FILE", None, _by("compiler.directives:read_directives"))]
+        "A TOML file of stream labels, pools and the like.", "FILE", None,
+        _imported_parser("compiler.directives:read_directives"))]
     constants: Annotated[str, Option(
         "{}, or runtime to share weights with a runtime's variables, as `train` does by default.", None, "model",
         _one_of("compiler.options:ConstantLifetime", "constants"), flag=None)]
@@ -250,7 +252,7 @@ class ShapeGroup(TypedDict, total=False):
     hybrid: Annotated[bool, Option("Run shapes that match no gear dynamically.", default=False)]
     static_ops: Annotated[int, Option(
         "The smallest known part to build ahead: {} nodes by default, -1 for none.", "N", 4,
-        _where(lambda count: isinstance(count, int) and count >= -1, "--static-ops must be a whole number from -1 up"))]
+        _requiring(lambda n: isinstance(n, int) and n >= -1, "--static-ops must be a whole number from -1 up"))]
 
 
 class TracingGroup(TypedDict, total=False):
@@ -259,7 +261,7 @@ class TracingGroup(TypedDict, total=False):
 
 _Seed: TypeAlias = Annotated[int, Option(
     "Seeds made-up inputs and random ops; {} by default.", "N", 0,
-    _where(lambda seed: seed >= 0, "the seed must not be negative"))]
+    _requiring(lambda seed: seed >= 0, "the seed must not be negative"))]
 
 
 class RunGroup(TypedDict, total=False):
@@ -275,10 +277,10 @@ class RunGroup(TypedDict, total=False):
 class SteeringGroup(TypedDict, total=False):
     max_trips: Annotated[int, Option(
         "Stop at a loop that goes round more often; {:,} by default.", "N", 10_000,
-        _where(lambda trips: trips >= 1, "max_trips must be at least 1"))]
+        _requiring(lambda trips: trips >= 1, "max_trips must be at least 1"))]
     assume: Annotated[Mapping[str, Any] | Sequence[str] | str, Option(
         "A value that steers a timing-only run, as in count=3. Repeatable.", "NAME=VALUE", (),
-        _by("simulator.engine.conditions:read_assumptions"), gather=list, holds_commas=True)]
+        _imported_parser("simulator.engine.conditions:read_assumptions"), gather=list, holds_commas=True)]
 
 
 class TrainingGroup(TypedDict, total=False):
@@ -308,7 +310,7 @@ class TrainingGroup(TypedDict, total=False):
 class AccuracyGroup(TypedDict, total=False):
     tolerance: Annotated[float, Option(
         "How far an output may be off, as a share of its largest magnitude; {} by default.", "ERROR", 0.01,
-        _where(lambda error: 0 <= error < float("inf"), "the tolerance must be a number of at least 0"))]
+        _requiring(lambda error: 0 <= error < float("inf"), "the tolerance must be a number of at least 0"))]
     seed: _Seed
 # fmt: on
 

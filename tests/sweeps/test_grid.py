@@ -10,8 +10,8 @@ import pytest
 import npulab
 from npulab.compiler.frontend.onnx import declared_inputs
 from npulab.sweeps.grid import read_grid
-from npulab.sweeps.job import Parcel, job_for, open_source
-from npulab.sweeps.points import points_of, settled
+from npulab.sweeps.job import PackedJob, job_for, open_source
+from npulab.sweeps.points import points_of, with_files_read
 from tests.support.onnx_models import floats, onnx_model
 from tests.support.sweeps import perceptron, with_external_shape
 
@@ -20,7 +20,7 @@ TEXT = onnx_model("g (float[b,s] ids, float[b,s] mask, float[s] at) => (float[b,
 
 def points(grid, arrays=None, **fixed):
     axes = read_grid(grid, True, 100)
-    return points_of(axes, settled({"device": "910B2"} | fixed), declared_inputs(TEXT.graph), arrays)
+    return points_of(axes, with_files_read({"device": "910B2"} | fixed), declared_inputs(TEXT.graph), arrays)
 
 
 @pytest.mark.parametrize(
@@ -133,16 +133,16 @@ def test_a_misspelt_keyword_is_refused():
 
 
 @pytest.mark.parametrize("timing_only", [True, False])
-def test_a_parcel_holds_the_weights_that_are_read_and_no_others(tmp_path, timing_only):
+def test_a_packed_job_holds_the_weights_that_are_read_and_no_others(tmp_path, timing_only):
     (home := tmp_path / "home").mkdir()
     path, how = with_external_shape(home), {"input_shapes": "x:2,32", "timing_only": timing_only}
     expected = npulab.run(path, **how)
-    parcel = Parcel.of(job_for(open_source(path), None, training=False, timing_only=timing_only))
+    packed = PackedJob.of(job_for(open_source(path), None, training=False, timing_only=timing_only))
     home.rename(tmp_path / "gone")
 
-    job = parcel.unpack(tmp_path)
+    job = packed.unpack(tmp_path)
     job.path.write_bytes(job.model)
     found = npulab.run(job.path, **how)
     assert found.tasks == expected.tasks
     np.testing.assert_equal(dict(found.outputs), dict(expected.outputs))
-    assert sum(map(len, parcel.weights[0].values())) == (16 if timing_only else 16 + 32 * 64 * 4)
+    assert sum(map(len, packed.weights[0].values())) == (16 if timing_only else 16 + 32 * 64 * 4)

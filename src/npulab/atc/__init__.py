@@ -12,8 +12,8 @@ from npulab.api.compiling import compile_observed
 from npulab.api.options import read_options
 from npulab.api.sources import open_model
 from npulab.api.stages import Stages
-from npulab.atc.edges import apply_edges
 from npulab.atc.flags import FRAMEWORKS, Flags, in_atc_spelling, read_flags
+from npulab.atc.io_flags import apply_io_flags
 from npulab.atc.translation import compile_options
 from npulab.compiler.files.delivery import FileKind
 from npulab.compiler.frontend.onnx import OnnxSource
@@ -29,7 +29,7 @@ _FUSION_RESULT = FileKind("fusion result", lambda path: bool(_OUR_RESULTS.match(
 
 
 def run_atc(arguments: Sequence[str]) -> str:
-    """Returns what to print."""
+    """Carry out an ATC command line, and return the text to print."""
     flags = read_flags(arguments)
     try:
         return _describe(flags) if flags.mode == "6" else _compile(flags, shlex.join(["atc", *arguments]))
@@ -41,8 +41,9 @@ def _compile(flags: Flags, command: str) -> str:
     if flags.output.endswith("/"):
         raise InputError(f"--output is a path with no suffix, as in {flags.output}net, and not a folder")
     COMPILED_MODEL.require_writable(out := Path(f"{flags.output}.npum"))
-    if flags.fusion_switch_file or flags.optimization_switch:
-        _FUSION_RESULT.require_writable(out.with_name("fusion_result.json"))
+    fusion_result = out.with_name("fusion_result.json")
+    if switches_passes := flags.fusion_switch_file or flags.optimization_switch:
+        _FUSION_RESULT.require_writable(fusion_result)
     if not isinstance(given := open_model(flags.model), OnnxSource | TensorFlowSource):
         raise InputError(f"{flags.model} is already compiled; --mode=6 --om={flags.model} describes it")
     if isinstance(given, TensorFlowSource) != (flags.framework == "3"):
@@ -50,18 +51,18 @@ def _compile(flags: Flags, command: str) -> str:
             f"--framework={flags.framework} means {FRAMEWORKS[flags.framework]}, which {flags.model} is not"
         )
     stages, options = Stages(), compile_options(flags)
-    source, edges = apply_edges(flags, given)
+    source, io_options = apply_io_flags(flags, given)
     made_by = {"command": printable(command), "version": version("npulab"), "framework": FRAMEWORKS[flags.framework]}
-    model = replace(compile_observed(source, stages, read_options(options | edges)), made_by=made_by)
+    model = replace(compile_observed(source, stages, read_options(options | io_options)), made_by=made_by)
     model.save(out)
-    if flags.fusion_switch_file or flags.optimization_switch:
-        _write_fusion_result(model, out.with_name("fusion_result.json"))
+    if switches_passes:
+        _write_fusion_result(model, fusion_result)
     text = describe_model(model, out)
     return f"{text}\n{describe_stages(stages.seconds)}" if flags.log in ("debug", "info") else text
 
 
 def _write_fusion_result(model: Model, path: Path) -> None:
-    """A pass of ours changes every place that it matches."""
+    """Write how often each pass matched and took effect. The two are equal, since a pass changes every match."""
     results = {
         title or model.name: {name: {"match_times": n, "effect_times": n} for name, n in variant.rewrites.items()}
         for title, variant in model.variants.items()

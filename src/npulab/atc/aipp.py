@@ -80,9 +80,9 @@ class Aipp:
         return (source, (*self._each("load_start_pos_{}", "hw"), *wanted)) if is_cropped else (wanted, None)
 
     def _colours(self, format: str) -> dict[str, Any]:
-        """The biases belong to the side that is YUV. A grey image has no U and V to contribute."""
+        """The colour conversion's attributes. Its biases belong to the YUV side, and a grey image has no U or V."""
         bias = "input_bias" if format in ("NV12", "GREY") else "output_bias"
-        entries = enumerate(self._each("matrix_{}", MATRIX))
+        entries = enumerate(self.settings[key] for key in MATRIX)
         matrix = [0 if format == "GREY" and at % 3 else entry for at, entry in entries]
         return {"matrix": matrix, bias: self._each(bias + "_{}", "012")}
 

@@ -11,7 +11,7 @@ from npulab.simulator.errors import InputError
 from npulab.simulator.reading import read_text
 
 SIDES = ("top", "bottom", "left", "right")
-MATRIX = [f"r{row}c{column}" for row in range(3) for column in range(3)]
+MATRIX = [f"matrix_r{row}c{column}" for row in range(3) for column in range(3)]
 FORMATS = {"YUV420SP_U8": "NV12", "XRGB8888_U8": "RGBX", "RGB888_U8": "RGB", "YUV400_U8": "GREY"}
 _ENUMS = {"aipp_mode": ("undefined", "static", "dynamic"), "input_format": ("UNDEFINED", *FORMATS)}
 # ITU-R BT.601 in its narrow range, in 256ths. As in ATC, YUV becomes blue, green and red, in that order.
@@ -28,9 +28,9 @@ _WITHOUT_EFFECT = {
     "support_rotation": False,
     "cpadding_value": 0.0,
 }
-"""They concern dynamic mode, resizing, raw images, and the channels that only fill a block."""
+"""Keys that are ignored: those of dynamic mode, resizing, raw images, and channels that only fill a block."""
 _DEFAULTS: dict[str, Any] = {
-    **dict.fromkeys((*_ENUMS, *_SIZES, *(f"matrix_{place}" for place in MATRIX)), 0),
+    **dict.fromkeys((*_ENUMS, *_SIZES, *MATRIX), 0),
     "related_input_name": "",
     **dict.fromkeys(("crop", "padding", "csc_switch", "rbuv_swap_switch", "ax_swap_switch"), False),
     "padding_value": 0.0,
@@ -55,10 +55,10 @@ def read_aipp_file(path: str) -> Iterator[dict[str, Any]]:
             if more:
                 raise InputError(f"{path} gives {field.name} twice in one aipp_op")
             given[field.name] = value
-        yield _settled(given, path)
+        yield _with_defaults(given, path)
 
 
-def _settled(given: dict[str, Any], path: str) -> dict[str, Any]:
+def _with_defaults(given: dict[str, Any], path: str) -> dict[str, Any]:
     settings = _DEFAULTS | given | {key: names[given.get(key, 0)] for key, names in _ENUMS.items()}
     if settings["aipp_mode"] == "dynamic":
         raise InputError(f"npulab does not implement aipp_mode: dynamic in {path}")
@@ -71,13 +71,12 @@ def _settled(given: dict[str, Any], path: str) -> dict[str, Any]:
         if (key in _SIZES and value < 0) or (isinstance(value, float) and not math.isfinite(value)):
             raise InputError(f"{key} in {path} cannot be {value}")
     matrix = _YUV_TO_BGR if settings["input_format"].startswith("YUV") else _RGB_TO_YUV
-    usual = {f"matrix_{place}": entry for place, entry in zip(MATRIX, matrix, strict=True)}
-    return settings | {key: given.get(key, entry) for key, entry in usual.items()}
+    return settings | {key: given.get(key, entry) for key, entry in zip(MATRIX, matrix, strict=True)}
 
 
 @cache
 def _message_class() -> Any:
-    """Every field is repeated, as many of ATC's are, so that a value may stand in brackets."""
+    """The protobuf class of a file. Each field is repeated, as many of ATC's are, so a value may be in brackets."""
     field, file = descriptor_pb2.FieldDescriptorProto, descriptor_pb2.FileDescriptorProto(name="aipp.proto")
     types = {bool: field.TYPE_BOOL, int: field.TYPE_INT32, float: field.TYPE_DOUBLE, str: field.TYPE_STRING}
     block = file.message_type.add(name="aipp_op")

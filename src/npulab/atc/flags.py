@@ -74,7 +74,7 @@ def read_flags(arguments: Sequence[str]) -> Flags:
 
 
 def _by_name(arguments: Sequence[str]) -> dict[str, str]:
-    """From `--flag=value` and `--flag value`. As in ATC, one dash does for two, and a hyphen for an underscore."""
+    """The value of each `--flag=value` or `--flag value`. As in ATC, one dash does for two, and `-` for `_`."""
     given, pending = {}, list(arguments)[::-1]
     while pending:
         if not (found := _FLAG.fullmatch(word := pending.pop())):
@@ -91,6 +91,8 @@ def _by_name(arguments: Sequence[str]) -> dict[str, str]:
 
 
 def in_atc_spelling(message: str) -> str:
+    """An error message, with npulab's flags replaced by ATC's."""
+
     def respelt(flag: re.Match[str]) -> str:
         name = {"outputs": "out_nodes", "static-ops": "static_model_ops_lower_limit"}.get(flag[1], flag[1])
         return f"--{name}" if (name := name.replace("-", "_")) in Flags.model_fields else flag[0]

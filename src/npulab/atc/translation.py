@@ -1,4 +1,4 @@
-"""From ATC's flags, and the files that they name, to the options of a build."""
+"""Translates ATC's flags, and the files that they name, into the options of a build."""
 
 from collections.abc import Iterator
 from typing import Any, Literal
@@ -22,11 +22,7 @@ _PRECISIONS = {
         "allow_mix_precision": Precision.MIXED,
         "allow_mix_precision_fp16": Precision.MIXED,
     },
-    "precision_mode_v2": {
-        "fp16": Precision.FP16,
-        "origin": Precision.KEEP,
-        "mixed_float16": Precision.MIXED,
-    },
+    "precision_mode_v2": {"fp16": Precision.FP16, "origin": Precision.KEEP, "mixed_float16": Precision.MIXED},
 }
 _UB_FUSIONS = ("conv-epilogue", "matmul-epilogue", "elementwise")
 _GROUPS = {"GraphFusion": [name for name in FUSIONS if name not in _UB_FUSIONS], "UBFusion": list(_UB_FUSIONS)}
@@ -88,7 +84,7 @@ def _black_list(flags: Flags, precision: Precision) -> Iterator[str]:
 
 
 def _passes(flags: Flags) -> dict[str, bool]:
-    """Whether each is on. A later source beats an earlier one, and within one, a name beats ALL."""
+    """Whether each fusion pass is on. A later source beats an earlier one, and within one, a name beats ALL."""
     passes = dict.fromkeys(FUSIONS, flags.oo_level == "O3")
     for group, switches in (
         *_switch_file(flags.fusion_switch_file),

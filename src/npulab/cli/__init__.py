@@ -9,7 +9,7 @@ from npulab.simulator.reading import noting_reads
 
 
 def main() -> None:
-    """Exits with 1 if a check fails, and with 2 on bad input or usage."""
+    """Run the command line. It exits with 1 if a check fails, and with 2 on bad input or usage."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # not every encoding has µ and ×
         sys.stdout.reconfigure(errors="replace")
     signal.signal(signal.SIGTERM, _terminate)

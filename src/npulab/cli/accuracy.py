@@ -4,6 +4,7 @@ from typing import Any
 
 import typer
 
+import npulab
 from npulab.cli import flags
 from npulab.cli.flags import taking
 from npulab.cli.printing import print_result
@@ -19,9 +20,7 @@ def accuracy(
 
     Here --precision is fp16 by default. The exit status is 1 if no --keep-dtype list restores the tolerance.
     """
-    from npulab.api.accuracy import accuracy as compare
-
     with showing_progress():
-        found = compare(model, inputs, **options)
+        found = npulab.accuracy(model, inputs, **options)
     print_result(as_json, found.as_json(), str(found))
     raise typer.Exit(0 if found.passed else 1)

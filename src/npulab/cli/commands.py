@@ -14,7 +14,7 @@ from npulab.simulator.errors import printable
 
 
 def _with_bare_switches(parameters: Any) -> Any:
-    """A switch takes no value, yet some versions of Typer show `<bool>` beside it."""
+    """The parameters, with no metavar on a switch. Some versions of Typer would show `<bool>` beside it."""
     for each in parameters:
         if getattr(each, "is_flag", False):
             each.metavar = ""
@@ -31,7 +31,7 @@ class _Commands(TyperGroup):
         return _with_bare_switches(super().get_params(ctx))
 
     def invoke(self, ctx: Any) -> Any:
-        """A usage error may quote a file's name, and not every version of Typer escapes that."""
+        """Run a command, and escape a file's name in its usage error, which not every version of Typer does."""
         try:
             return super().invoke(ctx)
         except Exception as error:

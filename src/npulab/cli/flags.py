@@ -30,7 +30,7 @@ Inputs = Annotated[
 _OPS = Option(
     "A Python file of custom ops, which is run. Repeatable.", "FILE.py", flag="--ops", gather=list, name="ops"
 )
-"""Defining an op registers it, so Python needs no such option."""
+"""The flag `--ops`. Python needs no such option, since defining an op registers it."""
 
 
 def taking(*groups: type) -> Callable[[Callable[..., None]], Callable[..., None]]:

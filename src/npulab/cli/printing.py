@@ -11,7 +11,7 @@ from npulab.simulator.errors import printable
 
 
 def print_result(as_json: bool, facts: Any, text: str) -> None:
-    """A reader that has seen enough, such as `head`, does not change the exit status."""
+    """Print the facts as JSON, or else the text. A pipe that closes early leaves the exit status as it is."""
     try:
         typer.echo(json.dumps(facts, indent=2) if as_json else printable(text))
     except BrokenPipeError:

@@ -9,11 +9,11 @@ from contextlib import AbstractContextManager, contextmanager
 from npulab.simulator.errors import printable
 
 QUIET_SECONDS = 10
-"""In a log file, progress is worth a line at most this often."""
+"""The least time between two lines of progress in a log file."""
 
 
 class _Forward(logging.Handler):
-    """Passes on the records of one level."""
+    """A handler that shows the log records of exactly one level."""
 
     def __init__(self, level: int, show: Callable[[str], None]) -> None:
         super().__init__(level)
@@ -38,13 +38,13 @@ def _forwarding(level: int, show: Callable[[str], None]) -> Iterator[None]:
 
 
 def showing_warnings() -> AbstractContextManager[None]:
-    """Unlike progress, they stay on the screen."""
+    """Print npulab's warnings as notes, which stay on the screen."""
     return _forwarding(logging.WARNING, lambda message: print(printable(f"note: {message}"), file=sys.stderr))
 
 
 @contextmanager
 def showing_progress() -> Iterator[Callable[[str], None]]:
-    """A spinner on a terminal, and an occasional line elsewhere."""
+    """Show npulab's progress: as a spinner on a terminal, and as an occasional line elsewhere."""
     from rich.console import Console
     from rich.text import Text
 

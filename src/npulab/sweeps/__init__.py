@@ -19,7 +19,7 @@ from npulab.sweeps.cluster import require_dask, simulate_on_cluster
 from npulab.sweeps.grid import MAX_POINTS, Grid, read_grid
 from npulab.sweeps.job import SweepJob, job_for, open_source
 from npulab.sweeps.names import OPTIONS, fixed_options
-from npulab.sweeps.points import Point, digest, points_of, settled
+from npulab.sweeps.points import Point, digest, points_of, with_files_read
 from npulab.sweeps.processes import simulate_here
 from npulab.sweeps.results.folder import open_journal, write_sweep
 from npulab.sweeps.results.journal import Journal
@@ -47,12 +47,12 @@ def sweep(
     receives the table and the plot, and lets a sweep resume. Points run in `workers` processes, by default one for each
     core, or on the Dask cluster at `scheduler`. They are ranked by their time `per` "step" or "sample".
     """
-    _require_one_place(workers, scheduler)
+    _require_workers_or_scheduler(workers, scheduler)
     measure = None if per is None else choose(Per, "--per", per)
     axes, given = read_grid(grid, train, max_points), fixed_options(options, train)
     if twice := [axis.name for axis in axes if axis.name in given]:
         raise InputError(f"{twice[0]} is both fixed and varied; drop one of them")
-    fixed = settled({"device": OPTIONS["device"].default} | given)
+    fixed = with_files_read({"device": OPTIONS["device"].default} | given)
 
     progress.info("reading the model")
     source = open_source(model, read_options({"outputs": given.get("outputs")}).outputs)
@@ -79,7 +79,7 @@ def sweep(
     return result
 
 
-def _require_one_place(workers: int | None, scheduler: str | None) -> None:
+def _require_workers_or_scheduler(workers: int | None, scheduler: str | None) -> None:
     if workers is not None and scheduler is not None:
         raise InputError("--workers counts local processes, and a cluster has its own; drop it or --scheduler")
     if workers is not None and workers < 1:

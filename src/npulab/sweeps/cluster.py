@@ -22,9 +22,9 @@ from typing import Any
 
 from npulab.api.stopwatch import progress
 from npulab.simulator.errors import InputError
-from npulab.sweeps.job import Parcel, SweepJob
+from npulab.sweeps.job import PackedJob, SweepJob
 from npulab.sweeps.points import Point
-from npulab.sweeps.processes import Processes
+from npulab.sweeps.processes import WorkerPool
 from npulab.sweeps.results.table import Outcome, Status
 
 CONNECT_SECONDS = 10
@@ -45,29 +45,29 @@ class WorkerJob:
     the client goes, however that happens; its files and processes go with it.
     """
 
-    def __init__(self, parcel: bytes) -> None:
-        self._parcel, self._lock = parcel, Lock()
+    def __init__(self, packed: bytes) -> None:
+        self._packed, self._lock = packed, Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return WorkerJob, (self._parcel,)
+        return WorkerJob, (self._packed,)
 
     def simulate(self, options: Mapping[str, Any]) -> Outcome:
         with self._lock:
-            processes = self._processes
-        return processes.simulate(options)
+            pool = self._pool
+        return pool.simulate(options)
 
     @cached_property
-    def _processes(self) -> Processes:
+    def _pool(self) -> WorkerPool:
         from distributed import get_worker
 
-        parcel: Parcel = pickle.loads(self._parcel)
-        if (own := version("npulab")) != parcel.job.version:
-            raise InputError(f"a Dask worker has npulab {own}, and this is {parcel.job.version}; install the same one")
+        packed: PackedJob = pickle.loads(self._packed)
+        if (own := version("npulab")) != packed.job.version:
+            raise InputError(f"a Dask worker has npulab {own}, and this is {packed.job.version}; install the same one")
         folder = tempfile.mkdtemp(prefix="npulab-", dir=get_worker().local_directory)
         weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
-        processes = Processes(parcel.unpack(Path(folder)))
-        weakref.finalize(self, processes.close)
-        return processes
+        pool = WorkerPool(packed.unpack(Path(folder)))
+        weakref.finalize(self, pool.close)
+        return pool
 
 
 def simulate_on_cluster(job: SweepJob, points: Sequence[Point], address: str) -> Generator[tuple[Point, Outcome]]:
@@ -78,19 +78,19 @@ def simulate_on_cluster(job: SweepJob, points: Sequence[Point], address: str) ->
     except (OSError, ValueError) as error:
         raise InputError(f"cannot reach a Dask scheduler at {address}: {error}") from None
     try:
-        site = _send(client, job)
+        sent = _send(client, job)
         suspects = []
-        for point, outcome in _outcomes(client, site, points):
+        for point, outcome in _outcomes(client, sent, points):
             if outcome:
                 yield point, outcome
             else:
                 suspects.append(point)
         # Dask blames every task that a dying worker held, so each gets a turn alone.
         for point in suspects:
-            is_resent = site.status == "error"
-            site = _send(client, job) if is_resent else site
-            ((_, outcome),) = _outcomes(client, site, [point])
-            if is_resent and site.status == "error":
+            is_resent = sent.status == "error"
+            sent = _send(client, job) if is_resent else sent
+            ((_, outcome),) = _outcomes(client, sent, [point])
+            if is_resent and sent.status == "error":
                 raise InputError(f"Dask workers die on receiving the model; give them more memory\n  {_RESUME}")
             yield point, outcome or Outcome(Status.CRASHED, "its Dask worker died every time that it ran")
     finally:
@@ -99,27 +99,27 @@ def simulate_on_cluster(job: SweepJob, points: Sequence[Point], address: str) ->
 
 def _send(client: Any, job: SweepJob) -> Any:
     # Dask sends a local function as code. With only bytes beside it, the scheduler needs no npulab.
-    def make_site(parcel: bytes) -> Any:
+    def make_worker_job(packed: bytes) -> Any:
         from npulab.sweeps.cluster import WorkerJob
 
-        return WorkerJob(parcel)
+        return WorkerJob(packed)
 
     with warnings.catch_warnings():  # scattering, which it advises, would lose the model with the worker that holds it
         warnings.filterwarnings("ignore", "Sending large graph")
-        return client.submit(make_site, pickle.dumps(Parcel.of(job)), pure=False)
+        return client.submit(make_worker_job, pickle.dumps(PackedJob.of(job)), pure=False)
 
 
-def _outcomes(client: Any, site: Any, points: Sequence[Point]) -> Iterator[tuple[Point, Outcome | None]]:
-    """None for a point that Dask gave up, since workers died under it."""
+def _outcomes(client: Any, sent: Any, points: Sequence[Point]) -> Iterator[tuple[Point, Outcome | None]]:
+    """Each point with its outcome as it ends. That is None if Dask gave it up, since workers died under it."""
     from distributed import KilledWorker
 
-    def npulab_point(site: Any, options: bytes) -> Any:
-        return site.simulate(pickle.loads(options))
+    def npulab_point(sent: Any, options: bytes) -> Any:
+        return sent.simulate(pickle.loads(options))
 
     options = [pickle.dumps(point.options) for point in points]
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Sending large graph")
-        futures = dict(zip(client.map(npulab_point, [site] * len(points), options, pure=False), points, strict=True))
+        futures = dict(zip(client.map(npulab_point, [sent] * len(points), options, pure=False), points, strict=True))
     finished: SimpleQueue[Any] = SimpleQueue()
     for future in futures:
         future.add_done_callback(finished.put)
@@ -138,17 +138,17 @@ def _outcomes(client: Any, site: Any, points: Sequence[Point]) -> Iterator[tuple
 
 
 def _next_finished(client: Any, finished: SimpleQueue[Any]) -> Any:
-    manned = time.monotonic()
+    last_seen = time.monotonic()
     while True:
         try:
             return finished.get(timeout=1)
         except Empty:
-            manned = _require_workers(client, manned)
+            last_seen = _require_workers(client, last_seen)
 
 
 def _result(client: Any, future: Any) -> Outcome:
-    """A result whose worker dies before it is fetched is computed again."""
-    manned = time.monotonic()
+    """The outcome of a finished future. If its worker died before it was fetched, Dask computes it again."""
+    last_seen = time.monotonic()
     while True:
         try:
             outcome: Outcome = future.result(timeout=CONNECT_SECONDS)
@@ -156,16 +156,16 @@ def _result(client: Any, future: Any) -> Outcome:
         except TimeoutError:
             if future.status == "error":  # the task raised it, and would in every further try
                 raise
-            manned = _require_workers(client, manned)
+            last_seen = _require_workers(client, last_seen)
 
 
-def _require_workers(client: Any, manned: float) -> float:
-    """When the cluster last had a worker."""
+def _require_workers(client: Any, last_seen: float) -> float:
+    """Raise if the cluster is gone or has long had no worker. Return when it last had one."""
     if client.status != "running":
         raise ConnectionError("its scheduler is gone")
     if client.nthreads():
         return time.monotonic()
-    if time.monotonic() - manned > PATIENCE_SECONDS:
+    if time.monotonic() - last_seen > PATIENCE_SECONDS:
         raise ConnectionError(f"it has had no worker for {PATIENCE_SECONDS} s")
     progress.info("waiting for a Dask worker")
-    return manned
+    return last_seen

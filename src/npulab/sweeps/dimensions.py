@@ -15,7 +15,7 @@ def is_dimension(name: str) -> bool:
 def resized(
     inputs: Sequence[DeclaredInput], shapes: Mapping[str, OpenShape], sizes: Mapping[str, int]
 ) -> dict[str, OpenShape]:
-    """`shapes`, with `sizes` laid over them."""
+    """The inputs' `shapes`, with the dimensions that `sizes` names set to those sizes."""
     places = {}
     for axis, size in sizes.items():
         if size < 1:
@@ -34,7 +34,10 @@ def resized(
 
 
 def _places(inputs: Sequence[DeclaredInput], axis: str) -> list[tuple[str, int]]:
-    """The batch is the first open leading dimension, wherever its name appears, and any leading one without a name."""
+    """The input and position of each dimension that `axis` sets.
+
+    The batch is the first open leading dimension, wherever its name appears, and any leading one without a name.
+    """
     leading = (each.dims[0] for each in inputs if each.dims and isinstance(each.dims[0], str))
     name = next(leading, None) if axis == BATCH else axis.removeprefix(DIM_PREFIX)
     places = [
@@ -50,7 +53,7 @@ def _places(inputs: Sequence[DeclaredInput], axis: str) -> list[tuple[str, int]]
 
 
 def leading_size(inputs: Sequence[DeclaredInput], shapes: Mapping[str, OpenShape]) -> int | None:
-    """Of the first input that has dimensions, if it is known."""
+    """The leading size of the first input that has dimensions, if it is known."""
     known = (shapes.get(each.name) or each.open_shape({}) for each in inputs)
     sizes = fixed(next(filter(None, known), ())[:1])
     return sizes[0] if sizes else None

@@ -33,7 +33,7 @@ class GridAxis:
 
 
 def read_grid(grid: Grid, training: bool, max_points: int) -> list[GridAxis]:
-    """An axis that is named again gains values, and a repeated value counts once."""
+    """The grid's axes. One that is named again gains values, and a repeated value counts once."""
     kinds: dict[str, type] = {}
     values: dict[str, dict[str, Any]] = {}
     for typed, given in _entries(grid):

@@ -28,14 +28,14 @@ class SweepJob:
     name: str
     model: bytes
     path: Path | None
-    """Of the model's file, beside which its external weights lie."""
+    """The model's file, beside which its external weights lie."""
     weights: tuple[WeightFile, ...]
     ops: tuple[Path, ...]
     inputs: Arrays | None
     training: bool
 
     def fingerprints(self) -> dict[str, str]:
-        """Of contents and not of paths, so that a sweep may be resumed elsewhere."""
+        """A digest of each part of the job. They cover contents and not paths, so a sweep may resume elsewhere."""
         return {
             "npulab version": self.version,
             "model": _sha(self.model),
@@ -47,7 +47,7 @@ class SweepJob:
 
 
 @dataclass(frozen=True)
-class Parcel:
+class PackedJob:
     """A job with the contents of the files that it names."""
 
     job: SweepJob
@@ -55,7 +55,7 @@ class Parcel:
     ops: tuple[bytes, ...]
 
     @classmethod
-    def of(cls, job: SweepJob) -> "Parcel":
+    def of(cls, job: SweepJob) -> "PackedJob":
         weights = tuple(dict(file.pieces()) for file in job.weights)
         return cls(job, weights, tuple(file.read_bytes() for file in job.ops))
 

@@ -35,7 +35,7 @@ def options_of(training: bool) -> dict[str, Option]:
 
 
 def fixed_options(given: Mapping[str, Any], training: bool) -> dict[str, Any]:
-    """Without the run options at their default, so that naming one or leaving it out is the same sweep.
+    """The given options, less the run options at their default: naming those or not is the same sweep.
 
     A compile option that is named stays, since stored sweeps are known by it.
     """
@@ -54,7 +54,7 @@ def fixed_options(given: Mapping[str, Any], training: bool) -> dict[str, Any]:
 
 
 def axis_named(typed: str, training: bool) -> tuple[str, Option]:
-    """The name as the table has it. Dashes serve as underscores, and a device's figure needs no section."""
+    """An axis's name in the table, and its option. Dashes serve as underscores, and a figure needs no section."""
     if typed.startswith(DIM_PREFIX):
         return typed, Option("", hint=int)
     sizes = {name: Option("", hint=hint) for name, hint in {**DEVICE_FIGURES, BATCH: int}.items()}

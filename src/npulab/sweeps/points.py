@@ -27,13 +27,13 @@ class Point:
     labels: Mapping[str, Any]
     options: Mapping[str, Any]
     samples: int | None
-    """How many a step takes, over all ranks."""
+    """How many samples a step takes, over all ranks."""
     key: str
-    """Equal for points that give equal results."""
+    """A digest of the options, which is equal for points that give equal results."""
 
 
-def settled(options: Mapping[str, Any]) -> dict[str, Any]:
-    """With the files that they name read. A value that no point could take is refused."""
+def with_files_read(options: Mapping[str, Any]) -> dict[str, Any]:
+    """The options, with each file's name replaced by its contents. A value that no point could take is refused."""
     read_options(only(GearKind, options))  # they exclude each other
     result = dict(options)
     for name, value in options.items():
@@ -48,10 +48,10 @@ def settled(options: Mapping[str, Any]) -> dict[str, Any]:
 def points_of(
     axes: Sequence[GridAxis], fixed: Mapping[str, Any], inputs: Sequence[DeclaredInput], arrays: Arrays | None
 ) -> list[Point]:
-    """The last axis changes fastest. `fixed` is settled, and holds a device."""
+    """Every point of the grid, the last axis changing fastest. `fixed` has its files read, and holds a device."""
     if arrays is not None and (sized := [axis.name for axis in axes if is_dimension(axis.name)]):
         raise InputError(f"--inputs fixes every dimension, so {sized[0]} cannot be varied; drop one of them")
-    choices = [[(axis.label(value), _settled_value(axis.name, value)) for value in axis.values] for axis in axes]
+    choices = [[(axis.label(value), _read_value(axis.name, value)) for value in axis.values] for axis in axes]
     points = []
     for chosen in product(*choices):
         labels = {axis.name: label for axis, (label, _) in zip(axes, chosen, strict=True)}
@@ -61,10 +61,10 @@ def points_of(
     return points
 
 
-def _settled_value(name: str, value: Any) -> Any:
+def _read_value(name: str, value: Any) -> Any:
     if value is None or name in DEVICE_FIGURES or is_dimension(name):
         return value
-    return settled({name: value})[name]
+    return with_files_read({name: value})[name]
 
 
 def _options(values: Mapping[str, Any], inputs: Sequence[DeclaredInput]) -> dict[str, Any]:

@@ -36,7 +36,7 @@ class _DiedError(Exception):
     pass
 
 
-class _Process:
+class _Worker:
     def __init__(self) -> None:
         self.has_job = False
         self._child = subprocess.Popen(
@@ -69,13 +69,13 @@ class _Process:
         return self._child.wait()
 
 
-class Processes:
-    """As many as there are threads that call `simulate` at once. Each serves point after point."""
+class WorkerPool:
+    """A pool with a worker process for each thread that calls `simulate` at once. Each serves point after point."""
 
     def __init__(self, job: SweepJob) -> None:
         self._job, self._lock, self._closed = job, Lock(), False
-        self._all: set[_Process] = set()
-        self._idle: list[_Process] = []
+        self._all: set[_Worker] = set()
+        self._idle: list[_Worker] = []
 
     def simulate(self, options: Mapping[str, Any]) -> Outcome:
         for _ in range(ATTEMPTS):
@@ -97,11 +97,11 @@ class Processes:
             raise InputError(f"a worker cannot start: it died before its first point ({how})")
         return Outcome(Status.CRASHED, f"its worker died {ATTEMPTS} times ({how})")
 
-    def _take(self) -> _Process:
+    def _take(self) -> _Worker:
         with self._lock:
             if self._closed:
                 raise InputError("the sweep has ended")
-            process = self._idle.pop() if self._idle else _Process()
+            process = self._idle.pop() if self._idle else _Worker()
             self._all.add(process)
             return process
 
@@ -114,7 +114,7 @@ class Processes:
 
 def simulate_here(job: SweepJob, points: Sequence[Point], workers: int | None) -> Generator[tuple[Point, Outcome]]:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    with ThreadPoolExecutor(workers or cores) as threads, closing(Processes(job)) as processes:
+    with ThreadPoolExecutor(workers or cores) as threads, closing(WorkerPool(job)) as processes:
         futures = {threads.submit(processes.simulate, point.options): point for point in points}
         for future in as_completed(futures):
             yield futures[future], future.result()

@@ -20,7 +20,7 @@ _LARGEST = 2**63 - 1
 
 
 def read_values(name: str, option: Option, given: Any) -> Iterator[Any]:
-    """Lazily, so that a huge range can be refused without being listed."""
+    """The values of an axis. They come lazily, so that a huge range can be refused without being listed."""
     is_many = isinstance(given, Iterable) and not isinstance(given, str | Mapping | Device)
     for entry in given if is_many else [given]:
         if not isinstance(entry, str):
@@ -48,7 +48,7 @@ def _may_be_none(option: Option) -> bool:
 
 
 def _range(name: str, found: re.Match[str]) -> Iterator[Decimal]:
-    """Decimal, so that `0.1..0.3+0.1` ends on 0.3."""
+    """The numbers in a range. They are decimal, so that `0.1..0.3+0.1` ends on 0.3."""
     first, last, step = (_number(name, text) for text in (found[1], found[2], found[4] or "1"))
     multiplies = found[3] in ("x", "*")
     if last < first or step <= (1 if multiplies else 0) or (multiplies and first <= 0):

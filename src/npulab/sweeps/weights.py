@@ -24,7 +24,7 @@ _PIECE_BYTES = 64 * MIB
 @dataclass(frozen=True)
 class WeightFile:
     location: str
-    """Relative to the model."""
+    """The file's path relative to the model."""
     path: Path
     size: int
     spans: tuple[tuple[int, int], ...]
@@ -44,7 +44,7 @@ class WeightFile:
         return content.hexdigest()
 
     def write(self, folder: Path, pieces: Mapping[int, bytes]) -> None:
-        """What is not read stays a hole, which takes no room."""
+        """Write the pieces into a sparse copy of the file, in which what is not read takes no room."""
         (path := folder / self.location).parent.mkdir(parents=True, exist_ok=True)
         with path.open("wb") as file:
             file.truncate(self.size)
@@ -54,7 +54,7 @@ class WeightFile:
 
 
 def weight_files(source: OnnxSource, *, timing_only: bool) -> tuple[WeightFile, ...]:
-    """A timing-only run reads only the weights that may steer shapes."""
+    """The model's weight files. A timing-only sweep reads only the weights that may steer shapes."""
     spans: defaultdict[str, list[tuple[int, int]]] = defaultdict(list)
     for tensor in external_tensors(source.model):
         if not (size := (type := source.weight(tensor).type).nbytes):  # this also refuses a missing file

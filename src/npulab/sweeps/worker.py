@@ -49,7 +49,7 @@ def serve(answers: BinaryIO) -> None:
 
 
 def _listen(requests: SimpleQueue[Any]) -> None:
-    """The pipe closes when the sweep ends or is killed, and no worker may outlive it, even in a long point."""
+    """Queue requests until the pipe closes, and then exit: no worker may outlive its sweep, even in a long point."""
     with os.fdopen(os.dup(sys.stdin.fileno()), "rb") as pipe:
         try:
             while True:
@@ -68,15 +68,15 @@ def _simulate(job: SweepJob, model: onnx.ModelProto, options: Mapping[str, Any])
         return _outcome((train if job.training else run)(source, job.inputs, **options))
     except NpulabError as error:
         status = Status.VIOLATION if isinstance(error, ScheduleError) else Status.FAILED
-        return Outcome(status, str(error), is_lasting=not _is_of_the_host(error))
+        return Outcome(status, str(error), is_lasting=not _is_caused_by_host(error))
     except MemoryError:
         return Outcome(Status.CRASHED, "its worker ran out of memory; try --timing-only, or fewer workers")
     except Exception as error:
         return Outcome(Status.CRASHED, printable(f"{type(error).__name__}: {error}"))
 
 
-def _is_of_the_host(error: BaseException | None) -> bool:
-    """A refusal may only put into words that memory, a file or a package was lacking."""
+def _is_caused_by_host(error: BaseException | None) -> bool:
+    """Whether an error was caused by this computer's lack of memory, a file or a package."""
     while error and not isinstance(error, HostMemoryError | MemoryError | OSError | ImportError):
         error = error.__context__
     return error is not None

@@ -53,6 +53,6 @@ def expect(request: pytest.FixtureRequest) -> Callable[..., "Expectations"]:
 
 
 def _file_name(test: str) -> str:
-    """Where a test's id cannot be a file's name, a hash keeps it apart from those that it would look like."""
+    """A file name for a test. If characters are replaced or cut, a hash keeps it apart from like names."""
     safe = re.sub(r"[^\w.,=+\[\]-]", "_", test)[:_LONGEST_STEM]
     return safe if safe == test else f"{safe}-{hashlib.sha256(test.encode()).hexdigest()[:8]}"

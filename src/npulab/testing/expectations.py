@@ -30,7 +30,7 @@ __tracebackhide__ = True
 
 
 class Expectations:
-    """Each method returns the object, so that they chain. A node is given by its name, or by a pattern with `*`."""
+    """Assertions on a run, which chain. A node is given by its name, or by a pattern with `*`."""
 
     def __init__(self, run: Run, snapshot: Path, on_update: Callable[[Path], None] | None = None) -> None:
         if not isinstance(run, Run):
@@ -40,7 +40,7 @@ class Expectations:
         self._on_update = on_update
 
     def no_violations(self) -> Self:
-        """Along the way that the run took. Tables that have lost rows show nothing, and so fail."""
+        """The schedule passes its check along the path that the run took. Tables that have lost rows fail."""
         trace, declared = self._run.trace, Declared.of(self._run.summary)
         found = check_trace(trace, declared).violations
         self._require(not found, "the schedule fails its check\n" + some(found, "\n"))
@@ -48,7 +48,7 @@ class Expectations:
         return self._require(not missing, f"the run's tables are not whole; not checked: {'; '.join(missing)}")
 
     def step_at_most(self, limit: str) -> Self:
-        """As in "1.5ms"."""
+        """The step takes no longer than `limit`, such as "1.5ms"."""
         step = self._outline.figures.step_ns
         if step <= quantity(limit, TIME):
             return self
@@ -57,7 +57,7 @@ class Expectations:
         return self._require(False, f"the step takes {format_time(step)}, more than {limit}{costs}")
 
     def memory_at_most(self, limit: str, part: str | None = None) -> Self:
-        """As in "64MiB": all device memory, or one `part` of the summary's `memory`, such as "activations"."""
+        """Device memory, or one `part` of it such as "activations", is within `limit`, such as "64MiB"."""
         memory = self._run.summary["memory"]
         if part is not None and part not in memory:
             raise InputError(f"the memory has no part {part!r}; its parts are {', '.join(memory)}")
@@ -66,7 +66,7 @@ class Expectations:
         return self._require(size <= quantity(limit, BYTES), fault)
 
     def hidden_at_least(self, share: str) -> Self:
-        """As in "80%": how much of the time in collectives, sends and receives lies behind kernels, on every rank."""
+        """At least `share`, such as "80%", of every rank's communication time lies behind kernels."""
         step = least_hidden(self._run.steps) or {}
         self._require(bool(step), "the step has no all-reduce or other communication to hide")
         found = step["hidden_ns"] / (step["hidden_ns"] + step["exposed_ns"])
@@ -74,14 +74,14 @@ class Expectations:
         return self._require(found >= quantity(share, PERCENT), fault)
 
     def overlaps(self, one: str, other: str) -> Self:
-        """On each rank that runs both, some task of `one` ran while some task of `other` did."""
+        """Some task of `one` ran while some task of `other` did, on each rank that runs both."""
         for ones, others in self._on_each_rank(one, other):
             fault = f"{one!r} does not overlap {other!r}: {_when(ones[0])}, and {_when(others[0])}"
             self._require(_any_overlap(set(ones), set(others)), fault)
         return self
 
     def before(self, first: str, second: str) -> Self:
-        """On each rank that runs both, all of `first` ends before any of `second` starts, under every timing."""
+        """All of `first` ends before any of `second` starts, under every timing, on each rank that runs both."""
         rows = Rows(self._run.trace)
         order, row_of = derive_order(rows), {task: row for row, task in enumerate(rows.task)}
         for firsts, seconds in self._on_each_rank(first, second):
@@ -106,7 +106,7 @@ class Expectations:
         return self._require(not compare(read_snapshot(path), self._outline).changed, fault)
 
     def _require(self, holds: bool, fault: str) -> Self:
-        """Whatever fails, the snapshot can tell what changed."""
+        """Fail with `fault` unless the assertion holds, and add what has changed since the snapshot."""
         if holds:
             return self
         if self._snapshot.exists() and (change := compare(read_snapshot(self._snapshot), self._outline)).changed:
@@ -128,7 +128,7 @@ class Expectations:
         return ([tasks[rank] for tasks in found] for rank in ranks)
 
     def _by_rank(self, pattern: str) -> dict[int, list[TimedTask]]:
-        """On each rank a task's own name comes first, since a node's name also stands for the tasks of its gradient."""
+        """Each rank's tasks that match. Their own names come first, as a node's also stands for its gradient's."""
 
         def matches(name: str) -> bool:
             return name == pattern or fnmatchcase(name, pattern)

@@ -20,14 +20,12 @@ class _Heading:
 
 
 _HEADING, _ENTRY = TypeAdapter(_Heading), TypeAdapter(tuple[str, Outcome])
-
-
 _JOURNAL = FileKind("sweep's journal", proves=lambda path: _heading(path) is not None)
 
 
 class Journal:
     def __init__(self, path: Path, identity: Mapping[str, str]) -> None:
-        """`identity` has a fingerprint, by name, of each thing that all points share."""
+        """Open or start a journal. `identity` has a fingerprint, by name, of each thing that all points share."""
         _JOURNAL.require_writable(path)
         heading = _heading(path) if path.exists() else None
         if heading and heading.npulab_sweep != FORMAT:
@@ -43,7 +41,7 @@ class Journal:
         self._file = path.open("ab")
 
     def add(self, key: str, outcome: Outcome) -> None:
-        """The line break comes first, so that a line that a crash cut short spoils no other."""
+        """Append an outcome. Its line break comes first, so that a line that a crash cut short spoils no other."""
         self._file.write(b"\n" + _ENTRY.dump_json((key, outcome)))
         self._file.flush()
         os.fsync(self._file.fileno())

@@ -17,18 +17,8 @@ from npulab.sweeps.results.result import Row, Sweep
 
 MAX_LABELS = 10
 LOG_FROM_RATIO = 8
-_COLORS = [
-    WORK_COLORS[kind]
-    for kind in (
-        "matrix (cube)",
-        "elementwise",
-        "norm, softmax, reduce",
-        "collective",
-        "data movement",
-        "pooling",
-        "optimiser",
-    )
-]
+_KINDS = "matrix (cube)", "elementwise", "norm, softmax, reduce", "collective", "data movement", "pooling", "optimiser"
+_COLORS = [WORK_COLORS[kind] for kind in _KINDS]
 _MARKERS = ("o", "s", "^", "D", "v", "P")
 
 
@@ -60,7 +50,7 @@ def draw_sweep(sweep: Sweep) -> Figure:
 
 
 def _draw_points(axes: Axes, sweep: Sweep, places: dict[int, tuple[float, float]]) -> list[Line2D]:
-    """The first axis with few enough values gets the colours, and the next one the markers."""
+    """Draw the points, and return the legend's keys. Two axes with few values get the colours and the markers."""
     color_axis, colors = _styles(sweep, sweep.varied, _COLORS)
     marker_axis, markers = _styles(sweep, [name for name in sweep.varied if name != color_axis], _MARKERS)
     groups: dict[tuple[str, str], list[tuple[float, float]]] = {}
@@ -85,7 +75,7 @@ def _styles(sweep: Sweep, names: Sequence[str], styles: Sequence[str]) -> tuple[
 
 
 def _name_front(figure: Figure, axes: Axes, sweep: Sweep, places: dict[int, tuple[float, float]]) -> None:
-    """Numbers go below and left of the front, where no point can be. Their settings are listed under the plot."""
+    """Number the front's points below and left, where no point can be, and list their settings under the plot."""
     named = _spread(sweep.front)
     for row in named:
         place = places[row["point"]]
@@ -96,7 +86,7 @@ def _name_front(figure: Figure, axes: Axes, sweep: Sweep, places: dict[int, tupl
 
 
 def _spread(rows: Sequence[Row]) -> list[Row]:
-    """Both ends, and evenly between."""
+    """At most `MAX_LABELS` of the rows: both ends, and others evenly between."""
     chosen = {round(index * (len(rows) - 1) / (MAX_LABELS - 1)) for index in range(MAX_LABELS)}
     return [rows[index] for index in sorted(chosen)]
 

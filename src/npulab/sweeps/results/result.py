@@ -43,7 +43,7 @@ class Sweep:
 
     @cached_property
     def per(self) -> Per:
-        """Where steps take different numbers of samples, the shortest step is merely the smallest."""
+        """What times are ranked by. It is the sample if batches differ, as the shortest step is just the smallest."""
         samples = {row["samples"] for row in self.rows if row["status"] == Status.OK}
         if not all(samples):
             return Per.STEP

@@ -27,11 +27,11 @@ _RESULTS = {
 class Status(StrEnum):
     OK = "ok"
     FAILED = "failed"
-    """npulab refused it, as when it does not fit."""
+    """npulab refused the point, as when it does not fit."""
     VIOLATION = "violation"
-    """Its schedule is wrong."""
+    """The point's schedule is wrong."""
     CRASHED = "crashed"
-    """It may be the machine's fault, so a later sweep tries it again."""
+    """The worker failed. That may be the machine's fault, so a later sweep tries the point again."""
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The flags that say what a model takes and gives."""
+"""ATC's flags that change a model's inputs and outputs."""
 
 import numpy as np
 import onnx
@@ -22,10 +22,10 @@ _DTYPES = {
 }
 
 
-def apply_edges(flags: Flags, source: OnnxSource | TensorFlowSource) -> tuple[OnnxSource, CompileOptions]:
-    """Changes the source, and gives its input shapes and outputs as they then are."""
+def apply_io_flags(flags: Flags, source: OnnxSource | TensorFlowSource) -> tuple[OnnxSource, CompileOptions]:
+    """Change the source as the flags say, and return it with its new input shapes and outputs as options."""
     shapes, listed = respelt(parse_shapes(flags.input_shape), [source]), entries(flags.out_nodes)
-    halved = list(respelt(dict.fromkeys(entries(flags.input_fp16_nodes)), [source]))
+    fp16_inputs = list(respelt(dict.fromkeys(entries(flags.input_fp16_nodes)), [source]))
     if isinstance(source, TensorFlowSource):
         source, outputs = source.as_onnx(shapes, listed), {entry: entry for entry in listed}
     else:
@@ -33,15 +33,15 @@ def apply_edges(flags: Flags, source: OnnxSource | TensorFlowSource) -> tuple[On
     model = source.model
     for name, dtype in _output_types(flags, model.graph, outputs).items():
         convert_output(model, name, dtype)
-    for name in halved:
+    for name in fp16_inputs:
         convert_input(model, name, np.float16)
     if flags.insert_op_conf:
-        shapes |= _preprocess(flags, model, shapes, halved)
+        shapes |= _preprocess(flags, model, shapes, fp16_inputs)
     return source, {"input_shapes": format_shapes(shapes), "outputs": list(outputs.values())}
 
 
 def _outputs(graph: onnx.GraphProto, listed: list[str]) -> dict[str, str]:
-    """The tensor that each entry names."""
+    """The tensor that each entry of `--out_nodes` names."""
     nodes = {node.name: node for node in graph.node}
     by_node = {}
     for entry in listed:
@@ -70,9 +70,9 @@ def _output_types(flags: Flags, graph: onnx.GraphProto, outputs: dict[str, str])
 
 
 def _preprocess(
-    flags: Flags, model: onnx.ModelProto, shapes: dict[str, OpenShape], halved: list[str]
+    flags: Flags, model: onnx.ModelProto, shapes: dict[str, OpenShape], fp16_inputs: list[str]
 ) -> dict[str, OpenShape]:
-    """Returns the shapes of the images."""
+    """Put each `aipp_op` ahead of its input, and return the image shapes that replace the given ones."""
     if flags.dynamic_dims or flags.layout not in ("NCHW", "NHWC"):
         raise InputError("--insert_op_conf needs --input_format NCHW or NHWC, and cannot go with --dynamic_dims")
     inputs = {each.name: each for each in declared_inputs(model.graph)}
@@ -80,7 +80,7 @@ def _preprocess(
     images: dict[str, OpenShape] = {}
     for block in map(Aipp, read_aipp_file(flags.insert_op_conf)):
         require_known_names([name := block.input_among(list(inputs))], inputs)
-        if name in (*halved, *images):
+        if name in fp16_inputs or name in images:
             raise InputError(f"input {name!r} has an aipp_op, and so cannot have another, or be in --input_fp16_nodes")
         op, image = block.for_input(name, inputs[name].narrowed(shapes.get(name)), flags.layout == "NHWC")
         feed_through(model, name, op, np.uint8, [UNNAMED if isinstance(dim, SizeRange) else dim for dim in image])
