@@ -1,4 +1,4 @@
-"""From the compared tensors: the node at which the trouble starts, and the nodes that are worth keeping."""
+"""Finds the node at which the trouble starts, and the nodes that are worth keeping, from compared tensors."""
 
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
@@ -29,25 +29,17 @@ class TensorError:
 @dataclass(frozen=True)
 class Culprit(TensorError):
     too_large: tuple[str, float] | None = None
-    """Set if it is an operand that does not fit: its name and magnitude."""
+    """The name and magnitude of an operand that does not fit, if that is the cause."""
     declared: bool = False
     """Whether the dtype is the model's own, so that no keep-list changes it."""
 
 
 def tensor_errors(compared: Compared) -> list[TensorError]:
-    node = compared.node
+    node, scope = compared.node, compared.scope
+    kernel = scope + node.name, node.op.type_name, node.origin.nodes
     return [
-        TensorError(
-            *(
-                compared.scope + value.name,
-                compared.scope + node.name,
-                node.op.type_name,
-                node.origin.nodes,
-                dtype_name(type.dtype),
-            ),
-            *(deviation.error, deviation.overflows, deviation.largest),
-        )
-        for value, type, deviation in zip(node.outputs, compared.types, compared.outputs, strict=True)
+        TensorError(scope + value.name, *kernel, dtype_name(type.dtype), off.error, off.overflows, off.largest)
+        for value, type, off in zip(node.outputs, compared.types, compared.outputs, strict=True)
     ]
 
 

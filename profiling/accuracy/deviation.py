@@ -23,7 +23,7 @@ class Deviation:
 
 
 def output_errors(found: Mapping[str, Array], expected: Mapping[str, Array]) -> dict[str, float]:
-    """Where the data decides an output's shape or a sequence's length, another one is an error of 1."""
+    """The error of each output. It is 1 where the data has led to another shape, or another sequence length."""
     alike = {name for name in expected.keys() & found.keys() if found[name].shape == expected[name].shape}
     return {
         name: deviation(found[name], expected[name]).error if name in alike else 1.0 for name in {**expected, **found}

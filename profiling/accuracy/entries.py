@@ -10,12 +10,12 @@ _UNWRITABLE = re.compile(r";|^\s|\s$")
 
 
 def entry(name: str) -> str:
-    """The flag splits at semicolons and trims spaces, so a name with those is given as a pattern."""
+    """The entry for one node. The flag splits at semicolons and trims spaces, so such names become patterns."""
     return _pattern(name) if _UNWRITABLE.search(name) else name
 
 
 def grouped_entries(kept: Collection[str], candidates: Collection[str]) -> list[str]:
-    """Exporters name nodes by their modules. Where a module's candidates are all kept, one pattern stands for them."""
+    """The entries for `kept`, with one pattern for each module (a name's prefix) whose candidates are all kept."""
     held, wanted = (Counter(scope for name in names for scope in _scopes(name)) for names in (candidates, kept))
 
     def written(name: str) -> str:
@@ -26,7 +26,7 @@ def grouped_entries(kept: Collection[str], candidates: Collection[str]) -> list[
 
 
 def _scopes(name: str) -> Iterable[str]:
-    """From the outermost inward."""
+    """The modules that a node's name lies in, from the outermost inward."""
     return (name[: slash.end()] for slash in re.finditer(r"(?<=.)/", name))
 
 

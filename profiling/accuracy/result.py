@@ -22,7 +22,7 @@ class Trial:
 
     keep_dtype: tuple[str, ...]
     errors: Mapping[str, float]
-    """By output. An overflow is an infinite error."""
+    """The error of each output. An overflow is an infinite error."""
     step_ns: int
     overflows: tuple[Overflow, ...] = ()
 
@@ -39,10 +39,10 @@ class Accuracy:
     float32_step_ns: int
     as_given: Trial
     mended: Trial | None
-    """With the keep-list that restores the tolerance, if one was needed and found."""
+    """The trial with the keep-list that restores the tolerance, if one was needed and found."""
     culprit: Culprit | None
     tensors: tuple[TensorError, ...]
-    """In the order that they are computed, with the options as given."""
+    """Every tensor's error with the options as given, in the order that they are computed."""
     trials: int
     made_up: MadeUp | None = None
     undefined: tuple[str, ...] = ()
@@ -66,15 +66,15 @@ class Accuracy:
         return (self.mended or self.as_given).keep_dtype
 
     def as_json(self) -> dict[str, Any]:
-        """JSON has no infinity, so the error of an overflow is null."""
-        facts = asdict(self, dict_factory=lambda fields: _finite(dict(fields)))
+        """The findings as JSON, which has no infinity: the error of an overflow is null."""
+        facts = asdict(self, dict_factory=lambda fields: {name: _for_json(name, each) for name, each in fields})
         return {"holds": self.holds, "passed": self.passed, "keep_dtype": self.keep_dtype, **facts}
 
     def __str__(self) -> str:
         sections = {
             "made up": describe_made_up(self.made_up) if self.made_up else [],
             "outputs": [f"{name}: {_error(error)}" for name, error in self.as_given.errors.items()],
-            "culprit": list(_accusation(self.culprit)) if self.culprit else [],
+            "culprit": list(_describe_culprit(self.culprit)) if self.culprit else [],
             "lost": describe_overflows(self.as_given.overflows),
             "worst": list(self._worst()),
             "step time": [
@@ -112,7 +112,7 @@ class Accuracy:
             yield f"but later ops only hide what {tensors} lost, and other inputs may bring that out"
 
 
-def _accusation(culprit: Culprit) -> Iterator[str]:
+def _describe_culprit(culprit: Culprit) -> Iterator[str]:
     node = f"{culprit.op} {culprit.node!r}"
     if culprit.too_large:
         name, magnitude = culprit.too_large
@@ -134,13 +134,7 @@ def _error(error: float) -> str:
     return f"off by {error:.1e}" if math.isfinite(error) else "not finite"
 
 
-def _finite(facts: dict[str, Any]) -> dict[str, Any]:
-    if "errors" in facts:
-        facts["errors"] = {name: _number(error) for name, error in facts["errors"].items()}
-    if "error" in facts:
-        facts["error"] = _number(facts["error"])
-    return facts
-
-
-def _number(error: float) -> float | None:
-    return error if math.isfinite(error) else None
+def _for_json(field: str, value: Any) -> Any:
+    if field == "errors":
+        return {name: _for_json("error", error) for name, error in value.items()}
+    return None if field == "error" and not math.isfinite(value) else value

@@ -10,9 +10,9 @@ T = TypeVar("T")
 
 
 def smallest_keep_list(kernels: Sequence[Sequence[str]], holds: Callable[[Sequence[str]], bool]) -> list[str] | None:
-    """`kernels` lists the nodes in each, the likeliest kernel first.
+    """A keep-list that `holds` and from which no entry can be dropped, or None if even keeping all is not enough.
 
-    No entry of the result can be dropped. It is None if even keeping all is not enough.
+    `kernels` lists the nodes in each kernel, the likeliest kernel first.
     """
 
     def holds_with(kept: Sequence[Sequence[str]]) -> bool:
@@ -33,17 +33,17 @@ def _nodes_in(kernels: Sequence[Sequence[str]]) -> list[str]:
 
 
 def _pruned(kept: list[T], holds: Callable[[Sequence[T]], bool]) -> list[T]:
-    """Drop ever shorter stretches, the least likely first.
+    """Drop ever shorter chunks, the least likely first.
 
     Errors may cancel, so dropping one entry can make another needless. Single ones are tried until none goes.
     """
-    stretch = max(len(kept) // 2, 1)
+    chunk = max(len(kept) // 2, 1)
     while True:
         before = len(kept)
-        for end in range(before, 0, -stretch):
-            without = kept[: max(end - stretch, 0)] + kept[end:]
+        for end in range(before, 0, -chunk):
+            without = kept[: max(end - chunk, 0)] + kept[end:]
             if holds(without):
                 kept = without
-        if stretch == 1 and len(kept) == before:
+        if chunk == 1 and len(kept) == before:
             return kept
-        stretch = max(stretch // 2, 1)
+        chunk = max(chunk // 2, 1)

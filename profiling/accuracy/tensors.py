@@ -42,19 +42,19 @@ class Versions(NamedTuple):
 @dataclass(frozen=True)
 class Compared:
     node: Node
-    """Of the float32 graph."""
+    """The node, as the float32 graph has it."""
     scope: str
     """What the names in its graph start with: nothing, or as in `loop/body/`."""
     is_narrow: bool
     types: tuple[TensorType, ...]
-    """Those of its outputs in the precision mode."""
+    """The types of its outputs in the precision mode."""
     outputs: tuple[Deviation, ...]
     own_error: float
     """What is left of the error when the node is given the float32 run's operands: its own doing."""
     too_large: tuple[str, float] | None
     """The name and magnitude of a float32 operand that lies beyond the dtype in which the node reads it."""
     bodies: Mapping[Graph, Sequence["Compared"]]
-    """For each body that both runs came into: the first of its passes that have the largest error."""
+    """The nodes of each body that both runs entered, from the first trip that has the largest error."""
 
     def with_inner(self) -> Iterator["Compared"]:
         yield from (each for body in self.bodies.values() for inner in body for each in inner.with_inner())
@@ -67,10 +67,10 @@ class _Evaluated:
     operands: Sequence[Array]
     results: Sequence[Array]
     before: "_Run | None"
-    """For a branch or loop, the run as it came there."""
+    """The run as it was on reaching the node, if that is a branch or a loop."""
 
 
-class _Pass(NamedTuple):
+class _Trip(NamedTuple):
     """One time through a body."""
 
     slot: str
@@ -85,7 +85,7 @@ def compare_tensors(graph: Graph, versions: Callable[[Graph], Versions], inputs:
 def _compare(
     graph: Graph, wide_run: "_Run", narrow_run: "_Run", wide_inputs: Arrays, narrow_inputs: Arrays
 ) -> Iterator[Compared]:
-    """Both runs go in step, so that neither holds more than its live tensors."""
+    """Compare each kernel of a graph. Both runs go in step, so that neither holds more than its live tensors."""
     retyped, narrow_nodes = wide_run.versions(graph).retyped, narrow_run.evaluate(graph, narrow_inputs)
     running = set(retyped.graph.nodes)  # a cast of the model's own may have become needless
     for wide in wide_run.evaluate(graph, wide_inputs):
@@ -96,7 +96,7 @@ def _compare(
         types = tuple(value.type for value in counterpart.outputs)
         outputs = tuple(map(deviation, narrow.results, wide.results))
         rounded = list(map(_as_read, wide.operands, narrow.operands, counterpart.inputs))
-        alone = narrow_run.again(counterpart, rounded, types) if is_narrowed else wide.results
+        alone = narrow_run.compute(counterpart, rounded, types) if is_narrowed else wide.results
         own_error = max((each.error for each in map(deviation, alone, wide.results)), default=0)
         operands = zip(wide.node.inputs, map(deviation, rounded, wide.operands), strict=True)
         too_large = next(((value.name, lost.largest) for value, lost in operands if lost.overflows), None)
@@ -105,11 +105,11 @@ def _compare(
 
 
 def _compare_bodies(wide: _Evaluated, narrow: _Evaluated) -> dict[Graph, Sequence[Compared]]:
-    """It goes through them once more, for as long as both runs take the same way."""
+    """Run the bodies of a branch or loop again and compare them, for as long as both runs take the same path."""
     if not (wide.before and narrow.before):
         return {}
     worst: dict[Graph, Sequence[Compared]] = {}
-    ways = wide.before.passes(wide.node, list(wide.operands)), narrow.before.passes(narrow.node, list(narrow.operands))
+    ways = wide.before.trips(wide.node, list(wide.operands)), narrow.before.trips(narrow.node, list(narrow.operands))
     for one, other in zip(*ways, strict=False):
         if one.slot != other.slot:
             break
@@ -140,14 +140,14 @@ def declares_narrow_floats(graph: Graph) -> bool:
 
 
 def float32_outputs(graph: Graph, versions: Callable[[Graph], Versions], inputs: Arrays, seed: int) -> dict[str, Array]:
-    """For a model that declares 16-bit floats itself, and so has no float32 run on the device."""
+    """The float32 outputs of a model that declares 16-bit floats itself, and so has no such run on the device."""
     outputs = versions(graph).wide.outputs
     arrays = _Run(versions, seed, True).values(graph, inputs, list(outputs.values()))
     return dict(zip(outputs, arrays, strict=True))
 
 
 def final_values(body: Graph) -> dict[Value, Value]:
-    """For each input that a body updates, its last value."""
+    """The last value of each input that a body updates."""
     home = homes(body)
     updates = (value for node in body.nodes if isinstance(node.op, Assignment) for value in node.outputs)
     return {home[value]: value for value in updates if home[value] in body.inputs}
@@ -158,7 +158,7 @@ class _Run:
     versions: Callable[[Graph], Versions]
     seed: int
     is_wide: bool
-    """If so, even the tensors that the model declares as 16-bit floats are float32."""
+    """Whether it is the float32 run, which widens even the tensors that the model declares as 16-bit floats."""
     scope: str = ""
     draws: Counter[str] = field(default_factory=Counter)
     """How often each random kernel has run."""
@@ -188,16 +188,16 @@ class _Run:
             arrays.update((value, array) for value, array in results if value in wanted)
         return [arrays[value] for value in wanted]
 
-    def passes(self, node: Node, arrays: list[Array]) -> Iterator[_Pass]:
-        """`arrays` has the node's operands at first, and in the end its results."""
+    def trips(self, node: Node, arrays: list[Array]) -> Iterator[_Trip]:
+        """Run a branch or loop, and yield before each body. `arrays` has its operands at first, its results at last."""
         op = node.op
         assert isinstance(op, Steered)
         results: list[Array] = []
 
-        def through(index: int) -> Iterator[_Pass]:
+        def through(index: int) -> Iterator[_Trip]:
             body, run = op.bodies[index], replace(self, scope=f"{self.scope}{node.name}/{op.slots[index]}/")
             inputs = {value.name: arrays[at] for value, at in zip(body.inputs, op.feeds[index], strict=True)}
-            yield _Pass(op.slots[index], inputs, run._copy())
+            yield _Trip(op.slots[index], inputs, run._copy())
             own = self._version(body)
             final = final_values(own)
             found = run.values(
@@ -211,11 +211,11 @@ class _Run:
             yield from through(index if 0 <= index < len(op.bodies) else -1)
             arrays[op.state :] = results
             return
-        for trips in count():
+        for taken in count():
             yield from through(0)
             if not results[0].item():
                 break
-            if trips == MAX_TRIPS:
+            if taken == MAX_TRIPS:
                 mode = "float32" if self.is_wide else "this precision; keep what steers it wide with --keep-dtype"
                 raise InputError(
                     f"the loop {self.scope + node.name!r} does not end within {MAX_TRIPS:,} trips in {mode}"
@@ -223,12 +223,17 @@ class _Run:
             yield from through(1)
         del arrays[op.state :]
 
-    def again(self, node: Node, operands: Sequence[Array], types: Sequence[TensorType]) -> Sequence[Array]:
-        """The kernel that ran last, on other operands."""
-        op = node.op
+    def compute(self, node: Node, operands: Sequence[Array], types: Sequence[TensorType]) -> Sequence[Array]:
+        """The results of the kernel that ran last, on these operands and with the same random draws."""
+        op, context = node.op, dict[str, Any]()
         if isinstance(op, Fallback):  # onnx.reference insists on the declared dtypes
             operands = [array.astype(value.dtype) for array, value in zip(operands, node.inputs, strict=True)]
-        return op.evaluate(node.name, node.absent, types, operands, **self._context(node))
+        elif isinstance(op, Random):  # as on rank 0 in step 0
+            name = self.scope + node.name
+            context["rng"] = op.generator(self.seed, name, 0, 0, self.draws[name] - 1)
+        elif isinstance(op, OverflowAccess):
+            context["flag"] = self.flag
+        return op.evaluate(node.name, node.absent, types, operands, **context)
 
     def _version(self, source: Graph) -> Graph:
         wide, retyped = self.versions(source)
@@ -239,7 +244,7 @@ class _Run:
 
     def _steered(self, node: Node, operands: Sequence[Array]) -> Sequence[Array]:
         arrays = list(operands)
-        deque(self.passes(node, arrays), maxlen=0)
+        deque(self.trips(node, arrays), maxlen=0)
         return arrays
 
     def _kernel(self, node: Node, operands: Sequence[Array]) -> Sequence[Array]:
@@ -248,16 +253,9 @@ class _Run:
             types = [type.with_dtype(np.float32) if is_narrow(type) else type for type in types]
         if isinstance(node.op, Random):
             self.draws[self.scope + node.name] += 1
-        results = self.again(node, operands, types)
+        results = self.compute(node, operands, types)
         self.flag.watch(results)
         return results
-
-    def _context(self, node: Node) -> dict[str, Any]:
-        """As on rank 0 in step 0."""
-        if isinstance(op := node.op, Random):
-            trip = self.draws[name := self.scope + node.name] - 1
-            return {"rng": op.generator(self.seed, name, 0, 0, trip)}
-        return {"flag": self.flag} if isinstance(op, OverflowAccess) else {}
 
 
 def is_narrow(type: TensorType) -> bool:

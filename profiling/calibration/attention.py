@@ -7,14 +7,14 @@ from npulab.simulator.program.tensors import TensorType
 from npulab.simulator.program.work import Work
 
 MOST_HEADS = 256
-"""A longer axis is a sequence."""
+"""The most heads that a kernel is taken to have. A longer axis is a sequence."""
 _COMPRESSED_MASK = (2048, 2048)
 """CANN's kernels take a triangle of this size, however long the sequence, where they skip blocks."""
 _STATISTICS_WIDTH = 8
 
 
 def by_head(work: Work, batch: int) -> Work:
-    """A `batch` above 0 says that the operands are packed tokens, or [batch, sequence, heads, depth]."""
+    """The work with its operands by head. A `batch` above 0 says they are packed, or [batch, sequence, heads, …]."""
     results = sorted(work.outputs, key=lambda each: each.rank < 3 or each.shape[-1] == _STATISTICS_WIDTH)
     work = replace(work, outputs=tuple(results))  # CANN lists the statistics before the result
     if batch:
@@ -45,7 +45,7 @@ def _of_batch(tensor: TensorType, batch: int) -> TensorType:
 
 
 def _is_statistics(tensor: TensorType) -> bool:
-    """A training kernel keeps each query's softmax maximum and sum, by head."""
+    """Whether a tensor is what a training kernel keeps of each query's softmax: its maximum or sum, by head."""
     return tensor.rank == 4 and tensor.shape[-1] == _STATISTICS_WIDTH and tensor.dtype.name == "float32"
 
 

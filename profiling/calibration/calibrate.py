@@ -21,7 +21,7 @@ from npulab.simulator.program.work import Engine
 FOLDS = 5
 MOST_WORKLOADS = 8
 FEWEST_ROWS = 5
-"""With fewer, a class does not count as calibrated."""
+"""The fewest rows with which an op class counts as calibrated."""
 KERNELS = Formula(
     lambda needs, paid: kernel_times(Needs(*needs), KernelFactors(*paid)).total, KernelFactors()._asdict()
 )
@@ -38,7 +38,7 @@ _OWN_TO_THE_CHIP = ("l2", "hbm", "eviction", "serial")
 class Measurement:
     subject: Subject
     chip: Device
-    """What it was measured on. Relatives can be fitted together, each by its own data sheet."""
+    """The device that it was measured on. Relatives can be fitted together, each by its own data sheet."""
     ns: float
     workloads: tuple[str, ...] = ()
 
@@ -52,7 +52,7 @@ class Measurement:
 
     @cached_property
     def sample(self) -> Sample | None:
-        """None for a kernel on the CPU, whose cost has no factors."""
+        """The measurement as the fit takes it, or None for a kernel on the CPU, whose cost has no factors."""
         if isinstance(message := self.subject, Message):
             route = route_of(message.exchange, message.nbytes, tuple(range(message.ranks)), 0, self.chip, {})
             return Sample([MeasuredPart(route.needs, (ALL, message.exchange.value))], self.ns)
@@ -65,14 +65,14 @@ class Measurement:
 class Calibration:
     device: Device
     measurements: Sequence[Measurement]
-    """Those of the device itself."""
+    """The measurements of the device itself, without its relatives'."""
     before: Sequence[float]
     held_out: Sequence[float]
-    """For each measurement, the prediction of a fit that had not seen it."""
+    """Each measurement as predicted by a fit that had not seen it."""
 
 
 Fitter = Callable[[Sequence[Measurement]], Callable[[Device], Device]]
-"""From measurements, what gives each chip its fitted factors."""
+"""A fit to measurements. It returns a function that gives any chip the fitted factors."""
 
 
 def calibrate(start: Device, own: Sequence[Measurement], relatives: Sequence[Measurement] = ()) -> Calibration:
@@ -123,7 +123,8 @@ def class_errors(
     }
 
 
-def freedom(key: str, factor: str) -> float:
+def _prior_spread(key: str, factor: str) -> float:
+    """How far the logarithm of a factor is expected to move in the entry `key`; 0 holds it still."""
     is_op = "/" in key
     # How well one compiler fused ops or split their work must not pass to the devices that borrow its classes.
     if factor == "epilogue":
@@ -144,8 +145,8 @@ def fitted(start: Device, measurements: Iterable[Measurement]) -> Device:
         if measurement.sample:
             samples[measurement.is_collective].append(measurement.sample)
     factors = {
-        "kernel_factors": fit(KERNELS, samples[False], start.kernel_factors, freedom),
-        "collective_factors": fit(COLLECTIVES, samples[True], start.collective_factors, freedom),
+        "kernel_factors": fit(KERNELS, samples[False], start.kernel_factors, _prior_spread),
+        "collective_factors": fit(COLLECTIVES, samples[True], start.collective_factors, _prior_spread),
     }
     return start.model_copy(update=factors)
 

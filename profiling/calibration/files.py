@@ -27,7 +27,7 @@ Result = tuple[dict[str, Any], str]
 
 
 def predict_table(path: Path, out: Path, device: str | None = None, explain: bool = False) -> Result:
-    """Each row is predicted for `device`; without one, for the device that the row names."""
+    """Write the table with each row's predicted time: for `device`, or else for the device that the row names."""
     table, load, predicted = read_table(path), cache(load_device), cache(predict)
     sheet, added, ratios = table.sheet, list[dict[str, str]](), []
     mark = table.decimal_mark if sheet.delimiter != "," else "."
@@ -62,7 +62,7 @@ def predict_table(path: Path, out: Path, device: str | None = None, explain: boo
 
 
 def _own_columns(header: Sequence[str], ours: Sequence[str]) -> list[int]:
-    """All but an earlier prediction and its explanation. The user's table may well have a `cores` or a `limit`."""
+    """The columns to keep: all but an earlier prediction's. The user may well have a `cores` or a `limit`."""
     start = header.index(_PREDICTED) if _PREDICTED in header else len(header)
     is_explained = start + 1 < len(header) and header[start + 1] in ("limit", "predicted_limit")
     stale = {*ours, *(f"predicted_{title}" for title in ours)} if is_explained else {_PREDICTED}
@@ -123,15 +123,12 @@ def calibrate_tables(
     )
     skipped = sum(not row.subject or not row.measured_ns for row in read)
     facts = {"device": found.device.name, "extends": chip.name, "rows": len(own), "skipped": skipped}
+    left_out = len(rows) - len(own) - len(others)
     text = [
         f"fitted {chip.name} to {counted(len(own), 'distinct row')}",
         *_skipped(skipped, "no shapes, no duration or an unknown op"),
         *(line for table in tables for line in table.describe_unknown()),
-        *(
-            f"left out {counted(count, 'row')} of other devices"
-            for count in [len(rows) - len(own) - len(others)]
-            if count
-        ),
+        *([f"left out {counted(left_out, 'row')} of other devices"] if left_out else []),
         f"error on rows that were not fitted (before the fit, the median was {before['all']['median']:.0%}):",
         *_tabled(after),
         f"wrote {out} and {plot}; use it with --device {shlex.quote(str(out))}",
@@ -140,7 +137,7 @@ def calibrate_tables(
 
 
 def errors_by_group(ratios: Iterable[tuple[str, float]]) -> dict[str, dict[str, float]]:
-    """From predicted over measured times, the errors of all rows and then of each group."""
+    """The errors of all rows and then of each group, from their ratios of predicted to measured time."""
     grouped = defaultdict(list)
     for group, ratio in ratios:
         grouped["all"].append(abs(ratio - 1))
@@ -165,7 +162,7 @@ def _skipped(count: int, lack: str = "no shapes") -> list[str]:
 
 
 def _device_of(row: MeasuredRow, table: MeasuredTable) -> str:
-    """A cell can name a shipped device, but never a file."""
+    """The shipped device that a row names. A cell can never name a file."""
     if name := _shipped(row.device or DEFAULT_DEVICE):
         return name
     raise table.sheet.fault(row.line, f"device {row.device!r} is none of {', '.join(shipped_names())}; give --device")
@@ -174,8 +171,12 @@ def _device_of(row: MeasuredRow, table: MeasuredTable) -> str:
 _shipped = cache(shipped_name)
 
 
+def _devices_in(rows: Sequence[MeasuredRow]) -> list[str]:
+    return sorted({_shipped(row.device) or row.device for row in rows if row.device})
+
+
 def _only_device(rows: Sequence[MeasuredRow]) -> str:
-    names = sorted({_shipped(row.device) or row.device for row in rows if row.device}) or [DEFAULT_DEVICE]
+    names = _devices_in(rows) or [DEFAULT_DEVICE]
     if len(names) > 1 or not _shipped(names[0]):
         raise InputError(f"the rows are of {some(names)}; choose the device to fit with --device")
     return names[0]
@@ -188,6 +189,6 @@ def _named(rows: Sequence[MeasuredRow], device: str) -> list[MeasuredRow]:
 
 def _rows_of(rows: Sequence[MeasuredRow], device: str) -> list[MeasuredRow]:
     """The rows that name `device` or none. A table of one device is taken to be of this one, whatever it calls it."""
-    if len({_shipped(row.device) or row.device for row in rows if row.device}) <= 1:
+    if len(_devices_in(rows)) <= 1:
         return list(rows)
     return [*_named(rows, device), *(row for row in rows if not row.device)]

@@ -48,14 +48,14 @@ class Formula:
     defaults: Mapping[str, float]
 
 
-Freedom = Callable[[str, str], float]
-"""For an entry and a factor, how far its logarithm is expected to move; 0 holds it still."""
+PriorSpread = Callable[[str, str], float]
+"""How far the logarithm of an entry's factor is expected to move; 0 holds it still."""
 
 
-def fit(formula: Formula, samples: Sequence[Sample], start: FactorTable, freedom: Freedom) -> FactorTable:
+def fit(formula: Formula, samples: Sequence[Sample], start: FactorTable, spread: PriorSpread) -> FactorTable:
     if not samples:
         return start
-    problem = _Problem(formula, samples, start, freedom)
+    problem = _Problem(formula, samples, start, spread)
     table = {key: dict(entry) for key, entry in start.items()}
     for (key, name), shift in zip(problem.unknowns, problem.solve(), strict=True):
         if abs(shift) > NEGLIGIBLE:
@@ -65,7 +65,7 @@ def fit(formula: Formula, samples: Sequence[Sample], start: FactorTable, freedom
 
 
 class _Problem:
-    def __init__(self, formula: Formula, samples: Sequence[Sample], start: FactorTable, freedom: Freedom) -> None:
+    def __init__(self, formula: Formula, samples: Sequence[Sample], start: FactorTable, spread: PriorSpread) -> None:
         parts = [part for sample in samples for part in sample.parts]
         names, chains = list(formula.defaults), dict.fromkeys(part.keys for part in parts)
         starts = {chain: list(scaled(formula.defaults, start, chain).values()) for chain in chains}
@@ -79,10 +79,10 @@ class _Problem:
         self._sum = sparse.csr_array(([part.times for part in parts], (owners, np.arange(len(parts)))))
         uses = np.array([(index, keys[key]) for index, part in enumerate(parts) for key in part.keys]).T
         self._uses = sparse.csr_array((np.ones(uses.shape[1]), tuple(uses)))
-        spreads = np.array([[freedom(key, name) for key in keys] for name in names])
+        spreads = np.array([[spread(key, name) for key in keys] for name in names])
         self._free = spreads > 0
         self._pull = spreads[self._free] ** -2.0
-        self.unknowns = [(key, name) for name in names for key in keys if freedom(key, name)]
+        self.unknowns = [(key, name) for name in names for key in keys if spread(key, name)]
 
     def solve(self) -> Array:
         """Levenberg-Marquardt steps on a least-squares problem that is reweighted each round."""

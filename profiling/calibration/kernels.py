@@ -1,4 +1,4 @@
-"""From the cells of a table's row to the work that the cost model takes."""
+"""Turns the cells of a table's row into the work that the cost model takes."""
 
 import math
 import re
@@ -27,7 +27,7 @@ _DTYPES = (
 _LAYOUTS = {"FRACTALNZ": "FRACTAL_NZ", "NZ": "FRACTAL_NZ", "FRACTAL_Z_3D": "FRACTAL_Z", "C1HWNCOC0": "C1HWNCoC0"}
 _RANKS = {"NC1HWC0": 5, "FRACTAL_Z": 4, "FRACTAL_NZ": 4, "C1HWNCoC0": 6}
 _FACTORS_AT = {"addmm": (1, 2), "baddbmm": (1, 2), "qlinearconv": (0, 3), "qlinearmatmul": (0, 3)}
-"""For the ops whose first two inputs are not what they multiply."""
+"""The positions of the two inputs that an op multiplies, where they are not its first two."""
 
 
 class UnknownDtypeError(ValueError):
@@ -108,7 +108,7 @@ def _shape(text: str) -> tuple[int, ...]:
 
 
 def _dtype(text: str) -> np.dtype[Any]:
-    """One that NumPy lacks is costed as another of its width."""
+    """The dtype that a cell names. One that NumPy lacks is costed as another of its width."""
     name = re.sub(r"^q(?=u?int)", "", text.lower().removeprefix("dt_").removeprefix("torch."))
     try:
         return dtype_named(_DTYPES.get(name) or re.sub(r"^fp(?=\d)", "f", name))

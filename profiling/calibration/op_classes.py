@@ -33,7 +33,7 @@ _FOREIGN = {
         sigmoidcrossentropywithlogitsgrad silu silugrad square squareddifference swiglu swiglugrad tril triu""",
 }
 _NOT_BY_SHAPES = ("AttentionScores", "Einsum", "GRU", "LSTM", "RNN")
-"""Their operands do not show which products they are."""
+"""The ops whose operands do not show which products they are."""
 _BACKWARD = re.compile(r"grad|backward|backprop|bwd")
 
 
@@ -42,7 +42,7 @@ class UnknownKernelError(ValueError):
 
 
 def class_of(op_type: str, stated: str = "") -> OpClass:
-    """A stated class serves for any op but a cube op's gradient, which is several products of unknown shapes."""
+    """An op's class. A `stated` one serves, unless the op is a cube op's gradient: products of unknown shapes."""
     (first, *fused), known = steps_of(op_type), _known()
     if stated.lower() in list(OpClass):
         op_class = OpClass(stated.lower())

@@ -11,7 +11,7 @@ from npulab.simulator.hardware.links import collective_demand, collective_factor
 class Prediction(NamedTuple):
     ns: float
     limit: str
-    """What takes longest."""
+    """The part of the time that is longest."""
     details: dict[str, float | str]
 
 

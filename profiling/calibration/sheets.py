@@ -40,10 +40,10 @@ class Sheet:
     columns: dict[str, int]
     """The position of each column that we know, by our name for it."""
     encoding: str
-    """For a copy, so that the program that saved the table reads that rightly too."""
+    """The encoding for a copy, so that the program that saved the table reads that rightly too."""
 
     def text(self, line: Line, column: str) -> str:
-        """Empty if the column or the value is absent."""
+        """The text of a cell, which is empty if the column or the value is absent."""
         text = line.cells[self.columns[column]].strip() if column in self.columns else ""
         return "" if text.lower() in ABSENT else text
 
@@ -88,11 +88,11 @@ class Sheet:
 
     def write_copy(self, file: Path, rows: Iterable[Sequence[str]]) -> None:
         with file.open("w", encoding=self.encoding, newline="") as copy:
-            csv.writer(copy, delimiter=self.delimiter).writerows(map(_as_text, row) for row in rows)
+            csv.writer(copy, delimiter=self.delimiter).writerows(map(_escape_formula, row) for row in rows)
 
 
 def read_sheet(path: Path, titles: Mapping[str, Sequence[str]], signatures: Sequence[Sequence[str]]) -> Sheet:
-    """`titles` lists what each column may be called. The header is the first line with all columns of a signature."""
+    """Read a table whose header is the first line with all of a signature. `titles` lists each column's names."""
     raw = reading(path).read_bytes()
     if raw.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise InputError(f"{path} is a workbook or an archive; save the table as CSV")
@@ -116,8 +116,9 @@ def read_sheet(path: Path, titles: Mapping[str, Sequence[str]], signatures: Sequ
 
 
 def _lines(path: Path, text: Sequence[str], start: int, delimiter: str, row_marks: int | None = None) -> Iterator[Line]:
-    """A quoted cell may hold line breaks, but not whole rows, which have at least `row_marks` delimiters.
+    """The CSV records from line `start` on.
 
+    A quoted cell may hold line breaks, but not whole rows, which have at least `row_marks` delimiters.
     Arrow's reader is no use here: it takes neither rows of several widths, nor an open quote for a fault.
     """
     reader, done = csv.reader(text[start:], delimiter=delimiter, skipinitialspace=True), start
@@ -148,22 +149,22 @@ def _columns(header: Sequence[str], titles: Mapping[str, Sequence[str]]) -> dict
     """Where each column stands under the first of its titles that the header has."""
     places = defaultdict(list)
     for index, title in enumerate(header):
-        places[squeezed(title)].append(index)
-    spellings = ((name, squeezed(title)) for name, others in titles.items() for title in reversed([name, *others]))
+        places[title_key(title)].append(index)
+    spellings = ((name, title_key(title)) for name, others in titles.items() for title in reversed([name, *others]))
     return {name: places[title] for name, title in spellings if title in places}
 
 
-def squeezed(title: str) -> str:
-    """A µ has two code points, and one byte of it is too little to tell its code page by."""
+def title_key(title: str) -> str:
+    """A title's letters and digits alone. A µ becomes u: one byte is too little to tell its code page by."""
     return re.sub(r"[^a-z0-9]", "", re.sub(r"[^\0-\x7f](?=s\b)", "u", title.lower()))
 
 
 def _body(path: Path, header: list[str], lines: Iterable[Line]) -> Iterator[Line]:
-    """Without blank lines and repeated headers, and with every line as wide as the header."""
+    """The rows, each as wide as the header, without blank lines and repeated headers."""
     titles = set(header) - {""}
     for line in lines:
         if len(titles.intersection(line.cells)) > len(titles) // 2:
-            if list(map(squeezed, line.cells)) != list(map(squeezed, header)):
+            if list(map(title_key, line.cells)) != list(map(title_key, header)):
                 raise InputError(f"{path}, line {line.number}: a second table starts, with other columns; split them")
         elif any(cell.strip() for cell in line.cells[len(header) :]):
             raise InputError(f"{path}, line {line.number}: {len(line.cells)} cells under {len(header)} columns")
@@ -178,7 +179,7 @@ def _require_one_meaning(sheet: Sheet, columns: Mapping[str, Sequence[int]]) -> 
                 raise sheet.fault(line, f"{len(places)} columns are called {sheet.title(name)}, and differ; keep one")
 
 
-def _as_text(cell: str) -> str:
-    """A spreadsheet would run a cell that starts like a formula."""
+def _escape_formula(cell: str) -> str:
+    """A cell, quoted if it starts like a formula, which a spreadsheet would run."""
     is_formula = cell.lstrip().startswith(("=", "+", "-", "@")) and not _PLAIN_NUMBER.fullmatch(cell.strip())
     return f"'{cell}" if is_formula else cell

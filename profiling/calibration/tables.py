@@ -10,7 +10,7 @@ from typing import TypeAlias
 
 from npulab.profiling.calibration.kernels import UnknownDtypeError, works_of
 from npulab.profiling.calibration.op_classes import UnknownKernelError
-from npulab.profiling.calibration.sheets import Line, Sheet, read_sheet, squeezed
+from npulab.profiling.calibration.sheets import Line, Sheet, read_sheet, title_key
 from npulab.simulator.errors import InputError, some
 from npulab.simulator.program.tasks import Exchange
 from npulab.simulator.program.work import Work
@@ -60,11 +60,11 @@ Subject: TypeAlias = tuple[Work, ...] | Message
 class MeasuredRow:
     line: Line
     subject: Subject | None
-    """None for a profiler's row that is no kernel, or that has no shapes, and for a kernel that is unknown."""
+    """What was measured. None if the row is no kernel, has no shapes, or is of an unknown kernel."""
     device: str
     measured_ns: float | None
     workloads: tuple[str, ...]
-    """Only ever used to choose what to leave out of a fit."""
+    """The workloads that the row came from. They only ever choose what to leave out of a fit."""
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ class MeasuredTable:
     decimal_mark: str
     rows: list[MeasuredRow]
     unknown: dict[str, list[str]]
-    """For each reason why kernels cannot be timed, the op type of each such row."""
+    """The op type of each row that cannot be timed, by the reason."""
 
     def describe_unknown(self) -> list[str]:
         return [
@@ -92,7 +92,7 @@ def read_table(path: Path) -> MeasuredTable:
     mark = sheet.decimal_mark("duration_us", "start")
     kernels, rows = dict[tuple[str, ...], Subject | None](), list[MeasuredRow]()
     table = MeasuredTable(sheet, mark, rows, {})
-    is_profile = "start" in sheet.columns or "inputdatatypes" in map(squeezed, sheet.header)
+    is_profile = "start" in sheet.columns or "inputdatatypes" in map(title_key, sheet.header)
     for line in sheet.lines:
         try:
             if _is_remark(sheet, line):
@@ -123,7 +123,7 @@ def read_table(path: Path) -> MeasuredTable:
 
 
 def _is_remark(sheet: Sheet, line: Line) -> bool:
-    """Such as a note, or a row of totals."""
+    """Whether a line is no measurement, such as a note or a row of totals."""
     label = sheet.text(line, "op_type") or sheet.text(line, "op")
     is_total = not label or bool(_TOTALS.fullmatch(label))
     return line.filled == 1 or (is_total and not sheet.text(line, "input_shapes"))
@@ -146,7 +146,7 @@ def distinct(rows: Iterable[MeasuredRow]) -> list[MeasuredRow]:
 
 
 def _kernel(cells: dict[str, str], is_profile: bool) -> Subject | None:
-    """A profile is not its user's to correct, so a row of it that cannot be timed does not stop the others."""
+    """A row's kernels. A profile is not its user's to correct, so a row that cannot be timed stops no other."""
     shapes = cells["input_shapes"] + cells["output_shapes"]
     dtypes = f"{cells['input_dtypes']};{cells['output_dtypes']}".lower().split(";")
     has_operands = shapes and any(dtype.strip(' "') and "undefined" not in dtype for dtype in dtypes)
@@ -173,7 +173,7 @@ def _message(sheet: Sheet, line: Line) -> Message:
 
 
 def _count(sheet: Sheet, line: Line, column: str) -> int:
-    """A count has no decimals, so marks between groups of three digits can only be thousands."""
+    """The whole number in a cell. It has no decimals, so marks between groups of three digits are thousands."""
     text = sheet.text(line, column)
     is_grouped_by_points = re.fullmatch(r"\d{1,3}(\.\d{3})+(,0+)?", text)
     has_decimal_comma = re.fullmatch(r"\d+,(\d{1,2}|\d+[eE]\+?\d+)", text)

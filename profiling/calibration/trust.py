@@ -34,7 +34,7 @@ def accuracy_of(device: Device) -> FitErrors:
 
 
 def _unedited(device: Device) -> set[str]:
-    """Of kernels and collectives, those that are timed as when they were measured, or as on a shipped relative."""
+    """Which of kernels and collectives are timed as when they were measured, or as on a shipped relative."""
     accuracy, own = device.accuracy, device.checksums()
     if not (accuracy.checksums or accuracy.shipped_source):
         return set(own)  # the user's own word, given in Python
@@ -49,7 +49,7 @@ _shipped = cache(load_device)
 
 
 def trust_in(tasks: pa.Table, device: Device) -> Trust:
-    """Over the work on the device's streams."""
+    """How far the times of the work on the device's streams can be trusted."""
     working = on_device(tasks).filter(pc.field("solo_ns").is_valid())
     totals = working.group_by(["engine", "op_class"], use_threads=False).aggregate([("solo_ns", "sum")]).to_pylist()
     accuracy, weighted, uncalibrated = accuracy_of(device), 0.0, Counter[str]()
@@ -71,7 +71,7 @@ def trust_in(tasks: pa.Table, device: Device) -> Trust:
 
 
 def _kind_of_work(engine: str, op_class: str) -> str:
-    """Copies, kernels on the CPU and products on the vector unit were never measured."""
+    """The key of a task's error. Copies, CPU kernels and products on the vector unit were never measured."""
     if engine == Engine.VECTOR and op_class in CUBE_CLASSES:
         return f"{op_class} in a dtype that the cube lacks"
     if engine in (Engine.CUBE, Engine.VECTOR):

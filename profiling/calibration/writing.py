@@ -17,13 +17,11 @@ from npulab.simulator.hardware.factors import ALL, FactorTable
 
 MARKER = "# `npulab calibrate` writes all that follows."
 _UNTOUCHED_HEAD = re.compile(rf"format = .*\s+name = .*\s+extends = .*\s+{re.escape(MARKER)}".encode())
-
-
 _FITTED = FileKind("fitted device", lambda out: bool(_UNTOUCHED_HEAD.match(out.read_bytes())), IN_A_COMMENT)
 
 
 def fitted_device(base: str, out: Path) -> OutputFiles:
-    """A fit may go into the device's own file, below the user's part. The fit that it replaces there is kept."""
+    """The file that a fit goes to. In the device's own, it goes below the user's part, and the old fit is kept."""
     output = _FITTED.at(out)
     if not is_own_file(base, out):
         return output
@@ -49,7 +47,7 @@ def device_text(device: Device, base: str, out: Path) -> str:
         extends = stated.get("extends")
         parent = load_device(locate(extends, out.parent)) if extends else None
     else:
-        extends = shipped_name(base) or _way_to(Path(base), out.parent)
+        extends = shipped_name(base) or _relative_path(Path(base), out.parent)
         head = f"format = {device.format}\nname = {_quoted(device.name)}\nextends = {_quoted(extends)}"
         parent = load_device(base)
     lines = [
@@ -61,12 +59,12 @@ def device_text(device: Device, base: str, out: Path) -> str:
     return "\n".join(lines) + "\n"
 
 
-def _way_to(base: Path, folder: Path) -> str:
-    """As `extends` reads it. From a folder that is a link, `..` leads to the parent of its target."""
-    way = Path(os.path.relpath(base.parent.resolve() / base.name, folder.resolve())).as_posix()
-    if re.search("[\ud800-\udfff]", way):
-        raise InputError(f"a device file is UTF-8, so it cannot say that it extends {way}; rename that")
-    return f"./{way}" if shipped_name(way) else way
+def _relative_path(base: Path, folder: Path) -> str:
+    """The path from `folder` to `base`, for `extends`. From a link, `..` leads to the parent of its target."""
+    path = Path(os.path.relpath(base.parent.resolve() / base.name, folder.resolve())).as_posix()
+    if re.search("[\ud800-\udfff]", path):
+        raise InputError(f"a device file is UTF-8, so it cannot say that it extends {path}; rename that")
+    return f"./{path}" if shipped_name(path) else path
 
 
 def is_own_file(base: str, out: Path) -> bool:

@@ -22,8 +22,8 @@ from pydantic import (
 
 from npulab.simulator.errors import InputError, describe_invalid, suggest_keys
 from npulab.simulator.hardware.devices import read_figures, shipped_name
-from npulab.simulator.hardware.factors import EXCHANGES, CollectiveFactors, FactorTable, KernelFactors, require_known
-from npulab.simulator.program.tasks import Pool
+from npulab.simulator.hardware.factors import CollectiveFactors, FactorTable, KernelFactors, require_known
+from npulab.simulator.program.tasks import Exchange, Pool
 from npulab.simulator.program.work import Engine, OpClass
 from npulab.simulator.units import format_bytes
 
@@ -137,7 +137,7 @@ class FitErrors(_Section):
 
     measured_on: str = ""
     errors: dict[str, Annotated[float, Field(ge=0, strict=True)]] = {}
-    """By op class, and for collectives. What is not listed is uncalibrated."""
+    """The error of each op class, and of collectives. What is not listed is uncalibrated."""
     uncalibrated_error: NonNegativeFloat = 0.5
     checksums: dict[Literal["kernel", "collective"], str] = {}
     """`Device.checksums` as they were when the errors were measured, so that a later edit shows."""
@@ -172,7 +172,7 @@ class Device(_Section):
     @model_validator(mode="before")
     @classmethod
     def _know_older_cubes(cls, figures: Any) -> Any:
-        """Files may lack `cube_dtypes`. One that was fitted to a chip of the first generation has that chip's."""
+        """Fill in `cube_dtypes` for a file that lacks them, and was fitted to a chip of the first generation."""
         match figures:
             case {"cores": dict(cores), "accuracy": {"measured_on": str(chip)}} if "cube_dtypes" not in cores:
                 if chip.partition(" (")[0] in _FIRST_GENERATION:
@@ -187,13 +187,13 @@ class Device(_Section):
     @field_validator("collective_factors")
     @classmethod
     def _know_collective_factors(cls, table: FactorTable) -> FactorTable:
-        return require_known(table, CollectiveFactors._fields, EXCHANGES)
+        return require_known(table, CollectiveFactors._fields, list(Exchange))
 
     def __hash__(self) -> int:
         return hash((self.name, self.cores, self.memory))
 
     def checksums(self) -> dict[str, str]:
-        """Of all that decides how long kernels take, and of all that decides it for collectives."""
+        """A checksum of all that decides how long kernels take, and one of all that decides it for collectives."""
         left_out = {KERNELS: _UNTIMED | _OF_COLLECTIVES, COLLECTIVE: _UNTIMED}
         # Defaults are left out, so that a figure which a later release adds changes no checksum.
         dumped = {key: self.model_dump(exclude=rest, exclude_defaults=True) for key, rest in left_out.items()}
@@ -230,7 +230,7 @@ class Device(_Section):
 
 
 def _flat(figures: Mapping[str, Any], is_factor: bool = False) -> list[str]:
-    """To as many digits as a file has. A factor of 1 is as good as none."""
+    """The figures as `key=value`, to as many digits as a file has. A factor of 1 is as good as none."""
     lines = []
     for key, value in figures.items():
         if isinstance(value, dict):

@@ -11,11 +11,10 @@ from pydantic import Field
 
 FactorTable: TypeAlias = dict[str, dict[str, Annotated[float, Field(ge=1e-6, le=1e6, strict=True)]]]
 ALL = "all"
-EXCHANGES = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast", "reduce", "send")
 
 
 class KernelFactors(NamedTuple):
-    """Every factor is positive. One marked "excess" adds to a time at peak rate, so that no fit can beat a peak."""
+    """A kernel's factors, all positive. An "excess" adds to a time at peak rate, so no fit can beat a peak."""
 
     launch: float = 0.3
     """Excess over the shortest kernel."""

@@ -26,16 +26,16 @@ class CollectiveNeeds(NamedTuple):
     steps: float
     """How many peers or rounds a rank goes through within its server."""
     link: float
-    """On the busiest link within the server."""
+    """The time on the busiest link within the server."""
     network: float
-    """Between servers, with the latency of each round."""
+    """The time between servers, with the latency of each round."""
     memory: float
     staging: float
-    """From 0 for a buffer that L2 holds easily, to 1."""
+    """How far the buffer outgrows L2: from 0 if L2 holds it easily, to 1."""
     unaligned: float
-    """1 or 0."""
+    """1 if a rank's part is no multiple of 128 bytes, or else 0."""
     ragged: float
-    """1 or 0."""
+    """The same for 32 bytes."""
 
 
 class CollectiveTimes(NamedTuple):
@@ -55,7 +55,7 @@ class Route(NamedTuple):
 
 
 def collective_times(needs: CollectiveNeeds, paid: CollectiveFactors) -> CollectiveTimes:
-    """Plain arithmetic, so that calibration can run it on arrays."""
+    """A collective's times, in plain arithmetic so that calibration can run it on arrays."""
     latency = needs.launch * (1 + paid.launch) + needs.steps * (paid.steps + needs.steps * paid.contention)
     excess = paid.link + needs.staging * paid.staging + needs.unaligned * paid.unaligned + needs.ragged * paid.ragged
     link = needs.link * (1 + excess)
@@ -130,7 +130,7 @@ def _shares(exchange: Exchange, ranks: int, local: int, servers: int) -> tuple[f
 
 
 def _channels(nbytes: float, rank: int, slowdowns: Mapping[int, float], device: Device) -> dict[str, float]:
-    """Sending `nbytes` to each peer: a mesh has a link for each, and a switch has one port for them all."""
+    """Each link's time to send `nbytes` to each peer: a mesh has a link for each, and a switch one for all."""
     links, busy = device.links, dict[str, float]()
     for peer, slowdown in slowdowns.items():
         if peer // links.ranks_per_package == rank // links.ranks_per_package:

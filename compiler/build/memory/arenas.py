@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from npulab.compiler.build.memory.lifetimes import Buffer, Peak, find_peak
-from npulab.compiler.build.memory.packing import ByteRequest, Packing, pack
+from npulab.compiler.build.memory.packing import Packing, pack
 from npulab.compiler.build.schedule.events import Schedule
 from npulab.compiler.options import BuildOptions
 
@@ -17,5 +17,4 @@ class Arena:
 
 
 def pack_arena(buffers: Sequence[Buffer], schedule: Schedule, options: BuildOptions) -> Arena:
-    requests = [ByteRequest(each.size, each.first, each.last, each.stream, each.born, each.done) for each in buffers]
-    return Arena(buffers, pack(requests, options.memory, options.effort), find_peak(buffers, schedule))
+    return Arena(buffers, pack(buffers, options.memory, options.effort), find_peak(buffers, schedule))

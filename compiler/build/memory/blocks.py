@@ -17,12 +17,12 @@ from npulab.simulator.units import round_up
 
 
 def block_size(nbytes: int, device: Device) -> int:
-    """Kernels move whole transfer units, and may run past the end of a tensor."""
+    """The room that a tensor takes. Kernels move whole transfer units, and may run past its end."""
     return round_up(round_up(nbytes, TRANSFER_UNIT) + device.memory.overrun_bytes, ALIGNMENT)
 
 
 class Area(NamedTuple):
-    """Blocks share bytes only within one."""
+    """A kind of memory. Blocks share bytes only with others of the same area."""
 
     pool: Pool = Pool.HBM
     fixed: bool = False
@@ -42,16 +42,16 @@ class Block:
     users: Sequence[Job]
 
 
-def lodgers(jobs: Jobs, handovers: Handovers) -> dict[Value, tuple[Value, int]]:
+def nested_owners(jobs: Jobs, handovers: Handovers) -> dict[Value, tuple[Value, int]]:
     """The owners that have no bytes of their own, each with the one that it lies in and its offset there."""
     return {**jobs.aliases.inside, **{guest: (host, 0) for guest, host in handovers.home.items()}}
 
 
 def find_blocks(jobs: Jobs, handovers: Handovers, device: Device) -> list[Block]:
-    """All but those of inputs, outputs, weights and variables."""
-    constraints, lodging = jobs.constraints, lodgers(jobs, handovers)
+    """The blocks of all tensors and workspaces, apart from inputs, outputs, weights and variables."""
+    constraints, nested = jobs.constraints, nested_owners(jobs, handovers)
     held: defaultdict[Value, dict[Value, int]] = defaultdict(dict)
-    for guest, (host, offset) in lodging.items():
+    for guest, (host, offset) in nested.items():
         held[host][guest] = offset
     users: defaultdict[Value, list[Job]] = defaultdict(list)
     for job in jobs.order:
@@ -69,7 +69,7 @@ def find_blocks(jobs: Jobs, handovers: Handovers, device: Device) -> list[Block]
         return Block(parts, size, area, [jobs.of_node[part.node] for part in written], using)
 
     owners = dict.fromkeys(jobs.aliases.owner.values())
-    own = (o for o in owners if not (isinstance(o.op, Source) or o in constraints.returned or o in lodging))
+    own = (o for o in owners if not (isinstance(o.op, Source) or o in constraints.returned or o in nested))
     blocks = [block(group) for owner in own if (group := constraints.groups.get(owner, [owner]))[0] is owner]
     for job in jobs.order:
         for workspace in job.workspaces:

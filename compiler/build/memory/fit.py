@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from npulab.compiler.build.memory.lifetimes import Peak
-from npulab.compiler.build.memory.regions import MemoryPlan
+from npulab.compiler.build.memory.operands import MemoryPlan
 from npulab.compiler.graph import Graph
 from npulab.compiler.ops.fallback import Fallback
 from npulab.simulator.errors import InputError
@@ -34,7 +34,7 @@ class OutOfMemoryError(InputError):
 
 
 def spare_hbm(memory: MemoryPlan, device: Device) -> int:
-    """Negative if the plan needs more than there is."""
+    """The bytes of HBM that the plan leaves free: negative if it needs more than there is."""
     return device.memory.hbm_bytes - sum(
         region.size for region in memory.regions if region.pool in (Pool.HBM, Pool.P2P)
     )

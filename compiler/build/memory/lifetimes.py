@@ -6,30 +6,21 @@ from itertools import accumulate
 
 from npulab.compiler.build.jobs.job import Job
 from npulab.compiler.build.memory.blocks import Block
-from npulab.compiler.build.schedule.events import Clock, Schedule
+from npulab.compiler.build.memory.packing import ByteRequest
+from npulab.compiler.build.schedule.events import Schedule
 from npulab.compiler.graph import Value
 
 
 @dataclass(frozen=True, eq=False, slots=True)
-class Buffer:
+class Buffer(ByteRequest):
     """A block, with its life in one schedule."""
 
     parts: Mapping[Value, int]
     """The offset of each owner in the buffer."""
-    size: int
-    first: int
-    last: int
-    """The positions in the schedule of its first write and its last use."""
-    stream: int
-    """The stream of its first write."""
-    born: Clock
-    """What has surely ended before any part is written."""
-    done: Clock
-    """Its last user on each stream."""
     writers: Sequence[Job]
     """The jobs that write its parts first."""
     users: Sequence[Job]
-    """All that read or write it."""
+    """The jobs that read or write it."""
 
 
 @dataclass(frozen=True)
@@ -42,7 +33,7 @@ class Peak:
 
 
 def find_buffers(blocks: Iterable[Block], schedule: Schedule) -> list[Buffer]:
-    """In the order of their first writes."""
+    """The blocks with their lives in `schedule`, in the order of their first writes."""
 
     def buffer(block: Block) -> Buffer:
         writers = sorted(block.writers, key=schedule.position.__getitem__)
@@ -52,7 +43,7 @@ def find_buffers(blocks: Iterable[Block], schedule: Schedule) -> list[Buffer]:
             done[stream] = max(done[stream], schedule.position[user])
         born = tuple(map(min, zip(*(schedule.clock[writer] for writer in writers), strict=True)))
         first, stream = schedule.position[writers[0]], schedule.plan.stream[writers[0]]
-        return Buffer(block.parts, block.size, first, max(done), stream, born, tuple(done), writers, block.users)
+        return Buffer(block.size, first, max(done), stream, born, tuple(done), block.parts, writers, block.users)
 
     return sorted(map(buffer, blocks), key=lambda buffer: buffer.first)
 

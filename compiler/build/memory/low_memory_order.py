@@ -9,7 +9,7 @@ from npulab.compiler.build.memory.lifetimes import Buffer
 
 
 def depth_first(jobs: Jobs, buffers: Sequence[Buffer]) -> list[Job]:
-    """Each job as late as its reader allows. The branch that needs the most beyond its result goes first."""
+    """An order with each job as late as its reader allows. The branch that needs most beyond its result leads."""
     made, need = _bytes_made(buffers), Counter[Job]()
     branches: dict[Job, list[Job]] = {}
     for job in jobs.order:

@@ -34,7 +34,7 @@ class MemoryPlan:
     """The host's buffer for each input that it sends, and then for each output."""
     preloaded: Mapping[Value, Weight]
     stands_for: Mapping[Value, Value]
-    """For a constant that is stored once for several nodes, the one that names it."""
+    """The constant that names each, where one is stored for several nodes."""
     peak: Peak
 
     @property
@@ -73,7 +73,7 @@ class MemoryPlan:
 
     @cached_property
     def _names(self) -> Mapping[Value, str]:
-        """Inputs and weights keep their names. Among other values of one name, the last is the user's."""
+        """A unique name for each value. Inputs and weights keep theirs; of other namesakes, the last is the user's."""
         roots = sorted(self.aliases.readers, key=lambda root: (not _is_declared(root), -root.node.serial))
         roots += [space for job in self.jobs.order for space in (*job.workspaces, *job.appended)]
         wanted = (root.op.name if isinstance(root.op, Variable) else root.name for root in roots)

@@ -1,13 +1,13 @@
 """Memory planning: a region and an offset for every value."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import accumulate
 
 from npulab.compiler.build.jobs.job import Handovers, Job, Jobs
 from npulab.compiler.build.memory.arenas import Arena, pack_arena
-from npulab.compiler.build.memory.blocks import Area, Block, block_size, find_blocks, lodgers
+from npulab.compiler.build.memory.blocks import Area, Block, block_size, find_blocks, nested_owners
 from npulab.compiler.build.memory.constants import store_constants
 from npulab.compiler.build.memory.lifetimes import Buffer, find_buffers
 from npulab.compiler.build.memory.operands import MemoryPlan as MemoryPlan
@@ -44,7 +44,7 @@ def reserved_bytes(jobs: Jobs, schedule: Schedule, device: Device, options: Buil
 def plan_memory(
     jobs: Jobs, schedule: Schedule, activations: Arena, device: Device, options: BuildOptions
 ) -> MemoryPlan:
-    """The caller's buffers come after all that the model keeps in HBM for a step."""
+    """The place of every value. The caller's buffers come after all that the model keeps in HBM for a step."""
     layout, handovers = _Layout(), _handovers(jobs, options)
     layout.add_arena(MAIN_AREA, activations)
     aside = _add_other_areas(layout, find_blocks(jobs, handovers, device), schedule, options)
@@ -52,7 +52,7 @@ def plan_memory(
     staged = _add_ports(layout, jobs, device)
     layout.places |= {
         guest: Place(layout.places[host].region, layout.places[host].offset + offset)
-        for guest, (host, offset) in lodgers(jobs, handovers).items()
+        for guest, (host, offset) in nested_owners(jobs, handovers).items()
     }
 
     owners = dict.fromkeys(jobs.aliases.owner.values())
@@ -75,7 +75,7 @@ def plan_memory(
 
 
 def lasting_region(role: Role, name: str, type: TensorType, device: Device) -> Region:
-    """For a variable, or a buffer of the caller's."""
+    """The region of a variable, or of a buffer of the caller's."""
     guard = VARIABLE_GUARD_BYTES if role is Role.VARIABLE else 0
     return Region(name, role, Pool.HBM, block_size(type.nbytes, device) + guard)
 
@@ -90,7 +90,7 @@ class _Layout:
         self.regions.append(region)
 
     def add_arena(self, area: Area, arena: Arena) -> None:
-        """Peers know the addresses of P2P memory, so those are fixed too."""
+        """Add a region for an arena. Peers know the addresses of P2P memory, so those are fixed too."""
         name = ("fixed " if area.fixed else "") + ("activations" if area.shared else "unshared activations")
         region = Region(name, Role.ACTIVATIONS, area.pool, arena.packing.size, area.fixed or area.pool is Pool.P2P)
         placed = zip(arena.buffers, arena.packing.offsets, strict=True)
@@ -102,7 +102,7 @@ def _handovers(jobs: Jobs, options: BuildOptions) -> Handovers:
 
 
 def _add_other_areas(layout: _Layout, blocks: Iterable[Block], schedule: Schedule, options: BuildOptions) -> int:
-    """Returns the least HBM that they can take."""
+    """Pack and add every area but the main one, and return the least HBM that they could take."""
     by_area: defaultdict[Area, list[Block]] = defaultdict(list)
     for block in blocks:
         by_area[block.area].append(block)
@@ -117,7 +117,7 @@ def _add_other_areas(layout: _Layout, blocks: Iterable[Block], schedule: Schedul
 
 
 def _add_appended(layout: _Layout, schedule: Schedule) -> int:
-    """The jobs of one stream never overlap in time, so each starts at its stream's share. Returns the size in all."""
+    """Add the appended workspaces, and return their size. A stream's jobs never overlap, so they share bytes."""
     need = [0] * schedule.streams
     within: list[tuple[Value, int, int]] = []
     for job in schedule.plan.order:
@@ -134,7 +134,7 @@ def _add_appended(layout: _Layout, schedule: Schedule) -> int:
 
 
 def _add_ports(layout: _Layout, jobs: Jobs, device: Device) -> tuple[Place, ...]:
-    """Returns their places in the host's memory."""
+    """Add the model's inputs and outputs, and return their places in the host's memory."""
 
     def side_by_side(owners: Sequence[Value]) -> tuple[list[int], int]:
         *offsets, size = accumulate((block_size(jobs.constraints.nbytes(each), device) for each in owners), initial=0)
@@ -152,9 +152,6 @@ def _add_ports(layout: _Layout, jobs: Jobs, device: Device) -> tuple[Place, ...]
 
 def _variables(owners: Iterable[Value]) -> dict[Value, Variable]:
     variables = {owner: owner.op for owner in owners if isinstance(owner.op, Variable)}
-    seen: set[str] = set()
-    for variable in variables.values():
-        if variable.name in seen:
-            raise InputError(f"the graph declares the variable {variable.name!r} twice")
-        seen.add(variable.name)
+    if twice := [name for name, count in Counter(each.name for each in variables.values()).items() if count > 1]:
+        raise InputError(f"the graph declares the variable {twice[0]!r} twice")
     return variables

@@ -1,8 +1,8 @@
 """Packings that hold under any schedule of the jobs, given some more edges.
 
 Memory is packed as if one stream ran the jobs in some order. Each reuse of bytes then becomes an edge, so that any
-schedule of the jobs with those edges can keep that packing. Bytes rest for as long as the limit allows before they are
-used again, which leaves the streams free to run ahead.
+schedule of the jobs with those edges can keep that packing. Reuse is delayed for as long as the limit allows, which
+leaves the streams free to run ahead.
 """
 
 from bisect import bisect_left, bisect_right
@@ -15,13 +15,13 @@ from npulab.compiler.build.memory.lifetimes import Buffer
 from npulab.compiler.build.memory.packing import ByteRequest, Packing, pack, peak_load
 from npulab.compiler.options import MemoryPolicy
 
-LONGEST_REST = 256
-"""In positions of the order. Streams gain little from more, and packing gets harder."""
+MAX_DELAY = 256
+"""How many positions a reuse may be delayed. Streams gain little from more, and packing gets harder."""
 LOADS = (1.0, 0.9, 0.75, 0.5)
-"""How much of the room between an order's peak and the limit resting bytes may fill. No packing is perfect."""
+"""The shares of the room between an order's peak and the limit that delays may fill. No packing is perfect."""
 
 
-class Serial:
+class SerialOrder:
     """Buffers as they live when one stream runs the jobs in `order`."""
 
     def __init__(self, order: Sequence[Job], buffers: Sequence[Buffer]) -> None:
@@ -39,34 +39,34 @@ class Serial:
         return peak_load(self.requests)
 
     def pack(self, size: int, effort: int) -> Packing:
-        """With as much rest as still fits in `size`."""
+        """A packing with reuse delayed as far as still fits in `size`."""
         for share in LOADS if self.peak < size else ():
-            packing = pack(self._rested(self.peak + share * (size - self.peak)), MemoryPolicy.PACKED, 0, enough=size)
+            packing = pack(self._prolonged(self.peak + share * (size - self.peak)), MemoryPolicy.PACKED, 0, enough=size)
             if packing.size <= size:
                 return packing
         return pack(self.requests, MemoryPolicy.PACKED, effort, enough=size)
 
-    def _rested(self, load: float) -> list[ByteRequest]:
-        """Each request goes on after its last use until its bytes are wanted, the longest at rest being taken first."""
+    def _prolonged(self, load: float) -> list[ByteRequest]:
+        """The requests, each prolonged until its bytes are needed to stay under `load`. The longest idle go first."""
         requests, held = list(self.requests), 0
-        by_death = deque(sorted(range(len(requests)), key=lambda index: requests[index].last))
+        by_end = deque(sorted(range(len(requests)), key=lambda index: requests[index].last))
 
         def release(position: int) -> int:
-            old = requests[index := by_death.popleft()]
-            requests[index] = ByteRequest.on_one_stream(old.size, old.first, min(position - 1, old.last + LONGEST_REST))
+            old = requests[index := by_end.popleft()]
+            requests[index] = ByteRequest.on_one_stream(old.size, old.first, min(position - 1, old.last + MAX_DELAY))
             return old.size
 
         for new in self.requests:
             held += new.size
-            while held > load and by_death and requests[by_death[0]].last < new.first:
+            while held > load and by_end and requests[by_end[0]].last < new.first:
                 held -= release(new.first)
-        while by_death:
+        while by_end:
             release(len(self.order))
         return requests
 
 
-def with_reuse_edges(jobs: Jobs, serial: Serial, packing: Packing) -> dict[Job, tuple[Job, ...]]:
-    """A buffer's writers follow all who used the last tenants of its bytes."""
+def with_reuse_edges(jobs: Jobs, serial: SerialOrder, packing: Packing) -> dict[Job, tuple[Job, ...]]:
+    """Each job's needs, with a buffer's writers placed after all users of the last buffers in its bytes."""
     needs = {job: dict.fromkeys(jobs.needs[job]) for job in jobs.order}
     starts = [0]
     tenants: list[Buffer | None] = [None]

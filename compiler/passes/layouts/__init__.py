@@ -7,6 +7,7 @@ from npulab.compiler.passes.layouts.demands import find_demands
 
 
 def set_layouts(graph: Graph) -> Graph:
+    """The graph with each kernel's operands in the layouts that it takes. The dtypes must be final."""
     demands = find_demands(graph)
     chosen = choose_layouts(demands)
     return convert(demands, chosen) if chosen or demands.required else graph

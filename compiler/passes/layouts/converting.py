@@ -35,7 +35,7 @@ class _Copies:
         self._packed: dict[tuple[Weight, Layout], Weight] = {}
 
     def add(self, node: Node) -> None:
-        layouts = [layout_of(end, self._chosen) for end in self._demands.ends[node]]
+        layouts = [layout_of(demand, self._chosen) for demand in self._demands.of_node[node]]
         taken, given = layouts[: len(node.inputs)], layouts[len(node.inputs) :]
         inputs = tuple(map(self.value, node.inputs, taken))
         types = [stored_as(value.type, layout) for value, layout in zip(node.outputs, given, strict=True)]

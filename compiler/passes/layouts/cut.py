@@ -45,7 +45,7 @@ class MinimumCuts:
 
 
 def _arcs(vertices: int, nets: Sequence[Collection[int]], rigid: Sequence[tuple[int, int]]) -> Arcs:
-    """Each net gets one arc that all flow between its vertices must take, so it costs 1 however it splits."""
+    """The flow network. All flow between a net's vertices takes one arc, so the net costs 1 however it splits."""
     unbounded = len(nets) + 1
     arcs: Arcs = {}
     for number, net in enumerate(nets):

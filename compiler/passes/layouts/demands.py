@@ -1,9 +1,10 @@
-"""What the ends of each tensor ask of its layout."""
+"""What each tensor's producer and readers ask of its layout."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from typing import NamedTuple, TypeAlias
 
 from npulab.compiler.graph import Graph, Node, Value
@@ -38,60 +39,68 @@ class Decision:
         return layout in self.blocked and all(fits(value.type, layout) for value in self.operands)
 
 
-End: TypeAlias = Layout | Decision
+LayoutDemand: TypeAlias = Layout | Decision
 """What a node asks of one of its operands."""
 
 
-class Tie(NamedTuple):
+class InPlaceInput(NamedTuple):
     """An input that must be read where it lies."""
 
     reader: Node
     position: int
 
+    @property
+    def value(self) -> Value:
+        return self.reader.inputs[self.position]
+
 
 @dataclass(frozen=True)
 class Demands:
     graph: Graph
-    ends: Mapping[Node, Sequence[End]]
-    """For each input, and then for each output."""
-    ties: Sequence[Tie]
+    of_node: Mapping[Node, Sequence[LayoutDemand]]
+    """What each node asks of its inputs, and then of its outputs."""
+    in_place: Sequence[InPlaceInput]
 
-    def at_producer(self, value: Value) -> End:
-        return self.ends[value.node][len(value.node.inputs) + value.index]
+    def at_producer(self, value: Value) -> LayoutDemand:
+        return self.of_node[value.node][len(value.node.inputs) + value.index]
+
+    def across(self, read: InPlaceInput) -> tuple[LayoutDemand, LayoutDemand]:
+        """What the producer and the reader ask of one input."""
+        return self.at_producer(read.value), self.of_node[read.reader][read.position]
 
     @cached_property
-    def at_readers(self) -> Mapping[Value, Sequence[End]]:
-        """The host reads the model's outputs, in ND."""
-        asked: defaultdict[Value, list[End]] = defaultdict(list)
-        for node, ends in self.ends.items():
-            for value, end in zip(node.inputs, ends, strict=False):
-                asked[value].append(end)
+    def at_readers(self) -> Mapping[Value, Sequence[LayoutDemand]]:
+        """What the readers of each value ask of it. The host reads the model's outputs, in ND."""
+        asked: defaultdict[Value, list[LayoutDemand]] = defaultdict(list)
+        for node, wanted in self.of_node.items():
+            for value, demand in zip(node.inputs, wanted, strict=False):
+                asked[value].append(demand)
         for value in self.graph.outputs.values():
             asked[value].append(Layout.ND)
         return dict(asked)
 
     @cached_property
     def decisions(self) -> Sequence[Decision]:
-        """In the graph's order."""
-        return list(dict.fromkeys(end for ends in self.ends.values() for end in ends if isinstance(end, Decision)))
+        """The open decisions, in the graph's order."""
+        return [each for each in dict.fromkeys(chain(*self.of_node.values())) if isinstance(each, Decision)]
 
     @cached_property
     def required(self) -> Sequence[Layout]:
         """The blocked layouts that some kernel cannot do without."""
-        asked = {end for ends in self.ends.values() for end in ends}
+        asked = set(chain(*self.of_node.values()))
         return [layout for layout in BLOCKED if layout in asked]
 
 
 def is_constant(value: Value) -> bool:
-    """Whether it can be stored in whichever layouts its readers like."""
+    """Whether a value is a constant that can be stored in whichever layouts its readers like."""
     return isinstance(value.op, Constant) and not value.node.after
 
 
 def find_demands(graph: Graph) -> Demands:
-    return Demands(graph, {node: _ends(node) for node in graph.nodes}, list(_ties(graph)))
+    return Demands(graph, {node: _demands_of(node) for node in graph.nodes}, list(_in_place_inputs(graph)))
 
 
-def _ends(node: Node) -> list[End]:
+def _demands_of(node: Node) -> list[LayoutDemand]:
     declared = _declared(node)
     operands: defaultdict[Choice, list[Value]] = defaultdict(list)
     for value, entry in zip((*node.inputs, *node.outputs), declared, strict=True):
@@ -115,8 +124,11 @@ def _declared(node: Node) -> Layouts:
     return declared
 
 
-def _ties(graph: Graph) -> Iterator[Tie]:
-    """An update of a converted copy would be lost. A gradient is also reduced in the layout that it is applied in."""
+def _in_place_inputs(graph: Graph) -> Iterator[InPlaceInput]:
+    """The inputs that no conversion may stand before.
+
+    An update of a converted copy would be lost. A gradient is also reduced in the layout that it is applied in.
+    """
     in_variables: set[Value] = set()
     for node in graph.nodes:
         if isinstance(node.op, Variable | Input) or (isinstance(node.op, View) and node.inputs[0] in in_variables):
@@ -125,13 +137,13 @@ def _ties(graph: Graph) -> Iterator[Tie]:
             for result, position in zip(node.outputs, node.op.overwrites(node), strict=False):
                 if node.inputs[position] in in_variables:
                     in_variables.add(result)
-                    yield from _back_through_views(Tie(node, position))
+                    yield from _back_through_views(InPlaceInput(node, position))
         if isinstance(node.op, Update) and isinstance((gradient := node.op.gradient_of(node)).op, Communication):
-            yield Tie(node, node.inputs.index(gradient))
+            yield InPlaceInput(node, node.inputs.index(gradient))
 
 
-def _back_through_views(tie: Tie) -> Iterator[Tie]:
-    yield tie
-    while isinstance((value := tie.reader.inputs[tie.position]).op, View):
-        tie = Tie(value.node, 0)
-        yield tie
+def _back_through_views(read: InPlaceInput) -> Iterator[InPlaceInput]:
+    yield read
+    while isinstance(read.value.op, View):
+        read = InPlaceInput(read.value.node, 0)
+        yield read

@@ -11,6 +11,7 @@ from npulab.compiler.passes.precision.quantised import quantisation_nodes
 
 
 def set_precision(graph: Graph, policy: DtypePolicy) -> Graph:
+    """The graph in the policy's precision. It needs fused kernels, and leaves a cast wherever two dtypes disagree."""
     return graph if policy.precision is Precision.KEEP else narrowed(graph, policy).graph
 
 

@@ -23,7 +23,7 @@ class Retyped:
     nodes: Mapping[Node, Node]
     """What each node of the original graph became."""
     narrow: Collection[Node]
-    """Those of the original graph that now read narrow floats."""
+    """The nodes of the original graph that now read narrow floats."""
 
 
 def retype(graph: Graph, narrow: Collection[Node], dtype: Float, masks: Collection[Value]) -> Retyped:
@@ -69,7 +69,7 @@ class _Copies:
         return self.nodes[value.node].outputs[value.index]
 
     def read(self, value: Value, dtype: Float, reason: str, reader: Node) -> Value:
-        """Views cost nothing, so the tensor beneath them is cast, and they are taken again of that."""
+        """`value` in `dtype`. Views cost nothing, so the tensor beneath them is cast, and they are taken of that."""
         if self.as_written(value).dtype == dtype:
             return self.as_written(value)
         views = []

@@ -20,7 +20,7 @@ from npulab.compiler.passes.precision.ports import (
 )
 
 
-class _Stance(Enum):
+class _Preference(Enum):
     NARROW = auto()
     WIDE = auto()
     FOLLOWS = auto()
@@ -28,89 +28,89 @@ class _Stance(Enum):
     COMPARES = auto()
     """Narrow if anything that it reads is, since a rounded value equals only what was rounded too."""
     MOVES = auto()
-    """It rounds nothing, so it goes on the side of a cast where that costs least."""
+    """On the side of a cast where it costs least, since it rounds nothing."""
 
 
 def choose_narrow(graph: Graph, precision: Precision, kept: Collection[Node]) -> set[Node]:
     if precision is Precision.KEEP:
         return set()
-    stances = {
-        node: _Stance.WIDE if node in kept else _stance(node, precision)
+    preferences = {
+        node: _Preference.WIDE if node in kept else _preference(node, precision)
         for node in graph.nodes
         if not isinstance(node.op, View) and not takes_any_float(node)
     }
-    choice = _Choice(graph, stances)
-    for node, stance in stances.items():
-        if choice.narrows(node, stance) and (results := narrow_results(node, NARROW_DTYPES[precision])):
+    choice = _Choice(graph, preferences)
+    for node, preference in preferences.items():
+        if choice.narrows(node, preference) and (results := narrow_results(node, NARROW_DTYPES[precision])):
             choice.nodes.add(node)
             choice.made_narrow.update(value for value in node.outputs if results[value.index] != value.type)
     return choice.nodes
 
 
-def _stance(node: Node, precision: Precision) -> _Stance:
+def _preference(node: Node, precision: Precision) -> _Preference:
     op, narrowing = node.op, node.op.narrowing()
     # What a peer, a later step or the host sees keeps its dtype. So ranks agree on it, whatever graph each one runs.
     is_seen_outside = op.has_effect or op.overwrites(node) or op.subgraphs or isinstance(op, Transfer)
     has_doubles = any(value.dtype == "float64" for value in (*node.inputs, *node.outputs))
     if narrowing is Narrowing.NEVER or is_seen_outside or has_doubles or not narrowable_inputs(node):
-        return _Stance.WIDE
+        return _Preference.WIDE
     if all(value.dtype != WIDE for value in node.outputs):
-        return _Stance.COMPARES
+        return _Preference.COMPARES
     if only_moves(node):
-        return _Stance.MOVES
+        return _Preference.MOVES
     if precision in (Precision.FP16, Precision.BF16) or narrowing is Narrowing.GAINS:
-        return _Stance.NARROW
-    return _Stance.FOLLOWS if precision is Precision.MIXED and narrowing is Narrowing.FOLLOWS else _Stance.WIDE
+        return _Preference.NARROW
+    return _Preference.FOLLOWS if precision is Precision.MIXED and narrowing is Narrowing.FOLLOWS else _Preference.WIDE
 
 
 class _Choice:
     """The decisions so far, in the graph's order."""
 
-    def __init__(self, graph: Graph, stances: Mapping[Node, _Stance]) -> None:
+    def __init__(self, graph: Graph, preferences: Mapping[Node, _Preference]) -> None:
         self.nodes: set[Node] = set()
         self.made_narrow: set[Value] = set()
         self._tensor = viewed_tensors(graph)
-        self._wanted = self._wishes(graph, stances)
-        narrow = (node for node, stance in stances.items() if stance is _Stance.NARROW)
+        self._wanted = self._of_readers(graph, preferences)
+        narrow = (node for node, preference in preferences.items() if preference is _Preference.NARROW)
         self._read_narrow = {tensor for node in narrow for tensor in self._reads(node)}
 
-    def narrows(self, node: Node, stance: _Stance) -> bool:
+    def narrows(self, node: Node, preference: _Preference) -> bool:
         activations = {tensor for tensor in self._reads(node) if not isinstance(tensor.op, Constant | Variable)}
-        match stance:
-            case _Stance.COMPARES:
+        match preference:
+            case _Preference.COMPARES:
                 return not self.made_narrow.isdisjoint(activations)
-            case _Stance.FOLLOWS:
+            case _Preference.FOLLOWS:
                 return bool(activations) and activations <= self.made_narrow
-            case _Stance.MOVES:
+            case _Preference.MOVES:
                 return self._moves_narrow(node, activations)
-        return stance is _Stance.NARROW
+        return preference is _Preference.NARROW
 
     def _moves_narrow(self, node: Node, activations: set[Value]) -> bool:
         results = [value for value in node.outputs if self._wanted[value]]
-        wishes = {wish for value in results for wish in self._wanted[value]}
+        asked = {each for value in results for each in self._wanted[value]}
         if activations and activations <= self.made_narrow:
-            return wishes != {_Stance.WIDE} or len(results) <= len(activations)
+            return asked != {_Preference.WIDE} or len(results) <= len(activations)
         to_cast = [
             tensor
             for tensor in self._reads(node)
             if not tensor.weight and tensor not in self.made_narrow and tensor not in self._read_narrow
         ]
-        return wishes == {_Stance.NARROW} and _cast_cost(to_cast) <= _cast_cost(results)
+        return asked == {_Preference.NARROW} and _cast_cost(to_cast) <= _cast_cost(results)
 
-    def _wishes(self, graph: Graph, stances: Mapping[Node, _Stance]) -> Mapping[Value, set[_Stance]]:
-        """The stances of each tensor's readers, looking through those that only move it."""
-        wanted: defaultdict[Value, set[_Stance]] = defaultdict(set)
+    def _of_readers(self, graph: Graph, preferences: Mapping[Node, _Preference]) -> Mapping[Value, set[_Preference]]:
+        """The preferences of each tensor's readers, looking through those that only move it."""
+        wanted: defaultdict[Value, set[_Preference]] = defaultdict(set)
         for value in graph.outputs.values():
-            wanted[self._tensor[value]].add(_Stance.WIDE)
+            wanted[self._tensor[value]].add(_Preference.WIDE)
         for node in reversed(graph.nodes):
             if isinstance(node.op, View):
                 continue
-            wishes = {stances.get(node, _Stance.FOLLOWS)}
-            if wishes == {_Stance.MOVES}:
-                wishes = {wish for value in node.outputs for wish in wanted[value]}
+            asked = {preferences.get(node, _Preference.FOLLOWS)}
+            if asked == {_Preference.MOVES}:
+                asked = {each for value in node.outputs for each in wanted[value]}
             narrowable = narrowable_inputs(node)
             for position, value in enumerate(node.inputs):
-                wanted[self._tensor[value]] |= wishes if position in narrowable else {_Stance.WIDE}
+                wanted[self._tensor[value]] |= asked if position in narrowable else {_Preference.WIDE}
         return wanted
 
     def _reads(self, node: Node) -> set[Value]:

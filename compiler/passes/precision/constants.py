@@ -23,7 +23,7 @@ _RESCALING = (OpClass.NORM, OpClass.SOFTMAX, OpClass.ATTENTION)
 
 
 def out_of_range_nodes(graph: Graph, dtype: Float, masks: Collection[Value]) -> set[Node]:
-    """The readers of such constants, and then of their results, until an op may have brought those back into range."""
+    """The nodes that read such constants, and then their results, until an op may bring those into range."""
     nodes: set[Node] = set()
     extreme: set[Value] = set()
     for node in graph.nodes:
@@ -42,7 +42,7 @@ def out_of_range_nodes(graph: Graph, dtype: Float, masks: Collection[Value]) -> 
 
 
 def _constants(node: Node, ops: Sequence[Op], dtype: Float, masks: Collection[Value]) -> Iterator[Array]:
-    """Its small constant operands apart from masks, and the attributes that become elements of its result."""
+    """A node's small constant operands apart from masks, and the attributes that become elements of its result."""
     for value in (node.inputs[position] for position in narrowable_inputs(node)):
         if (values := _elements(value)) is None or not values.size:
             continue

@@ -27,13 +27,13 @@ _STEERING = {
 }
 """The inputs of each op that decide a shape or a position."""
 _SAMPLING = ("GridSample", "RoiAlign", "OneHot")
-"""Their kernels take those inputs as floats, and so stay wide themselves."""
+"""Ops whose kernels take those inputs as floats, and so stay wide themselves."""
 _ON_POSITIONS = ("Sin", "Cos", "Mod", "Floor", "Ceil", "Round")
-"""Ahead of a network they read angles, or make whole numbers. Inside one, they are activations."""
+"""Ops that read angles or make whole numbers ahead of a network. Inside one, they are activations."""
 _COMPARING = ("Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Equal")
-"""Against positions, each turns a length into a mask."""
+"""Ops that turn a length into a mask, by comparing it with positions."""
 _CHOOSING = {"ArgMax": 0, "ArgMin": 0, "Hardmax": 0, "Multinomial": 0, "NonMaxSuppression": 0, "TopK": 1}
-"""From that output on, each gives a choice among scores. Rounding only breaks near ties, so they may be narrow."""
+"""The first output of each op that is a choice among scores. Scores may be narrow: only near ties change."""
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ def node_flow(
     gives_integers: bool,
     counts: bool,
 ) -> Flow:
-    """`inputs` has None for each constant."""
+    """The flow through one node. `inputs` has None for each constant."""
     steering = inputs if gives_integers else inputs[_STEERING.get(op_type, slice(0))]
     rounds = not (kind and (issubclass(kind, View) or rearranges(kind)))
     return Flow(
@@ -77,7 +77,7 @@ def node_flow(
 
 
 def holds_counts(dtype: np.dtype[Any]) -> bool:
-    """Bytes are pixels or quantised values, and 16-bit floats hold them all."""
+    """Whether a dtype may hold counts. Bytes are pixels or quantised values, and 16-bit floats hold them all."""
     return dtype.kind in "iu" and dtype.itemsize > 1
 
 
@@ -141,7 +141,7 @@ def _reached(starts: Iterable[int], neighbours: Callable[[int], Iterable[int]]) 
 
 
 def graph_flows(graph: Graph, outer: Mapping[Value, Value] | None = None) -> Iterator[Flow]:
-    """Once control flow is lowered. `outer` gives the value that each input of a body stands for."""
+    """The flows of a graph with lowered control flow. `outer` gives the value that each body input stands for."""
     same = outer or {}
     for node in graph.nodes:
         inputs = [same.get(value, value) for value in node.inputs]

@@ -1,9 +1,9 @@
 """Finds the nodes that a precision mode leaves as they are: those that `--keep-dtype` names, and the exact ones."""
 
-import difflib
 import fnmatch
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
+from difflib import get_close_matches
 
 from npulab.compiler.graph import Graph, Node
 from npulab.compiler.options import Precision
@@ -21,12 +21,12 @@ class DtypePolicy:
     kept: frozenset[str] = frozenset()
     """The user's nodes that `precision` leaves as they are."""
     kept_types: frozenset[str] = frozenset()
-    """They also match a kernel that stands for several nodes, such as a LayerNorm that the model spells out."""
+    """The op types that are kept. They match a fused kernel too, such as a LayerNorm that the model spells out."""
     exact: frozenset[str] = frozenset()
     """The user's nodes that work on shapes, indices and counts. They stay wide too, but may fuse with each other."""
 
     def keeps(self, node: Node) -> bool:
-        """A fused kernel is kept if any of the user's nodes in it is."""
+        """Whether the keep-list names the node. A fused kernel is kept if any of the user's nodes in it is."""
         return not self.kept.isdisjoint(node.origin.nodes) or node.op.type_name.lower() in self.kept_types
 
     def is_exact(self, node: Node) -> bool:
@@ -34,7 +34,7 @@ class DtypePolicy:
 
 
 def dtype_policy(graph: Graph, precision: Precision, entries: Sequence[str], exact: Iterable[str] = ()) -> DtypePolicy:
-    """`exact` has the nodes that only the whole model shows to be so, if `graph` is a part."""
+    """The policy for a graph. If that is a part, `exact` has the nodes that only the whole model shows to be so."""
     if precision is Precision.KEEP:
         return DtypePolicy(precision)
     names = node_names([graph])
@@ -42,8 +42,8 @@ def dtype_policy(graph: Graph, precision: Precision, entries: Sequence[str], exa
     types = frozenset(_op_types(entries))
     typed = (node for node in graph.nodes if node.origin.op_type.lower() in types)
     by_type = (name for node in typed for name in node.origin.nodes)
-    flows = list(graph_flows(graph))
-    return DtypePolicy(precision, frozenset((*by_name, *by_type)), types, frozenset(exact_nodes(flows)).union(exact))
+    exact = frozenset((*exact_nodes(list(graph_flows(graph))), *exact))
+    return DtypePolicy(precision, frozenset((*by_name, *by_type)), types, exact)
 
 
 def _op_types(entries: Sequence[str]) -> list[str]:
@@ -52,14 +52,9 @@ def _op_types(entries: Sequence[str]) -> list[str]:
 
 
 def node_names(graphs: Iterable[Graph]) -> Collection[str]:
-    return dict.fromkeys(name for node in _with_nested(graphs) for name in node.origin.nodes)
-
-
-def _with_nested(graphs: Iterable[Graph]) -> Iterator[Node]:
-    for graph in graphs:
-        yield from graph.nodes
-        for inner in graph.subgraphs.values():
-            yield from inner.graph.nodes
+    """The names of the user's nodes in `graphs`, and in their branches and loops."""
+    nested = (each for graph in graphs for each in (graph, *(inner.graph for inner in graph.subgraphs.values())))
+    return dict.fromkeys(name for graph in nested for node in graph.nodes for name in node.origin.nodes)
 
 
 def applies(entry: str, names: Collection[str]) -> bool:
@@ -67,7 +62,7 @@ def applies(entry: str, names: Collection[str]) -> bool:
 
 
 def matching(pattern: str, names: Collection[str]) -> list[str]:
-    """A node's own name means that node alone, even if it holds brackets or stars."""
+    """The names that `pattern` matches. A node's own name means it alone, even if it holds brackets or stars."""
     return [pattern] if pattern in names else [name for name in names if fnmatch.fnmatchcase(name, pattern)]
 
 
@@ -75,10 +70,6 @@ def require_nodes(entries: Sequence[str], names: Collection[str]) -> None:
     _op_types(entries)
     for entry in entries:
         if not applies(entry, names):
-            similar = [name for name in names if name.lower() == entry.lower()] or difflib.get_close_matches(
-                entry, names
-            )
-            known = (
-                f"similar names are {some(map(repr, similar))}" if similar else "`npulab inspect --tasks` lists them"
-            )
-            raise InputError(f"--keep-dtype {entry!r} matches no node; {known}")
+            near = [name for name in names if name.lower() == entry.lower()] or get_close_matches(entry, names)
+            advice = f"similar names are {some(map(repr, near))}" if near else "`npulab inspect --tasks` lists them"
+            raise InputError(f"--keep-dtype {entry!r} matches no node; {advice}")

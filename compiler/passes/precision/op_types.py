@@ -100,12 +100,12 @@ _CANN_NAMES = {
     "Unsqueeze": "ExpandDims",
     "Where": "Select SelectV2 MaskedFill",
 }
-"""For the ops that do a job here, the names of CANN's that do it there. A name that both use needs no entry."""
+"""CANN's names for each of our ops, or for several that do one job. A name that both use needs no entry."""
 _MEANINGS = {name: ours.lower().split() for ours, names in _CANN_NAMES.items() for name in names.split()}
 
 
 def op_types_named(name: str) -> list[str]:
-    """In lower case. The name may be in any."""
+    """Our op types, in lower case, that an ONNX, CANN or npulab name in any letter case stands for."""
     known = {each.lower(): each for each in (*_onnx_types(), *OPS, *_MEANINGS)}
     if not (spelt := known.get(wanted := name.strip().lower())):
         similar = [known[each] for each in difflib.get_close_matches(wanted, known)]

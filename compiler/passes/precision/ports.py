@@ -42,7 +42,7 @@ def narrowable_inputs(node: Node) -> list[int]:
 
 
 def takes_any_float(node: Node) -> bool:
-    """Whether its results are the same for a narrow input as for that input widened, so that it needs no cast."""
+    """Whether a node needs no cast, since a narrow input gives the same results as that input widened."""
     return isinstance(node.op, Cast | Prefetch | Unscale | UpdateStatistics)
 
 
@@ -60,7 +60,7 @@ def ops_in(node: Node) -> Sequence[Op]:
 
 
 def narrow_results(node: Node, dtype: Float) -> tuple[TensorType, ...] | None:
-    """Its output types when it reads `dtype`, or None if the op refuses that or would change more than a float32."""
+    """A node's output types when it reads `dtype`; None if its op refuses, or more than a float32 would change."""
     types = [value.type for value in node.inputs]
     for position in narrowable_inputs(node):
         types[position] = types[position].with_dtype(dtype)
@@ -76,7 +76,7 @@ def narrow_results(node: Node, dtype: Float) -> tuple[TensorType, ...] | None:
 
 
 def viewed_tensors(graph: Graph) -> dict[Value, Value]:
-    """For each value, the tensor whose bytes it is."""
+    """The tensor whose bytes each value is."""
     tensors: dict[Value, Value] = {}
     for node in graph.nodes:
         for value in node.outputs:

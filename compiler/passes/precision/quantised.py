@@ -8,7 +8,7 @@ from npulab.simulator.program.work import CUBE_CLASSES
 
 
 def quantisation_nodes(graph: Graph) -> set[Node]:
-    """Those that quantise, and those that read a scale or an integer product that has yet to be scaled.
+    """The nodes that quantise, and those that read a scale or an integer product that has yet to be scaled.
 
     Such a product is far beyond float16's range, and its scale far below.
     """

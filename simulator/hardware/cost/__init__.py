@@ -7,7 +7,7 @@ from npulab.simulator.hardware.cost.cube import cube_needs, has_cube_for
 from npulab.simulator.hardware.cost.formula import Needs, Times, kernel_times, memory_time
 from npulab.simulator.hardware.cost.names import steps_of
 from npulab.simulator.hardware.cost.products import product_of
-from npulab.simulator.hardware.cost.traffic import moving, touched
+from npulab.simulator.hardware.cost.traffic import accessed_operands, traffic_needs
 from npulab.simulator.hardware.cost.vector import product_needs, vector_needs
 from npulab.simulator.hardware.device import Device
 from npulab.simulator.hardware.factors import ALL, KernelFactors, scaled
@@ -26,7 +26,7 @@ class KernelEstimate(NamedTuple):
 
 
 def engine_for(work: Work, device: Device) -> Engine:
-    """The vector unit works out a product in a dtype that this chip's cube lacks."""
+    """The engine that runs the work. The vector unit takes a product in a dtype that this chip's cube lacks."""
     return Engine.VECTOR if work.engine is Engine.CUBE and not has_cube_for(work, device) else work.engine
 
 
@@ -58,7 +58,8 @@ def host_copy_demand(nbytes: int, device: Device) -> Demand:
 
 def transfer_time(nbytes: int, device: Device) -> float:
     """How long memory takes to serve `nbytes` to something other than a kernel."""
-    return memory_time(moving(nbytes, 0, 0, device), KernelFactors(**scaled(_DEFAULTS, device.kernel_factors, [ALL])))
+    paid = KernelFactors(**scaled(_DEFAULTS, device.kernel_factors, [ALL]))
+    return memory_time(traffic_needs(nbytes, 0, 0, device), paid)
 
 
 def kernel_needs(work: Work, device: Device) -> Needs:
@@ -92,12 +93,11 @@ def _factors(work: Work, device: Device) -> KernelFactors:
 
 
 def _on_cpu(work: Work, device: Device) -> KernelEstimate:
-    operands, launch = touched(work), device.costs.cpu_launch_ns
+    operands, launch = accessed_operands(work), device.costs.cpu_launch_ns
     product = product_of(work) if work.op_class in CUBE_CLASSES else None
     elements = max([product.multiply_adds if product else 0, *(tensor.size for tensor in operands)])
     compute = elements * device.costs.cpu_ns_per_element
     memory = transfer_time(sum(tensor.nbytes for tensor in operands), device)
     times = Times(launch, 0, 0, 0, memory, launch + max(compute, memory))
-    return KernelEstimate(
-        times, 1, "launch" if launch > max(compute, memory) else "cpu" if compute > memory else "memory"
-    )
+    limit = "launch" if launch > max(compute, memory) else "cpu" if compute > memory else "memory"
+    return KernelEstimate(times, 1, limit)

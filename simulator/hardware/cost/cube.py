@@ -6,7 +6,7 @@ from typing import NamedTuple
 from npulab.simulator.hardware.cost.formula import Needs
 from npulab.simulator.hardware.cost.names import steps_of
 from npulab.simulator.hardware.cost.products import CUBE_BLOCK, Product, factor_dtype
-from npulab.simulator.hardware.cost.traffic import moving
+from npulab.simulator.hardware.cost.traffic import traffic_needs
 from npulab.simulator.hardware.cost.vector import USUAL_INSTRUCTIONS, lane_bytes
 from npulab.simulator.hardware.cost.walks import BLOCK_BYTES
 from npulab.simulator.hardware.device import CoreFigures, Device
@@ -47,7 +47,7 @@ def cube_needs(work: Work, product: Product, device: Device) -> Needs:
     traffic = sum(tensor.nbytes for tensor in operands)
     macs = product.turns * product.batch * product.rows * product.columns * product.depth
     if not macs:
-        return moving(traffic, 1, len(operands), device)
+        return traffic_needs(traffic, 1, len(operands), device)
     itemsize, cycle = factor_dtype(work).itemsize, 1000 / chip.clock_mhz
     rate = chip.cube_macs_per_cycle * {1: 2, 2: 1}.get(itemsize, 0.5 if work.hf32 else 0.25)
     tiling = tile(*product[:4], product.splits_depth, itemsize, rate, chip)
@@ -66,7 +66,7 @@ def cube_needs(work: Work, product: Product, device: Device) -> Needs:
     scores = queries * product.columns
     softmaxes = 2 if steps_of(work.op_type)[0] == "attentiongrad" else 1  # the softmax again, and its gradient
     is_ragged = work.inputs[0].layout == "ND" and any(side * itemsize % BLOCK_BYTES for side in product[2:4])
-    return moving(traffic, cores, len(operands), device)._replace(
+    return traffic_needs(traffic, cores, len(operands), device)._replace(
         weights=product.weight_bytes / traffic,
         reread=product.weight_bytes * (1 - min(1, RESIDENT_ROWS / product.rows)) / device.memory.hbm_gb_s,
         ramp=product.turns * (tiling.height + tiling.width) * min(tiling.depth, FIRST_TILE_DEPTH) * itemsize * byte,
@@ -89,7 +89,7 @@ def cube_needs(work: Work, product: Product, device: Device) -> Needs:
 def tile(
     batch: int, rows: int, columns: int, depth: int, splits_depth: bool, itemsize: int, rate: float, chip: CoreFigures
 ) -> Tiling:
-    """Try each output tile that fits the accumulator: small tiles fill more cores, and large ones reload less."""
+    """The quickest output tile that fits the accumulator: small tiles fill more cores, and large reload less."""
     depth, byte = round_up(depth, BLOCK_BYTES // min(itemsize, 4)), itemsize / chip.load_bytes_per_cycle
     most_splits = max(1, depth // LEAST_DEPTH) if splits_depth else 1
     cube, area, widths = chip.cube, chip.cube_accumulator_bytes // ACCUMULATOR_ITEMSIZE, _sides(columns)

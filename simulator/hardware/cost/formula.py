@@ -1,4 +1,4 @@
-"""From what a kernel needs of the chip to how long it takes.
+"""The formula that turns what a kernel needs of the chip into how long it takes.
 
 This is plain arithmetic with no branch, so that calibration can run the very same lines on arrays of kernels.
 A rate in GB/s is bytes a nanosecond.
@@ -52,7 +52,7 @@ class Needs(NamedTuple):
 
 
 class Times(NamedTuple):
-    """Nanoseconds. After the launch, the four pipes run side by side."""
+    """A kernel's times in nanoseconds. After the launch, the four pipes run side by side."""
 
     launch: float
     cube: float
@@ -95,7 +95,7 @@ def kernel_times(needs: Needs, paid: KernelFactors) -> Times:
 
 
 def memory_time(needs: Needs, paid: KernelFactors) -> float:
-    """Small operands are found in L2, and large ones are not. The bytes found there never exceed its size."""
+    """The time that L2 and device memory take. Small operands are found in L2, but never more than it holds."""
     pressure = (needs.footprint * (1 + paid.eviction) / 2) ** 2
     evicted = pressure / (1 + pressure)
     missed = evicted + (1 - evicted) * needs.weights * paid.cold_weights / (1 + paid.cold_weights)
@@ -104,7 +104,7 @@ def memory_time(needs: Needs, paid: KernelFactors) -> float:
 
 
 def overlapped(times: tuple[float, ...], serial: float) -> float:
-    """A p-norm: never less than the longest of `times`, nor more than their sum."""
+    """The time of pipes that partly overlap: a p-norm, between the longest of `times` and their sum."""
     power = 1 + 1 / (serial + 0.1)
     whole = sum(times) + 1e-9
     norm: float = sum((time / whole) ** power for time in times) ** (1 / power)

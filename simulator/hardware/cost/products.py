@@ -34,18 +34,18 @@ class Product(NamedTuple):
 
     @property
     def multiply_adds(self) -> int:
-        """As a unit that needs no blocks has to do them."""
+        """The multiply-adds that a unit which needs no blocks has to do."""
         return self.turns * math.prod(self[:4]) if self.unpadded is None else self.unpadded
 
 
 def factor_dtype(work: Work) -> np.dtype[Any]:
-    """That of what is multiplied. A list of sizes may come before it."""
+    """The dtype of the operands that are multiplied. A list of sizes may come before them."""
     factors = [tensor for tensor in work.inputs if tensor.rank > 1] or work.inputs
     return factors[0].dtype if factors else np.dtype(np.float16)
 
 
 def product_of(work: Work) -> Product | None:
-    """None if the operands are not those of the kernel's class."""
+    """The products that a cube kernel amounts to, or None if the operands are not those of its class."""
     if len(work.inputs) < 2 or not work.outputs:
         return None
     if work.op_class is OpClass.ATTENTION:
@@ -59,7 +59,7 @@ def product_of(work: Work) -> Product | None:
 
 
 def _as_matrices(tensor: TensorType) -> tuple[int, int, int]:
-    """Batch, rows and columns."""
+    """A tensor's batch, rows and columns."""
     shape = tensor.shape
     if tensor.layout == "FRACTAL_NZ" and tensor.rank >= 4:
         return math.prod(shape[:-4]), shape[-3] * shape[-2], shape[-4] * shape[-1]
@@ -103,7 +103,7 @@ def _pixels(image: TensorType) -> int:
 
 
 def _convolution(work: Work) -> Product | None:
-    """Lowered as by im2col, group by group."""
+    """A convolution or its gradient as products, lowered as by im2col, group by group."""
     operands = [tensor for tensor in work.inputs if tensor.rank >= 3]  # not a bias, nor a list of sizes
     results = [tensor for tensor in work.outputs if tensor.rank >= 3]
     if len(operands) < 2 or not results:

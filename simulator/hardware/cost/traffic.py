@@ -11,7 +11,7 @@ from npulab.simulator.program.work import OpClass, Work
 _LOOKUP = re.compile(r"gather(elements|nd)?|embedding|index(select)?")
 
 
-def touched(work: Work) -> tuple[TensorType, ...]:
+def accessed_operands(work: Work) -> tuple[TensorType, ...]:
     """The operands, cut down to what is really read or written."""
     if work.op_class is OpClass.FILL:
         # A kernel that only clears lists the operands of the one that it prepares, which accumulates in float32.
@@ -30,7 +30,7 @@ def touched(work: Work) -> tuple[TensorType, ...]:
     return operands
 
 
-def moving(nbytes: float, cores: int, operands: int, device: Device) -> Needs:
+def traffic_needs(nbytes: float, cores: int, operands: int, device: Device) -> Needs:
     """The needs of a kernel that moves `nbytes` and computes nothing."""
     memory = device.memory
     return Needs(

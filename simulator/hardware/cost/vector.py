@@ -5,7 +5,7 @@ import re
 from npulab.simulator.hardware.cost.formula import Needs
 from npulab.simulator.hardware.cost.names import steps_of
 from npulab.simulator.hardware.cost.products import Product, factor_dtype
-from npulab.simulator.hardware.cost.traffic import moving, touched
+from npulab.simulator.hardware.cost.traffic import accessed_operands, traffic_needs
 from npulab.simulator.hardware.cost.walks import walk_of
 from npulab.simulator.hardware.device import Device
 from npulab.simulator.program.tensors import TensorType, dtype_name
@@ -21,15 +21,15 @@ USUAL_INSTRUCTIONS = {OpClass.SOFTMAX: 8, OpClass.NORM: 6, OpClass.OPTIMIZER: 4,
 
 
 def lane_bytes(tensor: TensorType) -> int:
-    """The vector unit has no arithmetic narrower than float16, and does that of bfloat16 in float32."""
+    """The bytes of a vector lane. There is no arithmetic narrower than float16, and bfloat16's is in float32."""
     return 4 if dtype_name(tensor.dtype) == "bf16" else max(2, tensor.dtype.itemsize)
 
 
 def vector_needs(work: Work, device: Device) -> Needs:
-    operands, chip = touched(work), device.cores
+    operands, chip = accessed_operands(work), device.cores
     traffic = sum(tensor.nbytes for tensor in operands)
     if not traffic:
-        return moving(0, 1, len(operands), device)
+        return traffic_needs(0, 1, len(operands), device)
     largest = max(operands, key=lambda tensor: tensor.nbytes)
     cores = min(chip.vector, ceil_div(largest.nbytes, device.costs.vector_tile_bytes))
     if work.deterministic and _RACING.fullmatch(steps_of(work.op_type)[0]):
@@ -42,7 +42,7 @@ def vector_needs(work: Work, device: Device) -> Needs:
     walk = walk_of(work, largest)
     runs = walk.runs * cycle
     is_wide_integer = largest.dtype.kind in "iu" and largest.dtype.itemsize >= 4
-    return moving(traffic, cores, len(operands), device)._replace(
+    return traffic_needs(traffic, cores, len(operands), device)._replace(
         ramp=min(traffic / cores, FIRST_TILE_BYTES) / chip.load_bytes_per_cycle * cycle * cores,
         vector=largest.nbytes / chip.vector_bytes_per_cycle * cycle,
         arithmetic=one_pass * passes,
@@ -57,14 +57,14 @@ def vector_needs(work: Work, device: Device) -> Needs:
 
 
 def product_needs(work: Work, product: Product, device: Device) -> Needs:
-    """A matrix product on the vector unit: one multiply-add in each lane of an instruction."""
+    """The needs of a matrix product on the vector unit: one multiply-add in each lane of an instruction."""
     chip, operands = device.cores, (*work.inputs, *work.outputs)
     traffic = sum(tensor.nbytes for tensor in operands)
     through_lanes = product.multiply_adds * lane_bytes(TensorType(factor_dtype(work), ()))
     cores = max(1, min(chip.vector, ceil_div(through_lanes // max(product.turns, 1), device.costs.vector_tile_bytes)))
     cycle = 1000 / chip.clock_mhz / cores
     at_peak = through_lanes / chip.vector_bytes_per_cycle * cycle
-    return moving(traffic, cores, len(operands), device)._replace(
+    return traffic_needs(traffic, cores, len(operands), device)._replace(
         vector=at_peak, arithmetic=at_peak, load=traffic / chip.load_bytes_per_cycle * cycle
     )
 
@@ -79,7 +79,10 @@ def _visits(work: Work, largest: TensorType) -> float:
 
 
 def _imbalance(work: Work, largest: TensorType, cores: int) -> float:
-    """A norm that yields statistics gives each core whole images, or whole blocks of channels if images are few."""
+    """How much more than its even share the busiest core gets.
+
+    A norm that yields statistics gives each core whole images, or whole blocks of channels if images are few.
+    """
     if work.op_class is not OpClass.NORM or largest.layout != "NC1HWC0" or len(work.outputs) < 2 or largest.rank != 5:
         return 0
     images, blocks = largest.shape[:2]

@@ -25,7 +25,7 @@ _NOTE = re.compile(r"#\s*((?:published|fitted|assumed)\b.*)")
 class DeviceFigures:
     values: dict[str, Any] = field(default_factory=dict)
     notes: dict[str, str] = field(default_factory=dict)
-    """By dotted key, the comment beside a figure, if it starts with "published", "fitted" or "assumed"."""
+    """The comment beside each figure, by dotted key, if it starts with "published", "fitted" or "assumed"."""
     as_measured: dict[str, Any] = field(default_factory=dict)
     """The values up to the last file that says what was measured."""
 
@@ -95,7 +95,7 @@ def _read(file: Path) -> DeviceFigures:
 
 @lru_cache(maxsize=32)
 def _parsed(text: str) -> tuple[dict[str, Any], dict[str, str]]:
-    """Parsing a fitted device takes longer than compiling a small model. Callers copy what they get."""
+    """A file's values and notes, which callers must copy. Parsing takes longer than compiling a small model."""
     return tomllib.loads(text), _notes(text)
 
 

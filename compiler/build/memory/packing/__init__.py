@@ -22,9 +22,10 @@ ROUNDS = 3
 def pack(requests: Sequence[ByteRequest], policy: MemoryPolicy, effort: int, enough: int = 0) -> Packing:
     """The smallest of the policy's plans. One that meets the lower bound, or is no larger than `enough`, ends it."""
     *offsets, total = accumulate((request.size for request in requests), initial=0)
-    best, goal = Packing(offsets, total), max(peak_load(requests), enough)
-    if policy is MemoryPolicy.UNSHARED or total <= peak_load(requests):
+    best = Packing(offsets, total)
+    if policy is MemoryPolicy.UNSHARED or total <= (bound := peak_load(requests)):
         return best
+    goal = max(bound, enough)
     for packing in _plans(requests, goal, effort if policy is MemoryPolicy.PACKED and total < LARGEST_ARENA else None):
         best = min(best, packing, key=lambda plan: plan.size)
         if best.size <= goal:
@@ -41,7 +42,7 @@ def peak_load(requests: Sequence[ByteRequest]) -> int:
 
 
 def _plans(requests: Sequence[ByteRequest], goal: int, effort: int | None) -> Iterator[Packing]:
-    """The cheapest first. With no `effort`, only those of whole blocks."""
+    """Packings to choose from, the quickest to find first. With no `effort`, only those of whole blocks."""
     yield pack_blocks(requests, size_class=lambda request: request.size)
     yield pack_blocks(requests, size_class=lambda request: None)
     if effort is None or (conflicts := find_conflicts(requests)) is None:

@@ -21,7 +21,7 @@ def place_in_gaps(sizes: Array, conflicts: Sequence[Array], order: Array) -> Pac
 
 
 def promote_misfits(sizes: Array, conflicts: Sequence[Array], bound: int) -> Iterator[Packing]:
-    """The largest go first. After each round, those that ended above `bound` move ahead."""
+    """A packing for each round. The largest requests go first, and those that ended above `bound` move ahead."""
     priority = sizes.astype(float)
     while True:
         packing = place_in_gaps(sizes, conflicts, np.argsort(-priority, kind="stable"))

@@ -12,7 +12,7 @@ FREE_PAIRS = 4_000_000
 PAIRS_PER_REQUEST = 64
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, eq=False, slots=True)
 class ByteRequest:
     """Some bytes, and when they are wanted. A problem lists its requests in the order of their `first`."""
 
@@ -21,10 +21,11 @@ class ByteRequest:
     last: int
     """The positions in the schedule of its first write and its last use."""
     stream: int
+    """The stream of its first write."""
     born: tuple[int, ...]
-    """For each stream, the last position that has surely ended before it is written."""
+    """The last position on each stream that has surely ended before it is written."""
     done: tuple[int, ...]
-    """For each stream, the position of its last use there."""
+    """The position of its last use on each stream."""
 
     @classmethod
     def on_one_stream(cls, size: int, first: int, last: int) -> "ByteRequest":
@@ -41,7 +42,7 @@ class Packing:
 
 
 def find_conflicts(requests: Sequence[ByteRequest]) -> list[Array] | None:
-    """For each request, those that it may not share bytes with; None if there are too many pairs to look at."""
+    """The requests that each may not share bytes with, or None if there are too many pairs to look at."""
     count = len(requests)
     born, done = np.array([each.born for each in requests]).T, np.array([each.done for each in requests]).T
     # From its horizon on, every request is born after this one is done.

@@ -1,7 +1,7 @@
 """An evolutionary search for the order in which to stack requests.
 
 A candidate is a bias for each request. It is decoded like a skyline: the request that would rest lowest goes next, and
-the bias settles ties, or if it is large, holds a request back. NumPy decodes a whole brood at once.
+the bias settles ties, or if it is large, holds a request back. NumPy decodes a whole generation at once.
 """
 
 from collections.abc import Iterator, Sequence
@@ -16,7 +16,7 @@ WORK = 200_000_000
 PATIENCE = 5
 PROGRESS = 0.002
 EFFORT_OF_A_RESTART = 12
-BROOD = 64
+OFFSPRING = 64
 STEP_WORK = 12_000
 """What one step of decoding costs beside its elements, in elements."""
 GRAINS = 1024
@@ -29,14 +29,14 @@ HOLDING_BACK = 0.03
 
 def search_orders(sizes: Array, lives: Array, conflicts: Sequence[Array], bound: int, effort: int) -> Iterator[Array]:
     """The requests from the bottom of a stack up, for each population's best. `lives` holds their firsts and lasts."""
-    generations = effort * WORK // (len(sizes) * (BROOD * len(sizes) + STEP_WORK))
+    generations = effort * WORK // (len(sizes) * (OFFSPRING * len(sizes) + STEP_WORK))
     if not generations:
         return
     rng, skyline = np.random.default_rng(0), _Skyline(sizes * (GRAINS / bound), conflicts)
     first, last = lives
     # How many requests begin while each is live: a length that does not depend on the unit of time.
     spans = np.searchsorted(first, last, side="right") - np.searchsorted(first, first)
-    kept = int(np.clip(generations // 8, 8, 2 * BROOD))  # a larger population converges later, and lower
+    kept = int(np.clip(generations // 8, 8, 2 * OFFSPRING))  # a larger population converges later, and lower
     # A population that has stopped gaining gives way to another. With little effort that ends the search, since the
     # bound is often out of reach.
     for _ in range(1 + effort // EFFORT_OF_A_RESTART):
@@ -53,19 +53,19 @@ def search_orders(sizes: Array, lives: Array, conflicts: Sequence[Array], bound:
 
 
 def _evolve(skyline: "_Skyline", spans: Array, kept: int, rng: np.random.Generator) -> Iterator[tuple[Array, float]]:
-    """For each generation, the tops of its lowest stack, and the least excess so far."""
-    leanings = rng.random((3, BROOD, 1))
-    appeal = 2 * leanings[0] * np.log(spans) + leanings[1] * np.log(skyline.sizes)
-    brood = _ranks(-appeal - 0.3 * leanings[2] * rng.standard_normal((BROOD, len(spans))))
-    biases, tops = brood[:0], brood[:0]
+    """Yield each generation's lowest stack, as the tops of its requests, and the least excess so far."""
+    weights = rng.random((3, OFFSPRING, 1))
+    priority = 2 * weights[0] * np.log(spans) + weights[1] * np.log(skyline.sizes)
+    offspring = _ranks(-priority - 0.3 * weights[2] * rng.standard_normal((OFFSPRING, len(spans))))
+    biases, tops = offspring[:0], offspring[:0]
     while True:
-        new_tops = skyline.tops(brood)
+        new_tops = skyline.tops(offspring)
         # Judged by all that sticks out above the bound, and not by the highest point alone, small gains count.
-        biases, tops = np.concatenate([brood, biases]), np.concatenate([new_tops, tops])
+        biases, tops = np.concatenate([offspring, biases]), np.concatenate([new_tops, tops])
         excess, fittest = np.unique((np.maximum(tops - GRAINS, 0) * spans).sum(1), return_index=True)
         biases, tops = biases[fittest[:kept]], tops[fittest[:kept]]
         yield new_tops[new_tops.max(1).argmin()], excess[0]
-        brood = _breed(biases, tops, rng)
+        offspring = _breed(biases, tops, rng)
 
 
 class _Skyline:
@@ -90,20 +90,20 @@ class _Skyline:
 
 
 def _breed(biases: Array, tops: Array, rng: np.random.Generator) -> Array:
-    """`biases` are the fittest first."""
-    shape = BROOD, biases.shape[1]
+    """The next generation, by mutation and crossover of `biases`, which are listed fittest first."""
+    shape = OFFSPRING, biases.shape[1]
 
     def some(share: float | Array, columns: int = 1) -> Array:
-        return rng.random((BROOD, columns)) < share
+        return rng.random((OFFSPRING, columns)) < share
 
-    parents = (rng.random(BROOD) ** 2 * len(biases)).astype(int)
+    parents = (rng.random(OFFSPRING) ** 2 * len(biases)).astype(int)
     # Upside down, a stack settles again from its other side.
-    brood = np.where(some(MIRRORING), _ranks(-tops[parents]), biases[parents])
+    offspring = np.where(some(MIRRORING), _ranks(-tops[parents]), biases[parents])
     fresh = rng.random(shape) + some(HOLDING_BACK, shape[1]) * rng.exponential(GRAINS / 30, shape)
-    brood = np.where(some(MUTATIONS / shape[1] * rng.exponential(size=(BROOD, 1)), shape[1]), fresh, brood)
+    offspring = np.where(some(MUTATIONS / shape[1] * rng.exponential(size=(OFFSPRING, 1)), shape[1]), fresh, offspring)
     # Requests are listed by time, so one cut joins the start of one stack to the end of another.
-    crossed = some(CROSSING) & ((np.arange(shape[1]) < rng.integers(shape[1], size=(BROOD, 1))) ^ some(0.5))
-    return np.where(crossed, biases[rng.integers(len(biases), size=BROOD)], brood).astype(np.float32)
+    crossed = some(CROSSING) & ((np.arange(shape[1]) < rng.integers(shape[1], size=(OFFSPRING, 1))) ^ some(0.5))
+    return np.where(crossed, biases[rng.integers(len(biases), size=OFFSPRING)], offspring).astype(np.float32)
 
 
 def _ranks(keys: Array) -> Array:
