@@ -62,31 +62,35 @@ class MemoryLimit:
     ratio: float | None = None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class BuildOptions:
-    """The options as the compiler takes them. Each field receives the option of its name from `npulab.options`."""
+    """The options as the compiler takes them: parsed, and each in the field of its name.
 
-    streams: StreamPolicy = StreamPolicy.AUTO
-    memory: MemoryPolicy = MemoryPolicy.PACKED
-    constants: ConstantLifetime = ConstantLifetime.MODEL
-    fallback: bool = True
+    `npulab.options` declares them, with their defaults. A default here is for a field that may get no value: its option
+    has no default, or earlier `.npum` files lack it.
+    """
+
+    streams: StreamPolicy
+    memory: MemoryPolicy
+    constants: ConstantLifetime
+    fallback: bool
     fp_point: str | None = None
     bp_point: str | None = None
-    precision: Precision = Precision.KEEP
-    keep_dtype: tuple[str, ...] = ()
+    precision: Precision
+    keep_dtype: tuple[str, ...]
     """Patterns and op types of the nodes that `precision` leaves as they are."""
     exact_nodes: tuple[str, ...] = ()
-    """Set by the compiler for a model that it builds in parts: the nodes that some part needs unrounded."""
-    disable_passes: tuple[str, ...] = ()
+    """The nodes that some part needs unrounded. The compiler sets them for a model that it builds in parts."""
+    disable_passes: tuple[str, ...]
     memory_limit: MemoryLimit | None = None
     """None leaves it to the stream policy."""
-    effort: int = 1
+    effort: int
     """How much search `auto` and `packed` may do. It counts work, so that builds stay deterministic."""
     directives: Directives = field(default_factory=Directives)
     gearing: Gearing | None = None
-    hybrid: bool = False
+    hybrid: bool
     """Whether shapes that match no gear run dynamically."""
-    static_ops: int = 4
+    static_ops: int
     """The fewest nodes for which a known part of a dynamic model is built ahead. With -1, every node is dynamic."""
 
     @property

@@ -63,8 +63,19 @@ def test_the_help_shows_no_value_beside_a_switch(cli, command):
 
 def test_the_lower_layers_default_to_what_is_declared():
     options = declared(*TITLES)
-    assert read_options({}).build_options() == BuildOptions()
     assert (options["device"].default, options["max_trips"].default) == (DEFAULT_DEVICE, Conditions().max_trips)
+
+
+def test_the_compiler_gets_the_declared_defaults():
+    built, options = vars(read_options({}).build_options()), declared(*TITLES)
+    defaults = {name: each.default for name, each in options.items() if name in built and each.default is not None}
+    assert defaults.items() >= {"streams": "auto", "effort": 1, "static_ops": 4}.items()
+    assert {name: built[name] for name in defaults} == defaults
+
+
+def test_a_build_option_is_stored_under_a_name_that_cannot_change():
+    """A public name cannot, and the schema names the other two itself."""
+    assert BuildOptions.__annotations__.keys() - declared(*TITLES).keys() == {"exact_nodes", "gearing"}
 
 
 @pytest.mark.parametrize(("function", "foreign"), [(npulab.run, "ranks"), (npulab.train, "max_trips")])

@@ -10,6 +10,7 @@ from pydantic_core import CoreConfig, SchemaSerializer, SchemaValidator
 from npulab.compiler.model.record import ModelRecord
 from npulab.compiler.model.task_keys import TASK_KEYS
 from npulab.compiler.model.weight_files import External
+from npulab.compiler.options import BuildOptions
 from npulab.simulator.program.tensors import TensorType
 
 FORMAT = 1
@@ -23,8 +24,8 @@ KEYS = {
     "Port": "name operand index_limit",
     "Converted": "task op why solo_ns",
     "Pipeline": "name outputs subgraph",
-    "BuildOptions": """streams memory constants fallback fp_point bp_point precision keep_dtype exact_nodes
-        disable_passes memory_limit effort directives gearing hybrid static_ops""",
+    # An option's key is its public name, which never changes. The two other fields are named, so that a rename shows.
+    "BuildOptions": " ".join([*BuildOptions.__annotations__, "exact_nodes gearing"]),
     "MemoryLimit": "size ratio",
     "Gearing": "kind values",
     **TASK_KEYS,

@@ -6,7 +6,6 @@ import npulab
 from npulab.api.options import Request
 from npulab.api.sources import open_model, static_graph
 from npulab.compiler.ops.storage import Source
-from npulab.compiler.options import BuildOptions
 from npulab.compiler.passes.pipeline import optimise
 from tests.support.onnx_models import assert_close, floats, onnx_model, runtime_outputs
 
@@ -23,9 +22,9 @@ def model_of(inputs, lines, outputs="y", **weights):
 def fused(source, **options):
     """The graph after the fusion passes alone."""
     disabled = ("layouts", *options.pop("disable_passes", ()))
-    return optimise(
-        static_graph(open_model(source), Request(), "the test"), BuildOptions(disable_passes=disabled, **options)
-    ).graph
+    request = Request()
+    graph = static_graph(open_model(source), request, "the test")
+    return optimise(graph, request.build_options(disable_passes=disabled, **options)).graph
 
 
 def outline(graph):

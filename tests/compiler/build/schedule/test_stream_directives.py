@@ -4,11 +4,10 @@ import numpy as np
 import pytest
 
 import npulab
+from npulab.api.options import read_options
 from npulab.compiler.build.jobs.aliases import find_aliases
 from npulab.compiler.build.jobs.job import make_jobs
 from npulab.compiler.build.schedule import fastest_schedule
-from npulab.compiler.directives import read_directives
-from npulab.compiler.options import BuildOptions, StreamPolicy
 from npulab.simulator.program.tasks import Kernel, Signal
 from tests.support.builds import STREAM_POLICIES, data_tasks, lanes
 from tests.support.devices import device_with
@@ -156,6 +155,6 @@ def test_members_keep_their_names_addresses_and_results_through_a_saved_model(tm
 def test_the_plan_says_why_a_job_is_on_its_stream(policy, directives, reason):
     graph, device = npulab.parse_graph(REDUCED), device_with()
     jobs = make_jobs(graph, find_aliases(graph), device)
-    options = BuildOptions(streams=StreamPolicy(policy), directives=read_directives({"streams": directives}))
+    options = read_options({"streams": policy, "directives": {"streams": directives}}).build_options()
     plan = fastest_schedule(jobs, device, options).plan
     assert reason in {job.name: plan.why(job) for job in jobs.order}["r"]
