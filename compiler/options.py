@@ -83,7 +83,7 @@ class BuildOptions:
     """The nodes that some part needs unrounded. The compiler sets them for a model that it builds in parts."""
     disable_passes: tuple[str, ...]
     memory_limit: MemoryLimit | None = None
-    """None leaves it to the stream policy."""
+    """The limit on the activations. None leaves it to the stream policy."""
     effort: int
     """How much search `auto` and `packed` may do. It counts work, so that builds stay deterministic."""
     directives: Directives = field(default_factory=Directives)

@@ -43,7 +43,7 @@ class Unsupported(StrEnum):
 
 class StreamDirectives(Section):
     labels: dict[str, Name] = Field(default_factory=dict)
-    """Each label is one stream, which runs nothing else."""
+    """The label of nodes. Each label is one stream, which runs nothing else."""
     groups: dict[str, Name] = Field(default_factory=dict)
     """The nodes of a group that would share a stream move to a new one."""
     with_producer: tuple[str, ...] = ()

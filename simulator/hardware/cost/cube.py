@@ -22,7 +22,7 @@ LEAST_DEPTH = 256
 FIRST_TILE_DEPTH = 256
 ACCUMULATOR_ITEMSIZE = 4
 RESIDENT_ROWS = 128
-"""With more rows than this, weights are read more than once."""
+"""The most rows of a product for which weights are read only once."""
 CONVERTED = 3
 """A plain convolution converts its image, its filter and its result."""
 _CONVOLUTIONS = (OpClass.CONV, OpClass.CONV_GRAD)

@@ -17,15 +17,15 @@ class Needs(NamedTuple):
 
     launch: float
     cores: float
-    """A count."""
+    """How many cores it starts."""
     operands: float
-    """A count."""
+    """How many operands it has."""
     l2: float
     """The time of all the kernel's bytes at L2's rate."""
     hbm: float
     """The same at device memory's rate."""
     footprint: float
-    """Those bytes as a multiple of L2's size."""
+    """The kernel's bytes as a multiple of L2's size."""
     weights: float = 0
     """The share of those bytes that are weights."""
     reread: float = 0

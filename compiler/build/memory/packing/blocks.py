@@ -8,7 +8,7 @@ from heapq import heappop, heappush
 from npulab.compiler.build.memory.packing.problem import ByteRequest, Packing
 
 HOSTS = 64
-"""Only this many of the largest blocks take others in, which keeps nesting linear."""
+"""How many of the largest blocks may have others nested in them. The limit keeps nesting linear."""
 
 
 def pack_blocks(requests: Sequence[ByteRequest], size_class: Callable[[ByteRequest], Hashable]) -> Packing:
@@ -20,7 +20,7 @@ def pack_blocks(requests: Sequence[ByteRequest], size_class: Callable[[ByteReque
 def _reuse(
     requests: Sequence[ByteRequest], size_class: Callable[[ByteRequest], Hashable]
 ) -> tuple[list[ByteRequest], list[int]]:
-    """Each block as one request that spans its tenants, and each request's block. Its own stream's come first."""
+    """The blocks, each as one request over its whole life, and each request's block: its own stream's if it can."""
     blocks: list[ByteRequest] = []
     block_of: list[int] = []
     in_use: list[tuple[int, int]] = []
@@ -47,7 +47,7 @@ def _reuse(
 
 
 def _nest(blocks: Sequence[ByteRequest]) -> tuple[list[int], int]:
-    """Where each block starts, and their total. Guests lie side by side in a host that is never live with them."""
+    """Each block's start, and the size in all. Small blocks lie side by side in a large one that is idle then."""
     starts, total = [0] * len(blocks), 0
     filled: dict[int, int] = {}
     for number in sorted(range(len(blocks)), key=lambda number: -blocks[number].size):
