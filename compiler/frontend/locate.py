@@ -12,7 +12,7 @@ from npulab.simulator.errors import InputError, printable
 
 HUB_PREFIX = "hf://"
 _REVISION = r"refs/(?:pr|convert|heads|tags)/[^/]+|[^/]+"
-"""Any other slash in a revision is written %2F."""
+"""A revision in an address. Any other slash in a revision is written %2F."""
 _ADDRESS = re.compile(rf"{HUB_PREFIX}(?P<repository>[^/@]+/[^/@]+)(?:@(?P<revision>{_REVISION}))?/(?P<path>.+)")
 _HUB_PAGE = re.compile(rf"https?://huggingface\.co/([^/]+/[^/]+)/(?:blob|resolve)/({_REVISION})/([^?]+).*")
 

@@ -13,7 +13,7 @@ from npulab.simulator.program.work import OpClass
 class Conversion(Op, abstract=True):
     domain = None
     why: str
-    """Which of the user's nodes asks for it, and for what."""
+    """The user's node that asks for the conversion, and what for."""
 
     def recipe(self, absent: tuple[int, ...]) -> Routine:
         return replace(self, why="").routine(absent)

@@ -1,4 +1,4 @@
-"""What an ONNX graph declares of its inputs."""
+"""The inputs that an ONNX graph declares."""
 
 import onnx
 

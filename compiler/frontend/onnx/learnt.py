@@ -1,4 +1,4 @@
-"""What a file notes about its weights: which are parameters, and where in a PyTorch module they come from."""
+"""A file's notes on its weights: which are parameters, and where in a PyTorch module they come from."""
 
 import re
 from collections.abc import Mapping

@@ -16,7 +16,7 @@ from npulab.simulator.errors import some
 from npulab.simulator.program.tensors import TensorType
 
 _TAKE_SAMPLES = ("FeatureVectorizer", "LinearClassifier", "LinearRegressor")
-"""These ops of `ai.onnx.ml` work in float32, and take a vector for one sample. The library's kernels do neither."""
+"""Ops of `ai.onnx.ml` that work in float32, and take a vector for one sample. The library's kernels do neither."""
 
 
 def fall_back(call: OnnxCall) -> Node:

@@ -1,4 +1,4 @@
-"""Which nodes of an ONNX graph are needed, and in what order."""
+"""The names that an ONNX graph's nodes read and give, and the order of those that are needed."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator
 

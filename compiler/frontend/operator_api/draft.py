@@ -86,7 +86,7 @@ class OperatorDraft:
         self.constant: Weight | None = None
         """The constant that the parent feeds it with, if it is a subgraph's input."""
         self.inferred: Inferred | None = None
-        """Its nodes and layouts. They are set only while those of all its producers are too."""
+        """The draft's nodes and layouts. They are set only while those of all its producers are too."""
         self.subgraphs: dict[str, Graph] = {}
         self.group_size = 0
         self.ports = self._ports(0)

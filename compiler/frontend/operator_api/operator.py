@@ -141,7 +141,7 @@ class Operator:
         return self
 
     def input_type(self, port: PortKey) -> TensorType | None:
-        """What an input gets, or has been told to expect. None if it is open."""
+        """Return the type that an input gets, or has been told to expect. None if it is open."""
         name, value, layout = self._fed(port)
         if value is None:
             return None
@@ -225,7 +225,7 @@ class Operator:
         return tuple(name for name, attribute in self._draft.signature.attributes.items() if attribute.is_slot)
 
     def subgraph(self, slot: str, member: int | None = None) -> Graph:
-        """What a slot's builder gave, once the enclosing graph has been built."""
+        """Return the graph that a slot's builder gave, once the enclosing graph has been built."""
         name, built = slot if member is None else f"{slot}{member}", self._draft.subgraphs
         with self._draft.blamed():
             if self.slots and not built:

@@ -18,7 +18,7 @@ class Exported:
     program: Any
     """The exporter's program. It takes the tensors that are no weights, and first gives those among `results`."""
     results: Sequence[Any]
-    """What the graph returns, with tensors that have a shape and strides but no values."""
+    """The graph's results, with tensors that have a shape and strides but no values."""
 
 
 def export_aten(traced: Any, arguments: Sequence[Any], weights: Mapping[int, str], name: str) -> Exported:

@@ -35,7 +35,7 @@ class Branch:
     sides: tuple[ControlBlock, ControlBlock]
     """The blocks for false and for true."""
     true_ports: Sequence[int]
-    """Which input of each Merge comes from the true side."""
+    """The input of each Merge that comes from the true side."""
 
 
 @dataclass(frozen=True)

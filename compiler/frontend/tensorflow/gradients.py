@@ -1,4 +1,4 @@
-"""Where TensorFlow's gradient is not the derivative of what an op computes."""
+"""Gradient barriers, for where TensorFlow's gradient is not the derivative of what an op computes."""
 
 from dataclasses import replace
 from typing import TypeVar, cast

@@ -1,4 +1,4 @@
-"""What can be known of an ONNX node's results: types by ONNX's rules, and small values by our own kernels."""
+"""Infers an ONNX node's results: types by ONNX's rules, and small values by our own kernels."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -30,7 +30,7 @@ _DATA_INPUTS = {
 
 @dataclass(eq=False)
 class TensorFacts:
-    """What is known of a tensor before the model runs."""
+    """A tensor's type, and as much of its values as is known before the model runs."""
 
     dtype: NumpyType
     dims: Dims | None

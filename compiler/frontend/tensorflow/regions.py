@@ -1,4 +1,4 @@
-"""Which Switch/Merge branches and loop frames each node lies in."""
+"""Finds the Switch/Merge branches and loop frames that each node lies in."""
 
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias

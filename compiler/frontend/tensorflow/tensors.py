@@ -23,7 +23,7 @@ _PLUMBING = frozenset({"Transpose", "Reshape", "Squeeze", "Unsqueeze", "Cast", "
 
 
 class Provenance(IntEnum):
-    """What a constant was before its graph was frozen. Of two findings, the later in this list holds."""
+    """A constant's role before its graph was frozen. Of two findings, the later in this list holds."""
 
     LITERAL = 0
     UNCLEAR = 1

@@ -104,7 +104,7 @@ class Translator:
     library: FunctionLibrary
     allows_tensorflow: bool
     prefix: str = ""
-    """What the names of a function's nodes start with."""
+    """The start of the names of a function's nodes."""
     caller: tuple[str, str] = ("", "")
     """The scope of the node that calls it: as its own graph has it, and in full."""
     depth: int = 0

@@ -1,4 +1,4 @@
-"""Which constants of a frozen graph were trained variables. Freezing leaves only traces of that, in names and shape."""
+"""Finds a frozen graph's former variables. Freezing leaves only traces of them, in names and patterns of ops."""
 
 import re
 from collections import defaultdict
@@ -12,7 +12,7 @@ from npulab.compiler.frontend.tensorflow.tensors import Provenance, Tensor
 _READ = re.compile(r"(.*/read|(.*/)?ReadVariableOp)(_\d+)?")
 _HANDLE = re.compile(r".*/resource(_\d+)?")
 _UNCLEAR = re.compile(r"/read\b|ReadVariableOp|__cf__|^ConstantFolding/|/\d+$")
-"""What an optimiser worked out from a variable, and the tables of Keras 2."""
+"""The names of what an optimiser worked out from a variable, and of the tables of Keras 2."""
 _MOVING = re.compile(r"(.*/)?moving_(mean|variance)(_\d+)?")
 _HANDING_IN = (*SWITCH, *ENTER)
 _RESHAPING = (*_HANDING_IN, "Cast", "Reshape", "ExpandDims")

@@ -1,4 +1,4 @@
-"""What TensorFlow's own optimisers leave in a frozen graph: fused ops, and weights in eight bits."""
+"""The ops that TensorFlow's own optimisers leave in a frozen graph: fused ones, and weights in eight bits."""
 
 import operator
 from functools import partial
