@@ -1,7 +1,7 @@
 """The colours that every drawing of a run shares."""
 
-from npulab.simulator.engine.host import DISPATCH, SYNCHRONIZE
 from npulab.simulator.program.work import CUBE_CLASSES
+from npulab.simulator.trace.rows import DISPATCH, SYNCHRONIZE, TaskRow
 
 INK, MUTED = "#1f2933", "#7b8794"
 WORK_COLORS = {
@@ -35,10 +35,10 @@ _WORK_OF_CLASS: dict[str | None, str] = {
 }
 
 
-def kind_of_work(kind: str, engine: str | None, op_class: str | None) -> str | None:
+def kind_of_work(task: TaskRow) -> str | None:
     """A key of `WORK_COLORS`, or None for a task that does no work."""
-    if kind == "kernel":
-        return "CPU" if engine == "cpu" else _WORK_OF_CLASS.get(op_class, "elementwise")
-    if op_class in (DISPATCH, SYNCHRONIZE):
-        return "host works" if op_class == DISPATCH else "host waits"
-    return {"copy": "copy", "memset": "copy", "collective": "collective"}.get(kind)
+    if task.kind == "kernel":
+        return "CPU" if task.engine == "cpu" else _WORK_OF_CLASS.get(task.op_class, "elementwise")
+    if task.op_class in (DISPATCH, SYNCHRONIZE):
+        return "host works" if task.op_class == DISPATCH else "host waits"
+    return {"copy": "copy", "memset": "copy", "collective": "collective"}.get(task.kind)

@@ -1,16 +1,50 @@
-"""Brings a model of an earlier format up to date, as it is opened. Nothing else knows of those formats."""
+"""Brings a model of an earlier format up to date, as it is opened. Nothing else knows of those formats.
 
+Format 1 has no instruction counts and no scopes, and tells only in their names what its labels and waits are for.
+"""
+
+from collections.abc import Collection
 from dataclasses import replace
 
 from npulab.compiler.ops.instructions import counted
-from npulab.simulator.program.tasks import Kernel, Program, Task
+from npulab.simulator.program.tasks import ControlPoint, Jump, Kernel, Label, Program, Task, Wait
 
 
 def migrated(program: Program, format: int) -> Program:
     """A program that was read from a file of that `format`, with what the file lacks."""
+    if format > 1:
+        return program
+    tasks = (task for stream in program.streams for task in stream)
+    controls = {task.name for task in tasks if isinstance(task, Jump) and task.index}
 
-    def each(tasks: tuple[Task, ...]) -> tuple[Task, ...]:
-        return tuple(replace(task, work=counted(task.work)) if isinstance(task, Kernel) else task for task in tasks)
+    def completed(task: Task) -> Task:
+        match task:
+            case Kernel():
+                return replace(task, work=counted(task.work))
+            case Wait():
+                return replace(task, awaited=awaited_by(task.name))
+            case Label():
+                control, point, slot = place_of_label(task.name, controls)
+                return replace(task, control=control, point=point, slot=slot)
+        return task
 
-    streams = tuple(map(each, program.streams))
-    return replace(program, streams=streams, feed=each(program.feed), collect=each(program.collect))
+    return replace(program, streams=tuple(tuple(map(completed, stream)) for stream in program.streams))
+
+
+def awaited_by(wait: str) -> str:
+    """The task that a wait of format 1 is for, from a name such as `conv -> relu`."""
+    awaited, arrow, _ = wait.partition(" -> ")
+    return awaited if arrow else ""
+
+
+def place_of_label(label: str, controls: Collection[str]) -> tuple[str, ControlPoint, str]:
+    """The branch or loop, point and slot that the name of a label of format 1 spells."""
+    if label in controls:
+        return label, ControlPoint.EXIT, ""
+    control, _, slot = label.rpartition("/")
+    if slot == "enter":
+        return control, ControlPoint.ENTER, ""
+    if slot == "end":
+        control, _, slot = control.rpartition("/")
+        return control, ControlPoint.BODY_END, slot
+    return control, ControlPoint.BODY, slot

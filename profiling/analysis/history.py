@@ -1,16 +1,16 @@
 """A run's tasks, each linked to the one that let it go on."""
 
+from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterator, Sequence
-from dataclasses import dataclass, fields
 from enum import StrEnum
+from operator import attrgetter
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from npulab.simulator.program.tasks import HOST_STREAM
-
-WORK = ("kernel", "copy", "memset", "collective")
+from npulab.simulator.program.tasks import Signal
+from npulab.simulator.trace.rows import SIGNALS, Kind, TaskRow, task_rows
 
 
 class Cause(StrEnum):
@@ -26,81 +26,37 @@ class Cause(StrEnum):
     DORMANT = "dormant"
 
 
-@dataclass(eq=False, slots=True)
-class TimedTask:
-    """A row of the task table."""
+_END = attrgetter("end_ns")
+_CAUSES: dict[str, Cause] = {Kind.PRODUCE: Cause.INPUT, Kind.JUMP: Cause.JUMP}
 
-    task: int
-    rank: int
-    step: int
-    stream: int
-    kind: str
-    name: str
-    op: str | None
-    engine: str | None
-    sync_id: int | None
-    log_id: int | None
-    start_ns: int
-    end_ns: int
-    op_class: str | None
-    cores: int | None
-    nodes: Sequence[str] | None
-    group: int | None
-    sequence: int | None
-    input_types: Sequence[str] | None
-    output_types: Sequence[str] | None
-    solo_ns: int | None
-    memory_ns: int | None
-    link_ns: int | None
 
-    @property
-    def duration(self) -> int:
-        return self.end_ns - self.start_ns
-
-    @property
-    def is_work(self) -> bool:
-        """Whether the device computes or moves data in it."""
-        return self.kind in WORK and self.stream != HOST_STREAM
-
-    @property
-    def is_wait(self) -> bool:
-        return self.kind.endswith("_wait")
-
-    @property
-    def is_waking(self) -> bool:
-        """Whether a dormant stream starts with it. It takes no time, since that stream was not waiting."""
-        return self.is_wait and self.name == f"activate stream {self.stream}"
-
-    @property
-    def overhead(self) -> Cause:
-        """What the time of a task that is not work is spent on."""
-        if self.kind == "produce":
-            return Cause.INPUT
-        if self.kind == "jump":
-            return Cause.JUMP
-        if self.kind.startswith("event"):
-            return Cause.EVENT
-        return Cause.HOST if self.group is None else Cause.PEER
+def cause_of(task: TaskRow) -> Cause:
+    """What the time of a task that is not work is spent on."""
+    if SIGNALS.get(task.kind) is Signal.EVENT:
+        return Cause.EVENT
+    return _CAUSES.get(task.kind) or (Cause.HOST if task.group is None else Cause.PEER)
 
 
 class History:
     def __init__(self, table: pa.Table, steps: Collection[int]) -> None:
         table = table.filter(pc.field("step").isin(steps)).sort_by("task")
-        self.tasks: list[TimedTask] = list(
-            map(TimedTask, *(table[field.name].to_pylist() for field in fields(TimedTask)))
-        )
-        self.streams: defaultdict[tuple[int, int], list[TimedTask]] = defaultdict(list)
+        self.tasks: list[TaskRow] = list(task_rows(table))
+        self.streams: defaultdict[tuple[int, int], list[TaskRow]] = defaultdict(list)
         """By rank and number."""
-        self.previous: dict[TimedTask, TimedTask] = {}
-        self.last_work: dict[TimedTask, TimedTask] = {}
+        self.previous: dict[TaskRow, TaskRow] = {}
+        self.last_work: dict[TaskRow, TaskRow] = {}
         """For a task that is not work, the latest work before it in its stream and step."""
-        self._ended: dict[tuple[int, int, str | None], TimedTask] = {}
         for task in self.tasks:
             self._add(task)
-        self.record_of: dict[TimedTask, TimedTask] = dict(_pair_signals(self.tasks))
+        self._by_end: defaultdict[tuple[int, str | None], list[TaskRow]] = defaultdict(list)
+        """The tasks that take time, by rank and engine. Under the engine None are all of a rank's."""
+        for task in sorted((task for task in self.tasks if task.duration and not task.is_wait), key=_END):
+            for engine in {task.engine, None}:
+                self._by_end[task.rank, engine].append(task)
+        self.record_of: dict[TaskRow, TaskRow] = dict(_pair_signals(self.tasks))
         """The record that released each wait. At a collective, that of the last rank to come."""
 
-    def _add(self, task: TimedTask) -> None:
+    def _add(self, task: TaskRow) -> None:
         stream = self.streams[task.rank, task.stream]
         if stream:
             self.previous[task] = before = stream[-1]
@@ -108,10 +64,8 @@ class History:
             if work and work.step == task.step and not task.is_work:
                 self.last_work[task] = work
         stream.append(task)
-        if task.duration and not task.is_wait:
-            self._ended[task.rank, task.end_ns, task.engine] = self._ended[task.rank, task.end_ns, None] = task
 
-    def held_up_by(self, task: TimedTask) -> TimedTask | None:
+    def held_up_by(self, task: TaskRow) -> TaskRow | None:
         """The task whose end let this one start, or for a wait, end."""
         if task.is_wait and (task.duration or task.is_waking) and task in self.record_of:
             return self.record_of[task]
@@ -119,12 +73,22 @@ class History:
         if before and before.end_ns == task.start_ns:
             return before
         # A kernel that starts late got its cores from another. Anything else waited for the step before to end.
-        return self._ended.get((task.rank, task.start_ns, task.engine), before)
+        rival = self._last_ended(task, task.engine)
+        if rival and rival.end_ns == task.start_ns:
+            return rival
+        # Measured times leave gaps, and name no signals. The likeliest cause is what ended last.
+        latest = self._last_ended(task, None)
+        return latest if latest and not (before and before.end_ns >= latest.end_ns) else before
+
+    def _last_ended(self, task: TaskRow, engine: str | None) -> TaskRow | None:
+        ended = self._by_end[task.rank, engine]
+        count = bisect_right(ended, task.start_ns, key=_END)
+        return ended[count - 1] if count else None
 
 
-def _pair_signals(tasks: Sequence[TimedTask]) -> Iterator[tuple[TimedTask, TimedTask]]:
-    records: defaultdict[Hashable, list[TimedTask]] = defaultdict(list)
-    waits: defaultdict[Hashable, list[TimedTask]] = defaultdict(list)
+def _pair_signals(tasks: Sequence[TaskRow]) -> Iterator[tuple[TaskRow, TaskRow]]:
+    records: defaultdict[Hashable, list[TaskRow]] = defaultdict(list)
+    waits: defaultdict[Hashable, list[TaskRow]] = defaultdict(list)
     for task in sorted((task for task in tasks if task.sync_id is not None), key=lambda task: task.end_ns):
         signal = task.sync_id if task.group is None else (task.group, task.step, task.sequence)
         (waits if task.is_wait else records)[signal].append(task)

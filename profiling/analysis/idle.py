@@ -3,24 +3,28 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from npulab.profiling.analysis.history import Cause, History, TimedTask
-from npulab.simulator.engine.host import HOST_ENGINE
+from npulab.profiling.analysis.history import Cause, History, cause_of
+from npulab.simulator.trace.rows import HOST_ENGINE, TaskRow
 
 
 class IdleGap(NamedTuple):
     cause: Cause
     start: int
     end: int
-    culprit: TimedTask | None = None
+    culprit: TaskRow | None = None
     """The work that the stream waited for."""
 
 
-def idle_gaps(history: History, stream: Sequence[TimedTask], start: int, end: int) -> list[IdleGap]:
+def idle_gaps(history: History, stream: Sequence[TaskRow], start: int, end: int) -> list[IdleGap]:
     """With the work among `stream`, they fill the time from `start` to `end`."""
     gaps, resting = [], Cause.DORMANT if stream and stream[0].is_waking else Cause.FINISHED
     for task in stream:
         if task.kind == "kernel" and task.start_ns > start:
-            gaps.append(IdleGap(Cause.CORES, start, task.start_ns, history.held_up_by(task)))
+            rival = history.held_up_by(task)
+            if rival and rival.end_ns == task.start_ns:
+                gaps.append(IdleGap(Cause.CORES, start, task.start_ns, rival))
+            else:
+                gaps.append(IdleGap(Cause.HOST, start, task.start_ns))
         else:
             gaps.append(IdleGap(resting, start, task.start_ns))
         if not task.is_work:
@@ -29,18 +33,18 @@ def idle_gaps(history: History, stream: Sequence[TimedTask], start: int, end: in
     return [gap for gap in (*gaps, IdleGap(resting, start, end)) if gap.start < gap.end]
 
 
-def _during(history: History, task: TimedTask) -> Iterator[IdleGap]:
+def _during(history: History, task: TaskRow) -> Iterator[IdleGap]:
     record, start = history.record_of.get(task), task.start_ns
-    is_batch = record and task.overhead is Cause.HOST and task.engine != HOST_ENGINE
+    is_batch = record and cause_of(task) is Cause.HOST and task.engine != HOST_ENGINE
     if record and is_batch and (made := _batch_behind(history, record)):
         start = max(start, made.end_ns)
         yield IdleGap(Cause.INPUT, task.start_ns, start)
-    yield IdleGap(task.overhead, start, task.end_ns, record and history.last_work.get(record))
+    yield IdleGap(cause_of(task), start, task.end_ns, record and history.last_work.get(record))
 
 
-def _batch_behind(history: History, record: TimedTask) -> TimedTask | None:
+def _batch_behind(history: History, record: TaskRow) -> TaskRow | None:
     """The host's making of the batch that `record` hands over, if that took any time."""
-    task: TimedTask | None = record
+    task: TaskRow | None = record
     while task and task.step == record.step and task.kind != "produce":
         task = history.previous.get(task)
     return task if task and task.kind == "produce" and task.duration else None

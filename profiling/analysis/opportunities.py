@@ -4,12 +4,13 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from npulab.profiling.analysis.history import Cause, TimedTask
+from npulab.profiling.analysis.history import Cause
 from npulab.profiling.analysis.path import CriticalPath, Segment
 from npulab.profiling.run.control import has_control_flow
 from npulab.profiling.run.record import RunRecord
 from npulab.profiling.run.summary import Summary, device_memory, is_dynamic
 from npulab.simulator.program.work import CUBE_CLASSES
+from npulab.simulator.trace.rows import TaskRow
 from npulab.simulator.units import counted, format_bytes, format_time
 
 MOVEMENT = ("transpose", "transdata", "copy", "cast")
@@ -23,7 +24,7 @@ class Opportunity:
     share: float
     """Of the step's time, or of the device memory that the model takes. The most that a fix could win."""
     advice: str
-    task: TimedTask | None = None
+    task: TaskRow | None = None
     """The largest instance."""
 
     def __str__(self) -> str:
@@ -36,7 +37,7 @@ def opportunities(run: RunRecord, path: CriticalPath) -> list[Opportunity]:
     return sorted((each for each in found if each.share >= NEGLIGIBLE), key=lambda each: -each.share)
 
 
-def _of_time(path: CriticalPath, title: str, ns: int, advice: str, task: TimedTask | None = None) -> Opportunity:
+def _of_time(path: CriticalPath, title: str, ns: int, advice: str, task: TaskRow | None = None) -> Opportunity:
     share = ns / path.step["iteration_ns"]
     return Opportunity(title, f"{format_time(ns)}, {share:.0%} of the step", share, advice, task)
 
@@ -49,7 +50,7 @@ def _alone(segment: Segment) -> int:
 def _in_the_work(run: RunRecord, path: CriticalPath) -> Iterator[Opportunity]:
     left = path.work
 
-    def claim(title: str, advice: str, matches: Callable[[TimedTask], bool], hidden: int = 0) -> Iterator[Opportunity]:
+    def claim(title: str, advice: str, matches: Callable[[TaskRow], bool], hidden: int = 0) -> Iterator[Opportunity]:
         nonlocal left
         taken = [segment for segment in left if matches(segment.task)]
         left = [segment for segment in left if not matches(segment.task)]
@@ -95,7 +96,7 @@ def _to_shorten(summary: Summary, op_class: str | None) -> str:
     return "Smaller shapes shorten them."
 
 
-def _is_op(op: str | None) -> Callable[[TimedTask], bool]:
+def _is_op(op: str | None) -> Callable[[TaskRow], bool]:
     return lambda task: task.op == op
 
 

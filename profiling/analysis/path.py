@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from npulab.profiling.analysis.history import Cause, History, TimedTask
-from npulab.simulator.program.tasks import LogId
+from npulab.profiling.analysis.history import Cause, History, cause_of
+from npulab.simulator.program.tasks import HOST_STREAM, LogId
+from npulab.simulator.trace.rows import Kind, TaskRow
 
 
 class Segment(NamedTuple):
-    task: TimedTask
+    task: TaskRow
     start: int
     end: int
 
@@ -32,7 +33,7 @@ class CriticalPath:
         spent: Counter[Cause] = Counter()
         for task, start, end in self.segments:
             if not task.is_work:
-                spent[task.overhead] += end - start
+                spent[cause_of(task)] += end - start
         return spent
 
 
@@ -52,10 +53,20 @@ def critical_paths(history: History, steps: pa.Table) -> list[CriticalPath]:
     ]
 
 
-def _walk_back(history: History, task: TimedTask | None, start: int) -> Iterator[Segment]:
+def _walk_back(history: History, task: TaskRow | None, start: int) -> Iterator[Segment]:
     seen = set()  # the times of a damaged table could lead in a circle
     while task and task.end_ns > start and task not in seen:
         seen.add(task)
         if task.duration and not task.is_wait:
             yield Segment(task, max(task.start_ns, start), task.end_ns)
-        task = history.held_up_by(task)
+        earlier = history.held_up_by(task)
+        free_from = max(start, earlier.end_ns if earlier else start)
+        if free_from < task.start_ns:
+            yield Segment(_launch_of(task, free_from), free_from, task.start_ns)
+        task = earlier
+
+
+def _launch_of(task: TaskRow, start: int) -> TaskRow:
+    """Stands for a gap before a measured task, in which the device had not been given it yet."""
+    name = f"launch of {task.name}"
+    return TaskRow(task.task, task.rank, task.step, HOST_STREAM, Kind.HOST, name, start_ns=start, end_ns=task.start_ns)

@@ -10,7 +10,9 @@ from npulab.profiling.checker.declared import task_slots
 from npulab.profiling.checker.findings import Finding
 from npulab.profiling.checker.liveness import tensor_lives
 from npulab.profiling.checker.order import Order
-from npulab.profiling.checker.rows import IDLE, RECORDS, WAITS, Rows, records
+from npulab.profiling.checker.rows import IDLE, Rows
+from npulab.simulator.trace import records
+from npulab.simulator.trace.rows import RECORDS, WAITS
 from npulab.simulator.units import MIB, format_bytes
 
 IDLE_MEMORY_SHARE = 0.2
@@ -99,7 +101,7 @@ def _idle_memory(rows: Rows, order: Order) -> Iterator[Finding]:
     )
     for rank, pool, address, size, role in records(rows.trace.regions, "rank", "pool", "address", "size", "role"):
         if role == "activations" and size:
-            lives = tensor_lives(tasks, rows.trace.accesses, rank, pool, [range(address, address + size)])
+            lives = tensor_lives(tasks, rows.access_table, rank, pool, [range(address, address + size)])
             idle = size - lives.curve().peak
             if idle > max(IDLE_MEMORY_SHARE * size, IDLE_MEMORY_BYTES):
                 message = (

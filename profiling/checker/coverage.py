@@ -8,20 +8,21 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from npulab.profiling.checker.declared import Declared
-from npulab.profiling.checker.rows import WORK, Rows, records
+from npulab.profiling.checker.rows import Rows
 from npulab.simulator.errors import some
 from npulab.simulator.program.tensors import Array
-from npulab.simulator.trace import ENTRY, Trace
+from npulab.simulator.trace import Trace, records
+from npulab.simulator.trace.rows import WORK
 from npulab.simulator.units import counted
 
 NAMED = 3
 _NEEDS = {
+    "accesses": "races and wrong reads, as no bytes are listed",
     "regions": "that accesses stay in their pools and off the weights",
     "preloaded": "that what no task writes was loaded",
     "edges": "control edges",
     "device": "device limits and contiguous groups",
 }
-_EMPTY_TYPE = r"^[^\[]*\[([0-9]+,)*0[,\]]"
 
 
 def row_counts(trace: Trace) -> dict[str, int]:
@@ -29,7 +30,7 @@ def row_counts(trace: Trace) -> dict[str, int]:
     tasks, stand_ins = trace.tasks, list(trace.stand_ins.values())
     ranks = {
         "tasks": tasks["rank"],
-        "accesses": tasks["rank"].take(pc.index_in(trace.accesses["task"], tasks["task"])).drop_null(),
+        "accesses": tasks["rank"].take(pc.index_in(trace.table("accesses")["task"], tasks["task"])).drop_null(),
         **({} if trace.edges is None else {"edges": trace.edges["rank"]}),
     }
     counts = {name: Counter(own.to_numpy().tolist()) for name, own in ranks.items()}
@@ -47,7 +48,7 @@ def missing_evidence(rows: Rows, declared: Declared | None) -> Iterator[str]:
     listed = {group for (group,) in records(trace.groups, "group")}
     if any(kind == "collective" and group not in listed for kind, group in zip(rows.kind, rows.group, strict=True)):
         yield "that every rank of a collective's group enters it"
-    if (unlisted := _without_accesses(rows)).size:
+    if trace.accesses is not None and (unlisted := _without_accesses(rows)).size:
         names = some(map(repr, dict.fromkeys(rows.name[row] for row in unlisted)), limit=NAMED)
         yield f"the bytes that {counted(unlisted.size, 'task')} touch, as their accesses are not all listed: {names}"
     said = declared.rows if declared else {}
@@ -58,42 +59,38 @@ def missing_evidence(rows: Rows, declared: Declared | None) -> Iterator[str]:
 
 def _without_accesses(rows: Rows) -> Array:
     """The rows that do work, and list fewer accesses than they have operands. One read may serve several."""
-    accesses, size = rows.trace.accesses, len(rows.kind)
+    accesses, size = rows.access_table, len(rows.kind)
+    empty = pa.array([key for key, type in rows.trace.tensor_types.items() if not type.size], pa.string())
     touching, is_write = accesses["size"].to_numpy() > 0, accesses["write"].to_numpy()
     reads, writes = (np.bincount(rows.access_rows[touching & side], minlength=size) for side in (~is_write, is_write))
-    inputs, outputs = (_operands(rows.table[side], size) for side in ("input_types", "output_types"))
+    inputs, outputs = (_operands(rows.table[side], empty) for side in ("input_types", "output_types"))
     is_untyped = pc.and_(rows.table["input_types"].is_null(), rows.table["output_types"].is_null()).to_numpy()
     lacking = (writes < outputs) | ((reads == 0) & (inputs > 0)) | (is_untyped & (reads + writes == 0))
     return np.flatnonzero(lacking & pc.is_in(rows.table["kind"], pa.array(WORK)).to_numpy())
 
 
-def _operands(types: pa.ChunkedArray, size: int) -> Array:
-    """For each row, how many have any bytes."""
+def _operands(types: pa.ChunkedArray, empty: pa.Array) -> Array:
+    """How many of each row's operands have any bytes."""
     lists = types.combine_chunks()
-    has_bytes = pc.invert(pc.match_substring_regex(pc.list_flatten(lists), _EMPTY_TYPE))
-    return np.bincount(pc.list_parent_indices(lists).filter(has_bytes).to_numpy(), minlength=size)
+    has_bytes = pc.invert(pc.is_in(pc.list_flatten(lists), empty))
+    return np.bincount(pc.list_parent_indices(lists).filter(has_bytes).to_numpy(), minlength=len(types))
 
 
 def ways_not_taken(rows: Rows, *, is_rehearsal: bool) -> Iterator[str]:
     """A rehearsal takes each branch, and a run those that its data chose. A `Case` does not show how many it has."""
     if not rows.is_steered:
         return
-    labels: defaultdict[int, dict[str, None]] = defaultdict(dict)
+    bodies: defaultdict[tuple[int, str], set[str]] = defaultdict(set)
     skipping: dict[str, None] = {}
-    for rank, kind, name, op in records(rows.table, "rank", "kind", "name", "op"):
-        if kind == "label" and name:
-            labels[rank][name] = None
+    for rank, kind, name, op, control, slot in records(rows.table, "rank", "kind", "name", "op", "control", "slot"):
+        if control:
+            bodies[rank, control].add(slot)
         elif kind == "host" and op == "If":
             skipping[name] = None
-    branching: dict[str, None] = {}
-    for passed in labels.values():
-        for node in (name.removesuffix(ENTRY) for name in passed if name.endswith(ENTRY)):
-            is_loop = f"{node}/cond" in passed
-            slots = ("body",) if is_loop else ("then_branch", "else_branch")
-            if not is_loop:
-                branching[node] = None
-            if not (is_rehearsal or all(f"{node}/{slot}" in passed for slot in slots)):
-                skipping[node] = None
+    branching = dict.fromkeys(control for (_, control), taken in bodies.items() if "cond" not in taken)
+    for (_, control), taken in () if is_rehearsal else bodies.items():
+        if not taken >= ({"body"} if "cond" in taken else {"then_branch", "else_branch"}):
+            skipping[control] = None
     if skipping:
         yield f"any way through {some(map(repr, skipping), limit=NAMED)} that the run did not take"
     elif len(branching) > 1:

@@ -6,11 +6,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from npulab.profiling.checker.findings import Finding
-from npulab.profiling.checker.rows import Rows, records
+from npulab.profiling.checker.rows import Rows
 from npulab.simulator.engine.simulation import stream_name
-from npulab.simulator.program.tasks import Pool
+from npulab.simulator.program.tasks import Pool, Signal
+from npulab.simulator.trace import records
+from npulab.simulator.trace.rows import SIGNALS
 
-_RESOURCES = {"event_record": "events", "event_wait": "events", "notify_record": "notifies", "notify_wait": "notifies"}
+_RESOURCES = {kind: "events" if signal is Signal.EVENT else "notifies" for kind, signal in SIGNALS.items()}
 _MEMORY_KEYS = {
     "activations": "activations",
     "weights": "weights",

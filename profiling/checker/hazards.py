@@ -7,8 +7,9 @@ from typing import NamedTuple
 from npulab.profiling.checker.findings import Bytes, Finding
 from npulab.profiling.checker.gaps import MissingOrder, report_gaps
 from npulab.profiling.checker.order import Order, derive_order
-from npulab.profiling.checker.rows import IDLE, Access, Rows, records
+from npulab.profiling.checker.rows import IDLE, Access, Rows
 from npulab.profiling.checker.shadow import Shadow
+from npulab.simulator.trace import records
 
 LOADED = -1
 """The row of a write that was done before the first task."""
@@ -136,7 +137,7 @@ def _wrong_read(rows: Rows, read: Access, found: Access | None, where: Bytes, is
             read.tensor,
             where,
         )
-    cause = "wrong read", _unversioned(read.tensor)
+    cause = "wrong read", rows.access_table["name"][read.entry].as_py() or read.tensor
     if found is None:
         message = f"{reader} reads {read.tensor!r} from {where}, which nothing has written"
         return Finding(
@@ -152,8 +153,3 @@ def _wrong_read(rows: Rows, read: Access, found: Access | None, where: Bytes, is
     message = f"{reader} reads {read.tensor!r} from {where}, but finds {found.tensor!r}, which {source} there"
     mend = f"keep {found.tensor!r} and {read.tensor!r} apart in memory"
     return Finding("overwritten read", message, mend, culprits, read.tensor, where, cause=cause)
-
-
-def _unversioned(tensor: str) -> str:
-    name, _, version = tensor.rpartition("@")
-    return name if name and version.isdigit() else tensor

@@ -6,7 +6,8 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
 from npulab.profiling.checker.findings import Bytes, Finding
-from npulab.profiling.checker.rows import Access, Rows, records
+from npulab.profiling.checker.rows import Access, Rows
+from npulab.simulator.trace import records
 from npulab.simulator.units import round_up
 
 ACCESS_ALIGNMENT = 32

@@ -6,8 +6,9 @@ from itertools import pairwise
 
 from npulab.profiling.checker.findings import Finding
 from npulab.profiling.checker.order import Order
-from npulab.profiling.checker.rows import Rows, values
+from npulab.profiling.checker.rows import Rows
 from npulab.simulator.program.tasks import LogId
+from npulab.simulator.trace import values
 
 PHASES = (LogId.MODEL_START, LogId.FP_START, LogId.BP_END, LogId.ITERATION_END, LogId.MODEL_END)
 ITERATION_START = 5

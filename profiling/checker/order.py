@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from npulab.profiling.checker.rows import RECORDS, WAITS, Rows
+from npulab.profiling.checker.rows import Rows
 from npulab.simulator.program.tensors import Array
+from npulab.simulator.trace.rows import RECORDS, WAITS
 
 
 @dataclass(frozen=True)

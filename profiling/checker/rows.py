@@ -3,22 +3,18 @@
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Mapping
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-import pyarrow as pa
 
 from npulab.profiling.checker.findings import Bytes, TaskReference
 from npulab.simulator.engine.simulation import stream_name
 from npulab.simulator.errors import InputError
 from npulab.simulator.program.tensors import Array
-from npulab.simulator.trace import Trace
+from npulab.simulator.trace import Trace, records, values
+from npulab.simulator.trace.rows import HOST_ENGINE, SIGNALS, WORK, Kind
 
-RECORDS = ("event_record", "notify_record")
-WAITS = ("event_wait", "notify_wait")
-SIGNALS = (*RECORDS, *WAITS)
-IDLE = (*SIGNALS, "mark", "consume")
-WORK = ("kernel", "copy", "memset", "collective")
+IDLE = (*SIGNALS, Kind.MARK, Kind.CONSUME)
 
 
 class Access(NamedTuple):
@@ -30,6 +26,8 @@ class Access(NamedTuple):
     tensor: str
     in_place: bool | None = None
     port: int | None = None
+    entry: int = 0
+    """Its position in the access table."""
 
     @property
     def bytes(self) -> Bytes:
@@ -44,19 +42,10 @@ class Access(NamedTuple):
         return Bytes(self.pool, start, end) if self.pool == other.pool and start < end else None
 
 
-def values(table: pa.Table, name: str) -> list[Any]:
-    column = table[name]
-    values: list[Any] = column.to_pylist() if column.null_count else column.to_numpy().tolist()
-    return values
-
-
-def records(table: pa.Table | None, *names: str) -> list[tuple[Any, ...]]:
-    return [] if table is None else list(zip(*(values(table, name) for name in names), strict=True))
-
-
 class Rows:
     def __init__(self, trace: Trace) -> None:
         self.trace = trace
+        self.access_table = trace.table("accesses")
         self.table = table = trace.tasks.sort_by("task")
         self.task: list[int] = values(table, "task")
         self.rank: list[int] = values(table, "rank")
@@ -99,7 +88,7 @@ class Rows:
     @cached_property
     def host_queued(self) -> set[int]:
         """The rows by which the host feeds a stream one task at a time. They hold no signal, and the stream no list."""
-        return {row for row, engine in enumerate(values(self.table, "engine")) if engine == "host"}
+        return {row for row, engine in enumerate(values(self.table, "engine")) if engine == HOST_ENGINE}
 
     @cached_property
     def preloaded_tensors(self) -> set[str]:
@@ -108,7 +97,7 @@ class Rows:
     @cached_property
     def access_rows(self) -> Array:
         """The row of each entry of the access table."""
-        tasks, wanted = np.array(self.task, np.int64), self.trace.accesses["task"].to_numpy()
+        tasks, wanted = np.array(self.task, np.int64), self.access_table["task"].to_numpy()
         if (repeated := tasks[1:][tasks[1:] == tasks[:-1]]).size:
             raise InputError(f"the task table has task {repeated[0]} twice")
         if (unknown := wanted[~np.isin(wanted, tasks)]).size:
@@ -118,13 +107,13 @@ class Rows:
     @cached_property
     def accesses(self) -> list[Access]:
         """Those that touch a byte, in the table's order."""
-        table = self.trace.accesses
+        table = self.access_table
         starts, sizes = table["address"].to_numpy(), table["size"].to_numpy()
         if (sizes < 0).any():
             raise InputError("the access table has a negative size")
         others = (values(table, name) for name in ("write", "tensor", "in_place", "port"))
         columns = self.access_rows.tolist(), values(table, "pool"), starts.tolist(), (starts + sizes).tolist(), *others
-        return [access for access in map(Access, *columns) if access.start < access.end]
+        return [access for access in map(Access, *columns, range(len(table))) if access.start < access.end]
 
     @cached_property
     def accesses_of(self) -> Mapping[int, list[Access]]:

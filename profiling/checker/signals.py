@@ -6,8 +6,9 @@ from itertools import pairwise
 
 from npulab.profiling.checker.findings import Finding
 from npulab.profiling.checker.order import Order
-from npulab.profiling.checker.rows import RECORDS, WAITS, Rows
+from npulab.profiling.checker.rows import Rows
 from npulab.simulator.errors import some
+from npulab.simulator.trace.rows import RECORDS, SIGNALS, WAITS
 
 
 def check_stalls(rows: Rows, order: Order) -> Iterator[Finding]:
@@ -40,7 +41,7 @@ def _blockers(rows: Rows, order: Order) -> Mapping[int, int | None]:
 
 def _waiting(rows: Rows, row: int) -> str:
     if rows.group[row] is None:
-        return f"{rows.where(row)} waits for {rows.kind[row].removesuffix('_wait')} {rows.name[row]!r}"
+        return f"{rows.where(row)} waits for {SIGNALS.get(rows.kind[row], rows.kind[row])} {rows.name[row]!r}"
     return f"{rows.where(row)} waits in {rows.name[row]!r} for ranks {some(rows.members[rows.group[row]])} to gather"
 
 
@@ -76,7 +77,7 @@ def check_reuse(rows: Rows, order: Order, *, endless: bool) -> Iterator[Finding]
     for sync_id, records in uses.items():
         for record, again in pairwise(records):
             wait, next_wait = taken_by.get(record), taken_by.get(again)
-            signal = f"{rows.kind[record].removesuffix('_record')} {sync_id}"
+            signal = f"{RECORDS[rows.kind[record]]} {sync_id}"
             if wait is None and order.stalled:
                 continue  # its wait lies behind a stall, which is the cause
             is_spare = next_wait is None and rows.kind[again] == "event_record" and order.before(record, again)

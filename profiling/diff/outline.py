@@ -7,13 +7,14 @@ from dataclasses import dataclass, replace
 import pyarrow.compute as pc
 
 from npulab.compiler.model import MemoryUse
-from npulab.profiling.analysis.history import Cause, History, TimedTask
+from npulab.profiling.analysis.history import Cause, History
 from npulab.profiling.analysis.path import critical_paths
 from npulab.profiling.run.control import Course, courses, passages
 from npulab.profiling.run.record import RunRecord
 from npulab.profiling.run.selection import select
 from npulab.profiling.run.steps import least_hidden
 from npulab.profiling.run.summary import describe_shapes
+from npulab.simulator.trace.rows import TaskRow
 
 OVERHEADS = (Cause.EVENT, Cause.HOST, Cause.INPUT, Cause.PEER)
 
@@ -80,7 +81,7 @@ def outline(run: RunRecord) -> Outline:
     (path,) = critical_paths(history, run.steps)
     step, overheads = path.step, path.overheads
     exchanging = least_hidden(run.steps) or step
-    streams: dict[int, list[list[TimedTask]]] = {}
+    streams: dict[int, list[list[TaskRow]]] = {}
     for (rank, _), tasks in history.streams.items():
         streams.setdefault(rank, []).append(tasks)
 
@@ -110,13 +111,13 @@ def outline(run: RunRecord) -> Outline:
     return Outline(figures, tuple(_marked(schedule, ranks, critical) for schedule, ranks in alike.items()))
 
 
-def _entries(history: History, streams: Sequence[Sequence[TimedTask]]) -> tuple[tuple[Entry, ...], ...]:
+def _entries(history: History, streams: Sequence[Sequence[TaskRow]]) -> tuple[tuple[Entry, ...], ...]:
     firsts = [(first, tasks) for tasks in streams if (first := next((task for task in tasks if task.is_work), None))]
     firsts.sort(key=lambda pair: (pair[0].start_ns, pair[0].name))
     return tuple(tuple(_stream(history, tasks)) for _, tasks in firsts)
 
 
-def _stream(history: History, tasks: Sequence[TimedTask]) -> Iterable[Entry]:
+def _stream(history: History, tasks: Sequence[TaskRow]) -> Iterable[Entry]:
     entries: dict[Hashable, Entry] = {}
     waits: set[str] = set()
     for task in tasks:
@@ -130,12 +131,12 @@ def _stream(history: History, tasks: Sequence[TimedTask]) -> Iterable[Entry]:
     return entries.values()
 
 
-def _entry(task: TimedTask) -> Entry:
+def _entry(task: TaskRow) -> Entry:
     type = next(iter(task.output_types or task.input_types or ()), "")
     return Entry(task.name, task.op or task.kind, type, task.engine or "", task.solo_ns or task.duration)
 
 
-def _marked(schedule: ScheduleOutline, ranks: list[int], critical: Sequence[TimedTask]) -> ScheduleOutline:
+def _marked(schedule: ScheduleOutline, ranks: list[int], critical: Sequence[TaskRow]) -> ScheduleOutline:
     members = set(ranks)
     counts = Counter(_entry(task).key for task in critical if task.rank in members)
     marked = (
@@ -145,7 +146,7 @@ def _marked(schedule: ScheduleOutline, ranks: list[int], critical: Sequence[Time
     return replace(schedule, ranks=tuple(ranks), streams=tuple(marked))
 
 
-def _overlap(work: Sequence[TimedTask]) -> int:
+def _overlap(work: Sequence[TaskRow]) -> int:
     overlap = busy_until = 0
     for task in sorted(work, key=lambda task: task.start_ns):
         overlap += max(0, min(busy_until, task.end_ns) - task.start_ns)

@@ -12,11 +12,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from npulab.profiling.checker.liveness import Curve
-from npulab.profiling.render.phases import Band, bands, control_bands
+from npulab.profiling.render.phases import band_tracks
 from npulab.profiling.run.pools import POOL_TITLES, pool_uses
 from npulab.profiling.run.record import RunRecord
 from npulab.profiling.run.selection import RunSelection, as_ranges, select
 from npulab.simulator.program.tasks import HOST_STREAM
+from npulab.simulator.trace.rows import TaskRow, task_rows
 
 Event: TypeAlias = dict[str, Any]
 Row: TypeAlias = Mapping[str, Any]
@@ -26,7 +27,8 @@ _INSTANTS = "Instants"
 """The thread of tasks that take no time. Perfetto stacks those that coincide, which would make each stream tall."""
 
 _STEP_ARGS = ("fp_to_bp_ns", "refresh_ns", "data_wait_ns", "hidden_ns", "exposed_ns")
-_TASK_ARGS = ("task", "step", "stream", "op", "engine", "cores", "sync_id", "log_id", "signature", "nodes")
+_WORK_ARGS = ("signature", "axis", "nodes", "phase", "layer")
+_TASK_ARGS = ("task", "step", "stream", "op", "engine", "cores", "sync_id", "log_id", *_WORK_ARGS)
 _TASK_COLUMNS = (*_TASK_ARGS, "kind", "name", "group", "sequence", "start_ns", "end_ns")
 
 
@@ -89,7 +91,7 @@ def _events(selection: RunSelection, titles: Mapping[int, str]) -> Iterator[Even
     signals = _Signals()
     for rank, own in each_rank(selection):
         tasks, steps = own.tasks(rank), own.step_trace(rank).to_pylist()
-        lanes = _lanes([*(band for step in steps for band in bands(step)), *control_bands(tasks)])
+        lanes = {track.capitalize(): lane for track, lane in sorted(band_tracks(steps, tasks).items())}
         streams = {number: _stream_name(number) for number in sorted(tasks["stream"].unique().to_pylist())}
         names = _STEPS, *lanes, *streams.values(), _INSTANTS
         threads = {name: Thread(rank, tid, name) for tid, name in enumerate(names, 1)}
@@ -99,10 +101,10 @@ def _events(selection: RunSelection, titles: Mapping[int, str]) -> Iterator[Even
             yield threads[_STEPS].slice(f"Iteration {step['step']}", "step", step["start_ns"], step["end_ns"], args)
         for name, lane in lanes.items():
             yield from (threads[name].slice(band.label, "step", band.start, band.end) for band in lane)
-        for task in (task for batch in tasks.select(_TASK_COLUMNS).to_batches(10_000) for task in batch.to_pylist()):
-            thread = threads[streams[task["stream"]] if task["end_ns"] > task["start_ns"] else _INSTANTS]
-            args = {key: task[key] for key in _TASK_ARGS if task[key] not in (None, [])}
-            yield thread.slice(task["name"] or task["kind"], task["kind"], task["start_ns"], task["end_ns"], args)
+        for task in task_rows(tasks.select(_TASK_COLUMNS)):
+            thread = threads[streams[task.stream] if task.duration > 0 else _INSTANTS]
+            args = {key: value for key in _TASK_ARGS if (value := getattr(task, key)) not in (None, [])}
+            yield thread.slice(task.name or task.kind, task.kind, task.start_ns, task.end_ns, args)
             signals.note(thread, task)
         yield from _counters(own, rank, tasks)
     yield from signals.flows()
@@ -112,8 +114,8 @@ def each_rank(selection: RunSelection) -> Iterator[tuple[int, RunSelection]]:
     """Each rank with a run of its own rows alone, so that reading every rank does not scan the whole run for each."""
     trace = selection.run.trace
     tasks = _by_rank(trace.tasks, trace.tasks["rank"])
-    owners = trace.tasks["rank"].take(pc.index_in(trace.accesses["task"], trace.tasks["task"]))
-    accesses = _by_rank(trace.accesses, owners.fill_null(-1))
+    owners = trace.tasks["rank"].take(pc.index_in(trace.table("accesses")["task"], trace.tasks["task"]))
+    accesses = _by_rank(trace.table("accesses"), owners.fill_null(-1))
     for rank in selection.ranks:
         stand_in = selection.stand_in(rank)
         own = replace(trace, tasks=tasks(stand_in), accesses=accesses(stand_in))
@@ -130,21 +132,6 @@ def _stream_name(number: int) -> str:
     return "Host" if number == HOST_STREAM else f"Stream {number}"
 
 
-def _lanes(drawn: Iterable[Band]) -> dict[str, list[Band]]:
-    """Bands by thread name. Reduces on two streams can overlap in part, and Perfetto would drop one from a thread."""
-    tracks: defaultdict[str, list[list[Band]]] = defaultdict(list)
-    for band in sorted(drawn, key=lambda band: (band.start, band.end)):
-        if free := next((lane for lane in tracks[band.track] if lane[-1].end <= band.start), None):
-            free.append(band)
-        else:
-            tracks[band.track].append([band])
-    return {
-        track.capitalize() + (f" {number}" if number > 1 else ""): lane
-        for track in sorted(tracks)
-        for number, lane in enumerate(tracks[track], 1)
-    }
-
-
 class _Release(NamedTuple):
     """A wait that stalled ends at the very time of the record that released it, so this finds one from the other."""
 
@@ -152,9 +139,9 @@ class _Release(NamedTuple):
     time: int
 
     @classmethod
-    def at_end_of(cls, task: Row) -> "_Release":
+    def at_end_of(cls, task: TaskRow) -> "_Release":
         """A collective's wait names one peer's notify, but is released by whichever peer comes last."""
-        return cls(task["sync_id"] if task["group"] is None else (task["group"], task["sequence"]), task["end_ns"])
+        return cls(task.sync_id if task.group is None else (task.group, task.sequence), task.end_ns)
 
 
 class _Signals:
@@ -168,18 +155,18 @@ class _Signals:
         self._just_released: dict[Thread, tuple[_Release, int]] = {}
         self._targets: list[tuple[_Release, Thread, int]] = []
 
-    def note(self, thread: Thread, task: Row) -> None:
+    def note(self, thread: Thread, task: TaskRow) -> None:
         """Call it for each stream's tasks in their order."""
-        if task["start_ns"] == task["end_ns"]:
+        if not task.duration:
             return
         if thread in self._just_released:
             release, step = self._just_released.pop(thread)
-            if task["step"] <= step + 1:  # otherwise the task that really came next is in a step that is left out
-                self._targets.append((release, thread, task["start_ns"]))
-        if task["kind"].endswith("_record"):
+            if task.step <= step + 1:  # otherwise the task that really came next is in a step that is left out
+                self._targets.append((release, thread, task.start_ns))
+        if task.is_record:
             self._records[_Release.at_end_of(task)][thread.pid] = thread
-        elif task["kind"].endswith("_wait"):
-            self._just_released[thread] = _Release.at_end_of(task), task["step"]
+        elif task.is_wait:
+            self._just_released[thread] = _Release.at_end_of(task), task.step
 
     def flows(self) -> Iterator[Event]:
         for number, (release, waiter, resumed) in enumerate(self._targets):

@@ -7,10 +7,11 @@ from typing import NamedTuple
 from npulab.profiling.export.chrome import Event, Thread, track_names, write_events
 from npulab.profiling.export.files import ExportFolder
 from npulab.profiling.export.launches import all_at_once, just_in_time
-from npulab.profiling.export.profile import Profile, ProfiledTask, profiles
+from npulab.profiling.export.profile import Profile, profiles
 from npulab.profiling.run.selection import RunSelection
 from npulab.profiling.run.summary import is_dynamic
 from npulab.simulator.program.tasks import HOST_STREAM
+from npulab.simulator.trace.rows import TaskRow
 
 FIRST_STREAM = 100
 """HTA takes stream -1 for the host, and puts the kernels of stream 0 in no step."""
@@ -63,21 +64,25 @@ def _events(profile: Profile) -> Iterator[Event]:
             yield stream.flow_end(number, "ac2g", span.start)
 
 
-def _activity(profile: Profile, task: ProfiledTask) -> _Activity:
+def _activity(profile: Profile, task: TaskRow) -> _Activity:
     """HTA tells computing from communication and copying by name alone, so a name from the model cannot be used."""
     match task.kind:
         case "kernel":
             # In lower case, as it would not count an op such as SyncBatchNorm as computing.
-            return _Activity(f"{task.engine}::{task.op.lower()}", "kernel", "cudaLaunchKernel", {"cores": task.cores})
+            return _Activity(
+                f"{task.engine}::{str(task.op).lower()}", "kernel", "cudaLaunchKernel", {"cores": task.cores}
+            )
         case "collective":
             nbytes = profile.collectives[task.task].nbytes
             return _Activity(f"ncclKernel_{task.op}", "kernel", "cudaLaunchKernel", {"bytes": nbytes})
         case "copy":
-            return _Activity(f"Memcpy {profile.copy_direction(task)}", "gpu_memcpy", "cudaMemcpyAsync", _moved(task))
+            return _Activity(
+                f"Memcpy {profile.copy_direction(task)}", "gpu_memcpy", "cudaMemcpyAsync", _moved(profile, task)
+            )
         case _:
-            return _Activity("Memset (Device)", "gpu_memset", "cudaMemsetAsync", _moved(task))
+            return _Activity("Memset (Device)", "gpu_memset", "cudaMemsetAsync", _moved(profile, task))
 
 
-def _moved(task: ProfiledTask) -> dict[str, object]:
-    nbytes = sum(operand.nbytes for operand in task.outputs)
-    return {"bytes": nbytes, "memory bandwidth (GB/s)": nbytes / task.duration_ns}
+def _moved(profile: Profile, task: TaskRow) -> dict[str, object]:
+    nbytes = sum(type.nbytes for type in profile.outputs(task))
+    return {"bytes": nbytes, "memory bandwidth (GB/s)": nbytes / task.duration}

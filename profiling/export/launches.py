@@ -9,8 +9,10 @@ from dataclasses import dataclass
 from itertools import count
 
 from npulab.profiling.export.chrome import Event, Thread
-from npulab.profiling.export.profile import Profile, ProfiledTask
+from npulab.profiling.export.profile import Profile
 from npulab.profiling.run.steps import TimeSpan
+from npulab.simulator.program.tensors import dtype_name
+from npulab.simulator.trace.rows import TaskRow
 
 SLOT_NS = 10
 
@@ -21,18 +23,21 @@ class Launches:
     slots: Mapping[int, int]
     """When each task's slot starts."""
 
-    def operator(self, task: ProfiledTask) -> TimeSpan:
+    def operator(self, task: TaskRow) -> TimeSpan:
         """Clear of its slot's ends, so that it nests inside a step whichever way a reader breaks ties."""
         return TimeSpan(self.slots[task.task] + 2, self.slots[task.task] + SLOT_NS - 2)
 
-    def call(self, task: ProfiledTask) -> TimeSpan:
+    def call(self, task: TaskRow) -> TimeSpan:
         start, end = self.operator(task)
         return TimeSpan(start + 1, end - 1)
 
-    def operator_slice(self, host: Thread, task: ProfiledTask, args: Mapping[str, object]) -> Event:
-        inputs = task.inputs
-        types = {"Input Dims": [each.shape for each in inputs], "Input type": [each.dtype for each in inputs]}
-        return host.slice(task.op, "cpu_op", *self.operator(task), {"name": task.name, **types, **args})
+    def operator_slice(self, host: Thread, task: TaskRow, args: Mapping[str, object]) -> Event:
+        inputs = self.profile.inputs(task)
+        types = {
+            "Input Dims": [each.shape for each in inputs],
+            "Input type": [dtype_name(each.dtype) for each in inputs],
+        }
+        return host.slice(task.op or task.kind, "cpu_op", *self.operator(task), {"name": task.name, **types, **args})
 
     def step_slices(self, host: Thread, category: str) -> Iterator[Event]:
         """Each holds all of its step's launches, so it may start a few slots before the step does."""

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -10,77 +10,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from npulab.profiling.export.chrome import each_rank
-from npulab.profiling.run.operands import OperandType, read_operand
+from npulab.profiling.run.collectives import TimedCollective, collectives_in
 from npulab.profiling.run.selection import RunSelection
 from npulab.profiling.run.steps import TimeSpan
-from npulab.simulator.program.tasks import HOST_STREAM, Exchange, Pool
+from npulab.simulator.program.tasks import HOST_STREAM, Pool
+from npulab.simulator.program.tensors import TensorType
 from npulab.simulator.trace import Trace
-
-_WORK = ("kernel", "copy", "memset", "collective")
-
-
-@dataclass(slots=True)
-class ProfiledTask:
-    """A row of the task table, with the columns that exports use."""
-
-    task: int
-    step: int
-    stream: int
-    kind: str
-    name: str
-    op: str
-    engine: str
-    start_ns: int
-    end_ns: int
-    cores: int
-    group: int
-    sequence: int
-    signature: str
-    input_types: Sequence[str] | None
-    output_types: Sequence[str] | None
-
-    @property
-    def inputs(self) -> list[OperandType]:
-        return [read_operand(text) for text in self.input_types or ()]
-
-    @property
-    def outputs(self) -> list[OperandType]:
-        return [read_operand(text) for text in self.output_types or ()]
-
-    @property
-    def span(self) -> TimeSpan:
-        return TimeSpan(self.start_ns, self.end_ns)
-
-    @property
-    def duration_ns(self) -> int:
-        return self.end_ns - self.start_ns
-
-
-@dataclass(frozen=True)
-class ProfiledCollective:
-    """Its three rows as one: the rank tells its peers that it has come, waits for theirs, and exchanges the bytes."""
-
-    task: ProfiledTask
-    notify: TimeSpan
-    wait: TimeSpan
-
-    @property
-    def span(self) -> TimeSpan:
-        """Profilers count the wait as communication, and so do our reduce marks."""
-        return TimeSpan(self.notify.start, self.task.end_ns)
-
-    @property
-    def exchange(self) -> Exchange:
-        return Exchange(self.task.signature.split()[0])
-
-    @property
-    def receives(self) -> bool:
-        return self.exchange is Exchange.SEND and not self.task.inputs
-
-    @property
-    def nbytes(self) -> int:
-        """The whole buffer on one rank."""
-        return max(sum(operand.nbytes for operand in side) for side in (self.task.inputs, self.task.outputs))
+from npulab.simulator.trace.rows import WORK, TaskRow, task_rows
 
 
 @dataclass(frozen=True)
@@ -89,8 +25,8 @@ class ProfiledStep:
     span: TimeSpan
     metrics: Mapping[str, Any]
     """Its row of the step trace."""
-    kernels: Sequence[ProfiledTask]
-    collectives: Sequence[ProfiledCollective]
+    kernels: Sequence[TaskRow]
+    collectives: Sequence[TimedCollective]
 
 
 @dataclass(frozen=True)
@@ -112,43 +48,40 @@ class Profile:
         return self.selection.tasks(self.rank)
 
     @cached_property
-    def tasks(self) -> list[ProfiledTask]:
+    def tasks(self) -> list[TaskRow]:
         """Those that take time, in the order of their starts."""
         timed = self.table.filter(pc.field("end_ns") > pc.field("start_ns"))
         timed = timed.sort_by([("start_ns", "ascending"), ("task", "ascending")])
-        return list(map(ProfiledTask, *(timed[field.name].to_pylist() for field in fields(ProfiledTask))))
+        return list(task_rows(timed))
 
     @cached_property
-    def work(self) -> list[ProfiledTask]:
+    def work(self) -> list[TaskRow]:
         """Kernels, copies and collectives. Every other kind of task is bookkeeping."""
-        return [task for task in self.tasks if task.kind in _WORK]
+        return [task for task in self.tasks if task.kind in WORK]
 
     @cached_property
-    def device_work(self) -> list[ProfiledTask]:
+    def device_work(self) -> list[TaskRow]:
         return [task for task in self.work if task.stream != HOST_STREAM]
 
     @cached_property
-    def collectives(self) -> dict[int, ProfiledCollective]:
+    def collectives(self) -> dict[int, TimedCollective]:
         """By task."""
-        return {collective.task.task: collective for collective in self._collectives()}
+        return {collective.task.task: collective for collective in collectives_in(self.tasks)}
 
-    def _collectives(self) -> Iterator[ProfiledCollective]:
-        spans = {(row.step, row.group, row.sequence, row.kind): row.span for row in self.tasks if row.group is not None}
-        for task in (task for task in self.work if task.kind == "collective"):
-            meeting = task.step, task.group, task.sequence
-            wait = spans.get((*meeting, "notify_wait"), TimeSpan(task.start_ns, task.start_ns))
-            yield ProfiledCollective(
-                task, spans.get((*meeting, "notify_record"), TimeSpan(wait.start, wait.start)), wait
-            )
+    def inputs(self, task: TaskRow) -> list[TensorType]:
+        return [self.trace.tensor_types[key] for key in task.input_types or ()]
 
-    def span(self, task: ProfiledTask) -> TimeSpan:
+    def outputs(self, task: TaskRow) -> list[TensorType]:
+        return [self.trace.tensor_types[key] for key in task.output_types or ()]
+
+    def span(self, task: TaskRow) -> TimeSpan:
         """For how long `task` holds its stream."""
-        return self.collectives[task.task].span if task.kind == "collective" else task.span
+        return self.collectives[task.task].span if task.kind == "collective" else TimeSpan.of(task)
 
     @cached_property
     def steps(self) -> list[ProfiledStep]:
-        kernels: defaultdict[int, list[ProfiledTask]] = defaultdict(list)
-        collectives: defaultdict[int, list[ProfiledCollective]] = defaultdict(list)
+        kernels: defaultdict[int, list[TaskRow]] = defaultdict(list)
+        collectives: defaultdict[int, list[TimedCollective]] = defaultdict(list)
         for task in self.work:
             if task.kind == "kernel":
                 kernels[task.step].append(task)
@@ -165,12 +98,12 @@ class Profile:
             for row in self.selection.step_trace(self.rank).to_pylist()
         ]
 
-    def copy_direction(self, task: ProfiledTask) -> str:
+    def copy_direction(self, task: TaskRow) -> str:
         return self._host_copies.get(task.task, "DtoD")
 
     @cached_property
     def _host_copies(self) -> dict[int, str]:
-        accesses = self.trace.accesses.filter(pc.field("pool") == Pool.HOST.value)
+        accesses = self.trace.table("accesses").filter(pc.field("pool") == Pool.HOST.value)
         return {row["task"]: "DtoH" if row["write"] else "HtoD" for row in accesses.to_pylist()}
 
 

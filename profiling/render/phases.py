@@ -1,42 +1,76 @@
-"""The bands that both timelines draw above the streams."""
+"""The bands that every timeline draws above the streams: phases, communication and control flow."""
 
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
+from npulab.profiling.run.collectives import collectives_in
 from npulab.profiling.run.control import passages
+from npulab.simulator.program.tasks import Exchange
+from npulab.simulator.trace.rows import task_rows
 
 
 class Band(NamedTuple):
     track: str
     kind: str
     label: str
+    brief: str
+    """What to write where the label has no room."""
     start: int
     end: int
+    step: int | None = None
+
+    @property
+    def tip(self) -> str:
+        return self.label if self.step is None else f"{self.label}, step {self.step}"
 
 
-def bands(step: Mapping[str, Any]) -> Iterator[Band]:
-    """From a row of the step trace. A model that takes no batches from a queue has no backward pass to speak of."""
-    training = bool(step["get_next_ns"])
+def band_tracks(steps: Iterable[Mapping[str, Any]], tasks: pa.Table) -> dict[str, list[Band]]:
+    """The bands of one rank's `steps` and `tasks`, by track. Those that overlap get a numbered track each."""
+    bands = [
+        *(band._replace(step=step["step"]) for step in steps for band in _marked(step)),
+        *_exchanges(tasks),
+        *_control_flow(tasks),
+    ]
+    lanes: defaultdict[str, list[list[Band]]] = defaultdict(list, {band.track: [] for band in bands})
+    for band in sorted(bands, key=lambda band: (band.start, -band.end)):
+        if free := next((lane for lane in lanes[band.track] if lane[-1].end <= band.start), None):
+            free.append(band)
+        else:
+            lanes[band.track].append([band])
+    return {
+        track + (f" {number}" if number > 1 else ""): lane
+        for track, own in lanes.items()
+        for number, lane in enumerate(own, 1)
+    }
+
+
+def _marked(step: Mapping[str, Any]) -> Iterator[Band]:
+    """A step's phases and reduces. A model that takes no batches from a queue has no data wait to speak of."""
     start, forward, backward, end = (step[key] for key in ("start_ns", "fp_start_ns", "bp_end_ns", "end_ns"))
-    if training and forward is not None and forward > start:
-        yield Band("phases", "data wait", "data wait", start, forward)
+    if step["get_next_ns"] and forward is not None and forward > start:
+        yield Band("phases", "data wait", "data wait", "data wait", start, forward)
     if forward is not None and backward is not None:
-        yield Band("phases", "fp to bp", "fp → bp", forward, backward)
+        yield Band("phases", "fp to bp", "fp → bp", "fp → bp", forward, backward)
     if backward is not None and end > backward:
-        yield Band("phases", "refresh", "refresh", backward, end)
+        yield Band("phases", "refresh", "refresh", "refresh", backward, end)
     for number, (begin, length) in enumerate(zip(step["reduce_start_ns"], step["reduce_ns"], strict=True)):
-        yield Band("reduces", "reduce", f"reduce {number}", begin, begin + length)
+        yield Band("reduces", "reduce", f"reduce {number}", str(number), begin, begin + length)
 
 
-def control_bands(tasks: pa.Table) -> Iterator[Band]:
-    """One for each time through a branch or loop in one rank's `tasks`. Those that overlap get a track each."""
-    ends: list[int] = []
+def _exchanges(tasks: pa.Table) -> Iterator[Band]:
+    """The collectives and transfers that have no log ids, each with its wait for its peers."""
+    for collective in collectives_in(task_rows(tasks.filter(pc.field("group").is_valid()))):
+        if collective.exchange is not Exchange.ALL_REDUCE:
+            task = collective.task
+            yield Band("exchanges", "reduce", f"{task.op} {task.name}", str(task.op), *collective.span, task.step)
+
+
+def _control_flow(tasks: pa.Table) -> Iterator[Band]:
     for passage in passages(tasks):
-        lane = next((lane for lane, end in enumerate(ends) if end <= passage.start), len(ends))
-        ends[lane : lane + 1] = [passage.end]
-        course, track = passage.course, "control flow" + (f" {lane + 1}" if lane else "")
-        yield Band(
-            track, "loop" if course.is_loop else "branch", f"{course.node}: {course}", passage.start, passage.end
-        )
+        course = passage.course
+        kind, brief = "loop" if course.is_loop else "branch", str(course).removesuffix("_branch")
+        yield Band("control flow", kind, f"{course.node}: {course}", brief, passage.start, passage.end)

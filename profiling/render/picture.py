@@ -20,13 +20,13 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
 from npulab.profiling.palette import BAND_COLORS, INK, MUTED, POOL_COLORS, WORK_COLORS, kind_of_work
-from npulab.profiling.render.phases import Band, bands, control_bands
+from npulab.profiling.render.phases import Band, band_tracks
 from npulab.profiling.run.control import most_tasks_in_a_step
 from npulab.profiling.run.pools import POOL_TITLES, PoolUse, pool_uses
 from npulab.profiling.run.record import RunRecord
 from npulab.profiling.run.summary import describe_shapes
-from npulab.simulator.engine.host import DISPATCH
 from npulab.simulator.program.tasks import HOST_STREAM
+from npulab.simulator.trace.rows import DISPATCH, TaskRow, task_rows
 from npulab.simulator.units import byte_unit, counted, format_bytes, format_time, time_unit
 
 WIDTH_INCHES = 14
@@ -52,8 +52,8 @@ class _Window:
     """The part of a run that is drawn: one rank's last steps."""
 
     steps: Sequence[Mapping[str, Any]]
-    tasks: Sequence[Mapping[str, Any]]
-    bands: Sequence[Band]
+    tasks: Sequence[TaskRow]
+    tracks: Mapping[str, Sequence[Band]]
     start: int
     end: int
 
@@ -68,8 +68,7 @@ def draw_timeline(run: RunRecord, file: Path | BinaryIO) -> None:
     rank = run.busiest_rank
     window = _window(run, rank)
     uses = [use for use in pool_uses(run.trace, rank) if use.pool == "hbm" or _is_used_in(window, use)]
-    tracks = list(dict.fromkeys(band.track for band in window.bands))
-    lanes = _lanes(window)
+    tracks, lanes = window.tracks, _lanes(window)
     heights = [0.45 * (len(tracks) + len(lanes)) + 0.1, *(1.5 if use.pool == "hbm" else 0.8 for use in uses)]
     with _ONE_AT_A_TIME, mpl.rc_context(_STYLE), warnings.catch_warnings(action="ignore"):  # a font may lack glyphs
         figure = Figure(
@@ -78,7 +77,7 @@ def draw_timeline(run: RunRecord, file: Path | BinaryIO) -> None:
             layout=ConstrainedLayoutEngine(w_pad=0.15, h_pad=0.08),
         )
         top, *below = figure.subplots(len(heights), sharex=True, height_ratios=heights, squeeze=False)[:, 0]
-        _draw_bands(top, window, tracks)
+        _draw_bands(top, window)
         labels = [*tracks, *lanes]
         rows = {stream: labels.index(label) for label, streams in lanes.items() for stream in streams}
         handles = list(_draw_streams(top, window, rows))
@@ -113,9 +112,8 @@ def _window(run: RunRecord, rank: int) -> _Window:
     tasks = run.tasks.filter(pc.field("rank") == rank)
     own = tasks.filter(pc.field("step") >= steps[0]["step"])
     start = steps[0]["start_ns"] if steps[0]["get_next_ns"] else pc.min(own["start_ns"]).as_py()
-    drawn = [*(band for step in steps for band in bands(step)), *control_bands(own)]
-    shown = tasks.filter(pc.field("end_ns") >= start).to_pylist()
-    return _Window(steps, shown, drawn, start, pc.max(own["end_ns"]).as_py())
+    shown = list(task_rows(tasks.filter(pc.field("end_ns") >= start)))
+    return _Window(steps, shown, band_tracks(steps, own), start, pc.max(own["end_ns"]).as_py())
 
 
 def _is_used_in(window: _Window, use: PoolUse) -> bool:
@@ -128,7 +126,7 @@ def _lanes(window: _Window) -> dict[str, list[int]]:
     """The streams that each lane draws, by its label. Where there are too many, the least busy share the last."""
     busy: Counter[int] = Counter()
     for task in window.tasks:
-        busy[task["stream"]] += task["end_ns"] - task["start_ns"] if task["op"] else 0
+        busy[task.stream] += task.duration if task.op else 0
     streams = [stream for stream, _ in busy.most_common() if stream != HOST_STREAM]
     apart = len(streams) if len(streams) <= MAX_LANES else MAX_LANES - 1
     lanes = {"host": [HOST_STREAM]} | {f"stream {stream}": [stream] for stream in sorted(streams[:apart])}
@@ -155,19 +153,17 @@ def _title(run: RunRecord, rank: int, window: _Window) -> tuple[str, str]:
     return f"{summary['model'][:60]} on {where}{shown}", "   ·   ".join(facts)
 
 
-def _draw_bands(axes: Axes, window: _Window, tracks: Sequence[str]) -> None:
+def _draw_bands(axes: Axes, window: _Window) -> None:
     for step in window.steps:
         for edge in (step["start_ns"], step["end_ns"]):
             axes.axvline(window.x(edge), color=MUTED, linewidth=0.7, linestyle=":", zorder=0)
-    for lane, track in enumerate(tracks):
-        own = [band for band in window.bands if band.track == track]
+    for lane, own in enumerate(window.tracks.values()):
         spans = [(window.x(band.start), window.x(band.end - band.start)) for band in own]
         colors = [BAND_COLORS[band.kind] for band in own]
         outlines = [0.5 * window.fits("", band.start, band.end) for band in own]
         axes.broken_barh(spans, (lane - 0.31, 0.62), facecolors=colors, edgecolors="white", linewidths=outlines)
         for band in own:
-            short = band.label.removeprefix("reduce ").rpartition(": ")[2].removesuffix("_branch")
-            texts = f"{band.label}  {format_time(band.end - band.start)}", band.label, short
+            texts = f"{band.label}  {format_time(band.end - band.start)}", band.label, band.brief
             if text := next((text for text in texts if window.fits(text, band.start, band.end)), None):
                 axes.text(window.x((band.start + band.end) / 2), lane, text, ha="center", va="center", fontsize=8)
 
@@ -177,15 +173,11 @@ def _draw_streams(axes: Axes, window: _Window, lanes: Mapping[int, int]) -> Iter
     tasks, drawn = window.tasks, set()
     for lane in sorted(set(lanes.values())):
         axes.axhspan(lane - 0.38, lane + 0.38, color="#f3f5f7", zorder=0)
-        working = [
-            (task, work)
-            for task in tasks
-            if lanes[task["stream"]] == lane and (work := kind_of_work(task["kind"], task["engine"], task["op_class"]))
-        ]
-        spans = [(window.x(task["start_ns"]), window.x(task["end_ns"] - task["start_ns"])) for task, _ in working]
+        working = [(task, work) for task in tasks if lanes[task.stream] == lane and (work := kind_of_work(task))]
+        spans = [(window.x(task.start_ns), window.x(task.duration)) for task, _ in working]
         colors = [WORK_COLORS[work] for _, work in working]
         # An outline would swallow a thin bar.
-        outlines = [0.4 * window.fits("", task["start_ns"], task["end_ns"]) for task, _ in working]
+        outlines = [0.4 * window.fits("", task.start_ns, task.end_ns) for task, _ in working]
         bars = axes.broken_barh(
             spans, (lane - 0.38, 0.76), facecolors=colors, edgecolors="white", linewidths=outlines or 0
         )
@@ -193,11 +185,11 @@ def _draw_streams(axes: Axes, window: _Window, lanes: Mapping[int, int]) -> Iter
             bars.set_snap(False)
         drawn |= {work for _, work in working}
         for task, _ in working:
-            start = max(task["start_ns"], window.start)
+            start = max(task.start_ns, window.start)
             label = _label(task)
-            if window.fits(label, start, task["end_ns"]):
+            if window.fits(label, start, task.end_ns):
                 axes.text(
-                    window.x((start + task["end_ns"]) / 2),
+                    window.x((start + task.end_ns) / 2),
                     lane,
                     label,
                     ha="center",
@@ -206,7 +198,7 @@ def _draw_streams(axes: Axes, window: _Window, lanes: Mapping[int, int]) -> Iter
                     color="white",
                 )
     yield from (Patch(color=color, label=work) for work, color in WORK_COLORS.items() if work in drawn)
-    if 0 < len(arrows := list(_arrows(window, tasks, lanes))) <= MAX_ARROWS:
+    if 0 < len(arrows := list(_arrows(window, lanes))) <= MAX_ARROWS:
         axes.add_collection(LineCollection(arrows, colors=INK, linewidths=0.5, alpha=0.55))
         tips = np.array(arrows)[:, 1]
         axes.scatter(tips[:, 0], tips[:, 1], s=5, color=INK, linewidths=0, zorder=3)
@@ -222,25 +214,23 @@ def _draw_streams(axes: Axes, window: _Window, lanes: Mapping[int, int]) -> Iter
         )
 
 
-def _label(task: Mapping[str, Any]) -> str:
-    if task["stream"] == HOST_STREAM and task["kind"] != "host":
-        return str({"notify_record": "launch", "event_wait": task["name"]}.get(task["kind"], task["name"].split()[0]))
-    return str(task["op"].removeprefix("FusionOp_"))
+def _label(task: TaskRow) -> str:
+    if task.stream == HOST_STREAM and task.kind != "host":
+        return {"notify_record": "launch", "event_wait": task.name}.get(task.kind, task.name.partition(" ")[0])
+    return str(task.op).removeprefix("FusionOp_")
 
 
-def _arrows(
-    window: _Window, tasks: Sequence[Mapping[str, Any]], lanes: Mapping[int, int]
-) -> Iterator[list[tuple[float, float]]]:
+def _arrows(window: _Window, lanes: Mapping[int, int]) -> Iterator[list[tuple[float, float]]]:
     recorded = {}
-    for task in tasks:
-        if task["kind"].endswith("_record") and task["op_class"] != DISPATCH:  # a launch is plain to see
-            recorded[task["sync_id"]] = task
-        elif task["kind"].endswith("_wait") and (record := recorded.pop(task["sync_id"], None)):
-            if task["end_ns"] == task["start_ns"]:
+    for task in window.tasks:
+        if task.is_record and task.op_class != DISPATCH:  # a launch is plain to see
+            recorded[task.sync_id] = task
+        elif task.is_wait and (record := recorded.pop(task.sync_id, None)):
+            if task.end_ns == task.start_ns:
                 continue
-            source, target = lanes[record["stream"]], lanes[task["stream"]]
+            source, target = lanes[record.stream], lanes[task.stream]
             edge = 0.38 * np.sign(target - source)
-            yield [(window.x(record["end_ns"]), source + edge), (window.x(task["end_ns"]), target - edge)]
+            yield [(window.x(record.end_ns), source + edge), (window.x(task.end_ns), target - edge)]
 
 
 def _draw_pool(axes: Axes, window: _Window, use: PoolUse) -> None:

@@ -4,9 +4,8 @@ from collections import Counter, defaultdict
 
 import pyarrow.compute as pc
 
-from npulab.profiling.checker.rows import records
 from npulab.simulator.program.work import Engine
-from npulab.simulator.trace import Trace, last_step, on_device
+from npulab.simulator.trace import Trace, last_step, on_device, records
 
 _ACCESS = ("task", "tensor", "write")
 _TASK = ("task", "rank", "engine", "cores", "solo_ns", "memory_ns")
@@ -16,7 +15,7 @@ def path_bound(trace: Trace) -> int:
     """For the last step: the longest chain of its tasks, each alone and at once, or what the busiest resource needs."""
     tasks = on_device(last_step(trace.tasks))
     touched: defaultdict[int, list[tuple[str, bool]]] = defaultdict(list)
-    for task, tensor, writes in records(trace.accesses.filter(pc.field("task").isin(tasks["task"])), *_ACCESS):
+    for task, tensor, writes in records(trace.table("accesses").filter(pc.field("task").isin(tasks["task"])), *_ACCESS):
         touched[task].append((tensor, writes))
     ready: Counter[tuple[int, str]] = Counter()
     busy: defaultdict[tuple[int, str], float] = defaultdict(float)

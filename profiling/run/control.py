@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from npulab.simulator.trace import ENTRY
+from npulab.simulator.program.tasks import ControlPoint
+from npulab.simulator.trace.rows import task_rows
 from npulab.simulator.units import counted
 
 
@@ -47,15 +48,15 @@ def passages(tasks: pa.Table) -> list[Passage]:
     labels = tasks.filter(pc.field("kind") == "label").sort_by("task")
     found: list[Passage] = []
     entered: defaultdict[int, list[Passage]] = defaultdict(list)
-    for stream, name, time in zip(*(labels[key].to_pylist() for key in ("stream", "name", "end_ns")), strict=True):
-        inside = entered[stream]
-        if inside and name == inside[-1].node:
-            inside.pop().end = time
-        elif name.endswith(ENTRY):
-            found.append(Passage(name.removesuffix(ENTRY), time, time))
+    for label in task_rows(labels):
+        inside = entered[label.stream]
+        if label.point == ControlPoint.ENTER:
+            found.append(Passage(str(label.control), label.end_ns, label.end_ns))
             inside.append(found[-1])
-        elif inside and "/" not in (slot := name.removeprefix(f"{inside[-1].node}/")):
-            inside[-1].runs[slot] += 1
+        elif inside and label.point == ControlPoint.BODY:
+            inside[-1].runs[str(label.slot)] += 1
+        elif inside and label.point == ControlPoint.EXIT:
+            inside.pop().end = label.end_ns
     return sorted(found, key=lambda passage: (passage.start, -passage.end))
 
 

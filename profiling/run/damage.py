@@ -7,13 +7,13 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from npulab.profiling.run.operands import read_operand
 from npulab.profiling.run.record import RunRecord
 from npulab.profiling.run.steps import step_times
 from npulab.runtime.runtime import MAX_RANKS
 from npulab.simulator.program.tasks import HOST_STREAM, Exchange
+from npulab.simulator.program.tensors import is_dtype_name
 from npulab.simulator.program.work import CORE_ENGINES
-from npulab.simulator.trace import Trace
+from npulab.simulator.trace import Trace, records
 
 
 def damage_in(run: RunRecord) -> Iterator[str]:
@@ -30,8 +30,16 @@ def damage_in(run: RunRecord) -> Iterator[str]:
             yield f"a kernel has the op {op!r} and the engine {engine!r}"
     for column in ("input_types", "output_types"):
         texts = pc.list_flatten(tasks[column]).unique().to_pylist()
-        yield from (f"{text!r} in {column} is not the type of a tensor" for text in texts if not _is_type(text))
+        yield from (
+            f"{text!r} in {column} is not the type of a tensor" for text in texts if text not in run.trace.tensor_types
+        )
     yield from _in_collectives(run.trace)
+
+
+def damage_in_types(trace: Trace) -> Iterator[str]:
+    for key, dtype, shape, origin in records(trace.types, "type", "dtype", "shape", "origin_shape"):
+        if not is_dtype_name(dtype) or None in (*shape, *(origin or ())):
+            yield f"the type {key!r} has the dtype {dtype!r} and the shape {shape}"
 
 
 def _has_every_rank(run: RunRecord) -> bool:
@@ -43,19 +51,13 @@ def _has_every_rank(run: RunRecord) -> bool:
 def _in_collectives(trace: Trace) -> Iterator[str]:
     members = None if trace.groups is None else set(_distinct(trace.groups, "group", "rank"))
     collectives = trace.tasks.filter(pc.field("kind") == "collective")
-    for group, rank, signature in _distinct(collectives, "group", "rank", "signature"):
+    for group, rank, exchange, dtype in _distinct(collectives, "group", "rank", "exchange", "dtype"):
         if group is None or (members is not None and (group, rank) not in members):
             yield f"rank {rank} has a collective in group {group}, of which it is no member"
-        if (signature or "").partition(" ")[0] not in tuple(Exchange):
-            yield f"a collective has the signature {signature!r}"
-
-
-def _is_type(text: str | None) -> bool:
-    try:
-        read_operand(text or "")
-    except ValueError:
-        return False
-    return True
+        if exchange not in tuple(Exchange):
+            yield f"a collective has the exchange {exchange!r}"
+        if dtype and not is_dtype_name(dtype):
+            yield f"a collective has the dtype {dtype!r}"
 
 
 def _distinct(table: pa.Table, *columns: str) -> Iterator[tuple[Any, ...]]:

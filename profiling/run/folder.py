@@ -16,7 +16,8 @@ from pydantic import TypeAdapter, ValidationError
 from npulab.compiler.files.delivery import FileKind, OutputFiles, digest_of, signed
 from npulab.compiler.files.seals import IN_HTML
 from npulab.profiling.checker import Declared
-from npulab.profiling.run.damage import damage_in
+from npulab.profiling.run.damage import damage_in, damage_in_types
+from npulab.profiling.run.migration import migrated
 from npulab.profiling.run.parquet import read_parquet, write_parquet
 from npulab.profiling.run.rank_arrays import read_ranks, write_ranks
 from npulab.profiling.run.record import RunRecord
@@ -35,6 +36,7 @@ _FILES = (SUMMARY, "device.json", *_ARRAYS, "timeline.json", "timeline.png", *_T
 _REQUIRED_COLUMNS = {
     "tasks": ("task", "rank", "step", "stream", "kind"),
     "accesses": ("task", "pool", "address", "size", "write", "tensor"),
+    "types": ("type", "dtype", "shape", "layout"),
 }
 
 
@@ -82,7 +84,7 @@ def write_run(
         for name, write in views.items():
             write(run, draft / name)
         run.summary["wall_s"]["write"] = round(time.perf_counter() - started, 4)
-        (draft / SUMMARY).write_text(json.dumps(run.summary, indent=2) + "\n", encoding="utf-8")
+        (draft / SUMMARY).write_text(json.dumps({**run.summary, "format": FORMAT}, indent=2) + "\n", encoding="utf-8")
 
 
 def _would_lose_weights(run: RunRecord, folder: Path, draft: Path) -> bool:
@@ -103,14 +105,17 @@ def read_trace(folder: Path) -> tuple[Trace, Declared | None]:
     if not folder.is_dir():
         raise InputError(f"{folder} is not a folder; name one that `npulab run` or `npulab train` wrote")
     summary = _read_summary(folder) if (folder / SUMMARY).exists() else {}
-    for name in _REQUIRED_COLUMNS:
+    for name in ("tasks",) if summary.get("measured") else ("tasks", "accesses"):
         if not (folder / f"{name}.parquet").is_file():
             raise InputError(f"{folder} is not a run folder: it has no {name}.parquet")
     tables = {name: _read_table(path, name) for name in SCHEMAS if (path := folder / f"{name}.parquet").exists()}
     device = None
     if (path := folder / "device.json").exists():
         device = _validated(TypeAdapter(Device), path)
-    return Trace(**tables, device=device), Declared.of(summary) if summary else None
+    trace = migrated(Trace(**tables, device=device), summary.get("format", 1))
+    if damage := next(damage_in_types(trace), None):
+        raise InputError(f"{folder} is damaged: {damage}")
+    return trace, Declared.of(summary) if summary else None
 
 
 def read_run(folder: Path) -> RunRecord:
@@ -136,7 +141,7 @@ def _validated(adapter: TypeAdapter[Any], path: Path) -> Any:
 
 def _read_summary(folder: Path) -> dict[str, Any]:
     summary: dict[str, Any] = _validated(TypeAdapter(dict[str, Any]), folder / SUMMARY)
-    if summary.get("format", FORMAT) != FORMAT:
+    if summary.get("format", FORMAT) not in range(1, FORMAT + 1):
         raise InputError(
             f"{folder} has format {summary['format']!r}, and this npulab reads format {FORMAT}; upgrade npulab"
         )

@@ -27,11 +27,11 @@ class PoolUse:
 
 
 def pool_uses(trace: Trace, rank: int) -> Iterator[PoolUse]:
-    regions = [] if trace.regions is None else trace.regions.filter(pc.field("rank") == rank).to_pylist()
+    regions = trace.table("regions").filter(pc.field("rank") == rank).to_pylist()
     for pool in Pool:
         held = [region for region in regions if region["pool"] == pool]
         passing = [region for region in held if region["role"] not in (Role.WEIGHTS, Role.VARIABLE)]
         if planned := sum(region["size"] for region in passing):
             within = [range(region["address"], region["address"] + region["size"]) for region in passing]
-            lives = tensor_lives(trace.tasks, trace.accesses, rank, pool.value, within)
+            lives = tensor_lives(trace.tasks, trace.table("accesses"), rank, pool.value, within)
             yield PoolUse(pool, sum(region["size"] for region in held) - planned, planned, lives)

@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 
 from npulab.profiling.run.steps import step_trace
 from npulab.profiling.run.summary import Summary
+from npulab.simulator.errors import InputError
 from npulab.simulator.program.tensors import Array
 from npulab.simulator.reading import FileId
 from npulab.simulator.trace import Trace
@@ -44,6 +45,8 @@ class RunRecord:
 
     @property
     def accesses(self) -> pa.Table:
+        if self.trace.accesses is None:
+            raise InputError("the run has no table of accesses: a profiler does not see which bytes a task touches")
         return self.trace.accesses
 
     @cached_property

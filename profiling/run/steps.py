@@ -15,6 +15,7 @@ from npulab.simulator.errors import ScheduleError
 from npulab.simulator.program.tasks import LogId
 from npulab.simulator.program.tensors import Array
 from npulab.simulator.trace import last_step
+from npulab.simulator.trace.rows import TaskRow
 
 _TIME, _TIMES = pa.int64(), pa.list_(pa.int64())
 # fmt: off
@@ -30,6 +31,10 @@ SCHEMA = pa.schema({
 class TimeSpan(NamedTuple):
     start: int
     end: int
+
+    @classmethod
+    def of(cls, task: TaskRow) -> "TimeSpan":
+        return cls(task.start_ns, task.end_ns)
 
 
 @dataclass(frozen=True)
@@ -129,7 +134,7 @@ def _metrics(iteration: _Iteration, computing: "_Coverage", exchanges: Array) ->
     forward, backward = iteration.marks.get(LogId.FP_START), iteration.marks.get(LogId.BP_END)
     reads, reduces = iteration.pairs(LogId.GET_NEXT), iteration.pairs(LogId.ALL_REDUCE)
     first, last = np.searchsorted(exchanges[0], iteration.span)
-    talking = _union(
+    talking = union_of(
         [*reduces, *(TimeSpan(begin, min(stop, end)) for begin, stop in exchanges[:, first:last].T.tolist())]
     )
     hidden = sum(map(computing.within, talking))
@@ -151,7 +156,8 @@ def _metrics(iteration: _Iteration, computing: "_Coverage", exchanges: Array) ->
     }
 
 
-def _union(spans: Iterable[TimeSpan]) -> list[TimeSpan]:
+def union_of(spans: Iterable[TimeSpan]) -> list[TimeSpan]:
+    """The same time in spans that are sorted, and lie apart."""
     union: list[TimeSpan] = []
     for span in sorted(spans):
         if union and span.start <= union[-1].end:

@@ -11,7 +11,6 @@ from npulab.compiler.model import Counts, DynamicModel, MemoryUse, Model
 from npulab.profiling.calibration.trust import Trust
 from npulab.profiling.checker import Declared, Verdict
 from npulab.profiling.checker.coverage import row_counts
-from npulab.profiling.checker.rows import records
 from npulab.profiling.run.bounds import path_bound
 from npulab.profiling.run.control import has_control_flow
 from npulab.profiling.run.steps import step_times, step_trace
@@ -21,9 +20,9 @@ from npulab.runtime.feeds import Feed
 from npulab.simulator.engine.overflow import Overflow
 from npulab.simulator.errors import some
 from npulab.simulator.program.tasks import Pool
-from npulab.simulator.trace import Trace, last_step, on_device
+from npulab.simulator.trace import Trace, last_step, on_device, records
 
-FORMAT = 1
+FORMAT = 2
 PHASES = ("load", "compile", "simulate", "check", "write")
 
 
@@ -49,6 +48,7 @@ class Summary(TypedDict):
     fallback: dict[str, int]
     violations: list[dict[str, Any]]
     wall_s: dict[str, float]
+    measured: NotRequired[bool]
     rows: NotRequired[dict[str, int]]
     unchecked: NotRequired[list[str]]
     conditions: NotRequired[list[str]]

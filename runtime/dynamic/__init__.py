@@ -23,6 +23,7 @@ from npulab.simulator.engine.executor import Executor
 from npulab.simulator.engine.overflow import Overflow
 from npulab.simulator.engine.replay import Launch
 from npulab.simulator.engine.simulation import Simulation
+from npulab.simulator.engine.tracing import trace_of
 from npulab.simulator.trace import Trace
 
 
@@ -64,7 +65,7 @@ class DynamicRun:
         loaded, simulation = self._executor.loaded, self._executor.simulation
         simulation.run()
         program = replace(loaded.program, preloaded=tuple(self._memory.preloaded))
-        return simulation.recorder.trace([replace(loaded, program=program)])
+        return trace_of(simulation.recorder, [replace(loaded, program=program)])
 
     def _input(self, name: str, feed: Feed) -> RunValue:
         if name not in feed.types:

@@ -10,13 +10,7 @@ import simpy
 
 from npulab.simulator.errors import ScheduleError
 from npulab.simulator.program.tasks import CollectiveTask, Exchange, Group
-from npulab.simulator.program.tensors import Array, dtype_name, is_float
-
-
-def signature(task: CollectiveTask) -> str:
-    """What all ranks of a collective must agree on."""
-    rooted = f" rooted at member {task.root}" if task.exchange in (Exchange.BROADCAST, Exchange.REDUCE) else ""
-    return f"{task.exchange} of {task.payload.size:,} {dtype_name(task.payload.dtype)}{rooted}"
+from npulab.simulator.program.tensors import Array, is_float
 
 
 @dataclass(eq=False)
@@ -33,10 +27,10 @@ class Meeting:
 
     def arrive(self, rank: int, task: CollectiveTask, operands: tuple[Array, ...]) -> None:
         other_rank, (other, _) = next(iter(self.arrived.items()), (rank, (task, ())))
-        if signature(other) != signature(task):
+        if other.signature != task.signature:
             raise ScheduleError(
-                f"mismatched collective: rank {other_rank} enters {other.name!r} as {signature(other)}, "
-                f"but rank {rank} enters {task.name!r} as {signature(task)}"
+                f"mismatched collective: rank {other_rank} enters {other.name!r} as {other.signature}, "
+                f"but rank {rank} enters {task.name!r} as {task.signature}"
             )
         self.arrived[rank] = task, operands
         if len(self.arrived) == len(self.expected):

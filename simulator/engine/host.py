@@ -6,14 +6,10 @@ from dataclasses import dataclass
 import simpy
 
 from npulab.simulator.engine.executor import Executor
-from npulab.simulator.engine.recorder import RecordedAccess, TaskRow
 from npulab.simulator.engine.simulation import Process
 from npulab.simulator.program.tasks import HOST_STREAM, Operand, Task
-
-HOST_ENGINE = "host"
-"""Marks the rows of the host's own work, and of the signals that it sets up on the way."""
-DISPATCH, SYNCHRONIZE = "dispatch", "synchronize"
-"""The op classes of the host's rows: it works, or it waits for the device."""
+from npulab.simulator.trace.recorder import Touch
+from npulab.simulator.trace.rows import DISPATCH, HOST_ENGINE, SYNCHRONIZE, Kind, TaskRow
 
 
 @dataclass(eq=False)
@@ -51,11 +47,11 @@ class Host:
         """The call that hands work to `stream`. The trace shows how long the stream had been left without any."""
         start, call = self._env.now, object()
         yield self._env.timeout(ns)
-        self._log(HOST_STREAM, "notify_record", name, call, start)
+        self._log_signal(HOST_STREAM, Kind.NOTIFY_RECORD, name, call, start)
 
         def answer() -> Process:
             yield from ()
-            self._log(stream, "notify_wait", name, call, self._streams[stream].idle_since)
+            self._log_signal(stream, Kind.NOTIFY_WAIT, name, call, self._streams[stream].idle_since)
 
         self._queue(stream, answer())
 
@@ -65,15 +61,10 @@ class Host:
 
     def work(self, name: str, op: str, ns: int, nodes: Sequence[str], writes: Sequence[Operand]) -> Process:
         """Time that the host spends by itself."""
-        start, recorder = self._env.now, self._simulation.recorder
+        start, regions = self._env.now, self._executor.loaded.allocations
         yield self._env.timeout(ns)
-        row = TaskRow(
-            self._chip.rank, HOST_STREAM, "host", name, op, HOST_ENGINE, op_class=DISPATCH, nodes=tuple(nodes)
-        )
-        accesses = (
-            RecordedAccess.of(self._executor.loaded, operand, port, True) for port, operand in enumerate(writes)
-        )
-        recorder.log(recorder.declare(row, accesses), self.step, start, self._env.now)
+        row = TaskRow(stream=HOST_STREAM, kind=Kind.HOST, name=name, op=op, op_class=DISPATCH, nodes=tuple(nodes))
+        self._log(row, start, [Touch(regions[new.region], new, port, True) for port, new in enumerate(writes)])
 
     def record(self, stream: int, name: str) -> Event:
         event = Event(name, self._env.event())
@@ -82,7 +73,7 @@ class Host:
             start = self._env.now
             yield self._env.timeout(self._chip.device.costs.event_record_ns)
             event.fired.succeed()
-            self._log(stream, "event_record", name, event, start)
+            self._log_signal(stream, Kind.EVENT_RECORD, name, event, start)
 
         self._queue(stream, fire())
         return event
@@ -97,7 +88,7 @@ class Host:
     def _await(self, stream: int, event: Event) -> Process:
         start = self._env.now
         yield from self._simulation.stall(self._chip.rank, stream, event.fired, event)
-        self._log(stream, "event_wait", event.name, event, start)
+        self._log_signal(stream, Kind.EVENT_WAIT, event.name, event, start)
 
     def _queue(self, stream: int, work: Process) -> None:
         state = self._streams[stream]
@@ -109,8 +100,11 @@ class Host:
 
         state.drained = self._env.process(in_turn(state.drained))
 
-    def _log(self, stream: int, kind: str, name: str, signal: object, start: float) -> None:
-        recorder = self._simulation.recorder
-        doing = None if stream != HOST_STREAM else SYNCHRONIZE if kind == "event_wait" else DISPATCH
-        row = TaskRow(self._chip.rank, stream, kind, name, None, HOST_ENGINE, recorder.sync_id(signal), op_class=doing)
-        recorder.log(recorder.declare(row), self.step, start, self._env.now)
+    def _log_signal(self, stream: int, kind: Kind, name: str, signal: object, start: float) -> None:
+        doing = None if stream != HOST_STREAM else SYNCHRONIZE if kind is Kind.EVENT_WAIT else DISPATCH
+        sync_id = self._simulation.recorder.sync_id(signal)
+        self._log(TaskRow(stream=stream, kind=kind, name=name, sync_id=sync_id, op_class=doing), start)
+
+    def _log(self, row: TaskRow, start: float, touches: Sequence[Touch] = ()) -> None:
+        recorder, row.rank, row.engine = self._simulation.recorder, self._chip.rank, HOST_ENGINE
+        recorder.log(recorder.declare(row, touches), self.step, start, self._env.now)

@@ -6,10 +6,11 @@ from collections.abc import Iterator, Sequence
 
 from npulab.simulator.engine.chip import LoadedProgram
 from npulab.simulator.engine.conditions import IDEAL
-from npulab.simulator.engine.recorder import Recorder
 from npulab.simulator.engine.sites import Site, Sites, label_positions
+from npulab.simulator.engine.tracing import trace_of
 from npulab.simulator.program import tasks as t
 from npulab.simulator.trace import Trace
+from npulab.simulator.trace.recorder import Recorder
 
 
 def rehearse(programs: Sequence[LoadedProgram], steps: int, stand_ins: Sequence[int] = ()) -> Trace:
@@ -30,7 +31,7 @@ def rehearse(programs: Sequence[LoadedProgram], steps: int, stand_ins: Sequence[
         for step, in_order in enumerate(own):
             for row in in_order:
                 recorder.log(row, step, 0, 0)
-    return recorder.trace(programs, stand_ins)
+    return trace_of(recorder, programs, stand_ins)
 
 
 class _Tour:

@@ -11,6 +11,7 @@ from npulab.simulator.engine.executor import Executor
 from npulab.simulator.engine.simulation import Process, Simulation
 from npulab.simulator.engine.sites import Compute, Site, already_launched, without_launch
 from npulab.simulator.engine.small_values import SmallValues
+from npulab.simulator.engine.tracing import trace_of
 from npulab.simulator.errors import ScheduleError
 from npulab.simulator.hardware.device import Device
 from npulab.simulator.program import tasks as t
@@ -46,7 +47,7 @@ def simulate(launches: Sequence[Launch], steps: int = 1, conditions: Conditions 
 def replay(
     launches: Sequence[Launch], steps: int = 1, conditions: Conditions = IDEAL, stand_ins: Sequence[int] = ()
 ) -> Trace:
-    return simulate(launches, steps, conditions).recorder.trace([launch.loaded for launch in launches], stand_ins)
+    return trace_of(simulate(launches, steps, conditions).recorder, [launch.loaded for launch in launches], stand_ins)
 
 
 def time_streams(streams: Sequence[Sequence[t.Task]], demands: Mapping[str, Demand], device: Device) -> int:

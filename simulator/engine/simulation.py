@@ -9,10 +9,10 @@ import simpy
 
 from npulab.simulator.engine.collectives import Meeting
 from npulab.simulator.engine.conditions import IDEAL, Conditions
-from npulab.simulator.engine.recorder import Recorder
 from npulab.simulator.engine.signals import Flag
 from npulab.simulator.errors import ScheduleError, some
 from npulab.simulator.program.tasks import HOST_STREAM, Group
+from npulab.simulator.trace.recorder import Recorder
 
 Process: TypeAlias = Generator[simpy.Event, Any, None]
 

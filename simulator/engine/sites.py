@@ -6,13 +6,11 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import pairwise
-from typing import TypeAlias, assert_never
+from typing import TypeAlias
 
 from npulab.simulator.engine.chip import LoadedProgram
-from npulab.simulator.engine.collectives import signature
 from npulab.simulator.engine.conditions import Conditions
 from npulab.simulator.engine.memory import Allocation
-from npulab.simulator.engine.recorder import RecordedAccess, Recorder, TaskRow
 from npulab.simulator.errors import InputError
 from npulab.simulator.hardware.cost import copy_demand, host_copy_demand, kernel_demand
 from npulab.simulator.hardware.device import Device
@@ -20,13 +18,12 @@ from npulab.simulator.hardware.links import collective_demand
 from npulab.simulator.program import tasks as t
 from npulab.simulator.program.tasks import Pool
 from npulab.simulator.program.tensors import Array
-from npulab.simulator.program.work import MEMORY, Demand
+from npulab.simulator.program.work import Demand
+from npulab.simulator.trace.recorder import Recorder, Touch
+from npulab.simulator.trace.rows import Kind, TaskRow, row_for
 
 Compute: TypeAlias = Callable[[Sequence[Array], int], Sequence[Array]]
 """A kernel's arithmetic: its results, from its operands and the step."""
-
-
-_type_name = lru_cache(4096)(str)
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,19 +55,18 @@ class Sites:
         self.streams = [[self.prepare(stream, task) for task in tasks] for stream, tasks in enumerate(program.streams)]
         self.collect = [self.prepare(t.HOST_STREAM, task) for task in program.collect]
         self.wakings = {
-            stream: recorder.declare(self._activation_row(stream, "notify_wait", stream)) for stream in program.dormant
+            stream: recorder.declare(replace(self._row(stream, t.Activate(stream)), kind=Kind.NOTIFY_WAIT))
+            for stream in program.dormant
         }
 
     def prepare(self, stream: int, task: t.Task) -> Site:
         if isinstance(task, t.CollectiveTask):
             return self._prepare_collective(stream, task)
-        if isinstance(task, t.DataTask):
-            demand = self._demand(task)
-            return Site(task, self._declare(self._data_row(stream, task, demand), task), demand)
-        row = self._declare(self._control_row(stream, task), task)
+        demand = self._demand(task) if isinstance(task, t.DataTask) else None
+        row = self._declare(self._row(stream, task, demand), task)
         if isinstance(task, t.Label):
             self._recorder.label_rows[self._rank, task.label] = row
-        return Site(task, row)
+        return Site(task, row, demand)
 
     def _demand(self, task: t.Kernel | t.CopyTask | t.Memset) -> Demand:
         if isinstance(task, t.Kernel):
@@ -93,74 +89,33 @@ class Sites:
         demand = collective_demand(
             task.exchange, task.payload.nbytes, group, rank, self._device, self._conditions.slow_links
         )
-        row = self._data_row(stream, task, demand)._replace(group=number, sequence=sequence, signature=signature(task))
-        handshake = TaskRow(rank, stream, "", task.name, group=number, sequence=sequence)
+        row = replace(self._row(stream, task, demand), group=number, sequence=sequence)
+        handshake = TaskRow(rank=rank, stream=stream, name=task.name, group=number, sequence=sequence)
         meeting_rows = tuple(
-            recorder.declare(handshake._replace(kind=kind, sync_id=recorder.sync_id((number, sequence, sender))))
-            for kind, sender in (("notify_record", rank), ("notify_wait", group[group.index(rank) - 1]))
+            recorder.declare(replace(handshake, kind=kind, sync_id=recorder.sync_id((number, sequence, sender))))
+            for kind, sender in ((Kind.NOTIFY_RECORD, rank), (Kind.NOTIFY_WAIT, group[group.index(rank) - 1]))
         )
         return Site(task, self._declare(row, task), demand, group, sequence, meeting_rows)
 
-    def _data_row(
-        self, stream: int, task: t.Kernel | t.CopyTask | t.Memset | t.CollectiveTask, demand: Demand
-    ) -> TaskRow:
-        op_class = task.work.op_class.value if isinstance(task, t.Kernel) else None
-        loads = dict(demand.loads)
-        return TaskRow(
-            *(self._rank, stream, task.kind, task.name, task.op, demand.engine.value),
-            op_class=op_class,
-            cores=demand.cores,
-            nodes=task.nodes,
-            input_types=tuple(_type_name(operand.type) for operand in task.reads),
-            output_types=tuple(_type_name(operand.type) for operand in task.writes),
-            solo_ns=demand.duration,
-            memory_ns=round(loads.pop(MEMORY, 0)),
-            link_ns=round(max(loads.values(), default=0)),
-        )
-
-    def _control_row(
-        self, stream: int, task: t.Produce | t.Consume | t.Record | t.Wait | t.Mark | t.Label | t.Jump | t.Activate
-    ) -> TaskRow:
-        rank = self._rank
-        match task:
-            case t.Record() | t.Wait():
-                sync_id = self._recorder.sync_id(flag_key(rank, task))
-                return TaskRow(rank, stream, f"{task.signal}_{task.kind}", task.name, sync_id=sync_id)
-            case t.Mark():
-                return TaskRow(rank, stream, task.kind, task.name, log_id=task.log_id)
-            case t.Activate():
-                return self._activation_row(stream, "notify_record", task.stream)
-            case t.Produce():
-                return TaskRow(rank, stream, task.kind, "inputs")
-            case t.Consume():
-                return TaskRow(rank, stream, task.kind, "outputs")
-            case t.Label():
-                return TaskRow(rank, stream, task.kind, task.name or task.kind)
-            case t.Jump():
-                return TaskRow(rank, stream, task.kind, task.name or task.kind, nodes=task.nodes)
-            case _:
-                assert_never(task)
-
-    def _activation_row(self, stream: int, kind: str, woken: int) -> TaskRow:
-        sync_id = self._recorder.sync_id((self._rank, "activation", woken))
-        return TaskRow(self._rank, stream, kind, f"activate stream {woken}", sync_id=sync_id)
+    def _row(self, stream: int, task: t.Task, demand: Demand | None = None) -> TaskRow:
+        row = row_for(task, self._rank, stream, demand)
+        if isinstance(task, t.Record | t.Wait):
+            row.sync_id = self._recorder.sync_id(flag_key(self._rank, task))
+        elif isinstance(task, t.Activate):
+            row.sync_id = self._recorder.sync_id((self._rank, "activation", task.stream))
+        return row
 
     def _declare(self, row: TaskRow, task: t.Task) -> int:
-        reads, writes = t.accesses(task)
-        in_place = (
-            set(task.in_place)
-            if isinstance(task, t.DataTask)
-            else range(len(writes))
-            if isinstance(task, t.Label)
-            else ()
+        (reads, writes), regions = t.accesses(task), self._loaded.allocations
+        in_place = set(task.in_place) if isinstance(task, t.DataTask) else ()
+        renames = isinstance(task, t.Label)
+        parts = dict.fromkeys(part for operand in reads for part in operand.parts or (operand,))
+        touches = [Touch(regions[part.region], part, port) for port, part in enumerate(parts)]
+        touches += (
+            Touch(regions[new.region], new, at, True, renames or at in in_place) for at, new in enumerate(writes)
         )
-        loaded = self._loaded
-        parts = (part for operand in reads for part in operand.parts or (operand,))
-        read = (RecordedAccess.of(loaded, operand, port) for port, operand in enumerate(dict.fromkeys(parts)))
-        written = (
-            RecordedAccess.of(loaded, operand, port, True, port in in_place) for port, operand in enumerate(writes)
-        )
-        return self._recorder.declare(row, (*read, *written))
+        named = (*task.reads, *task.writes) if isinstance(task, t.DataTask) else ()
+        return self._recorder.declare(row, touches, (operand.type for operand in named))
 
 
 def label_positions(sites: Sequence[Site]) -> dict[int, int]:

@@ -7,7 +7,8 @@ from typing import Annotated, Literal, TypeAlias
 
 from pydantic import Field, NonNegativeInt
 
-from npulab.simulator.program.tensors import TensorType
+from npulab.simulator.program.scope import Scope
+from npulab.simulator.program.tensors import TensorType, dtype_name
 from npulab.simulator.program.work import Work
 
 HOST_STREAM = -1
@@ -89,6 +90,8 @@ class DataTask:
     """The writes that may overlap a read."""
     workspaces: tuple[Operand, ...] = ()
     """Scratch memory, which it leaves full of garbage."""
+    scope: Scope | None = None
+    """That of its node. A copy between host and device has none."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -119,6 +122,10 @@ class Exchange(StrEnum):
     REDUCE = "reduce"
     SEND = "send"
 
+    @property
+    def is_rooted(self) -> bool:
+        return self in (Exchange.BROADCAST, Exchange.REDUCE)
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class CollectiveTask(DataTask):
@@ -126,6 +133,8 @@ class CollectiveTask(DataTask):
 
     exchange: Exchange
     groups: tuple[Group, ...]
+    axis: str = ""
+    """The mesh axis along which its groups lie, if that is known."""
     root: int = 0
     """The position in the group of the rank that broadcasts, sends or gets the sum."""
     turn: NonNegativeInt = 0
@@ -137,6 +146,12 @@ class CollectiveTask(DataTask):
         """The whole buffer on one rank: what is reduced, or has been gathered, or is to be scattered."""
         parts = max(self.reads, self.writes, key=lambda operands: (sum(op.type.size for op in operands), len(operands)))
         return parts[0].type.with_shape([sum(part.type.size for part in parts)])
+
+    @property
+    def signature(self) -> str:
+        """What all its ranks must agree on, in words."""
+        rooted = f" rooted at member {self.root}" if self.exchange.is_rooted else ""
+        return f"{self.exchange} of {self.payload.size:,} {dtype_name(self.payload.dtype)}{rooted}"
 
 
 @dataclass(frozen=True, slots=True)
@@ -177,6 +192,8 @@ class Wait:
     signal: Signal
     id: NonNegativeInt
     name: str = ""
+    awaited: str = ""
+    """The name of the task whose end it waits for, if it is between two tasks."""
     kind: Literal["wait"] = "wait"
 
 
@@ -193,6 +210,15 @@ class Mark:
     kind: Literal["mark"] = "mark"
 
 
+class ControlPoint(StrEnum):
+    """Where a label stands in its branch or loop."""
+
+    ENTER = "enter"
+    BODY = "body"
+    BODY_END = "body_end"
+    EXIT = "exit"
+
+
 @dataclass(frozen=True, slots=True)
 class Label:
     """A jump's target. It moves no byte, but from here on each of `reads` goes by the name of its match in `writes`."""
@@ -201,6 +227,11 @@ class Label:
     name: str = ""
     reads: tuple[Operand, ...] = ()
     writes: tuple[Operand, ...] = ()
+    control: str = ""
+    """The name of its branch or loop."""
+    point: ControlPoint | None = None
+    slot: str = ""
+    """Which body starts or ends here."""
     kind: Literal["label"] = "label"
 
 

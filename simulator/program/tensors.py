@@ -42,6 +42,14 @@ def dtype_named(name: str) -> np.dtype[Any]:
     return dtype
 
 
+def is_dtype_name(name: str) -> bool:
+    try:
+        dtype_named(name)
+    except ValueError:
+        return False
+    return True
+
+
 def is_numeric(dtype: np.dtype[Any]) -> bool:
     return dtype.kind in "biufc" or hasattr(ml_dtypes, dtype.name)
 

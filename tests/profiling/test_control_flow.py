@@ -18,7 +18,7 @@ from npulab.profiling.diff.snapshot import format_snapshot, read_snapshot
 from npulab.profiling.render import picture
 from npulab.profiling.render.page.scope import ReportScope
 from npulab.profiling.render.page.tables import rank_tables
-from npulab.profiling.render.phases import control_bands
+from npulab.profiling.render.phases import band_tracks
 from npulab.profiling.render.text.reasons import describe_explained, explain
 from npulab.profiling.render.text.tasks import task_listing
 from tests.support.onnx_models import floats, onnx_model
@@ -41,11 +41,11 @@ def alternating(n, first=0):
 
 
 def test_each_time_through_a_branch_or_loop_is_a_band_below_those_that_hold_it():
-    loop, *picks = control_bands(alternating(3).tasks)
-    assert (loop.track, loop.label) == ("control flow", "steps: 3 trips")
-    assert [(band.track, band.label) for band in picks] == [
-        ("control flow 2", f"steps/body/pick: {slot}_branch") for slot in ("else", "then", "else")
-    ]
+    tracks = band_tracks([], alternating(3).tasks)
+    assert list(tracks) == ["control flow", "control flow 2"]
+    (loop,), picks = tracks.values()
+    assert loop.label == "steps: 3 trips"
+    assert [band.label for band in picks] == [f"steps/body/pick: {slot}_branch" for slot in ("else", "then", "else")]
     assert loop.start < picks[0].start < picks[-1].end < loop.end
 
 

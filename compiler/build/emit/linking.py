@@ -1,6 +1,6 @@
 """Lays branches and loops out as labels and jumps, with their bodies' tasks in between."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from npulab.compiler.build.jobs.bodies import BuiltBody
@@ -11,6 +11,7 @@ from npulab.compiler.ops.steered import Steered
 from npulab.simulator.hardware.device import Device
 from npulab.simulator.program.tasks import (
     Activate,
+    ControlPoint,
     DataTask,
     Jump,
     Label,
@@ -23,7 +24,6 @@ from npulab.simulator.program.tasks import (
     Wait,
     relocated,
 )
-from npulab.simulator.trace import ENTRY
 
 INLINE_SHARE = 4
 """A node's bodies may fill one part in so many of its stream's slots. A longer one gets a stream of its own."""
@@ -74,41 +74,43 @@ class Linker:
 
     def _branch(self, job: Job, op: Steered, old: Sequence[Operand], new: Sequence[Operand]) -> Iterator[Task]:
         """Only one branch runs, so they share their events and their memory."""
-        entry, exit, *starts = (self._label() for _ in range(2 + len(job.bodies)))
+        entry, exit, *starts = (self._new_label() for _ in range(2 + len(job.bodies)))
         results = [self.memory.operand(value) for value in job.node.outputs[op.state :]]
-        yield Label(entry, _entry(job))
+        yield _label(entry, job, ControlPoint.ENTER)
         yield Jump(tuple(starts), self.memory.operand(job.node.inputs[-1]), job.name, job.node.origin.nodes)
         first_event, ends = self._events, []
         for index, (body, start) in enumerate(zip(job.bodies, starts, strict=True)):
-            name, self._events = f"{job.name}/{op.slots[index]}", first_event
+            slot, self._events = op.slots[index], first_event
+            name = f"{job.name}/{slot}"
             updates = [operand.stride for operand in body.inputs[: op.state]]
             state = [_state(name, held, start, count + 1) for held, count in zip(old, updates, strict=True)]
-            yield Label(start, name, tuple(old), tuple(state))
+            yield _label(start, job, ControlPoint.BODY, slot, old, state)
             yield from self._inline(job, index, start, state, results)
             if state:
                 last = (replace(held, version=count) for held, count in zip(state, updates, strict=True))
-                yield Label(self._label(), f"{name}/end", tuple(last), tuple(new))
+                yield _label(self._new_label(), job, ControlPoint.BODY_END, slot, last, new)
             yield Jump((exit,), name=f"{name}/end")
             ends.append(self._events)
         self._events = max(ends)
-        yield Label(exit, job.name)
+        yield _label(exit, job, ControlPoint.EXIT)
 
     def _loop(self, job: Job, op: Steered, old: Sequence[Operand], new: Sequence[Operand]) -> Iterator[Task]:
-        entry, top, again, exit = (self._label() for _ in range(4))
+        entry, top, again, exit = (self._new_label() for _ in range(4))
         cond, body = job.bodies
         state = [_state(job.name, held, top, own.stride) for held, own in zip(old, body.inputs, strict=False)]
         _, kept = self.memory.scratch(job)
         predicate = replace(kept, type=cond.outputs[0].type, tensor=f"{job.name}/go on", counter=top)
-        yield Label(entry, _entry(job), tuple(old), tuple(replace(held, version=held.stride) for held in state))
-        yield Label(top, f"{job.name}/cond")
+        first = (replace(held, version=held.stride) for held in state)
+        yield _label(entry, job, ControlPoint.ENTER, "", old, first)
+        yield _label(top, job, ControlPoint.BODY, "cond")
         yield from self._inline(job, 0, top, state, [predicate])
         yield Jump((exit, again), predicate, job.name, job.node.origin.nodes, loop=True)
-        yield Label(again, f"{job.name}/body")
+        yield _label(again, job, ControlPoint.BODY, "body")
         yield from self._inline(job, 1, top, state, [])
         yield Jump((top,), name=f"{job.name}/body/end")
-        yield Label(exit, job.name, tuple(state), tuple(new))
+        yield _label(exit, job, ControlPoint.EXIT, "", state, new)
 
-    def _label(self) -> int:
+    def _new_label(self) -> int:
         self._labels += 1
         return self._labels - 1
 
@@ -128,10 +130,12 @@ class Linker:
             match task:
                 case Label():
                     self._labels = max(self._labels, labels + task.label + 1)
-                    task = replace(task, label=labels + task.label)
+                    task = replace(task, label=labels + task.label, control=prefix + task.control)
                 case Jump():
                     task = replace(task, labels=tuple(labels + label for label in task.labels))
-                case Record() | Wait():
+                case Wait():
+                    task = replace(task, id=~(events + task.id), awaited=task.awaited and prefix + task.awaited)
+                case Record():
                     task = replace(task, id=~(events + task.id))
                 case Activate():
                     return replace(task, stream=~(streams + task.stream - 1))
@@ -150,7 +154,19 @@ class Linker:
 
 
 def _entry(job: Job) -> str:
-    return job.name + ENTRY
+    return f"{job.name}/enter"
+
+
+def _label(
+    number: int, job: Job, point: ControlPoint, slot: str = "", old: Iterable[Operand] = (), new: Iterable[Operand] = ()
+) -> Label:
+    names = {
+        ControlPoint.ENTER: _entry(job),
+        ControlPoint.BODY: f"{job.name}/{slot}",
+        ControlPoint.BODY_END: f"{job.name}/{slot}/end",
+        ControlPoint.EXIT: job.name,
+    }
+    return Label(number, names[point], tuple(old), tuple(new), job.name, point, slot)
 
 
 def _state(owner: str, held: Operand, counter: int, stride: int) -> Operand:

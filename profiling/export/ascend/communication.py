@@ -7,7 +7,8 @@ from typing import Any, TypeAlias
 from npulab.profiling.export.ascend.names import collective_name, collective_type
 from npulab.profiling.export.ascend.traffic import LinkTransfer, Neighbours, neighbours
 from npulab.profiling.export.files import ABSENT
-from npulab.profiling.export.profile import Profile, ProfiledCollective
+from npulab.profiling.export.profile import Profile
+from npulab.profiling.run.collectives import TimedCollective
 from npulab.simulator.program.tasks import Exchange
 
 Json: TypeAlias = dict[str, Any]
@@ -25,7 +26,7 @@ def matrix(profile: Profile) -> Json:
     return _by_step(profile, _links)
 
 
-def _by_step(profile: Profile, describe: Callable[[Sequence[ProfiledCollective], Groups], Json]) -> Json:
+def _by_step(profile: Profile, describe: Callable[[Sequence[TimedCollective], Groups], Json]) -> Json:
     groups = neighbours(profile)
     return {
         f"step{step.number}": {
@@ -36,23 +37,23 @@ def _by_step(profile: Profile, describe: Callable[[Sequence[ProfiledCollective],
     }
 
 
-def _operations(collectives: Sequence[ProfiledCollective], groups: Groups) -> Json:
-    each = {f"{collective_name(one)}@{one.task.group}": _operation([one], groups) for one in collectives}
+def _operations(collectives: Sequence[TimedCollective], groups: Groups) -> Json:
+    each = {f"{collective_name(one)}@{one.group}": _operation([one], groups) for one in collectives}
     return each | {"Total Op Info": _operation(collectives, groups)} if collectives else {}
 
 
-def _operation(collectives: Sequence[ProfiledCollective], groups: Groups) -> Json:
-    sent = [(each, groups[each.task.group].transfers(each)) for each in collectives]
+def _operation(collectives: Sequence[TimedCollective], groups: Groups) -> Json:
+    sent = [(each, groups[each.group].transfers(each)) for each in collectives]
     return {
         "Communication Time Info": _time_info(collectives),
         "Communication Bandwidth Info": {name: _bandwidth_info(sent, link) for name, link in _LINKS_OF.items()},
     }
 
 
-def _time_info(collectives: Sequence[ProfiledCollective]) -> Json:
+def _time_info(collectives: Sequence[TimedCollective]) -> Json:
     """All waiting comes before the first byte, so it is all synchronisation."""
     elapsed = sum(each.span.end - each.span.start for each in collectives)
-    transit = sum(each.task.duration_ns for each in collectives)
+    transit = sum(each.task.duration for each in collectives)
     wait = sum(each.wait.end - each.wait.start for each in collectives)
     return {
         "Start Timestamp(us)": min(each.span.start for each in collectives) / 1000,
@@ -66,15 +67,15 @@ def _time_info(collectives: Sequence[ProfiledCollective]) -> Json:
     }
 
 
-def _bandwidth_info(sent: Iterable[tuple[ProfiledCollective, Sequence[LinkTransfer]]], transport: str) -> Json:
+def _bandwidth_info(sent: Iterable[tuple[TimedCollective, Sequence[LinkTransfer]]], transport: str) -> Json:
     """The links of one collective work side by side, so their bytes add up and their times do not."""
     nbytes, transit = 0.0, 0
     messages: defaultdict[float, list[int]] = defaultdict(list)
     for collective, transfers in sent:
         if sizes := [transfer.nbytes for transfer in transfers if transfer.transport == transport]:
-            nbytes, transit = nbytes + sum(sizes), transit + collective.task.duration_ns
+            nbytes, transit = nbytes + sum(sizes), transit + collective.task.duration
             for size in sizes:
-                messages[size].append(collective.task.duration_ns)
+                messages[size].append(collective.task.duration)
     distribution = {str(size / 1e6): [len(each), sum(each) / 1e6] for size, each in messages.items()}
     return _carried(nbytes, transit) | {"Large Packet Ratio": ABSENT, "Size Distribution": distribution}
 
@@ -84,25 +85,25 @@ def _carried(nbytes: float, transit_ns: int) -> Json:
     return {"Transit Size(MB)": nbytes / 1e6, "Transit Time(ms)": transit_ns / 1e6, "Bandwidth(GB/s)": rate}
 
 
-def _links(collectives: Sequence[ProfiledCollective], groups: Groups) -> Json:
+def _links(collectives: Sequence[TimedCollective], groups: Groups) -> Json:
     """For each type of collective in each group: the one with the highest bandwidth, and all together."""
-    alike: defaultdict[tuple[str, int], list[ProfiledCollective]] = defaultdict(list)
+    alike: defaultdict[tuple[str, int], list[TimedCollective]] = defaultdict(list)
     for collective in collectives:
-        alike[collective_type(collective).lower(), collective.task.group].append(collective)
+        alike[collective_type(collective).lower(), collective.group].append(collective)
     links = {}
     for (name, group), each in alike.items():
-        fastest = max(each, key=lambda collective: collective.nbytes / collective.task.duration_ns)
+        fastest = max(each, key=lambda collective: collective.nbytes / collective.task.duration)
         links[f"{name}-top1@{group}"] = _outgoing([fastest], groups[group], collective_name(fastest))
         links[f"{name}-total@{group}"] = _outgoing(each, groups[group], "")
     return links
 
 
-def _outgoing(collectives: Sequence[ProfiledCollective], group: Neighbours, name: str) -> Json:
+def _outgoing(collectives: Sequence[TimedCollective], group: Neighbours, name: str) -> Json:
     """The link to itself tells the reader which rank has this position in the group."""
     nbytes: defaultdict[tuple[int, str], float] = defaultdict(float, {(group.own, "LOCAL"): 0})
     for transfer in (transfer for collective in collectives for transfer in group.transfers(collective)):
         nbytes[transfer.member, transfer.transport] += transfer.nbytes
-    transit = sum(collective.task.duration_ns for collective in collectives)
+    transit = sum(collective.task.duration for collective in collectives)
     return {
         f"{group.own}-{member}": {
             "Transport Type": transport,

@@ -5,9 +5,10 @@ from collections.abc import Iterator, Sequence
 
 from npulab.profiling.export.ascend.names import CORE_TYPES, MODEL_ID, data_type
 from npulab.profiling.export.files import CsvTable
-from npulab.profiling.export.profile import Profile, ProfiledTask
-from npulab.profiling.run.operands import OperandType
+from npulab.profiling.export.profile import Profile
 from npulab.profiling.run.summary import is_dynamic
+from npulab.simulator.program.tensors import TensorType
+from npulab.simulator.trace.rows import TaskRow
 
 # fmt: off
 _OPERANDS_ON = (
@@ -41,7 +42,7 @@ def op_summary(profile: Profile) -> CsvTable:
 def op_statistic(profile: Profile) -> CsvTable:
     durations: defaultdict[tuple[str, str], list[int]] = defaultdict(list)
     for kernel in (kernel for step in profile.steps for kernel in step.kernels):
-        durations[kernel.op, CORE_TYPES[kernel.engine]].append(kernel.duration_ns)
+        durations[str(kernel.op), CORE_TYPES[kernel.engine]].append(kernel.duration)
     total = sum(map(sum, durations.values()))
 
     def row(op: tuple[str, str], each: Sequence[int]) -> Sequence[str | float]:
@@ -51,7 +52,7 @@ def op_statistic(profile: Profile) -> CsvTable:
     return CsvTable(_OP_STATISTIC, [row(*item) for item in sorted(durations.items(), key=lambda item: -sum(item[1]))])
 
 
-def _waits(profile: Profile) -> Iterator[tuple[ProfiledTask, int]]:
+def _waits(profile: Profile) -> Iterator[tuple[TaskRow, int]]:
     """Each kernel, and for how long no kernel had run in its step when it started."""
     for step in profile.steps:
         busy_until = step.span.start
@@ -60,28 +61,28 @@ def _waits(profile: Profile) -> Iterator[tuple[ProfiledTask, int]]:
             busy_until = max(busy_until, kernel.end_ns)
 
 
-def _row(profile: Profile, kernel: ProfiledTask, wait_ns: int) -> Sequence[str | float | None]:
+def _row(profile: Profile, kernel: TaskRow, wait_ns: int) -> Sequence[str | float | None]:
     state = "dynamic" if is_dynamic(profile.selection.run.summary) else "static"
     identity = MODEL_ID, kernel.task, kernel.stream, kernel.name, kernel.op, state, CORE_TYPES[kernel.engine]
-    times = kernel.start_ns / 1000, kernel.duration_ns / 1000, wait_ns / 1000
-    operands = *_described(kernel.inputs), *_described(kernel.outputs)
+    times = kernel.start_ns / 1000, kernel.duration / 1000, wait_ns / 1000
+    operands = *_described(profile.inputs(kernel)), *_described(profile.outputs(kernel))
     return *identity, *times, kernel.cores, 0, "NO", *operands, None, *_counters(kernel)
 
 
-def _described(operands: Sequence[OperandType]) -> Sequence[str | None]:
+def _described(operands: Sequence[TensorType]) -> Sequence[str | None]:
     if not operands:
         return None, None, None
     shapes = ";".join(",".join(map(str, operand.shape)) for operand in operands)
-    dtypes = ";".join(data_type(operand.dtype) for operand in operands)
+    dtypes = ";".join(map(data_type, operands))
     return f'"{shapes}"', dtypes, ";".join(operand.layout for operand in operands)
 
 
-def _counters(kernel: ProfiledTask) -> Sequence[float | None]:
+def _counters(kernel: TaskRow) -> Sequence[float | None]:
     """A kernel holds its own cores throughout, and no others. What their pipelines do meanwhile is not simulated.
 
     The last column is the older name of the second. It is the one by which msprof-analyze knows a vector kernel.
     """
-    held = kernel.duration_ns / 1000
+    held = kernel.duration / 1000
     match kernel.engine:
         case "cube":
             return held, None, 0.0, 0.0, None

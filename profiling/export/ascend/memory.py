@@ -47,7 +47,7 @@ def operator_memory(profile: Profile, launches: Launches) -> CsvTable:
 def _lives(profile: Profile) -> list[dict[str, Any]]:
     """Each tensor's first writer, size and last use, which may be in a step that is not exported."""
     ends = profile.trace.tasks.select(["task", "end_ns"])
-    touches = profile.trace.accesses.filter(_is_passing(profile)).join(ends, "task", join_type="inner")
+    touches = profile.trace.table("accesses").filter(_is_passing(profile)).join(ends, "task", join_type="inner")
     touches = touches.append_column(
         "writer", pc.if_else(touches["write"], touches["task"], pa.scalar(None, pa.int64()))
     )

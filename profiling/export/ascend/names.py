@@ -1,10 +1,11 @@
 """What Ascend's profiler calls our things."""
 
-from npulab.profiling.export.profile import ProfiledCollective
+from npulab.profiling.run.collectives import TimedCollective
 from npulab.simulator.program.tasks import Exchange
+from npulab.simulator.program.tensors import TensorType, dtype_name
 
 MODEL_ID = 0
-CORE_TYPES = {"cube": "AI_CORE", "vector": "AI_VECTOR_CORE", "cpu": "AI_CPU"}
+CORE_TYPES: dict[str | None, str] = {"cube": "AI_CORE", "vector": "AI_VECTOR_CORE", "cpu": "AI_CPU"}
 
 _DTYPES = {
     "f16": "FLOAT16",
@@ -25,15 +26,15 @@ _COLLECTIVES = {
 }
 
 
-def data_type(dtype: str) -> str:
-    return _DTYPES.get(dtype, dtype.upper())
+def data_type(type: TensorType) -> str:
+    return _DTYPES.get(name := dtype_name(type.dtype), name.upper())
 
 
-def collective_type(collective: ProfiledCollective) -> str:
+def collective_type(collective: TimedCollective) -> str:
     return "receive" if collective.receives else _COLLECTIVES[collective.exchange]
 
 
-def collective_name(collective: ProfiledCollective) -> str:
+def collective_name(collective: TimedCollective) -> str:
     """The same on every rank that takes part, and used only once in a run."""
     task = collective.task
     return f"hcom_{collective_type(collective)}__{task.group}_{task.sequence}_{task.step}"

@@ -7,7 +7,7 @@ from itertools import zip_longest
 from npulab.profiling.export.ascend.names import MODEL_ID
 from npulab.profiling.export.files import CsvTable
 from npulab.profiling.export.profile import Profile, ProfiledStep
-from npulab.profiling.run.steps import TimeSpan
+from npulab.profiling.run.steps import TimeSpan, union_of
 
 # fmt: off
 _STEP_TRACE_TIME = (
@@ -34,9 +34,9 @@ class Overlap:
 
     @classmethod
     def of(cls, step: ProfiledStep) -> "Overlap":
-        computing = _union(kernel.span for kernel in step.kernels)
-        communication = _union(collective.span for collective in step.collectives)
-        free = _without([step.span], _union(computing + communication))
+        computing = union_of(map(TimeSpan.of, step.kernels))
+        communication = union_of(collective.span for collective in step.collectives)
+        free = _without([step.span], union_of(computing + communication))
         return cls(computing, communication, _without(communication, computing), free)
 
 
@@ -46,7 +46,7 @@ def step_trace_time(profile: Profile) -> CsvTable:
 
 def _split(step: ProfiledStep) -> Sequence[int]:
     overlap = Overlap.of(step)
-    receiving = _union(collective.span for collective in step.collectives if collective.receives)
+    receiving = union_of(collective.span for collective in step.collectives if collective.receives)
     communication, exposed, bubble = _length(overlap.communication), _length(overlap.exposed), _length(receiving)
     first_work = min((span.start for span in overlap.computing + overlap.communication), default=step.span.end)
     return (
@@ -82,16 +82,6 @@ def _microseconds(ns: int | None) -> float | None:
 
 def _length(spans: Iterable[TimeSpan]) -> int:
     return sum(end - start for start, end in spans)
-
-
-def _union(spans: Iterable[TimeSpan]) -> list[TimeSpan]:
-    merged: list[TimeSpan] = []
-    for span in sorted(spans):
-        if merged and span.start <= merged[-1].end:
-            merged[-1] = TimeSpan(merged[-1].start, max(merged[-1].end, span.end))
-        else:
-            merged.append(span)
-    return merged
 
 
 def _without(spans: Sequence[TimeSpan], holes: Sequence[TimeSpan]) -> list[TimeSpan]:

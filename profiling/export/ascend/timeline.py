@@ -6,14 +6,15 @@ from npulab.profiling.export.ascend.names import CORE_TYPES, MODEL_ID, collectiv
 from npulab.profiling.export.ascend.steps import Overlap
 from npulab.profiling.export.chrome import Event, Thread, track_names
 from npulab.profiling.export.launches import Launches
-from npulab.profiling.export.profile import Profile, ProfiledTask
+from npulab.profiling.export.profile import Profile
 from npulab.profiling.run.steps import TimeSpan
 from npulab.simulator.program.tasks import HOST_STREAM, Exchange
+from npulab.simulator.trace.rows import SIGNALS, TaskRow
 
 _HOST, _HARDWARE, _COMMUNICATION, _OVERLAP, _STEP_TRACE = range(1, 6)
 _LAUNCHES = Thread(_HOST, 1, "Launches")
 _OVERLAP_TRACKS = ("Computing", "Communication", "Communication(Not Overlapped)", "Free")
-_BOOKKEEPING = ("event_record", "event_wait", "notify_record", "notify_wait", "jump")
+_BOOKKEEPING = (*SIGNALS, "jump")
 _SUMMING = (Exchange.ALL_REDUCE, Exchange.REDUCE_SCATTER, Exchange.REDUCE)
 
 
@@ -42,7 +43,7 @@ def _host(profile: Profile, launches: Launches) -> Iterator[Event]:
     yield from launches.step_slices(_LAUNCHES, "cpu_op")
     yield from (launches.operator_slice(_LAUNCHES, task, {}) for task in profile.device_work)
     for task in (task for task in profile.tasks if task.stream == HOST_STREAM):
-        yield own.slice(task.name or task.kind, task.kind, *task.span)
+        yield own.slice(task.name or task.kind, task.kind, *TimeSpan.of(task))
 
 
 def _hardware(profile: Profile) -> Iterator[Event]:
@@ -53,10 +54,10 @@ def _hardware(profile: Profile) -> Iterator[Event]:
     for task in tasks:
         ids = {"Model Id": MODEL_ID, "Task Id": task.task, "Physic Stream Id": task.stream, "Stream Id": task.stream}
         args = {"Task Type": _task_type(profile, task), **ids}
-        yield streams[task.stream].slice(task.name or task.kind, "task", *task.span, args)
+        yield streams[task.stream].slice(task.name or task.kind, "task", *TimeSpan.of(task), args)
 
 
-def _task_type(profile: Profile, task: ProfiledTask) -> str:
+def _task_type(profile: Profile, task: TaskRow) -> str:
     match task.kind:
         case "kernel":
             return CORE_TYPES[task.engine]
@@ -71,14 +72,14 @@ def _task_type(profile: Profile, task: ProfiledTask) -> str:
 
 
 def _communication(profile: Profile) -> Iterator[Event]:
-    groups = sorted({collective.task.group for collective in profile.collectives.values()})
+    groups = sorted({collective.group for collective in profile.collectives.values()})
     yield from track_names("Communication", [thread for number in groups for thread in _group(number)])
     for collective in profile.collectives.values():
-        task, (whole, plane) = collective.task, _group(collective.task.group)
+        task, (whole, plane) = collective.task, _group(collective.group)
         args = {"name": task.name, "size(Byte)": collective.nbytes}
         yield whole.slice(collective_name(collective), "communication", *collective.span, args)
         transfer = "Reduce_Inline" if collective.exchange in _SUMMING else "Memcpy"
-        parts = {"Notify_Record": collective.notify, "Notify_Wait": collective.wait, transfer: task.span}
+        parts = {"Notify_Record": collective.notify, "Notify_Wait": collective.wait, transfer: TimeSpan.of(task)}
         yield from (plane.slice(name, "communication", *span) for name, span in parts.items() if span.start < span.end)
 
 
@@ -109,6 +110,6 @@ def _step_trace(profile: Profile) -> Iterator[Event]:
 def _flows(profile: Profile, launches: Launches) -> Iterator[Event]:
     """Each end must have exactly its slice's start, or the operator's device time reads 0."""
     for task in profile.device_work:
-        thread = _group(task.group)[0] if task.kind == "collective" else _stream(task.stream)
+        thread = _group(profile.collectives[task.task].group)[0] if task.kind == "collective" else _stream(task.stream)
         yield _LAUNCHES.flow_start(task.task, "async_npu", launches.operator(task).start)
         yield thread.flow_end(task.task, "async_npu", profile.span(task).start)

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import pyarrow.compute as pc
 
-from npulab.profiling.export.profile import Profile, ProfiledCollective
+from npulab.profiling.export.profile import Profile
+from npulab.profiling.run.collectives import TimedCollective
 from npulab.simulator.program.tasks import Exchange
 
 _TWO_PHASES = (Exchange.ALL_REDUCE, Exchange.BROADCAST, Exchange.REDUCE)
@@ -29,7 +30,7 @@ class Neighbours(NamedTuple):
     gateway: int
     """The member of the next server to which all that crosses the network is put down."""
 
-    def transfers(self, collective: ProfiledCollective) -> list[LinkTransfer]:
+    def transfers(self, collective: TimedCollective) -> list[LinkTransfer]:
         if collective.receives:
             return []
         to_each_near, to_network = (share * collective.nbytes for share in self._shares(collective.exchange))
@@ -49,7 +50,7 @@ class Neighbours(NamedTuple):
 
 def neighbours(profile: Profile) -> dict[int, Neighbours]:
     """For each group in which the rank's collectives run."""
-    groups = {collective.task.group for collective in profile.collectives.values()}
+    groups = {collective.group for collective in profile.collectives.values()}
     return {group: _neighbours(profile, group) for group in groups}
 
 

@@ -3,17 +3,17 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from npulab.profiling.analysis.history import Cause, TimedTask
+from npulab.profiling.analysis.history import Cause, cause_of
 from npulab.profiling.analysis.idle import IdleGap
 from npulab.profiling.checker import Finding
 from npulab.profiling.palette import BAND_COLORS, POOL_COLORS, WORK_COLORS, kind_of_work
 from npulab.profiling.render.page.scope import ReportScope
 from npulab.profiling.render.page.tables import RESOURCES, color_of, loads
-from npulab.profiling.render.phases import bands, control_bands
+from npulab.profiling.render.phases import band_tracks
 from npulab.profiling.run.pools import POOL_TITLES, PoolUse
-from npulab.simulator.engine.host import DISPATCH, SYNCHRONIZE
 from npulab.simulator.errors import some
 from npulab.simulator.program.tasks import HOST_STREAM
+from npulab.simulator.trace.rows import DISPATCH, SYNCHRONIZE, TaskRow
 from npulab.simulator.units import format_time
 
 CAUSE_COLORS = {
@@ -107,7 +107,7 @@ class _Charts:
     def _bar(self, start: int, end: int, color: str, label: str | None, tip: str) -> Row:
         return [start, end, *map(self._text, (color, label, tip))]
 
-    def _task_bar(self, task: TimedTask, start: int, end: int, more: str = "") -> Row:
+    def _task_bar(self, task: TaskRow, start: int, end: int, more: str = "") -> Row:
         lines = [task.name]
         if task.op_class in (DISPATCH, SYNCHRONIZE):
             lines.append(_ON_HOST.get(task.kind) or f"the host prepares {task.op}, or works it out")
@@ -118,7 +118,7 @@ class _Charts:
                 _types(task),
             ]
         return self._bar(
-            start, end, color_of(task), (task.op or task.overhead).removeprefix("FusionOp_"), "\n".join(lines) + more
+            start, end, color_of(task), (task.op or cause_of(task)).removeprefix("FusionOp_"), "\n".join(lines) + more
         )
 
     def _gap_bar(self, gap: IdleGap) -> Row:
@@ -126,26 +126,21 @@ class _Charts:
         return self._bar(gap.start, gap.end, gap.cause, None, _IDLE[gap.cause] + culprit)
 
     def _band_lanes(self, rank: int) -> Iterator[dict[str, Any]]:
-        tracks: dict[str, list[Row]] = {}
-        for step in self._scope.selection.step_trace(rank).to_pylist():
-            for band in bands(step):
-                bar = self._bar(band.start, band.end, band.kind, band.label, f"{band.label}, step {step['step']}")
-                tracks.setdefault(band.track, []).append(bar)
-        for band in control_bands(self._scope.selection.tasks(rank)):
-            bar = self._bar(band.start, band.end, band.kind, band.label, band.label)
-            tracks.setdefault(band.track, []).append(bar)
-        return ({"name": track, "bars": sorted(bars), "gaps": [], "pale": True} for track, bars in tracks.items())
+        selection = self._scope.selection
+        for track, bands in band_tracks(selection.step_trace(rank).to_pylist(), selection.tasks(rank)).items():
+            bars = [self._bar(band.start, band.end, band.kind, band.label, band.tip) for band in bands]
+            yield {"name": track, "bars": bars, "gaps": [], "pale": True}
 
     def _stream_lanes(self, rank: int) -> Iterator[dict[str, Any]]:
         for number, tasks in self._scope.streams(rank):
-            drawn = (task for task in tasks if kind_of_work(task.kind, task.engine, task.op_class))
+            drawn = (task for task in tasks if kind_of_work(task))
             yield {
                 "name": _lane_name(number),
                 "bars": [self._task_bar(task, task.start_ns, task.end_ns) for task in drawn],
                 "gaps": list(map(self._gap_bar, self._scope.gaps(rank).get(number, ()))),
             }
 
-    def _arrows(self, tasks: Iterable[TimedTask]) -> Iterator[Row]:
+    def _arrows(self, tasks: Iterable[TaskRow]) -> Iterator[Row]:
         for wait in tasks:
             record = self._scope.history.record_of.get(wait)
             if record and wait.group is None and record.rank == wait.rank and record.op_class != DISPATCH:
@@ -162,12 +157,12 @@ class _Charts:
             "tensors": tensors,
         }
 
-    def _op(self, task: TimedTask) -> Row:
+    def _op(self, task: TaskRow) -> Row:
         others = [node for node in task.nodes or () if node != task.name]
         texts = task.name, some(others), task.op, task.engine, _types(task)
         numbers = task.stream, task.start_ns, task.duration, task.solo_ns or task.duration, int(task in self._critical)
         return [*map(self._text, texts), *numbers]
 
 
-def _types(task: TimedTask) -> str:
+def _types(task: TaskRow) -> str:
     return " → ".join(some(side or (), limit=3) for side in (task.input_types, task.output_types))

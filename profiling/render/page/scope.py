@@ -6,13 +6,14 @@ from functools import cache
 
 import pyarrow.compute as pc
 
-from npulab.profiling.analysis.history import History, TimedTask
+from npulab.profiling.analysis.history import History
 from npulab.profiling.analysis.idle import IdleGap, idle_gaps
 from npulab.profiling.analysis.path import critical_paths
 from npulab.profiling.run.control import most_tasks_in_a_step
 from npulab.profiling.run.pools import PoolUse, pool_uses
 from npulab.profiling.run.record import RunRecord
 from npulab.profiling.run.selection import Numbers, select
+from npulab.simulator.trace.rows import TaskRow
 
 MAX_TASKS = 200_000
 MAX_RANKS = 16
@@ -38,7 +39,7 @@ class ReportScope:
         self.pools = cache(self._pools)
         self.gaps = cache(self._gaps)
 
-    def streams(self, rank: int) -> Iterator[tuple[int, list[TimedTask]]]:
+    def streams(self, rank: int) -> Iterator[tuple[int, list[TaskRow]]]:
         """The host's comes first."""
         own = self.selection.stand_in(rank)
         numbers = sorted(number for other, number in self.history.streams if other == own)

@@ -7,12 +7,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from npulab.profiling.analysis.history import TimedTask
+from npulab.profiling.analysis.history import cause_of
 from npulab.profiling.analysis.path import CriticalPath
 from npulab.profiling.palette import kind_of_work
 from npulab.profiling.render.page.scope import ReportScope
 from npulab.profiling.run.pools import POOL_TITLES, PoolUse
 from npulab.simulator.hardware.device import Device
+from npulab.simulator.trace.rows import TaskRow
 
 RESOURCES = ("cube", "vector", "memory", "links")
 LISTED = 10
@@ -61,7 +62,7 @@ def path_shares(path: CriticalPath) -> list[Share]:
     times: Counter[tuple[str, str]] = Counter()
     counts: Counter[tuple[str, str]] = Counter()
     for task, start, end in path.segments:
-        key = (task.op or task.kind, color_of(task)) if task.is_work else (f"({task.overhead})", task.overhead)
+        key = (task.op or task.kind, color_of(task)) if task.is_work else (f"({cause_of(task)})", cause_of(task))
         times[key] += end - start
         counts[key] += 1
     shares = [Share(*key, counts[key], ns) for key, ns in times.most_common()]
@@ -70,11 +71,11 @@ def path_shares(path: CriticalPath) -> list[Share]:
     return [*shares[:LISTED], others] if len(rest) > 1 else shares
 
 
-def color_of(task: TimedTask) -> str:
-    return kind_of_work(task.kind, task.engine, task.op_class) or task.overhead
+def color_of(task: TaskRow) -> str:
+    return kind_of_work(task) or cause_of(task)
 
 
-def loads(task: TimedTask, device: Device | None) -> tuple[float, ...]:
+def loads(task: TaskRow, device: Device | None) -> tuple[float, ...]:
     """The share of each of `RESOURCES` that a task takes while it runs."""
     held = [0.0, 0.0]
     if device and task.engine in ("cube", "vector"):

@@ -1,6 +1,6 @@
 """Why a task of a compiled model has its stream, waits and addresses."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from difflib import get_close_matches
 from itertools import takewhile
 from typing import Any, TypeGuard
@@ -12,6 +12,7 @@ from npulab.profiling.render.text.tasks import place_of
 from npulab.profiling.render.text.variants import node_facts
 from npulab.simulator.errors import InputError, some
 from npulab.simulator.program.tasks import (
+    ControlPoint,
     DataTask,
     Jump,
     Label,
@@ -22,7 +23,6 @@ from npulab.simulator.program.tasks import (
     Wait,
     accesses,
 )
-from npulab.simulator.trace import ENTRY
 from npulab.simulator.units import format_bytes
 
 _HOMES = {
@@ -65,8 +65,13 @@ def _names(task: Task) -> tuple[str, ...]:
 def _results(stream: Sequence[Task], task: Task) -> Sequence[Operand]:
     """Those of a loop are what its last label names. A branch's are written by the tasks of its bodies."""
     if _is_decision(task):
-        return next((each.writes for each in stream if isinstance(each, Label) and each.name == task.name), ())
+        return _label(stream, task, ControlPoint.EXIT).writes
     return task.writes if isinstance(task, DataTask) else ()
+
+
+def _label(stream: Iterable[Task], decision: Jump, point: ControlPoint) -> Label:
+    labels = (task for task in stream if isinstance(task, Label))
+    return next(label for label in labels if (label.control, label.point) == (decision.name, point))
 
 
 def describe_explained(facts: dict[str, Any]) -> str:
@@ -104,18 +109,13 @@ def _explained(model: StaticModel, number: int, position: int) -> dict[str, Any]
 
 def _conditions(model: Model, name: str) -> Iterator[str]:
     """For each body that holds the task, from the outermost inward."""
-    holders = (task for task in model.tasks() if _is_decision(task) and name.startswith(f"{task.name}/"))
-    for holder in sorted(holders, key=lambda jump: len(jump.name)):
-        slot = name.removeprefix(f"{holder.name}/").partition("/")[0]
-        if holder.loop and slot in ("cond", "body"):
-            yield f"in each trip of {holder.name!r}" + (", and once more to end it" if slot == "cond" else "")
-        elif f"{holder.name}/{slot}" in _targets(model, holder):
-            yield f"only if {holder.name!r} takes its {slot}"
-
-
-def _targets(model: Model, jump: Jump) -> list[str]:
-    names = {task.label: task.name for task in model.tasks() if isinstance(task, Label)}
-    return [names[label] for label in jump.labels]
+    labels = (task for task in model.tasks() if isinstance(task, Label) and task.point is ControlPoint.BODY)
+    loops = {task.name for task in model.tasks() if _is_decision(task) and task.loop}
+    for body in sorted((label for label in labels if name.startswith(f"{label.name}/")), key=lambda it: len(it.name)):
+        if body.control in loops:
+            yield f"in each trip of {body.control!r}" + (", and once more to end it" if body.slot == "cond" else "")
+        else:
+            yield f"only if {body.control!r} takes its {body.slot}"
 
 
 def _choices(model: Model, jump: Jump) -> Iterator[str]:
@@ -123,16 +123,18 @@ def _choices(model: Model, jump: Jump) -> Iterator[str]:
     if jump.loop:
         yield f"on the device: another trip as long as {jump.index.tensor!r} is not 0"
     else:
-        *slots, last = (target.removeprefix(f"{jump.name}/") for target in _targets(model, jump))
+        slot_of = {task.label: task.slot for task in model.tasks() if isinstance(task, Label)}
+        *slots, last = (slot_of[label] for label in jump.labels)
         cases = "".join(f"{slot} if {jump.index.tensor!r} is {index}, " for index, slot in enumerate(slots))
         yield f"on the device: {cases}else {last}"
 
 
 def _waits(program: Program, number: int, position: int, task: DataTask | Jump) -> Iterator[str]:
     """Each task that it must follow, and what makes it."""
-    stream, entry = program.streams[number], task.name + (ENTRY if isinstance(task, Jump) else "")
+    stream, entry = program.streams[number], task.name
     if isinstance(task, Jump):
-        position = next(at for at, each in enumerate(stream) if isinstance(each, Label) and each.name == entry)
+        label = _label(stream, task, ControlPoint.ENTER)
+        position, entry = stream.index(label), label.name
     earlier = takewhile(lambda each: not isinstance(each, DataTask | Label), reversed(stream[:position]))
     waits = [each for each in earlier if isinstance(each, Wait)]
     homes = {
@@ -145,22 +147,16 @@ def _waits(program: Program, number: int, position: int, task: DataTask | Jump) 
         yield f"for stream {number} to be activated"
     for need in (before for before, after in program.edges if after == entry):
         home, source = homes[need]
-        wait = next((wait for wait in waits if _is_for(wait, need, task.name)), None)
+        wait = next((wait for wait in waits if wait.awaited == need), None)
         if wait:
             waits.remove(wait)
         how = f"{wait.signal} {wait.id} from stream {home}" if wait else "stream order"
         how = how if wait or home == number else f"other events, which already cover stream {home}"
         yield f"for {need!r}, {_edge_reason(program, source, task)}: by {how}"
     for wait in reversed(waits):
-        awaited, _, _ = wait.name.partition(" -> ")
+        awaited = wait.awaited or wait.name
         reason = ", to reuse bytes within the memory limit" if awaited in homes else ""
         yield f"for {awaited!r}{reason}: by {wait.signal} {wait.id}"
-
-
-def _is_for(wait: Wait, need: str, task: str) -> bool:
-    """In a body, only the first of the two names has the body's before it."""
-    awaited, _, waiter = wait.name.partition(" -> ")
-    return awaited == need and f"/{task}".endswith(f"/{waiter}")
 
 
 def _edge_reason(program: Program, source: DataTask | Jump, task: DataTask | Jump) -> str:

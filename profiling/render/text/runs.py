@@ -9,7 +9,6 @@ from typing import Any, TypeAlias
 import pyarrow.compute as pc
 
 from npulab.profiling.calibration.trust import describe_trust
-from npulab.profiling.checker.rows import records
 from npulab.profiling.render.text.sections import (
     COSTLIEST,
     Section,
@@ -19,6 +18,7 @@ from npulab.profiling.render.text.sections import (
     memory_lines,
     schedule_lines,
 )
+from npulab.profiling.run.collectives import collectives_in
 from npulab.profiling.run.record import RunRecord
 from npulab.profiling.run.steps import hidden_share, least_hidden
 from npulab.profiling.run.summary import (
@@ -29,9 +29,10 @@ from npulab.profiling.run.summary import (
     describe_spoilt,
     fullest_device,
 )
-from npulab.simulator.engine.host import HOST_ENGINE
 from npulab.simulator.errors import some
-from npulab.simulator.trace import last_step, on_device
+from npulab.simulator.program.tasks import Exchange
+from npulab.simulator.trace import last_step, on_device, records
+from npulab.simulator.trace.rows import HOST_ENGINE, task_rows
 from npulab.simulator.units import counted, format_bytes, format_time
 
 Step: TypeAlias = Mapping[str, Any]
@@ -126,9 +127,8 @@ def _reduces(step: Step, run: RunRecord) -> list[Section]:
     if not (times := step["reduce_ns"]):
         return [("exchanges", _exchanges(run))]
     own = (pc.field("rank") == step["rank"]) & (pc.field("step") == step["step"])
-    reduces = run.tasks.filter(own & (pc.field("op") == "AllReduce"))["task"]
-    written = run.accesses.filter(pc.field("task").isin(reduces) & pc.field("write"))
-    size = format_bytes(sum(written["size"].to_pylist()))
+    reduces = collectives_in(task_rows(run.tasks.filter(own & (pc.field("exchange") == Exchange.ALL_REDUCE))))
+    size = format_bytes(sum(reduce.nbytes for reduce in reduces))
     taking = f"{size} in {counted(len(times), 'reduce')} taking {format_time(sum(times))}"
     each, worst = f"each: {some(map(format_time, times))}", least_hidden(run.steps)
     if worst and _hidden(worst) == _hidden(step) and _collectives(run, worst) == {"AllReduce": len(times)}:

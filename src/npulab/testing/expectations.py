@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Self
 
 from npulab.api.runs import Run
-from npulab.profiling.analysis.history import History, TimedTask
+from npulab.profiling.analysis.history import History
 from npulab.profiling.analysis.opportunities import opportunities
 from npulab.profiling.analysis.path import critical_paths
 from npulab.profiling.checker import Declared, check_trace
@@ -23,6 +23,7 @@ from npulab.profiling.quantities import BYTES, PERCENT, TIME, quantity
 from npulab.profiling.run.steps import hidden_share, least_hidden
 from npulab.profiling.run.summary import fullest_device
 from npulab.simulator.errors import InputError, printable, some
+from npulab.simulator.trace.rows import TaskRow
 from npulab.simulator.units import format_bytes, format_time
 from npulab.testing.flags import UPDATE_FLAG
 
@@ -121,13 +122,13 @@ class Expectations:
     def _history(self) -> History:
         return History(self._run.tasks, [len(self._run.summary["step_ns"]) - 1])
 
-    def _on_each_rank(self, *patterns: str) -> Iterator[list[list[TimedTask]]]:
+    def _on_each_rank(self, *patterns: str) -> Iterator[list[list[TaskRow]]]:
         found = list(map(self._by_rank, patterns))
         ranks = sorted(set(found[0]).intersection(*found))
         self._require(bool(ranks), f"no rank runs both {' and '.join(map(repr, patterns))}")
         return ([tasks[rank] for tasks in found] for rank in ranks)
 
-    def _by_rank(self, pattern: str) -> dict[int, list[TimedTask]]:
+    def _by_rank(self, pattern: str) -> dict[int, list[TaskRow]]:
         """Each rank's tasks that match. Their own names come first, as a node's also stands for its gradient's."""
 
         def matches(name: str) -> bool:
@@ -135,7 +136,7 @@ class Expectations:
 
         work = [task for task in self._history.tasks if task.is_work]
         by_name = [task for task in work if matches(task.name)]
-        found: dict[int, list[TimedTask]] = {}
+        found: dict[int, list[TaskRow]] = {}
         named = {task.rank for task in by_name}
         others = (task for task in work if task.rank not in named)
         by_node = [task for task in others if any(matches(node) for node in task.nodes or ())]
@@ -148,7 +149,7 @@ class Expectations:
         return found
 
 
-def _any_overlap(ones: set[TimedTask], others: set[TimedTask]) -> bool:
+def _any_overlap(ones: set[TaskRow], others: set[TaskRow]) -> bool:
     ones_end = others_end = 0
     for task in sorted(ones | others, key=lambda task: task.start_ns):
         if (task in ones and task.start_ns < others_end) or (task in others and task.start_ns < ones_end):
@@ -158,5 +159,5 @@ def _any_overlap(ones: set[TimedTask], others: set[TimedTask]) -> bool:
     return False
 
 
-def _when(task: TimedTask) -> str:
+def _when(task: TaskRow) -> str:
     return f"{task.name!r} ran on stream {task.stream} from {format_time(task.start_ns)} to {format_time(task.end_ns)}"

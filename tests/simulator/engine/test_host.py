@@ -5,6 +5,7 @@ import pytest
 from npulab.simulator.engine.executor import Executor
 from npulab.simulator.engine.host import Host
 from npulab.simulator.engine.simulation import Simulation
+from npulab.simulator.engine.tracing import trace_of
 from tests.support.machine import US, kernel, load, spans, stated_costs
 
 
@@ -22,7 +23,7 @@ class Bench:
 
     def finish(self):
         self.simulation.run()
-        return spans(self.simulation.recorder.trace([self.loaded]))
+        return spans(trace_of(self.simulation.recorder, [self.loaded]))
 
 
 @pytest.fixture

@@ -38,9 +38,9 @@ class Ids:
         self.used[signal] += 1
         return self.used[signal] - 1
 
-    def pair(self, signal: Signal, name: str) -> tuple[Record, Wait]:
+    def pair(self, signal: Signal, name: str, awaited: str = "") -> tuple[Record, Wait]:
         number = self.take(signal)
-        return Record(signal, number, name), Wait(signal, number, name)
+        return Record(signal, number, name), Wait(signal, number, name, awaited)
 
 
 def lay_out(
@@ -63,7 +63,7 @@ def lay_out(
 
     pairs = [(need, entry, side_signal(entry, need)) for entry in plan.order for need in schedule.waits[entry]]
     for need, entry, own_signal in sorted(pairs, key=lambda pair: pair[2] is not None):
-        record, wait = ids.pair(own_signal or signal, f"{need.name} -> {entry.name}")
+        record, wait = ids.pair(own_signal or signal, f"{need.name} -> {entry.name}", need.name)
         bundles[need].records.append(record)
         bundles[entry].waits.append(wait)
 

@@ -1,0 +1,47 @@
+"""A collective's three rows as one: the rank tells its peers that it has come, waits for theirs, and exchanges."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from npulab.profiling.run.steps import TimeSpan
+from npulab.simulator.program.tasks import Exchange
+from npulab.simulator.program.tensors import dtype_named
+from npulab.simulator.trace.rows import Kind, TaskRow
+
+
+@dataclass(frozen=True)
+class TimedCollective:
+    task: TaskRow
+    group: int
+    notify: TimeSpan
+    wait: TimeSpan
+
+    @property
+    def span(self) -> TimeSpan:
+        """Profilers count the wait as communication, and so do our reduce marks."""
+        return TimeSpan(self.notify.start, self.task.end_ns)
+
+    @property
+    def exchange(self) -> Exchange:
+        return Exchange(str(self.task.exchange))
+
+    @property
+    def receives(self) -> bool:
+        return self.exchange is Exchange.SEND and not self.task.input_types
+
+    @property
+    def nbytes(self) -> int:
+        """The whole buffer on one rank, or 0 if the trace does not say."""
+        return (self.task.elements or 0) * dtype_named(self.task.dtype).itemsize if self.task.dtype else 0
+
+
+def collectives_in(tasks: Iterable[TaskRow]) -> Iterator[TimedCollective]:
+    """The collectives among one rank's `tasks`. A measured one may have no rows for its notify and its wait."""
+    rows = [(task, task.group) for task in tasks if task.group is not None]
+    spans = {(task.step, group, task.sequence, task.kind): TimeSpan.of(task) for task, group in rows}
+    for task, group in rows:
+        if task.kind == Kind.COLLECTIVE:
+            meeting = task.step, group, task.sequence
+            wait = spans.get((*meeting, Kind.NOTIFY_WAIT), TimeSpan(task.start_ns, task.start_ns))
+            notify = spans.get((*meeting, Kind.NOTIFY_RECORD), TimeSpan(wait.start, wait.start))
+            yield TimedCollective(task, group, notify, wait)

@@ -1,0 +1,98 @@
+"""The tables that describe a run, simulated or measured. They hold all order, so that a reader needs nothing else.
+
+`rows` declares the task table and `SCHEMAS` the others. A simulation fills them through a `recorder`.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from npulab.simulator.hardware.device import Device
+from npulab.simulator.program.tensors import TensorType, dtype_name, dtype_named
+from npulab.simulator.trace.rows import INT, SMALL, TASKS, TEXT
+
+_SHAPE = pa.list_(INT)
+# fmt: off
+SCHEMAS = {
+    "tasks": TASKS,
+    "accesses": pa.schema({
+        "task": INT, "pool": TEXT, "address": INT, "size": INT, "write": pa.bool_(), "tensor": TEXT,
+        "in_place": pa.bool_(), "port": SMALL, "name": TEXT,
+    }),
+    "types": pa.schema({"type": TEXT, "dtype": TEXT, "shape": _SHAPE, "layout": TEXT, "origin_shape": _SHAPE}),
+    "ranks": pa.schema({"rank": SMALL, "simulated_as": SMALL}),
+    "regions": pa.schema({"rank": SMALL, "pool": TEXT, "address": INT, "size": INT, "role": TEXT, "name": TEXT}),
+    "preloaded": pa.schema({"rank": SMALL, "pool": TEXT, "address": INT, "size": INT, "tensor": TEXT}),
+    "edges": pa.schema({"rank": SMALL, "before": TEXT, "after": TEXT}),
+    "groups": pa.schema({"group": SMALL, "rank": SMALL}),
+}
+# fmt: on
+
+
+@dataclass(frozen=True)
+class Trace:
+    """A run's tables, as `docs/reference/formats.md` describes them. One that its source cannot give is None."""
+
+    tasks: pa.Table
+    accesses: pa.Table | None = None
+    types: pa.Table | None = None
+    ranks: pa.Table | None = None
+    regions: pa.Table | None = None
+    preloaded: pa.Table | None = None
+    edges: pa.Table | None = None
+    groups: pa.Table | None = None
+    device: Device | None = field(default=None, repr=False)
+
+    def table(self, name: str) -> pa.Table:
+        """The table of that name, or an empty one, for a reader that can do without it."""
+        table = getattr(self, name)
+        return SCHEMAS[name].empty_table() if table is None else table
+
+    @cached_property
+    def stand_ins(self) -> dict[int, int]:
+        """The rank whose rows stand for each rank that the trace lists."""
+        return dict(records(self.ranks, "rank", "simulated_as"))
+
+    @cached_property
+    def tensor_types(self) -> Mapping[str, TensorType]:
+        """The type that each entry of the tasks' `input_types` and `output_types` stands for."""
+        return {
+            key: TensorType(dtype_named(dtype), tuple(shape), layout, None if origin is None else tuple(origin))
+            for key, dtype, shape, layout, origin in records(self.types, *SCHEMAS["types"].names)
+        }
+
+
+def table_of(name: str, rows: Iterable[Sequence[Any]]) -> pa.Table:
+    """The table of that name, from rows that hold a value for each of its columns."""
+    schema = SCHEMAS[name]
+    return pa.table(list(map(list, zip(*rows, strict=True))) or [[]] * len(schema), schema=schema)
+
+
+def types_table(types: Iterable[TensorType]) -> pa.Table:
+    rows = {str(type): (dtype_name(type.dtype), type.shape, str(type.layout), type.origin_shape) for type in types}
+    return table_of("types", ((key, *rows[key]) for key in sorted(rows)))
+
+
+def values(table: pa.Table, name: str) -> list[Any]:
+    """A column as a list. NumPy converts a flat one that has no gaps many times faster than Arrow."""
+    column = table[name]
+    is_plain = not (column.null_count or pa.types.is_nested(column.type))
+    values: list[Any] = column.to_numpy().tolist() if is_plain else column.to_pylist()
+    return values
+
+
+def records(table: pa.Table | None, *names: str) -> list[Any]:
+    """Some columns of a table, as a tuple for each row."""
+    return [] if table is None else list(zip(*(values(table, name) for name in names), strict=True))
+
+
+def last_step(table: pa.Table) -> pa.Table:
+    return table.filter(pc.field("step") == pc.max(table["step"]))
+
+
+def on_device(tasks: pa.Table) -> pa.Table:
+    return tasks.filter(pc.field("stream") >= 0)

@@ -1,0 +1,139 @@
+"""Collects a trace. What is static about a row is declared once; running it adds only a step and two times."""
+
+from array import array
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from operator import attrgetter
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from npulab.simulator.errors import InputError
+from npulab.simulator.program.tasks import Group, Operand, Pool
+from npulab.simulator.program.tensors import Array, TensorType
+from npulab.simulator.trace import SCHEMAS, Trace, table_of, types_table
+from npulab.simulator.trace.rows import TASKS, TaskRow
+
+_STEPS = -1
+"""Stands for the counter of an operand that has none."""
+
+
+class Placed(Protocol):
+    """A region's bytes in a pool."""
+
+    @property
+    def pool(self) -> Pool: ...
+
+    @property
+    def address(self) -> int: ...
+
+
+class Touch(NamedTuple):
+    """A task's access to an operand."""
+
+    region: Placed
+    operand: Operand
+    port: int
+    write: bool = False
+    in_place: bool = False
+
+
+class Recorder:
+    def __init__(self) -> None:
+        self._rows: list[TaskRow] = []
+        self._touches: list[Touch] = []
+        self._first_touch = [0]
+        self._types: set[TensorType] = set()
+        self._log = array("q")
+        self._sync_ids: dict[Hashable, int] = {}
+        self.groups: dict[Group, int] = {}
+        self.label_rows: dict[tuple[int, int], int] = {}
+        """By rank and label."""
+
+    def sync_id(self, signal: Hashable) -> int:
+        return self._sync_ids.setdefault(signal, len(self._sync_ids))
+
+    def group_id(self, group: Group) -> int:
+        return self.groups.setdefault(group, len(self.groups))
+
+    def declare(self, row: TaskRow, touches: Iterable[Touch] = (), types: Iterable[TensorType] = ()) -> int:
+        """Give a row the number by which to `log` it. `types` are those that it names."""
+        self._rows.append(row)
+        self._touches.extend(touch for touch in touches if touch.operand.type.nbytes)
+        self._first_touch.append(len(self._touches))
+        self._types.update(types)
+        return len(self._rows) - 1
+
+    def log(self, row: int, step: int, start: float, end: float) -> None:
+        self._log.extend((row, step, int(start), int(end)))
+
+    @property
+    def end(self) -> int:
+        """When the last task ended."""
+        return self._log[-1] if self._log else 0
+
+    def trace(self) -> Trace:
+        """What has been logged, without the tables that describe the programs."""
+        rows, steps, starts, ends = np.array(self._log, np.int64).reshape(-1, 4).T
+        groups = table_of("groups", ((number, rank) for group, number in self.groups.items() for rank in group))
+        with _refusing_overflow(len(rows)):
+            tasks, accesses = self._task_table(rows, steps, starts, ends), self._access_table(rows, steps)
+        return Trace(tasks, accesses, types_table(self._types), groups=groups)
+
+    def _task_table(self, rows: Array, steps: Array, starts: Array, ends: Array) -> pa.Table:
+        logged = {"task": np.arange(len(rows)), "step": steps, "start_ns": starts, "end_ns": ends}
+        declared = {name: list(map(attrgetter(name), self._rows)) for name in TASKS.names if name not in logged}
+        columns = _picked(declared, TASKS, rows)
+        # Ranks meet on a fresh sync id in each step, since only the collective itself orders one use before the next.
+        fresh = pc.is_valid(columns["group"]).to_numpy(zero_copy_only=False) * steps * len(self._sync_ids)
+        return pa.Table.from_pydict(columns | logged | {"sync_id": pc.add(columns["sync_id"], fresh)}, TASKS)
+
+    def _access_table(self, rows: Array, steps: Array) -> pa.Table:
+        first, touches = np.array(self._first_touch), self._touches
+        counts = np.diff(first)[rows]
+        tasks = np.repeat(np.arange(len(rows)), counts)
+        picked = np.arange(counts.sum()) + np.repeat(first[rows] - (counts.cumsum() - counts), counts)
+        operands = [touch.operand for touch in touches]
+        declared: dict[str, list[Any]] = {
+            "pool": [touch.region.pool for touch in touches],
+            "address": [touch.region.address + touch.operand.offset for touch in touches],
+            "size": [operand.type.nbytes for operand in operands],
+            "name": [operand.tensor for operand in operands],
+            **{name: list(map(attrgetter(name), touches)) for name in ("write", "in_place", "port")},
+        }
+        columns = _picked(declared, SCHEMAS["accesses"], picked)
+        counting = [(each.version, each.stride, _STEPS if each.counter is None else each.counter) for each in operands]
+        version, stride, counter = np.array(counting, np.int64).reshape(-1, 3)[picked].T
+        versions = version + stride * self._counts(rows, steps, tasks, counter)
+        versioned = pc.binary_join_element_wise(columns["name"], pa.array(versions).cast(pa.string()), "@")
+        columns |= {"task": tasks, "tensor": pc.if_else(versions > 0, versioned, columns["name"])}
+        return pa.Table.from_pydict(columns, SCHEMAS["accesses"])
+
+    def _counts(self, rows: Array, steps: Array, tasks: Array, counters: Array) -> Array:
+        """The step of an access of each of `tasks`, or how often its counter's label has been passed, less one."""
+        counts, counted = steps[tasks], np.flatnonzero(counters != _STEPS)
+        if counted.size:
+            wanted = zip(rows[tasks[counted]].tolist(), counters[counted].tolist(), strict=True)
+            labels = np.array([self.label_rows[self._rows[row].rank, label] for row, label in wanted]) * len(rows)
+            passes = np.sort(rows * len(rows) + np.arange(len(rows)))
+            counts[counted] = passes.searchsorted(labels + tasks[counted], "right") - passes.searchsorted(labels) - 1
+        return counts
+
+
+def _picked(declared: Mapping[str, Sequence[Any]], schema: pa.Schema, positions: Array) -> dict[str, pa.Array]:
+    return {name: pa.array(values, schema.field(name).type).take(positions) for name, values in declared.items()}
+
+
+@contextmanager
+def _refusing_overflow(tasks: int) -> Iterator[None]:
+    """Arrow holds at most 2 GiB of text in one array, and its sorts and joins need a column as one."""
+    try:
+        yield
+    except (pa.ArrowCapacityError, pa.ArrowInvalid) as error:
+        if isinstance(error, pa.ArrowInvalid) and "overflow" not in str(error):
+            raise
+        raise InputError(
+            f"the names in the run's {tasks:,} tasks pass the limit of 2 GiB in a column; run fewer steps or ranks"
+        ) from None
