@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import pyarrow.parquet as pq
 
 import npulab
 from examples.transformer import transformer
@@ -83,14 +84,16 @@ CASES = {
 }
 
 
-def differences(old, new):
+def differences(stored, made):
     """A later run may have more keys and columns."""
+    old, new = map(npulab.Run.load, (stored, made))
     for key in old.summary.keys() - {"wall_s", "format"}:
         if old.summary[key] != new.summary.get(key):
             yield f"summary[{key!r}]"
     for name in ("tasks", "accesses", "steps"):
         before, after = getattr(old, name), getattr(new, name)
-        yield from (f"{name}[{column!r}]" for column in before.column_names if not before[column].equals(after[column]))
+        columns = pq.read_schema(stored / f"{name}.parquet").names
+        yield from (f"{name}[{column!r}]" for column in columns if not before[column].equals(after[column]))
     for name in ("rank_outputs", "rank_weights"):
         for rank, (before, after) in enumerate(zip(getattr(old, name), getattr(new, name), strict=True)):
             yield from (f"{name}[{rank}][{key!r}]" for key in before if not np.array_equal(before[key], after[key]))
@@ -101,7 +104,7 @@ def main(folder):
     for name, case in CASES.items():
         with tempfile.TemporaryDirectory() as scratch:
             case().save(place := Path(scratch) if is_stored else folder / name)
-            found = list(differences(npulab.Run.load(folder / name), npulab.Run.load(place)))
+            found = list(differences(folder / name, place))
         print(f"{name:12}", ", ".join(found) or ("unchanged" if is_stored else "stored"))
         changed |= bool(found)
     return int(changed)

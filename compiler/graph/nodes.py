@@ -4,18 +4,20 @@ import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Final, TypeVar
 
 import numpy as np
 
 from npulab.compiler.graph.weights import Weight
+from npulab.simulator.program.scope import Phase, Scope
 from npulab.simulator.program.tensors import Shape, TensorType
 
 if TYPE_CHECKING:
     from npulab.compiler.graph.op import Op
 
 T = TypeVar("T")
+_WHOLE_MODEL = Scope()
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,9 +30,17 @@ class Origin:
     nodes: tuple[str, ...] = ()
     op_type: str = ""
     """That of the user's node, until it is fused with others."""
+    scope: Scope = _WHOLE_MODEL
+
+    def serving(self, name: str, *tensors: str) -> "Origin":
+        """The origin of another node that does a part of this one's work."""
+        return Origin(name, tensors, self.nodes, scope=self.scope)
 
     def derived(self, suffix: str) -> "Origin":
-        return Origin(f"{self.name}/{suffix}", (), self.nodes)
+        return self.serving(f"{self.name}/{suffix}")
+
+    def in_phase(self, phase: Phase) -> "Origin":
+        return replace(self, scope=self.scope.in_phase(phase))
 
 
 _UNNAMED = Origin()
@@ -82,9 +92,16 @@ class Node:
     def output(self) -> "Value":
         return self.outputs[0]
 
-    def with_inputs(self, inputs: Sequence["Value"], after: Sequence["Node"]) -> "Node":
+    @property
+    def phase(self) -> Phase:
+        return self.origin.scope.phase
+
+    def with_origin(self, named: Origin) -> "Node":
+        return self.with_inputs(self.inputs, self.after, named)
+
+    def with_inputs(self, inputs: Sequence["Value"], after: Sequence["Node"], named: Origin | None = None) -> "Node":
         """The same node on other values of the same types."""
-        with origin(self.origin):
+        with origin(named or self.origin):
             return Node(self.op, tuple(inputs), [value.type for value in self.outputs], self.absent, tuple(after))
 
     def __repr__(self) -> str:

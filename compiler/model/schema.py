@@ -13,7 +13,7 @@ from npulab.compiler.model.weight_files import External
 from npulab.compiler.options import BuildOptions
 from npulab.simulator.program.tensors import TensorType
 
-FORMAT = 1
+FORMAT = 2
 
 KEYS = {
     "Description": "model weights variants host",

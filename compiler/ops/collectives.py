@@ -1,6 +1,7 @@
 """Exchanges between ranks. Those that cut or join a tensor do so along its first axis."""
 
 from collections.abc import Sequence
+from dataclasses import KW_ONLY
 from typing import Annotated, Any, ClassVar, TypeAlias
 
 import numpy as np
@@ -12,6 +13,9 @@ from npulab.compiler.graph.op import DEVICE_DOMAIN
 from npulab.compiler.ops.shapes import common_dtype, replaced
 from npulab.simulator.program.tasks import Exchange, Group
 from npulab.simulator.program.tensors import DType, TensorType
+
+DATA_PARALLEL = "dp"
+"""The mesh axis of the ranks that share a batch."""
 
 
 def _as_groups(groups: Any) -> Any:
@@ -32,6 +36,10 @@ class Communication(Op, abstract=True):
     domain = DEVICE_DOMAIN
     has_effect = True
     exchange: ClassVar[Exchange]
+
+    _: KW_ONLY
+    mesh_axis: str = ""
+    """The name of the axis along which its groups lie, such as `tp`."""
 
     @property
     def rank_groups(self) -> tuple[Group, ...]:
@@ -86,7 +94,7 @@ class AllReduce(Collective):
         return pairwise(inputs) if self.bucket else plain(inputs, outputs)
 
     def gradient(self, node: Node, *grads: Value) -> Sequence[Value]:
-        return AllReduce(self.groups).node(*grads).outputs
+        return AllReduce(self.groups, mesh_axis=self.mesh_axis).node(*grads).outputs
 
 
 class AllGather(Collective):
@@ -97,7 +105,7 @@ class AllGather(Collective):
         return x.with_shape(replaced(x.shape, 0, rows * len(self.groups[0])))
 
     def gradient(self, node: Node, grad: Value) -> Sequence[Value]:
-        return [ReduceScatter(self.groups)(grad)]
+        return [ReduceScatter(self.groups, mesh_axis=self.mesh_axis)(grad)]
 
 
 class ReduceScatter(Collective):
@@ -107,7 +115,7 @@ class ReduceScatter(Collective):
         return self._share(x)
 
     def gradient(self, node: Node, grad: Value) -> Sequence[Value]:
-        return [AllGather(self.groups)(grad)]
+        return [AllGather(self.groups, mesh_axis=self.mesh_axis)(grad)]
 
 
 class AllToAll(Collective):
@@ -142,7 +150,7 @@ class Broadcast(Rooted):
     exchange = Exchange.BROADCAST
 
     def gradient(self, node: Node, grad: Value) -> Sequence[Value]:
-        return [Reduce(self.groups, self.root)(grad)]
+        return [Reduce(self.groups, self.root, mesh_axis=self.mesh_axis)(grad)]
 
 
 class Reduce(Rooted):
@@ -151,7 +159,7 @@ class Reduce(Rooted):
     exchange = Exchange.REDUCE
 
     def gradient(self, node: Node, grad: Value) -> Sequence[Value]:
-        return [Broadcast(self.groups, self.root)(grad)]
+        return [Broadcast(self.groups, self.root, mesh_axis=self.mesh_axis)(grad)]
 
 
 class PointToPoint(Communication, abstract=True):
@@ -178,7 +186,7 @@ class Send(PointToPoint):
 
     def gradient(self, node: Node) -> Sequence[Value]:
         (x,) = node.inputs
-        return [Recv(self.target, self.source, x.shape, x.dtype)()]
+        return [Recv(self.target, self.source, x.shape, x.dtype, mesh_axis=self.mesh_axis)(after=[node])]
 
 
 class Recv(PointToPoint):
@@ -191,4 +199,4 @@ class Recv(PointToPoint):
         return TensorType(self.dtype, self.shape)
 
     def send_back(self, grad: Value) -> Node:
-        return Send(self.target, self.source).node(grad)
+        return Send(self.target, self.source, mesh_axis=self.mesh_axis).node(grad)

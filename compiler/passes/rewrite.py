@@ -1,5 +1,6 @@
 """The one driver behind all rewrites: it owns traversal, names, control edges and the check that types are kept."""
 
+import dataclasses
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
@@ -13,6 +14,8 @@ from npulab.simulator.program.work import CUBE_CLASSES
 
 Rule: TypeAlias = Callable[[Value], Value | None]
 """Gives a value that equals its argument and is simpler, or None."""
+_READ_THROUGH = Constant | View | Transpose
+"""A kernel that absorbs one of these only reads its operand in another way. So it may stay for its other readers."""
 
 
 @dataclass(frozen=True)
@@ -51,8 +54,7 @@ def rewrite(*rules: Rule) -> Callable[[Graph], Graph]:
     """A pass that applies `rules` until none matches. Inputs settle before their readers, so one sweep does it."""
 
     def settle(value: Value) -> Value:
-        named = value.node.origin
-        with origin(Origin(named.name, (value.name,), named.nodes, named.op_type)):
+        with origin(dataclasses.replace(value.node.origin, tensors=(value.name,))):
             while simpler := next(filter(None, (rule(value) for rule in rules)), None):
                 value = simpler
         return value
@@ -111,7 +113,8 @@ def fuse(uses: Uses, *rules: Rule) -> tuple[Graph, int]:
     """Apply rules that stand for several nodes, and count the matches.
 
     Readers are tried before their inputs, so the longest match wins. A rule need only be right about the arithmetic:
-    its match is dropped if something else needs an intermediate, or if it would move a node that has to keep its place.
+    its match is dropped if something else needs an intermediate, if it would move a node that has to keep its place,
+    or if it spans two phases.
     """
     known, gone = set(uses.graph.nodes), set[Node]()
     matches: dict[Node, _Match] = {}
@@ -149,13 +152,14 @@ def ancestors(last: Iterable[Value], stop: Callable[[Value], bool] = lambda _: F
 
 def _left_dead(absorbed: Sequence[Node], uses: Uses) -> set[Node] | None:
     """The nodes that a match does away with, or None if it may not be applied."""
-    if not all(map(uses.is_movable, absorbed)):
+    phases = {node.phase for node in absorbed if not isinstance(node.op, _READ_THROUGH)}
+    if len(phases) > 1 or not all(map(uses.is_movable, absorbed)):
         return None
     dead = {absorbed[-1]}
     for node in reversed(absorbed[:-1]):
         if uses.serves_only(node, dead):
             dead.add(node)
-        elif not isinstance(node.op, Constant | View | Transpose):  # these stay for the others, and nothing runs twice
+        elif not isinstance(node.op, _READ_THROUGH):
             return None
     return dead
 
@@ -183,4 +187,5 @@ def _joint_origin(absorbed: Sequence[Node]) -> Origin:
     parts = [node for node in absorbed if not isinstance(node.op, Constant)]
     main = next((node for node in parts if node.op.op_class in CUBE_CLASSES), parts[-1])
     users = dict.fromkeys(name for node in (main, *parts) for name in node.origin.nodes)
-    return Origin(main.name, (parts[-1].output.name,), tuple(users))
+    phase = next((node.phase for node in parts if not isinstance(node.op, _READ_THROUGH)), parts[-1].phase)
+    return Origin(main.name, (parts[-1].output.name,), tuple(users), scope=main.origin.scope.in_phase(phase))

@@ -2,8 +2,9 @@
 
 import shlex
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from types import MappingProxyType
+from typing import NamedTuple
 
 from npulab.compiler.graph import Node, ShapeError, UnsupportedError, Value, origin
 from npulab.compiler.ops.arithmetic import Sum
@@ -14,9 +15,17 @@ from npulab.compiler.ops.storage import Input, zeros
 from npulab.compiler.ops.views import StopGradient
 from npulab.compiler.passes.rewrite import ancestors
 from npulab.simulator.errors import InputError, some
+from npulab.simulator.program.scope import Phase
 from npulab.simulator.program.tensors import TensorType, is_float
 
 MOST_FLAGS = 40
+
+
+class Backward(NamedTuple):
+    gradients: Mapping[Value, Value]
+    """Of the sources that the seeds depend on, in the order in which they become whole."""
+    exchanges: Sequence[Node] = ()
+    """Peers count on these, whether or not this rank needs their results."""
 
 
 class Gradient(Composite):
@@ -32,11 +41,10 @@ class Gradient(Composite):
 
     def parts(self, node: Node) -> Sequence[Value]:
         result, grad, *operands = node.inputs
-        found: dict[Value, Value] = {}
         between = ancestors([result], stop=operands.__contains__)
         if any(isinstance(each.op, Input) for each in between):
             raise InputError(f"node {node.name!r} needs the nodes between its operands and {result.name!r}")
-        backpropagate(between, {result: grad}, operands, found.__setitem__)
+        found = backpropagate(between, {result: grad}, operands).gradients
         return [found.get(operand) or zeros(operand.type) for operand in operands]
 
 
@@ -44,22 +52,21 @@ def backpropagate(
     nodes: Sequence[Node],
     seeds: Mapping[Value, Value],
     sources: Collection[Value],
-    deliver: Callable[[Value, Value], None],
     enclosed: Mapping[str, Node] = MappingProxyType({}),
-) -> list[Node]:
-    """Carry the gradients `seeds` back through `nodes`, and `deliver` each source's as soon as it is whole.
+) -> Backward:
+    """Carry the gradients `seeds` back through `nodes`, to `sources`.
 
-    Returns the exchanges that the backward pass makes. Peers count on them, whether or not this rank needs the result.
     `enclosed` names the parameters that lie in a node's bodies, where no gradient reaches.
     """
     varying = _varying(nodes, sources)
     terms: defaultdict[Value, list[Value]] = defaultdict(list, {value: [grad] for value, grad in seeds.items()})
     unvisited = Counter(value for node in nodes for value in node.inputs if value in sources)
+    gradients: dict[Value, Value] = {}
     exchanges: list[Node] = []
     missing = {f"{node.op.type_name} has no gradient": node.name for node in enclosed.values()}
     cut_off: list[Value] = []
     for node in reversed(nodes):
-        with origin(node.origin.derived("grad")):
+        with origin(node.origin.derived("grad").in_phase(Phase.BACKWARD)):
             try:
                 grads = _input_gradients(node, terms, varying, exchanges)
             except UnsupportedError as error:
@@ -72,12 +79,12 @@ def backpropagate(
             for value in (value for value in node.inputs if value in sources):
                 unvisited[value] -= 1
                 if not unvisited[value] and terms[value]:
-                    deliver(value, _total(terms.pop(value)))
+                    gradients[value] = _total(terms.pop(value))
     if missing:
         unreached = set(ancestors(cut_off))
         names = [*(value.name for value in sources if value.node in unreached), *enclosed]
         raise _no_gradient(missing, list(dict.fromkeys(names)))
-    return exchanges
+    return Backward(gradients, exchanges)
 
 
 def _no_gradient(nodes: Mapping[str, str], parameters: Sequence[str]) -> InputError:

@@ -1,15 +1,20 @@
-"""Groups gradients, in the order they become ready, into buckets that are each reduced by one collective."""
+"""Sums each gradient over the ranks that hold its parameter. Those that are ready together share one collective."""
 
-from dataclasses import dataclass, field
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from npulab.compiler.graph import Origin, Value, origin
-from npulab.compiler.ops.collectives import AllReduce
+from npulab.compiler.graph import Graph, Node, Origin, Value, origin
+from npulab.compiler.ops.collectives import DATA_PARALLEL, AllReduce
 from npulab.compiler.ops.precision import Unscale
+from npulab.compiler.passes.rewrite import rebuild
 from npulab.compiler.training.options import TrainingOptions
-from npulab.compiler.training.parameters import matches
+from npulab.simulator.program.scope import Phase, Scope
 from npulab.simulator.program.tasks import Group
 from npulab.simulator.units import MIB
+
+_SCOPE = Scope(phase=Phase.BACKWARD)
 
 
 class _Kind(NamedTuple):
@@ -21,64 +26,84 @@ class _Kind(NamedTuple):
 
 @dataclass
 class _Bucket:
-    grads: dict[str, Value] = field(default_factory=dict)
+    kind: _Kind
+    parameters: list[str] = field(default_factory=list)
     nbytes: int = 0
+    last: Node | None = None
+    """The node after which it is reduced, or None if that is after the whole backward pass."""
 
 
-class Buckets:
-    """A bucket closes with the gradient that brings it to its size, and is reduced while the rest are made.
+def reduce_gradients(
+    step: Graph, gradients: Mapping[str, Value], options: TrainingOptions
+) -> tuple[Graph, dict[str, Value]]:
+    """`step` again, with the sum of each of its `gradients`, which come by parameter in the order they become ready.
 
-    With a `loss_scale`, which every narrow precision has, it is unscaled first. So ranks always add up float32.
+    With a `loss_scale`, which every narrow precision has, a bucket is unscaled first. So ranks always add up float32.
     """
+    buckets = list(_buckets(gradients, options))
+    if not buckets:
+        return step, dict(gradients)
+    closing: defaultdict[Node | None, list[tuple[int, _Bucket]]] = defaultdict(list)
+    for number, bucket in enumerate(buckets):
+        closing[bucket.last].append((number, bucket))
+    copies: dict[Node, Node] = {}
+    reduced: dict[str, Value] = {}
 
-    def __init__(self, options: TrainingOptions) -> None:
-        self._options = options
-        self._loss_scale = options.loss_scale
-        self._open: dict[_Kind, _Bucket] = {}
-        self._closed = 0
-        self._replicated: dict[str, tuple[Value, tuple[Group, ...]]] = {}
-        self._reduced: dict[str, Value] = {}
+    def copied(parameter: str) -> Value:
+        return copies[gradients[parameter].node].outputs[gradients[parameter].index]
 
-    def add(self, parameter: str, grad: Value) -> None:
-        holders = (groups for pattern, groups in self._options.replicas.items() if matches(parameter, pattern))
-        if groups := next(holders, None):
-            self._replicated[parameter] = grad, groups
-        else:
-            self._fill(parameter, grad, self._options.data_parallel)
+    def close(last: Node | None) -> None:
+        for number, bucket in closing.get(last, ()):
+            grads = {parameter: copied(parameter) for parameter in bucket.parameters}
+            reduced.update(_reduced(f"bucket {number}", grads, bucket.kind.groups, options))
 
-    def finish(self) -> dict[str, Value]:
-        """Each parameter's gradient, summed over the ranks that hold it."""
-        self._close_all()
-        # Replicas may be in different graphs, as tied embeddings are in a pipeline, where one's gradient is ready only
-        # after the other's rank has gone on. So they come last, in an order that every rank can work out alone.
-        for parameter in sorted(self._replicated):
-            self._fill(parameter, *self._replicated[parameter])
-        self._close_all()
-        return self._reduced
+    def copy_and_close(node: Node, copy: Node) -> Node:
+        copies[node] = copy
+        close(node)
+        return copy
 
-    def _fill(self, parameter: str, grad: Value, groups: tuple[Group, ...]) -> None:
-        if len(groups[0]) == 1 and not self._loss_scale:
-            self._reduced[parameter] = grad
-            return
-        kind = _Kind(groups, grad.dtype.name)
-        bucket = self._open.setdefault(kind, _Bucket())
-        bucket.grads[parameter] = grad
-        bucket.nbytes += grad.type.nbytes
-        if bucket.nbytes >= self._options.bucket_mb * MIB:
-            self._close(kind)
+    whole = rebuild(replace(step, effects=(*step.effects, *(grad.node for grad in gradients.values()))), copy_and_close)
+    close(None)
+    alone = {parameter: copied(parameter) for parameter in gradients if parameter not in reduced}
+    return replace(whole, effects=whole.effects[: len(step.effects)]), alone | reduced
 
-    def _close_all(self) -> None:
-        for kind in sorted(self._open):
-            self._close(kind)
 
-    def _close(self, kind: _Kind) -> None:
-        grads = self._open.pop(kind).grads
-        name, values = f"bucket {self._closed}", tuple(grads.values())
-        if self._loss_scale:
-            with origin(Origin(f"{name}/unscale", tuple(f"{parameter}/unscaled" for parameter in grads))):
-                values = Unscale(self._loss_scale).node(*values).outputs
-        if len(kind.groups[0]) > 1:
-            with origin(Origin(name, tuple(f"{parameter}/reduced" for parameter in grads))):
-                values = AllReduce(kind.groups, bucket=True).node(*values).outputs
-        self._reduced.update(zip(grads, values, strict=True))
-        self._closed += 1
+def _buckets(gradients: Mapping[str, Value], options: TrainingOptions) -> Iterator[_Bucket]:
+    # Replicas may be in different graphs, as tied embeddings are in a pipeline, where one's gradient is ready only
+    # after the other's rank has gone on. So they come last, in an order that every rank can work out alone.
+    replicated = {name: grad for name, grad in sorted(gradients.items()) if options.replicas_of(name)}
+    yield from _filled({name: grad for name, grad in gradients.items() if name not in replicated}, options)
+    yield from (replace(bucket, last=None) for bucket in _filled(replicated, options))
+
+
+def _filled(gradients: Mapping[str, Value], options: TrainingOptions) -> Iterator[_Bucket]:
+    """A bucket closes with the gradient that brings it to its size, and is reduced while the rest are made."""
+    filling: dict[_Kind, _Bucket] = {}
+    latest: Node | None = None
+    for parameter, grad in gradients.items():
+        latest = max(latest or grad.node, grad.node, key=lambda node: node.serial)
+        kind = _Kind(options.replicas_of(parameter) or options.data_parallel, grad.dtype.name)
+        if len(kind.groups[0]) > 1 or options.loss_scale:
+            bucket = filling.setdefault(kind, _Bucket(kind))
+            bucket.parameters.append(parameter)
+            bucket.nbytes += grad.type.nbytes
+            if bucket.nbytes >= options.bucket_mb * MIB:
+                yield replace(filling.pop(kind), last=latest)
+    yield from (filling[kind] for kind in sorted(filling))
+
+
+def _reduced(
+    name: str, grads: Mapping[str, Value], groups: tuple[Group, ...], options: TrainingOptions
+) -> dict[str, Value]:
+    def named(name: str, suffix: str) -> Origin:
+        return Origin(name, tuple(f"{parameter}/{suffix}" for parameter in grads), scope=_SCOPE)
+
+    values = tuple(grads.values())
+    if options.loss_scale:
+        with origin(named(f"{name}/unscale", "unscaled")):
+            values = Unscale(options.loss_scale).node(*values).outputs
+    if len(groups[0]) > 1:
+        axis = DATA_PARALLEL if groups == options.data_parallel else ""
+        with origin(named(name, "reduced")):
+            values = AllReduce(groups, bucket=True, mesh_axis=axis).node(*values).outputs
+    return dict(zip(grads, values, strict=True))

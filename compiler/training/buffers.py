@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from npulab.compiler.graph import Graph, Node, Origin, Value, origin
-from npulab.compiler.ops.collectives import Broadcast
+from npulab.compiler.ops.collectives import DATA_PARALLEL, Broadcast
 from npulab.compiler.ops.movement import Concat, Split
 from npulab.compiler.ops.random import Random
 from npulab.compiler.ops.storage import Input, Variable
@@ -28,18 +28,19 @@ def kept_wide(graph: Graph) -> Graph:
     def mark(node: Node, copy: Node) -> Node:
         if node not in on_the_way:
             return copy
-        with origin(replace(node.origin, nodes=(*node.origin.nodes, BUFFERS_NODE))):
-            return Node(node.op, copy.inputs, [value.type for value in node.outputs], node.absent, copy.after)
+        return copy.with_origin(replace(node.origin, nodes=(*node.origin.nodes, BUFFERS_NODE)))
 
     return rebuild(graph, mark) if updates else graph
 
 
 def with_broadcast_buffers(graph: Graph, groups: tuple[Group, ...]) -> Graph:
     """As under DistributedDataParallel, each step starts from the buffers of its group's first rank."""
+    if len(groups[0]) == 1:
+        return graph
     own = {value for node in graph.nodes if isinstance(node.op, Input | Random) for value in node.outputs}
     differing = _descendants(graph, own)
     buffers = dict.fromkeys(node.inputs[0] for node in _updates(graph) if node in differing)
-    if len(groups[0]) == 1 or not buffers:
+    if not buffers:
         return graph
     by_dtype: defaultdict[np.dtype[np.generic], list[Value]] = defaultdict(list)
     for buffer in buffers:
@@ -55,7 +56,9 @@ def _broadcast(buffers: Sequence[Value], groups: tuple[Group, ...]) -> list[Node
     """In one transfer, since each costs a fixed latency."""
     variables = [buffer.node.with_inputs((), ()).output for buffer in buffers]
     sizes = tuple(math.prod(variable.shape) for variable in variables)
-    joined = Broadcast(groups)(Concat(0)(*(reshape(variable, (-1,)) for variable in variables)))
+    joined = Broadcast(groups, mesh_axis=DATA_PARALLEL)(
+        Concat(0)(*(reshape(variable, (-1,)) for variable in variables))
+    )
     parts = Split(axis=0, split=sizes).node(joined).outputs
     return [Assign().node(each, reshape(part, each.shape)) for each, part in zip(variables, parts, strict=True)]
 

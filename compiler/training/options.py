@@ -7,6 +7,7 @@ from enum import StrEnum
 
 from npulab.compiler.ops.collectives import require_groups
 from npulab.compiler.options import Precision
+from npulab.compiler.training.parameters import matches
 from npulab.simulator.errors import InputError
 from npulab.simulator.program.tasks import Group
 
@@ -63,6 +64,10 @@ class TrainingOptions:
                     f"the replicas of {pattern!r} part the data-parallel ranks {list(cut[0])}, which hold the same "
                     "parameters; put them in one group"
                 )
+
+    def replicas_of(self, parameter: str) -> tuple[Group, ...] | None:
+        """The groups that `replicas` gives a parameter, if it names it."""
+        return next((groups for pattern, groups in self.replicas.items() if matches(parameter, pattern)), None)
 
     @property
     def shards(self) -> int:

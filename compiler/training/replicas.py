@@ -13,7 +13,6 @@ from npulab.compiler.graph.weights import Fill
 from npulab.compiler.ops.collectives import Communication
 from npulab.compiler.ops.storage import Variable
 from npulab.compiler.training.options import TrainingOptions
-from npulab.compiler.training.parameters import matches
 from npulab.compiler.training.trainable import Trainable
 from npulab.simulator.errors import InputError, some
 from npulab.simulator.program.tasks import Group
@@ -31,7 +30,7 @@ def with_replicas(models: Sequence[Trainable], options: TrainingOptions, *, with
     copies = _Copies(models)
     unsettled: dict[str, tuple[Group, ...]] = {}
     for name, holders in copies.holders.items():
-        stated = next((groups for pattern, groups in options.replicas.items() if matches(name, pattern)), None)
+        stated = options.replicas_of(name)
         for group in (stated or options.data_parallel) if with_values else ():
             copies.require_equal(name, [rank for rank in group if rank in holders])
         is_apart = not any(set(holders) <= set(group) for group in options.data_parallel)

@@ -1,13 +1,12 @@
 """One training step: take a batch, run the model, take the loss, go back, reduce the gradients, and update."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import TypeAlias
 
 import numpy as np
 
 from npulab.compiler.graph import Graph, Node, Origin, Value, Weight, origin
+from npulab.compiler.graph.scopes import parameter_scope
 from npulab.compiler.ops.arithmetic import mul, scaled, sub
 from npulab.compiler.ops.reduction import ReduceMean
 from npulab.compiler.ops.storage import Input, Variable, scalar
@@ -17,19 +16,18 @@ from npulab.compiler.passes.queue import fed_by_queue
 from npulab.compiler.passes.rewrite import ancestors
 from npulab.compiler.passes.simplify import simplify
 from npulab.compiler.training.autodiff import backpropagate
-from npulab.compiler.training.buckets import Buckets
+from npulab.compiler.training.buckets import reduce_gradients
 from npulab.compiler.training.buffers import kept_wide, with_broadcast_buffers
 from npulab.compiler.training.options import Loss, Optimizer, TrainingOptions
 from npulab.compiler.training.parameters import matches, require_matches, weights_in_bodies
 from npulab.compiler.training.precision import LOSS_NODE
 from npulab.compiler.training.trainable import OutputGradient, Trainable
 from npulab.simulator.errors import InputError
+from npulab.simulator.program.scope import Phase
 from npulab.simulator.program.tensors import TensorType, is_float
 
 TARGET = "target"
 LOSS = "loss"
-Deliver: TypeAlias = Callable[[str, Value], None]
-"""Takes a parameter's name and its whole gradient."""
 
 
 def training_steps(models: Sequence[Trainable], options: TrainingOptions) -> dict[Trainable, Graph]:
@@ -65,61 +63,54 @@ def _step(model: Trainable, options: TrainingOptions, seed: float, share: float)
         graph = with_broadcast_buffers(kept_wide(graph), options.data_parallel)
     graph = fed_by_queue(_with_loss(graph, options))
     forward = replace(graph, outputs=dict(zip([LOSS], graph.outputs.values(), strict=False)))
-    variables, buckets = _latest_values(forward), Buckets(options)
     if model.has_backward:
-        exchanges = _take_over_backward(graph, forward, model.trained, seed, buckets.add)
+        backward, gradients = forward, _take_over_backward(graph, forward, model.trained, seed)
     else:
-        exchanges = _derive_backward(forward, model.trained, seed, options.frozen, buckets.add)
-    updates = [_update(name, variables[name], grad, options, share) for name, grad in buckets.finish().items()]
-    return replace(forward, effects=(*forward.effects, *exchanges, *updates))
+        backward, gradients = _derive_backward(forward, model.trained, seed, options.frozen)
+    step, gradients = reduce_gradients(backward, gradients, options)
+    variables = _latest_values(step)
+    updates = [_update(name, variables[name], grad, options, share) for name, grad in gradients.items()]
+    return replace(step, effects=(*step.effects, *updates))
 
 
-def _latest_values(forward: Graph) -> dict[str, Value]:
+def _latest_values(step: Graph) -> dict[str, Value]:
     """Each variable, as the forward pass leaves it."""
-    names = {node.output: node.op.name for node in forward.nodes if isinstance(node.op, Variable)}
-    for node in forward.nodes:
+    names = {node.output: node.op.name for node in step.nodes if isinstance(node.op, Variable)}
+    for node in step.nodes:
         if isinstance(node.op, Assign) and node.inputs[0] in names:
             names[node.output] = names[node.inputs[0]]
     return {name: value for value, name in names.items()}
 
 
 def _derive_backward(
-    forward: Graph, trained: Sequence[str], seed: float, frozen: Sequence[str], deliver: Deliver
-) -> list[Node]:
+    forward: Graph, trained: Sequence[str], seed: float, frozen: Sequence[str]
+) -> tuple[Graph, dict[str, Value]]:
+    """The graph with the exchanges of its backward pass, and the gradient of each parameter that has one."""
     variables = {node.op.name: node.output for node in forward.nodes if isinstance(node.op, Variable)}
     names = {variables[name]: name for name in trained}
     seeds = {loss: scalar(seed, loss) for loss in forward.outputs.values()}
     behind_loss = weights_in_bodies(replace(forward, effects=()))
     enclosed = {name: node for name, node in behind_loss.items() if not matches(name, *frozen)}
-    return backpropagate(forward.nodes, seeds, names, lambda weight, grad: deliver(names[weight], grad), enclosed)
+    gradients, exchanges = backpropagate(forward.nodes, seeds, names, enclosed)
+    by_name = {names[weight]: grad for weight, grad in gradients.items()}
+    return replace(forward, effects=(*forward.effects, *exchanges)), by_name
 
 
-def _take_over_backward(
-    joint: Graph, forward: Graph, trained: Sequence[str], seed: float, deliver: Deliver
-) -> list[Node]:
+def _take_over_backward(joint: Graph, forward: Graph, trained: Sequence[str], seed: float) -> dict[str, Value]:
     """Make the joint graph's backward nodes again, on the gradient that the loss gives its output."""
     loss, prediction, *gradients = joint.outputs.values()
+    of_loss = ancestors([loss], lambda value: value is prediction)
+    output_gradient = backpropagate(of_loss, {loss: scalar(seed, loss)}, [prediction]).gradients[prediction]
     values: dict[Value, Value] = {}
-    backpropagate(
-        ancestors([loss], lambda value: value is prediction),
-        {loss: scalar(seed, loss)},
-        [prediction],
-        values.__setitem__,
-    )
-    output_gradient = values.pop(prediction)
-    parameters: defaultdict[Value, list[str]] = defaultdict(list)
-    for name, gradient in zip(trained, gradients, strict=True):
-        parameters[gradient].append(name)
     for node in joint.nodes:
         if isinstance(node.op, OutputGradient):
             values[node.output] = output_gradient
         elif node.output not in forward.readers:
-            copy = node.with_inputs([values.get(value, value) for value in node.inputs], node.after)
+            inputs = [values.get(value, value) for value in node.inputs]
+            copy = node.with_inputs(inputs, node.after, node.origin.in_phase(Phase.BACKWARD))
             values.update(zip(node.outputs, copy.outputs, strict=True))
-        for value in node.outputs:
-            for name in parameters.get(value, ()):
-                deliver(name, values.get(value, value))
-    return []
+    ready = sorted(zip(trained, gradients, strict=True), key=lambda pair: (pair[1].node.serial, pair[1].index))
+    return {name: values.get(gradient, gradient) for name, gradient in ready}
 
 
 def _with_loss(model: Graph, options: TrainingOptions) -> Graph:
@@ -160,7 +151,7 @@ def _update(name: str, weight: Value, grad: Value, options: TrainingOptions, sha
 
     # Narrow floats would lose the small steps that the optimiser's state gathers.
     wide = weight.type.with_dtype(np.promote_types(weight.dtype, np.float32))
-    with origin(Origin(f"{name}/update")):
+    with origin(Origin(f"{name}/update", scope=parameter_scope(name).in_phase(Phase.OPTIMIZER))):
         match options.optimizer:
             case Optimizer.SGD:
                 return ApplySGD(options.lr, share=share).node(weight, grad)

@@ -38,7 +38,7 @@ def check_hazards(rows: Rows, order: Order) -> Iterator[Finding]:
     racing = {frozenset(access.tensor for access in race.accesses) for race in races}
     for read, found, where in wrong_reads:
         if read.row not in explained and not (found and frozenset((read.tensor, found.tensor)) in racing):
-            yield _wrong_read(rows, read, found, where, _key(rows, read) in writers)
+            yield _wrong_read(rows, read, found, where, writers.get(_key(rows, read), ()))
 
 
 def _key(rows: Rows, access: Access) -> Hashable:
@@ -121,13 +121,13 @@ def _preloaded(rows: Rows, writers: Mapping[Hashable, Sequence[Access]]) -> Iter
             yield rank, Access(LOADED, pool, address, address + size, True, tensor)
 
 
-def _wrong_read(rows: Rows, read: Access, found: Access | None, where: Bytes, is_written: bool) -> Finding:
+def _wrong_read(rows: Rows, read: Access, found: Access | None, where: Bytes, writes: Sequence[Access]) -> Finding:
     reader, name = rows.describe(read.row), rows.name[read.row]
     culprits = rows.sites(read.row, *([found.row] if found and found.row != LOADED else []))
     accumulates = any(
         write.write and write.in_place and write.shared_with(read) for write in rows.accesses_of[read.row]
     )
-    if accumulates and not is_written and read.tensor not in rows.preloaded_tensors:
+    if accumulates and not writes and read.tensor not in rows.preloaded_tensors:
         message = f"{reader} adds into {read.tensor!r} at {where}, which nothing clears"
         return Finding(
             "uncleared accumulator",
@@ -137,7 +137,9 @@ def _wrong_read(rows: Rows, read: Access, found: Access | None, where: Bytes, is
             read.tensor,
             where,
         )
-    cause = "wrong read", rows.access_table["name"][read.entry].as_py() or read.tensor
+    # In each step a tensor has another name, but the same writer. One that is loaded or updated keeps its place.
+    is_fresh = writes and not writes[0].in_place
+    cause = "wrong read", (rows.name[writes[0].row], writes[0].port) if is_fresh else read.bytes
     if found is None:
         message = f"{reader} reads {read.tensor!r} from {where}, which nothing has written"
         return Finding(

@@ -26,8 +26,6 @@ class Access(NamedTuple):
     tensor: str
     in_place: bool | None = None
     port: int | None = None
-    entry: int = 0
-    """Its position in the access table."""
 
     @property
     def bytes(self) -> Bytes:
@@ -113,7 +111,7 @@ class Rows:
             raise InputError("the access table has a negative size")
         others = (values(table, name) for name in ("write", "tensor", "in_place", "port"))
         columns = self.access_rows.tolist(), values(table, "pool"), starts.tolist(), (starts + sizes).tolist(), *others
-        return [access for access in map(Access, *columns, range(len(table))) if access.start < access.end]
+        return [access for access in map(Access, *columns) if access.start < access.end]
 
     @cached_property
     def accesses_of(self) -> Mapping[int, list[Access]]:

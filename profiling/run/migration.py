@@ -1,7 +1,7 @@
 """Brings the tables of an earlier format up to date, as a run is opened. Nothing else knows of those formats.
 
-Format 1 tells operand types, exchanges, wakings, control flow and a tensor's versions only in text. So may the tables
-of another tool. Text that fits no pattern leaves its columns empty.
+Format 1 tells operand types, exchanges, wakings and control flow only in text. So may the tables of
+another tool. Text that fits no pattern leaves its columns empty.
 """
 
 import re
@@ -27,16 +27,14 @@ def migrated(trace: Trace, format: int) -> Trace:
     """A trace that was read from a folder of that `format`, with what the folder lacks."""
     if format > 1:
         return trace
-    tasks, accesses = trace.tasks, trace.accesses
+    tasks = trace.tasks
     labels = tasks.filter(pc.field("kind") == Kind.LABEL)["name"].drop_null().unique().to_pylist()
     controls = {name.removesuffix("/enter") for name in labels if name.endswith("/enter")}
     tasks = _filled(tasks, [Kind.LABEL], "name", "control point slot", lambda name: place_of_label(name, controls))
     tasks = _filled(tasks, [*WAITS], "name", "awaited", lambda name: [awaited_by(name)])
     tasks = _filled(tasks, [*SIGNALS], "name", "peer_stream", _woken)
     tasks = _filled(tasks, [Kind.COLLECTIVE], "signature", "exchange elements dtype root", _agreed)
-    if accesses is not None:
-        accesses = _with(accesses, "name", pc.replace_substring_regex(accesses["tensor"], "(.)@[0-9]+$", r"\1"))
-    return replace(trace, tasks=tasks, accesses=accesses, types=types_table(_types(tasks)))
+    return replace(trace, tasks=tasks, types=types_table(_types(tasks)))
 
 
 def _filled(
@@ -48,12 +46,9 @@ def _filled(
     found, positions = list(map(read, distinct.to_pylist())), pc.index_in(texts, distinct)
     for at, column in enumerate(columns.split()):
         facts = [None if not each or each[at] == "" else each[at] for each in found]
-        tasks = _with(tasks, column, pa.array(facts, tasks.field(column).type).take(positions))
+        values = pa.array(facts, tasks.field(column).type).take(positions)
+        tasks = tasks.set_column(tasks.column_names.index(column), column, pc.coalesce(tasks[column], values))
     return tasks
-
-
-def _with(table: pa.Table, column: str, values: pa.ChunkedArray) -> pa.Table:
-    return table.set_column(table.column_names.index(column), column, pc.coalesce(table[column], values))
 
 
 def _woken(name: str) -> Sequence[int] | None:

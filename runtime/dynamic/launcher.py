@@ -9,7 +9,7 @@ from npulab.compiler.build.jobs.aliases import Aliases, find_aliases
 from npulab.compiler.build.jobs.copies import isolate_writers
 from npulab.compiler.build.jobs.job import Job, make_jobs
 from npulab.compiler.build.memory.fit import require_own_kernels
-from npulab.compiler.graph import Graph, Origin, Value, Weight, origin
+from npulab.compiler.graph import Graph, Value, Weight, origin
 from npulab.compiler.model import DynamicModel, falls_back
 from npulab.compiler.ops.storage import Copy
 from npulab.compiler.options import for_part
@@ -110,6 +110,6 @@ def _without_views_of(variables: Sequence[str], graph: Graph) -> Graph:
     aliases, outputs = find_aliases(graph), dict(graph.outputs)
     for name, value in graph.outputs.items():
         if aliases.owner[value].name in variables and not value.op.has_effect:
-            with origin(Origin(f"{name}/copy", (name,), value.node.origin.nodes)):
+            with origin(value.node.origin.serving(f"{name}/copy", name)):
                 outputs[name] = Copy()(value)
     return replace(graph, outputs=outputs)

@@ -21,7 +21,7 @@ SCHEMAS = {
     "tasks": TASKS,
     "accesses": pa.schema({
         "task": INT, "pool": TEXT, "address": INT, "size": INT, "write": pa.bool_(), "tensor": TEXT,
-        "in_place": pa.bool_(), "port": SMALL, "name": TEXT,
+        "in_place": pa.bool_(), "port": SMALL,
     }),
     "types": pa.schema({"type": TEXT, "dtype": TEXT, "shape": _SHAPE, "layout": TEXT, "origin_shape": _SHAPE}),
     "ranks": pa.schema({"rank": SMALL, "simulated_as": SMALL}),

@@ -100,15 +100,15 @@ class Recorder:
             "pool": [touch.region.pool for touch in touches],
             "address": [touch.region.address + touch.operand.offset for touch in touches],
             "size": [operand.type.nbytes for operand in operands],
-            "name": [operand.tensor for operand in operands],
+            "tensor": [operand.tensor for operand in operands],
             **{name: list(map(attrgetter(name), touches)) for name in ("write", "in_place", "port")},
         }
         columns = _picked(declared, SCHEMAS["accesses"], picked)
         counting = [(each.version, each.stride, _STEPS if each.counter is None else each.counter) for each in operands]
         version, stride, counter = np.array(counting, np.int64).reshape(-1, 3)[picked].T
         versions = version + stride * self._counts(rows, steps, tasks, counter)
-        versioned = pc.binary_join_element_wise(columns["name"], pa.array(versions).cast(pa.string()), "@")
-        columns |= {"task": tasks, "tensor": pc.if_else(versions > 0, versioned, columns["name"])}
+        versioned = pc.binary_join_element_wise(columns["tensor"], pa.array(versions).cast(pa.string()), "@")
+        columns |= {"task": tasks, "tensor": pc.if_else(versions > 0, versioned, columns["tensor"])}
         return pa.Table.from_pydict(columns, SCHEMAS["accesses"])
 
     def _counts(self, rows: Array, steps: Array, tasks: Array, counters: Array) -> Array:

@@ -44,7 +44,6 @@ def steps_of(trace):
     """For each step, the tasks of each (rank, stream)."""
     touches, steps = defaultdict(list), defaultdict(lambda: defaultdict(list))
     for access in trace.accesses.to_pylist():
-        del access["name"]
         touches[access.pop("task")].append(Touch(**access))
     for row in trace.tasks.to_pylist():
         columns = {name: row[name] for name in Task.__annotations__ if name in row}

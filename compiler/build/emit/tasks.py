@@ -22,9 +22,12 @@ def job_task(
         "writes": tuple(map(operand, node.outputs)),
         "in_place": (0,) if in_place else tuple(range(len(op.overwrites(node)))),
         "workspaces": workspaces,
+        "scope": node.origin.scope,
     }
     if job.work:
         return Kernel(work=job.work, routine=op.routine(node.absent), **common)
     if isinstance(op, Communication):
-        return CollectiveTask(exchange=op.exchange, groups=op.rank_groups, root=op.root_member, **common)
+        return CollectiveTask(
+            exchange=op.exchange, groups=op.rank_groups, axis=op.mesh_axis, root=op.root_member, **common
+        )
     return CopyTask(**common) if node.inputs else Memset(**common)

@@ -6,7 +6,7 @@ from npulab.compiler.build.jobs.aliases import find_aliases
 from npulab.compiler.build.jobs.constraints import find_constraints, is_group
 from npulab.compiler.build.jobs.directives import find_requests
 from npulab.compiler.directives.memory import MemoryDirectives
-from npulab.compiler.graph import Graph, Node, Origin, Value, origin
+from npulab.compiler.graph import Graph, Node, Value, origin
 from npulab.compiler.ops.storage import Copy, Input, Source, Variable
 from npulab.compiler.ops.training import Assignment
 from npulab.compiler.passes.rewrite import rebuild
@@ -105,12 +105,12 @@ def isolate_outputs(graph: Graph, directives: MemoryDirectives = NO_DIRECTIVES) 
         owner = aliases.owner[value]
         outputs[name] = value
         if isinstance(owner.op, Source) or owner in taken or constraints.pool(owner) is not Pool.HBM:
-            with origin(Origin(f"{name}/copy", (name,), value.node.origin.nodes)):
+            with origin(value.node.origin.serving(f"{name}/copy", name)):
                 outputs[name] = Copy()(value)
         taken.add(owner)
     return replace(graph, outputs=outputs)
 
 
 def _copy(value: Value, reader: Node) -> Value:
-    with origin(Origin(f"{reader.name}/copy", (f"{value.name}/copy",), reader.origin.nodes)):
+    with origin(reader.origin.serving(f"{reader.name}/copy", f"{value.name}/copy")):
         return Copy()(value)

@@ -1,8 +1,9 @@
 """Engine assignment: the nodes that become tasks, what each asks of the chip, and the order that they must keep."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
+from itertools import pairwise
 
 from npulab.compiler.build.jobs.aliases import Aliases
 from npulab.compiler.build.jobs.bodies import BuiltBody
@@ -24,6 +25,7 @@ from npulab.simulator.errors import InputError, some
 from npulab.simulator.hardware.cost import copy_demand, kernel_demand
 from npulab.simulator.hardware.device import Device
 from npulab.simulator.hardware.links import collective_demand
+from npulab.simulator.program.tasks import Group
 from npulab.simulator.program.work import Demand, Engine, Work
 
 
@@ -75,6 +77,26 @@ class Jobs:
         return successors
 
     @cached_property
+    def chained(self) -> "Jobs":
+        """The same jobs, where each collective also needs the one before it. Every order of the jobs must suit these.
+
+        Peers count on the graph's order. Waits only ever point back in a schedule's order, so under one that keeps the
+        graph's, no collective can come to wait for a later one. It is `self` if no two collectives could overlap.
+        """
+        added: dict[Job, tuple[Job, ...]] = {}
+        last: Job | None = None
+        after_last: set[Job] = set()
+        for job in self.order:
+            follows = not after_last.isdisjoint(self.needs[job])
+            if job.demand.engine is Engine.COLLECTIVE:
+                if last and not follows:
+                    added[job] = (*self.needs[job], last)
+                last, after_last = job, {job}
+            elif follows:
+                after_last.add(job)
+        return replace(self, needs={**self.needs, **added}) if added else self
+
+    @cached_property
     def of_node(self) -> Mapping[Node, Job]:
         return {job.node: job for job in self.order}
 
@@ -116,9 +138,12 @@ def make_jobs(
             Job(node, name, demand_of(work) if work else _transfer_demand(node, device), work, workspaces, appended)
         )
     needs = _needs(graph, aliases, {node: index for index, node in enumerate(nodes)})
-    order = topological_order(needs)
+    chained = list(needs)
+    for last, index in pairwise(at for at, node in enumerate(nodes) if isinstance(node.op, Communication)):
+        chained[index] = needs[index] | {last}
+    order = topological_order(chained)
     if len(order) < len(jobs):
-        cycle = some((repr(jobs[index].name) for index in a_cycle(needs, order)), " -> ")
+        cycle = some((repr(jobs[index].name) for index in a_cycle(chained, order)), " -> ")
         raise InputError(f"a variable's old value is read after its update, through {cycle}; read the updated value")
     by_job = {job: tuple(jobs[index] for index in sorted(earlier)) for job, earlier in zip(jobs, needs, strict=True)}
     return Jobs(graph, aliases, tuple(jobs[index] for index in order), by_job, constraints)
@@ -136,7 +161,8 @@ def _steered_job(node: Node, name: str, bodies: Sequence[BuiltBody], device: Dev
 def _needs(graph: Graph, aliases: Aliases, index_of: Mapping[Node, int]) -> list[set[int]]:
     needs: list[set[int]] = []
     stands_for: dict[Node, set[int]] = {}
-    last_exchange: set[int] = set()
+    last_in_group: dict[Group, int] = {}
+    last_operands: set[int] = set()
     for node in graph.nodes:
         earlier = set[int]().union(
             *(stands_for[other] for other in (*(value.node for value in node.inputs), *node.after))
@@ -149,9 +175,11 @@ def _needs(graph: Graph, aliases: Aliases, index_of: Mapping[Node, int]) -> list
             earlier.update(
                 index_of[other] for other in aliases.readers[aliases.root[node.inputs[position]]] if other is not node
             )
-        if isinstance(node.op, Communication):  # every rank must enter them in the order that its graph gives
-            earlier |= last_exchange
-            last_exchange = stands_for[node]
+        if isinstance(node.op, Communication):
+            # A receive has no operands. It is posted along with the exchange before it, and not at the step's start.
+            last_operands = earlier if node.inputs else earlier | last_operands
+            earlier = last_operands | {last_in_group[group] for group in node.op.rank_groups if group in last_in_group}
+            last_in_group |= dict.fromkeys(node.op.rank_groups, index_of[node])
         needs.append(earlier)
     return needs
 

@@ -123,7 +123,7 @@ class _Planner:
 
     def _serial_packings(self, fastest: Plan, size: int) -> list[tuple[SerialOrder, Packing]]:
         """The packings that fit, in the fastest schedule's order and the graph's; else one in a low-memory order."""
-        jobs, buffers, effort = self.jobs, fastest.activations.buffers, self.options.effort
+        jobs, buffers, effort = self.jobs.chained, fastest.activations.buffers, self.options.effort
         scheduled = tuple(entry for entry in fastest.schedule.plan.order if isinstance(entry, Job))
         given = [SerialOrder(order, buffers) for order in dict.fromkeys([scheduled, jobs.order])]
         packed = [(serial, serial.pack(size, effort)) for serial in given if serial.peak <= size]

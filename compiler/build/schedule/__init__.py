@@ -22,6 +22,7 @@ from npulab.compiler.build.schedule.streams import (
     StreamPlan,
     StreamSlot,
     attached,
+    communicator_slots,
     grouped,
     labelled,
     single_stream,
@@ -47,7 +48,7 @@ def fastest_schedule(jobs: Jobs, device: Device, options: BuildOptions) -> Sched
         case StreamPolicy.SINGLE:
             return insert_events(place_marks(jobs, single_stream(jobs, requests), options))
         case StreamPolicy.ENGINE:
-            plan = engine_streams(jobs, requests, options.directives.streams)
+            plan = engine_streams(jobs, requests, options.directives.streams, device)
             return insert_events(place_marks(jobs, plan, options), minimal=False)
     evaluator = Evaluator(jobs, device, options)
     contest = _Contest(jobs, options, evaluator)
@@ -87,10 +88,10 @@ def _plans(
     jobs: Jobs, requests: StreamRequests, device: Device, options: BuildOptions, evaluator: Evaluator
 ) -> Iterator[StreamPlan]:
     """The plainest plan, the baseline's, and then each unit of effort's, if it found a better one."""
-    wanted = _wanted_slots(requests)
+    wanted = communicator_slots(jobs, requests, device) | _wanted_slots(requests)
     yield StreamPlan.of(jobs.order, dict.fromkeys(jobs.order, _ON_MAIN) | wanted, requests)
     most = options.directives.streams.max_streams
-    baseline = engine_streams(jobs, requests, options.directives.streams)
+    baseline = engine_streams(jobs, requests, options.directives.streams, device)
     if len({baseline.stream[job] for job in jobs.order if job not in wanted and job.work}) <= most:
         yield baseline
 

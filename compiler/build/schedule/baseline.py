@@ -7,16 +7,18 @@ from itertools import pairwise
 from npulab.compiler.build.jobs.job import Job, Jobs
 from npulab.compiler.build.schedule.directives import StreamRequests, engine_of
 from npulab.compiler.build.schedule.partitions import Partition, find_partitions
-from npulab.compiler.build.schedule.streams import StreamPlan, StreamSlot, grouped, labelled
+from npulab.compiler.build.schedule.streams import StreamPlan, StreamSlot, communicator_slots, grouped, labelled
 from npulab.compiler.directives.streams import StreamDirectives, StreamEngine, StreamsPerEngine
 from npulab.compiler.ops.collectives import AllReduce
+from npulab.simulator.hardware.device import Device
 
 _PRIORITY = list(StreamEngine)
 _ATTACHING = (StreamEngine.CPU, StreamEngine.COPY)
 
 
-def engine_streams(jobs: Jobs, requests: StreamRequests, directives: StreamDirectives) -> StreamPlan:
+def engine_streams(jobs: Jobs, requests: StreamRequests, directives: StreamDirectives, device: Device) -> StreamPlan:
     slots = _by_partition(find_partitions(jobs, requests.labels), requests.forced, directives.per_engine)
+    slots |= communicator_slots(jobs, requests, device)
     for job, group in requests.groups.items():
         slots[job] = grouped(group, slots[job].lane)
     for job in _after_buckets(jobs, requests.labels) if directives.overlap_all_reduce else ():

@@ -152,7 +152,7 @@ class _Board:
 def _as_they_come_ready(jobs: Jobs, board: _Board, urgency: Mapping[Job, int]) -> Iterator[Job]:
     """Whichever engine can start first takes the most urgent job that is ready then. The caller places each."""
     index = {job: position for position, job in enumerate(jobs.order)}
-    blockers = {job: len(jobs.needs[job]) for job in jobs.order}
+    blockers = {job: len(jobs.chained.needs[job]) for job in jobs.order}
     queues: defaultdict[Engine, _Queue] = defaultdict(_Queue)
 
     def release(job: Job) -> None:
@@ -165,7 +165,7 @@ def _as_they_come_ready(jobs: Jobs, board: _Board, urgency: Mapping[Job, int]) -
     for _ in jobs.order:
         offers = ((queue.offer(board.opening(engine)), engine) for engine, queue in queues.items() if queue)
         yield (job := jobs.order[heappop(queues[min(offers)[1]].ready)[1]])
-        for later in jobs.needed_by[job]:
+        for later in jobs.chained.needed_by[job]:
             blockers[later] -= 1
             if not blockers[later]:
                 release(later)

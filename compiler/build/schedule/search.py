@@ -119,8 +119,8 @@ class Search:
         """Move `job` to any place between its last need and its first successor."""
         order.remove(job)
         position = {other: index for index, other in enumerate(order)}
-        earliest = 1 + max(map(position.__getitem__, self.jobs.needs[job]), default=-1)
-        latest = min(map(position.__getitem__, self.jobs.needed_by[job]), default=len(order))
+        earliest = 1 + max(map(position.__getitem__, self.jobs.chained.needs[job]), default=-1)
+        latest = min(map(position.__getitem__, self.jobs.chained.needed_by[job]), default=len(order))
         order.insert(self._rng.randint(earliest, latest), job)
 
     def _mergers(self) -> Iterator[ListSchedule]:

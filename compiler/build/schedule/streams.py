@@ -7,10 +7,13 @@ from typing import NamedTuple
 from npulab.compiler.build.jobs.job import Job, Jobs
 from npulab.compiler.build.schedule.directives import StreamRequests, engine_of
 from npulab.compiler.directives.streams import Attachment, StreamEngine
+from npulab.compiler.ops.collectives import Communication
 from npulab.simulator.errors import InputError
+from npulab.simulator.hardware.device import Device
 
 MAIN = 0
 """The lane that becomes stream 0, if any job is on it."""
+_OWN_STREAM = "each group of ranks has a stream for its collectives"
 
 
 class StreamSlot(NamedTuple):
@@ -58,6 +61,22 @@ def attached(attachment: Attachment) -> StreamSlot:
 def grouped(group: str, lane: Hashable) -> StreamSlot:
     """For a member of `group` that would otherwise be on `lane`."""
     return StreamSlot(("group", group, lane), f"its parallel group {group!r}")
+
+
+def communicator_slots(jobs: Jobs, requests: StreamRequests, device: Device) -> dict[Job, StreamSlot]:
+    """A stream for each way in which collectives group the ranks, if any can overlap and half the streams suffice.
+
+    So different groups overlap, and nothing waits behind a send. Those that the user has placed stay where they are.
+    """
+    if jobs.chained is jobs:
+        return {}
+    placed = {*requests.labels, *requests.attached, *requests.groups, *requests.leaders}
+    exchanges = ((job, job.node.op) for job in jobs.order if job not in placed)
+    groups = {job: op.rank_groups for job, op in exchanges if isinstance(op, Communication)}
+    slots = {
+        each: StreamSlot(("communicator", at), _OWN_STREAM) for at, each in enumerate(dict.fromkeys(groups.values()))
+    }
+    return {job: slots[each] for job, each in groups.items()} if 1 < len(slots) <= device.limits.streams // 2 else {}
 
 
 def single_stream(jobs: Jobs, requests: StreamRequests) -> StreamPlan:

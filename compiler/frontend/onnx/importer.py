@@ -4,6 +4,7 @@ import copy
 from collections import ChainMap, Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import onnx
@@ -15,6 +16,7 @@ from npulab.compiler.frontend.onnx.learnt import learnt_weights
 from npulab.compiler.frontend.onnx.loops import is_steered
 from npulab.compiler.frontend.onnx.own import own_op
 from npulab.compiler.frontend.onnx.prefused import import_fuse
+from npulab.compiler.frontend.onnx.scopes import scope_of_node
 from npulab.compiler.frontend.onnx.translate import translate
 from npulab.compiler.frontend.onnx.upgrades import OLDEST_OPSET, require_upgradable, restore_shape, upgrade
 from npulab.compiler.frontend.onnx.wiring import domain_of, needed_nodes, node_name, qualified, reads, with_nested
@@ -95,8 +97,9 @@ class Importer:
 
     def _origin(self, node: onnx.NodeProto) -> Origin:
         name, user = node_name(node), self._stands_for
-        users, op_type = (user.nodes, user.op_type) if user else ((name,), node.op_type)
-        return Origin(name, tuple(node.output), users, op_type)
+        if user:
+            return replace(user, name=name, tensors=tuple(node.output))
+        return Origin(name, tuple(node.output), (name,), node.op_type, scope_of_node(node))
 
     def _compute(self, node: onnx.NodeProto, scope: Scope, read: Collection[str]) -> Sequence[Value]:
         domain = domain_of(node)

@@ -13,6 +13,7 @@ from npulab.compiler.frontend.pytorch.joint import Call, JointGraph, trace_joint
 from npulab.compiler.frontend.pytorch.naming import forward_nodes, scope_of
 from npulab.compiler.frontend.pytorch.state import require_own_memory, slots_of
 from npulab.compiler.graph import DynamicError, Graph, Node, Origin, Value, origin
+from npulab.compiler.graph.scopes import node_scope, parameter_scope
 from npulab.compiler.ops.storage import Copy, Variable, named_input
 from npulab.compiler.ops.training import Assign
 from npulab.compiler.ops.views import View
@@ -86,9 +87,8 @@ def _with_sources(
     def convert(node: Node, copy: Node) -> Node:
         named = replace(node.origin, tensors=())
         if name := next(filter(None, map(forward.get, named.nodes)), None):
-            named = Origin(f"{name}/grad", (), (name,), op_types.get(name, ""))
-        with origin(named):
-            return sources.get(node) or Node(node.op, copy.inputs, [value.type for value in node.outputs], node.absent)
+            named = Origin(f"{name}/grad", (), (name,), op_types.get(name, ""), node_scope(name))
+        return sources.get(node) or copy.with_inputs(copy.inputs, (), named)
 
     # The device holds every variable, even one that the step does not need.
     converted = rebuild(graph, convert)
@@ -99,7 +99,7 @@ def _with_updates(graph: Graph, joint: JointGraph) -> Graph:
     names, results = [joint.output, *(f"{name}/grad" for name in joint.trained)], list(graph.outputs.values())
     variables, updates = {node.name: node.output for node in graph.effects}, []
     for name, value in zip(joint.changed, results[len(names) :], strict=False):
-        with origin(Origin(f"{name}/assign", (name,))):
+        with origin(Origin(f"{name}/assign", (name,), scope=parameter_scope(name))):
             # What is only another variable's old value must be set aside before that one changes too.
             updates.append(Assign().node(variables[name], Copy()(value) if _is_stored(value) else value))
     return replace(graph, outputs=dict(zip(names, results, strict=False)), effects=(*graph.effects, *updates))

@@ -134,6 +134,6 @@ def _as_if(
 
     leader = (merges or members)[0]
     users = tuple(name for node in merges for name in node.origin.nodes)
-    with origin(Origin(leader.name, tuple(value.name for value in results), users)):
+    with origin(Origin(leader.name, tuple(value.name for value in results), users, scope=leader.origin.scope)):
         predicate = values[paths[leader][-1].predicate]
         return If(branch(True), branch(False)).node(predicate, *passed, after=after), results

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from npulab.compiler.graph import Graph, Node, Value, origin
+from npulab.compiler.graph import Graph, Node, Value
 from npulab.compiler.ops.logic import Cast
 from npulab.compiler.ops.random import Random
 from npulab.compiler.ops.storage import Constant, Source, Transfer
@@ -32,8 +32,7 @@ def merge_subexpressions(graph: Graph, policy: DtypePolicy) -> tuple[Graph, int]
     def merge(node: Node, copy: Node) -> Node:
         if node in repeats:
             users = dict.fromkeys(name for each in (node, *repeats[node]) for name in each.origin.nodes)
-            with origin(replace(node.origin, nodes=tuple(users))):
-                merged[node] = Node(node.op, copy.inputs, [value.type for value in node.outputs], node.absent)
+            merged[node] = copy.with_origin(replace(node.origin, nodes=tuple(users)))
         return merged.get(original.get(node, node), copy)
 
     return rebuild(graph, merge), round_trips + len(original)
@@ -54,7 +53,7 @@ def _holds_all(wide: np.dtype[Any], narrow: np.dtype[Any]) -> bool:
 
 
 def _originals(graph: Graph, policy: DtypePolicy) -> dict[Node, Node]:
-    """For each node that repeats an earlier one, that one."""
+    """The earlier node of its phase that each node repeats."""
     identity: dict[Value, Hashable] = {}
     first: dict[Hashable, Node] = {}
     original: dict[Node, Node] = {}
@@ -63,7 +62,7 @@ def _originals(graph: Graph, policy: DtypePolicy) -> dict[Node, Node]:
             identity[node.output] = _contents(node.output)
         elif _is_pure(node) and not policy.keeps(node):
             operands = tuple(identity.get(value, value) for value in node.inputs)
-            key = node.op.routine(node.absent), operands, policy.is_exact(node)
+            key = node.op.routine(node.absent), operands, policy.is_exact(node), node.phase
             if first.setdefault(key, node) is not node:
                 original[node] = first[key]
                 identity.update(zip(node.outputs, first[key].outputs, strict=True))

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from npulab.compiler.graph import Graph, Node, Op, Origin, Value, Weight, origin
+from npulab.compiler.graph import Graph, Node, Op, Value, Weight, origin
 from npulab.compiler.ops.conversions import Relabel, TransData
 from npulab.compiler.ops.movement import Transpose
 from npulab.compiler.ops.storage import Constant, Variable
@@ -19,8 +19,8 @@ def convert(demands: Demands, chosen: Chosen) -> Graph:
         copies.add(node)
     return replace(
         graph,
-        inputs=tuple(copies.value(value, Layout.ND) for value in graph.inputs),
-        outputs={name: copies.value(value, Layout.ND) for name, value in graph.outputs.items()},
+        inputs=tuple(copies.value(value, Layout.ND, value.node) for value in graph.inputs),
+        outputs={name: copies.value(value, Layout.ND, value.node) for name, value in graph.outputs.items()},
         effects=tuple(copies.nodes[node] for node in graph.effects),
     )
 
@@ -37,19 +37,19 @@ class _Copies:
     def add(self, node: Node) -> None:
         layouts = [layout_of(demand, self._chosen) for demand in self._demands.of_node[node]]
         taken, given = layouts[: len(node.inputs)], layouts[len(node.inputs) :]
-        inputs = tuple(map(self.value, node.inputs, taken))
+        inputs = tuple(self.value(value, layout, node) for value, layout in zip(node.inputs, taken, strict=True))
         types = [stored_as(value.type, layout) for value, layout in zip(node.outputs, given, strict=True)]
         after = tuple(self.nodes[earlier] for earlier in node.after)
         with origin(node.origin):
             self.nodes[node] = Node(self._op(node, taken, given), inputs, types, node.absent, after)
 
-    def value(self, old: Value, layout: Layout, why: str = "") -> Value:
+    def value(self, old: Value, layout: Layout, reader: Node, why: str = "") -> Value:
         """What stands for `old` in `layout`. It is made for the first reader that asks, and serves the others too."""
         made = self.nodes[old.node].outputs[old.index]
         if made.type.layout == layout:
             return made
         if (old, layout) not in self._converted:
-            self._converted[old, layout] = self._convert(old, made, layout, why or self._reasons[old, layout])
+            self._converted[old, layout] = self._convert(old, made, layout, reader, why or self._reasons[old, layout])
         return self._converted[old, layout]
 
     def _op(self, node: Node, taken: list[Layout], given: list[Layout]) -> Op:
@@ -61,12 +61,13 @@ class _Copies:
                 return TransData(why, given[0], transpose.axes(node.output.type.rank))
         return node.op
 
-    def _convert(self, old: Value, made: Value, layout: Layout, why: str) -> Value:
+    def _convert(self, old: Value, made: Value, layout: Layout, reader: Node, why: str) -> Value:
         if isinstance(old.op, Constant) and is_constant(old):
             weight = old.op.weight  # constants that share a weight go on sharing it, so that it is stored once
             with origin(old.node.origin):
                 return Constant(self._packed.setdefault((weight, layout), weight.in_layout(layout)), old.op.name)()
-        source = made if layout == Layout.ND else self.value(old, Layout.ND, why)
+        source = made if layout == Layout.ND else self.value(old, Layout.ND, reader, why)
         blocked = Layout(made.type.layout) if layout == Layout.ND else layout
-        with origin(Origin(f"{old.name}/to {layout}", (f"{old.name}/{layout}",), old.node.origin.nodes)):
+        named = old.node.origin.serving(f"{old.name}/to {layout}", f"{old.name}/{layout}")
+        with origin(replace(named, scope=reader.origin.scope)):
             return (Relabel(layout) if keeps_bytes(old.type, blocked) else TransData(why, layout))(source)

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
-from npulab.compiler.graph import Graph, Node, Op, Origin, Value, origin
+from npulab.compiler.graph import Graph, Node, Op, Value, origin
 from npulab.compiler.ops.logic import Cast
 from npulab.compiler.ops.precision import PrecisionCast, rounded_weight
 from npulab.compiler.ops.storage import Constant
@@ -87,7 +87,7 @@ class _Copies:
         name, written = f"{value.name}/{dtype_name(dtype)}", self.as_written(value)
         if isinstance(written.op, Cast) and written.inputs[0].dtype == dtype and not written.node.after:
             return written.inputs[0]  # the model itself has widened it
-        with origin(Origin(name, (name,), reader.origin.nodes)):
+        with origin(reader.origin.serving(name, name)):
             cast = PrecisionCast(why, dtype, saturates=value in self._masks)
             if not written.weight:
                 return cast(written)

@@ -60,11 +60,9 @@ def test_a_backward_pass_reads_back_with_the_same_ops():
         y = Clip(n, min=-inf, max=6.0)
         return y
     """)
-    y, grads = forward.outputs["y"], {}
-    backpropagate(
-        forward.nodes, {y: zeros(y.type)}, forward.inputs, lambda source, grad: grads.update({source.name: grad})
-    )
-    backward = replace(forward, outputs=grads)
+    y = forward.outputs["y"]
+    grads = backpropagate(forward.nodes, {y: zeros(y.type)}, forward.inputs).gradients
+    backward = replace(forward, outputs={source.name: grad for source, grad in grads.items()})
     assert "UnaryGrad(Constant_0, n, forward=Clip(min=-inf, max=6.0))" in str(backward)
     read_back = npulab.parse_graph(str(backward))
     assert [node.op for node in read_back.nodes if node.inputs] == [node.op for node in backward.nodes if node.inputs]

@@ -152,8 +152,7 @@ def gradients(graph, inputs, directions):
     """Of the sum of each output times its direction. Zero for an input that gets none."""
     seeds = {value: Constant(Weight.of(directions[name]))() for name, value in graph.outputs.items()}
     sources = {value for value in graph.inputs if value.dtype.kind == "f"}
-    delivered = {}
-    backpropagate(graph.nodes, seeds, sources, lambda source, grad: delivered.update({source.name: grad}))
+    delivered = {source.name: grad for source, grad in backpropagate(graph.nodes, seeds, sources).gradients.items()}
     zeros = {value.name: np.zeros(value.shape) for value in sources}
     return zeros | evaluate(replace(graph, outputs=delivered), inputs)
 

@@ -94,7 +94,7 @@ def handmade(rows_of=training_step, ranks=2, steps=2, ranks_per_server=8):
             for each in (mark(0, 0, 0), *rows_of(rank, ranks), mark(0, 4, 100), mark(0, 1, 100)):
                 times = {f"{end}_ns": 1000 * (10 + 100 * step + each[end]) for end in ("start", "end")}
                 touches = TOUCHES.get(each["name"], [])
-                accesses += [(len(tasks), *place, f"{tensor}@{step}", False, 0, tensor) for *place, tensor in touches]
+                accesses += [(len(tasks), *place, f"{tensor}@{step}", False, 0) for *place, tensor in touches]
                 tasks.append({"task": len(tasks), "rank": rank, "step": step, **each, **times})
     trace = Trace(
         tasks=table("tasks", tasks),

@@ -5,6 +5,7 @@ from dataclasses import replace
 from npulab.compiler.build.jobs.job import Job
 from npulab.compiler.build.schedule.events import Schedule, insert_events
 from npulab.compiler.build.schedule.marks import Entry, MarkedPlan
+from npulab.simulator.program.work import Engine
 
 
 def with_fences(schedule: Schedule, spacing: int) -> Schedule:
@@ -32,9 +33,11 @@ def _by_start(plan: MarkedPlan) -> tuple[Entry, ...]:
     """In the order in which entries would start on an idle chip. A fence that follows it holds up the least."""
     start: dict[Entry, int] = {}
     end: dict[Entry, int] = {}
-    free = [0] * plan.streams
+    free, entered = [0] * plan.streams, 0
     for entry in plan.order:
         stream = plan.stream[entry]
         start[entry] = max([free[stream], *(end[need] for need in plan.needs[entry])])
+        if isinstance(entry, Job) and entry.demand.engine is Engine.COLLECTIVE:  # they keep their order
+            entered = start[entry] = max(entered, start[entry])
         end[entry] = free[stream] = start[entry] + (entry.demand.duration if isinstance(entry, Job) else 0)
     return tuple(sorted(plan.order, key=start.__getitem__))
