@@ -2,6 +2,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
+# Without cached bytecode, each process that a test starts would compile npulab again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test smoke test-slow fuzz lint
 
 demo: $(VENV)/.base
@@ -10,13 +13,13 @@ demo: $(VENV)/.base
 		--steps 3 --out demo/run
 
 test: $(VENV)/.dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
 smoke: $(VENV)/.smoke
 	OMP_NUM_THREADS=1 $(BIN)/pytest -m smoke tests/slow
 
 test-slow: $(VENV)/.slow
-	$(BIN)/pytest -m slow
+	$(BIN)/pytest -m "slow or hypothesis" --hypothesis-profile thorough
 
 fuzz: $(VENV)/.dev
 	$(BIN)/pytest tests/test_random_graphs.py -k test_any_graph --hypothesis-profile long --hypothesis-show-statistics

@@ -15,6 +15,8 @@ from tests.support.damage import GRAPH, Samples, mishap
 from tests.support.onnx_models import onnx_model
 from tests.support.runs import trained
 
+pytestmark = pytest.mark.usefixtures("blank_timelines")
+
 
 @pytest.mark.parametrize("count", [150, pytest.param(10_000, marks=pytest.mark.slow)])
 def test_files_damaged_at_random_get_a_result_or_a_message(count, tmp_path, tmp_path_factory):

@@ -2,9 +2,11 @@
 
 import os
 import re
+import runpy
 import subprocess
 import sys
 import tomllib
+from contextlib import chdir
 from pathlib import Path
 
 import pytest
@@ -12,6 +14,8 @@ import pytest
 from npulab.compiler.directives import Directives, read_directives
 from npulab.simulator.hardware.device import load_device
 from tests.support.manual import PAGES, ROOT, blocks, commands, lay_out_files
+
+pytestmark = pytest.mark.usefixtures("forget_custom_ops")
 
 AT_HAND = {
     "README": "x = ones(1, 3, 224, 224); batch = {'x': ones(8, 3, 224, 224), 'target': ones(8, 3, 1, 1)}",
@@ -35,14 +39,20 @@ def run_python(page, folder):
     (folder / "page.py").write_text(
         "\n".join([start, AT_HAND.get(page, ""), *blocks(page, "python")]), encoding="utf-8"
     )
-    done = subprocess.run([sys.executable, "page.py"], cwd=folder, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+    with chdir(folder):
+        runpy.run_path("page.py", run_name="__main__")
 
 
 @pytest.mark.parametrize("page", pages_with(lambda page: page not in NOT_BY_ITSELF and blocks(page, "python")))
 def test_a_pages_python_runs(page, tmp_path):
     lay_out_files(page, tmp_path)
     run_python(page, tmp_path)
+
+
+def test_importing_npulab_alone_gives_the_names_that_the_pages_use():
+    """The pages run in this process, in which other tests have imported much."""
+    program = "import npulab; npulab.ops.Input; [getattr(npulab, name) for name in npulab.__all__]"
+    subprocess.run([sys.executable, "-c", program], check=True)
 
 
 @pytest.mark.parametrize("page", pages_with(lambda page: page != "README" and commands(page)))

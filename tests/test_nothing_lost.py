@@ -20,6 +20,8 @@ from tests.support.damage import MEASURED, TABLE
 from tests.support.onnx_models import floats, onnx_model
 from tests.support.runs import trained
 
+pytestmark = pytest.mark.usefixtures("blank_timelines")
+
 MODEL = onnx_model("g (float[4,32] x) => (float[4,32] y) { y = MatMul(x, w) }", w=floats(32, 32))
 COMMANDS = {
     "run/tasks.parquet": "run model.onnx --out run",

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from hypothesis import event, given, settings
+from hypothesis import event, given
 from hypothesis import strategies as st
 
 import npulab
@@ -11,6 +11,7 @@ from npulab.compiler.passes.fusion import FUSIONS
 from npulab.runtime.kernels import Kernels
 from npulab.simulator.program.tasks import Kernel
 from tests.support.devices import device_with
+from tests.support.effort import examples
 from tests.support.recipes import COLLECTIVES, LOCAL_MOVES, Move, Recipe, work_out
 
 
@@ -63,6 +64,7 @@ def differences(model, worked, ranks, steps, jitter=None):
     }
 
 
+@examples(50)
 @given(recipes(steered=True), options, st.integers(1, 3), st.integers(0, 1000))
 def test_any_graph_passes_its_check_and_gives_numpys_values_under_jitter(recipe, options, steps, jitter):
     worked = work_out(recipe, steps)
@@ -79,7 +81,7 @@ def test_any_graph_passes_its_check_and_gives_numpys_values_under_jitter(recipe,
     assert model.memory["activations"] >= model.memory["activations_bound"]
 
 
-@settings(max_examples=30)
+@examples(15)
 @given(st.lists(st.integers(0, 1000), min_size=1, max_size=2), options, st.integers(0, 1000))
 def test_any_graph_of_branches_and_loops_passes_its_check_and_gives_numpys_values(variants, options, jitter):
     worked = work_out(Recipe(tuple(Move("steer", 0, 1, variant) for variant in variants), inputs=2), steps=2)
@@ -87,7 +89,7 @@ def test_any_graph_of_branches_and_loops_passes_its_check_and_gives_numpys_value
     assert (wrong, run.summary["violations"]) == (set(), [])
 
 
-@settings(max_examples=25)
+@examples(13)
 @given(recipes(sizes=(6, 16), control_edges=False))
 def test_garbage_in_any_one_kernel_reaches_a_compared_value(recipe):
     worked = work_out(recipe, steps=1)

@@ -2,12 +2,13 @@
 
 from dataclasses import replace
 
-from hypothesis import event, given, settings
+from hypothesis import event, given
 from hypothesis import strategies as st
 
 import npulab
 from npulab.simulator.program.tasks import DataTask, Pool, Role
 from tests.support.builds import data_tasks
+from tests.support.effort import examples
 from tests.support.recipes import Move, work_out
 from tests.test_random_graphs import differences, one_of, options, recipes
 
@@ -42,7 +43,7 @@ def some_of(draw, names, most):
     return draw(st.lists(st.sampled_from(sorted(names)), max_size=most, unique=True)) if names else []
 
 
-@settings(max_examples=max(30, settings().max_examples // 4))
+@examples(15)
 @given(crowded_recipes(), options, st.integers(1, 3), st.integers(0, 1000), st.data())
 def test_any_directives_pass_the_check_and_give_numpys_values_under_jitter(recipe, options, steps, jitter, data):
     worked, draw = work_out(recipe, steps), data.draw

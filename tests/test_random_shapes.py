@@ -2,11 +2,12 @@
 
 import gc
 
-from hypothesis import event, given, settings
+from hypothesis import event, given
 from hypothesis import strategies as st
 
 import npulab
 from npulab.compiler.options import StreamPolicy
+from tests.support.effort import examples
 from tests.support.onnx_models import assert_close, runtime_outputs
 from tests.support.shifting import KNOWN_MOVES, MOVES, shifting_inputs, shifting_model
 
@@ -30,6 +31,7 @@ def assert_right(model, source, rows, seed):
     return run
 
 
+@examples(50)
 @given(st.lists(st.sampled_from(MOVES), min_size=1, max_size=10), options, st.sampled_from([0, 1, 5, 200]), seeds)
 def test_any_dynamic_model_passes_its_check_and_matches_onnx_runtime_under_jitter(moves, options, rows, seed):
     source = shifting_model(moves, seed)
@@ -38,7 +40,7 @@ def test_any_dynamic_model_passes_its_check_and_matches_onnx_runtime_under_jitte
     assert_right(model, source, rows, seed)
 
 
-@settings(max_examples=20)
+@examples(10)
 @given(st.lists(st.sampled_from(KNOWN_MOVES), min_size=1, max_size=6), options, seeds)
 def test_any_hybrid_model_matches_onnx_runtime_in_each_gear_and_between(moves, options, seed):
     source = shifting_model(moves, seed)

@@ -2,13 +2,14 @@
 
 from fnmatch import fnmatchcase
 
-from hypothesis import assume, event, given, settings
+from hypothesis import assume, event, given
 from hypothesis import strategies as st
 
 import npulab
 from npulab.simulator.program.tasks import DataTask, Signal, Wait
 from tests.support.builds import data_tasks, unoptimised
 from tests.support.devices import device_with
+from tests.support.effort import examples
 from tests.support.recipes import work_out
 from tests.test_random_graphs import differences, one_of, recipes
 
@@ -58,7 +59,7 @@ def build_or_refuse(graph, **options):
     return None
 
 
-@settings(max_examples=settings.default.max_examples // 2)
+@examples(25)
 @given(recipes(), tight_devices, one_of("auto", "auto", "engine", "single"), st.integers(1, 3), st.data())
 def test_any_directives_give_a_model_that_passes_its_check_and_gives_numpys_values(recipe, device, policy, steps, data):
     worked = work_out(recipe, steps)
@@ -87,7 +88,7 @@ def test_any_directives_give_a_model_that_passes_its_check_and_gives_numpys_valu
     assert len(set().union(*labelled)) == len(labelled)
 
 
-@settings(max_examples=settings.default.max_examples // 10)
+@examples(5)
 @given(recipes(sizes=(6, 12, 24)), one_of(0, 100, 1000))
 def test_auto_is_no_slower_than_the_baselines_and_more_effort_is_no_slower_than_less(recipe, event_ns):
     graph, device = work_out(recipe, steps=1).graph, device_with(event_record_ns=event_ns)

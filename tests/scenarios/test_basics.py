@@ -8,6 +8,7 @@ from npulab import ops
 from npulab.compiler.graph.op import OPS
 from npulab.simulator.program.tasks import Kernel
 from tests.support.builds import data_tasks, events, lanes, op_types, ran, spans, unoptimised
+from tests.support.devices import device_with
 from tests.support.onnx_models import floats, of_x_and_z, onnx_model
 from tests.support.proofs import OPTIMISED
 
@@ -26,10 +27,15 @@ def test_a_tensor_that_is_read_twice_lives_until_its_last_reader(proven):
     assert places["b"] not in map(places.get, "cd")
 
 
-def test_a_chain_of_thousands_is_split_over_streams_and_keeps_its_order(proven):
-    names = [*(f"v{number}" for number in range(2499)), "y"]
+@pytest.mark.parametrize(
+    ("length", "device"),
+    [(250, device_with(task_slots=200)), pytest.param(2500, "910A", marks=pytest.mark.slow)],
+    ids=["few slots", "thousands of nodes"],
+)
+def test_a_long_chain_is_split_over_streams_and_keeps_its_order(proven, length, device):
+    names = [*(f"v{number}" for number in range(length - 1)), "y"]
     chain = (f"{new} = Sub(z, {old})" for old, new in zip(["x", *names], names, strict=False))
-    proof = proven(of_x_and_z("\n".join(chain)), device="910A")
+    proof = proven(of_x_and_z("\n".join(chain)), device=device)
     assert len(lanes(proof.model)) == len(events(proof.model)) + 1 > 1
     assert ran(proof.runs[0], "kernel") == names
 

@@ -4,7 +4,7 @@ from itertools import product
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 
 import npulab
 from npulab.simulator.program.tasks import Record
@@ -18,6 +18,7 @@ from tests.support.builds import (
     without_event,
 )
 from tests.support.devices import device_with
+from tests.support.effort import examples
 from tests.support.onnx_models import assert_close, floats, runtime_outputs
 
 INPUTS = {"x": floats(SIDE, SIDE), "z": floats(SIDE, SIDE, seed=1)}
@@ -33,7 +34,7 @@ HANDOVER = npulab.parse_graph("""
 X = {"x": np.arange(64, dtype=np.float32)}
 
 
-@settings(max_examples=20)
+@examples(10)
 @given(tangled_models())
 def test_outputs_do_not_change_with_jitter_or_any_policy(source):
     plainest = npulab.run(source, INPUTS, streams="single", memory="unshared").outputs
@@ -45,7 +46,7 @@ def test_outputs_do_not_change_with_jitter_or_any_policy(source):
 
 
 @pytest.mark.parametrize("device", [device_with(), CHEAP_EVENTS], ids=["910B2", "cheap events"])
-@settings(max_examples=20)
+@examples(10)
 @given(source=tangled_models())
 def test_no_step_beats_its_bound_and_auto_is_never_slower_than_the_baselines(source, device):
     options = {"device": device, "memory_limit": "none", "timing_only": True}
@@ -64,7 +65,7 @@ def test_no_step_beats_its_bound_and_auto_is_never_slower_than_the_baselines(sou
     assert limited["memory"]["activations"] <= 1.25 * single["memory"]["activations"]
 
 
-@settings(max_examples=20)
+@examples(10)
 @given(tangled_models())
 def test_no_plan_beats_its_bound_and_packing_is_never_larger_than_the_baselines(source):
     plans = [unoptimised(source, memory=policy, device=CHEAP_EVENTS).memory for policy in MEMORY_POLICIES]
@@ -73,7 +74,7 @@ def test_no_plan_beats_its_bound_and_packing_is_never_larger_than_the_baselines(
     assert bound <= packed <= blocks <= unshared
 
 
-@settings(max_examples=10)
+@examples(5)
 @given(tangled_models())
 def test_every_event_that_auto_keeps_is_needed(source):
     model = unoptimised(source, device=CHEAP_EVENTS)

@@ -10,6 +10,8 @@ from npulab.profiling.render.text.models import describe_model
 from npulab.profiling.render.text.runs import describe_run
 from tests.support.onnx_models import floats, onnx_model, runtime_outputs
 
+pytestmark = pytest.mark.usefixtures("blank_timelines")
+
 X = {"x": np.float32([[1000, 0], [3, -2]])}
 LOWEST = np.finfo(np.float32).min
 WAYS = {"static": {}, "unfused": {"disable_passes": "all"}, "dynamic": {"static_ops": -1}}

@@ -11,6 +11,8 @@ from npulab.simulator.hardware.device import load_device
 from npulab.simulator.hardware.devices import FOLDER, shipped_names
 from tests.support.onnx_models import onnx_model
 
+pytestmark = pytest.mark.usefixtures("blank_timelines")
+
 PRODUCT = onnx_model("g (float16[64,64] a, float16[64,64] b) => (float16[64,64] y) { y = MatMul(a, b) }")
 SHIPPED = (FOLDER / "910B2.toml").read_text(encoding="utf-8")
 GUESS = {"expected_error": 0.5, "uncalibrated_share": 1, "uncalibrated": ["matmul"], "measured_on": ""}

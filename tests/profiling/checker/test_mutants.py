@@ -25,8 +25,9 @@ def test_the_search_of_interleavings_judges_worked_examples(step, expected):
     assert harm([step], loaded=[], members={}) == expected
 
 
-def test_the_checker_fails_exactly_the_mutants_that_some_interleaving_harms():
-    mutants = list(islice(judged_mutants(seed=0), 500))
+@pytest.mark.parametrize("count", [250, pytest.param(500, marks=pytest.mark.slow)])
+def test_the_checker_fails_exactly_the_mutants_that_some_interleaving_harms(count):
+    mutants = list(islice(judged_mutants(seed=0), count))
     assert [(mutant.mutation, mutant.harm, mutant.verdict.violations) for mutant in mutants if not mutant.agree] == []
     assert {mutant.mutation for mutant in mutants} == MUTATIONS.keys()
     assert 0.2 <= sum(mutant.harm is None for mutant in mutants) / len(mutants) <= 0.8

@@ -13,6 +13,8 @@ from npulab.profiling.quantities import BYTES, TIME, Allowance
 from tests.support.onnx_models import LIGHT_NETWORKS
 from tests.support.runs import TWO_BRANCHES, on_two_streams, timed, trained, with_column
 
+pytestmark = pytest.mark.usefixtures("blank_timelines")
+
 GATE = {"max_step": "2%", "max_memory": "0"}
 TRANSPOSED = TWO_BRANCHES.replace("flipped = Neg(squashed)", "turned = Transpose(squashed)\n    flipped = Neg(turned)")
 

@@ -11,6 +11,8 @@ import pytest
 import npulab
 from tests.support.onnx_models import LIGHT_NETWORKS
 
+pytestmark = pytest.mark.usefixtures("blank_timelines")
+
 
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):

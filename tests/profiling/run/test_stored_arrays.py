@@ -10,6 +10,8 @@ from npulab.profiling.run import rank_arrays
 from npulab.runtime.npz import read_inputs, write_arrays
 from npulab.runtime.outputs import flattened
 
+pytestmark = pytest.mark.usefixtures("blank_timelines")
+
 NEGATE = npulab.parse_graph("x = Input(type=f32[2])\ny = Neg(x)\nreturn y")
 STAGES = (
     "x = Input(type=f32[1,1])\nup = Constant(weight=f32[1,1]([[2]]), name='up')\n"

@@ -3,12 +3,13 @@
 import numpy as np
 import pyarrow.compute as pc
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import npulab
 from npulab.profiling.run.selection import select
 from tests.support.devices import device_with
+from tests.support.effort import examples
 
 MATRIX = "Input(type=f32[64,256])"
 
@@ -45,7 +46,7 @@ def faults(draw, ranks):
     return draw(st.lists(slow_rank | st.builds("slow-link:{0[0]}-{0[1]}:{1}".format, ends, factor), max_size=2))
 
 
-@settings(max_examples=40)
+@examples(20)
 @given(
     st.data(), st.integers(1, 4), st.integers(2, 4), st.sampled_from([2, 3, 8]), st.sampled_from(["910B2", "910_93"])
 )

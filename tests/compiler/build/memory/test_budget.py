@@ -1,11 +1,12 @@
 """`--memory-limit`, and the limit that `auto` keeps by itself."""
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import npulab
 from tests.support.devices import device_with
+from tests.support.effort import examples
 from tests.support.recipes import work_out
 from tests.test_random_graphs import differences, options, recipes
 
@@ -79,7 +80,7 @@ def test_a_limit_that_cannot_be_read_is_refused(limit):
         timed(memory_limit=limit)
 
 
-@settings(max_examples=40)
+@examples(20)
 @given(recipes(), options, st.sampled_from([0.8, 1.0, 1.1]))
 def test_any_graph_under_a_limit_keeps_it_and_its_values_or_is_refused(recipe, options, ratio):
     worked, options = work_out(recipe, steps=2), options | {"memory": "packed"}

@@ -307,7 +307,7 @@ def random_module(rng):
     return module
 
 
-@pytest.mark.parametrize("seed", [*range(4), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(4, 60))])
+@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 60))])
 def test_random_modules_end_with_the_state_of_eager_pytorch_and_of_distributed_data_parallel(seed):
     torch.manual_seed(seed)
     rng = random.Random(seed)

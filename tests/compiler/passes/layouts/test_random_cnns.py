@@ -3,7 +3,7 @@
 from itertools import product
 
 import numpy as np
-from hypothesis import assume, event, given, settings
+from hypothesis import assume, event, given
 from hypothesis import strategies as st
 
 import npulab
@@ -17,12 +17,11 @@ from npulab.compiler.passes.layouts.cut import INSIDE, OUTSIDE, MinimumCuts
 from npulab.compiler.passes.simplify import simplify
 from npulab.simulator.program.layouts import fits
 from tests.support.cnns import cnns, inputs_of
+from tests.support.effort import examples
 from tests.support.onnx_models import assert_close, runtime_outputs
 
-SHARE = settings(max_examples=settings().max_examples // 2)
 
-
-@SHARE
+@examples(25)
 @given(cnns(), st.sampled_from(["keep", "fp16", "mixed"]), st.sampled_from(["model", "runtime"]))
 def test_layouts_change_no_value(source, precision, constants):
     inputs = inputs_of(source)
@@ -36,7 +35,7 @@ def test_layouts_change_no_value(source, precision, constants):
         assert_close(blocked.outputs, runtime_outputs(source, inputs), tolerance=1e-4)
 
 
-@settings(max_examples=settings().max_examples // 4)
+@examples(13)
 @given(cnns(most=6, first="conv"), st.sampled_from([1, 2]), st.sampled_from(["sgd", "momentum"]))
 def test_layouts_change_no_trained_weight(source, ranks, optimizer):
     blocked, plain = (
@@ -94,7 +93,7 @@ def test_no_choice_among_competing_layouts_needs_fewer_conversions(graph):
     assert_fewest(graph)
 
 
-@SHARE
+@examples(25)
 @given(cnns(most=7))
 def test_no_choice_for_a_network_needs_fewer_conversions(source):
     (opened,) = open_each([source])
