@@ -26,7 +26,7 @@ class Graph:
 
     @cached_property
     def nodes(self) -> tuple[Node, ...]:
-        """In the order they were made, which is a topological one."""
+        """The graph's nodes in the order they were made, which is a topological one."""
         reached = {value.node for value in (*self.inputs, *self.outputs.values())}.union(self.effects)
         pending = list(reached)
         while pending:
@@ -48,7 +48,7 @@ class Graph:
 
     @cached_property
     def subgraphs(self) -> Mapping[str, Subgraph]:
-        """Those of its nodes, at any depth, by name."""
+        """The bodies of the graph's nodes, at any depth, by name."""
         found: dict[str, Subgraph] = {}
         for node in self.nodes:
             for body in node.op.subgraphs.values():

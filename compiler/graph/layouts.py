@@ -55,7 +55,7 @@ def pairwise(inputs: Types) -> Layouts:
 
 
 def elementwise(inputs: Types, outputs: Types) -> Layouts:
-    """Any layout that the full-size operands share, if the others still broadcast against it."""
+    """An elementwise op's layouts: any that the full-size operands share, if the others still broadcast against it."""
     operands = (*inputs, *outputs)
     whole = outputs[0].shape if outputs else None
     if whole is None or all(type.shape != whole for type in inputs):
@@ -69,7 +69,7 @@ def elementwise(inputs: Types, outputs: Types) -> Layouts:
 
 
 def _is_image_of(shape: Shape, whole: Shape) -> bool:
-    """With the same channels, its blocks line up with the whole's, and broadcast along N, H and W as in ND."""
+    """Whether `shape` is an image with the channels of `whole`, so that its blocks line up and broadcast as in ND."""
     return len(shape) == IMAGE_RANK and shape[CHANNELS] == whole[CHANNELS]
 
 
@@ -80,7 +80,7 @@ def _spreads(shape: Shape, whole: Shape) -> bool:
 
 
 def _filter_layout(filters: Shape, image: Shape, result: Shape) -> Layout:
-    """Depthwise filters, one for each channel, have a layout of their own."""
+    """The layout of a convolution's filters. Depthwise ones, one for each channel, have their own."""
     is_depthwise = filters[1] == 1 and filters[0] == image[CHANNELS] == result[CHANNELS] > 1
     return Layout.C1HWNCoC0 if is_depthwise else Layout.FRACTAL_Z
 
@@ -97,7 +97,7 @@ def convolution(inputs: Types, outputs: Types) -> Layouts:
 
 
 def filter_gradient(inputs: Types, outputs: Types) -> Layouts:
-    """From two images, to what lies as their convolution's filters do."""
+    """A filter gradient's layouts: it takes two images, and its result lies as their convolution's filters do."""
     if outputs[0].rank != IMAGE_RANK:
         return plain(inputs, outputs)
     (image, result, *extras), filters = inputs, outputs[0].shape
@@ -107,7 +107,7 @@ def filter_gradient(inputs: Types, outputs: Types) -> Layouts:
 
 
 def matrix_product(inputs: Types, outputs: Types) -> Layouts:
-    """In 16-bit floats, each factor and the product may be FRACTAL_NZ by itself. A bias is ND."""
+    """A matrix product's layouts. In 16-bit floats, each factor and the product may be FRACTAL_NZ. A bias is ND."""
     layouts = list(plain(inputs, outputs))
     for position, type in (*enumerate(inputs[:2]), *enumerate(outputs[:1], len(inputs))):
         if is_float(type.dtype) and type.dtype.itemsize == 2:

@@ -5,7 +5,10 @@ from collections.abc import Iterable
 
 
 def unique_names(wanted: Iterable[str]) -> list[str]:
-    """The first to want a name keeps it. Later ones get a number, skipping any name that another wants."""
+    """The names in `wanted`, made unique.
+
+    The first to want a name keeps it. Later ones get a number, skipping any name that another wants.
+    """
     names = list(wanted)
     taken = set(names)
     uses: Counter[str] = Counter()

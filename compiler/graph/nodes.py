@@ -26,10 +26,10 @@ class Origin:
 
     name: str = ""
     tensors: tuple[str, ...] = ()
-    """Names for its outputs."""
+    """The names of the node's outputs."""
     nodes: tuple[str, ...] = ()
     op_type: str = ""
-    """That of the user's node, until it is fused with others."""
+    """The op type of the user's node, until it is fused with others."""
     scope: Scope = _WHOLE_MODEL
 
     def serving(self, name: str, *tensors: str) -> "Origin":
@@ -114,7 +114,7 @@ class Value:
     index: int
     type: TensorType
     weight: Weight | None
-    """Set if the value is known at compile time."""
+    """The value's content, if it is known at compile time."""
 
     __match_args__ = ("op", "inputs")
 

@@ -85,7 +85,7 @@ class Op(_FrozenFields):
     __pydantic_config__: ClassVar[ConfigDict] = ConfigDict(val_json_bytes="base64", extra="forbid", loc_by_alias=False)
 
     domain: ClassVar[str | None] = ""
-    """Where an ONNX model finds the op, or None if only the compiler makes it."""
+    """The ONNX domain in which a model finds the op, or None if only the compiler makes it."""
     version: ClassVar[int] = 1
     """The revision of the op's meaning. A stored model is never run with another."""
     op_class: ClassVar[OpClass] = OpClass.ELEMENTWISE

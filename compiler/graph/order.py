@@ -5,7 +5,10 @@ from collections.abc import Collection, Sequence
 
 
 def topological_order(predecessors: Sequence[Collection[int]]) -> list[int]:
-    """Among the items that are ready, the lowest-numbered goes first. Those on a cycle, or after one, are left out."""
+    """The items in a topological order.
+
+    Among the items that are ready, the lowest-numbered goes first. Those on a cycle, or after one, are left out.
+    """
     successors: list[list[int]] = [[] for _ in predecessors]
     for item, earlier in enumerate(predecessors):
         for predecessor in earlier:

@@ -33,7 +33,7 @@ class FileRange:
 
 @dataclass(frozen=True)
 class Fill:
-    """One value throughout, apart from the padding of a blocked layout."""
+    """A weight's content that is one value throughout, apart from the padding of a blocked layout."""
 
     element: bytes
     stands_for: str = ""
@@ -52,7 +52,7 @@ class Expression:
 
 
 class Repacked(Expression):
-    """Its one operand, in another layout."""
+    """An expression that gives its one operand in another layout."""
 
 
 Source: TypeAlias = Stored | FileRange | Fill | Expression | None
@@ -62,7 +62,7 @@ Source: TypeAlias = Stored | FileRange | Fill | Expression | None
 class Weight:
     type: TensorType
     source: Source = field(default=None, repr=False)
-    """None for a weightless parameter, which serves timing-only runs."""
+    """The source of the values, or None for a weightless parameter, which serves timing-only runs."""
     has_values: bool = field(init=False, repr=False)
     is_small: bool = field(init=False, repr=False)
     """Whether its values can be had without reading anything large."""

@@ -42,7 +42,7 @@ class History:
         table = table.filter(pc.field("step").isin(steps)).sort_by("task")
         self.tasks: list[TaskRow] = list(task_rows(table))
         self.streams: defaultdict[tuple[int, int], list[TaskRow]] = defaultdict(list)
-        """By rank and number."""
+        """Each stream's tasks, by rank and stream number."""
         self.previous: dict[TaskRow, TaskRow] = {}
         self.last_work: dict[TaskRow, TaskRow] = {}
         """For a task that is not work, the latest work before it in its stream and step."""

@@ -16,7 +16,7 @@ class IdleGap(NamedTuple):
 
 
 def idle_gaps(history: History, stream: Sequence[TaskRow], start: int, end: int) -> list[IdleGap]:
-    """With the work among `stream`, they fill the time from `start` to `end`."""
+    """The gaps in which `stream` does no work. With its work, they fill the time from `start` to `end`."""
     gaps, resting = [], Cause.DORMANT if stream and stream[0].is_waking else Cause.FINISHED
     for task in stream:
         if task.kind == "kernel" and task.start_ns > start:

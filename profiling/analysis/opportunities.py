@@ -22,7 +22,7 @@ class Opportunity:
     title: str
     stake: str
     share: float
-    """Of the step's time, or of the device memory that the model takes. The most that a fix could win."""
+    """The most that a fix could win, as a share of the step's time or of the model's device memory."""
     advice: str
     task: TaskRow | None = None
     """The largest instance."""
@@ -43,7 +43,7 @@ def _of_time(path: CriticalPath, title: str, ns: int, advice: str, task: TaskRow
 
 
 def _alone(segment: Segment) -> int:
-    """Its time without what contention added."""
+    """The segment's time without what contention added."""
     return min(segment.end - segment.start, segment.task.solo_ns or segment.task.duration)
 
 

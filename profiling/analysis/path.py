@@ -38,7 +38,7 @@ class CriticalPath:
 
 
 def critical_paths(history: History, steps: pa.Table) -> list[CriticalPath]:
-    """One for each step of `history`."""
+    """The critical path of each step of `history`."""
     slowest: dict[int, dict[str, Any]] = {}
     for step in steps.sort_by(
         [("step", "ascending"), ("iteration_ns", "descending"), ("rank", "ascending")]

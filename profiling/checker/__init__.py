@@ -21,7 +21,7 @@ __all__ = ["Declared", "Finding", "Verdict", "check_trace"]
 def check_trace(
     trace: Trace, declared: Declared | None = None, *, endless: bool = False, with_advice: bool = False
 ) -> Verdict:
-    """With `endless`, the trace's steps stand for any number of them."""
+    """Run every check on `trace`. With `endless`, its steps stand for any number of them."""
     rows = Rows(trace)
     order = derive_order(rows)
     mismatched = list(check_collectives(rows, order))

@@ -63,7 +63,7 @@ def _signals(rows: Rows, record: int, work: int) -> bool:
 
 
 def _serial_streams(rows: Rows, order: Order) -> Iterator[Finding]:
-    """In a run, streams that overlapped nothing; in a model, streams that can overlap nothing."""
+    """Advice on streams that overlapped nothing in a run, or that can overlap nothing in a model."""
     starts, ends = (rows.table[name].fill_null(0).to_numpy() for name in ("start_ns", "end_ns"))
     timed = bool(ends.any())
     working = [row for row in order.sequence if rows.kind[row] not in IDLE and rows.stream[row] >= 0]

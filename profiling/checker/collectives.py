@@ -11,7 +11,7 @@ from npulab.simulator.errors import some
 
 
 def check_collectives(rows: Rows, order: Order) -> Iterator[Finding]:
-    """After a group's first mismatch its ranks are out of step, so all of its mismatches have one cause."""
+    """Find collectives that ranks disagree on. A group's first mismatch is the cause of all its later ones."""
     meetings: defaultdict[Hashable, list[int]] = defaultdict(list)
     for row, meeting in rows.meeting.items():
         meetings[meeting].append(row)

@@ -26,7 +26,7 @@ _NEEDS = {
 
 
 def row_counts(trace: Trace) -> dict[str, int]:
-    """Of the tables that can lose rows unnoticed. A row counts once for each rank that it stands for."""
+    """The row counts of the tables that can lose rows unnoticed. A row counts once for each rank it stands for."""
     tasks, stand_ins = trace.tasks, list(trace.stand_ins.values())
     ranks = {
         "tasks": tasks["rank"],

@@ -57,7 +57,7 @@ def check_limits(rows: Rows) -> Iterator[Finding]:
 
 
 def task_slots(rows: Rows) -> Counter[tuple[int, int, int]]:
-    """By rank, step and device stream. An event's wait takes two: it waits, and then resets."""
+    """The task slots used, by rank, step and device stream. An event's wait takes two: it waits, and then resets."""
     places = list(zip(rows.rank, rows.step, rows.stream, strict=True))
     listed = list(zip(places, rows.kind, rows.name, rows.sync_id, strict=True))
     if "jump" in rows.kind:  # a task takes its slots once, however often it runs

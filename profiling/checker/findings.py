@@ -39,7 +39,7 @@ class Finding:
     count: int = 1
     """How many findings had this cause, over all steps and ranks."""
     cause: Hashable = field(default=None, repr=False)
-    """Equal for findings that one mend removes."""
+    """A key that is equal for findings that one fix removes."""
 
     def as_json(self) -> dict[str, Any]:
         facts = {key: value for key, value in asdict(self).items() if key != "cause"}
@@ -52,7 +52,7 @@ class Finding:
 
 
 def once_each(findings: Iterable[Finding]) -> tuple[Finding, ...]:
-    """The first finding of each cause. Unless it says otherwise, that is its rule and its tasks' names."""
+    """The first finding of each cause. A finding's cause is by default its rule and its tasks' names."""
     first: dict[Hashable, Finding] = {}
     counts: dict[Hashable, int] = {}
     for finding in findings:

@@ -9,7 +9,7 @@ from npulab.profiling.checker.order import Order
 from npulab.profiling.checker.rows import Access, Rows
 
 MAX_COMPARED = 200
-"""Beyond this many mends, they are no longer compared pair by pair."""
+"""The most mends that are compared pair by pair."""
 
 
 class MissingOrder(NamedTuple):

@@ -112,7 +112,7 @@ def _likely_time(rows: Rows, row: int) -> tuple[int, int]:
 
 
 def _preloaded(rows: Rows, writers: Mapping[Hashable, Sequence[Access]]) -> Iterator[tuple[int, Access]]:
-    """If the trace does not list them, the tensors that no task writes are taken to have been loaded."""
+    """The writes of preloaded tensors, with their ranks. A trace that lists none preloads what no task writes."""
     if rows.trace.preloaded is None:
         unwritten = (read for read in rows.accesses if _key(rows, read) not in writers)
         yield from ((rows.rank[read.row], read._replace(row=LOADED)) for read in unwritten)

@@ -77,7 +77,7 @@ def _in_place(one: Access, other: Access) -> bool:
 
 
 def _without_workspaces(rows: Rows, row: int, accesses: Sequence[Access]) -> Sequence[Access]:
-    """They are the writes whose ports come after those of the outputs, if the row lists its operands."""
+    """A row's accesses without its workspaces: the writes at ports beyond the outputs, if it lists its operands."""
     inputs, outputs = (rows.table[side][row].as_py() or () for side in ("input_types", "output_types"))
     if not inputs and not outputs:
         return accesses
@@ -85,7 +85,7 @@ def _without_workspaces(rows: Rows, row: int, accesses: Sequence[Access]) -> Seq
 
 
 def _broken_group(rows: Rows, accesses: Sequence[Access]) -> Iterator[Finding]:
-    """One transfer covers all of a collective's inputs, so their blocks must be adjacent and in order. Outputs too."""
+    """Find a collective's inputs, or outputs, that are not adjacent and in order, as its one transfer needs."""
     if rows.trace.device is None:
         return
     overrun = rows.trace.device.memory.overrun_bytes

@@ -40,7 +40,7 @@ class Lives:
 
 
 def tensor_lives(tasks: pa.Table, accesses: pa.Table, rank: int, pool: str, within: Sequence[range]) -> Lives:
-    """Of the tensors that start in one of the address ranges `within`."""
+    """The lifetimes of the tensors that start in one of the address ranges `within`."""
     address, inside = pc.field("address"), pc.scalar(False)
     for addresses in within:
         inside |= (address >= addresses.start) & (address < addresses.stop)

@@ -36,7 +36,10 @@ class Order:
 
 
 def derive_order(rows: Rows, assumed: Mapping[int, Sequence[int]] | None = None) -> Order:
-    """`assumed` gives rows that a row is taken to wait for, to see what would remain once those waits were added."""
+    """The order that streams and waits impose on `rows`.
+
+    `assumed` gives rows that a row is taken to wait for, to see what would remain once those waits were added.
+    """
     return _Run(rows, assumed or {}).to_the_end()
 
 

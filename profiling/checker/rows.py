@@ -60,7 +60,7 @@ class Rows:
         """The rows of each stream of each rank, in order."""
         self.lane: list[int] = []
         self.position: list[int] = []
-        """Counted from 1 along the lane."""
+        """Each row's position in its lane, counted from 1."""
         lane_of: dict[tuple[int, int], int] = {}
         for row, stream in enumerate(zip(self.rank, self.stream, strict=True)):
             if (lane := lane_of.setdefault(stream, len(lane_of))) == len(self.lanes):
@@ -70,7 +70,7 @@ class Rows:
             self.position.append(len(self.lanes[lane]))
 
     def _require_readable_signals(self) -> None:
-        """Order that is misread would give findings that mislead."""
+        """Refuse signals whose order would be misread, since the findings would then mislead."""
         for task, kind, sync_id in zip(self.task, self.kind, self.sync_id, strict=True):
             if sync_id is None:
                 if kind in SIGNALS:
@@ -104,7 +104,7 @@ class Rows:
 
     @cached_property
     def accesses(self) -> list[Access]:
-        """Those that touch a byte, in the table's order."""
+        """The accesses that touch at least one byte, in the table's order."""
         table = self.access_table
         starts, sizes = table["address"].to_numpy(), table["size"].to_numpy()
         if (sizes < 0).any():

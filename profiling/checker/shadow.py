@@ -14,7 +14,7 @@ class ShadowRange:
     end: int
     write: Access | None = None
     reads: dict[int, Access] = field(default_factory=dict)
-    """The last on each lane."""
+    """The last read on each lane."""
 
 
 class Shadow:
@@ -25,12 +25,12 @@ class Shadow:
         self._cells = [ShadowRange(-BEYOND, BEYOND)]
 
     def cells(self, access: Access) -> list[ShadowRange]:
-        """Cut so that each lies wholly inside the access."""
+        """The cells that `access` covers, cut so that each lies wholly inside it."""
         first, last = self._cut(access.start), self._cut(access.end)
         return self._cells[first:last]
 
     def overwrite(self, write: Access) -> list[ShadowRange]:
-        """Returns the cells that were there."""
+        """Record `write` as one cell, and return the cells that it replaces."""
         first, last = self._cut(write.start), self._cut(write.end)
         replaced = self._cells[first:last]
         self._cells[first:last] = [ShadowRange(write.start, write.end, write)]

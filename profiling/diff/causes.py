@@ -155,6 +155,6 @@ def memory_reasons(old: RunFigures, new: RunFigures) -> list[Reason]:
 
 
 def _ranked(reasons: Sequence[Reason], change: int) -> list[Reason]:
-    """Those that push the way that the whole went come first, the largest leading."""
+    """The reasons, largest first, with those that go the same way as `change` before the others."""
     ranked = sorted(reasons, key=lambda reason: (reason.amount * change < 0, -abs(reason.amount)))
     return [reason for reason in ranked if reason.amount]

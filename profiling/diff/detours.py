@@ -16,7 +16,7 @@ class Detour:
         return "trip count" if self.new.is_loop else "another branch"
 
     def body_runs(self, task: str) -> tuple[int, int] | None:
-        """If the task lies in a body that now runs more or less often: how often that ran, and runs."""
+        """How often the task's body ran before and runs now, if that has changed."""
         if not task.startswith(prefix := f"{self.new.node}/"):
             return None
         slot = task.removeprefix(prefix).partition("/")[0]

@@ -14,7 +14,7 @@ class Difference:
     failures: Sequence[str]
     """The limits that the new run breaks."""
     causes: Sequence[Reason]
-    """Those of the figure that broke its limit come first, and the largest first of all."""
+    """The reasons for the change: first those of the figure that broke its limit, and the largest first of all."""
     changes: Mapping[str, Sequence[str]]
     """What became of the tasks, by kind of change."""
 

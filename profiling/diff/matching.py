@@ -26,14 +26,14 @@ class Pair(NamedTuple):
 class Matching:
     ranks: Sequence[int]
     pairs: Sequence[Pair]
-    """In the new schedule's order."""
+    """The matched tasks, in the new schedule's order."""
     added: Sequence[Entry]
     removed: Sequence[Entry]
     detours: Sequence[Detour]
     entered: Sequence[Entry]
-    """Those of bodies that only the new run came into. The old model may well have had them."""
+    """The tasks of bodies that only the new run entered. The old model may well have had them."""
     skipped: Sequence[Entry]
-    """Likewise for the old run."""
+    """The tasks of bodies that only the old run entered."""
     branches: tuple[str, ...]
     """What the names start with in the bodies of each node that took several branches."""
 
@@ -89,7 +89,7 @@ _LIKENESSES: Sequence[Callable[[Entry], Hashable]] = (
 
 
 def match(old: Outline, new: Outline) -> list[Matching]:
-    """One for each way in which some rank's schedule changed. A rank that only one run has is left out."""
+    """A matching for each way in which some rank's schedule changed. A rank that only one run has is left out."""
     before = {rank: index for index, schedule in enumerate(old.schedules) for rank in schedule.ranks}
     ranks: defaultdict[tuple[int, int], list[int]] = defaultdict(list)
     for index, schedule in enumerate(new.schedules):

@@ -31,7 +31,7 @@ class Entry:
     critical: int = 0
     """How many of its runs are on the critical path."""
     runs: int = 1
-    """More only in a loop."""
+    """How often the task ran, which is more than once only in a loop."""
 
     @property
     def key(self) -> Hashable:
@@ -43,7 +43,7 @@ class Entry:
 class ScheduleOutline:
     ranks: tuple[int, ...]
     streams: tuple[tuple[Entry, ...], ...]
-    """In the order in which they start to work."""
+    """Each stream's tasks, with the streams in the order in which they start to work."""
     courses: tuple[Course, ...] = ()
 
 
@@ -60,19 +60,19 @@ class RunFigures:
     """How much longer the slowest rank's work would take end to end."""
     hidden_ns: int
     exposed_ns: int
-    """Of all communication, on the rank that hides the least."""
+    """The exposed time of all communication, on the rank that hides the least."""
     overhead_ns: Mapping[Cause, int]
     """The time on the critical path that is not work."""
     memory: MemoryUse
     shapes: str = ""
-    """Of a model that serves several."""
+    """The shapes that ran, for a model that serves several."""
 
 
 @dataclass(frozen=True)
 class Outline:
     figures: RunFigures
     schedules: tuple[ScheduleOutline, ...]
-    """Ranks that run the same tasks share one."""
+    """The distinct schedules. Ranks that run the same tasks share one."""
 
 
 def outline(run: RunRecord) -> Outline:

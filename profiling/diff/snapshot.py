@@ -30,7 +30,10 @@ class _Section(NamedTuple):
 
 
 def _is_plain_snapshot(path: Path) -> bool:
-    """With no remark of the user's. It needs no receipt: it lives in version control, and is written when asked for."""
+    """Whether `path` is a snapshot with no remark of the user's.
+
+    It needs no receipt: it lives in version control, and is written when asked for.
+    """
     lines = path.read_text(encoding="utf-8-sig", errors="replace").strip().splitlines() or [""]
     remarks = [line for line in lines if line.lstrip().startswith("#") and line != _LEGEND]
     return lines[0] == f"npulab schedule {FORMAT}" and not remarks

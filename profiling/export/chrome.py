@@ -156,7 +156,7 @@ class _Signals:
         self._targets: list[tuple[_Release, Thread, int]] = []
 
     def note(self, thread: Thread, task: TaskRow) -> None:
-        """Call it for each stream's tasks in their order."""
+        """Take note of `task` for the arrows. Call it for each stream's tasks in their order."""
         if not task.duration:
             return
         if thread in self._just_released:

@@ -18,7 +18,7 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
 
 
 class CsvTable(NamedTuple):
-    """None is an absent value, and a float is written to three places, which keeps a microsecond's nanoseconds."""
+    """A CSV file's content. None is absent, and a float gets three places, which keep a microsecond's nanoseconds."""
 
     header: Sequence[str]
     rows: Iterable[Sequence[str | float | None]]

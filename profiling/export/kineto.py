@@ -14,7 +14,7 @@ from npulab.simulator.program.tasks import HOST_STREAM
 from npulab.simulator.trace.rows import TaskRow
 
 FIRST_STREAM = 100
-"""HTA takes stream -1 for the host, and puts the kernels of stream 0 in no step."""
+"""The first stream's id. HTA takes stream -1 for the host, and puts the kernels of stream 0 in no step."""
 
 _HOST_PID, _DEVICE_PID = 1, 2
 
@@ -65,7 +65,7 @@ def _events(profile: Profile) -> Iterator[Event]:
 
 
 def _activity(profile: Profile, task: TaskRow) -> _Activity:
-    """HTA tells computing from communication and copying by name alone, so a name from the model cannot be used."""
+    """A task's activity. HTA tells computing, communication and copying apart by name, so the model's will not do."""
     match task.kind:
         case "kernel":
             # In lower case, as it would not count an op such as SyncBatchNorm as computing.

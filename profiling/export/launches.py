@@ -24,7 +24,7 @@ class Launches:
     """When each task's slot starts."""
 
     def operator(self, task: TaskRow) -> TimeSpan:
-        """Clear of its slot's ends, so that it nests inside a step whichever way a reader breaks ties."""
+        """A task's host operator span: clear of its slot's ends, so it nests in a step however ties are broken."""
         return TimeSpan(self.slots[task.task] + 2, self.slots[task.task] + SLOT_NS - 2)
 
     def call(self, task: TaskRow) -> TimeSpan:

@@ -24,7 +24,7 @@ class ProfiledStep:
     number: int
     span: TimeSpan
     metrics: Mapping[str, Any]
-    """Its row of the step trace."""
+    """The step's row of the step trace."""
     kernels: Sequence[TaskRow]
     collectives: Sequence[TimedCollective]
 
@@ -32,7 +32,7 @@ class ProfiledStep:
 @dataclass(frozen=True)
 class Profile:
     selection: RunSelection
-    """Of a run whose tasks and accesses are this rank's alone."""
+    """The selection, from a run whose tasks and accesses are this rank's alone."""
     rank: int
 
     @property
@@ -49,7 +49,7 @@ class Profile:
 
     @cached_property
     def tasks(self) -> list[TaskRow]:
-        """Those that take time, in the order of their starts."""
+        """The tasks that take time, in the order of their starts."""
         timed = self.table.filter(pc.field("end_ns") > pc.field("start_ns"))
         timed = timed.sort_by([("start_ns", "ascending"), ("task", "ascending")])
         return list(task_rows(timed))
@@ -65,7 +65,7 @@ class Profile:
 
     @cached_property
     def collectives(self) -> dict[int, TimedCollective]:
-        """By task."""
+        """The rank's collectives, by task id."""
         return {collective.task.task: collective for collective in collectives_in(self.tasks)}
 
     def inputs(self, task: TaskRow) -> list[TensorType]:
@@ -75,7 +75,7 @@ class Profile:
         return [self.trace.tensor_types[key] for key in task.output_types or ()]
 
     def span(self, task: TaskRow) -> TimeSpan:
-        """For how long `task` holds its stream."""
+        """The time for which `task` holds its stream."""
         return self.collectives[task.task].span if task.kind == "collective" else TimeSpan.of(task)
 
     @cached_property

@@ -10,7 +10,7 @@ from npulab.profiling.run.record import RunRecord
 
 
 def run_as_html(run: RunRecord) -> str:
-    """It needs no script, so it also shows in a notebook that is not trusted."""
+    """A run's summary and timeline as HTML. It needs no script, so it also shows in a notebook that is not trusted."""
     picture = io.BytesIO()
     draw_timeline(run, picture)
     source = f"data:image/png;base64,{base64.b64encode(picture.getvalue()).decode()}"

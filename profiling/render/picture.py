@@ -36,7 +36,7 @@ READABLE_TASKS = 500
 MAX_LANES = 10
 MAX_ARROWS = 400
 _ONE_AT_A_TIME = Lock()
-"""Matplotlib's settings are the whole process's."""
+"""A lock around drawing, since Matplotlib's settings belong to the whole process."""
 _STYLE: dict[Any, Any] = {
     "font.size": 9,
     "text.parse_math": False,  # names from a model stay text

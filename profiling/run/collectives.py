@@ -18,7 +18,7 @@ class TimedCollective:
 
     @property
     def span(self) -> TimeSpan:
-        """Profilers count the wait as communication, and so do our reduce marks."""
+        """The collective's time with its wait, which profilers and our reduce marks count as communication."""
         return TimeSpan(self.notify.start, self.task.end_ns)
 
     @property

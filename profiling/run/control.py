@@ -44,7 +44,7 @@ class Passage:
 
 
 def passages(tasks: pa.Table) -> list[Passage]:
-    """Of one rank's `tasks`, in the order of their starts. One that holds another comes before it."""
+    """The passages through branches and loops in one rank's `tasks`, by start. An outer one precedes an inner."""
     labels = tasks.filter(pc.field("kind") == "label").sort_by("task")
     found: list[Passage] = []
     entered: defaultdict[int, list[Passage]] = defaultdict(list)
@@ -73,6 +73,6 @@ def has_control_flow(tasks: pa.Table) -> bool:
 
 
 def most_tasks_in_a_step(tasks: pa.Table) -> int:
-    """On one rank. A loop makes it more than the model has."""
+    """The most tasks that one rank runs in a step. With a loop, that is more than the model has."""
     counts: Sequence[int] = tasks.group_by(["rank", "step"]).aggregate([("task", "count")])["task_count"].to_pylist()
     return max(counts, default=1)

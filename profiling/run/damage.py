@@ -17,7 +17,7 @@ from npulab.simulator.trace import Trace, records
 
 
 def damage_in(run: RunRecord) -> Iterator[str]:
-    """Take only the first: each test counts on those before it."""
+    """Descriptions of the damage in `run`. Take only the first: each test relies on those before it."""
     ranks, tasks = run.summary["ranks"], run.tasks
     if step_times(run.steps) != run.summary["step_ns"]:
         yield "the marks in its tasks do not give the steps in its summary"

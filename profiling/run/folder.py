@@ -32,7 +32,7 @@ REPORT = FileKind("report", signed('<meta name="generator" content="npulab">'), 
 _TABLES = tuple(f"{name}.parquet" for name in ("steps", *reversed(SCHEMAS)))
 _ARRAYS = ("outputs.npz", "rank_outputs.npz", "weights.npz", "rank_weights.npz")
 _FILES = (SUMMARY, "device.json", *_ARRAYS, "timeline.json", "timeline.png", *_TABLES)
-"""They come in this order, and go in the opposite one. So even after a kill, a folder with tasks is whole."""
+"""A run's files, delivered in this order and removed in reverse, so even after a kill a folder with tasks is whole."""
 _REQUIRED_COLUMNS = {
     "tasks": ("task", "rank", "step", "stream", "kind"),
     "accesses": ("task", "pool", "address", "size", "write", "tensor"),
@@ -70,7 +70,7 @@ def _summary_if_any(folder: Path) -> dict[str, Any]:
 def write_run(
     run: RunRecord, folder: str | PathLike[str], views: Mapping[str, Callable[[RunRecord, Path], None]]
 ) -> None:
-    """`views` write the files that show the run, which opening it does not need."""
+    """Write a run folder. `views` write the files that show the run, which opening it does not need."""
     started, target = time.perf_counter(), Path(folder)
     output = replace(_output(target), is_worth_keeping=partial(_would_lose_weights, run, target))
     with noting_reads(run.files_read), output.drafting() as draft:
@@ -88,7 +88,10 @@ def write_run(
 
 
 def _would_lose_weights(run: RunRecord, folder: Path, draft: Path) -> bool:
-    """Trained weights give way only to equal ones or, if their batch was made up, to a later try of that model."""
+    """Whether replacing `folder` would lose trained weights.
+
+    Trained weights give way only to equal ones or, if their batch was made up, to a later try of that model.
+    """
     old, new = folder / "weights.npz", draft / "weights.npz"
     if not (old.exists() and new.exists()):
         return old.exists()
@@ -149,7 +152,7 @@ def _read_summary(folder: Path) -> dict[str, Any]:
 
 
 def _read_table(path: Path, name: str) -> pa.Table:
-    """Columns are cast to their types, and those that are optional and absent are empty."""
+    """Read a table, with its columns cast to their types. An optional column that is absent is empty."""
     schema = SCHEMAS[name]
     try:
         table = read_parquet(path)

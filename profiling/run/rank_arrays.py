@@ -43,7 +43,7 @@ def write_ranks(folder: Path, kind: str, main: Arrays, ranks: Sequence[Arrays]) 
 
 
 def _identity(name: str, array: Array) -> tuple[object, ...]:
-    """By bytes, so that a NaN equals itself and -0 is not 0."""
+    """A key that compares named arrays by their bytes, so that a NaN equals itself and -0 is not 0."""
     return name, array.dtype, array.shape, hashlib.sha256(array.ravel().view(np.uint8).data).digest()
 
 

@@ -22,9 +22,9 @@ class RunRecord:
     trace: Trace
     rank_outputs: Sequence[Mapping[str, Array]] = ()
     rank_weights: Sequence[Mapping[str, Array]] = ()
-    """After training, each rank's weights by the source model's names."""
+    """Each rank's weights after training, by the source model's names."""
     files_read: frozenset[FileId] = frozenset()
-    """Those that it was made from, which saving it must not replace."""
+    """The files that the run was made from, which saving it must not replace."""
 
     @cached_property
     def weights(self) -> dict[str, Array]:

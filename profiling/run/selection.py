@@ -12,7 +12,7 @@ from npulab.profiling.run.record import RunRecord
 from npulab.simulator.errors import InputError
 
 Numbers: TypeAlias = str | int | Iterable[int] | None
-"""As people type them, such as "0,2-5", or as Python does. None is all."""
+"""Rank or step numbers, as text such as "0,2-5" or as Python values. None is all."""
 
 
 @dataclass(frozen=True)

@@ -82,7 +82,7 @@ def least_hidden(steps: pa.Table) -> dict[str, Any] | None:
 
 
 def hidden_share(step: Mapping[str, Any]) -> str:
-    """Rounded down, so that 100% means all."""
+    """The percentage of communication that is hidden, rounded down so that 100% means all."""
     return f"{100 * step['hidden_ns'] // max(step['hidden_ns'] + step['exposed_ns'], 1)}%"
 
 
@@ -97,7 +97,10 @@ def _by_rank(tasks: pa.Table, which: pc.Expression, column: str) -> dict[int, Ar
 
 
 def _iterations(marks: Iterable[tuple[int, int]]) -> Iterator[_Iteration]:
-    """One starts with its execution or where the last ended. It ends at id 4, or with an execution that has no 4."""
+    """The iterations that `marks` delimit.
+
+    One starts with its execution or where the last ended. It ends at id 4, or with an execution that has no 4.
+    """
     previous_end = None
     for (first_id, start), *logged in _executions(marks):
         ids = {log_id for log_id, _ in logged}
@@ -157,7 +160,7 @@ def _metrics(iteration: _Iteration, computing: "_Coverage", exchanges: Array) ->
 
 
 def union_of(spans: Iterable[TimeSpan]) -> list[TimeSpan]:
-    """The same time in spans that are sorted, and lie apart."""
+    """The union of `spans`, as sorted spans that lie apart."""
     union: list[TimeSpan] = []
     for span in sorted(spans):
         if union and span.start <= union[-1].end:

@@ -27,7 +27,7 @@ PHASES = ("load", "compile", "simulate", "check", "write")
 
 
 class ShapesRun(TypedDict):
-    """Of a model that serves more than one set of shapes, on rank 0."""
+    """The shapes that rank 0 ran, for a model that serves more than one set of them."""
 
     gear: int | None
     inputs: dict[str, str]
@@ -94,7 +94,7 @@ def is_dynamic(summary: Summary) -> bool:
 
 
 def device_memory(memory: MemoryUse) -> int:
-    """All that a model takes of HBM, of which the P2P pool is a part."""
+    """The bytes of HBM that a model takes, including its P2P pool."""
     return memory["activations"] + memory["weights"] + memory["variables"] + memory["io"] + memory["p2p"]
 
 
@@ -116,7 +116,7 @@ def declared_by(models: Sequence[Model]) -> Declared:
 
 
 def summarize(execution: Execution, verdict: Verdict, wall_s: Mapping[str, float], *, timing_only: bool) -> Summary:
-    """Where ranks run different models, each figure is that of the rank with the most."""
+    """A run's summary. Where ranks run different models, each figure is that of the rank with the most."""
     models, tasks = execution.models, execution.trace.tasks
     first, declared, bound = models[0], declared_by(models), max(model.step_bound_ns for model in models)
     counts = dict(declared.counts)

@@ -22,7 +22,7 @@ class MadeUp(TypedDict):
     inputs: list[str]
     seed: int
     weights: list[str]
-    """Those that the model declares without their values, if they are most of it."""
+    """The weights that the model declares without their values, if they are most of it."""
 
 
 def made_up_in(models: Sequence[Model], inputs: Iterable[str], seed: int) -> MadeUp | None:
@@ -40,7 +40,7 @@ def describe_made_up(made_up: MadeUp) -> list[str]:
 
 
 def describe_overflows(overflows: Sequence[Overflow]) -> list[str]:
-    """Later ops may hide them, so that the outputs look sound and are not."""
+    """Warnings of overflows, which later ops may hide so that the outputs look sound and are not."""
     lines = []
     for each in overflows[:OVERFLOWS_SHOWN]:
         what = f"{'the constant ' * each['constant']}{each['tensor']!r}"
@@ -54,7 +54,7 @@ def describe_overflows(overflows: Sequence[Overflow]) -> list[str]:
 
 
 def _placeholders(model: Model) -> list[str]:
-    """Real models have fills too, such as a first state of zeros, so a few say nothing."""
+    """The weights that fills stand for, if they are most of the model. Real ones have a few, such as a zero state."""
     pending = [*model.weights, *(model.plan.weights if isinstance(model, DynamicModel) else ())]
     leaves: dict[Weight, None] = {}
     seen: set[Weight] = set()
@@ -76,7 +76,7 @@ def updated_variables(model: Model) -> list[str]:
 
 
 def not_finite(tensors: Iterable[tuple[int, str, Any]]) -> tuple[dict[str, list[int]], list[int]]:
-    """Of the tensors, each given with its rank and name, those with NaN or infinite values; and the ranks they are on.
+    """The tensors with NaN or infinite values, and the ranks they are on. Each is given with its rank and name.
 
     Each has the number of such values and its size, on the rank with the most.
     """

@@ -22,7 +22,7 @@ ROUNDING = 1e-6
 class _Flow:
     start: float
     length: float
-    """Its time alone, and what it has lost so far."""
+    """The flow's time when it runs alone, plus the time that it has lost so far."""
     speed: float = 1.0
 
 

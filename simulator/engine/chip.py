@@ -81,7 +81,7 @@ class LoadedProgram:
     chip: Chip
     program: Program
     allocations: Sequence[Allocation]
-    """One for each region. A host that queues tasks itself adds those that it makes on the way."""
+    """The allocation of each region. A host that queues tasks itself adds those that it makes on the way."""
     lent: frozenset[int] = frozenset()
     """The regions whose allocations are the caller's."""
 

@@ -29,10 +29,10 @@ class Conditions:
     max_trips: int = MAX_TRIPS
     """A loop that would go round more often than this, from one entry, stops the run."""
     assumed: Mapping[str, Any] = field(default_factory=dict)
-    """By the user's name of a tensor, what a timing-only run takes its values to be where it cannot know them."""
+    """The values that a timing-only run assumes for tensors that it cannot know, by the user's names."""
 
     def assumption(self, tensor: str, type: TensorType, need: str) -> Array:
-        """`need` says what depends on the tensor, such as "the loop 'decode'"."""
+        """The assumed value of `tensor`. `need` says what depends on it, such as "the loop 'decode'"."""
         if tensor not in self.assumed:
             example = np.ones(type.shape, int).tolist() if type.size <= 8 else 1
             raise InputError(
@@ -62,11 +62,11 @@ IDEAL = Conditions()
 FAULT_FORMS = "slow-rank:RANK:FACTOR, slow-link:RANK-RANK:FACTOR or lost-notify:RANK:NAME"
 MAX_SLOWDOWN = 1_000_000
 MIN_INPUT_RATE = 1e-3
-"""Any slower, and a long run would overflow the trace's 64 bits of nanoseconds."""
+"""The fewest batches a second. With fewer, a long run would overflow the trace's 64 bits of nanoseconds."""
 
 
 def input_interval(rate: float | None) -> int:
-    """From batches a second, or None for a host that is never late."""
+    """The nanoseconds between inputs, at `rate` batches a second. None is a host that is never late."""
     if rate is None:
         return 0
     if not rate >= MIN_INPUT_RATE:
@@ -75,7 +75,7 @@ def input_interval(rate: float | None) -> int:
 
 
 def read_assumptions(given: Mapping[str, Any] | Sequence[str] | str) -> Mapping[str, Any]:
-    """From a mapping, or from entries such as `done=false` and `shape=[2,3]`."""
+    """The assumed values of tensors, from a mapping or from entries such as `done=false` and `shape=[2,3]`."""
     if isinstance(given, Mapping):
         return given
     assumed = {}

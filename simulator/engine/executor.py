@@ -31,7 +31,7 @@ class Executor:
         kernels: Callable[[t.Kernel], Compute] | None = None,
         small: SmallValues | None = None,
     ) -> None:
-        """Without `kernels` the run is timing-only, and no byte of memory is touched. It then knows only `small`."""
+        """A run without `kernels` is timing-only: it touches no byte of memory, and knows only `small`."""
         self.simulation = simulation
         self.loaded = loaded
         self.rank = loaded.chip.rank

@@ -30,7 +30,10 @@ class _Stream:
 
 
 class Host:
-    """Queueing returns at once. The methods that are generators block: a host process runs them with `yield from`."""
+    """The host's calls to a device.
+
+    Queueing returns at once. The methods that are generators block: a host process runs them with `yield from`.
+    """
 
     def __init__(self, executor: Executor) -> None:
         self._executor = executor

@@ -70,7 +70,7 @@ class Pools:
         allocation.forget()
 
     def grow(self, allocation: Allocation, size: int) -> None:
-        """It keeps its bytes, but may move, so a trace takes its address only at the end."""
+        """Enlarge `allocation`. It keeps its bytes but may move, so a trace takes its address only at the end."""
         size, pool = round_up(size, ALIGNMENT), allocation.pool
         self._require_room(pool, size - allocation.size)
         self.free(allocation)

@@ -34,7 +34,7 @@ def overflow_of(
 @dataclass
 class OverflowFlag:
     is_raised: bool | None = None
-    """None until it is first cleared, so that results are scanned only for those who ask."""
+    """The flag's state. It is None until first cleared, so that results are scanned only for those who ask."""
 
     def clear(self) -> None:
         self.is_raised = False

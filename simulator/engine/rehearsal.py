@@ -84,7 +84,7 @@ class _Tour:
         return jump.labels[0]
 
     def _end(self, stream: int, starts: Sequence[tuple[int, int]]) -> int:
-        """The last branch ends where the one before it jumps to."""
+        """The position at which the last branch ends, which is where the one before it jumps to."""
         leaving = self._sites.streams[stream][starts[-1][0] - 1].task
         return self._labels[stream][leaving.labels[-1]] if isinstance(leaving, t.Jump) else 0
 

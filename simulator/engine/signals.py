@@ -6,7 +6,7 @@ import simpy
 
 
 class Flag:
-    """One record releases one wait, in order of arrival, and that wait clears the flag."""
+    """A signal's flag. One record releases one wait, in order of arrival, and that wait clears the flag."""
 
     def __init__(self, env: simpy.Environment) -> None:
         self._env = env

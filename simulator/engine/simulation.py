@@ -76,7 +76,7 @@ class Simulation:
 
 
 def _as_first_raised(error: BaseException) -> BaseException:
-    """SimPy hands a failure from process to process as a copy, caused by the one before."""
+    """The original error. SimPy hands a failure from process to process as a copy, caused by the one before."""
     while type(error.__cause__) is type(error):
         error = error.__cause__
     return error

@@ -90,7 +90,7 @@ def _numbered(descriptions: Iterable[Hashable]) -> list[int]:
 
 
 def _refined(kinds: Sequence[int], groups: _Groups) -> list[int]:
-    """Ranks of one kind stay so only if each of their groups holds the same kinds, in the same roles."""
+    """Each rank's kind, refined: ranks stay alike only if their groups hold the same kinds in the same roles."""
     held: defaultdict[_Members | None, set[tuple[int, int]]] = defaultdict(set)
     for kind, own in zip(kinds, groups, strict=True):
         for role, group in enumerate(own):

@@ -79,7 +79,7 @@ def generate_program(
 
 
 def generate_body(jobs: Jobs, schedule: Schedule, memory: MemoryPlan, device: Device, options: BuildOptions) -> Program:
-    """Its stream 0 wakes the others, so they need no event to start. All have ended when it ends."""
+    """A body's program. Its stream 0 wakes the others, so they need no event to start. All have ended when it ends."""
     linker = Linker(jobs, memory, device)
     waits = {entry: [need for need in needs if need != START] for entry, needs in schedule.waits.items()}
 

@@ -31,7 +31,10 @@ INLINE_SHARE = 4
 
 @dataclass
 class Linker:
-    """Until `finish`, the bodies' streams and events have negative numbers, as the parent's are not settled."""
+    """Links the bodies of branches and loops into their parent's program.
+
+    Until `finish`, the bodies' streams and events have negative numbers, as the parent's are not settled.
+    """
 
     jobs: Jobs
     memory: MemoryPlan
@@ -48,7 +51,7 @@ class Linker:
         return list((self._loop if op.is_loop else self._branch)(job, op, old, new))
 
     def finish(self, streams: PhysicalStreams) -> tuple[PhysicalStreams, tuple[int, ...]]:
-        """All streams, and the dormant ones among them."""
+        """All streams, the bodies' included, and the numbers of the dormant ones."""
         if not self._labels:
             return streams, ()
         first = len(streams.tasks)
@@ -73,7 +76,7 @@ class Linker:
         return *own, *self._edges
 
     def _branch(self, job: Job, op: Steered, old: Sequence[Operand], new: Sequence[Operand]) -> Iterator[Task]:
-        """Only one branch runs, so they share their events and their memory."""
+        """The tasks of a branching node. Only one body runs, so the bodies share their events and their memory."""
         entry, exit, *starts = (self._new_label() for _ in range(2 + len(job.bodies)))
         results = [self.memory.operand(value) for value in job.node.outputs[op.state :]]
         yield _label(entry, job, ControlPoint.ENTER)
@@ -183,7 +186,7 @@ def _mover(
     counter: int,
     first_label: int,
 ) -> Callable[[Operand], Operand]:
-    """From an operand of the body by itself, to that in its parent's memory."""
+    """A function from an operand of the body by itself to that operand in its parent's memory."""
     ports = [*zip(body.inputs, given, strict=True), *zip(body.outputs, results, strict=True)]
     by_name = {own.tensor: outer for own, outer in ports}
     by_place = {(own.region, own.offset): outer for own, outer in ports}

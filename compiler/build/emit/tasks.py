@@ -12,7 +12,7 @@ from npulab.simulator.program.tasks import CollectiveTask, CopyTask, Kernel, Mem
 def job_task(
     job: Job, operand: Callable[[Value], Operand], workspaces: tuple[Operand, ...] = (), *, in_place: bool = False
 ) -> Task:
-    """With `in_place`, the plan stores the first output over an input although the op does not insist on it."""
+    """A job's task. With `in_place`, the plan stores the first output over an input though the op does not insist."""
     node, op = job.node, job.node.op
     common: dict[str, Any] = {
         "name": job.name,

@@ -22,7 +22,7 @@ from npulab.simulator.hardware.device import Device
 
 
 def prepare_graph(graph: Graph, directives: MemoryDirectives) -> Graph:
-    """With the copies that conflicts call for, and its clears gathered."""
+    """`graph` with the copies that conflicts call for, and with its clears gathered."""
     return gather_clears(isolate_outputs(isolate_writers(graph, directives), directives), directives)
 
 
@@ -33,7 +33,7 @@ def prepare_jobs(
     kernels: KernelDirectives | None = None,
     bodies: Mapping[Node, Sequence[BuiltBody]] | None = None,
 ) -> Jobs:
-    """No stream or memory policy has a say, so all are judged on the same jobs."""
+    """The jobs of `graph`. No stream or memory policy has a say, so all are judged on the same jobs."""
     aliases = find_aliases(graph)
     constraints = find_constraints(graph, aliases, find_requests(graph, directives))
     if directives.join and (taskless := find_taskless(graph, aliases, constraints)):

@@ -13,11 +13,11 @@ from npulab.compiler.ops.views import View
 @dataclass(frozen=True)
 class Aliases:
     root: Mapping[Value, Value]
-    """Back through views and taskless splits, to the tensor that was written or joined."""
+    """For each value, the tensor that was written or joined, back through views and taskless splits."""
     offset: Mapping[Value, int]
-    """Where a value starts in its root."""
+    """The offset at which each value starts in its root."""
     owner: Mapping[Value, Value]
-    """Back through in-place writes as well, to the value that the memory was set aside for."""
+    """For each value, the one that its memory was set aside for, back through in-place writes as well."""
     version: Mapping[Value, int]
     """How many in-place writes lie between a value and its owner."""
     readers: Mapping[Value, list[Node]]

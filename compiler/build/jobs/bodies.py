@@ -11,7 +11,7 @@ from npulab.simulator.program.tasks import Operand, Program, Role
 @dataclass(frozen=True, eq=False)
 class BuiltBody:
     program: Program
-    """Its stream 0 goes into the parent's stream, and wakes the others."""
+    """The body's program. Its stream 0 goes into the parent's stream, and wakes the others."""
     inputs: tuple[Operand, ...]
     outputs: tuple[Operand, ...]
     nodes: int
@@ -21,7 +21,7 @@ class BuiltBody:
 
     @cached_property
     def scratch_offsets(self) -> list[int]:
-        """Where each region starts in the parent's workspace, and then the size of that. Ports lie elsewhere."""
+        """Each region's offset in the parent's workspace, and then the workspace's size. Ports lie elsewhere."""
         sizes = (region.size if region.role is Role.ACTIVATIONS else 0 for region in self.program.regions)
         return list(accumulate(sizes, initial=0))
 

@@ -14,12 +14,12 @@ from npulab.simulator.program.tasks import Pool
 
 @dataclass(frozen=True)
 class Constraints:
-    """Each is keyed by owner."""
+    """Constraints on where values may lie in memory, each keyed by the value that owns the bytes."""
 
     requests: Requests
     pools: Mapping[Value, Pool]
     sizes: Mapping[Value, int]
-    """Where a kernel touches more bytes than the shape implies."""
+    """The sizes of values of which a kernel touches more bytes than the shape implies."""
     groups: Mapping[Value, Sequence[Value]]
     """For each of the tensors that a collective moves as one, all of them in order."""
     fixed: Collection[Value]

@@ -96,7 +96,7 @@ def isolate_writers(graph: Graph, directives: MemoryDirectives = NO_DIRECTIVES) 
 
 
 def isolate_outputs(graph: Graph, directives: MemoryDirectives = NO_DIRECTIVES) -> Graph:
-    """Kernels write each output straight into the caller's buffer, unless its bytes must be somewhere else."""
+    """`graph` with a copy of each output that a kernel cannot write straight into the caller's buffer."""
     aliases = find_aliases(graph)
     constraints = find_constraints(graph, aliases, find_requests(graph, directives))
     taken = set(constraints.fixed)

@@ -27,7 +27,10 @@ class Requests:
 
 
 def find_requests(graph: Graph, directives: MemoryDirectives) -> Requests:
-    """No directive names a copy or a clear, so the answer is the same before and after the builder inserts them."""
+    """The memory requests that `directives` and the ops make of `graph`.
+
+    No directive names a copy or a clear, so the answer is the same before and after the builder inserts them.
+    """
     working = (node for node in graph.nodes if not isinstance(node.op, Source | View | Transfer))
     nodes = assign(directives.nodes, {node: _names(node) for node in working}, "memory.nodes")
     for node in graph.nodes:

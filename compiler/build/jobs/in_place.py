@@ -12,7 +12,7 @@ from npulab.simulator.program.tasks import Pool
 from npulab.simulator.program.work import OpClass
 
 MAX_LET_BUFFERS = 32
-"""Finding tenants for a buffer takes a walk over all jobs, so only the largest get any."""
+"""How many of the caller's buffers get tenants. Each takes a walk over all jobs, so only the largest do."""
 
 
 def find_handovers(jobs: Jobs, directives: MemoryDirectives) -> Handovers:
@@ -37,7 +37,7 @@ def find_handovers(jobs: Jobs, directives: MemoryDirectives) -> Handovers:
 
 
 def _direct(home: Mapping[Value, Value]) -> dict[Value, Value]:
-    """The first of a chain may itself have moved into a caller's buffer."""
+    """`home` with its chains shortened, since the first of a chain may itself have moved into a caller's buffer."""
     return {guest: home.get(host, host) for guest, host in home.items()}
 
 
@@ -90,7 +90,10 @@ def _tenants(port: Value, jobs: Jobs, home: Mapping[Value, Value]) -> Iterator[V
 def _after(
     port: Value, jobs: Jobs, users: Mapping[Value, Sequence[Job]], written_by: Mapping[Job, Value]
 ) -> Iterator[Value]:
-    """Each is written by a job that needs all users of the one before. A bit stands for each such user."""
+    """The values that can take `port`'s bytes after it, in turn.
+
+    Each is written by a job that needs all users of the one before. A bit stands for each such user.
+    """
     bits = {user: 1 << index for index, user in enumerate(dict.fromkeys(users[port]))}
     follows: dict[Job, int] = {}
     for job in jobs.order:
@@ -107,7 +110,7 @@ def _after(
 def _before(
     port: Value, jobs: Jobs, users: Mapping[Value, Sequence[Job]], written_by: Mapping[Job, Value]
 ) -> Iterator[Value]:
-    """From the last to the first. All users of each are needed by the writer of the next."""
+    """The values that can take `port`'s bytes before it, last first. The next one's writer needs all users of each."""
     needed = set(jobs.needs[users[port][0]])
     for job in reversed(jobs.order):
         if job in written_by and needed.issuperset(users[written_by[job]]):

@@ -33,15 +33,15 @@ from npulab.simulator.program.work import Demand, Engine, Work
 class Job:
     node: Node
     name: str
-    """Unique in the model."""
+    """The job's name, which is unique in the model."""
     demand: Demand
     work: Work | None
-    """Set for a kernel."""
+    """The work of a kernel, or None for any other job."""
     workspaces: tuple[Workspace, ...] = ()
     appended: tuple[Workspace, ...] = ()
     """The workspaces that get their place after the activations are packed."""
     bodies: Sequence[BuiltBody] = ()
-    """Set for a branch or loop."""
+    """The built bodies of a branch or loop."""
 
 
 @dataclass(frozen=True)
@@ -102,7 +102,7 @@ class Jobs:
 
     @property
     def count(self) -> int:
-        """With those in branches and loops."""
+        """The number of jobs, including those in branches and loops."""
         return len(self.order) + sum(body.nodes for job in self.order for body in job.bodies)
 
     def producer(self, value: Value) -> Job | None:
@@ -150,7 +150,7 @@ def make_jobs(
 
 
 def _steered_job(node: Node, name: str, bodies: Sequence[BuiltBody], device: Device) -> Job:
-    """It is planned as its quickest way through. A loop keeps its condition in a workspace of its own."""
+    """The job of a branch or loop, planned as its quickest way through. A loop's condition gets its own workspace."""
     is_loop = isinstance(node.op, Steered) and node.op.is_loop
     least = bodies[0].bound_ns if is_loop else min(body.bound_ns for body in bodies)
     sizes = [max(1, *(body.scratch_bytes for body in bodies)), *([ALIGNMENT] if is_loop else [])]

@@ -25,7 +25,7 @@ _NO_REQUEST = NodeMemory()
 
 
 def find_taskless(graph: Graph, aliases: Aliases, constraints: Constraints) -> set[Node]:
-    """`aliases` are those of the graph with a task for each."""
+    """The concats and splits that need no task. `aliases` are those of the graph with a task for each."""
     requests = constraints.requests
     candidates = [node for node in graph.nodes if _is_contiguous(node) and requests.of(node) == _NO_REQUEST]
     if not candidates:
@@ -43,7 +43,10 @@ def _is_contiguous(node: Node) -> bool:
 
 
 def _lie_in_a_row(parts: Sequence[TensorType], whole: TensorType, axis: int) -> bool:
-    """In these two layouts an axis keeps its place. In NC1HWC0, only the last part may have padded channels."""
+    """Whether `parts` lie one after another in the bytes of `whole`.
+
+    In these two layouts an axis keeps its place. In NC1HWC0, only the last part may have padded channels.
+    """
     axis %= whole.plain.rank
     if whole.layout not in (Layout.ND, Layout.NC1HWC0) or math.prod(whole.shape[:axis]) != 1:
         return False

@@ -15,7 +15,7 @@ from npulab.simulator.program.work import Work
 
 
 def kernel_work(nodes: Iterable[Node], directives: KernelDirectives) -> dict[Node, Work]:
-    """For those of `nodes` that are kernels."""
+    """The work of each of `nodes` that is a kernel."""
     works = {
         node: counted(node.op.work(_types(node.inputs), _types(node.outputs)))
         for node in nodes

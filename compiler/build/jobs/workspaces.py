@@ -11,7 +11,7 @@ from npulab.simulator.program.tensors import TensorType
 
 
 class Workspace(Value):
-    """It is planned like an output that nothing reads."""
+    """A job's scratch memory, which is planned like an output that nothing reads."""
 
     __slots__ = ()
 

@@ -33,7 +33,7 @@ from npulab.simulator.hardware.device import Device
 from npulab.simulator.program.work import Engine
 
 JOBS_PER_EFFORT = 10_000
-"""One unit of effort simulates about this many jobs, in at least one and at most `MOST_CANDIDATES` candidates."""
+"""The jobs that one unit of effort simulates, roughly, in from one to `MOST_CANDIDATES` candidates."""
 MOST_CANDIDATES = 12
 
 _ON_MAIN = StreamSlot(MAIN, "no other stream would end the step sooner")
@@ -126,7 +126,7 @@ def _wanted_slots(requests: StreamRequests) -> dict[Job, StreamSlot]:
 
 
 def _within(section: Jobs, requests: StreamRequests) -> StreamRequests:
-    """Those of `requests` that bear on a section's time, apart from its lanes."""
+    """The requests that bear on a section's time, apart from its lanes."""
     return StreamRequests(
         attached={job: requests.attached[job] for job in section.order if job in requests.attached},
         scopes={job: requests.scopes[job] for job in section.order if job in requests.scopes},
@@ -134,7 +134,7 @@ def _within(section: Jobs, requests: StreamRequests) -> StreamRequests:
 
 
 def _shape(section: Jobs, pinned: Mapping[Job, int], requests: StreamRequests) -> Hashable:
-    """Equal for sections that have the same best schedule, as the layers of a network do."""
+    """A key that is equal for sections with the same best schedule, such as the layers of a network."""
     index = {job: position for position, job in enumerate(section.order)}
     return tuple(
         (job.demand, tuple(map(index.__getitem__, section.needs[job])), pinned.get(job), requests.scopes.get(job))
@@ -156,7 +156,7 @@ def _assembled(
 
 
 def _slots(lanes: Sequence[int]) -> list[StreamSlot]:
-    """Sections share their side lanes: the busiest of each are one stream, and so on."""
+    """The stream slot for each of `lanes`. Sections share side lanes: the busiest of each are one stream, and so on."""
     slots = {MAIN: _ON_MAIN, COLLECTIVES: StreamSlot(COLLECTIVES, "collectives run beside the kernels")}
     for number, (lane, _) in enumerate(Counter(lane for lane in lanes if lane > MAIN).most_common(), 1):
         slots[lane] = StreamSlot(number, "it could start sooner there, beside the main stream")

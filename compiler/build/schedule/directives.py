@@ -37,7 +37,7 @@ class StreamRequests:
     forced: Collection[Job] = ()
     together: Mapping[Job, str] = field(default_factory=dict)
     scopes: Mapping[Job, str] = field(default_factory=dict)
-    """Those of a super kernel's members that can be fused."""
+    """The super kernel of each member that can be fused."""
 
 
 def read_stream_requests(jobs: Jobs, directives: StreamDirectives) -> StreamRequests:

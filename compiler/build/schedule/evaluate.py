@@ -16,7 +16,7 @@ from npulab.simulator.program.work import Demand, Engine
 STREAM_PRICE = 0.002
 """The share of the time that twice as many streams must save, since streams cost memory."""
 FEW_STREAMS, CROWD_PRICE = 4, 0.004
-"""Beyond a few, each must save this share too, or a trifle would be spread over dozens."""
+"""Each stream beyond the first few must save this share too, or a trifle would be spread over dozens."""
 
 _NOTIFYING = Memset(name="", op="")
 """Stands for the notify that a collective sends its peers, and that GetNext sends the host."""
@@ -36,7 +36,7 @@ class Evaluator:
         self._demands[_NOTIFYING.name] = Demand(device.costs.notify_record_ns, Engine.COPY)
 
     def duration(self, schedule: Schedule) -> float:
-        """Infinite if the device has too few streams or signals for it."""
+        """The simulated time of `schedule`, or infinity if the device has too few streams or signals for it."""
         plan = schedule.plan
         jobs = [entry for entry in plan.order if isinstance(entry, Job)]
         if schedule.streams == 1 and not plan.requests.scopes and all(len(self._tasks[job]) == 1 for job in jobs):

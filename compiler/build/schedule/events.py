@@ -53,7 +53,10 @@ class _Clocks(Mapping[Entry, Clock]):
 
 
 def insert_events(plan: MarkedPlan, *, minimal: bool = True) -> Schedule:
-    """With `minimal`, keep no event that others imply. Without it, drop only those that GraphEngine drops."""
+    """Add the events that order `plan` across its streams.
+
+    With `minimal`, keep no event that others imply. Without it, drop only those that GraphEngine drops.
+    """
     position = {entry: index for index, entry in enumerate(plan.order)}
     waits: dict[Entry, list[Entry]] = {}
     clocks = _Clocks()
@@ -80,6 +83,6 @@ def insert_events(plan: MarkedPlan, *, minimal: bool = True) -> Schedule:
 def _latest_on_each_stream(
     needs: Iterable[Entry], stream: Mapping[Entry, int], position: Callable[[Entry], int]
 ) -> list[Entry]:
-    """Latest first, since only a later entry can imply an earlier one."""
+    """The latest of `needs` on each stream, latest first, since only a later entry can imply an earlier one."""
     latest = {stream[need]: need for need in sorted(needs, key=position)}
     return sorted(latest.values(), key=position, reverse=True)

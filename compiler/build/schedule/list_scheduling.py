@@ -33,11 +33,11 @@ class Style:
 class ListSchedule:
     order: tuple[Job, ...]
     lanes: tuple[int, ...]
-    """One for each job in `order`."""
+    """The lane of each job in `order`."""
 
 
 def list_schedule(jobs: Jobs, pinned: Mapping[Job, int], device: Device, style: Style) -> ListSchedule:
-    """Cores and events are modelled here. Bandwidth is left to the simulator, which judges the draft."""
+    """Draft a schedule, modelling cores and events. Bandwidth is left to the simulator, which judges the draft."""
     urgency = time_to_end(jobs, _durations(jobs, style.seed))
     board = _Board(jobs, device, style, urgency)
     chain = _main_chain(jobs, urgency)
@@ -123,7 +123,7 @@ class _Board:
             free.sort()
 
     def _latest_needs(self, job: Job) -> Mapping[int, Job | None]:
-        """By lane. None stands for the start of the step."""
+        """The job's latest need on each lane. None stands for the start of the step."""
         needs = sorted(self._jobs.needs[job], key=self.end.__getitem__)
         return {self.lane[need]: need for need in needs} if needs else {MAIN: None}
 
@@ -176,9 +176,9 @@ class _Queue:
 
     def __init__(self) -> None:
         self.coming: list[tuple[int, int, int]] = []
-        """By when their needs end."""
+        """The jobs that are not ready yet, by when their needs end."""
         self.ready: list[tuple[int, int]] = []
-        """By urgency."""
+        """The jobs that are ready, by urgency."""
         self._now = 0
 
     def __bool__(self) -> bool:

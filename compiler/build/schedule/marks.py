@@ -44,7 +44,7 @@ class MarkedPlan:
         return 1 + max(self.stream.values())
 
     def why(self, job: Job) -> str:
-        """In a few plain words, why `job` is on its stream."""
+        """The reason why `job` is on its stream, in a few plain words."""
         return self.reason[job]
 
 
@@ -100,7 +100,7 @@ def _numbered(plan: StreamPlan) -> Iterator[tuple[Job, Mark, Mark]]:
 
 
 def _named(jobs: Jobs, name: str, point: str) -> list[Job]:
-    """In the graph's order, so that a name means the same job under every stream policy."""
+    """The jobs that `name` names, in the graph's order, so that it means the same under every stream policy."""
     matches = [job for job in jobs.order if name == job.name or name in job.node.origin.nodes]
     if not matches:
         raise InputError(
@@ -135,7 +135,7 @@ def _last_producers(jobs: Jobs, plan: StreamPlan) -> Collection[Job | None]:
 
 
 def _gradients(order: Sequence[Job]) -> list[Value]:
-    """As the backward pass leaves them, before any is reduced."""
+    """The gradients as the backward pass leaves them, before any is reduced."""
     nodes = [job.node for job in order]
     updated = [node.op.gradient_of(node) for node in nodes if isinstance(node.op, Update)]
     buckets = [node for node in nodes if isinstance(node.op, AllReduce) and (node.op.bucket or not updated)]

@@ -20,7 +20,7 @@ class Partition:
 
 
 def find_partitions(jobs: Jobs, labels: Mapping[Job, str]) -> list[Partition]:
-    """In a topological order. An edge between two of them always leads to a later stage, so no cycle can form."""
+    """The partitions, in a topological order. An edge between two leads to a later stage, so no cycle can form."""
     kind = {job: (engine_of(job), labels.get(job)) for job in jobs.order}
     stage: dict[Job, int] = {}
     sets = DisjointSets[Job]()

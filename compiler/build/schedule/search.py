@@ -21,7 +21,7 @@ REDRAFT_SHARE = 0.25
 
 
 class Search:
-    """It tries the same candidates in the same order however long it runs, so a longer search is never worse."""
+    """A search for a faster schedule. Its candidates come in a fixed order, so a longer search is never worse."""
 
     def __init__(
         self,
@@ -42,7 +42,7 @@ class Search:
         self._candidates = self._propose()
         self._bound = 0 if requests.scopes else step_bound(jobs, device)
         self._score: tuple[float, int] | None = None
-        """That of `best`, which is timed only once it has a rival."""
+        """The score of `best`, which is timed only once it has a rival."""
 
     def advance(self, candidates: int) -> None:
         """Try some more candidates. Then give up lanes, the least used first, for as long as that loses nothing."""
@@ -65,7 +65,7 @@ class Search:
         return is_better
 
     def _key(self, draft: ListSchedule) -> int:
-        """Drafts are the same if each lane runs the same jobs in the same order."""
+        """A key that is equal for drafts in which each lane runs the same jobs in the same order."""
         by_lane = sorted(zip(draft.lanes, draft.order, strict=True), key=lambda placed: placed[0])
         return hash(tuple((2 * lane, self._index[job]) for lane, job in by_lane))  # -1 and -2 hash alike
 

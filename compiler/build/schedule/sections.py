@@ -20,7 +20,10 @@ def find_sections(jobs: Jobs, pinned: Collection[Job]) -> Iterator[Jobs]:
 
 
 def _waists(jobs: Jobs) -> set[Job]:
-    """All earlier jobs lead to a waist, as none has its first successor beyond it. Likewise it leads to all later."""
+    """The jobs that all earlier jobs lead to, and that lead to all later ones.
+
+    All earlier jobs lead to a waist if none has its first successor beyond it, and likewise for the later ones.
+    """
     position, count = {job: index for index, job in enumerate(jobs.order)}, len(jobs.order)
     first_successors = (min(map(position.__getitem__, jobs.needed_by[job]), default=count) for job in jobs.order)
     last_needs = (max(map(position.__getitem__, jobs.needs[job]), default=-1) for job in reversed(jobs.order))

@@ -59,7 +59,7 @@ def attached(attachment: Attachment) -> StreamSlot:
 
 
 def grouped(group: str, lane: Hashable) -> StreamSlot:
-    """For a member of `group` that would otherwise be on `lane`."""
+    """The stream slot of a member of `group` that would otherwise be on `lane`."""
     return StreamSlot(("group", group, lane), f"its parallel group {group!r}")
 
 

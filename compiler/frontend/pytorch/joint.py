@@ -92,7 +92,10 @@ def trace_joint_graph(
 
 @contextmanager
 def _tracing() -> Iterator[None]:
-    """Views are replayed, or the gradient of one that is changed in place would be worked out from raw strides."""
+    """PyTorch's modes for tracing a joint graph.
+
+    Views are replayed, or the gradient of one that is changed in place would be worked out from raw strides.
+    """
     with (
         quiet(),
         torch.inference_mode(False),
@@ -139,7 +142,7 @@ def _require_fixed_shapes(graph: Any) -> None:
 
 
 def _return_only_changes(graph: Any, held: Sequence[str]) -> list[str]:
-    """Of the `held` tensors, which the graph returns as the step leaves them, keep and name those that changed."""
+    """Keep and name the `held` tensors that changed. The graph returns all of them as the step leaves them."""
     output, written = graph.output_node(), _written_memory(graph)
     count, changed = len(output.args[0]) - len(held), {}
     for name, first, last in zip(held, graph.find_nodes(op="placeholder"), output.args[0][count:], strict=False):

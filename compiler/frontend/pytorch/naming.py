@@ -18,7 +18,7 @@ _MOVING = ("Constant", "Identity", "Reshape", "Cast", "Shape", "Expand")
 
 
 class TracedScope(NamedTuple):
-    """Where an op of a traced graph comes from."""
+    """The module and the forward op that an op of a traced graph comes from."""
 
     path: str
     number: int = -1
@@ -31,7 +31,7 @@ def scope_of(traced: Any) -> TracedScope:
 
 
 def module_path(traced: Any) -> str:
-    """That of the innermost module, as in `encoder.layer.0.output`. PyTorch's tracers spell it in several ways."""
+    """The path of an op's innermost module, as in `encoder.layer.0.output`. Tracers spell it in several ways."""
     path, *_ = next(reversed(traced.meta.get("nn_module_stack", {}).values()), [""])
     inner = re.sub(r"^[LG]\['\w+'\]", "", path)
     return ".".join(word for word in re.findall(r"\w+", inner) if word != "_modules")
@@ -76,7 +76,7 @@ def _with_traced_nodes(program: Any) -> Iterator[tuple[Any, Any]]:
 
 
 def name_outputs(program: Any) -> None:
-    """By their keys or fields, or else `output`, `output.0` and so on."""
+    """Name the program's outputs by their keys or fields, or else `output`, `output.0` and so on."""
     exported, graph = program.exported_program, program.model.graph
     specs = [spec for spec in exported.graph_signature.output_specs if spec.kind is OutputKind.USER_OUTPUT]
     leaves, _ = tree_flatten_with_path(exported.call_spec.out_spec.unflatten(range(len(specs))))

@@ -65,7 +65,7 @@ def _state_in_python(first: JointGraph, trace: Callable[..., JointGraph]) -> str
 
 
 def _calls(joint: JointGraph) -> list[Any]:
-    """With the kind of each constant: one that an earlier call has left is a traced tensor, and not a real one."""
+    """The graph's calls, with each constant's kind: one left by an earlier call is a traced tensor, not a real one."""
     nodes = joint.traced.graph.nodes
     return [(node.target, str(node.args), type(getattr(joint.traced, str(node.target), None))) for node in nodes]
 

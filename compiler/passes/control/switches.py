@@ -23,7 +23,7 @@ Path: TypeAlias = tuple[SwitchSide, ...]
 
 
 def switches_to_ifs(graph: Graph) -> Graph:
-    """From the innermost out."""
+    """Turn the graph's switches and merges into `If` nodes, from the innermost out."""
     while any(isinstance(node.op, Switch | Merge) for node in graph.nodes):
         graph = _with_ifs(graph, _innermost(graph, paths := _paths(graph)), paths)
     return graph

@@ -11,11 +11,11 @@ from npulab.profiling.export.profile import Profile, profiles
 from npulab.profiling.run.selection import RunSelection
 
 _STAMP = "19700101000000"
-"""Names must hold a date, and a simulated run has none."""
+"""The date in file names, which must hold one although a simulated run has none."""
 
 
 def write_ascend(selection: RunSelection, draft: ExportFolder) -> None:
-    """No reader takes these files gzipped, so a compressed export is one archive of them all."""
+    """Write the Ascend profiler's files. No reader takes them gzipped, so a compressed export is one archive."""
     if draft.compress:
         with TemporaryDirectory(dir=draft.folder) as plain:
             write_ascend(selection, ExportFolder(Path(plain)))

@@ -15,7 +15,7 @@ Json: TypeAlias = dict[str, Any]
 Groups: TypeAlias = Mapping[int, Neighbours]
 
 _LINKS_OF = {"RDMA": "RDMA", "HCCS": "HCCS", "PCIE": "PCIE", "SDMA": "HCCS"}
-"""SDMA is the engine that drives the links within a server, so it counts their bytes again."""
+"""The links that each transport counts. SDMA drives those within a server, so it counts their bytes again."""
 
 
 def times(profile: Profile) -> Json:
@@ -51,7 +51,7 @@ def _operation(collectives: Sequence[TimedCollective], groups: Groups) -> Json:
 
 
 def _time_info(collectives: Sequence[TimedCollective]) -> Json:
-    """All waiting comes before the first byte, so it is all synchronisation."""
+    """The times of `collectives`. All waiting comes before the first byte, so it is all synchronisation."""
     elapsed = sum(each.span.end - each.span.start for each in collectives)
     transit = sum(each.task.duration for each in collectives)
     wait = sum(each.wait.end - each.wait.start for each in collectives)

@@ -19,7 +19,7 @@ _OPERATOR_MEMORY = ("Name", "Size(KB)", "Allocation Time(us)", "Release Time(us)
 
 
 def memory_record(profile: Profile) -> CsvTable:
-    """Reserved is what the plan takes. Allocated is the weights, the variables and the live tensors."""
+    """Memory over time. Reserved is what the plan takes; allocated is the weights, variables and live tensors."""
     uses = [use for use in pool_uses(profile.trace, profile.stand_in) if use.pool is not Pool.HOST]
     resident = sum(use.resident for use in uses)
     reserved = resident + sum(use.planned for use in uses)

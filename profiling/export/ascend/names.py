@@ -35,6 +35,6 @@ def collective_type(collective: TimedCollective) -> str:
 
 
 def collective_name(collective: TimedCollective) -> str:
-    """The same on every rank that takes part, and used only once in a run."""
+    """A collective's name, which is the same on every rank that takes part, and used only once in a run."""
     task = collective.task
     return f"hcom_{collective_type(collective)}__{task.group}_{task.sequence}_{task.step}"

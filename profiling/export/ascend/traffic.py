@@ -38,7 +38,7 @@ class Neighbours(NamedTuple):
         return [*mesh, LinkTransfer(self.gateway, "RDMA", to_network)] if self.servers > 1 else mesh
 
     def _shares(self, exchange: Exchange) -> tuple[float, float]:
-        """As the simulator exchanges a buffer: over the full mesh of a server, and then between servers."""
+        """The shares of a buffer that the simulator sends over a server's full mesh, and then between servers."""
         local = len(self.near) + 1
         if exchange is Exchange.SEND:
             return 1, 1
@@ -49,7 +49,7 @@ class Neighbours(NamedTuple):
 
 
 def neighbours(profile: Profile) -> dict[int, Neighbours]:
-    """For each group in which the rank's collectives run."""
+    """The rank's neighbours in each group in which its collectives run."""
     groups = {collective.group for collective in profile.collectives.values()}
     return {group: _neighbours(profile, group) for group in groups}
 

@@ -21,7 +21,7 @@ MAX_RANKS = 16
 
 class ReportScope:
     def __init__(self, run: RunRecord, ranks: Numbers = None, steps: Numbers = None) -> None:
-        """Where the user does not choose, a large run shows its last steps on its slowest and first ranks."""
+        """Select what to show. By default, a large run shows its last steps on its slowest and first ranks."""
         selection = select(run, ranks, steps)
         room = max(1, MAX_TASKS // most_tasks_in_a_step(run.tasks))
         if ranks is None:
@@ -46,7 +46,7 @@ class ReportScope:
         return ((number, self.history.streams[own, number]) for number in numbers)
 
     def last_step(self, rank: int) -> range:
-        """Its nanoseconds."""
+        """The nanoseconds that the rank's last selected step spans."""
         step = self.selection.step_trace(rank).to_pylist()[-1]
         return range(step["start_ns"], step["end_ns"])
 
@@ -55,7 +55,7 @@ class ReportScope:
         return list(pool_uses(trace, self.selection.stand_in(rank)))
 
     def _gaps(self, rank: int) -> dict[int, list[IdleGap]]:
-        """For each of the device's streams."""
+        """The idle gaps of each of the device's streams."""
         end = self.last_step(rank).stop
         streams = {number: tasks for number, tasks in self.streams(rank) if number >= 0}
         first = min(tasks[0].start_ns for tasks in streams.values())

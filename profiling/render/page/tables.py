@@ -58,7 +58,7 @@ class RankTables:
 
 
 def path_shares(path: CriticalPath) -> list[Share]:
-    """By op type and by kind of overhead, the longest first. The tail is gathered in one row."""
+    """The path's time by op type and by kind of overhead, the longest first. The tail is gathered in one row."""
     times: Counter[tuple[str, str]] = Counter()
     counts: Counter[tuple[str, str]] = Counter()
     for task, start, end in path.segments:

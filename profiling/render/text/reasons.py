@@ -63,7 +63,7 @@ def _names(task: Task) -> tuple[str, ...]:
 
 
 def _results(stream: Sequence[Task], task: Task) -> Sequence[Operand]:
-    """Those of a loop are what its last label names. A branch's are written by the tasks of its bodies."""
+    """A task's results. A loop's are what its last label names; a branch's are written by the tasks of its bodies."""
     if _is_decision(task):
         return _label(stream, task, ControlPoint.EXIT).writes
     return task.writes if isinstance(task, DataTask) else ()

@@ -94,7 +94,7 @@ def _host(run: RunRecord) -> list[str]:
 
 
 def _training(run: RunRecord) -> list[Section]:
-    """The last step, on the rank that the picture shows."""
+    """The sections on training, for the last step on the rank that the picture shows."""
     steps = run.steps.to_pylist()
     own = [step for step in steps if step["rank"] == run.busiest_rank]
     first, last, trained = own[0], own[-1], run.summary.get("trained", [])
@@ -137,7 +137,7 @@ def _reduces(step: Step, run: RunRecord) -> list[Section]:
 
 
 def _exchanges(run: RunRecord) -> list[str]:
-    """All communication in the last step, on the rank that hides the least of it."""
+    """The lines on all communication in the last step, on the rank that hides the least of it."""
     if not (step := least_hidden(run.steps)):
         return []
     ops = some(f"{op} × {count}" for op, count in _collectives(run, step).items())
@@ -164,7 +164,7 @@ def _losses(losses: Sequence[float | None]) -> list[str]:
 
 
 def _costliest(run: RunRecord) -> Iterator[str]:
-    """By op type, on the busiest rank in the last step."""
+    """The lines on the costliest op types, on the busiest rank in the last step."""
     tasks = on_device(last_step(run.tasks)).filter((pc.field("rank") == run.busiest_rank) & pc.field("op").is_valid())
     tasks = tasks.append_column("ns", pc.subtract(tasks["end_ns"], tasks["start_ns"])).sort_by([("ns", "descending")])
     by_op = tasks.group_by("op", use_threads=False).aggregate(

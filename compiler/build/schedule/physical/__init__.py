@@ -50,7 +50,7 @@ def physical_streams(
     *,
     loops: bool,
 ) -> PhysicalStreams:
-    """If the device `loops`, no launch parts two steps."""
+    """The streams that the device runs for `schedule`. If the device `loops`, no launch parts two steps."""
     streams, _ = streams_within_limits(schedule, cache(tasks_of), device, options, loops=loops)
     return streams.recycled() if options.streams is StreamPolicy.AUTO else streams
 

@@ -21,7 +21,7 @@ class Bundle:
     waits: list[Task] = field(default_factory=list)
     records: list[Task] = field(default_factory=list)
     together: str | None = None
-    """No split may come between two bundles that have the same name here."""
+    """A name shared by bundles between which no split may come."""
     super_kernel: str | None = None
 
     def __iter__(self) -> Iterator[Task]:
@@ -79,7 +79,7 @@ def lay_out(
 
 
 def _in_turn(task: Task, turns: Iterator[int]) -> Task:
-    """Peers match their collectives by this order, since each may have put them on other streams."""
+    """`task`, with its turn if it is a collective. Peers match theirs by turn, since their streams may differ."""
     return replace(task, turn=next(turns)) if isinstance(task, CollectiveTask) else task
 
 

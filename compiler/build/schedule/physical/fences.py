@@ -9,7 +9,7 @@ from npulab.simulator.program.work import Engine
 
 
 def with_fences(schedule: Schedule, spacing: int) -> Schedule:
-    """After every `spacing` waits, one job follows all that came before it, and precedes all that comes after.
+    """`schedule` with a fence after every `spacing` waits: a job that follows all before it, and precedes all after.
 
     That only adds order, so memory that was planned for `schedule` stays safe.
     """
@@ -30,7 +30,7 @@ def with_fences(schedule: Schedule, spacing: int) -> Schedule:
 
 
 def _by_start(plan: MarkedPlan) -> tuple[Entry, ...]:
-    """In the order in which entries would start on an idle chip. A fence that follows it holds up the least."""
+    """The entries in the order in which they would start on an idle chip. A fence in it holds up the least."""
     start: dict[Entry, int] = {}
     end: dict[Entry, int] = {}
     free, entered = [0] * plan.streams, 0

@@ -8,7 +8,7 @@ from npulab.simulator.errors import InputError
 from npulab.simulator.program.tasks import CollectiveTask, Signal, Task, Wait
 
 RESERVED_SLOTS = 27
-"""Kept free in each stream, for the runtime and for the events that link its parts."""
+"""The slots kept free in each stream, for the runtime and for the events that link its parts."""
 
 
 def split_streams(
