@@ -15,7 +15,7 @@ from onnx.backend.test import BackendTest
 from onnx.backend.test.loader import load_model_tests
 
 import npulab.backend
-from npulab.compiler.graph.op import OPS
+from npulab.compiler.graph.registry import OPS
 from npulab.compiler.ops.random import Random
 
 

@@ -9,7 +9,7 @@ from npulab.compiler.build.jobs.bodies import BuiltBody
 from npulab.compiler.build.jobs.job import Jobs
 from npulab.compiler.build.memory import MemoryLimitError, plan_to_fit
 from npulab.compiler.build.memory.fit import require_fit, require_own_kernels, require_within_limits
-from npulab.compiler.build.memory.regions import MemoryPlan
+from npulab.compiler.build.memory.operands import MemoryPlan
 from npulab.compiler.build.schedule import fastest_schedule
 from npulab.compiler.build.schedule.bounds import step_bound
 from npulab.compiler.build.schedule.events import Schedule

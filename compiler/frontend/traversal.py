@@ -1,23 +1,9 @@
-"""Walks over a source model's nodes, which every front end needs."""
+"""Puts a source model's nodes in order, and refuses a cycle."""
 
-from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import TypeVar
+from collections.abc import Callable, Collection, Sequence
 
 from npulab.compiler.graph.order import a_cycle, topological_order
 from npulab.simulator.errors import InputError, some
-
-T = TypeVar("T")
-
-
-def reachable(starts: Iterable[T], following: Callable[[T], Iterable[T]]) -> set[T]:
-    """Return `starts`, and all that `following` leads to from them."""
-    found = set(starts)
-    pending = list(found)
-    while pending:
-        fresh = set(following(pending.pop())) - found
-        found |= fresh
-        pending += fresh
-    return found
 
 
 def acyclic_order(predecessors: Sequence[Collection[int]], name_of: Callable[[int], str]) -> list[int]:

@@ -21,7 +21,6 @@ from npulab.compiler.graph.layouts import (
     resampling,
 )
 from npulab.compiler.graph.nodes import Node, Value, with_gaps
-from npulab.compiler.graph.registry import OPS as OPS
 from npulab.compiler.graph.registry import is_built_in, op_class_for, register, require_current
 from npulab.compiler.graph.weights import Expression, Weight
 from npulab.simulator.errors import InputError, describe_invalid

@@ -1,7 +1,21 @@
-"""Topological order over numbered items."""
+"""Walks over any directed graph: what can be reached, and a topological order."""
 
 import heapq
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+def reachable(starts: Iterable[T], following: Callable[[T], Iterable[T]]) -> set[T]:
+    """Return `starts`, and all that `following` leads to from them."""
+    found = set(starts)
+    pending = list(found)
+    while pending:
+        fresh = set(following(pending.pop())) - found
+        found |= fresh
+        pending += fresh
+    return found
 
 
 def topological_order(predecessors: Sequence[Collection[int]]) -> list[int]:

@@ -5,7 +5,7 @@ import pytest
 
 import npulab
 from npulab import ops
-from npulab.compiler.graph.op import OPS
+from npulab.compiler.graph.registry import OPS
 from npulab.simulator.program.tasks import Kernel
 from tests.support.builds import data_tasks, events, lanes, op_types, ran, spans, unoptimised
 from tests.support.devices import device_with

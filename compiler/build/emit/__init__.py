@@ -6,7 +6,7 @@ from npulab.compiler.build.emit.indices import index_limits
 from npulab.compiler.build.emit.linking import Linker
 from npulab.compiler.build.emit.tasks import job_task
 from npulab.compiler.build.jobs.job import Job, Jobs
-from npulab.compiler.build.memory.regions import MemoryPlan
+from npulab.compiler.build.memory.operands import MemoryPlan
 from npulab.compiler.build.schedule.events import Schedule
 from npulab.compiler.build.schedule.marks import END, START, Entry
 from npulab.compiler.build.schedule.physical import TO_DEVICE, TO_HOST, physical_streams

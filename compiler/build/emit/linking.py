@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from npulab.compiler.build.jobs.bodies import BuiltBody
 from npulab.compiler.build.jobs.job import Job, Jobs
-from npulab.compiler.build.memory.regions import MemoryPlan
+from npulab.compiler.build.memory.operands import MemoryPlan
 from npulab.compiler.build.schedule.physical import PhysicalStreams
 from npulab.compiler.ops.steered import Steered
 from npulab.simulator.hardware.device import Device

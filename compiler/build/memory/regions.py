@@ -10,8 +10,7 @@ from npulab.compiler.build.memory.arenas import Arena, pack_arena
 from npulab.compiler.build.memory.blocks import Area, Block, block_size, find_blocks, nested_owners
 from npulab.compiler.build.memory.constants import store_constants
 from npulab.compiler.build.memory.lifetimes import Buffer, find_buffers
-from npulab.compiler.build.memory.operands import MemoryPlan as MemoryPlan
-from npulab.compiler.build.memory.operands import Place
+from npulab.compiler.build.memory.operands import MemoryPlan, Place
 from npulab.compiler.build.schedule.events import Schedule
 from npulab.compiler.graph import Value, Weight
 from npulab.compiler.ops.storage import Constant, Variable

@@ -15,7 +15,7 @@ from npulab.simulator.errors import InputError
 
 T = TypeVar("T")
 MAX_STEERING_ELEMENTS = 1 << 16
-Scope: TypeAlias = MutableMapping[str, Value]
+ValuesByName: TypeAlias = MutableMapping[str, Value]
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 import onnx
 
-from npulab.compiler.frontend.onnx.calls import Scope, known, lookup
+from npulab.compiler.frontend.onnx.calls import ValuesByName, known, lookup
 from npulab.compiler.frontend.onnx.loops import ScanForm, loop_body, require_branches
 from npulab.compiler.frontend.onnx.wiring import captured
 from npulab.compiler.graph import DynamicError, Graph, Node, ShapeError, Value, origin
@@ -27,11 +27,11 @@ class Imported(NamedTuple):
     effects: Sequence[Node]
 
 
-ImportBody: TypeAlias = Callable[[onnx.GraphProto, Scope], Imported]
+ImportBody: TypeAlias = Callable[[onnx.GraphProto, ValuesByName], Imported]
 """Imports a subgraph's nodes. The scope gives its inputs, and whatever it reads from outside."""
 
 
-def import_control_flow(node: onnx.NodeProto, opset: int, scope: Scope, import_body: ImportBody) -> Imported:
+def import_control_flow(node: onnx.NodeProto, opset: int, scope: ValuesByName, import_body: ImportBody) -> Imported:
     inputs = [lookup(scope, name) if name else None for name in node.input]
     captures = _Captures({name: lookup(scope, name) for name in captured(node)})
     match node.op_type:
@@ -65,7 +65,9 @@ def _graph(inputs: Sequence[Value], results: Sequence[Value], effects: Sequence[
     return Graph(tuple(inputs), outputs, tuple(effects), f"{current_origin().name}/{name}")
 
 
-def _if(node: onnx.NodeProto, cond: Value, captures: _Captures, scope: Scope, import_body: ImportBody) -> Imported:
+def _if(
+    node: onnx.NodeProto, cond: Value, captures: _Captures, scope: ValuesByName, import_body: ImportBody
+) -> Imported:
     branches = require_branches(node)
     if cond.type.size != 1:
         raise ShapeError(f"its condition must be one value, got {cond.type}")

@@ -9,7 +9,7 @@ from typing import Any
 
 import onnx
 
-from npulab.compiler.frontend.onnx.calls import OnnxCall, Scope, known, lookup
+from npulab.compiler.frontend.onnx.calls import OnnxCall, ValuesByName, known, lookup
 from npulab.compiler.frontend.onnx.control import Imported, import_control_flow
 from npulab.compiler.frontend.onnx.files import OnnxSource
 from npulab.compiler.frontend.onnx.learnt import learnt_weights
@@ -87,7 +87,7 @@ class Importer:
                     scope[name] = Constant(self._source.weight(tensor), name, learnt.get(name))()
         return scope
 
-    def add(self, nodes: Iterable[onnx.NodeProto], scope: Scope, read: Collection[str]) -> None:
+    def add(self, nodes: Iterable[onnx.NodeProto], scope: ValuesByName, read: Collection[str]) -> None:
         for node in nodes:
             with blaming(node), origin(self._origin(node)):
                 results = self._steer(node, scope) if is_steered(node) else self._compute(node, scope, read)
@@ -101,7 +101,7 @@ class Importer:
             return replace(user, name=name, tensors=tuple(node.output))
         return Origin(name, tuple(node.output), (name,), node.op_type, scope_of_node(node))
 
-    def _compute(self, node: onnx.NodeProto, scope: Scope, read: Collection[str]) -> Sequence[Value]:
+    def _compute(self, node: onnx.NodeProto, scope: ValuesByName, read: Collection[str]) -> Sequence[Value]:
         domain = domain_of(node)
         if own_op(domain, node.op_type) is Fuse:
             return [import_fuse(node, scope, self._body)]
@@ -128,7 +128,7 @@ class Importer:
         importer = Importer(self._source, opsets_of(function), call.origin, for_host=self._for_host)
         return importer._inline(function.graph, call.named_inputs)
 
-    def _steer(self, node: onnx.NodeProto, scope: Scope) -> Sequence[Value]:
+    def _steer(self, node: onnx.NodeProto, scope: ValuesByName) -> Sequence[Value]:
         if self._for_host:
             if node.op_type != "If":
                 raise DynamicError("the host steers the loops of a dynamic model")
@@ -137,12 +137,12 @@ class Importer:
         self.effects += effects
         return values
 
-    def _body(self, body: onnx.GraphProto, scope: Scope) -> Imported:
+    def _body(self, body: onnx.GraphProto, scope: ValuesByName) -> Imported:
         importer = copy.copy(self)
         importer.effects = []
         return Imported(importer._inline(body, scope), importer.effects)
 
-    def _inline(self, body: onnx.GraphProto, scope: Scope) -> Sequence[Value]:
+    def _inline(self, body: onnx.GraphProto, scope: ValuesByName) -> Sequence[Value]:
         results = [output.name for output in body.output]
         nodes = needed_nodes(body, results, has_effect)
         read = {name for inner in nodes for name in reads(inner)}.union(results)

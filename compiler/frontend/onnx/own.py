@@ -11,7 +11,7 @@ import onnx
 from npulab.compiler.frontend.onnx.calls import OnnxCall, known
 from npulab.compiler.frontend.onnx.files import dtype_of
 from npulab.compiler.graph import Node, Op, ShapeError, UnsupportedError, Value, Weight
-from npulab.compiler.graph.op import OPS
+from npulab.compiler.graph.registry import OPS
 from npulab.simulator.program.tensors import dtype_name
 
 DTYPE_ATTRIBUTES = ("to", "dtype")

@@ -2,7 +2,7 @@
 
 import onnx
 
-from npulab.compiler.frontend.onnx.calls import Scope, lookup
+from npulab.compiler.frontend.onnx.calls import ValuesByName, lookup
 from npulab.compiler.frontend.onnx.control import ImportBody
 from npulab.compiler.frontend.onnx.wiring import bodies, reads
 from npulab.compiler.graph import Graph, ShapeError, Value
@@ -10,7 +10,7 @@ from npulab.compiler.ops.prefused import Fuse
 from npulab.compiler.ops.storage import Constant, Input
 
 
-def import_fuse(node: onnx.NodeProto, scope: Scope, import_body: ImportBody) -> Value:
+def import_fuse(node: onnx.NodeProto, scope: ValuesByName, import_body: ImportBody) -> Value:
     """Import a Fuse. What its body reads from outside is passed in as its own inputs are."""
     if [attribute.name for attribute in node.attribute] != ["body"] or not bodies(node):
         raise ShapeError("it takes a graph as `body`, and no other attribute")

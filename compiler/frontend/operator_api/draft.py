@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 from npulab.compiler.frontend.operator_api.attributes import field_value
 from npulab.compiler.frontend.operator_api.signature import Arity, FormalPort, Signature
-from npulab.compiler.frontend.traversal import reachable
 from npulab.compiler.graph import Graph, Value, Weight
+from npulab.compiler.graph.order import reachable
 from npulab.compiler.ops.control import Expansion
 from npulab.simulator.errors import InputError, some
 from npulab.simulator.program.tensors import TensorType

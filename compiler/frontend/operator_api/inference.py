@@ -11,9 +11,8 @@ from npulab.compiler.frontend.operator_api.attributes import field_value, number
 from npulab.compiler.frontend.operator_api.draft import Inferred, Literal, OperatorDraft, Tap, explained
 from npulab.compiler.frontend.operator_api.signature import Arity, FormalPort
 from npulab.compiler.frontend.operator_api.subgraphs import subgraph_fields
-from npulab.compiler.frontend.traversal import reachable
 from npulab.compiler.graph import Node, Op, Origin, Value, origin
-from npulab.compiler.graph.order import topological_order
+from npulab.compiler.graph.order import reachable, topological_order
 from npulab.compiler.ops.control import Argument, Expansion, expand
 from npulab.compiler.ops.random import Dropout
 from npulab.compiler.ops.storage import Constant, Input, Variable

@@ -8,8 +8,7 @@ from typing import TypeAlias
 
 from npulab.compiler.frontend.tensorflow.nodes import NodeDef, Ref
 from npulab.compiler.frontend.tensorflow.regions import ENTER, EXIT, MERGE, NEXT, SWITCH, BranchSide, Region, Regions
-from npulab.compiler.frontend.traversal import reachable
-from npulab.compiler.graph.order import topological_order
+from npulab.compiler.graph.order import reachable, topological_order
 from npulab.simulator.errors import InputError
 
 MAX_NESTING = 40

@@ -22,7 +22,7 @@ from npulab.compiler.frontend.tensorflow.nodes import NodeDef, Nodes, Ref, read_
 from npulab.compiler.frontend.tensorflow.protos import STRING
 from npulab.compiler.frontend.tensorflow.regions import find_regions
 from npulab.compiler.frontend.tensorflow.tensors import Tensor, TranslatedBody, add_step, standing_for, writing
-from npulab.compiler.frontend.tensorflow.translator import FunctionLibrary, Scope, Translator, UntranslatableError
+from npulab.compiler.frontend.tensorflow.translator import FunctionLibrary, Translator, UntranslatableError, ValuesByRef
 from npulab.compiler.frontend.tensorflow.variables import note_variables
 from npulab.compiler.frontend.tensorflow.writing import write_model
 from npulab.compiler.graph import Graph, UnsupportedError, Weight
@@ -105,7 +105,7 @@ class TensorFlowSource:
             if name in shapes or Ref.parse(name).node in fed
         }
         with writing(TranslatedBody(list(inputs.values()), is_root=True)) as body:
-            scope: Scope = dict(zip(map(Ref.parse, inputs), body.inputs, strict=True))
+            scope: ValuesByRef = dict(zip(map(Ref.parse, inputs), body.inputs, strict=True))
             given = dict(scope)
             try:
                 results = Translator(self._library, allowed).run(block, scope)
@@ -145,7 +145,7 @@ class TensorFlowSource:
         return [str(Ref(node.name, port)) for node in ends for port in range(_result_count(node))]
 
     def _refusal(
-        self, block: ControlBlock, given: Scope, first: UntranslatableError, *, allowed: bool = False
+        self, block: ControlBlock, given: ValuesByRef, first: UntranslatableError, *, allowed: bool = False
     ) -> InputError:
         missing = {} if allowed else self._library.untranslatable(block, given)
         lines = {op: f"{len(nodes)} node(s), first {nodes[0]!r}" for op, nodes in missing.items()}

@@ -19,11 +19,11 @@ from npulab.compiler.frontend.tensorflow.regions import Regions, find_regions
 from npulab.compiler.frontend.tensorflow.rules import RULES
 from npulab.compiler.frontend.tensorflow.tensors import Tensor, current_body, standing_for
 from npulab.compiler.frontend.tensorflow.variables import note_variables
-from npulab.compiler.frontend.traversal import reachable
 from npulab.compiler.graph import ShapeError, UnsupportedError
+from npulab.compiler.graph.order import reachable
 from npulab.simulator.errors import InputError
 
-Scope: TypeAlias = MutableMapping[Ref, Value]
+ValuesByRef: TypeAlias = MutableMapping[Ref, Value]
 CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 IFS, WHILES, CASES = ((op, f"Stateless{op}") for op in ("If", "While", "Case"))
 _VARIABLES = ("Variable", "VariableV2", "VarHandleOp")
@@ -84,7 +84,7 @@ class FunctionLibrary:
             self._read[name] = Callee(arguments, regions, block, unchanged)
         return self._read[name]
 
-    def untranslatable(self, block: ControlBlock, given: Scope) -> dict[str, list[str]]:
+    def untranslatable(self, block: ControlBlock, given: ValuesByRef) -> dict[str, list[str]]:
         """Return each op that has no translation, with the nodes that use it."""
         users: defaultdict[str, list[str]] = defaultdict(list)
         blocks, seen = [block], set[str]()
@@ -109,7 +109,7 @@ class Translator:
     """The scope of the node that calls it: as its own graph has it, and in full."""
     depth: int = 0
 
-    def run(self, block: ControlBlock, scope: Scope) -> list[Value]:
+    def run(self, block: ControlBlock, scope: ValuesByRef) -> list[Value]:
         """Translate a block into `scope`, and return its results. A node that is in `scope` already is left out."""
         for item in block.items:
             if isinstance(item, Branch):
@@ -146,7 +146,7 @@ class Translator:
                 f"node {name!r} ({op}): its attributes and inputs do not fit together: {error}"
             ) from None
 
-    def _node(self, node: NodeDef, scope: Scope) -> None:
+    def _node(self, node: NodeDef, scope: ValuesByRef) -> None:
         if node.op in _VARIABLES:
             raise InputError("the graph is not frozen; turn its variables into constants first")
         inputs = _awaited_inputs(node, scope)
@@ -165,7 +165,7 @@ class Translator:
         for port, result in enumerate(results):
             self._bind(scope, Ref(node.name, port), result)
 
-    def _bind(self, scope: Scope, ref: Ref, value: Value) -> None:
+    def _bind(self, scope: ValuesByRef, ref: Ref, value: Value) -> None:
         scope[ref] = value
         if isinstance(value, Tensor) and not value.is_named:
             value.name, value.is_named = self._full_name(str(ref)), True
@@ -198,7 +198,7 @@ class Translator:
             raise InputError(f"{function!r} calls itself, or lies more than {MAX_NESTING} calls deep")
         if len(arguments) != len(callee.arguments):
             raise ShapeError(f"{function!r} takes {len(callee.arguments)} argument(s), and is given {len(arguments)}")
-        scope: Scope = dict(zip(map(Ref, callee.arguments), arguments, strict=True))
+        scope: ValuesByRef = dict(zip(map(Ref, callee.arguments), arguments, strict=True))
         full = f"{self._full_name(caller)}/"
         inner = replace(self, prefix=full + slot, caller=(f"{caller}/", full), depth=self.depth + 1)
         results = inner.run(callee.block, scope)
@@ -207,7 +207,7 @@ class Translator:
             return [prevented(each, _own_gradient(f"{function!r} has a gradient of its own")) for each in results]
         return results
 
-    def _branch(self, item: Branch, scope: Scope) -> None:
+    def _branch(self, item: Branch, scope: ValuesByRef) -> None:
         predicate = as_condition(_lookup(scope, item.predicate))
         if_false, if_true = (partial(self.run, side, ChainMap({}, scope)) for side in item.sides)
         results = branch(predicate, if_true, if_false)
@@ -215,7 +215,7 @@ class Translator:
             self._bind(scope, Ref(merge.name), result)
             scope[Ref(merge.name, 1)] = (predicate if port else ~predicate).cast(INT32)
 
-    def _frame(self, item: Frame, scope: Scope) -> None:
+    def _frame(self, item: Frame, scope: ValuesByRef) -> None:
         variables = list(map(Ref, item.variables))
 
         def run(block: ControlBlock, *values: Value) -> list[Value]:
@@ -230,7 +230,7 @@ class Translator:
 
 
 @contextmanager
-def _noting_checks(names: Iterable[str], scope: Scope, earlier: Iterable[str] = ()) -> Iterator[None]:
+def _noting_checks(names: Iterable[str], scope: ValuesByRef, earlier: Iterable[str] = ()) -> Iterator[None]:
     """Give the nodes `names` a token of the checks that are translated inside, and of those before `earlier`."""
     checks = current_body().checks
     start = len(checks)
@@ -239,7 +239,7 @@ def _noting_checks(names: Iterable[str], scope: Scope, earlier: Iterable[str] = 
         scope.update((Ref(name, _CHECKED), token) for name in names)
 
 
-def _awaited_inputs(node: NodeDef, scope: Scope) -> list[Value]:
+def _awaited_inputs(node: NodeDef, scope: ValuesByRef) -> list[Value]:
     """Return a node's inputs, with one made to wait for the checks that the node follows.
 
     TensorFlow often hangs a control edge on a constant alone. Since that cannot wait, its readers do.
@@ -254,7 +254,7 @@ def _awaited_inputs(node: NodeDef, scope: Scope) -> list[Value]:
     return waiting or inputs
 
 
-def _tokens(names: Iterable[str], port: int, scope: Scope) -> list[Tensor]:
+def _tokens(names: Iterable[str], port: int, scope: ValuesByRef) -> list[Tensor]:
     return [token for name in names if isinstance(token := scope.get(Ref(name, port)), Tensor)]
 
 
@@ -272,7 +272,7 @@ def _case(index: Tensor, branches: Sequence[partial[list[Value]]], first: int) -
     return branch(is_low, low, high)
 
 
-def _lookup(scope: Scope, ref: Ref) -> Value:
+def _lookup(scope: ValuesByRef, ref: Ref) -> Value:
     if (value := scope.get(ref) or scope.get(Ref(ref.node, ref.port))) is None:
         raise InputError(f"there is no tensor {str(ref)!r}: node {ref.node!r} has no output {ref.port}")
     return value

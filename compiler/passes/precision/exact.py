@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from npulab.compiler.graph import Graph, Node, Op, Value
+from npulab.compiler.graph.order import reachable
 from npulab.compiler.ops.logic import Cast
 from npulab.compiler.ops.steered import Steered
 from npulab.compiler.ops.training import Assign
@@ -92,7 +93,7 @@ def exact_nodes(flows: Sequence[Flow]) -> set[str]:
         def later(at: int) -> Iterator[int]:
             return (reader for value in flows[at].writes for reader in readers[value])
 
-        return _reached((reader for at in layers for reader in later(at)), later)
+        return reachable((reader for at in layers for reader in later(at)), later)
 
     on_cube = [at for at, flow in enumerate(flows) if flow.op_class in CUBE_CLASSES]
     after_cube = following(on_cube)
@@ -107,7 +108,7 @@ def exact_nodes(flows: Sequence[Flow]) -> set[str]:
     counts = {value for at in counting for value in flows[at].writes}
     against_counts = (flow.reads for flow in flows if flow.op_type in _COMPARING and not counts.isdisjoint(flow.reads))
     steering = making(value for values in (*(flow.steering for flow in flows), *against_counts) for value in values)
-    exact = _reached([*places, *steering], lambda at: making(flows[at].reads))
+    exact = reachable([*places, *steering], lambda at: making(flows[at].reads))
     exact.update(at for at, flow in enumerate(flows) if flow.op_type in _SAMPLING and flow.steering)
     exact.update(counting)
     return {name for at in exact for name in flows[at].names}
@@ -128,16 +129,6 @@ def _index(flows: Sequence[Flow], values: Callable[[Flow], Sequence[Hashable]]) 
         for value in values(flow):
             index[value].append(at)
     return index
-
-
-def _reached(starts: Iterable[int], neighbours: Callable[[int], Iterable[int]]) -> set[int]:
-    reached: set[int] = set()
-    pending = list(starts)
-    while pending:
-        if (at := pending.pop()) not in reached:
-            reached.add(at)
-            pending += neighbours(at)
-    return reached
 
 
 def graph_flows(graph: Graph, outer: Mapping[Value, Value] | None = None) -> Iterator[Flow]:

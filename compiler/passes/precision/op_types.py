@@ -3,7 +3,7 @@
 import difflib
 from functools import cache
 
-from npulab.compiler.graph.op import OPS
+from npulab.compiler.graph.registry import OPS
 from npulab.simulator.errors import InputError, some
 
 _CANN_NAMES = {

@@ -7,7 +7,7 @@ import pytest
 
 import npulab
 from npulab.compiler.graph import Op, Weight
-from npulab.compiler.graph.op import OPS
+from npulab.compiler.graph.registry import OPS
 from npulab.compiler.ops.assertions import After
 from npulab.compiler.ops.collectives import Communication
 from npulab.compiler.ops.random import Distribution

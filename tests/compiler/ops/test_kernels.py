@@ -3,7 +3,7 @@
 import numpy as np
 from onnx import TensorProto, numpy_helper
 
-from npulab.compiler.graph.op import OPS
+from npulab.compiler.graph.registry import OPS
 from npulab.compiler.ops.random import Random
 from tests.support import kernel_cases
 from tests.support.nodes import Case, Fixed, at_each_version, booleans, integers, opsets_of

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from onnx import TensorProto
 
-from npulab.compiler.graph.op import OPS
+from npulab.compiler.graph.registry import OPS
 from npulab.compiler.ops.random import Random
 from tests.support.nodes import Case, at_each_version, opsets_of
 from tests.support.onnx_models import runtime_outputs

@@ -8,7 +8,7 @@ import onnx
 import pytest
 
 import npulab
-from npulab.compiler.graph.op import OPS
+from npulab.compiler.graph.registry import OPS
 from npulab.compiler.passes.precision.op_types import _CANN_NAMES
 from tests.support.onnx_models import assert_close, floats, onnx_model, runtime_outputs
 
