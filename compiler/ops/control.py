@@ -8,6 +8,7 @@ import numpy as np
 from npulab.compiler.graph import Graph, Node, Op, Origin, ShapeError, Value, Weight, origin
 from npulab.compiler.graph.nodes import current_origin, with_gaps
 from npulab.compiler.graph.op import DEVICE_DOMAIN
+from npulab.compiler.graph.scopes import node_scope
 from npulab.compiler.ops.shapes import require_one_number
 from npulab.compiler.ops.storage import Source
 from npulab.compiler.ops.views import Identity
@@ -234,7 +235,9 @@ def _within(caller: Origin, inner: Origin) -> Origin:
     def prefixed(names: Sequence[str]) -> tuple[str, ...]:
         return tuple(f"{caller.name}/{name}" for name in names)
 
-    return Origin(f"{caller.name}/{inner.name}", prefixed(inner.tensors), prefixed(inner.nodes), inner.op_type)
+    name = f"{caller.name}/{inner.name}"
+    scope = node_scope(name).in_phase(caller.scope.phase)
+    return Origin(name, prefixed(inner.tensors), prefixed(inner.nodes), inner.op_type, scope)
 
 
 def _listed(types: Sequence[TensorType]) -> str:

@@ -11,6 +11,7 @@ from npulab.compiler.build.jobs.job import Job
 from npulab.compiler.frontend.onnx import OnnxSource
 from npulab.compiler.frontend.onnx.calls import RunTimeValueError
 from npulab.compiler.frontend.onnx.importer import Importer, blaming
+from npulab.compiler.frontend.onnx.scopes import scope_of_node
 from npulab.compiler.frontend.onnx.wiring import node_name
 from npulab.compiler.graph import Graph, Node, Origin, ShapeError, Value, Weight, origin
 from npulab.compiler.graph.names import unique_names
@@ -75,7 +76,7 @@ class StaticSegment:
     ) -> list[DynamicTensor]:
         """Add the ops that `make` applies, as a part of the job of `node`. Their results go by `name`."""
         operands = [self._value(tensor, tensor.is_constant) for tensor in inputs]
-        with blaming(node), origin(Origin(node_name(node), (name,), (node_name(node),))):
+        with blaming(node), origin(Origin(node_name(node), (name,), (node_name(node),), scope=scope_of_node(node))):
             values = make(*operands)
             return self._results(node, values, [name] * len(values))
 

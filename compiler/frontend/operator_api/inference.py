@@ -13,6 +13,7 @@ from npulab.compiler.frontend.operator_api.signature import Arity, FormalPort
 from npulab.compiler.frontend.operator_api.subgraphs import subgraph_fields
 from npulab.compiler.graph import Node, Op, Origin, Value, origin
 from npulab.compiler.graph.order import reachable, topological_order
+from npulab.compiler.graph.scopes import node_scope
 from npulab.compiler.ops.control import Argument, Expansion, expand
 from npulab.compiler.ops.random import Dropout
 from npulab.compiler.ops.storage import Constant, Input, Variable
@@ -58,7 +59,8 @@ def infer(draft: OperatorDraft) -> None:
                     values[name], layouts[name] = tap.draft.output(tap.key)
         after = [end for earlier in draft.after if earlier.inferred for end in earlier.inferred.made.ends]
         stands_for = () if issubclass(draft.signature.kind, Input | Constant | Variable) else (draft.name,)
-        with origin(Origin(draft.name, (draft.name,), stands_for, draft.signature.kind.__name__)):
+        op_type = draft.signature.kind.__name__
+        with origin(Origin(draft.name, (draft.name,), stands_for, op_type, node_scope(draft.name))):
             made = make_nodes(draft, values, after)
         draft.inferred = Inferred(made, tuple(_layout(draft, each, values, layouts) for each in made.outputs))
 

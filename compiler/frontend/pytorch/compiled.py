@@ -12,11 +12,14 @@ from torch._functorch.aot_autograd import make_boxed_func
 from torch.utils._python_dispatch import _disable_current_modes
 
 from npulab.compiler.frontend.onnx import OnnxSource
+from npulab.compiler.frontend.onnx.scopes import PHASE
+from npulab.compiler.frontend.onnx.wiring import with_nested
 from npulab.compiler.frontend.pytorch.aten import export_aten
 from npulab.compiler.frontend.pytorch.exporting import source_of, weight_of
 from npulab.compiler.frontend.pytorch.kernels import draws_random_numbers, upsampling_kept_whole
 from npulab.compiler.frontend.pytorch.naming import SCOPE, TracedScope, module_path, scope_of
 from npulab.compiler.frontend.pytorch.tensors import to_tensor
+from npulab.simulator.program.scope import Phase
 from npulab.simulator.program.tensors import Array
 
 Specialise: TypeAlias = Callable[[Sequence[Any]], "Specialised"]
@@ -52,22 +55,26 @@ def split_by_autograd(traced: Any, examples: Sequence[Any], runner: Callable[[Sp
 
     def forward(graph: Any, _: Any) -> Any:
         weights = torch._guards.TracingContext.get().fw_metadata.static_input_indices
-        return make_boxed_func(runner(partial(_specialised, graph, "graph", weights)))
+        return make_boxed_func(runner(partial(_specialised, graph, Phase.FORWARD, weights)))
 
     def backward(graph: Any, _: Any) -> Any:
-        return make_boxed_func(runner(partial(_specialised, graph, "backward graph", ())))
+        return make_boxed_func(runner(partial(_specialised, graph, Phase.BACKWARD, ())))
 
     with upsampling_kept_whole():
         return aot_autograd(fw_compiler=forward, bw_compiler=backward)(traced, examples)
 
 
-def _specialised(graph: Any, name: str, static: Sequence[int], arguments: Sequence[Any]) -> Specialised:
+def _specialised(graph: Any, phase: Phase, static: Sequence[int], arguments: Sequence[Any]) -> Specialised:
+    name = "backward graph" if phase is Phase.BACKWARD else "graph"
     tensors = [at for at, each in enumerate(arguments) if isinstance(each, torch.Tensor)]
     weights = {at: f"weight{at}" for at in tensors if at in static}
     # The graph already holds all that its caller's modes have done, such as autocast's casts.
     with _disable_current_modes(), torch.inference_mode(False), torch.autocast("cpu", enabled=False):
         exported = export_aten(graph, arguments, weights, name)
     source = source_of(exported.program, name, lambda node: scope_of(node).path)
+    if phase is Phase.BACKWARD:
+        for node in with_nested(source.model.graph.node):
+            node.metadata_props.add(key=PHASE, value=phase)
     fed = [at for at in tensors if at not in weights]
     return Specialised(
         source,

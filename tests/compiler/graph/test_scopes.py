@@ -4,6 +4,7 @@ import onnx
 import pytest
 
 import npulab
+from npulab import ops
 from npulab.compiler.frontend.onnx.scopes import scope_of_node
 from npulab.compiler.graph.scopes import node_scope, parameter_scope
 from npulab.compiler.passes.rewrite import rebuild
@@ -74,3 +75,35 @@ def test_passes_merge_nodes_only_within_a_phase(text, second, kernels):
 
     run = npulab.run(rebuild(npulab.parse_graph(f"x = Input(type=f32[64,64]); {text}"), moved), timing_only=True)
     assert sorted(row["phase"] for row in rows_of(run, kind="kernel")) == kernels
+
+
+def scopes_in(run):
+    return [(row["module"], row["layer"], row["phase"]) for row in rows_of(run, kind="kernel")]
+
+
+def test_an_operators_name_gives_its_scope():
+    x = ops.Input("x", (2,))
+    graph = ops.graph([x], ops.Neg(x, name="h.3/act/neg"))
+    assert scopes_in(npulab.run(graph)) == [("h.3.act", 3, "forward")]
+
+
+def test_a_body_takes_the_scope_of_each_call_that_inlines_it():
+    def body(value):
+        return ops.Softmax(value, name="act/softmax")
+
+    x = ops.Input("x", (2,))
+    graph = ops.graph([x], ops.Call(ops.Call(x, body=body, name="h.0"), body=body, name="h.1"))
+    assert scopes_in(npulab.run(graph)) == [("h.0.act", 0, "forward"), ("h.1.act", 1, "forward")]
+
+
+def test_a_kernel_that_the_host_adds_for_a_node_has_its_scope():
+    model = onnx_model("""g (float[4, 3] x) => (float[8, 3] y) {
+        both = SequenceConstruct(x, x)  ["/h.2/join/Concat"] y = ConcatFromSequence<axis=0>(both) }""")
+    assert scopes_in(npulab.run(model)) == [("h.2.join", 2, "forward")]
+
+
+def test_the_backward_graph_of_torch_compile_is_of_the_backward_phase():
+    torch, runs = pytest.importorskip("torch"), []
+    compiled = torch.compile(lambda x: x.sin(), backend="npulab", options={"on_run": runs.append})
+    compiled(torch.ones(4, requires_grad=True)).sum().backward()
+    assert [{phase for *_, phase in scopes_in(run)} for run in runs] == [{"forward"}, {"backward"}]
