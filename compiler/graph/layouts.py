@@ -16,7 +16,7 @@ class Choice:
 
     blocked: tuple[Layout, ...] = BLOCKED
     group: int = 0
-    """Tells apart choices that are made independently."""
+    """A number that tells apart choices that are made independently."""
 
 
 Layouts: TypeAlias = Sequence[Layout | Choice]

@@ -48,7 +48,7 @@ class Expression:
     operands: tuple["Weight", ...]
     index: int
     recipe: Callable[[], object]
-    """Gives what is equal, and prints alike, for two expressions that `evaluate` alike."""
+    """A function whose result is equal, and prints alike, for two expressions that `evaluate` alike."""
 
 
 class Repacked(Expression):

@@ -67,6 +67,6 @@ def _walk_back(history: History, task: TaskRow | None, start: int) -> Iterator[S
 
 
 def _launch_of(task: TaskRow, start: int) -> TaskRow:
-    """Stands for a gap before a measured task, in which the device had not been given it yet."""
+    """A row that stands for the gap before a measured task, in which the device had not been given it yet."""
     name = f"launch of {task.name}"
     return TaskRow(task.task, task.rank, task.step, HOST_STREAM, Kind.HOST, name, start_ns=start, end_ns=task.start_ns)

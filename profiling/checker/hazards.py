@@ -107,7 +107,7 @@ def _replay(
 
 
 def _likely_time(rows: Rows, row: int) -> tuple[int, int]:
-    """Decides only which of two racing tasks a mend should put first."""
+    """A row's likely time, which decides only which of two racing tasks a mend should put first."""
     return rows.step[row], rows.table["start_ns"][row].as_py() or 0
 
 

@@ -58,7 +58,7 @@ class _Ledger:
         self.exchanged = [0, 0]
         """The time of all collectives, on the path or not, before and after."""
         self.detours: Counter[Detour | None] = Counter()
-        """What comes of tasks running more or less often."""
+        """The change that comes of tasks running more or less often."""
         for matching in matchings:
             for sign, entries in ((1, matching.entered), (-1, matching.skipped)):
                 for entry in entries:

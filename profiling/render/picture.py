@@ -65,6 +65,7 @@ class _Window:
 
 
 def draw_timeline(run: RunRecord, file: Path | BinaryIO) -> None:
+    """Write a PNG of the busiest rank's phases, streams and memory."""
     rank = run.busiest_rank
     window = _window(run, rank)
     uses = [use for use in pool_uses(run.trace, rank) if use.pool == "hbm" or _is_used_in(window, use)]

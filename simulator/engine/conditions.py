@@ -46,7 +46,7 @@ class Conditions:
             raise InputError(f"{tensor!r} is {type}, and cannot be assumed to be {self.assumed[tensor]!r}") from None
 
     def goes_on(self, loop: str, trips: int) -> bool:
-        """For a loop that has made `trips`, and whose condition a timing-only run does not have."""
+        """Whether a loop goes on after `trips`, where a timing-only run does not have its condition."""
         return bool(trips < self.assumption(f"{loop}.trips", COUNT, f"the loop {loop!r}"))
 
     def require_trips(self, loop: str, trips: int) -> None:

@@ -101,7 +101,7 @@ class Executor:
             self._small.put(operand, values)
 
     def value(self, operand: t.Operand) -> Array | None:
-        """What lies there now, unless the run is timing-only and does not know."""
+        """The operand's present value, unless the run is timing-only and does not know."""
         if self._kernels:
             return self.loaded.view(operand)
         return self._small.get(operand) if self._small else None

@@ -35,6 +35,7 @@ class Launch:
 
 
 def simulate(launches: Sequence[Launch], steps: int = 1, conditions: Conditions = IDEAL) -> Simulation:
+    """Run each rank's launch, on an `Executor` of its own, until all have made `steps` steps."""
     simulation = Simulation([launch.loaded.chip.rank for launch in launches], conditions)
     for launch in launches:
         if launch.kernels:
@@ -47,6 +48,7 @@ def simulate(launches: Sequence[Launch], steps: int = 1, conditions: Conditions 
 def replay(
     launches: Sequence[Launch], steps: int = 1, conditions: Conditions = IDEAL, stand_ins: Sequence[int] = ()
 ) -> Trace:
+    """Simulate `launches` and return their trace. `stand_ins` gives each rank the one whose rows stand for it."""
     return trace_of(simulate(launches, steps, conditions).recorder, [launch.loaded for launch in launches], stand_ins)
 
 

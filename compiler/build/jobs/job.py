@@ -106,7 +106,7 @@ class Jobs:
         return len(self.order) + sum(body.nodes for job in self.order for body in job.bodies)
 
     def producer(self, value: Value) -> Job | None:
-        """For a joined tensor, that of the part which the graph makes last."""
+        """The job that makes a value. For a joined tensor, it is that of the part which the graph makes last."""
         root = self.aliases.root[value]
         nodes = [part.node for part, _ in self.aliases.parts.get(root, [(root, 0)])]
         return self.of_node.get(max(nodes, key=lambda node: node.serial))

@@ -26,7 +26,7 @@ class Style:
     keeps_order: bool = False
     """Whether jobs are placed in the graph's order, rather than as they come ready and the most urgent first."""
     seed: int | None = None
-    """Perturbs the urgency of jobs."""
+    """The seed with which the urgency of jobs is perturbed."""
 
 
 @dataclass(frozen=True)

@@ -42,6 +42,7 @@ class OnnxSelection:
         return bind_inputs(self.inputs, shapes, self.read)
 
     def graph(self, shapes: Mapping[str, Shape]) -> Graph:
+        """Import the selected nodes, for inputs of the given `shapes`."""
         importer, inputs = self.importer(), {}
         scope = importer.initializers(self.proto, self.read)
         for parameter in self.parameters(shapes):

@@ -22,7 +22,7 @@ class TracedScope(NamedTuple):
 
     path: str
     number: int = -1
-    """Counts the ops of the forward pass. A backward op has the number of the one that it goes back over."""
+    """The op's number in the forward pass. A backward op has the number of the one that it goes back over."""
     is_backward: bool = False
 
 

@@ -26,6 +26,7 @@ from npulab.simulator.errors import InputError, some
 def trainable_module(
     module: Any, call: Call, inputs: Mapping[str, Any], frozen: Sequence[str], *, is_repeated: bool
 ) -> Trainable:
+    """Trace a module's forward and backward passes as one graph. `is_repeated` says that more steps will follow."""
     title, slots = type(module).__name__, slots_of(module)
     parameters = dict(module.named_parameters())
     require_own_memory(parameters)
