@@ -20,8 +20,9 @@ from npulab.simulator.engine.overflow import Overflow
 from npulab.simulator.engine.replay import Launch, replay
 from npulab.simulator.engine.small_values import SmallValues
 from npulab.simulator.errors import InputError
-from npulab.simulator.program.tasks import Activate, CollectiveTask, Group, Jump, Role
+from npulab.simulator.program.tasks import Activate, CollectiveTask, Group, Jump, Kernel, Role, Task
 from npulab.simulator.program.tensors import Array, TensorType
+from npulab.simulator.program.work import OpClass
 from npulab.simulator.trace import Trace
 
 MAX_STEPS = 100_000
@@ -121,10 +122,10 @@ def _launch(
 
 
 def _small_values(feed: Feed, kernels: Kernels) -> SmallValues | None:
-    """The values that a timing-only run works out all the same, if they may steer a branch, a loop or a shape."""
+    """The values that a timing-only run works out all the same, if they may steer a task, a length or a shape."""
     small = SmallValues(kernels)
     if not isinstance(feed.model, DynamicModel):
-        if not any(isinstance(task, Jump | Activate) for task in feed.model.tasks()):
+        if not any(isinstance(task, Jump | Activate) or _reads_a_length(task) for task in feed.model.tasks()):
             return None
         for port in feed.model.inputs:
             small.put(port.operand, feed.values.get(port.name))
@@ -132,6 +133,10 @@ def _small_values(feed: Feed, kernels: Kernels) -> SmallValues | None:
         if weight.is_small:
             small.put(operand, weight.load())
     return small
+
+
+def _reads_a_length(task: Task) -> bool:
+    return isinstance(task, Kernel) and task.work.op_class is OpClass.ATTENTION and task.work.sized_by is not None
 
 
 def _as_loaded(model: Model, loaded: LoadedProgram, activations_bound: int) -> Model:

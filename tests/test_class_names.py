@@ -6,10 +6,9 @@ from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
 SOURCES = ("compiler", "profiling", "runtime", "simulator", "src/npulab")
-SHARED = {"ControlFlow": ["compiler/ops/control.py", "runtime/dynamic/control.py"]}
 
 
-def test_no_other_public_class_name_is_defined_twice():
+def test_no_public_class_name_is_defined_twice():
     files = defaultdict(list)
     paths = {path.resolve() for folder in SOURCES for path in (ROOT / folder).rglob("*.py")}
     for path in sorted(paths):
@@ -17,4 +16,4 @@ def test_no_other_public_class_name_is_defined_twice():
             if isinstance(statement, ast.ClassDef) and not statement.name.startswith("_"):
                 files[statement.name].append(path.relative_to(ROOT.resolve()).as_posix())
     assert files["Graph"] == ["compiler/graph/graph.py"]
-    assert {name: found for name, found in files.items() if len(found) > 1 and found != SHARED.get(name)} == {}
+    assert {name: found for name, found in files.items() if len(found) > 1} == {}

@@ -113,9 +113,9 @@ class Op(_FrozenFields):
         """The NumPy kernel: an array, or a tuple of them. It must leave its inputs unchanged."""
         raise NotImplementedError
 
-    def work(self, inputs: tuple[TensorType, ...], outputs: tuple[TensorType, ...]) -> Work:
-        engine = self.engine((*inputs, *outputs))
-        return Work(self.type_name, self.op_class, engine, inputs, outputs, instructions=self.vector_instructions)
+    def work(self, inputs: Types, outputs: Types) -> Work:
+        engine, instructions = self.engine((*inputs, *outputs)), self.vector_instructions
+        return Work(self.type_name, self.op_class, engine, tuple(inputs), tuple(outputs), instructions=instructions)
 
     def workspaces(self, inputs: Types, outputs: Types) -> Sequence[int]:
         """The sizes, in bytes, of the scratch memory that the kernel needs while it runs."""

@@ -138,6 +138,11 @@ class Model:
         return tuple(port.name for port in self.outputs)
 
     @property
+    def has_run_time_sizes(self) -> bool:
+        """Whether some kernel's work depends on a value, such as a cache's length."""
+        return any(isinstance(task, Kernel) and task.work.sized_by is not None for task in self.tasks())
+
+    @property
     def ranks(self) -> int:
         """The number of ranks that its collectives need."""
         return 1 + max((rank for members in members_of(self.tasks()) for rank in members), default=0)

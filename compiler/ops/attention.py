@@ -1,27 +1,23 @@
-"""Scaled dot-product attention on [batch, heads, sequence, depth], and rotary position embedding."""
+"""Flash attention and its gradient. The scores never reach memory, so both need memory linear in the sequence."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from enum import IntEnum
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from npulab.compiler.graph import Node, Op, ShapeError, Value
-from npulab.compiler.graph.layouts import plain
+from npulab.compiler.graph.layouts import Types
 from npulab.compiler.graph.nodes import with_gaps
-from npulab.compiler.ops.activations import Neg
-from npulab.compiler.ops.arithmetic import mul, scaled, sub
-from npulab.compiler.ops.indexing import require_in_range
-from npulab.compiler.ops.matmul import MatMul
-from npulab.compiler.ops.reduction import SoftmaxGrad
 from npulab.compiler.ops.shapes import common_dtype, floating, require_broadcasts_to
-from npulab.compiler.ops.storage import scalar
-from npulab.compiler.ops.views import reshape
 from npulab.simulator.program.tensors import Array, Shape, TensorType
 from npulab.simulator.program.work import OpClass, Work
 
 UNBOUNDED = -1
+BLOCK_SCORES = 1 << 22
+"""The host, too, holds only so many scores at a time."""
 
 
 class Stage(IntEnum):
@@ -31,6 +27,31 @@ class Stage(IntEnum):
     CAPPED = 1
     MASKED = 2
     NORMALIZED = 3
+
+
+class _Operands(NamedTuple):
+    """An attention's inputs, with `q`, `k` and `v` as [batch, heads, sequence, depth]."""
+
+    q: Array
+    k: Array
+    v: Array
+    mask: Array | None = None
+    lengths: Array | None = None
+    seed: Array | None = None
+
+    def blocks(self) -> Iterator[slice]:
+        """Yield runs of queries."""
+        batch, heads, queries, _ = self.q.shape
+        rows = max(1, BLOCK_SCORES // max(1, batch * heads * self.k.shape[2]))
+        return (slice(first, first + rows) for first in range(0, queries, rows))
+
+    def grouped(self, x: Array) -> Array:
+        return x.reshape(_by_key_head(x.shape, self.k.shape[1]))
+
+    def times(self, x: Array, shared: Array) -> Array:
+        """Multiply each head of `x` by the matrix of its key head, without repeating that."""
+        product: Array = self.grouped(x) @ shared
+        return product.reshape(*x.shape[:3], shared.shape[3])
 
 
 def _by_key_head(shape: Shape, key_heads: int) -> Shape:
@@ -43,6 +64,7 @@ class Attention(Op):
     """Attention. A boolean mask marks the keys that count, and any other is added. A query with no keys gets zeros.
 
     `lengths` tells how many keys of each sample are not padding; the queries are then the last of those positions.
+    The kernel reads no key beyond them, so a cache costs its length and not its capacity.
     """
 
     op_class = OpClass.ATTENTION
@@ -54,6 +76,10 @@ class Attention(Op):
     right_window_size: int = UNBOUNDED
     past_length: int = 0
     """How many of the keys come before the first query."""
+    layout: Literal["BNSD", "BSND"] = "BNSD"
+    """The order of batch, heads (N), sequence and depth in the queries, keys, values and result."""
+    dropout: float = 0.0
+    """The share of the weights to drop. The input `seed` decides which, so that the gradient can drop the same."""
 
     def infer(
         self,
@@ -62,67 +88,98 @@ class Attention(Op):
         v: TensorType,
         mask: TensorType | None = None,
         lengths: TensorType | None = None,
+        seed: TensorType | None = None,
     ) -> TensorType:
-        if {q.rank, k.rank, v.rank} != {4} or not k.shape[1] or not q.shape[3]:
+        if {q.rank, k.rank, v.rank} != {4}:
             raise ShapeError(f"needs [batch, heads, sequence, depth], got {q}, {k} and {v}")
-        if q.shape[::3] != k.shape[::3] or k.shape[:3] != v.shape[:3] or q.shape[1] % k.shape[1]:
+        queries, keys, values = (self.by_head(each).shape for each in (q, k, v))
+        if not keys[1] or not queries[3]:
+            raise ShapeError(f"needs [batch, heads, sequence, depth], got {q}, {k} and {v}")
+        if queries[::3] != keys[::3] or keys[:3] != values[:3] or queries[1] % keys[1]:
             raise ShapeError(f"the queries {q}, keys {k} and values {v} do not fit each other")
         if min(self.left_window_size, self.right_window_size) < UNBOUNDED:
             raise ShapeError(f"a window's size must not be below {UNBOUNDED}")
         if mask:
-            require_broadcasts_to(mask, (*q.shape[:3], k.shape[2]), "the mask")
+            require_broadcasts_to(mask, (*queries[:3], keys[2]), "the mask")
         if lengths and lengths.shape != q.shape[:1]:
             raise ShapeError(f"needs a length for each sample of {q}, got {lengths}")
+        if not 0 <= self.dropout < 1 or bool(self.dropout) != bool(seed):
+            raise ShapeError(f"a dropout lies in [0, 1), and one above 0 comes with a seed; got {self.dropout}")
         return TensorType(common_dtype(floating(q), k), (*q.shape[:3], v.shape[3]))
 
-    def compute(self, q: Array, k: Array, v: Array, mask: Array | None = None, lengths: Array | None = None) -> Any:
-        weights = self.scores(Stage.NORMALIZED, q, k, mask, lengths)
-        return (weights.reshape(_by_key_head(weights.shape, v.shape[1])) @ v).reshape(*q.shape[:3], v.shape[3])
+    def compute(self, *inputs: Array | None) -> Array:
+        given = self.operands(inputs)
+        context = np.empty((*given.q.shape[:3], given.v.shape[3]), given.v.dtype)
+        for rows in given.blocks():
+            weights = self.scores(Stage.NORMALIZED, given, rows)
+            context[:, :, rows] = given.times(self.dropped(weights, given, rows), given.v)
+        return self.swapped(context)
 
     def gradient(self, node: Node, grad: Value) -> Sequence[Value | None]:
-        """Return the gradients. The weights are computed again, so that the forward pass need not keep them."""
-        q, k, v, *limits = node.inputs
         arguments = with_gaps(node.inputs, node.absent)
+        mask = arguments[3] if len(arguments) > 3 else None
+        by_mask = [AttentionMaskGrad(self)(grad, node.output, *arguments)] if mask and mask.dtype == grad.dtype else []
+        found = [*AttentionGrad(self).node(grad, node.output, *arguments).outputs, *by_mask]
+        return [*found, *[None] * (len(node.inputs) - len(found))]
 
-        def grouped(value: Value) -> Value:
-            return reshape(value, _by_key_head(value.shape, k.shape[1]))
-
-        weights = AttentionScores(self, Stage.NORMALIZED)(*arguments)
-        by_weight = reshape(MatMul(transB=True)(grouped(grad), v), weights.shape)
-        by_mask = by_score = SoftmaxGrad(-1)(by_weight, weights)
-        if self.softcap > 0:
-            squashed = scaled(AttentionScores(self, Stage.CAPPED)(*arguments), 1 / self.softcap)
-            by_score = mul(by_score, sub(scalar(1, squashed), mul(squashed, squashed)))
-        by_product = grouped(scaled(by_score, self._scale(q.shape)))
-        return (
-            reshape(MatMul()(by_product, k), q.shape),
-            MatMul(transA=True)(by_product, grouped(q)),
-            MatMul(transA=True)(grouped(weights), grouped(grad)),
-            *(by_mask if limit.dtype == q.dtype else None for limit in limits),
+    def work(self, inputs: Types, outputs: Types) -> Work:
+        """The work on operands by head. A causal kernel reads no key beyond its last query."""
+        (q, k, v), limits = map(self.by_head, inputs[:3]), inputs[3:]
+        lengths = next((at for at, each in enumerate(limits, 3) if each.dtype.kind == "i" and each.rank == 1), None)
+        if self.is_causal and lengths is None and k.shape[2] > (seen := self.past_length + q.shape[2]):
+            k, v = (each.with_shape((*each.shape[:2], seen, each.shape[3])) for each in (k, v))
+        return replace(
+            super().work((q, k, v, *limits), tuple(map(self.by_head, outputs))),
+            causal=self.is_causal or self.right_window_size == 0,
+            reach=None if self.left_window_size == UNBOUNDED else self.left_window_size + 1,
+            sized_by=lengths,
         )
 
-    def scores(self, stage: Stage, q: Array, k: Array, mask: Array | None, lengths: Array | None) -> Any:
-        queries = q.reshape(_by_key_head(q.shape, k.shape[1])) * self._scale(q.shape)
-        scores = (queries @ k.mT).reshape(*q.shape[:3], k.shape[2])
+    def by_head(self, type: TensorType) -> TensorType:
+        batch, outer, inner, depth = type.shape
+        return type if self.layout == "BNSD" else type.with_shape((batch, inner, outer, depth))
+
+    def swapped(self, x: Array) -> Array:
+        """Move the axes of `x` from `layout` to BNSD, or back."""
+        return x if self.layout == "BNSD" else x.swapaxes(1, 2)
+
+    def operands(self, inputs: Sequence[Any]) -> _Operands:
+        return _Operands(*map(self.swapped, inputs[:3]), *inputs[3:])
+
+    def scale_for(self, q: Array) -> float:
+        return 1 / math.sqrt(q.shape[3]) if self.scale is None else self.scale
+
+    def scores(self, stage: Stage, given: _Operands, rows: slice) -> Array:
+        """The scores of some queries, as far as `stage`."""
+        scores = given.times(given.q[:, :, rows] * self.scale_for(given.q), given.k.mT)
         if stage >= Stage.CAPPED and self.softcap > 0:
             scores = self.softcap * np.tanh(scores / self.softcap)
         if stage >= Stage.MASKED:
-            allowed = self._visible_keys(q.shape[2], k.shape[2], lengths)
-            if mask is not None and mask.dtype == bool:
-                allowed = allowed & mask
-            elif mask is not None:
-                scores += mask
+            allowed = self._visible_keys(given, rows)
+            if given.mask is not None:
+                mask = np.broadcast_to(given.mask, (*given.q.shape[:3], given.k.shape[2]))[:, :, rows]
+                if mask.dtype == bool:
+                    allowed = allowed & mask
+                else:
+                    scores += mask
             np.copyto(scores, -np.inf, where=~allowed)
         return _softmax_or_zeros(scores) if stage is Stage.NORMALIZED else scores
 
-    def _visible_keys(self, queries: int, keys: int, lengths: Array | None) -> Any:
+    def dropped(self, weights: Array, given: _Operands, rows: slice) -> Any:
+        if given.seed is None:
+            return weights
+        draws = np.random.default_rng([int(given.seed.item()), rows.start]).random(weights.shape, np.float32)
+        return weights * (draws >= self.dropout) / (1 - self.dropout)
+
+    def _visible_keys(self, given: _Operands, rows: slice) -> Any:
         """Return which keys each query may see, by their positions alone."""
-        query, key = np.indices((queries, keys), sparse=True)
+        queries = given.q.shape[2]
+        query, key = np.arange(queries)[rows, None], np.arange(given.k.shape[2])
         visible: Any
-        if lengths is None:
+        if given.lengths is None:
             visible, ahead = np.True_, key - query - self.past_length
         else:
-            ends = lengths.reshape(-1, 1, 1, 1)
+            ends = given.lengths.reshape(-1, 1, 1, 1)
             visible, ahead = key < ends, key - query - (ends - queries)
         if (reach := 0 if self.is_causal else self.right_window_size) != UNBOUNDED:
             visible = visible & (ahead <= reach)
@@ -130,18 +187,72 @@ class Attention(Op):
             visible = visible & (ahead >= -self.left_window_size)
         return visible
 
-    def _scale(self, q: Shape) -> float:
-        return 1 / math.sqrt(q[3]) if self.scale is None else self.scale
-
 
 def _softmax_or_zeros(scores: Array) -> Array:
-    """Take the softmax in place, since the scores are a transformer's largest array. A masked row gives zeros."""
+    """Take the softmax in place. A masked row gives zeros."""
     largest = scores.max(-1, keepdims=True, initial=-np.inf)
     blind = np.isneginf(largest)
     scores -= np.where(blind, 0, largest)
     np.exp(scores, out=scores)
     scores /= np.where(blind, 1, scores.sum(-1, keepdims=True))
     return scores
+
+
+class AttentionGrad(Op):
+    """The gradients of the queries, keys and values, from the result's gradient, the result and the forward inputs.
+
+    It works out the weights again, so that the forward pass need not keep them.
+    """
+
+    domain = None
+    op_class = OpClass.ATTENTION
+
+    forward: Attention
+
+    def infer(self, grad: TensorType, result: TensorType, *inputs: TensorType) -> Any:
+        return inputs[:3]
+
+    def compute(self, grad: Array, result: Array, *inputs: Array | None) -> Any:
+        forward, given = self.forward, self.forward.operands(inputs)
+        grad, result = forward.swapped(grad), forward.swapped(result)
+        by_q, by_k, by_v = np.empty_like(given.q), np.zeros_like(given.k), np.zeros_like(given.v)
+        for rows in given.blocks():
+            weights, by_score = self._by_score(grad, result, given, rows)
+            if forward.softcap > 0:
+                by_score *= 1 - (forward.scores(Stage.CAPPED, given, rows) / forward.softcap) ** 2
+            by_score *= forward.scale_for(given.q)
+            by_q[:, :, rows] = given.times(by_score, given.k)
+            by_k += given.grouped(by_score).mT @ given.grouped(given.q[:, :, rows])
+            by_v += given.grouped(forward.dropped(weights, given, rows)).mT @ given.grouped(grad[:, :, rows])
+        return tuple(map(forward.swapped, (by_q, by_k, by_v)))
+
+    def work(self, inputs: Types, outputs: Types) -> Work:
+        forward = self.forward.work(inputs[2:], outputs)
+        read = (*forward.inputs, *map(self.forward.by_head, inputs[:2]))
+        return replace(forward, op_type=self.type_name, inputs=read, sized_by=None)
+
+    def _by_score(self, grad: Array, result: Array, given: _Operands, rows: slice) -> tuple[Array, Array]:
+        """The weights of some queries, and the gradient of the scores that entered their softmax."""
+        weights = self.forward.scores(Stage.NORMALIZED, given, rows)
+        by_weight = self.forward.dropped(given.times(grad[:, :, rows], given.v.mT), given, rows)
+        return weights, weights * (by_weight - np.sum(grad[:, :, rows] * result[:, :, rows], -1, keepdims=True))
+
+
+class AttentionMaskGrad(AttentionGrad):
+    """The gradient of a mask that is added to the scores. It is as large as they are, so only a learnt bias gets it."""
+
+    def infer(self, grad: TensorType, result: TensorType, *inputs: TensorType) -> Any:
+        q, k = map(self.forward.by_head, inputs[:2])
+        return q.with_shape((*q.shape[:3], k.shape[2]))
+
+    def compute(self, grad: Array, result: Array, *inputs: Array | None) -> Any:
+        given, swapped = self.forward.operands(inputs), self.forward.swapped
+        blocks = [self._by_score(swapped(grad), swapped(result), given, rows)[1] for rows in given.blocks()]
+        return np.concatenate(blocks, 2)
+
+    def work(self, inputs: Types, outputs: Types) -> Work:
+        scores = AttentionScores(self.forward, Stage.NORMALIZED).work(inputs[2:], outputs)
+        return replace(scores, op_type=self.type_name)
 
 
 class AttentionScores(Op):
@@ -154,54 +265,13 @@ class AttentionScores(Op):
     stage: int
 
     def infer(self, q: TensorType, k: TensorType, v: TensorType, *limits: TensorType | None) -> TensorType:
+        q, k = self.forward.by_head(q), self.forward.by_head(k)
         return q.with_shape((*q.shape[:3], k.shape[2]))
 
-    def compute(self, q: Array, k: Array, v: Array, mask: Array | None = None, lengths: Array | None = None) -> Any:
-        return self.forward.scores(Stage(self.stage), q, k, mask, lengths)
+    def compute(self, *inputs: Array | None) -> Array:
+        return self.forward.scores(Stage(self.stage), self.forward.operands(inputs), slice(None))
 
-    def work(self, inputs: tuple[TensorType, ...], outputs: tuple[TensorType, ...]) -> Work:
-        q, k, _, *limits = inputs
+    def work(self, inputs: Types, outputs: Types) -> Work:
+        q, k = map(self.forward.by_head, inputs[:2])
         queries, scores = (each.with_shape(_by_key_head(each.shape, k.shape[1])) for each in (q, *outputs))
-        return super().work((queries, k.with_shape((*k.shape[:2], k.shape[3], k.shape[2])), *limits), (scores,))
-
-
-class RotaryEmbedding(Op):
-    """Turns pairs of each head's features. The tables have a row for each token, or for each of the `positions`."""
-
-    layouts = staticmethod(plain)
-
-    interleaved: bool = False
-    num_heads: int = 0
-    rotary_embedding_dim: int = 0
-
-    def infer(self, x: TensorType, cos: TensorType, sin: TensorType, positions: TensorType | None = None) -> TensorType:
-        if x.rank != 4 and (x.rank != 3 or self.num_heads < 1 or x.shape[2] % self.num_heads):
-            raise ShapeError(f"needs [batch, heads, sequence, depth], or num_heads that divide the last axis, got {x}")
-        depth = x.shape[3] if x.rank == 4 else x.shape[2] // self.num_heads
-        turned = self.rotary_embedding_dim or depth
-        if turned % 2 or not 0 < turned <= depth:
-            raise ShapeError(f"cannot turn {turned} of a head's {depth} features in pairs")
-        if cos.shape != sin.shape or cos.rank != (2 if positions else 3) or cos.shape[-1] != turned // 2:
-            raise ShapeError(f"the tables {cos} and {sin} need rows of {turned // 2} angles")
-        require_broadcasts_to(positions or cos.with_shape(cos.shape[:2]), (x.shape[0], x.shape[-2]), "the positions")
-        return x.with_dtype(common_dtype(floating(x), cos, sin))
-
-    def compute(self, x: Array, cos: Array, sin: Array, positions: Array | None = None) -> Array:
-        if positions is not None:
-            require_in_range(positions, len(cos))
-            cos, sin = cos[positions], sin[positions]
-        cos, sin, pairs = cos[..., None, :], sin[..., None, :], cos.shape[-1]
-        result = x.copy()
-        heads = result.swapaxes(1, 2) if x.ndim == 4 else result.reshape(*x.shape[:2], self.num_heads, -1)
-        turned = heads[..., : 2 * pairs]
-        real, imaginary = (turned[..., ::2], turned[..., 1::2]) if self.interleaved else np.split(turned, 2, -1)
-        real[...], imaginary[...] = real * cos - imaginary * sin, real * sin + imaginary * cos
-        return result
-
-    def gradient(self, node: Node, grad: Value) -> Sequence[Value | None]:
-        """Turn the gradient back. The tables count as fixed."""
-        _, cos, sin, *positions = node.inputs
-        return self(grad, cos, Neg()(sin), *positions), *[None] * (2 + len(positions))
-
-    def index_limit(self, node: Node, position: int) -> int | None:
-        return node.inputs[1].shape[0] if position == 3 else None
+        return super().work((queries, k.with_shape((*k.shape[:2], k.shape[3], k.shape[2])), *inputs[3:]), (scores,))

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from npulab.compiler.graph import Node, Op, ShapeError, UnsupportedError, Value
-from npulab.compiler.graph.layouts import plain
+from npulab.compiler.graph.layouts import Types, plain
 from npulab.compiler.ops.arithmetic import Expand
 from npulab.compiler.ops.reduction import sum_to_shape
 from npulab.compiler.ops.shapes import broadcast, common_dtype
@@ -51,14 +51,14 @@ class Einsum(Op):
         terms, result, _ = self.parsed([operand.shape for operand in operands])
         return np.einsum(einsum(terms, result).equation, *operands, optimize=True)
 
-    def work(self, inputs: tuple[TensorType, ...], outputs: tuple[TensorType, ...]) -> Work:
+    def work(self, inputs: Types, outputs: Types) -> Work:
         """Count it as a batch of matrix products of the last operand with the others, if it sums across them."""
         equation = self.parsed([operand.shape for operand in inputs])
         left, right, kept = set("".join(equation.terms[:-1])), set(equation.terms[-1]), set(equation.result)
         if not left & right - kept:
             engine = Engine.CPU if inputs[0].dtype == np.float64 else Engine.VECTOR
             op_class = OpClass.ELEMENTWISE if left | right == kept else OpClass.REDUCE
-            return Work(self.type_name, op_class, engine, inputs, outputs)
+            return Work(self.type_name, op_class, engine, tuple(inputs), tuple(outputs))
         roles = left & right & kept, left & kept - right, right & kept - left, left & right - kept
         batch, rows, columns, depth = (math.prod(equation.shape(letters)) for letters in roles)
         matrices = inputs[0].with_shape((batch, rows, depth)), inputs[-1].with_shape((batch, depth, columns))

@@ -69,7 +69,7 @@ def _compute(op: Op, operands: list[Array]) -> Array:
 class WithEpilogue(Fused, abstract=True):
     """A cube op on the first inputs, and elementwise ops on each tile of its result as that leaves the cube."""
 
-    def work(self, inputs: tuple[TensorType, ...], outputs: tuple[TensorType, ...]) -> Work:
+    def work(self, inputs: Types, outputs: Types) -> Work:
         own = len(self.reads[0])
         main = self.ops[0].work(inputs[:own], outputs)
         return replace(main, op_type=self.type_name, inputs=(*main.inputs, *inputs[own:]))
@@ -113,7 +113,7 @@ class FusedAttention(Fused):
     op_class = OpClass.ATTENTION
     type_name = "FusedAttention"
 
-    def work(self, inputs: tuple[TensorType, ...], outputs: tuple[TensorType, ...]) -> Work:
+    def work(self, inputs: Types, outputs: Types) -> Work:
         types = self._trace(inputs, _infer)
         first, second = (step for step, op in enumerate(self.ops) if op.op_class is OpClass.MATMUL)
         scores, context = types[len(inputs) + first], types[len(inputs) + second]

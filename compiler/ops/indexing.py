@@ -68,6 +68,23 @@ class Gather(AxisLookup):
         return GatherGrad(self)(Clear(table)(), indices, grad)
 
 
+class Embedding(Gather):
+    """The rows of a table for some tokens. As in PyTorch, the row of the token `padding` gets no gradient."""
+
+    domain = None
+    type_name = "Gather"
+
+    padding: int | None = None
+
+    def checked_index(self, indices: Array, table: Shape) -> tuple[Array | slice, ...]:
+        if (outside := indices[(indices < 0) | (indices >= table[0])]).size:
+            raise ShapeError(f"the token {outside.flat[0]} is not in the vocabulary of {table[0]:,}")
+        return self.index(indices, len(table))
+
+    def table_gradient(self, table: TensorType, indices: Value, grad: Value) -> Value:
+        return EmbeddingGrad(self)(Clear(table)(), indices, grad)
+
+
 class GatherElements(AxisLookup):
     def result_shape(self, table: TensorType, indices: TensorType) -> Shape:
         axis = axis_of(self.axis, table.rank)
@@ -139,6 +156,16 @@ class Accumulation(Op, abstract=True):
 
 class GatherGrad(Accumulation):
     forward: Gather
+
+
+class EmbeddingGrad(Accumulation):
+    type_name = "GatherGrad"
+
+    forward: Embedding
+
+    def compute(self, total: Array, indices: Array, grad: Array) -> Array:
+        counts = indices != self.forward.padding
+        return super().compute(total, indices[counts], grad[counts])
 
 
 class GatherElementsGrad(Accumulation):

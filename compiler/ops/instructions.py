@@ -12,7 +12,7 @@ from npulab.simulator.program.work import Work
 _FOREIGN = {
     2: "rsqrt",
     5: "maximumgrad minimumgrad",
-    7: "silu swiglu fastgelu",
+    7: "silu fastgelu",
     12: "rmsnormgrad layernormgrad groupnormgrad batchnormgrad silugrad swiglugrad",
     20: "fastgelugrad",
 }

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from npulab.compiler.graph import ShapeError
-from npulab.compiler.graph.layouts import plain
+from npulab.compiler.graph.layouts import Types, plain
 from npulab.compiler.ops.convolution import Conv
 from npulab.compiler.ops.matmul import MatMul
 from npulab.compiler.ops.quantization import Quantized, QuantizeLinear
@@ -73,7 +73,7 @@ class MatMulInteger(Quantized):
     def compute(self, a: Array, b: Array, a_zero: Array | None = None, b_zero: Array | None = None) -> Array:
         return _wrapped(_centered_product(a, b, a_zero, b_zero))
 
-    def work(self, inputs: tuple[TensorType, ...], outputs: tuple[TensorType, ...]) -> Work:
+    def work(self, inputs: Types, outputs: Types) -> Work:
         return replace(MatMul().work(inputs, outputs), op_type=self.type_name)
 
 
@@ -99,7 +99,7 @@ class QLinearMatMul(Quantized):
         a_scale, b_scale, y_scale = (scale.astype(np.float32) for scale in (a_scale, b_scale, y_scale))
         return _requantized(total, _per_row(a_scale) * _per_column(b_scale), y_scale, y_zero)
 
-    def work(self, inputs: tuple[TensorType, ...], outputs: tuple[TensorType, ...]) -> Work:
+    def work(self, inputs: Types, outputs: Types) -> Work:
         return replace(MatMul().work((inputs[0], inputs[3]), outputs), op_type=self.type_name)
 
 
@@ -157,5 +157,5 @@ class QLinearConv(IntegerConvolution):
         total = self._total(x, w, x_zero, w_zero, bias[0] if bias else None)
         return _requantized(total, x_scale.reshape(()) * w_scale.reshape(-1, *[1] * (x.ndim - 2)), y_scale, y_zero)
 
-    def work(self, inputs: tuple[TensorType, ...], outputs: tuple[TensorType, ...]) -> Work:
+    def work(self, inputs: Types, outputs: Types) -> Work:
         return super().work((inputs[0], inputs[3], *inputs[8:]), outputs)

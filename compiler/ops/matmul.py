@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from npulab.compiler.graph import Node, Op, ShapeError, UnsupportedError, Value
+from npulab.compiler.graph.layouts import Types
 from npulab.compiler.ops.arithmetic import scaled
 from npulab.compiler.ops.reduction import sum_to_shape
 from npulab.compiler.ops.shapes import broadcast, common_dtype, require_broadcasts_to
@@ -43,7 +44,7 @@ class MatMul(Op):
             return (a.reshape(-1, a.shape[-1]) @ b).reshape(*a.shape[:-1], b.shape[-1])
         return a @ b
 
-    def work(self, inputs: tuple[TensorType, ...], outputs: tuple[TensorType, ...]) -> Work:
+    def work(self, inputs: Types, outputs: Types) -> Work:
         a, b, *bias = inputs
         left, right = _as_matrices(a.plain.shape, b.plain.shape)
         product = _as_matrix(outputs[0], self._product_shape(left, right))

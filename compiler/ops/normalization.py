@@ -90,6 +90,20 @@ class RMSNormalization(LayerNormalization):
     centered = False
 
 
+class GemmaRMSNorm(RMSNormalization):
+    """An RMS norm whose weight is what its scale has beyond 1. The sum is never rounded."""
+
+    domain = None
+    type_name = "RMSNormalization"
+
+    def compute(self, x: Array, scale: Array, bias: Array | None = None) -> Any:
+        return super().compute(x, 1 + scale, bias)
+
+    def gradient(self, node: Node, grad: Value) -> Sequence[Value]:
+        x, weight = node.inputs
+        return super().gradient(node.with_inputs([x, add(weight, scalar(1, weight))], ()), grad)
+
+
 def _per_channel(rank: int) -> Shape:
     return (-1, *[1] * (rank - 2))
 

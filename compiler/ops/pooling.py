@@ -30,7 +30,7 @@ class Pooling(Sliding, abstract=True):
     def layouts(self, inputs: Types, outputs: Types) -> Layouts:
         return images(inputs, outputs, Layout.NC1HWC0)
 
-    def work(self, inputs: tuple[TensorType, ...], outputs: tuple[TensorType, ...]) -> Work:
+    def work(self, inputs: Types, outputs: Types) -> Work:
         return replace(super().work(inputs, outputs), window=math.prod(self.kernel_shape))
 
 
@@ -74,7 +74,7 @@ class MaxPoolIndices(Op):
         within = sum(padded[tap] * claimed for tap, claimed in self.forward.winners(x, y))
         return within + plane * np.arange(math.prod(x.shape[:2])).reshape(*x.shape[:2], *[1] * places.ndim)
 
-    def work(self, inputs: tuple[TensorType, ...], outputs: tuple[TensorType, ...]) -> Work:
+    def work(self, inputs: Types, outputs: Types) -> Work:
         return replace(super().work(inputs, outputs), window=math.prod(self.forward.kernel_shape))
 
 
@@ -128,7 +128,7 @@ class PoolingGrad(Op, abstract=True):
     def layouts(self, inputs: Types, outputs: Types) -> Layouts:
         return images(inputs, outputs, Layout.NC1HWC0)
 
-    def work(self, inputs: tuple[TensorType, ...], outputs: tuple[TensorType, ...]) -> Work:
+    def work(self, inputs: Types, outputs: Types) -> Work:
         return replace(super().work(inputs, outputs), window=math.prod(self.forward.kernel_shape))
 
 

@@ -92,6 +92,18 @@ class Multinomial(Random):
         return np.argmax(logits[:, None] + rng.gumbel(size=(batch, self.sample_size, classes)), -1)
 
 
+class RandomSeed(Random):
+    """A number from which a kernel and its gradient can make the same draws."""
+
+    domain = None
+
+    def infer(self) -> TensorType:
+        return TensorType(np.dtype(np.int64), ())
+
+    def compute(self, *, rng: Generator) -> Any:
+        return rng.integers(1 << 62)
+
+
 class Dropout(Random):
     """Dropout in training mode. In any other it changes nothing, and the importer makes no node for it."""
 

@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias
 import numpy as np
 
 from npulab.compiler.graph import Op, ShapeError
+from npulab.compiler.graph.layouts import Types
 from npulab.compiler.ops.activations import (
     Elu,
     HardSigmoid,
@@ -131,7 +132,7 @@ class Recurrent(Op, abstract=True):
         last_states = (np.stack(state, self.layout) for state in zip(*lasts, strict=True))
         return y.transpose(2, 0, 1, 3) if self.layout else y, *last_states
 
-    def work(self, inputs: tuple[TensorType, ...], outputs: tuple[TensorType, ...]) -> Work:
+    def work(self, inputs: Types, outputs: Types) -> Work:
         """Count a product for each step and direction, of the input and state side by side with both weights."""
         x, w, r = inputs[:3]
         steps, batch = x.shape[1::-1] if self.layout else x.shape[:2]

@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from npulab.compiler.graph import Node, Op, ShapeError, Value
+from npulab.compiler.graph.layouts import Types
 from npulab.compiler.ops.shapes import axes_of
 from npulab.simulator.program.tensors import Array, Shape, TensorType
 from npulab.simulator.program.work import OpClass, Work
@@ -88,7 +89,7 @@ class Resize(Op):
             return np.clip(np.rint(y), np.iinfo(x.dtype).min, np.iinfo(x.dtype).max)
         return y
 
-    def work(self, inputs: tuple[TensorType, ...], outputs: tuple[TensorType, ...]) -> Work:
+    def work(self, inputs: Types, outputs: Types) -> Work:
         changed = sum(old != new for old, new in zip(inputs[0].shape, outputs[0].shape, strict=False))
         return replace(super().work(inputs, outputs), window=int(2 * RADIUS[self.mode]) ** changed)
 
@@ -195,5 +196,5 @@ class ResizeGrad(Op):
             grad = np.moveaxis((spread @ rows.reshape(len(rows), -1)).reshape(-1, *rows.shape[1:]), 0, axis)
         return grad
 
-    def work(self, inputs: tuple[TensorType, ...], outputs: tuple[TensorType, ...]) -> Work:
+    def work(self, inputs: Types, outputs: Types) -> Work:
         return replace(super().work(inputs, outputs), window=self.forward.work(outputs, inputs).window)

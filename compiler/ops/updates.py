@@ -5,8 +5,9 @@ from typing import Any
 import numpy as np
 
 from npulab.compiler.graph import Node, ShapeError
-from npulab.compiler.graph.layouts import plain
+from npulab.compiler.graph.layouts import Types, plain
 from npulab.compiler.graph.op import DEVICE_DOMAIN
+from npulab.compiler.ops.indexing import require_in_range
 from npulab.compiler.ops.shapes import axis_of, common_dtype, replaced
 from npulab.compiler.ops.training import Assignment
 from npulab.simulator.program.tensors import Array, TensorType
@@ -21,7 +22,7 @@ class PartialAssignment(Assignment, abstract=True):
     widens = False
     layouts = staticmethod(plain)
 
-    def work(self, inputs: tuple[TensorType, ...], outputs: tuple[TensorType, ...]) -> Work:
+    def work(self, inputs: Types, outputs: Types) -> Work:
         return super().work(inputs[1:], inputs[1:2])
 
 
@@ -67,3 +68,31 @@ class AssignWindow(PartialAssignment):
         places = [(position.item() + entry) % length for entry in range(value.shape[self.axis])]
         np.moveaxis(result, self.axis, 0)[places] = np.moveaxis(value, self.axis, 0)
         return result
+
+
+class AssignCache(Assignment):
+    """Stores some tokens' keys and values in their caches [batch, capacity, ...], at `positions` [batch, tokens]."""
+
+    op_class = OpClass.COPY
+    widens = False
+    layouts = staticmethod(plain)
+
+    def infer(
+        self, keys: TensorType, values: TensorType, k: TensorType, v: TensorType, positions: TensorType
+    ) -> tuple[TensorType, TensorType]:
+        for cache, new in ((keys, k), (values, v)):
+            if new != cache.with_shape((*positions.shape, *cache.shape[2:])) or new.shape[0] != cache.shape[0]:
+                raise ShapeError(f"{new} at the positions {positions} does not fit in the cache {cache}")
+        return keys, values
+
+    def compute(self, keys: Array, values: Array, k: Array, v: Array, positions: Array) -> tuple[Array, Array]:
+        require_in_range(positions, keys.shape[1])
+        keys, values, samples = keys.copy(), values.copy(), np.arange(len(keys))[:, None]
+        keys[samples, positions], values[samples, positions] = k, v
+        return keys, values
+
+    def work(self, inputs: Types, outputs: Types) -> Work:
+        return super().work(inputs[2:], inputs[2:4])
+
+    def index_limit(self, node: Node, position: int) -> int | None:
+        return node.inputs[0].shape[1] if position == 4 else None

@@ -126,6 +126,8 @@ def summarize(execution: Execution, verdict: Verdict, wall_s: Mapping[str, float
         streams = on_device(tasks)["stream"].unique()
         counts |= {"nodes": len(computing), "tasks": len(last), "streams": len(streams)}
         bound = path_bound(execution.trace)
+    elif any(model.has_run_time_sizes for model in dict.fromkeys(models)):
+        bound = path_bound(execution.trace)
     elif has_control_flow(tasks):
         bound = max(bound, path_bound(execution.trace))
     fallback = (

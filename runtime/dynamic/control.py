@@ -23,7 +23,7 @@ RunBody: TypeAlias = Callable[[str, list[RunValue]], list[RunValue]]
 
 
 @dataclass(frozen=True)
-class ControlFlow:
+class HostControlFlow:
     node: onnx.NodeProto
     segment: StaticSegment
     run_body: RunBody

@@ -15,7 +15,7 @@ from npulab.compiler.frontend.onnx.translate import left_to_tensorflow
 from npulab.compiler.frontend.onnx.wiring import node_name, reads
 from npulab.compiler.graph import ShapeError
 from npulab.compiler.model.host_plan import SEQUENCE_OPS, HostBody, HostNode, SubmodelCall
-from npulab.runtime.dynamic.control import ControlFlow
+from npulab.runtime.dynamic.control import HostControlFlow
 from npulab.runtime.dynamic.launcher import Launcher
 from npulab.runtime.dynamic.segments import StaticSegment
 from npulab.runtime.dynamic.sequences import sequence_op
@@ -55,7 +55,7 @@ class Interpreter:
         inputs = [scope[name] if name else None for name in node.input]
         results: Sequence[RunValue]
         if step.bodies:
-            flow = ControlFlow(node, self.segment, lambda slot, given: self.run(step.bodies[slot], given, scope))
+            flow = HostControlFlow(node, self.segment, lambda slot, given: self.run(step.bodies[slot], given, scope))
             results = flow.run(inputs)
         elif node.op_type in SEQUENCE_OPS:
             results = [sequence_op(self.segment, node, inputs)]

@@ -67,7 +67,7 @@ class Executor:
                     yield env.timeout(self._record_cost(stream, task))
                     self._record(stream, task)
                 case t.Kernel() | t.CopyTask() | t.Memset():
-                    yield from self._work(site, task, step)
+                    yield from self._work(self._sized(stream, site), task, step)
                     continue
                 case t.CollectiveTask():
                     yield from self._exchange(stream, site, task, step)
@@ -105,6 +105,13 @@ class Executor:
         if self._kernels:
             return self.loaded.view(operand)
         return self._small.get(operand) if self._small else None
+
+    def _sized(self, stream: int, site: Site) -> Site:
+        task, knows_values = site.task, self._kernels or self._small
+        if not (knows_values and isinstance(task, t.Kernel)) or task.work.sized_by is None:
+            return site
+        sizes = self.value(task.reads[task.work.sized_by])
+        return site if sizes is None else self.sites.at_size(stream, task, sizes)
 
     def _work(self, site: Site, task: t.Kernel | t.CopyTask | t.Memset, step: int) -> Process:
         demand = site.demand

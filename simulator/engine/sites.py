@@ -13,12 +13,13 @@ from npulab.simulator.engine.conditions import Conditions
 from npulab.simulator.engine.memory import Allocation
 from npulab.simulator.errors import InputError
 from npulab.simulator.hardware.cost import copy_demand, host_copy_demand, kernel_demand
+from npulab.simulator.hardware.cost.sizes import at_size
 from npulab.simulator.hardware.device import Device
 from npulab.simulator.hardware.links import collective_demand
 from npulab.simulator.program import tasks as t
 from npulab.simulator.program.tasks import Pool
 from npulab.simulator.program.tensors import Array
-from npulab.simulator.program.work import Demand
+from npulab.simulator.program.work import Demand, Work
 from npulab.simulator.trace.recorder import Recorder, Touch
 from npulab.simulator.trace.rows import Kind, TaskRow, row_for
 
@@ -49,6 +50,7 @@ class Sites:
         self._entered: Counter[t.Group] = Counter()
         self._sequences = _sequences(loaded.program, self._rank)
         self._kernel_demand = lru_cache(None)(lambda work: kernel_demand(work, self._device))
+        self._sized: dict[tuple[str, Work], Site] = {}
         program = loaded.program
         self._launched = already_launched(program.streams)
         self.feed = [self.prepare(t.HOST_STREAM, task) for task in program.feed]
@@ -58,6 +60,13 @@ class Sites:
             stream: recorder.declare(replace(self._row(stream, t.Activate(stream)), kind=Kind.NOTIFY_WAIT))
             for stream in program.dormant
         }
+
+    def at_size(self, stream: int, task: t.Kernel, sizes: Array) -> Site:
+        """The site of a kernel whose work depends on `sizes`. Each amount of work has a row of its own."""
+        key = task.name, at_size(task.work, sizes)
+        if key not in self._sized:
+            self._sized[key] = self.prepare(stream, replace(task, work=key[1]))
+        return self._sized[key]
 
     def prepare(self, stream: int, task: t.Task) -> Site:
         if isinstance(task, t.CollectiveTask):

@@ -54,6 +54,10 @@ class Work:
     """How many input elements a pooling kernel visits for one output."""
     causal: bool = False
     """Whether attention skips the keys that come after each query."""
+    reach: int | None = None
+    """Under a sliding window, how many keys up to its own position a query sees."""
+    sized_by: int | None = None
+    """The operand whose values decide how much work there is: a cache's lengths, or each expert's rows."""
     axis: int | None = None
     """Where it is known: the input axis that a softmax or lookup runs along, or that a transpose puts last."""
     hf32: bool = False

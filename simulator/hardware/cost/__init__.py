@@ -7,6 +7,7 @@ from npulab.simulator.hardware.cost.cube import cube_needs, has_cube_for
 from npulab.simulator.hardware.cost.formula import Needs, Times, kernel_times, memory_time
 from npulab.simulator.hardware.cost.names import steps_of
 from npulab.simulator.hardware.cost.products import product_of
+from npulab.simulator.hardware.cost.sizes import at_size
 from npulab.simulator.hardware.cost.traffic import accessed_operands, traffic_needs
 from npulab.simulator.hardware.cost.vector import product_needs, vector_needs
 from npulab.simulator.hardware.device import Device
@@ -31,6 +32,7 @@ def engine_for(work: Work, device: Device) -> Engine:
 
 
 def estimate(work: Work, device: Device) -> KernelEstimate:
+    work = at_size(work)
     if work.engine is Engine.CPU:
         return _on_cpu(work, device)
     needs = kernel_needs(work, device)

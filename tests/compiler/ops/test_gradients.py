@@ -26,6 +26,7 @@ def normal(*shape, seed=0):
 X, ROW, COLUMN = normal(2, 3, 4), normal(4), normal(3, 1)
 POSITIVE, IMAGE, SIGNAL = np.abs(X) + 0.5, normal(2, 2, 5, 4), normal(2, 4, 5)
 HEADS = normal(1, 4, 2, 3), normal(1, 2, 3, 3), normal(1, 2, 3, 2)
+TOKENS = normal(2, 4, 4, 3), normal(2, 4, 2, 3), normal(2, 4, 2, 2)
 SMOOTH = "Relu LeakyRelu Elu Sigmoid HardSigmoid HardSwish Swish Softplus Tanh Erf Gelu Exp Abs Neg Sin Cos"
 REDUCTIONS = ["ReduceSum", "ReduceMean", "ReduceL2", "ReduceMax", "ReduceMin"]
 WINDOWS = ["", "strides=(2,3), pads=(1,0,2,1)", "dilations=(2,1)", "auto_pad='SAME_LOWER', strides=(2,1)"]
@@ -133,8 +134,26 @@ CASES = [
     ("Attention(a, b, c, is_causal=True, past_length=1)", *HEADS),
     ("Attention(a, b, c, d, softcap=1.5, scale=0.7)", *HEADS, normal(2, 3)),
     ("Attention(a, b, c, d)", *HEADS, np.array([[True, False, True], [False, False, False]])),
+    ("Attention(a, b, c, is_causal=True, left_window_size=1, layout='BSND')", *TOKENS),
+    ("Attention(a, b, c, None, d, is_causal=True)", *HEADS, np.array([2])),
+    ("Attention(a, b, c, None, None, d, dropout=0.4)", *HEADS, np.array(7)),
+    *((f"{op}(a, b)", 2 * X, normal(2, 3, 4, seed=1)) for op in ("SwiGLU", "GeGLU")),
+    ("GemmaRMSNorm(a, b)", X, ROW),
+    ("Embedding(a, b)", normal(3, 2), np.array([[2, 0, 2]])),
+    *((f"MoeGating(a, top_k=2, renormalize={flag})", normal(3, 4)) for flag in (False, True)),
+    ("MoePermute(a, b, experts=4)", normal(3, 2), np.int32([[3, 0], [0, 1], [1, 3]])),
+    ("MoeUnpermute(a, b, c)", normal(6, 2), np.int32([[4, 0], [1, 2], [3, 5]]), normal(3, 2)),
+    ("ExpertMatMul(a, b, c)", normal(5, 2), normal(3, 2, 4), np.int32([2, 0, 3])),
+    ("ExpertMatMul(a, b, c, transB=True)", normal(5, 4), normal(3, 2, 4), np.int32([2, 0, 3])),
 ]
-OUTPUTS = {"Split": "_, y, z", "Dropout": "y, mask", "SoftmaxCrossEntropy": "y, slope", "TopK": "y, indices"}
+OUTPUTS = {
+    "MoeGating": "y, experts",
+    "MoePermute": "y, rows, counts",
+    "Split": "_, y, z",
+    "Dropout": "y, mask",
+    "SoftmaxCrossEntropy": "y, slope",
+    "TopK": "y, indices",
+}
 
 
 def op_type(call):

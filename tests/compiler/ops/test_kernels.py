@@ -16,6 +16,8 @@ SCALAR, EMPTY = np.array(1.5, np.float32), floats(2, 0, 4)
 EXTREMES = np.float32([-np.inf, -200, -0.0, 0, 200, np.inf, np.nan])
 SIGNAL, IMAGE, VOLUME = floats(2, 4, 9), floats(2, 4, 7, 6), floats(1, 2, 4, 5, 4)
 LAST = np.iinfo(np.int64).max
+ONNX_RUNTIME_LACKS = {("SwiGLU", 28)}
+"""ONNX's own node cases judge these, in `test_backend.py`."""
 
 ON_ALL_REALS = "Relu LeakyRelu Elu Sigmoid HardSigmoid HardSwish Swish Softplus Tanh Erf Gelu Exp Abs Neg Sin Cos"
 UNARY = [
@@ -295,4 +297,4 @@ def test_every_version_of_every_op_has_a_case():
     """Random ops cannot match another library's draws, so they have tests and a guard of their own."""
     ours = [name for name, op in OPS.items() if op.domain == "" and not issubclass(op, Random)]
     needed = {(op_type, opset) for op_type in ours for opset in opsets_of(op_type)}
-    assert needed - {(case.op_type, opset) for case in CASES for opset in case.opsets} == set()
+    assert needed - {(case.op_type, opset) for case in CASES for opset in case.opsets} == ONNX_RUNTIME_LACKS

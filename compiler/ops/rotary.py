@@ -1,0 +1,54 @@
+"""Rotary position embedding."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from npulab.compiler.graph import Node, Op, ShapeError, Value
+from npulab.compiler.graph.layouts import plain
+from npulab.compiler.ops.activations import Neg
+from npulab.compiler.ops.indexing import require_in_range
+from npulab.compiler.ops.shapes import common_dtype, floating, require_broadcasts_to
+from npulab.simulator.program.tensors import Array, TensorType
+
+
+class RotaryEmbedding(Op):
+    """Turns pairs of each head's features. The tables have a row for each token, or for each of the `positions`."""
+
+    layouts = staticmethod(plain)
+
+    interleaved: bool = False
+    num_heads: int = 0
+    rotary_embedding_dim: int = 0
+
+    def infer(self, x: TensorType, cos: TensorType, sin: TensorType, positions: TensorType | None = None) -> TensorType:
+        if x.rank != 4 and (x.rank != 3 or self.num_heads < 1 or x.shape[2] % self.num_heads):
+            raise ShapeError(f"needs [batch, heads, sequence, depth], or num_heads that divide the last axis, got {x}")
+        depth = x.shape[3] if x.rank == 4 else x.shape[2] // self.num_heads
+        turned = self.rotary_embedding_dim or depth
+        if turned % 2 or not 0 < turned <= depth:
+            raise ShapeError(f"cannot turn {turned} of a head's {depth} features in pairs")
+        if cos.shape != sin.shape or cos.rank != (2 if positions else 3) or cos.shape[-1] != turned // 2:
+            raise ShapeError(f"the tables {cos} and {sin} need rows of {turned // 2} angles")
+        require_broadcasts_to(positions or cos.with_shape(cos.shape[:2]), (x.shape[0], x.shape[-2]), "the positions")
+        return x.with_dtype(common_dtype(floating(x), cos, sin))
+
+    def compute(self, x: Array, cos: Array, sin: Array, positions: Array | None = None) -> Array:
+        if positions is not None:
+            require_in_range(positions, len(cos))
+            cos, sin = cos[positions], sin[positions]
+        cos, sin, pairs = cos[..., None, :], sin[..., None, :], cos.shape[-1]
+        result = x.copy()
+        heads = result.swapaxes(1, 2) if x.ndim == 4 else result.reshape(*x.shape[:2], self.num_heads, -1)
+        turned = heads[..., : 2 * pairs]
+        real, imaginary = (turned[..., ::2], turned[..., 1::2]) if self.interleaved else np.split(turned, 2, -1)
+        real[...], imaginary[...] = real * cos - imaginary * sin, real * sin + imaginary * cos
+        return result
+
+    def gradient(self, node: Node, grad: Value) -> Sequence[Value | None]:
+        """Turn the gradient back. The tables count as fixed."""
+        _, cos, sin, *positions = node.inputs
+        return self(grad, cos, Neg()(sin), *positions), *[None] * (2 + len(positions))
+
+    def index_limit(self, node: Node, position: int) -> int | None:
+        return node.inputs[1].shape[0] if position == 3 else None
