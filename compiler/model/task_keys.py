@@ -3,7 +3,7 @@
 _DATA_TASK = "kind name op nodes reads writes in_place workspaces scope"
 TASK_KEYS = {
     "Program": "regions streams feed collect events notifies preloaded edges dormant queued logical_streams",
-    "Region": "name role pool size fixed",
+    "Region": "name role pool size fixed use",
     "Operand": "region offset type tensor version stride parts counter",
     "TensorType": "dtype shape layout origin_shape",
     "Scope": "module layer phase",

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 from npulab.compiler.graph import Node, Op, Origin, Value, Weight, origin
 from npulab.compiler.graph.layouts import Choice, Layouts, Types, pairwise, plain
 from npulab.compiler.graph.op import DEVICE_DOMAIN
+from npulab.simulator.program.tasks import Use
 from npulab.simulator.program.tensors import Array, TensorType
 
 
@@ -44,7 +45,8 @@ class Constant(Source):
 class Variable(Source):
     """A tensor that lives on the device by its name, from the first model that declares it until the runtime ends."""
 
-    domain = DEVICE_DOMAIN
+    domain: ClassVar[str | None] = DEVICE_DOMAIN
+    use: ClassVar[Use] = Use.WEIGHTS
 
     initial: Weight
     name: str
@@ -54,6 +56,25 @@ class Variable(Source):
 
     def layouts(self, inputs: Types, outputs: Types) -> Layouts:
         return [Choice()]
+
+
+class GradientBuffer(Variable):
+    """The sum of a parameter's gradients over a step's micro-batches."""
+
+    domain = None
+    use = Use.GRADIENTS
+
+
+class OptimizerState(Variable):
+    domain = None
+    use = Use.OPTIMIZER
+
+
+class KVCache(Variable):
+    """A layer's keys, or its values, for the tokens so far."""
+
+    domain = None
+    use = Use.CACHE
 
 
 def named_input(name: str, type: TensorType) -> Value:

@@ -9,7 +9,7 @@ from npulab.compiler.graph import Graph, Node, Origin, Value, Weight, origin
 from npulab.compiler.graph.scopes import parameter_scope
 from npulab.compiler.ops.arithmetic import mul, scaled, sub
 from npulab.compiler.ops.reduction import ReduceMean
-from npulab.compiler.ops.storage import Input, Variable, scalar
+from npulab.compiler.ops.storage import Input, OptimizerState, Variable, scalar
 from npulab.compiler.ops.training import ApplyAdamW, ApplyMomentum, ApplySGD, Assign, SoftmaxCrossEntropy, Update
 from npulab.compiler.passes.lowering import lower_composites
 from npulab.compiler.passes.queue import fed_by_queue
@@ -147,7 +147,7 @@ def target_type(prediction: TensorType, loss: Loss) -> TensorType:
 
 def _update(name: str, weight: Value, grad: Value, options: TrainingOptions, share: float) -> Node:
     def state(what: str, type: TensorType) -> Value:
-        return Variable(Weight.filled(type, 0), f"optimizer/{name}/{what}")()
+        return OptimizerState(Weight.filled(type, 0), f"optimizer/{name}/{what}")()
 
     # Narrow floats would lose the small steps that the optimiser's state gathers.
     wide = weight.type.with_dtype(np.promote_types(weight.dtype, np.float32))

@@ -34,6 +34,15 @@ class Role(StrEnum):
     """A buffer of the caller's, which outlives the program."""
 
 
+class Use(StrEnum):
+    """What a variable holds."""
+
+    WEIGHTS = "weights"
+    GRADIENTS = "gradients"
+    OPTIMIZER = "optimizer"
+    CACHE = "cache"
+
+
 @dataclass(frozen=True, slots=True)
 class Region:
     """A run of bytes that loading places in a pool. Programs on one chip share the variables that they name alike."""
@@ -44,6 +53,8 @@ class Region:
     size: NonNegativeInt
     fixed: bool = False
     """Whether it keeps its address when the program's other memory for a step moves."""
+    use: Use | None = None
+    """A variable's use."""
 
     @property
     def key(self) -> tuple[str, Role, Pool]:

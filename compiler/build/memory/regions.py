@@ -62,7 +62,8 @@ def plan_memory(
     preloaded = {constant: constants[constant] for constant in weights.offsets}
 
     for owner, variable in _variables(owners).items():
-        layout.add(lasting_region(Role.VARIABLE, variable.name, owner.type, device), [(owner, 0)])
+        region = lasting_region(Role.VARIABLE, variable.name, owner.type, device)
+        layout.add(replace(region, use=variable.use), [(owner, 0)])
         preloaded[owner] = variable.initial
     for owner in jobs.constraints.requests.caller_owned:
         layout.add(lasting_region(Role.BORROWED, owner.name, owner.type, device), [(owner, 0)])
