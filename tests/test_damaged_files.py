@@ -161,8 +161,9 @@ def test_a_name_that_numpy_would_parse_is_no_dtype():
         ("copy", "output_types", ["x[2]"], r"'x\[2\]' in output_types is not the type of a tensor"),
         ("collective", "group", None, "in group None, of which it is no member"),
         ("collective", "group", 9, "in group 9, of which it is no member"),
-        ("collective", "signature", None, "a collective has the signature None"),
-        ("collective", "signature", "x", "a collective has the signature 'x'"),
+        ("collective", "exchange", None, "a collective has the exchange None"),
+        ("collective", "exchange", "x", "a collective has the exchange 'x'"),
+        ("collective", "dtype", "x", "a collective has the dtype 'x'"),
     ],
 )
 def test_a_run_with_an_impossible_task_is_damaged(tmp_path, kind, column, value, message):

@@ -20,8 +20,6 @@ from npulab.profiling.diff.snapshot import SNAPSHOT
 from tests.support.damage import MEASURED, TABLE
 from tests.support.onnx_models import floats, onnx_model
 
-pytestmark = pytest.mark.usefixtures("blank_timelines")
-
 RELEASED = Path(__file__).parent / "formats/1"
 ATC = "atc --model=model.onnx --framework=5 --output=net --soc_version=Ascend310P3"
 

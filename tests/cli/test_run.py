@@ -41,7 +41,7 @@ def test_it_writes_a_run_folder_and_prints_what_an_engineer_reads_first(cli):
 
     folder = Path("runs/first")
     summary = read_json(folder / "summary.json")
-    assert (summary["format"], summary["device"], summary["ranks"]) == (1, "910B2", 1)
+    assert (summary["format"], summary["device"], summary["ranks"]) == (2, "910B2", 1)
     assert (summary["fallback"], summary["violations"], summary["counts"]["nodes"]) == ({}, [], 6)
     assert summary["counts"].keys() >= {"tasks", "streams", "events", "notifies"}
     assert summary["memory"].keys() >= {"activations", "activations_bound", "weights", "variables", "io", "p2p", "host"}

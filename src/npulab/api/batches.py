@@ -23,6 +23,7 @@ MOST_TRIED = 32
 
 
 def part_of(batch: Arrays, axes: Axes, index: int, parts: int) -> dict[str, Array]:
+    """One of `parts` equal shares of a batch, cut along `axes`."""
     for name, axis in axes.items():
         if axis is not None and (size := batch[name].shape[axis]) % parts:
             raise InputError(f"{name!r} has a batch of {size}, which does not split evenly over {parts} ranks")

@@ -173,11 +173,11 @@ def test_a_timing_only_run_does_not_read_the_weights_even_to_verify_them(file):
     assert npulab.run(file, timing_only=True).summary["violations"] == []
 
 
-@pytest.mark.parametrize(("format", "remedy"), [(2, "upgrade npulab"), (0, "compile it again")])
+@pytest.mark.parametrize(("format", "remedy"), [(3, "upgrade npulab"), (0, "compile it again")])
 def test_another_format_is_refused_with_its_remedy(file, format, remedy):
     data = file.read_bytes()
     file.write_bytes(data[:8] + struct.pack("<I", format) + data[12:])
-    with pytest.raises(npulab.InputError, match=f"has format {format}, and this npulab reads format 1; {remedy}"):
+    with pytest.raises(npulab.InputError, match=f"has format {format}, and this npulab reads format 2; {remedy}"):
         npulab.compile(file)
 
 

@@ -158,8 +158,13 @@ MISMATCHES = {
 @pytest.mark.parametrize(("models", "facts"), MISMATCHES.values(), ids=MISMATCHES)
 def test_ranks_that_would_wait_for_ever_are_reported_with_their_collectives(models, facts):
     with pytest.raises(npulab.ScheduleError) as caught:
-        npulab.run(models, steps=100_000, timing_only=True)
+        npulab.run(models, steps=100_000, timing_only=True, streams="single")
     assert [fact for fact in facts if fact not in str(caught.value)] == []
+
+
+@pytest.mark.parametrize("case", ["in opposite orders", "in a ring"])
+def test_groups_on_streams_of_their_own_need_no_common_order(case):
+    assert npulab.run(MISMATCHES[case][0], steps=2, timing_only=True).summary["violations"] == []
 
 
 NBYTES = 1 << 30
