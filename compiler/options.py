@@ -32,6 +32,11 @@ class Precision(StrEnum):
     CUBE = "cube"
 
 
+class Quantization(StrEnum):
+    NONE = "none"
+    W8A8 = "w8a8"
+
+
 class ConstantLifetime(StrEnum):
     MODEL = "model"
     RUNTIME = "runtime"
@@ -77,8 +82,9 @@ class BuildOptions:
     fp_point: str | None = None
     bp_point: str | None = None
     precision: Precision
+    quantize: Quantization = Quantization.NONE
     keep_dtype: tuple[str, ...]
-    """Patterns and op types of the nodes that `precision` leaves as they are."""
+    """Patterns and op types of the nodes that `precision` and `quantize` leave as they are."""
     exact_nodes: tuple[str, ...] = ()
     """The nodes that some part needs unrounded. The compiler sets them for a model that it builds in parts."""
     disable_passes: tuple[str, ...]
@@ -92,6 +98,10 @@ class BuildOptions:
     """Whether shapes that match no gear run dynamically."""
     static_ops: int
     """The fewest nodes for which a known part of a dynamic model is built ahead. With -1, every node is dynamic."""
+
+    @property
+    def quantizes(self) -> bool:
+        return self.quantize is not Quantization.NONE
 
     @property
     def asks_for_host(self) -> bool:

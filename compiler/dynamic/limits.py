@@ -21,6 +21,7 @@ def require_supported(selection: OnnxSelection, options: BuildOptions) -> None:
     given, usual = options.directives, Directives()
     asked = {
         "constants that outlive it": options.constants is ConstantLifetime.RUNTIME,
+        "--quantize": options.quantizes,
         "a memory limit in bytes": options.memory_limit and options.memory_limit.size,
         "the [streams] directives": given.streams != usual.streams,
         "the [kernels] directives": given.kernels != usual.kernels,

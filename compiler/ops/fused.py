@@ -13,7 +13,7 @@ from npulab.compiler.graph.registry import is_built_in
 from npulab.compiler.ops.activations import Unary, UnaryGrad
 from npulab.compiler.ops.arithmetic import Arithmetic, Pow
 from npulab.compiler.ops.logic import Predicate, Where
-from npulab.simulator.program.tensors import Array, Layout, TensorType
+from npulab.simulator.program.tensors import Array, Layout, TensorType, is_float
 from npulab.simulator.program.work import Engine, OpClass, Work
 
 T = TypeVar("T")
@@ -63,7 +63,8 @@ def _infer(op: Op, operands: list[TensorType]) -> TensorType:
 
 def _compute(op: Op, operands: list[Array]) -> Array:
     dtype = _infer(op, [TensorType.of(operand) for operand in operands]).dtype
-    return np.asarray(op.compute(*operands)).astype(dtype, copy=False)
+    is_narrow = is_float(dtype) and dtype.itemsize == 2
+    return np.asarray(op.compute(*operands)).astype(np.float32 if is_narrow else dtype, copy=False)
 
 
 class WithEpilogue(Fused, abstract=True):

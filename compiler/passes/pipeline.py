@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from npulab.compiler.graph import Graph
-from npulab.compiler.options import BuildOptions, ConstantLifetime
+from npulab.compiler.options import BuildOptions, ConstantLifetime, Precision
 from npulab.compiler.passes.constants import share_named_constants, share_small_constants
 from npulab.compiler.passes.control import lower_control, optimise_bodies
 from npulab.compiler.passes.fusion import FUSIONS
@@ -14,11 +14,12 @@ from npulab.compiler.passes.lowering import lower_composites
 from npulab.compiler.passes.overflow import order_around_overflow_ops
 from npulab.compiler.passes.precision import set_precision
 from npulab.compiler.passes.precision.keeping import DtypePolicy, dtype_policy, node_names, require_nodes
+from npulab.compiler.passes.quantization import quantize
 from npulab.compiler.passes.simplify import simplify_for_device
 from npulab.compiler.stages import Observer, unobserved
 from npulab.simulator.errors import InputError
 
-LAYOUTS = "layouts"
+LAYOUTS, QUANTIZE = "layouts", "quantize"
 GROUPS = {"all": (*FUSIONS, LAYOUTS), "fusion": tuple(FUSIONS)}
 
 
@@ -35,6 +36,9 @@ def optimise(
     fused, policy = fuse_kernels(graph, options, observe, is_part=is_part)
     graph, rewrites = set_precision(fused.graph, policy), Counter(fused.rewrites)
     observe("precision", graph)
+    if options.quantizes:
+        graph, rewrites[QUANTIZE] = quantize(graph, policy)
+        observe(QUANTIZE, graph)
     if LAYOUTS not in disabled_passes(options):
         graph = set_layouts(graph)
         observe(LAYOUTS, graph)
@@ -68,7 +72,8 @@ def fuse_kernels(
     graph = share_named_constants(graph) if options.constants is ConstantLifetime.RUNTIME else graph
     graph = simplify_for_device(graph)
     observe("simplify", graph)
-    policy = dtype_policy(graph, options.precision, options.keep_dtype, options.exact_nodes)
+    kept = options.keep_dtype if options.quantizes or options.precision is not Precision.KEEP else ()
+    policy = dtype_policy(graph, options.precision, kept, options.exact_nodes)
     for name, fuse in FUSIONS.items():
         if name not in disabled:
             graph, rewrites[name] = fuse(graph, policy)

@@ -22,7 +22,7 @@ _FOREIGN = {
     OpClass.POOL: """adaptiveavgpool2d adaptiveavgpool2dgrad adaptiveavgpool3d adaptiveavgpool3dgrad maxpoolwithargmax
         pooling resizebilinear resizebilineargrad resizenearestneighborgrad upsample""",
     OpClass.TRANSPOSE: "confusiontranspose permute transposenod",
-    OpClass.CAST: "ascenddequant ascendquant dequantize dynamicquant quantize",
+    OpClass.CAST: "ascenddequant ascendquant dequantize quantize",
     OpClass.INDEX: """embedding index indexput indexselect nllloss nlllossgrad onehot scatterndupdate scatterupdate sort
         topk""",
     OpClass.FILL: "atomicaddrclean dropoutgenmask fill fills memset oneslike range zeroslike",

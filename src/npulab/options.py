@@ -214,8 +214,11 @@ class CompileGroup(TypedDict, total=False):
     precision: Annotated[str, Option(
         "{} (the default), fp16, bf16, mixed or cube.", "MODE", "keep",
         _one_of("compiler.options:Precision", "precision"))]
+    quantize: Annotated[str, Option(
+        "{} (the default), or w8a8: int8 weights and activations, for inference.", "MODE", "none",
+        _one_of("compiler.options:Quantization", "quantize"))]
     keep_dtype: Annotated[Sequence[str] | str, Option(
-        'Nodes that --precision leaves alone, as in "a;norm*".', "NODES", (), _names, gather=";".join)]
+        'Nodes that --precision and --quantize leave alone, as in "a;norm*".', "NODES", (), _names, gather=";".join)]
     disable_passes: Annotated[Sequence[str] | str, Option(
         "A pass to skip, or fusion, or all. `inspect` lists them. Repeatable.", "NAME", (), _names,
         flag="--disable-pass", gather=";".join)]

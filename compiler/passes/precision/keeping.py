@@ -35,15 +35,15 @@ class DtypePolicy:
 
 def dtype_policy(graph: Graph, precision: Precision, entries: Sequence[str], exact: Iterable[str] = ()) -> DtypePolicy:
     """The policy for a graph. If that is a part, `exact` has the nodes that only the whole model shows to be so."""
-    if precision is Precision.KEEP:
+    if precision is Precision.KEEP and not entries:
         return DtypePolicy(precision)
     names = node_names([graph])
     by_name = (name for entry in entries for name in matching(entry, names))
     types = frozenset(_op_types(entries))
     typed = (node for node in graph.nodes if node.origin.op_type.lower() in types)
     by_type = (name for node in typed for name in node.origin.nodes)
-    exact = frozenset((*exact_nodes(list(graph_flows(graph))), *exact))
-    return DtypePolicy(precision, frozenset((*by_name, *by_type)), types, exact)
+    unrounded = () if precision is Precision.KEEP else (*exact_nodes(list(graph_flows(graph))), *exact)
+    return DtypePolicy(precision, frozenset((*by_name, *by_type)), types, frozenset(unrounded))
 
 
 def _op_types(entries: Sequence[str]) -> list[str]:

@@ -31,7 +31,7 @@ _SPELLINGS = {
     "layernormalization": "layernorm",
     "lessorequal": "lessequal",
     "matmul": "gemm batchmatmul",
-    "matmulinteger": "quantbatchmatmul qlinearmatmul",
+    "matmulinteger": "quantbatchmatmul quantmatmul qlinearmatmul",
     "max": "maximum",
     "maxpoolgrad": "maxpoolgradwithargmax",
     "min": "minimum",

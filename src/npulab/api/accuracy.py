@@ -58,6 +58,7 @@ def accuracy(model: ModelLike, inputs: Inputs | None = None, **options: Unpack[A
     An error is the largest difference over the tensor's largest magnitude. `precision` is `fp16` unless it is given.
     """
     request, tolerance, seed = read_options(options, AccuracyOptions), options["tolerance"], options["seed"]
+    request.require_unquantized("is not covered by accuracy; compare the outputs of a run with it and one without")
     chosen = request.build_options(precision=Precision.FP16)
     progress.info("reading the model")
     given = None if inputs is None else arrays_of(inputs)

@@ -6,7 +6,7 @@ from difflib import get_close_matches
 from typing import Any
 
 from npulab.compiler.frontend.shapes import OpenShape, fixed
-from npulab.compiler.options import BuildOptions, GearKind
+from npulab.compiler.options import BuildOptions, ConstantLifetime, GearKind, Quantization
 from npulab.options import Options, declared
 from npulab.simulator.errors import InputError
 from npulab.simulator.hardware.device import Device
@@ -52,7 +52,13 @@ class Request:
         options = BuildOptions(**usual | defaults | chosen)
         if options.hybrid and not options.gearing:
             raise InputError(f"--hybrid serves the shapes that match no gear, so it needs one of {_GEAR_FLAGS}")
+        if options.quantizes and options.constants is ConstantLifetime.RUNTIME:
+            raise InputError("--quantize needs weights that never change, and constants='runtime' lets them")
         return options
+
+    def require_unquantized(self, why: str) -> None:
+        if (mode := self.value("quantize")) is not Quantization.NONE:
+            raise InputError(f"--quantize {mode} {why}")
 
     def require_static(self, what: str) -> None:
         """Refuse the options for gears and for dynamic execution, which `what` does not have."""

@@ -61,6 +61,7 @@ def train(model: ModelLike | Sequence[ModelLike], inputs: Inputs | None = None, 
     """
     conditions = Conditions(options["jitter"], input_interval_ns=input_interval(options["input_rate"]))
     request, watch = read_options(options, TrainOptions), Stopwatch()
+    request.require_unquantized("is for inference, and train cannot take it")
     trainees, batch = _open(as_list(model), inputs, request, options, watch)
     setup = _distribute(trainees, batch, request, options, watch)
     scales = loss_scales([each.graph for each in setup.trainables], setup.training)
