@@ -59,3 +59,8 @@ def axes_of(axes: Iterable[int], rank: int) -> tuple[int, ...]:
 
 def replaced(shape: Shape, axis: int, *sizes: int) -> Shape:
     return (*shape[:axis], *sizes, *shape[axis + 1 :])
+
+
+def widened(type: TensorType) -> TensorType:
+    """A float type in at least float32, in which sums and small steps are gathered."""
+    return type.with_dtype(np.promote_types(type.dtype, np.float32))

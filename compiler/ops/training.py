@@ -7,12 +7,10 @@ from typing import Any, ClassVar
 import numpy as np
 
 from npulab.compiler.graph import Node, Op, ShapeError, Value
-from npulab.compiler.graph.layouts import Layouts, Types, elementwise, images
+from npulab.compiler.graph.layouts import Layouts, Types, elementwise, images, plain
 from npulab.compiler.graph.op import DEVICE_DOMAIN
-from npulab.compiler.ops.arithmetic import mul
-from npulab.compiler.ops.reduction import LogSoftmax
-from npulab.compiler.ops.shapes import floating
-from npulab.compiler.ops.views import reshape
+from npulab.compiler.ops.reduction import LogSoftmax, Softmax
+from npulab.compiler.ops.shapes import floating, widened
 from npulab.simulator.program.tensors import Array, TensorType
 from npulab.simulator.program.work import OpClass
 
@@ -21,30 +19,55 @@ IGNORED_CLASS = -100
 
 
 class SoftmaxCrossEntropy(Op):
-    """The loss of each row of logits, and that loss's slope, which one pass gives together."""
+    """The loss of each row of logits, in at least float32. The classes lie along the last axis."""
 
     domain = None
+    version = 2
     op_class = OpClass.SOFTMAX
 
-    def infer(self, logits: TensorType, target: TensorType) -> tuple[TensorType, TensorType]:
+    ignore_index: int = IGNORED_CLASS
+    """A row with this target has no loss and no gradient."""
+
+    def infer(self, logits: TensorType, target: TensorType) -> TensorType:
         if target.dtype.kind != "i" or not logits.rank or target.shape != logits.shape[:-1]:
             raise ShapeError(f"logits {logits} need integer targets of shape {list(logits.shape[:-1])}, got {target}")
-        return floating(logits).with_shape(target.shape), logits
+        return widened(floating(logits)).with_shape(target.shape)
 
-    def compute(self, logits: Array, target: Array) -> tuple[Any, Any]:
-        classes, counts = logits.shape[-1], target[..., None] != IGNORED_CLASS
-        chosen = np.where(counts, target[..., None], 0)
+    def compute(self, logits: Array, target: Array) -> Any:
+        classes, counts = logits.shape[-1], target != self.ignore_index
+        chosen = np.where(counts, target, 0)
         if (wrong := chosen[(chosen < 0) | (chosen >= classes)]).size:
             raise ShapeError(f"target {wrong.flat[0]} is not one of the classes 0 to {classes - 1}")
-        log_odds = LogSoftmax().compute(logits)
-        losses, slope = -np.take_along_axis(log_odds, chosen, -1), np.exp(log_odds) - (chosen == np.arange(classes))
-        return np.where(counts, losses, 0)[..., 0], np.where(counts, slope, 0)
+        return np.where(counts, -np.take_along_axis(LogSoftmax().compute(logits), chosen[..., None], -1)[..., 0], 0)
 
     def index_limit(self, node: Node, position: int) -> int | None:
         return node.inputs[0].shape[-1] if position == 1 else None
 
-    def gradient(self, node: Node, grad: Value, _: None) -> Sequence[Value | None]:
-        return mul(node.outputs[1], reshape(grad, (*grad.shape, 1))), None
+    def gradient(self, node: Node, grad: Value) -> Sequence[Value | None]:
+        return SoftmaxCrossEntropyGrad(self.ignore_index)(*node.inputs, node.output, grad), None
+
+
+class SoftmaxCrossEntropyGrad(Op):
+    """The gradient of the logits, in their dtype, from the rows' losses and the gradients of those.
+
+    A row's loss implies its softmax's divisor. So the kernel makes one pass, and may store its result over the logits.
+    """
+
+    domain = None
+    vector_instructions = 6
+    layouts = staticmethod(plain)
+
+    ignore_index: int = IGNORED_CLASS
+
+    def infer(self, logits: TensorType, target: TensorType, losses: TensorType, grad: TensorType) -> TensorType:
+        return logits
+
+    def compute(self, logits: Array, target: Array, losses: Array, grad: Array) -> Any:
+        slope, counts = Softmax().compute(logits), target != self.ignore_index
+        np.put_along_axis(slope, np.where(counts, target, 0)[..., None], np.expm1(-losses)[..., None], -1)
+        slope *= grad[..., None]
+        slope[~counts] = 0
+        return slope
 
 
 class Assignment(Op, abstract=True):

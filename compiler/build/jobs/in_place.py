@@ -8,6 +8,7 @@ from npulab.compiler.build.jobs.job import Handovers, Job, Jobs
 from npulab.compiler.directives.memory import MemoryDirectives
 from npulab.compiler.graph import Node, Value
 from npulab.compiler.ops.storage import GetNext, Source
+from npulab.compiler.ops.training import SoftmaxCrossEntropy
 from npulab.simulator.program.tasks import Pool
 from npulab.simulator.program.work import OpClass
 
@@ -60,10 +61,12 @@ def _overwritable(node: Node, jobs: Jobs) -> Iterator[Value]:
     if node.op.overwrites(node) or not constraints.requests.of(node).in_place or not _is_free(result, jobs):
         return
     unlike = {aliases.root[value] for value in node.inputs if not _lines_up(value, result)}
+    # The loss has done with the logits, a step's largest tensor, before its gradient can start.
+    done = {node, *(value.node for value in node.inputs if isinstance(value.op, SoftmaxCrossEntropy))}
     for value in node.inputs:
         root, owner = aliases.root[value], aliases.owner[value]
         is_whole = root not in unlike and root.type.nbytes == result.type.nbytes
-        is_last = owner not in constraints.returned and all(reader is node for reader in aliases.readers[root])
+        is_last = owner not in constraints.returned and done.issuperset(aliases.readers[root])
         if is_whole and is_last and _is_free(owner, jobs) and constraints.pool(owner) is constraints.pool(result):
             yield owner
 

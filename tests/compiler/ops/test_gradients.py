@@ -151,7 +151,6 @@ OUTPUTS = {
     "MoePermute": "y, rows, counts",
     "Split": "_, y, z",
     "Dropout": "y, mask",
-    "SoftmaxCrossEntropy": "y, slope",
     "TopK": "y, indices",
 }
 
