@@ -30,6 +30,11 @@ class Precision(StrEnum):
     BF16 = "bf16"
     MIXED = "mixed"
     CUBE = "cube"
+    FP32 = "fp32"
+
+    @property
+    def narrows(self) -> bool:
+        return self not in (Precision.KEEP, Precision.FP32)
 
 
 class Quantization(StrEnum):

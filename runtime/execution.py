@@ -1,6 +1,6 @@
 """Runs a loaded model for some steps."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -17,7 +17,7 @@ from npulab.runtime.runtime import LoadedModel
 from npulab.simulator.engine.chip import LoadedProgram
 from npulab.simulator.engine.conditions import Conditions
 from npulab.simulator.engine.overflow import Overflow
-from npulab.simulator.engine.replay import Launch, replay
+from npulab.simulator.engine.replay import Launch, replay, replay_in_turn
 from npulab.simulator.engine.small_values import SmallValues
 from npulab.simulator.errors import InputError
 from npulab.simulator.program.tasks import Activate, CollectiveTask, Group, Jump, Kernel, Role, Task
@@ -42,6 +42,8 @@ class Execution:
     """The overflows on all ranks: first of constants, and then of kernels in the order in which they came about."""
     fallback: Mapping[str, int] | None = None
     """A dynamic model's fallback kernels, which only a run can count."""
+    earlier_gears: Sequence[Model] = ()
+    """The other gears that ran, where the steps did not keep to one."""
 
 
 def execute(
@@ -97,6 +99,36 @@ def execute(
     return Execution(trace, outputs, ran_as, types, [*of_constants, *of_kernels.values()])
 
 
+def execute_in_turn(
+    loaded: LoadedModel,
+    steps: Iterable[tuple[Model, Mapping[str, Array]]],
+    on_outputs: Callable[[Mapping[str, Array]], None],
+    conditions: Conditions,
+    *,
+    timing_only: bool,
+) -> Execution:
+    """Run a gear on its inputs in each step, on one rank. A step is asked for once `on_outputs` has had the last's."""
+    (whole,), (shared,) = loaded.models, loaded.programs
+    if not timing_only:
+        require_host_memory(loaded.models)
+        _copy_weights(loaded)
+    kernels, inputs = Kernels(seed=0, rank=0), dict[str, Array]()
+    launches: dict[Model, Launch] = {}
+
+    def in_turn() -> Iterator[Launch]:
+        for gear, values in steps:
+            inputs.update(values)
+            if gear not in launches:
+                feed = Feed(gear, inputs)
+                launches[gear] = _launch(feed, shared, kernels, lambda _, got: on_outputs(got), timing_only=timing_only)
+            yield launches[gear]
+
+    trace = replay_in_turn(in_turn(), shared, conditions)
+    *earlier, last = (_as_loaded(gear, launch.loaded, whole.activations_bound) for gear, launch in launches.items())
+    overflows = [] if timing_only else [*whole.overflows, *kernels.overflows.values()]
+    return Execution(trace, ({},), [last], {}, overflows, earlier_gears=earlier)
+
+
 def _launch(
     feed: Feed,
     shared: LoadedProgram,
@@ -108,7 +140,14 @@ def _launch(
     model = feed.model
     program = shared if model.program is shared.program else in_gear(shared, model)
     if timing_only:
-        return Launch(program, after_step=lambda step: after_step(step, {}), small=_small_values(feed, kernels))
+        small = _small_values(feed, kernels)
+
+        def put_small_inputs(step: int) -> None:
+            if small:
+                for port in model.inputs:
+                    small.put(port.operand, feed.values.get(port.name))
+
+        return Launch(program, None, put_small_inputs, lambda step: after_step(step, {}), small)
 
     def put_inputs(step: int) -> None:
         values = feed.at(step).values
@@ -124,11 +163,9 @@ def _launch(
 def _small_values(feed: Feed, kernels: Kernels) -> SmallValues | None:
     """The values that a timing-only run works out all the same, if they may steer a task, a length or a shape."""
     small = SmallValues(kernels)
-    if not isinstance(feed.model, DynamicModel):
-        if not any(isinstance(task, Jump | Activate) or _reads_a_length(task) for task in feed.model.tasks()):
-            return None
-        for port in feed.model.inputs:
-            small.put(port.operand, feed.values.get(port.name))
+    is_steered = any(isinstance(task, Jump | Activate) or _reads_a_length(task) for task in feed.model.tasks())
+    if not (is_steered or isinstance(feed.model, DynamicModel)):
+        return None
     for _, operand, weight in feed.model.preloads():
         if weight.is_small:
             small.put(operand, weight.load())

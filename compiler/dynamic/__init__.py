@@ -13,7 +13,7 @@ from npulab.compiler.frontend.onnx import OnnxSelection
 from npulab.compiler.frontend.shapes import OpenShape, fixed
 from npulab.compiler.graph import DynamicError
 from npulab.compiler.model import Model
-from npulab.compiler.options import BuildOptions, Precision
+from npulab.compiler.options import BuildOptions
 from npulab.compiler.stages import Observer, unobserved
 from npulab.simulator.hardware.device import Device
 
@@ -34,7 +34,7 @@ def build_for_shapes(
         return static
     planned = None
     if options.hybrid or not gears:
-        if options.precision is not Precision.KEEP:
+        if options.precision.narrows:
             options = replace(options, exact_nodes=exact_nodes_of(selection))
         planned = plan_for_host(selection, shapes, device, options)
     model = share_memory(selection.name, device, options, gears, planned)

@@ -106,7 +106,8 @@ class _WeightStore:
             if program.regions[operand.region].role is not Role.WEIGHTS or not operand.type.nbytes:
                 return operand
             start, _, key = moves[bisect_right(moves, operand.offset, key=lambda move: move[0]) - 1]
-            return replace(operand, offset=self.operands[key].offset + operand.offset - start)
+            stored = self.operands[key]
+            return replace(operand, offset=stored.offset + operand.offset - start, tensor=stored.tensor)
 
         moved = replace(
             program,

@@ -2,6 +2,8 @@
 
 import posixpath
 import re
+from contextlib import suppress
+from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -14,7 +16,35 @@ HUB_PREFIX = "hf://"
 _REVISION = r"refs/(?:pr|convert|heads|tags)/[^/]+|[^/]+"
 """A revision in an address. Any other slash in a revision is written %2F."""
 _ADDRESS = re.compile(rf"{HUB_PREFIX}(?P<repository>[^/@]+/[^/@]+)(?:@(?P<revision>{_REVISION}))?/(?P<path>.+)")
+_REPOSITORY = re.compile(rf"{HUB_PREFIX}(?P<repository>[^/@]+/[^/@]+)(?:@(?P<revision>{_REVISION}))?/?")
 _HUB_PAGE = re.compile(rf"https?://huggingface\.co/([^/]+/[^/]+)/(?:blob|resolve)/({_REVISION})/([^?]+).*")
+
+
+@dataclass(frozen=True)
+class Repository:
+    """A repository on the Hub, whose files are downloaded as they are asked for."""
+
+    path: str
+    revision: str
+
+    @property
+    def name(self) -> str:
+        return self.path.partition("/")[2]
+
+    def find(self, file: str) -> Path | None:
+        """The file of that name, or None if there is none. Offline, the cache stands for the repository."""
+        from huggingface_hub import constants, errors
+
+        absent = errors.EntryNotFoundError if constants.HF_HUB_OFFLINE else errors.RemoteEntryNotFoundError
+        with suppress(absent):
+            return _fetch(self.path, self.revision, file, passing=absent)
+        return None
+
+
+def hub_repository(model: str | PathLike[str]) -> Repository | None:
+    """The repository that `hf://OWNER/REPO[@REVISION]` names, if `model` is such an address."""
+    address = _REPOSITORY.fullmatch(model) if isinstance(model, str) else None
+    return Repository(address["repository"], unquote(address["revision"] or "")) if address else None
 
 
 def locate(model: str | PathLike[str]) -> Path:
@@ -28,7 +58,7 @@ def locate(model: str | PathLike[str]) -> Path:
         raise InputError(f"{model} is a web address; {remedy}")
     path = Path(model)
     if path.is_dir():
-        raise InputError(f"{path} is a folder; name a model file")
+        raise InputError(f"{path} is a folder with no config.json; name a model file, or a language model's folder")
     if not path.exists():
         raise InputError(f"{path} does not exist; name a model file, or hf://OWNER/REPO/PATH")
     return path
@@ -53,12 +83,14 @@ def _download(url: str) -> Path:
     return path
 
 
-def _fetch(repository: str, revision: str, name: str) -> Path:
+def _fetch(repository: str, revision: str, name: str, passing: type[Exception] | tuple[()] = ()) -> Path:
     from huggingface_hub import hf_hub_download
 
     pinned: dict[str, Any] = {"revision": revision} if revision else {}
     try:
         return Path(hf_hub_download(repository, name, **pinned))
+    except passing:
+        raise
     except Exception as error:  # the library passes on the errors of whichever HTTP client it uses
         url = f"{HUB_PREFIX}{repository}{f'@{revision}' if revision else ''}/{name}"
         raise InputError(f"cannot download {url}: {_cause(error, repository, revision)}") from None

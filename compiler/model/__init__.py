@@ -16,7 +16,7 @@ from npulab.compiler.frontend.signature import Parameter
 from npulab.compiler.graph import Weight
 from npulab.compiler.model.host_plan import HostPlan
 from npulab.compiler.model.npum import read_model, write_model
-from npulab.compiler.model.record import Converted, ModelRecord, Port
+from npulab.compiler.model.record import Converted, ModelRecord, Port, Workload
 from npulab.compiler.ops.fallback import Fallback, TensorFlowOp
 from npulab.compiler.ops.precision import overflows_in
 from npulab.compiler.options import BuildOptions
@@ -99,6 +99,7 @@ class Model:
     """The input pipeline that makes some inputs afresh for each step, unless the caller gives them."""
     saved_overflows: tuple[Overflow, ...] = ()
     """The overflows that came to light when its weights were written to a file."""
+    workload: Workload | None = None
 
     @staticmethod
     def load(path: Path, *, verify_weights: bool = True) -> "Model":

@@ -34,6 +34,15 @@ class Converted:
     solo_ns: int
 
 
+@dataclass(frozen=True)
+class Workload:
+    """What one step of a language model does on one device, in the terms of its throughput."""
+
+    tokens: int
+    flops: int
+    gradient_bytes: int = 0
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class ModelRecord:
     """The stored form of every kind of `Model`, which explains the fields. Those of other kinds are left empty."""
@@ -56,4 +65,5 @@ class ModelRecord:
     plan: HostPlan | None = None
     pipeline: Pipeline | None = None
     saved_overflows: tuple[Overflow, ...] = ()
+    workload: Workload | None = None
     weights: Annotated[tuple[InstanceOf[Weight], ...], Field(exclude=True)] = field(default=())

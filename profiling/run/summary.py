@@ -13,13 +13,15 @@ from npulab.profiling.checker import Declared, Verdict
 from npulab.profiling.checker.coverage import row_counts
 from npulab.profiling.run.bounds import path_bound
 from npulab.profiling.run.control import has_control_flow
+from npulab.profiling.run.language import Generation, MemoryByUse, Throughput, memory_by_use, throughput
 from npulab.profiling.run.steps import step_times, step_trace
 from npulab.profiling.run.values import MadeUp, describe_made_up, describe_overflows
 from npulab.runtime.execution import Execution
 from npulab.runtime.feeds import Feed
 from npulab.simulator.engine.overflow import Overflow
 from npulab.simulator.errors import some
-from npulab.simulator.program.tasks import Pool
+from npulab.simulator.program.tasks import Kernel, Pool, Task
+from npulab.simulator.program.work import OpClass
 from npulab.simulator.trace import Trace, last_step, on_device, records
 
 FORMAT = 2
@@ -52,6 +54,7 @@ class Summary(TypedDict):
     rows: NotRequired[dict[str, int]]
     unchecked: NotRequired[list[str]]
     conditions: NotRequired[list[str]]
+    assumed: NotRequired[list[str]]
     shapes: NotRequired[ShapesRun]
     timing: NotRequired[Trust]
     made_up: NotRequired[MadeUp]
@@ -61,6 +64,9 @@ class Summary(TypedDict):
     loss: NotRequired[list[float | None]]
     trained: NotRequired[list[str]]
     loss_scale: NotRequired[float]
+    throughput: NotRequired[Throughput]
+    generation: NotRequired[Generation]
+    memory_by_use: NotRequired[MemoryByUse]
 
 
 def describe_shapes(shapes: ShapesRun) -> str:
@@ -78,7 +84,7 @@ def describe_spoilt(summary: Summary) -> list[str]:
     spoilt = [f"{name!r} ({count:,} of {size:,})" for name, (count, size) in summary.get("not_finite", {}).items()]
     ranks = summary.get("not_finite_ranks", []) if summary["ranks"] > 1 else []
     where = f" on rank{'s' * (len(ranks) > 1)} {some(ranks)}" if ranks else ""
-    is_narrowed = summary["policies"].get("precision", "keep") != "keep"
+    is_narrowed = summary["policies"].get("precision", "keep") not in ("keep", "fp32")
     advice = "; `npulab accuracy` finds the node that overflows" if is_narrowed else ""
     remedy = "; --keep-dtype keeps a node wide, and `npulab accuracy` finds which" if is_narrowed else ""
     if is_narrowed and "loss" in summary:
@@ -118,7 +124,11 @@ def declared_by(models: Sequence[Model]) -> Declared:
 def summarize(execution: Execution, verdict: Verdict, wall_s: Mapping[str, float], *, timing_only: bool) -> Summary:
     """A run's summary. Where ranks run different models, each figure is that of the rank with the most."""
     models, tasks = execution.models, execution.trace.tasks
-    first, declared, bound = models[0], declared_by(models), max(model.step_bound_ns for model in models)
+    first, declared, bound = (
+        models[0],
+        declared_by([*models, *execution.earlier_gears]),
+        max(model.step_bound_ns for model in models),
+    )
     counts = dict(declared.counts)
     if isinstance(first, DynamicModel):
         last = last_step(tasks)
@@ -151,7 +161,16 @@ def summarize(execution: Execution, verdict: Verdict, wall_s: Mapping[str, float
     }
     if verdict.unchecked:
         summary["unchecked"] = list(verdict.unchecked)
+    if timing_only and any(map(_routes_tokens, first.tasks())):
+        summary["assumed"] = ["tokens are spread evenly over the experts"]
+    if first.workload:
+        summary["throughput"] = throughput(first.workload, summary["step_ns"][-1], first.device)
+        summary["memory_by_use"] = memory_by_use(first.program.regions, first.workload.gradient_bytes)
     return summary
+
+
+def _routes_tokens(task: Task) -> bool:
+    return isinstance(task, Kernel) and task.work.op_class is OpClass.MATMUL and task.work.sized_by is not None
 
 
 def shapes_run(model: Model, feed: Feed, execution: Execution) -> ShapesRun:

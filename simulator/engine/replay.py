@@ -1,7 +1,7 @@
 """Runs loaded programs, one on each rank, for some steps."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import simpy
 
@@ -38,9 +38,7 @@ def simulate(launches: Sequence[Launch], steps: int = 1, conditions: Conditions 
     """Run each rank's launch, on an `Executor` of its own, until all have made `steps` steps."""
     simulation = Simulation([launch.loaded.chip.rank for launch in launches], conditions)
     for launch in launches:
-        if launch.kernels:
-            _refuse_undeclared_overlaps(launch.loaded.program)
-        simulation.env.process(_host(Executor(simulation, launch.loaded, launch.kernels, launch.small), launch, steps))
+        simulation.env.process(_host(_executor(simulation, launch), launch, steps))
     simulation.run()
     return simulation
 
@@ -50,6 +48,26 @@ def replay(
 ) -> Trace:
     """Simulate `launches` and return their trace. `stand_ins` gives each rank the one whose rows stand for it."""
     return trace_of(simulate(launches, steps, conditions).recorder, [launch.loaded for launch in launches], stand_ins)
+
+
+def replay_in_turn(launches: Iterable[Launch], shared: LoadedProgram, conditions: Conditions = IDEAL) -> Trace:
+    """Run one step of each launch on one rank. Their programs lie in the memory of `shared`.
+
+    A launch is asked for when the step before it has ended, so it may follow from that step's outputs.
+    """
+    simulation = Simulation([shared.chip.rank], conditions)
+    executors: dict[LoadedProgram, Executor] = {}
+
+    def host() -> Process:
+        for step, launch in enumerate(launches):
+            if launch.loaded not in executors:
+                executors[launch.loaded] = _executor(simulation, launch)
+            yield from _launched_step(executors[launch.loaded], launch, step)
+
+    simulation.env.process(host())
+    simulation.run()
+    edges = dict.fromkeys(edge for loaded in executors for edge in loaded.program.edges)
+    return trace_of(simulation.recorder, [replace(shared, program=replace(shared.program, edges=tuple(edges)))])
 
 
 def time_streams(streams: Sequence[Sequence[t.Task]], demands: Mapping[str, Demand], device: Device) -> int:
@@ -67,19 +85,35 @@ def time_streams(streams: Sequence[Sequence[t.Task]], demands: Mapping[str, Dema
     return simulation.recorder.end
 
 
+def _executor(simulation: Simulation, launch: Launch) -> Executor:
+    if launch.kernels:
+        _refuse_undeclared_overlaps(launch.loaded.program)
+    return Executor(simulation, launch.loaded, launch.kernels, launch.small)
+
+
 def _host(executor: Executor, launch: Launch, steps: int) -> Process:
-    env, sites, program = executor.simulation.env, executor.sites, launch.loaded.program
     for step in range(steps):
-        launch.before_step(step)
-        yield from executor.run(t.HOST_STREAM, sites.feed, step)
-        if not program.queued:
-            execution = env.process(_device_step(executor, launch, step))
-        elif step == 0:  # the queue is primed
-            env.process(_loop(executor, launch, steps))
-        yield from executor.run(t.HOST_STREAM, sites.collect, step)
-        if not program.queued:
-            yield execution
-            launch.after_step(step)
+        if launch.loaded.program.queued:
+            yield from _queued_step(executor, launch, step, steps)
+        else:
+            yield from _launched_step(executor, launch, step)
+
+
+def _launched_step(executor: Executor, launch: Launch, step: int) -> Process:
+    launch.before_step(step)
+    yield from executor.run(t.HOST_STREAM, executor.sites.feed, step)
+    execution = executor.simulation.env.process(_device_step(executor, launch, step))
+    yield from executor.run(t.HOST_STREAM, executor.sites.collect, step)
+    yield execution
+    launch.after_step(step)
+
+
+def _queued_step(executor: Executor, launch: Launch, step: int, steps: int) -> Process:
+    launch.before_step(step)
+    yield from executor.run(t.HOST_STREAM, executor.sites.feed, step)
+    if step == 0:  # the queue is primed
+        executor.simulation.env.process(_loop(executor, launch, steps))
+    yield from executor.run(t.HOST_STREAM, executor.sites.collect, step)
 
 
 def _loop(executor: Executor, launch: Launch, steps: int) -> Process:

@@ -21,6 +21,7 @@ __all__ = [
     "compile",
     "diff",
     "estimate",
+    "generate",
     "ops",
     "parse_graph",
     "run",

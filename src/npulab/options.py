@@ -112,6 +112,10 @@ def _requiring(holds: Callable[[Any], bool], rule: str) -> Parser:
     return checked
 
 
+def _count(flag: str) -> Parser:
+    return _requiring(lambda count: count >= 1, f"{flag} must be at least 1")
+
+
 def _listed(one_or_many: object) -> tuple[object, ...]:
     return tuple(one_or_many) if isinstance(one_or_many, list | tuple) else (one_or_many,)
 
@@ -212,7 +216,7 @@ class CompileGroup(TypedDict, total=False):
     outputs: Annotated[Sequence[str] | str, Option(
         'Tensors to give as the outputs, as in "a;b".', "NAMES", (), _names, gather=";".join)]
     precision: Annotated[str, Option(
-        "{} (the default), fp16, bf16, mixed or cube.", "MODE", "keep",
+        "{} (the default), fp16, bf16, mixed, cube, or fp32 to widen a checkpoint.", "MODE", "keep",
         _one_of("compiler.options:Precision", "precision"))]
     quantize: Annotated[str, Option(
         "{} (the default), or w8a8: int8 weights and activations, for inference.", "MODE", "none",
@@ -267,14 +271,38 @@ _Seed: TypeAlias = Annotated[int, Option(
     _requiring(lambda seed: seed >= 0, "the seed must not be negative"))]
 
 
-class RunGroup(TypedDict, total=False):
-    steps: Annotated[int, Option("How many steps to run; {} by default.", "N", 1, _steps)]
+_Seq: TypeAlias = Annotated[int | None, Option(
+    "The tokens in a sequence, where no inputs are given.", "N", None, _count("--seq"))]
+_Batch: TypeAlias = Annotated[int | None, Option(
+    "How many sequences are made up; 1 by default.", "N", None, _count("--batch"))]
+
+
+class LanguageGroup(TypedDict, total=False):
+    seq: _Seq
+    batch: _Batch
+
+
+class GenerationGroup(TypedDict, total=False):
+    prompt: Annotated[Sequence[str] | str, Option(
+        "Text to continue. Repeat it for a batch.", "TEXT", (), _listed, gather=list, holds_commas=True)]
+    prompt_tokens: Annotated[int | None, Option(
+        "Make up prompts of this length.", "N", None, _count("--prompt-tokens"))]
+    batch: _Batch
+    new_tokens: Annotated[int, Option(
+        "The most tokens in an answer; {} by default.", "N", 32, _count("--new-tokens"))]
+
+
+class SimulationGroup(TypedDict, total=False):
     timing_only: Annotated[bool, Option("Skip the arithmetic, and touch no weights.", default=False)]
     seed: _Seed
     jitter: Annotated[int | None, Option("Stretch durations at random, to try other interleavings.", "SEED")]
     faults: Annotated[Sequence[str], Option(
         "slow-rank:RANK:FACTOR, slow-link:RANK-RANK:FACTOR or lost-notify:RANK:NAME. Repeatable.", "FAULT", (), _listed,
         flag="--fault", gather=list)]
+
+
+class RunGroup(SimulationGroup, total=False):
+    steps: Annotated[int, Option("How many steps to run; {} by default.", "N", 1, _steps)]
 
 
 class SteeringGroup(TypedDict, total=False):
@@ -322,6 +350,9 @@ TITLES: Mapping[type, str] = {
     CompileGroup: "Compile options",
     ShapeGroup: "Changing shapes",
     TracingGroup: "Tracing",
+    LanguageGroup: "Language models",
+    GenerationGroup: "Generation options",
+    SimulationGroup: "Run options",
     RunGroup: "Run options",
     SteeringGroup: "Loops and branches",
     TrainingGroup: "Training options",
@@ -329,7 +360,7 @@ TITLES: Mapping[type, str] = {
 }
 
 
-class CompileOptions(CompileGroup, ShapeGroup):
+class CompileOptions(CompileGroup, ShapeGroup, LanguageGroup):
     """The keywords of `compile`."""
 
 
@@ -343,6 +374,10 @@ class RunOptions(RunGroup, SteeringGroup, Options):
 
 class TrainOptions(TrainingGroup, RunGroup, Options):
     """The keywords of `train`."""
+
+
+class GenerateOptions(GenerationGroup, SimulationGroup, CompileGroup):
+    """The keywords of `generate`."""
 
 
 class AccuracyOptions(AccuracyGroup, Options):

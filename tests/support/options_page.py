@@ -61,8 +61,13 @@ def section(group, title):
     return "\n".join([*lines, *map(row, declared(group).values()), ""])
 
 
+def _widest_groups():
+    """Where one group extends another under the same title, it alone is listed."""
+    return {title: group for group, title in TITLES.items()}
+
+
 def page():
-    return "\n".join([OPENING, *(section(group, title) for group, title in TITLES.items())])
+    return "\n".join([OPENING, *(section(group, title) for title, group in _widest_groups().items())])
 
 
 if __name__ == "__main__":

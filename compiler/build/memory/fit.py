@@ -10,27 +10,29 @@ from npulab.compiler.graph import Graph
 from npulab.compiler.ops.fallback import Fallback
 from npulab.simulator.errors import InputError
 from npulab.simulator.hardware.device import Device
-from npulab.simulator.program.tasks import Pool, Program, Role
+from npulab.simulator.program.tasks import Pool, Program, Use
 from npulab.simulator.units import format_bytes
 
 
 @dataclass
 class OutOfMemoryError(InputError):
     shortage: str
-    by_role: Counter[Role]
+    by_role: Counter[str]
     peak: Peak
+    excess: int
+    """The bytes of HBM that it lacks."""
+    advice: str
 
     def __str__(self) -> str:
         shares = ", ".join(f"{role} {format_bytes(size)}" for role, size in self.by_role.most_common() if size)
-        lines = [f"the model does not fit: it {self.shortage}", shares]
+        lacking = f", which is {format_bytes(self.excess)} too little" if self.excess > 0 else ""
+        lines = [f"the model does not fit: it {self.shortage}{lacking}", shares]
         if self.peak.live:
             largest = max(self.peak.live, key=lambda value: value.type.nbytes)
             lines.append(
                 f"activations peak at node {self.peak.node!r}; the largest there is {largest.name!r}, {largest.type}"
             )
-        if self.by_role.most_common(1)[0][0] in (Role.WEIGHTS, Role.VARIABLE):
-            return "\n  ".join([*lines, "try a device with more memory, or split the weights over several ranks"])
-        return "\n  ".join([*lines, "try a smaller batch, or --precision fp16"])
+        return "\n  ".join([*lines, self.advice])
 
 
 def spare_hbm(memory: MemoryPlan, device: Device) -> int:
@@ -42,12 +44,15 @@ def spare_hbm(memory: MemoryPlan, device: Device) -> int:
 
 def require_fit(memory: MemoryPlan, device: Device) -> None:
     by_pool: Counter[Pool] = Counter()
-    by_role: Counter[Role] = Counter()
+    by_role: Counter[str] = Counter()
     for region in memory.regions:
         by_pool[region.pool] += region.size
-        by_role[region.role] += region.size
+        by_role[region.use or region.role] += region.size
     if shortage := device.shortage(by_pool):
-        raise OutOfMemoryError(shortage, by_role, memory.peak)
+        advice = "try a smaller batch, or --precision fp16"
+        if by_role.most_common(1)[0][0] in tuple(Use):
+            advice = "try a device with more memory, or split the weights over several ranks"
+        raise OutOfMemoryError(shortage, by_role, memory.peak, -spare_hbm(memory, device), advice)
 
 
 def require_within_limits(program: Program, device: Device) -> None:

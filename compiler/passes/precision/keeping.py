@@ -10,6 +10,7 @@ from npulab.compiler.options import Precision
 from npulab.compiler.passes.precision.exact import exact_nodes, graph_flows
 from npulab.compiler.passes.precision.op_types import op_types_named
 from npulab.simulator.errors import InputError, some
+from npulab.simulator.program.tensors import is_float
 
 BY_OP_TYPE = "optype::"
 """Starts an entry that names every node of one op type, in any letter case. A model need not have any."""
@@ -35,6 +36,9 @@ class DtypePolicy:
 
 def dtype_policy(graph: Graph, precision: Precision, entries: Sequence[str], exact: Iterable[str] = ()) -> DtypePolicy:
     """The policy for a graph. If that is a part, `exact` has the nodes that only the whole model shows to be so."""
+    if precision is Precision.FP32:
+        _require_wide(graph)
+        precision = Precision.KEEP
     if precision is Precision.KEEP and not entries:
         return DtypePolicy(precision)
     names = node_names([graph])
@@ -44,6 +48,14 @@ def dtype_policy(graph: Graph, precision: Precision, entries: Sequence[str], exa
     by_type = (name for node in typed for name in node.origin.nodes)
     unrounded = () if precision is Precision.KEEP else (*exact_nodes(list(graph_flows(graph))), *exact)
     return DtypePolicy(precision, frozenset((*by_name, *by_type)), types, frozenset(unrounded))
+
+
+def _require_wide(graph: Graph) -> None:
+    if narrow := next((value for value in graph.readers if is_float(value.dtype) and value.dtype.itemsize < 4), None):
+        raise InputError(
+            f"--precision fp32 widens only a language model's checkpoint, and this model holds {narrow.name!r} as "
+            f"{narrow.type}; export it in float32"
+        )
 
 
 def _op_types(entries: Sequence[str]) -> list[str]:

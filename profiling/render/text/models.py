@@ -8,6 +8,7 @@ from typing import Any
 
 from npulab.compiler.model import DynamicModel, MemoryUse, Model, StaticModel
 from npulab.compiler.model.record import Converted, Port
+from npulab.profiling.render.text.language import memory_by_use_lines
 from npulab.profiling.render.text.sections import COSTLIEST, fallback_lines, laid_out, memory_lines, schedule_lines
 from npulab.profiling.render.text.variants import (
     describe_dynamic_nodes,
@@ -16,6 +17,7 @@ from npulab.profiling.render.text.variants import (
     describe_submodels,
     dynamic_facts,
 )
+from npulab.profiling.run.language import MemoryByUse
 from npulab.profiling.run.summary import policies_of
 from npulab.profiling.run.values import describe_overflows
 from npulab.simulator.errors import some
@@ -53,9 +55,22 @@ def describe_model(model: Model, file: Path | None = None) -> str:
     return laid_out(f"{model.name} for {model.device.name}", list(sections.items()))
 
 
-def describe_estimate(name: str, device: Device, memory: MemoryUse, problem: str | None) -> str:
+def describe_estimate(
+    name: str,
+    device: Device,
+    memory: MemoryUse,
+    by_use: MemoryByUse,
+    stages: Sequence[Mapping[str, int]],
+    problem: str | None,
+) -> str:
     verdict = f"{name} {'does not fit' if problem else 'fits'} {device.name}"
-    return laid_out(verdict, [("memory", memory_lines(memory, device)), ("why", (problem or "").splitlines())])
+    has_state = by_use["cache"] or by_use["gradients"]
+    sections = [
+        ("memory", memory_by_use_lines(by_use, device) if has_state else memory_lines(memory, device)),
+        ("stages", [f"rank {each['rank']}: {format_bytes(each['peak_bytes'])}" for each in stages if len(stages) > 1]),
+        ("why", [line.strip() for line in (problem or "").splitlines()]),
+    ]
+    return laid_out(verdict, sections)
 
 
 def describe_stages(seconds: Mapping[str, float]) -> str:

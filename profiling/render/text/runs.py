@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 import pyarrow.compute as pc
 
 from npulab.profiling.calibration.trust import describe_trust
+from npulab.profiling.render.text.language import generation_sections, memory_by_use_lines, throughput_line
 from npulab.profiling.render.text.sections import (
     COSTLIEST,
     Section,
@@ -47,12 +48,12 @@ def describe_run(run: RunRecord, folder: Path | None = None) -> str:
     sections = [
         ("made up", describe_made_up_values(summary)),
         ("shapes", _shapes(summary["shapes"]) if "shapes" in summary else []),
-        ("step time", [_step_time(summary["step_ns"], summary["step_bound_ns"])]),
+        *_speed(summary),
         ("under", [" ".join(summary["conditions"])] if "conditions" in summary else []),
         ("host", _host(run)),
         ("timing", [describe_trust(summary["timing"])] if "timing" in summary else []),
         *(_training(run) if "loss" in summary else [("exchanges", _exchanges(run))]),
-        ("memory", memory_lines(summary["memory"], run.trace.device, fullest_device(summary["memory"], run.trace))),
+        ("memory", _memory(run)),
         ("schedule", schedule_lines(summary["counts"], summary["policies"])),
         ("costliest", list(_costliest(run))),
         ("fallback", fallback_lines(summary["fallback"])),
@@ -61,6 +62,22 @@ def describe_run(run: RunRecord, folder: Path | None = None) -> str:
         ("files", _files(folder) if folder else []),
     ]
     return laid_out(title + ", timing only" * summary["timing_only"], sections)
+
+
+def _speed(summary: Summary) -> list[Section]:
+    generation, throughput = summary.get("generation"), summary.get("throughput")
+    steps = [("step time", [_step_time(summary["step_ns"], summary["step_bound_ns"])])]
+    return [
+        *(generation_sections(generation) if generation else steps),
+        ("throughput", [throughput_line(throughput, is_generation=bool(generation))] if throughput else []),
+        ("assumed", summary.get("assumed", [])),
+    ]
+
+
+def _memory(run: RunRecord) -> list[str]:
+    if by_use := run.summary.get("memory_by_use"):
+        return memory_by_use_lines(by_use, run.trace.device)
+    return memory_lines(run.summary["memory"], run.trace.device, fullest_device(run.summary["memory"], run.trace))
 
 
 def _step_time(steps: Sequence[int], bound: int) -> str:

@@ -25,6 +25,7 @@ from npulab.api.sources import (
 from npulab.api.stopwatch import progress
 from npulab.compiler.build import build
 from npulab.compiler.dynamic import build_for_shapes
+from npulab.compiler.frontend.language.graphs import LanguageModel
 from npulab.compiler.frontend.shapes import require_fixed
 from npulab.compiler.graph import DynamicError, Graph
 from npulab.compiler.model import Model
@@ -119,7 +120,10 @@ def _versions(model: Graph, options: BuildOptions) -> Callable[[Graph], Versions
 
 def _builder(source: Source, request: Request, options: BuildOptions) -> tuple[Graph | None, Builder]:
     """The graph and its builder. There is no graph if the data decides a shape, so only outputs are compared."""
-    if isinstance(source, Graph) or options.gearing or options.asks_for_host:
+    if isinstance(source, LanguageModel):
+        source.require_weights()
+        graph = static_graph(source, request.with_options({"precision": "fp32"}), "accuracy")
+    elif isinstance(source, Graph) or options.gearing or options.asks_for_host:
         graph = static_graph(source, request, "accuracy")
     else:
         shapes = require_fixed(respelt(request.shapes, [source]), "accuracy")

@@ -1,14 +1,13 @@
 """`npulab.check`."""
 
 from collections.abc import Sequence
-from os import PathLike
 from pathlib import Path
 from typing import Unpack
 
 from npulab.api.compiling import compile_source
 from npulab.api.options import read_options
 from npulab.api.runs import Run
-from npulab.api.sources import ModelLike, as_list, open_each
+from npulab.api.sources import ModelLike, as_list, is_run_folder, open_each
 from npulab.api.stopwatch import Stopwatch, progress
 from npulab.options import Options
 from npulab.profiling.checker import Declared, Verdict, check_trace
@@ -19,7 +18,7 @@ from npulab.simulator.errors import InputError
 
 def check(subject: Run | ModelLike | Sequence[ModelLike], **options: Unpack[Options]) -> Verdict:
     """Check a run, a run folder, a model without running it, or a list with a model for each rank."""
-    request, is_folder = read_options(options), isinstance(subject, str | PathLike) and Path(subject).is_dir()
+    request, is_folder = read_options(options), is_run_folder(subject)
     if options and (is_folder or isinstance(subject, Run)):
         raise InputError(f"{subject} is a run, to which compile options do not apply")
     if isinstance(subject, Run):

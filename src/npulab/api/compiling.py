@@ -3,6 +3,8 @@
 from dataclasses import asdict, replace
 from typing import Any, Unpack
 
+from npulab.api.estimating import smaller_runs
+from npulab.api.language import forward_workload
 from npulab.api.options import Request, read_options
 from npulab.api.runs import Run
 from npulab.api.sources import ModelLike, Source, open_model, respelt, selection_of, static_graph
@@ -10,6 +12,7 @@ from npulab.api.stages import Stages
 from npulab.api.stopwatch import Stopwatch
 from npulab.compiler.build import build
 from npulab.compiler.dynamic import build_for_shapes
+from npulab.compiler.frontend.language.graphs import LanguageModel
 from npulab.compiler.frontend.shapes import fixed
 from npulab.compiler.graph import Graph
 from npulab.compiler.model import Model, StaticModel
@@ -42,11 +45,17 @@ def compile_observed(model: ModelLike, observe: Observer, request: Request) -> M
 
 
 def compile_source(source: Source | Model, request: Request, watch: Stopwatch, observe: Observer = unobserved) -> Model:
+    """Build an opened model in the way that its kind and its shapes call for."""
     if isinstance(source, Model):
         require_same_options(source, request)
         return source
     device, options = request.device, request.build_options()
     with watch.phase("compile", "compiling"):
+        if isinstance(source, LanguageModel):
+            observe("import", graph := static_graph(source, request, "a language model"))
+            with smaller_runs(source, request).advising():
+                model = build(graph, device, options, observe)
+            return replace(model, workload=forward_workload(source, graph.inputs[0].shape))
         if isinstance(source, Graph):
             observe("import", graph := static_graph(source, request, "a graph that is not an ONNX model"))
             return build(graph, device, options, observe)

@@ -1,17 +1,27 @@
-"""`npulab.estimate`."""
+"""`npulab.estimate`: whether a model fits, from its plan of streams and memory alone."""
 
-from dataclasses import dataclass
-from typing import Unpack
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any, Unpack
 
+from npulab.api.language import dtype_for
 from npulab.api.options import Request, read_options
-from npulab.api.sources import ModelLike, open_model, static_graph
+from npulab.api.remedies import Ladders, Remedy, describe_remedies, find_remedies, halvings, smaller_weights
+from npulab.api.sources import ModelLike, Source, open_model, static_graph
 from npulab.api.stages import Stages
 from npulab.compiler.build import assign_resources
 from npulab.compiler.build.memory import MemoryLimitError
 from npulab.compiler.build.memory.fit import OutOfMemoryError
+from npulab.compiler.frontend.language.graphs import INPUT_IDS, LanguageModel
+from npulab.compiler.graph import Graph
 from npulab.compiler.model import MemoryUse, Model, memory_use
+from npulab.compiler.options import BuildOptions
 from npulab.compiler.passes.pipeline import optimise
+from npulab.compiler.stages import Observer, unobserved
 from npulab.options import Options
+from npulab.profiling.render.text.models import describe_estimate
+from npulab.profiling.run.language import MemoryByUse, memory_by_use
 from npulab.simulator.errors import InputError
 from npulab.simulator.hardware.device import Device
 from npulab.simulator.program.tasks import Role
@@ -19,20 +29,71 @@ from npulab.simulator.program.tasks import Role
 
 @dataclass(frozen=True)
 class Estimate:
+    """A model's memory. Where ranks run different models, it is that of the rank with the most."""
+
     model: str
     device: Device
     memory: MemoryUse
     graph_bytes: int
     """The bytes in all pools, without the variables."""
-    problem: str | None
-    """Why the model does not fit, if it does not."""
+    memory_by_use: MemoryByUse
+    stages: Sequence[Mapping[str, int]]
+    """For each of the ranks' distinct models, the first `rank` that runs it, and its `peak_bytes` of HBM."""
+    error: OutOfMemoryError | MemoryLimitError | None
+    remedies: Sequence[Remedy] = ()
+
+    @property
+    def problem(self) -> str | None:
+        """Why the model does not fit, if it does not."""
+        return str(self.error) if self.error else None
 
     @property
     def fits(self) -> bool:
-        return self.problem is None
+        return self.error is None
 
     def __bool__(self) -> bool:
         return self.fits
+
+    def describe(self) -> str:
+        return describe_estimate(self.model, self.device, self.memory, self.memory_by_use, self.stages, self.problem)
+
+    def as_json(self) -> dict[str, Any]:
+        facts = {name: value for name, value in vars(self).items() if name != "error"}
+        remedies = [vars(remedy) for remedy in self.remedies]
+        return facts | {"device": self.device.name, "fits": self.fits, "problem": self.problem, "remedies": remedies}
+
+
+@dataclass(frozen=True)
+class Alternatives:
+    """The smaller ways to run a model, and how to estimate it with some options changed."""
+
+    ladders: Ladders
+    estimate: Callable[[Mapping[str, Any]], Estimate]
+
+    def advised(self, found: Estimate) -> Estimate:
+        """`found`, with the changes that would make the model fit if its device is too small."""
+        if not isinstance(found.error, OutOfMemoryError):
+            return found
+        remedies = self._remedies()
+        return replace(found, error=self._advising(found.error, remedies), remedies=remedies)
+
+    @contextmanager
+    def advising(self) -> Iterator[None]:
+        """Let a build that runs out of device memory say what would make it fit."""
+        try:
+            yield
+        except OutOfMemoryError as error:
+            raise self._advising(error, self._remedies()) from None
+
+    def _remedies(self) -> list[Remedy]:
+        def trial(name: str, value: Any) -> int | None:
+            found = self.estimate({name: value})
+            return found.memory_by_use["total"] if found.fits else None
+
+        return find_remedies(self.ladders, trial)
+
+    def _advising(self, error: OutOfMemoryError, remedies: Sequence[Remedy]) -> OutOfMemoryError:
+        return replace(error, advice=describe_remedies(remedies, self.ladders))
 
 
 def estimate(model: ModelLike, **options: Unpack[Options]) -> Estimate:
@@ -41,16 +102,37 @@ def estimate(model: ModelLike, **options: Unpack[Options]) -> Estimate:
 
 
 def estimate_observed(model: ModelLike, observe: Stages, request: Request) -> Estimate:
-    device, chosen, source = request.device, request.build_options(), open_model(model, request)
-    if isinstance(source, Model):
+    if isinstance(source := open_model(model, request, needs_weights=False), Model):
         raise InputError(f"{source.name!r} is already compiled, so it fits; `npulab inspect` gives its memory")
-    graph = static_graph(source, request, "an estimate")
-    observe("import", graph)
-    resources = assign_resources(optimise(graph, chosen, observe).graph, device, chosen, observe)
-    memory, problem = resources.memory, None
+    found = _estimate_source(source, request, observe)
+    return smaller_runs(source, request).advised(found) if isinstance(source, LanguageModel) else found
+
+
+def _estimate_source(source: Source, request: Request, observe: Observer = unobserved) -> Estimate:
+    observe("import", graph := static_graph(source, request, "an estimate"))
+    return estimate_graph(graph, request.device, request.build_options(), observe)
+
+
+def estimate_graph(graph: Graph, device: Device, options: BuildOptions, observe: Observer = unobserved) -> Estimate:
+    resources = assign_resources(optimise(graph, options, observe).graph, device, options, observe)
+    regions, problem = resources.memory.regions, None
     try:
         resources.require_fit(device)
     except (MemoryLimitError, OutOfMemoryError) as error:
-        problem = str(error)
-    total = sum(region.size for region in memory.regions if region.role is not Role.VARIABLE)
-    return Estimate(graph.name, device, memory_use(memory.regions, memory.peak.size), total, problem)
+        problem = error.with_traceback(None)
+    total, by_use = sum(region.size for region in regions if region.role is not Role.VARIABLE), memory_by_use(regions)
+    stages = [{"rank": 0, "peak_bytes": by_use["total"]}]
+    return Estimate(graph.name, device, memory_use(regions, resources.memory.peak.size), total, by_use, stages, problem)
+
+
+def smaller_runs(model: LanguageModel, request: Request) -> Alternatives:
+    """The smaller forward passes of a language model."""
+    batch, seq = request.fixed_shapes[INPUT_IDS]
+
+    def changed(options: Mapping[str, Any]) -> Estimate:
+        shapes = dict.fromkeys(request.shapes, (options.get("batch", batch), options.get("seq", seq)))
+        others = {name: value for name, value in options.items() if name not in ("batch", "seq")}
+        return _estimate_source(model, replace(request.with_options(others), shapes=shapes))
+
+    ladders = {**smaller_weights(dtype_for(model, request), request), "batch": halvings(batch), "seq": halvings(seq)}
+    return Alternatives(ladders, changed)

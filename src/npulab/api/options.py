@@ -1,10 +1,11 @@
 """A call's compile options, parsed once into a `Request`."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from difflib import get_close_matches
 from typing import Any
 
+from npulab.compiler.frontend.language.graphs import INPUT_IDS
 from npulab.compiler.frontend.shapes import OpenShape, fixed
 from npulab.compiler.options import BuildOptions, ConstantLifetime, GearKind, Quantization
 from npulab.options import Options, declared
@@ -30,6 +31,10 @@ class Request:
         if name in self.choices:
             return self.choices[name]
         return None if (option := _OPTIONS[name]).default is None else option.parse(option.default)
+
+    def with_options(self, options: Mapping[str, Any]) -> "Request":
+        """The same request, with some compile options changed."""
+        return replace(self, choices={**self.choices, **read_options(options).choices})
 
     @property
     def device(self) -> Device:
@@ -76,4 +81,15 @@ def read_options(options: Mapping[str, Any], accepted: type = Options) -> Reques
         raise InputError(f"give only one of {_GEAR_FLAGS}")
     choices = {"gearing" if name in gears else name: _OPTIONS[name].parse(value) for name, value in given.items()}
     shapes, example_inputs = choices.pop("input_shapes", {}), choices.pop("example_inputs", None)
-    return Request(choices, shapes, example_inputs)
+    return Request(choices, _with_tokens(shapes, choices.pop("batch", None), choices.pop("seq", None)), example_inputs)
+
+
+def _with_tokens(shapes: Mapping[str, OpenShape], batch: int | None, seq: int | None) -> Mapping[str, OpenShape]:
+    """`--batch` and `--seq` are the shape of `input_ids`."""
+    if not (batch or seq):
+        return shapes
+    if not seq:
+        raise InputError("--batch sizes made-up sequences, so it needs their length too: give --seq N")
+    if INPUT_IDS in shapes:
+        raise InputError(f"--seq and --input-shape both give the shape of {INPUT_IDS}; keep one")
+    return {**shapes, INPUT_IDS: (batch or 1, seq)}

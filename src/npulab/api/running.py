@@ -22,6 +22,7 @@ from npulab.api.sources import (
     traced_with,
 )
 from npulab.api.stopwatch import Stopwatch
+from npulab.compiler.frontend.language.graphs import LanguageModel
 from npulab.compiler.frontend.pytorch import is_module
 from npulab.compiler.model import Model
 from npulab.options import RunGroup, RunOptions, SteeringGroup
@@ -71,7 +72,10 @@ def _open(
     with watch.phase("load", "reading the model"):
         if (first := next(iter(as_list(inputs)), None)) is not None and any(map(is_module, models)):
             request = traced_with(arrays_of(first), models, request)
-        sources = open_each(models, request, verify_weights=not options["timing_only"])
+        sources = open_each(models, request, needs_weights=not options["timing_only"])
+        for source in sources:
+            if isinstance(source, LanguageModel) and not options["timing_only"]:
+                source.require_weights()
         given = _read_inputs(inputs, sources, request)
     return sources * max(1, len(given)) if len(sources) == 1 else sources, given
 

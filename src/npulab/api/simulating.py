@@ -10,13 +10,13 @@ from npulab.api.compiling import require_pass
 from npulab.api.runs import Run
 from npulab.api.stopwatch import Stopwatch, progress
 from npulab.compiler.model import DynamicModel, Model, StaticModel
-from npulab.options import RunGroup
+from npulab.options import RunGroup, SimulationGroup
 from npulab.profiling.calibration.trust import trust_in
 from npulab.profiling.checker import check_trace
 from npulab.profiling.model_check import check_models
 from npulab.profiling.run.summary import declared_by, shapes_run, summarize
 from npulab.profiling.run.values import made_up_in, not_finite, updated_variables
-from npulab.runtime.execution import execute
+from npulab.runtime.execution import Execution, execute
 from npulab.runtime.feeds import Feed
 from npulab.runtime.inputs import as_arrays
 from npulab.runtime.npz import read_inputs
@@ -69,25 +69,31 @@ def simulate_and_check(
             stand_ins=simulated,
         )
         unsound, unsound_ranks = not_finite(() if timing_only else _results(loaded, result.outputs))
-    with watch.phase("check", "checking the trace"):
-        verdict = check_trace(result.trace, declared_by(result.models))
-    summary = summarize(result, verdict, watch.seconds, timing_only=timing_only)
+    run = checked_run(result, options, watch)
     if not isinstance(whole := loaded.models[0], StaticModel):
-        summary["shapes"] = shapes_run(whole, feeds[0], result)
-    summary["timing"] = trust_in(result.trace.tasks, models[0].device)
+        run.summary["shapes"] = shapes_run(whole, feeds[0], result)
     invented = (name for feed in feeds for name in (feed.made_up if feed.values else _needed(feed)))
     if made_up := made_up_in(loaded.models, invented, seed):
-        summary["made_up"] = made_up
+        run.summary["made_up"] = made_up
+    if unsound:
+        run.summary["not_finite"], run.summary["not_finite_ranks"] = unsound, unsound_ranks
+    return run
+
+
+def checked_run(result: Execution, options: SimulationGroup, watch: Stopwatch) -> Run:
+    """Check an execution's trace, and sum it up."""
+    with watch.phase("check", "checking the trace"):
+        verdict = check_trace(result.trace, declared_by([*result.models, *result.earlier_gears]))
+    summary = summarize(result, verdict, watch.seconds, timing_only=options["timing_only"])
+    summary["timing"] = trust_in(result.trace.tasks, result.models[0].device)
     if distortions := _distortions(options):
         summary["conditions"] = distortions
     if result.overflows:
         summary["overflows"] = list(result.overflows)
-    if unsound:
-        summary["not_finite"], summary["not_finite_ranks"] = unsound, unsound_ranks
     return Run(summary, result.trace, result.outputs)
 
 
-def _distortions(options: RunGroup) -> list[str]:
+def _distortions(options: SimulationGroup) -> list[str]:
     """The flags that make a run's times other than the model's own."""
     jitter = [] if options["jitter"] is None else [f"--jitter {options['jitter']}"]
     return [*jitter, *(f"--fault {fault}" for fault in options["faults"])]

@@ -9,7 +9,10 @@ from typing import Any, Protocol, TypeAlias, TypeVar
 
 import onnx
 
+from npulab.api.language import language_graph
 from npulab.api.options import Request
+from npulab.compiler.frontend.language import is_language_model, read_language_model
+from npulab.compiler.frontend.language.graphs import LanguageModel
 from npulab.compiler.frontend.locate import locate, model_name
 from npulab.compiler.frontend.onnx import OnnxSelection, OnnxSource, declared_inputs, read_onnx
 from npulab.compiler.frontend.pytorch import is_module, read_module
@@ -32,10 +35,11 @@ class Module(Protocol):
 
 
 ModelLike: TypeAlias = str | PathLike[str] | onnx.ModelProto | OnnxSource | Graph | Model | Module
-Source: TypeAlias = OnnxSource | TensorFlowSource | Graph
+Source: TypeAlias = OnnxSource | TensorFlowSource | LanguageModel | Graph
 
 
-def open_model(model: ModelLike, request: Request | None = None, *, verify_weights: bool = True) -> Source | Model:
+def open_model(model: ModelLike, request: Request | None = None, *, needs_weights: bool = True) -> Source | Model:
+    """Open a model of any kind. Without `needs_weights`, they are neither verified nor downloaded."""
     request = request or Request()
     if is_module(model):
         return read_module(model, request.example_inputs, request.shapes)
@@ -49,19 +53,21 @@ def open_model(model: ModelLike, request: Request | None = None, *, verify_weigh
         raise InputError(
             f"a model is a path, an onnx.ModelProto, a PyTorch module, a Graph or a Model, not a {type(model).__name__}"
         )
+    if is_language_model(model):
+        return read_language_model(model, download_weights=needs_weights)
     refuse_unfrozen(Path(model))
     path = locate(model)
     if is_compiled(path):
-        return Model.load(path, verify_weights=verify_weights)
+        return Model.load(path, verify_weights=needs_weights)
     if is_graph_def(path):
         return read_tensorflow(path, model_name(model))
     return read_onnx(path, model_name(model))
 
 
 def open_each(
-    models: Sequence[ModelLike], request: Request | None = None, *, verify_weights: bool = True
+    models: Sequence[ModelLike], request: Request | None = None, *, needs_weights: bool = True
 ) -> list[Source | Model]:
-    return each_once(models, lambda model: open_model(model, request, verify_weights=verify_weights))
+    return each_once(models, lambda model: open_model(model, request, needs_weights=needs_weights))
 
 
 def each_once(models: Sequence[ModelLike], open_one: Callable[[ModelLike], T]) -> list[T]:
@@ -153,6 +159,8 @@ def static_graph(source: Source, request: Request, what: str) -> Graph:
         shapes = require_fixed(respelt(request.shapes, [source]), what)
         if isinstance(source, Graph):
             return _selected(source, shapes, request.outputs)
+        if isinstance(source, LanguageModel):
+            return _selected(language_graph(source, request), {}, request.outputs)
         return selection_of(source, request, queued=False).graph(shapes)
     except DynamicError as error:
         raise InputError(f"{what} needs a model whose shapes are all known, but {error}") from None
@@ -164,6 +172,13 @@ def _selected(graph: Graph, shapes: Mapping[str, Shape], outputs: Sequence[str])
     if missing := [name for name in outputs if name not in values]:
         raise InputError(f"nothing in the graph gives {some(map(repr, missing))}")
     return replace(graph, outputs={name: values[name] for name in outputs}) if outputs else graph
+
+
+def is_run_folder(subject: object) -> bool:
+    """Whether `subject` is a folder, and no language model's. One that is both is taken as the run."""
+    if not isinstance(subject, str | PathLike) or not Path(subject).is_dir():
+        return False
+    return not is_language_model(subject) or Path(subject, "tasks.parquet").exists()
 
 
 def as_list(one_or_many: object) -> Sequence[Any]:

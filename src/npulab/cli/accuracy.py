@@ -9,10 +9,10 @@ from npulab.cli import flags
 from npulab.cli.flags import taking
 from npulab.cli.printing import print_result
 from npulab.cli.progress import showing_progress
-from npulab.options import AccuracyGroup, CompileGroup
+from npulab.options import AccuracyGroup, CompileGroup, LanguageGroup
 
 
-@taking(CompileGroup, AccuracyGroup)
+@taking(CompileGroup, LanguageGroup, AccuracyGroup)
 def accuracy(
     model: flags.SourcePath, inputs: flags.Inputs = None, as_json: flags.AsJson = False, **options: Any
 ) -> None:

@@ -67,7 +67,15 @@ def _before_any_command(
 
 
 _PANELS: dict[str, list[Callable[..., None]]] = {
-    "Models": [simulating.run, simulating.train, models.compile, models.inspect, simulating.check, accuracy],
+    "Models": [
+        simulating.run,
+        simulating.train,
+        simulating.generate,
+        models.compile,
+        models.inspect,
+        simulating.check,
+        accuracy,
+    ],
     "Runs": [runs.report, runs.diff, runs.export, sweep],
     "Devices": [timing.devices, timing.predict, timing.calibrate],
 }

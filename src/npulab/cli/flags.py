@@ -4,19 +4,25 @@ from collections.abc import Callable
 from functools import wraps
 from inspect import Parameter, Signature, signature
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args
 
 import typer
 from typer import Argument
 
 from npulab.options import TITLES, CompileGroup, Option, RunGroup, declared
 
-SourcePath = Annotated[str, Argument(metavar="MODEL", help="An .onnx, .pb or .pbtxt file, or hf://OWNER/REPO/PATH.")]
-ModelPath = Annotated[
-    str, Argument(metavar="MODEL", help="An .onnx, .pb, .pbtxt or .npum file, or hf://OWNER/REPO/PATH.")
+_LANGUAGE_MODELS = "a language model's folder or config.json, or hf://OWNER/REPO[/PATH]."
+SourcePath = Annotated[str, Argument(metavar="MODEL", help=f"An .onnx, .pb or .pbtxt file, {_LANGUAGE_MODELS}")]
+ModelPath = Annotated[str, Argument(metavar="MODEL", help=f"An .onnx, .pb, .pbtxt or .npum file, {_LANGUAGE_MODELS}")]
+LanguageModelPath = Annotated[
+    str, Argument(metavar="MODEL", help="A folder that save_pretrained wrote, its config.json, or hf://OWNER/REPO.")
 ]
 Subject = Annotated[str, Argument(metavar="MODEL_OR_RUN", help="A model, or a run folder.")]
 Out = Annotated[Path, typer.Option("--out", "-o", metavar="DIR", help="The run folder to write.")]
+OutUnlessEstimate = Annotated[Path | None, *get_args(Out)[1:]]
+OnlyEstimate = Annotated[
+    bool, typer.Option("--estimate", help="Only say if it will fit, with status 1 if not. Nothing is written.")
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 Inputs = Annotated[

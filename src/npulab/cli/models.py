@@ -10,7 +10,7 @@ from npulab.cli import flags
 from npulab.cli.flags import taking
 from npulab.cli.printing import print_result
 from npulab.cli.progress import showing_progress
-from npulab.options import CompileGroup, ShapeGroup
+from npulab.options import CompileGroup, LanguageGroup, ShapeGroup
 from npulab.simulator.errors import InputError
 
 if TYPE_CHECKING:
@@ -19,13 +19,11 @@ if TYPE_CHECKING:
     from npulab.api.stages import Stages
 
 
-@taking(CompileGroup, ShapeGroup)
+@taking(CompileGroup, ShapeGroup, LanguageGroup)
 def compile(
     model: flags.ModelPath,
     file: Annotated[str | None, Option("--out", "-o", metavar="FILE.npum", help="The compiled model to write.")] = None,
-    estimate: Annotated[
-        bool, Option("--estimate", help="Only say if it will fit, with status 1 if not. Nothing is written.")
-    ] = False,
+    estimate: flags.OnlyEstimate = False,
     timings: Annotated[bool, Option("--timings", help="Print how long each stage took.")] = False,
     dump: Annotated[Path | None, Option(metavar="DIR", help="Write the graph there after each stage.")] = None,
     as_json: flags.AsJson = False,
@@ -71,15 +69,13 @@ def _compile_into(out: Path, model: str, stages: "Stages", request: "Request") -
 
 def _estimate(model: str, stages: "Stages", request: "Request") -> "Description":
     from npulab.api.estimating import estimate_observed
-    from npulab.profiling.render.text.models import describe_estimate
 
     with showing_progress():
         found = estimate_observed(model, stages, request)
-    facts = vars(found) | {"device": found.device.name, "fits": found.fits}
-    return facts, describe_estimate(found.model, found.device, found.memory, found.problem)
+    return found.as_json(), found.describe()
 
 
-@taking(CompileGroup, ShapeGroup)
+@taking(CompileGroup, ShapeGroup, LanguageGroup)
 def inspect(
     subject: flags.Subject,
     tasks: Annotated[bool, Option("--tasks", help="List each stream's tasks.")] = False,
@@ -91,11 +87,12 @@ def inspect(
     """Describe a model or a run folder."""
     from npulab.api.inspecting import inspect_graph, inspect_model, inspect_run, inspect_why
     from npulab.api.options import read_options
+    from npulab.api.sources import is_run_folder
 
-    is_run = Path(subject).is_dir()
+    is_run = is_run_folder(subject)
     if is_run and (options or tasks or graph or why):
         raise InputError(f"{subject} is a run folder, to which only --json applies; its tasks are in tasks.parquet")
-    if graph and (tasks or why or options.keys() - {"input_shapes", "outputs"}):
+    if graph and (tasks or why or options.keys() - {"input_shapes", "outputs", "seq", "batch"}):
         raise InputError("--graph stops before the model is built, so only --input-shape and --outputs apply to it")
     if tasks and why:
         raise InputError("choose --tasks or --why, not both")

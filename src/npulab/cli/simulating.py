@@ -1,6 +1,7 @@
 """The commands that run a model, and the one that checks a schedule."""
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -11,14 +12,23 @@ from npulab.cli import flags
 from npulab.cli.flags import taking
 from npulab.cli.printing import print_result
 from npulab.cli.progress import showing_progress
-from npulab.options import CompileGroup, RunGroup, ShapeGroup, SteeringGroup, TrainingGroup
+from npulab.options import (
+    CompileGroup,
+    GenerationGroup,
+    LanguageGroup,
+    RunGroup,
+    ShapeGroup,
+    SimulationGroup,
+    SteeringGroup,
+    TrainingGroup,
+)
 from npulab.simulator.errors import InputError, ScheduleError
 
 if TYPE_CHECKING:
     from npulab.api.runs import Run
 
 
-@taking(CompileGroup, ShapeGroup, RunGroup, SteeringGroup)
+@taking(CompileGroup, ShapeGroup, LanguageGroup, RunGroup, SteeringGroup)
 def run(
     model: flags.ModelPath, out: flags.Out, inputs: flags.Inputs = None, as_json: flags.AsJson = False, **options: Any
 ) -> None:
@@ -37,7 +47,20 @@ def train(
     _run_into(out, as_json, lambda: npulab.train(model, inputs, **options))
 
 
-@taking(CompileGroup, ShapeGroup)
+@taking(GenerationGroup, CompileGroup, SimulationGroup)
+def generate(
+    model: flags.LanguageModelPath,
+    out: flags.OutUnlessEstimate = None,
+    inputs: flags.Inputs = None,
+    estimate: flags.OnlyEstimate = False,
+    as_json: flags.AsJson = False,
+    **options: Any,
+) -> None:
+    """Continue prompts with a language model: a prefill, and then a greedy decode step for each token."""
+    _run_or_estimate(out, estimate, as_json, partial(npulab.generate, model, inputs, estimate=estimate, **options))
+
+
+@taking(CompileGroup, ShapeGroup, LanguageGroup)
 def check(
     subjects: Annotated[
         list[str], typer.Argument(metavar="MODEL_OR_RUN", help="A run folder, a model, or a model for each rank.")
@@ -46,14 +69,26 @@ def check(
     **options: Any,
 ) -> None:
     """Prove that a schedule is right under every timing, or say why it is not."""
+    from npulab.api.sources import is_run_folder
     from npulab.profiling.render.text.verdicts import describe_verdict
 
-    if len(subjects) > 1 and any(Path(subject).is_dir() for subject in subjects):
+    if len(subjects) > 1 and any(map(is_run_folder, subjects)):
         raise InputError("several arguments are the models of several ranks; check run folders one at a time")
     with showing_progress():
         verdict = npulab.check(subjects if len(subjects) > 1 else subjects[0], **options)
     print_result(as_json, verdict.as_json(), describe_verdict(verdict))
     raise typer.Exit(0 if verdict.passed else 1)
+
+
+def _run_or_estimate(out: Path | None, estimate: bool, as_json: bool, call: Callable[[], Any]) -> None:
+    if estimate:
+        with showing_progress():
+            found = call()
+        print_result(as_json, found.as_json(), found.describe())
+        raise typer.Exit(0 if found.fits else 1)
+    if out is None:
+        raise InputError("name the run folder to write with --out DIR, or ask only for an --estimate")
+    _run_into(out, as_json, call)
 
 
 def _run_into(out: Path, as_json: bool, simulate: Callable[[], "Run"]) -> None:

@@ -70,7 +70,7 @@ class PackedJob:
 
 
 def open_source(model: str | PathLike[str] | onnx.ModelProto, outputs: Sequence[str] = ()) -> OnnxSource:
-    source = open_model(model, verify_weights=False) if isinstance(model, str | PathLike | onnx.ModelProto) else None
+    source = open_model(model, needs_weights=False) if isinstance(model, str | PathLike | onnx.ModelProto) else None
     if isinstance(source, TensorFlowSource):
         return source.as_onnx({}, outputs)
     if not isinstance(source, OnnxSource):

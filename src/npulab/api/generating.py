@@ -1,0 +1,175 @@
+"""`npulab.generate`."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from os import PathLike
+from typing import Any, Literal, Unpack, overload
+
+import numpy as np
+
+from npulab.api.calls import simulating
+from npulab.api.estimating import Alternatives, Estimate, estimate_graph
+from npulab.api.language import dtype_for
+from npulab.api.options import Request, read_options
+from npulab.api.prompts import read_prompts
+from npulab.api.remedies import halvings, smaller_weights
+from npulab.api.runs import Run
+from npulab.api.simulating import Inputs, checked_run
+from npulab.api.stopwatch import Stopwatch
+from npulab.compiler.build import build
+from npulab.compiler.dynamic.sharing import share_memory
+from npulab.compiler.frontend.language import is_language_model, read_language_model
+from npulab.compiler.frontend.language.flops import forward_flops
+from npulab.compiler.frontend.language.graphs import INPUT_IDS, Float, LanguageModel
+from npulab.compiler.frontend.language.text import Ending, ending_of, tokenizer_of
+from npulab.compiler.graph import Graph
+from npulab.compiler.model import Model
+from npulab.compiler.model.record import Workload
+from npulab.options import GenerateOptions, GenerationGroup, SimulationGroup
+from npulab.profiling.run.language import Generation, memory_by_use, throughput
+from npulab.profiling.run.values import made_up_in
+from npulab.runtime.generation import Answer, Prompts, answer
+from npulab.runtime.runtime import Runtime
+from npulab.simulator.engine.conditions import Conditions, with_faults
+from npulab.simulator.errors import InputError
+
+
+@dataclass(frozen=True)
+class _Job:
+    """The sizes for which a prefill and a decode step are compiled, under the names of their options."""
+
+    model: LanguageModel
+    request: Request
+    batch: int
+    prompt_tokens: int
+    new_tokens: int
+
+    @property
+    def dtype(self) -> Float:
+        return dtype_for(self.model, self.request)
+
+    @property
+    def capacity(self) -> int:
+        return self.prompt_tokens + self.new_tokens
+
+    def graph(self, tokens: int) -> Graph:
+        return self.model.step_graph((self.batch, tokens), self.capacity, self.dtype)
+
+
+@overload
+def generate(
+    model: str | PathLike[str],
+    inputs: Inputs | None = None,
+    *,
+    estimate: Literal[False] = False,
+    **options: Unpack[GenerateOptions],
+) -> Run: ...
+@overload
+def generate(
+    model: str | PathLike[str], inputs: Inputs | None = None, *, estimate: bool, **options: Unpack[GenerateOptions]
+) -> Run | Estimate: ...
+@simulating(GenerationGroup, SimulationGroup)
+def generate(
+    model: str | PathLike[str],
+    inputs: Inputs | None = None,
+    *,
+    estimate: bool = False,
+    **options: Unpack[GenerateOptions],
+) -> Run | Estimate:
+    """Continue prompts with a language model's likeliest tokens: one prefill, and then a decode step for each.
+
+    The prompts are `prompt`, or `inputs` with `input_ids` and perhaps an `attention_mask`, or made up to the sizes
+    `prompt_tokens` and `batch`. The new tokens are `outputs["tokens"]`; their times and text are in
+    `summary["generation"]`. With `estimate`, it only tells whether the model and its cache fit.
+    """
+    request, watch = _request(options), Stopwatch()
+    with_values = not (estimate or options["timing_only"])
+    with watch.phase("load", "reading the model"):
+        source = _open(model, with_values=with_values)
+        prompts = read_prompts(source, inputs, options)
+    batch, longest = prompts.tokens.shape
+    job = _Job(source, request, batch, longest, options["new_tokens"])
+    if estimate:
+        return _smaller_jobs(job).advised(_estimate(job))
+    with watch.phase("compile", "compiling"), _smaller_jobs(job).advising():
+        compiled = _compile(job)
+    conditions = with_faults(Conditions(options["jitter"]), options["faults"], [()])
+    with Runtime(request.device).load(compiled) as loaded, watch.phase("simulate", "generating"):
+        found = answer(loaded, prompts, job.new_tokens, ending_of(source) if with_values else None, conditions)
+    run = checked_run(found.execution, options, watch)
+    _describe(run, job, prompts, found)
+    if options["prompt_tokens"] and (made_up := made_up_in([], [INPUT_IDS], options["seed"])):
+        run.summary["made_up"] = made_up
+    return run
+
+
+def _request(options: GenerateOptions) -> Request:
+    request = read_options({name: value for name, value in options.items() if name != "batch"}, GenerateOptions)
+    if request.shapes or request.outputs:
+        raise InputError("generation chooses its own inputs and outputs, so it takes no --input-shape or --outputs")
+    return request
+
+
+def _open(model: object, *, with_values: bool) -> LanguageModel:
+    if not isinstance(model, str | PathLike) or not is_language_model(model):
+        given = str(model) if isinstance(model, str | PathLike) else f"a {type(model).__name__}"
+        raise InputError(
+            f"{given} is no language model; name a folder that save_pretrained wrote, a config.json or hf://OWNER/REPO"
+        )
+    source = read_language_model(model, download_weights=with_values)
+    if with_values:
+        source.require_weights()
+    return source
+
+
+def _compile(job: _Job) -> Model:
+    """A model whose gears are the prefill and the decode step. They share the weights, caches and activations."""
+    device, options = job.request.device, job.request.build_options()
+    gears = [build(job.graph(tokens), device, options) for tokens in dict.fromkeys([job.prompt_tokens, 1])]
+    return share_memory(job.model.name, device, options, gears, None)
+
+
+def _estimate(job: _Job) -> Estimate:
+    """The prefill's estimate. A decode step needs no more of anything."""
+    return estimate_graph(job.graph(job.prompt_tokens), job.request.device, job.request.build_options())
+
+
+def _smaller_jobs(job: _Job) -> Alternatives:
+    sizes = {"batch": job.batch, "prompt_tokens": job.prompt_tokens, "new_tokens": job.new_tokens}
+
+    def changed(options: Mapping[str, Any]) -> Estimate:
+        request = job.request.with_options({name: options[name] for name in options.keys() - sizes.keys()})
+        return _estimate(replace(job, request=request, **{name: options.get(name, sizes[name]) for name in sizes}))
+
+    shorter = {name: halvings(size) for name, size in sizes.items()}
+    return Alternatives({**smaller_weights(job.dtype, job.request), **shorter}, changed)
+
+
+def _describe(run: Run, job: _Job, prompts: Prompts, found: Answer) -> None:
+    """Add the figures of generation to the run's summary."""
+    times, lengths = found.token_times(), prompts.lengths.tolist()
+    run.summary["generation"] = Generation(
+        ttft_ns=round(times[0]),
+        tpot_ns=round(times[1:].mean()) if len(times) > 1 else None,
+        cache_bytes=job.model.cache_bytes(job.batch, job.capacity, job.dtype),
+        text=None if found.tokens is None else _texts(job.model, found.tokens.tolist()),
+        prompt_tokens=lengths,
+        new_tokens=len(times),
+        simulated_tokens=list(found.simulated),
+    )
+    distinct, counts = np.unique(lengths, return_counts=True)
+    flops = [forward_flops(job.model.config, int(length) + len(times) - 1, len(times)) for length in distinct]
+    workload = Workload(job.batch * len(times), int(np.dot(np.array(flops, object), counts)))
+    run.summary["throughput"] = throughput(workload, times.sum(), job.request.device)
+    run.summary["memory_by_use"] = memory_by_use(found.execution.models[0].program.regions)
+
+
+def _texts(model: LanguageModel, answers: Sequence[list[int]]) -> list[str] | None:
+    if not (tokenizer := tokenizer_of(model)):
+        return None
+    ending = ending_of(model)
+    return [tokenizer.decode(_until_the_end(tokens, ending), skip_special_tokens=True) for tokens in answers]
+
+
+def _until_the_end(tokens: list[int], ending: Ending) -> list[int]:
+    return next((tokens[: at + 1] for at, token in enumerate(tokens) if token in ending.tokens), tokens)
