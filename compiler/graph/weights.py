@@ -87,7 +87,7 @@ class Weight:
         held, wanted = self.type, stored_as(self.type, layout)
         if wanted == held:
             return self
-        if isinstance(self.source, Fill | None):
+        if isinstance(self.source, Fill):
             return Weight(wanted, self.source)
 
         def repack(operands: Sequence[Array]) -> list[Array]:

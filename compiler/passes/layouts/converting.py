@@ -54,8 +54,8 @@ class _Copies:
 
     def _op(self, node: Node, taken: list[Layout], given: list[Layout]) -> Op:
         match node.op:
-            case Variable(initial, name):
-                return Variable(initial.in_layout(given[0]), name)
+            case Variable(initial) as variable:
+                return replace(variable, initial=initial.in_layout(given[0]))
             case Transpose() as transpose if taken != given:
                 why = self._reasons.get((node.output, given[0]), f"{described(node)} gives {given[0]}")
                 return TransData(why, given[0], transpose.axes(node.output.type.rank))
