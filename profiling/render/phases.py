@@ -1,5 +1,8 @@
 """The bands that every timeline draws above the streams: phases, communication and control flow."""
 
+from functools import partial
+from npulab.profiling.run.language import Generation
+from npulab.profiling.run.summary import Summary
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -28,10 +31,11 @@ class Band(NamedTuple):
         return self.label if self.step is None else f"{self.label}, step {self.step}"
 
 
-def band_tracks(steps: Iterable[Mapping[str, Any]], tasks: pa.Table) -> dict[str, list[Band]]:
+def band_tracks(summary: Summary, steps: Iterable[Mapping[str, Any]], tasks: pa.Table) -> dict[str, list[Band]]:
     """The bands of one rank's `steps` and `tasks`, by track. Those that overlap get a numbered track each."""
+    phases = partial(_generated, summary["generation"]) if "generation" in summary else _marked
     bands = [
-        *(band._replace(step=step["step"]) for step in steps for band in _marked(step)),
+        *(band._replace(step=step["step"]) for step in steps for band in phases(step)),
         *_exchanges(tasks),
         *_control_flow(tasks),
     ]
@@ -59,6 +63,12 @@ def _marked(step: Mapping[str, Any]) -> Iterator[Band]:
         yield Band("phases", "refresh", "refresh", "refresh", backward, end)
     for number, (begin, length) in enumerate(zip(step["reduce_start_ns"], step["reduce_ns"], strict=True)):
         yield Band("reduces", "reduce", f"reduce {number}", str(number), begin, begin + length)
+
+
+def _generated(generation: Generation, step: Mapping[str, Any]) -> Iterator[Band]:
+    token = generation["simulated_tokens"][step["step"]]
+    label, brief = (f"decode token {token + 1}", "decode") if token else ("prefill", "prefill")
+    yield Band("phases", "fp to bp", label, brief, step["start_ns"], step["end_ns"])
 
 
 def _exchanges(tasks: pa.Table) -> Iterator[Band]:

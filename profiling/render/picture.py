@@ -49,7 +49,7 @@ _STYLE: dict[Any, Any] = {
 
 @dataclass(frozen=True)
 class _Window:
-    """The part of a run that is drawn: one rank's last steps."""
+    """The part of a run that is drawn: one rank's last steps, or a generation's prefill and first decode step."""
 
     steps: Sequence[Mapping[str, Any]]
     tasks: Sequence[TaskRow]
@@ -109,12 +109,13 @@ def draw_timeline(run: RunRecord, file: Path | BinaryIO) -> None:
 
 def _window(run: RunRecord, rank: int) -> _Window:
     count = min(MAX_STEPS, max(1, READABLE_TASKS // most_tasks_in_a_step(run.tasks)))
-    steps = run.steps.filter(pc.field("rank") == rank).to_pylist()[-count:]
-    tasks = run.tasks.filter(pc.field("rank") == rank)
+    steps = run.steps.filter(pc.field("rank") == rank).to_pylist()
+    steps = steps[: max(2, count)] if "generation" in run.summary else steps[-count:]
+    tasks = run.tasks.filter((pc.field("rank") == rank) & (pc.field("step") <= steps[-1]["step"]))
     own = tasks.filter(pc.field("step") >= steps[0]["step"])
     start = steps[0]["start_ns"] if steps[0]["get_next_ns"] else pc.min(own["start_ns"]).as_py()
     shown = list(task_rows(tasks.filter(pc.field("end_ns") >= start)))
-    return _Window(steps, shown, band_tracks(steps, own), start, pc.max(own["end_ns"]).as_py())
+    return _Window(steps, shown, band_tracks(run.summary, steps, own), start, pc.max(own["end_ns"]).as_py())
 
 
 def _is_used_in(window: _Window, use: PoolUse) -> bool:
@@ -139,8 +140,13 @@ def _title(run: RunRecord, rank: int, window: _Window) -> tuple[str, str]:
     where = f"rank {rank} of {summary['ranks']} × {summary['device']}" if summary["ranks"] > 1 else summary["device"]
     drawn, steps = len(window.steps), len(summary["step_ns"])
     shown = "" if drawn == steps else f", the last{f' {drawn}' * (drawn > 1)} of {steps} steps"
+    speed = f"step {format_time(summary['step_ns'][-1])} (bound {format_time(summary['step_bound_ns'])})"
+    if generation := summary.get("generation"):
+        shown = f", the first {drawn} of {generation['new_tokens']} tokens" * (drawn < generation["new_tokens"])
+        speed = f"first token {format_time(generation['ttft_ns'])}"
+        speed += f", later ones {format_time(generation['tpot_ns'])}" if generation["tpot_ns"] else ""
     facts = [
-        f"step {format_time(summary['step_ns'][-1])} (bound {format_time(summary['step_bound_ns'])})",
+        speed,
         f"{counted(summary['counts']['streams'], 'stream')}, {counted(summary['counts']['events'], 'event')}",
     ]
     if "shapes" in summary:

@@ -44,7 +44,9 @@ INPUT_BOUND_SHARE = 0.1
 def describe_run(run: RunRecord, folder: Path | None = None) -> str:
     summary = run.summary
     device = f"{summary['ranks']} × {summary['device']}" if summary["ranks"] > 1 else summary["device"]
-    title = f"{summary['model']} on {device}, {counted(len(summary['step_ns']), 'step')}"
+    generation = summary.get("generation")
+    length = counted(generation["new_tokens"], "new token") if generation else counted(len(summary["step_ns"]), "step")
+    title = f"{summary['model']} on {device}, {length}"
     sections = [
         ("made up", describe_made_up_values(summary)),
         ("shapes", _shapes(summary["shapes"]) if "shapes" in summary else []),
@@ -55,7 +57,7 @@ def describe_run(run: RunRecord, folder: Path | None = None) -> str:
         *(_training(run) if "loss" in summary else [("exchanges", _exchanges(run))]),
         ("memory", _memory(run)),
         ("schedule", schedule_lines(summary["counts"], summary["policies"])),
-        ("costliest", list(_costliest(run))),
+        *_costs(run),
         ("fallback", fallback_lines(summary["fallback"])),
         ("values", describe_spoilt(summary)),
         ("check", _check(summary, folder)),
@@ -180,9 +182,16 @@ def _losses(losses: Sequence[float | None]) -> list[str]:
     return [" → ".join(shown)] if shown else []
 
 
-def _costliest(run: RunRecord) -> Iterator[str]:
-    """The lines on the costliest op types, on the busiest rank in the last step."""
-    tasks = on_device(last_step(run.tasks)).filter((pc.field("rank") == run.busiest_rank) & pc.field("op").is_valid())
+def _costs(run: RunRecord) -> list[Section]:
+    last = len(run.summary["step_ns"]) - 1
+    steps = {"prefill": 0, **({"last decode": last} if last else {})} if "generation" in run.summary else {"costliest": last}
+    return [(heading, list(_costliest(run, step))) for heading, step in steps.items()]
+
+
+def _costliest(run: RunRecord, step: int) -> Iterator[str]:
+    """The lines on the costliest op types, on the busiest rank in one step."""
+    own = (pc.field("rank") == run.busiest_rank) & (pc.field("step") == step)
+    tasks = on_device(run.tasks).filter(own & pc.field("op").is_valid())
     tasks = tasks.append_column("ns", pc.subtract(tasks["end_ns"], tasks["start_ns"])).sort_by([("ns", "descending")])
     by_op = tasks.group_by("op", use_threads=False).aggregate(
         [("ns", "sum"), ("ns", "count"), ("ns", "max"), ("name", "first")]
