@@ -5,7 +5,8 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
-FOLDER = Path(os.environ.get("NPULAB_SHARED", Path(__file__).resolve().parents[2] / "shared")) / "hardware"
+SHARED = Path(os.environ.get("NPULAB_SHARED", Path(__file__).resolve().parents[2] / "shared"))
+FOLDER = SHARED / "hardware"
 TABLES = (FOLDER / "kernels.csv", FOLDER / "collectives.csv")
 MODELS = FOLDER / "models.csv"
 

@@ -4,6 +4,7 @@ Usage: python -m benchmarks.performance [values] [timing] [compile] [growth] [me
 """
 
 import gc
+import inspect
 import json
 import os
 import random
@@ -49,7 +50,8 @@ def seconds(action, repeats=3):
 
 def apart(function, *arguments):
     """Its result, from a process of its own, so that peak memory is its own too."""
-    code = f"import json, benchmarks.performance as p; print(json.dumps(p.{function.__name__}(*{arguments!r})))"
+    module = Path(inspect.getfile(function)).stem
+    code = f"import json, benchmarks.{module} as p; print(json.dumps(p.{function.__name__}(*{arguments!r})))"
     done = subprocess.run([sys.executable, "-c", code], env=os.environ | ONE_THREAD, stdout=subprocess.PIPE, check=True)
     return json.loads(done.stdout.splitlines()[-1])
 

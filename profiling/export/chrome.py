@@ -91,7 +91,9 @@ def _events(selection: RunSelection, titles: Mapping[int, str]) -> Iterator[Even
     signals = _Signals()
     for rank, own in each_rank(selection):
         tasks, steps = own.tasks(rank), own.step_trace(rank).to_pylist()
-        lanes = {track.capitalize(): lane for track, lane in sorted(band_tracks(selection.run.summary, steps, tasks).items())}
+        lanes = {
+            track.capitalize(): lane for track, lane in sorted(band_tracks(selection.run.summary, steps, tasks).items())
+        }
         streams = {number: _stream_name(number) for number in sorted(tasks["stream"].unique().to_pylist())}
         names = _STEPS, *lanes, *streams.values(), _INSTANTS
         threads = {name: Thread(rank, tid, name) for tid, name in enumerate(names, 1)}

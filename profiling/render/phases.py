@@ -1,10 +1,8 @@
 """The bands that every timeline draws above the streams: phases, communication and control flow."""
 
-from functools import partial
-from npulab.profiling.run.language import Generation
-from npulab.profiling.run.summary import Summary
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -12,6 +10,8 @@ import pyarrow.compute as pc
 
 from npulab.profiling.run.collectives import collectives_in
 from npulab.profiling.run.control import passages
+from npulab.profiling.run.language import Generation
+from npulab.profiling.run.summary import Summary
 from npulab.simulator.program.tasks import Exchange
 from npulab.simulator.trace.rows import task_rows
 

@@ -301,8 +301,12 @@ class SimulationGroup(TypedDict, total=False):
         flag="--fault", gather=list)]
 
 
-class RunGroup(SimulationGroup, total=False):
+class _StepsGroup(TypedDict, total=False):
     steps: Annotated[int, Option("How many steps to run; {} by default.", "N", 1, _steps)]
+
+
+class RunGroup(_StepsGroup, SimulationGroup):
+    pass
 
 
 class SteeringGroup(TypedDict, total=False):

@@ -76,7 +76,7 @@ BAD_MODELS = [
     ("in.npz", "holds arrays, not a model", "--inputs"),
     ("pointer.onnx", "Git LFS pointer", "git lfs pull"),
     ("cut.npum", "truncated", "compile it again"),
-    ("hf://owner/repository", "names no file", "hf://OWNER/REPO/PATH"),
+    ("hf://owner", "names no file", "hf://OWNER/REPO/PATH"),
     ("open.onnx", "'a' is f32[n,2]", '--input-shape "a:1,2;b:1,2"'),
     ("unknown.onnx", "Frob", "Twiddle"),
     ("rare.onnx --no-fallback", "no kernel for Det", "allow it"),

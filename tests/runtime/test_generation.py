@@ -5,12 +5,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 import npulab
 from npulab.runtime import generation
 from tests.support.devices import device_with
-from tests.support.language import config_file, edit_json, greedy_tokens, random_model, saved, tokens
+from tests.support.language import config_file, edit_json, greedy_tokens, random_model, saved, tokens, with_tokenizer
 from tests.support.training import rows_of
 
 IDS = tokens(2, 6)
@@ -24,13 +23,7 @@ def model():
 
 @pytest.fixture
 def folder(model, tmp_path):
-    """A checkpoint whose tokenizer has the word `wN` for token N, and starts each text with token 1."""
-    tokenizer = Tokenizer(models.WordLevel({f"w{number}": number for number in range(97)}, "w0"))
-    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
-    tokenizer.post_processor = processors.TemplateProcessing("w1 $A", special_tokens=[("w1", 1)])
-    tokenizer.enable_truncation(2)  # as some are saved
-    tokenizer.save(str(saved(model, tmp_path / "tiny") / "tokenizer.json"))
-    return tmp_path / "tiny"
+    return with_tokenizer(saved(model, tmp_path / "tiny"))
 
 
 def timed(config, **options):
@@ -38,8 +31,8 @@ def timed(config, **options):
 
 
 def test_text_goes_in_and_out_through_the_tokenizer(cli, model, folder):
-    done = cli("generate", folder, "--prompt", "w7 w30 w9", "--prompt", "w4", "--new-tokens", 5, "--out", "run")
-    expected = [greedy_tokens(model, 5, input_ids=[prompt])[0] for prompt in ([1, 7, 30, 9], [1, 4])]
+    done = cli("generate", folder, "--prompt", "w7 w31 w9", "--prompt", "w44", "--new-tokens", 5, "--out", "run")
+    expected = [greedy_tokens(model, 5, input_ids=[prompt])[0] for prompt in ([1, 7, 31, 9], [1, 44])]
     texts = [" ".join(f"w{token}" for token in answer) for answer in expected]
     run = npulab.Run.load("run")
     np.testing.assert_array_equal(run.outputs["tokens"], expected)
@@ -72,7 +65,9 @@ def test_a_prompt_of_one_token_needs_no_prefill_of_its_own(model, folder):
 
 
 def test_a_timing_only_answer_has_the_trace_of_a_full_one(folder):
-    full, only_timed = (npulab.generate(folder, {"input_ids": IDS}, new_tokens=6, timing_only=flag) for flag in (False, True))
+    full, only_timed = (
+        npulab.generate(folder, {"input_ids": IDS}, new_tokens=6, timing_only=flag) for flag in (False, True)
+    )
     assert only_timed.tasks.equals(full.tasks)
     assert only_timed.summary["generation"] == full.summary["generation"] | {"text": None}
 
@@ -135,7 +130,9 @@ def test_a_decode_step_reads_only_the_experts_that_were_chosen(tmp_path):
 
 
 def test_int8_weights_take_half_the_memory_and_less_time(tmp_path):
-    config = config_file(tmp_path, **WIDE | {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32})
+    config = config_file(
+        tmp_path, **WIDE | {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32}
+    )
     half, int8 = (timed(config, prompt_tokens=1024, new_tokens=2, quantize=mode).summary for mode in (None, "w8a8"))
     assert int8["memory_by_use"]["weights"] == pytest.approx(half["memory_by_use"]["weights"] / 2, rel=0.01)
     assert all(int8["generation"][time] < 0.85 * half["generation"][time] for time in ("ttft_ns", "tpot_ns"))
@@ -143,7 +140,16 @@ def test_int8_weights_take_half_the_memory_and_less_time(tmp_path):
 
 def test_what_does_not_fit_is_told_by_how_much_and_what_is_suggested_fits(cli, tmp_path):
     Path("small.toml").write_text('extends = "910B2"\n[memory]\nhbm_bytes = 90_000_000\n', encoding="utf-8")
-    command = ["generate", config_file(tmp_path, **WIDE), "--device", "small.toml", "--prompt-tokens", 512, "--batch", 4]
+    command = [
+        "generate",
+        config_file(tmp_path, **WIDE),
+        "--device",
+        "small.toml",
+        "--prompt-tokens",
+        512,
+        "--batch",
+        4,
+    ]
     done = cli(*command, "--estimate", "--json")
     facts = json.loads(done.out)
     assert (done.status, facts["fits"], "too little" in facts["problem"]) == (1, False, True)

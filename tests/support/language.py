@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 SIZES = {
     "vocab_size": 97,
@@ -50,6 +51,16 @@ def random_model(family, **changes):
 
 def saved(model, folder, **how):
     model.save_pretrained(folder, **how)
+    return folder
+
+
+def with_tokenizer(folder):
+    """The tokenizer has the word `wN` for token N, and starts each text with token 1."""
+    tokenizer = Tokenizer(models.WordLevel({f"w{number}": number for number in range(SIZES["vocab_size"])}, "w0"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    tokenizer.post_processor = processors.TemplateProcessing("w1 $A", special_tokens=[("w1", 1)])
+    tokenizer.enable_truncation(2)  # as some are saved
+    tokenizer.save(str(folder / "tokenizer.json"))
     return folder
 
 

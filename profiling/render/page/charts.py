@@ -127,7 +127,9 @@ class _Charts:
 
     def _band_lanes(self, rank: int) -> Iterator[dict[str, Any]]:
         selection = self._scope.selection
-        for track, bands in band_tracks(selection.run.summary, selection.step_trace(rank).to_pylist(), selection.tasks(rank)).items():
+        for track, bands in band_tracks(
+            selection.run.summary, selection.step_trace(rank).to_pylist(), selection.tasks(rank)
+        ).items():
             bars = [self._bar(band.start, band.end, band.kind, band.label, band.tip) for band in bands]
             yield {"name": track, "bars": bars, "gaps": [], "pale": True}
 

@@ -184,7 +184,11 @@ def _losses(losses: Sequence[float | None]) -> list[str]:
 
 def _costs(run: RunRecord) -> list[Section]:
     last = len(run.summary["step_ns"]) - 1
-    steps = {"prefill": 0, **({"last decode": last} if last else {})} if "generation" in run.summary else {"costliest": last}
+    steps = (
+        {"prefill": 0, **({"last decode": last} if last else {})}
+        if "generation" in run.summary
+        else {"costliest": last}
+    )
     return [(heading, list(_costliest(run, step))) for heading, step in steps.items()]
 
 

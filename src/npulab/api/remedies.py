@@ -57,7 +57,10 @@ def halvings(count: int) -> list[int]:
 
 def smaller_weights(dtype: Float, request: Request) -> Ladders:
     """The ways to store the weights of a model for inference in fewer bytes."""
-    return {"precision": ["bf16"] * (dtype.itemsize > 2), "quantize": [] if request.value("quantize") else ["w8a8"]}
+    return {
+        "precision": ["bf16"] * (dtype.itemsize > 2),
+        "quantize": ["w8a8"] * (not request.build_options().quantizes),
+    }
 
 
 def _flag(name: str) -> str:

@@ -2,12 +2,15 @@
 
 import json
 import shutil
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
+from huggingface_hub.errors import RemoteEntryNotFoundError
 from safetensors.numpy import load_file, save_file
 
 import npulab
+from npulab.compiler.frontend.language import read_language_model
 from npulab.compiler.graph.weights import Weight
 from tests.support.language import config_file, edit_json, logits_of, random_model, saved, tokens
 
@@ -67,6 +70,24 @@ def test_a_timing_only_run_reads_no_weight(folder, monkeypatch):
     assert max(read) <= 4096
 
 
+def test_from_the_hub_only_the_files_that_are_needed_are_downloaded(model, tmp_path, monkeypatch):
+    folder, fetched = saved(model, tmp_path, max_shard_size="40KB"), []
+
+    def download(repository, name, revision):
+        assert (repository, revision) == ("acme/tiny", "v2")
+        if not (folder / name).exists():
+            raise RemoteEntryNotFoundError("404", response=Mock(headers={}))
+        fetched.append(name)
+        return folder / name
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    assert npulab.run("hf://acme/tiny@v2", seq=4, timing_only=True).summary["model"] == "tiny"
+    assert npulab.estimate("hf://acme/tiny@v2/", seq=4)
+    assert set(fetched) == {"config.json"}
+    logits = npulab.run("hf://acme/tiny@v2", INPUTS).outputs["logits"]
+    np.testing.assert_allclose(logits, logits_of(model, **INPUTS), atol=1e-4)
+
+
 def test_no_code_of_the_repository_is_run(folder, model):
     (folder / "modeling_own.py").write_text("raise SystemExit('it ran')", encoding="utf-8")
     edit_json(folder / "config.json", auto_map={"AutoModelForCausalLM": "modeling_own.Own"})
@@ -83,7 +104,7 @@ def test_it_compiles_to_a_file_that_needs_the_checkpoint_no_more(cli, folder, mo
 
 
 def test_the_flops_behind_mfu_are_those_that_a_worked_example_counts(tmp_path):
-    """Each of 2 layers has 32 × (32 + 16 + 16 + 32 + 3 × 48) weights, and the head 97 × 32. Queries see 1 + 2 + 3 keys."""
+    """Each layer has 32 × (32 + 16 + 16 + 32 + 3 × 48) weights, and the head 97 × 32. Queries see 1 + 2 + 3 keys."""
     summary = npulab.run(config_file(tmp_path), seq=3, timing_only=True).summary
     flops = 2 * (3 * (2 * 7680 + 3104) + 2 * 6 * 2 * 32)
     peak = 2 * 24 * 4096 * 1.8
@@ -104,7 +125,10 @@ EMBEDDING = "model.embed_tokens.weight"
     [
         (lambda tensors: tensors.pop("model.norm.weight"), "has no floating-point tensor 'model.norm.weight'"),
         (lambda tensors: tensors.update({EMBEDDING: np.ones((9, 32), "f4")}), r"is f32\[9,32\], but its config needs"),
-        (lambda tensors: tensors.update({"lm_head.weight": -tensors[EMBEDDING]}), "ties 'lm_head.weight' .* they differ"),
+        (
+            lambda tensors: tensors.update({"lm_head.weight": -tensors[EMBEDDING]}),
+            "ties 'lm_head.weight' .* they differ",
+        ),
     ],
     ids=["lacking", "of another shape", "not tied after all"],
 )
@@ -160,8 +184,6 @@ def test_accuracy_compares_it_with_float32(folder):
 
 
 def test_every_published_shape_is_read(shared):
-    from npulab.compiler.frontend.language import read_language_model
-
     configs = sorted(shared("llm/configs").glob("*.json"))
     known = [file for file in configs if "bloom" not in file.name]
     assert len([read_language_model(file) for file in known]) > 40
