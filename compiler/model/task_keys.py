@@ -8,8 +8,8 @@ TASK_KEYS = {
     "TensorType": "dtype shape layout origin_shape",
     "Scope": "module layer phase",
     "Kernel": f"{_DATA_TASK} work routine super_kernel",
-    "Work": """op_type op_class engine inputs outputs window causal reach sized_by axis hf32 deterministic blocking
-        instructions fused_instructions""",
+    "Work": """op_type op_class engine inputs outputs window causal reach sized_by cold axis hf32 deterministic
+        blocking instructions fused_instructions""",
     "Routine": "op version attributes absent",
     "CopyTask": _DATA_TASK,
     "Memset": _DATA_TASK,

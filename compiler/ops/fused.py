@@ -7,7 +7,7 @@ from typing import Annotated, TypeVar, cast
 import numpy as np
 
 from npulab.compiler.graph import Node, Op, ShapeError, Value
-from npulab.compiler.graph.layouts import Layouts, Types
+from npulab.compiler.graph.layouts import Layouts, Types, plain
 from npulab.compiler.graph.op import STORED_WITH_ITS_NAME, Narrowing
 from npulab.compiler.graph.registry import is_built_in
 from npulab.compiler.ops.activations import Unary, UnaryGrad
@@ -101,8 +101,8 @@ class FusedMatMul(WithEpilogue):
 class FusedRotary(Fused):
     """A rotary position embedding. It pairs up the halves of a row, so it is not elementwise."""
 
-    op_class = OpClass.COPY
     type_name = "RotaryMul"
+    layouts = staticmethod(plain)
 
 
 class FusedAttention(Fused):

@@ -5,16 +5,18 @@ from collections.abc import Sequence
 import numpy as np
 
 from npulab.compiler.graph import Node, Op, ShapeError, Value
-from npulab.compiler.graph.layouts import plain
+from npulab.compiler.graph.layouts import Types, plain
 from npulab.compiler.ops.activations import Neg
 from npulab.compiler.ops.indexing import require_in_range
 from npulab.compiler.ops.shapes import common_dtype, floating, require_broadcasts_to
 from npulab.simulator.program.tensors import Array, TensorType
+from npulab.simulator.program.work import Work
 
 
 class RotaryEmbedding(Op):
     """Turns pairs of each head's features. The tables have a row for each token, or for each of the `positions`."""
 
+    vector_instructions = 4
     layouts = staticmethod(plain)
 
     interleaved: bool = False
@@ -44,6 +46,14 @@ class RotaryEmbedding(Op):
         real, imaginary = (turned[..., ::2], turned[..., 1::2]) if self.interleaved else np.split(turned, 2, -1)
         real[...], imaginary[...] = real * cos - imaginary * sin, real * sin + imaginary * cos
         return result
+
+    def work(self, inputs: Types, outputs: Types) -> Work:
+        """The work on each token's heads. The chip's kernel reads an angle for each feature of each token."""
+        x, cos = inputs[:2]
+        heads = x.shape[1] if x.rank == 4 else self.num_heads
+        tokens, depth = x.shape[0] * x.shape[-2], x.shape[3] if x.rank == 4 else x.shape[2] // heads
+        turned, angles = x.with_shape((tokens, heads, depth)), cos.with_shape((tokens, 1, depth))
+        return super().work((turned, angles, angles), (turned,))
 
     def gradient(self, node: Node, grad: Value) -> Sequence[Value | None]:
         """Turn the gradient back. The tables count as fixed."""

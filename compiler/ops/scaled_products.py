@@ -29,6 +29,7 @@ class DynamicQuant(Quantized):
 
     domain = None
     op_class = OpClass.NORM
+    vector_instructions = 3
     widens = False
 
     def infer(self, x: TensorType) -> tuple[TensorType, TensorType]:

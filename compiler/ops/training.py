@@ -24,6 +24,7 @@ class SoftmaxCrossEntropy(Op):
     domain = None
     version = 2
     op_class = OpClass.SOFTMAX
+    vector_instructions = 6  # a softmax's, without its division
 
     ignore_index: int = IGNORED_CLASS
     """A row with this target has no loss and no gradient."""

@@ -43,6 +43,8 @@ def works_of(cells: Mapping[str, str]) -> tuple[Work, ...]:
     if not inputs and not outputs:
         raise ValueError(f"{op_type or 'the kernel'} has no shapes")
     op_class = class_of(op_type, cells["op_class"])
+    if op_class is OpClass.OPTIMIZER and not outputs:  # it updates all in place but the gradient, which comes last
+        outputs = tuple(each for each in inputs if each.shape == inputs[0].shape)[:-1]
     engine = Engine.CUBE if op_class in CUBE_CLASSES else Engine.VECTOR
     if cells["core_type"].upper().replace("_", "") == "AICPU":
         engine = Engine.CPU
@@ -126,6 +128,7 @@ def _helpers(work: Work, attributes: Mapping[str, str]) -> list[Work]:
     """The kernels that `includes=` and `kernels=` name beside the row's own, each taken to pass over one operand."""
     listed = re.findall(r"(\w+)(?:\*(\d+))?", f"{attributes.get('includes', '')}+{attributes.get('kernels', '')}")
     operands, helpers = [*work.inputs[:2], *work.outputs[:1]], []
+    narrow = next((each.dtype for each in work.outputs if each.dtype.itemsize == 2), np.dtype(np.float16))
     for name, count in listed:
         op_class = class_of(name)
         is_own = steps_of(name)[0] == steps_of(work.op_type)[0] or op_class is work.op_class
@@ -134,7 +137,7 @@ def _helpers(work: Work, attributes: Mapping[str, str]) -> list[Work]:
         for index in range(min(int(count or 1), MOST_HELPERS)):
             result = operands[-1] if name == "Cast" else operands[index % len(operands)]
             # Quantising finds a scale for each row of 16-bit activations, so it walks them as a norm does.
-            source, kind = (result.with_dtype("float16"), OpClass.NORM) if "Quant" in name else (result, op_class)
+            source, kind = (result.with_dtype(narrow), OpClass.NORM) if "Quant" in name else (result, op_class)
             helper = Work(name, kind, Engine.VECTOR, (source,), (result,))
             helpers.append(replace(helper, axis=0) if kind is OpClass.TRANSPOSE else helper)
     return helpers

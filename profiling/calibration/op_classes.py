@@ -26,10 +26,10 @@ _FOREIGN = {
     OpClass.INDEX: """embedding index indexput indexselect nllloss nlllossgrad onehot scatterndupdate scatterupdate sort
         topk""",
     OpClass.FILL: "atomicaddrclean dropoutgenmask fill fills memset oneslike range zeroslike",
-    OpClass.COPY: "asstrided pack rotarymul rotarymulgrad splitv tensormove unpack viewcopy",
+    OpClass.COPY: "asstrided pack splitv tensormove unpack viewcopy",
     OpClass.ELEMENTWISE: """addcdiv addcmul adds assignadd assignsub axpy clipbynormnodivsum divnonan fastgelu
         fastgelugrad floordiv floormod foreachaddlist foreachmulscalar fusedmuladd lerp lpnormupdate maskedfill
-        maximumgrad minimumgrad muls notequal pows rsqrt sigmoidcrossentropywithlogits
+        maximumgrad minimumgrad muls notequal pows rotarymulgrad rsqrt sigmoidcrossentropywithlogits
         sigmoidcrossentropywithlogitsgrad silu silugrad square squareddifference swiglu swiglugrad tril triu""",
 }
 _NOT_BY_SHAPES = ("AttentionScores", "Einsum", "GRU", "LSTM", "RNN")

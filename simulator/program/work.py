@@ -58,6 +58,8 @@ class Work:
     """Under a sliding window, how many keys up to its own position a query sees."""
     sized_by: int | None = None
     """The operand whose values decide how much work there is: a cache's lengths, or each expert's rows."""
+    cold: bool = False
+    """Whether a product's weights, or attention's keys and values, have left L2 since the step before."""
     axis: int | None = None
     """Where it is known: the input axis that a softmax or lookup runs along, or that a transpose puts last."""
     hf32: bool = False

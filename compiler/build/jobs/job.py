@@ -125,7 +125,7 @@ def make_jobs(
     # Of the nodes that stand for one of the user's, the last gives its result and so keeps its name.
     names = unique_names(node.name for node in reversed(nodes))[::-1]
     demand_of = cache(lambda work: kernel_demand(work, device))
-    works, jobs = kernel_work(nodes, kernels or KernelDirectives()), []
+    works, jobs = kernel_work(nodes, kernels or KernelDirectives(), device), []
     for node, name in zip(nodes, names, strict=True):
         if bodies and node in bodies:
             jobs.append(_steered_job(node, name, bodies[node], device))

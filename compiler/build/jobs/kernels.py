@@ -1,6 +1,6 @@
 """The work of each kernel, with what the `[kernels]` directives ask of it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from npulab.compiler.directives.kernels import KernelDirectives
@@ -9,24 +9,47 @@ from npulab.compiler.graph import Node, Value
 from npulab.compiler.ops.collectives import Communication
 from npulab.compiler.ops.instructions import counted
 from npulab.compiler.ops.steered import Steered
-from npulab.compiler.ops.storage import Transfer
+from npulab.compiler.ops.storage import Constant, Transfer, Variable
+from npulab.compiler.ops.views import View
+from npulab.simulator.hardware.device import Device
 from npulab.simulator.program.tensors import TensorType
-from npulab.simulator.program.work import Work
+from npulab.simulator.program.work import OpClass, Work
 
 
-def kernel_work(nodes: Iterable[Node], directives: KernelDirectives) -> dict[Node, Work]:
+def kernel_work(nodes: Iterable[Node], directives: KernelDirectives, device: Device) -> dict[Node, Work]:
     """The work of each of `nodes` that is a kernel."""
     works = {
         node: counted(node.op.work(_types(node.inputs), _types(node.outputs)))
         for node in nodes
         if not isinstance(node.op, Transfer | Communication | Steered)
     }
+    for node in _cold_readers(works, device):
+        works[node] = replace(works[node], cold=True)
     names = {node: (node.name, *node.origin.nodes, node.op.type_name) for node in works}
     for node in assign(dict.fromkeys(directives.deterministic), names, "kernels.deterministic"):
         works[node] = replace(works[node], deterministic=True)
     for node in assign(dict.fromkeys(directives.blocking), names, "kernels.blocking"):
         works[node] = replace(works[node], blocking=True)
     return works
+
+
+def _cold_readers(works: Mapping[Node, Work], device: Device) -> list[Node]:
+    """The kernels that find their weights or cache in device memory, as each step reads more weights than L2 holds."""
+    read = {
+        node: source
+        for node, work in works.items()
+        if work.op_class in (OpClass.MATMUL, OpClass.ATTENTION) and len(node.inputs) > 1
+        if (source := _lasting_source(node.inputs[1]))
+    }
+    weights = {source for node, source in read.items() if works[node].op_class is OpClass.MATMUL}
+    return list(read) if sum(weight.type.nbytes for weight in weights) > device.memory.l2_bytes else []
+
+
+def _lasting_source(value: Value) -> Value | None:
+    """The constant or variable in whose bytes a value lies."""
+    while places := (0,) if isinstance(value.op, View) else value.op.overwrites(value.node)[value.index :]:
+        value = value.inputs[places[0]]
+    return value if isinstance(value.op, Constant | Variable) else None
 
 
 def _types(values: Iterable[Value]) -> tuple[TensorType, ...]:

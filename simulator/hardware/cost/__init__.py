@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+from npulab.simulator.hardware.cost.attention import attention_needs
 from npulab.simulator.hardware.cost.cube import cube_needs, has_cube_for
 from npulab.simulator.hardware.cost.formula import Needs, Times, kernel_times, memory_time
 from npulab.simulator.hardware.cost.names import steps_of
@@ -69,7 +70,10 @@ def kernel_needs(work: Work, device: Device) -> Needs:
         return vector_needs(work, device)
     engine = engine_for(work, device)
     if product := product_of(work):
-        return (cube_needs if engine is Engine.CUBE else product_needs)(work, product, device)
+        if engine is not Engine.CUBE:
+            return product_needs(work, product, device)
+        needs = cube_needs(work, product, device)
+        return attention_needs(work, product, needs, device) if work.op_class is OpClass.ATTENTION else needs
     needs = vector_needs(work, device)
     return needs._replace(cores=min(needs.cores, device.cores.count(engine)))
 

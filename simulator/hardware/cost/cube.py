@@ -4,10 +4,9 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from npulab.simulator.hardware.cost.formula import Needs
-from npulab.simulator.hardware.cost.names import steps_of
 from npulab.simulator.hardware.cost.products import CUBE_BLOCK, Product, factor_dtype
 from npulab.simulator.hardware.cost.traffic import traffic_needs
-from npulab.simulator.hardware.cost.vector import USUAL_INSTRUCTIONS, lane_bytes
+from npulab.simulator.hardware.cost.vector import lane_bytes
 from npulab.simulator.hardware.cost.walks import BLOCK_BYTES
 from npulab.simulator.hardware.device import CoreFigures, Device
 from npulab.simulator.program.tensors import dtype_name, is_float
@@ -60,14 +59,10 @@ def cube_needs(work: Work, product: Product, device: Device) -> Needs:
     loaded = waves * (tiling.height / expansion + tiling.width) * tiling.depth * itemsize
     byte = cycle / chip.load_bytes_per_cycle
     result = max(work.outputs, key=lambda tensor: tensor.size)
-    # One vector instruction on one byte, spread over the vector cores that go with the kernel's cube cores.
-    lane = cycle / chip.vector_bytes_per_cycle / (cores * chip.vector / chip.cube)
-    queries = product.batch * product.rows if work.op_class is OpClass.ATTENTION else 0
-    scores = queries * product.columns
-    softmaxes = 2 if steps_of(work.op_type)[0] == "attentiongrad" else 1  # the softmax again, and its gradient
     is_ragged = work.inputs[0].layout == "ND" and any(side * itemsize % BLOCK_BYTES for side in product[2:4])
     return traffic_needs(traffic, cores, len(operands), device)._replace(
-        weights=product.weight_bytes / traffic,
+        weights=0 if work.cold else product.weight_bytes / traffic,
+        cold=_cold_bytes(work) / traffic,
         reread=product.weight_bytes * (1 - min(1, RESIDENT_ROWS / product.rows)) / device.memory.hbm_gb_s,
         ramp=product.turns * (tiling.height + tiling.width) * min(tiling.depth, FIRST_TILE_DEPTH) * itemsize * byte,
         conversions=CONVERTED * device.costs.kernel_launch_ns if product.is_plain_convolution else 0,
@@ -77,12 +72,21 @@ def cube_needs(work: Work, product: Product, device: Device) -> Needs:
         zeros=tiled * (product.spread - 1),
         tiles=waves * cycle,
         drain=result.size * ACCUMULATOR_ITEMSIZE / chip.vector_bytes_per_cycle / cores * cycle,
-        epilogue=result.size * lane_bytes(result) * work.fused_instructions * lane,
-        arithmetic=softmaxes * scores * ACCUMULATOR_ITEMSIZE * USUAL_INSTRUCTIONS[OpClass.SOFTMAX] * lane,
-        rows=softmaxes * queries / cores * cycle,
+        epilogue=result.size * lane_bytes(result) * work.fused_instructions * lane_time(cores, chip),
         ragged=traffic / BLOCK_BYTES / cores * cycle / 16 if is_ragged else 0,
         load=(loaded + sum(tensor.nbytes for tensor in (*work.inputs[2:], *work.outputs)) / cores) * byte,
     )
+
+
+def lane_time(cores: float, chip: CoreFigures) -> float:
+    """The time of one vector instruction on one byte, spread over the vector cores that go with `cores` cube cores."""
+    return 1000 / chip.clock_mhz / chip.vector_bytes_per_cycle / (cores * chip.vector / chip.cube)
+
+
+def _cold_bytes(work: Work) -> int:
+    """The bytes that cannot be in L2: a product's weights, or attention's keys and values."""
+    operands = work.inputs[1:3] if work.op_class is OpClass.ATTENTION else work.inputs[1:2]
+    return sum(tensor.nbytes for tensor in operands) if work.cold else 0
 
 
 @lru_cache(maxsize=4096)

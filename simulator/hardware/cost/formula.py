@@ -27,7 +27,11 @@ class Needs(NamedTuple):
     footprint: float
     """The kernel's bytes as a multiple of L2's size."""
     weights: float = 0
-    """The share of those bytes that are weights."""
+    """The share of those bytes that are weights, and may be in L2."""
+    cold: float = 0
+    """The share that cannot be in L2."""
+    staged: float = 0
+    """The share that moves before the other pipes start, or after they end."""
     reread: float = 0
     ramp: float = 0
     conversions: float = 0
@@ -90,7 +94,8 @@ def kernel_times(needs: Needs, paid: KernelFactors) -> Times:
     )
     load = uneven * needs.load * (1 + paid.load)
     memory = memory_time(needs, paid)
-    busy = overlapped((cube, vector, load, memory), paid.serial) + needs.relayout * paid.relayout
+    apart = memory * needs.staged + needs.relayout * paid.relayout
+    busy = overlapped((cube, vector, load, memory * (1 - needs.staged)), paid.serial) + apart
     return Times(launch, cube, vector, load, memory, launch + busy)
 
 
@@ -98,7 +103,7 @@ def memory_time(needs: Needs, paid: KernelFactors) -> float:
     """The time that L2 and device memory take. Small operands are found in L2, but never more than it holds."""
     pressure = (needs.footprint * (1 + paid.eviction) / 2) ** 2
     evicted = pressure / (1 + pressure)
-    missed = evicted + (1 - evicted) * needs.weights * paid.cold_weights / (1 + paid.cold_weights)
+    missed = evicted + (1 - evicted) * (needs.cold + needs.weights * paid.cold_weights / (1 + paid.cold_weights))
     from_hbm = missed * needs.hbm * (1 + paid.hbm) + evicted * needs.reread * paid.reread
     return (1 - missed) * needs.l2 * (1 + paid.l2) + from_hbm
 

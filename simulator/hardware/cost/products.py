@@ -11,7 +11,7 @@ from npulab.simulator.program.work import OpClass, Work
 from npulab.simulator.units import ceil_div, round_up
 
 CUBE_BLOCK = 16
-CAUSAL_BLOCK = 512
+QUERY_BLOCK, KEY_BLOCK = 128, 512
 _FILTER_LAYOUTS = ("FRACTAL_Z", "C1HWNCoC0")
 
 
@@ -79,15 +79,28 @@ def _matmul(work: Work) -> Product:
     return Product(batch, rows, columns, depth)
 
 
+def is_attention_gradient(work: Work) -> bool:
+    return steps_of(work.op_type)[0] == "attentiongrad"
+
+
 def _attention(work: Work) -> Product:
     """The scores, and their product with the values, as one product of both depths."""
-    (heads, queries, depth), (_, keys, _) = map(_as_matrices, work.inputs[:2])
-    if work.causal:  # blocks that lie wholly above the diagonal are skipped
-        keys -= max(0, min(queries, keys) - CAUSAL_BLOCK) // 2
-    value_depth = _as_matrices(work.outputs[0])[2]
-    if steps_of(work.op_type)[0] == "attentiongrad":  # the scores again, and a gradient for each factor of both
-        return Product(heads, queries, keys, 3 * depth + 2 * value_depth)
-    return Product(heads, queries, keys, depth + value_depth)
+    (heads, queries, depth), (key_heads, keys, _) = map(_as_matrices, work.inputs[:2])
+    both = depth + _as_matrices(work.outputs[0])[2]
+    # The gradient has the scores again, and a product for each factor of both.
+    depths = depth + 2 * both if is_attention_gradient(work) else both
+    # Heads that share their keys fill a tile together, if their queries are too few to fill it alone.
+    together = max(1, min(heads // max(key_heads, 1), QUERY_BLOCK // max(queries, 1)))
+    return Product(ceil_div(heads, together), queries * together, _visited_keys(work, queries, keys), depths)
+
+
+def _visited_keys(work: Work, queries: int, keys: int) -> int:
+    """The mean number of keys that a query is multiplied with. Only whole blocks of masked scores are skipped."""
+    later = max(0, min(queries, keys) - KEY_BLOCK) // 2 if work.causal else 0
+    # The last query skips the most keys that are out of reach, and each query before it one fewer.
+    most = max(0, keys - work.reach - KEY_BLOCK // 2) if work.reach else 0
+    earlier = (most**2 - max(0, most - queries) ** 2) // (2 * max(queries, 1))
+    return keys - later - earlier
 
 
 def _channels(image: TensorType) -> int:

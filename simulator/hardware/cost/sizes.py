@@ -24,7 +24,7 @@ def _at_lengths(work: Work, lengths: Array | None) -> Work:
     """Attention on keys and values of the mean length."""
     q, k, v, *others = work.inputs
     if lengths is None or not lengths.size:
-        return work
+        lengths = np.array([k.shape[2]])
     visible = q.shape[2] - 1 + work.reach if work.reach else k.shape[2]
     length = ceil_div(int(np.clip(lengths, 0, min(visible, k.shape[2])).sum()), lengths.size)
     k, v = (each.with_shape((*each.shape[:2], length, each.shape[3])) for each in (k, v))
