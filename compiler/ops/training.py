@@ -1,5 +1,6 @@
-"""The device's ops for training: a fused loss, and updates that write variables in place."""
+"""The device's ops for training: a fused loss, clipping, and updates that write variables in place."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import KW_ONLY
 from typing import Any, ClassVar
@@ -7,15 +8,17 @@ from typing import Any, ClassVar
 import numpy as np
 
 from npulab.compiler.graph import Node, Op, ShapeError, Value
-from npulab.compiler.graph.layouts import Layouts, Types, elementwise, images, plain
+from npulab.compiler.graph.layouts import Choice, Layouts, Types, elementwise, images, plain
 from npulab.compiler.graph.op import DEVICE_DOMAIN
 from npulab.compiler.ops.reduction import LogSoftmax, Softmax
 from npulab.compiler.ops.shapes import floating, widened
-from npulab.simulator.program.tensors import Array, TensorType
+from npulab.simulator.program.tensors import Array, DType, Layout, TensorType
 from npulab.simulator.program.work import OpClass
 
 IGNORED_CLASS = -100
 """As in PyTorch, a row with this target takes no part in the loss."""
+STEPS = "steps"
+"""The part of an optimiser's state that counts a parameter's updates."""
 
 
 class SoftmaxCrossEntropy(Op):
@@ -130,54 +133,128 @@ class UpdateStatistics(RunningStatistics, Assignment):
     domain = None
 
 
+class Accumulate(Assignment):
+    """Adds `term / scale` to a total over a step's micro-batches. The first of them starts it afresh."""
+
+    op_class = OpClass.ELEMENTWISE
+    vector_instructions = 2
+    pointwise = True
+
+    scale: float = 1.0
+
+    def infer(self, total: TensorType, term: TensorType, micro_batch: TensorType) -> TensorType:
+        return total
+
+    def compute(self, total: Array, term: Array, micro_batch: Array) -> Any:
+        return total + term / self.scale if micro_batch else term / self.scale
+
+
+class AddSquares(Op):
+    """Its last input, plus `weight` times the sum of the squares of all the others' elements."""
+
+    domain = None
+    op_class = OpClass.REDUCE
+
+    weight: float = 1.0
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        return operands[-1]
+
+    def compute(self, *operands: Array) -> Any:
+        *tensors, total = operands
+        return total + self.weight * sum(np.square(tensor).sum() for tensor in tensors)
+
+    def layouts(self, inputs: Types, outputs: Types) -> Layouts:
+        return [*(Choice(group=position) for position in range(len(inputs) - 1)), Layout.ND, Layout.ND]
+
+
+class ClipFactor(Op):
+    """What brings the gradients' norm down to `max_norm`, from the sum of their squares, as in `clip_grad_norm_`."""
+
+    domain = None
+    op_class = OpClass.OPTIMIZER
+
+    max_norm: float
+    share: float = 1.0
+    """What the gradients are yet to be multiplied by."""
+
+    def infer(self, squares: TensorType) -> TensorType:
+        return squares
+
+    def compute(self, squares: Array) -> Any:
+        return np.minimum(self.max_norm / (self.share * np.sqrt(squares) + 1e-6), 1)
+
+
 class Update(Assignment, abstract=True):
-    """An optimiser's step. Its inputs are a parameter, the optimiser's state for it, and its gradient."""
+    """An optimiser's step, in one kernel.
+
+    Its inputs are a parameter, any master of that, the optimiser's `state`, the gradient, and any factor that clips it.
+    """
 
     pointwise = True
+    state: ClassVar[tuple[str, ...]] = ()
 
     lr: float
     _: KW_ONLY
     share: float = 1.0
     """What the gradient is multiplied by first."""
+    rounds_to: DType | None = None
+    """The dtype of a parameter that has a float32 master. The master takes the step, and the parameter follows it."""
+
+    def step(self, weight: Array, grad: Array, /, *state: Array) -> tuple[Any, ...]:
+        """The next weight, and the next state."""
+        raise NotImplementedError
+
+    def infer(self, *operands: TensorType) -> tuple[TensorType, ...]:
+        if len(operands) - self._written not in (1, 2):
+            raise ShapeError(f"needs {self._written} variable(s) and a gradient, got {len(operands)} inputs")
+        return operands[: self._written]
+
+    def compute(self, *operands: Array) -> tuple[Any, ...]:
+        (weight, *state), (grad, *clip) = operands[: self._written], operands[self._written :]
+        grad = grad * math.prod(clip, start=self.share)
+        if self.rounds_to is None:
+            return self.step(weight, grad, *state)
+        master, *state = state
+        # Another model on the runtime, or this one's forward pass, may have written the parameter since the last step.
+        master, *state = self.step(np.where(master.astype(self.rounds_to) == weight, master, weight), grad, *state)
+        return master, master, *state
 
     def gradient_of(self, node: Node) -> Value:
-        return node.inputs[len(node.outputs)]
+        return node.inputs[self._written]
+
+    @property
+    def _written(self) -> int:
+        return 1 + (self.rounds_to is not None) + len(self.state)
 
 
 class ApplySGD(Update):
-    def infer(self, weight: TensorType, grad: TensorType) -> TensorType:
-        return weight
-
-    def compute(self, weight: Array, grad: Array) -> Any:
-        return weight - self.lr * self.share * grad
+    def step(self, weight: Array, grad: Array, /, *state: Array) -> tuple[Any, ...]:
+        return (weight - self.lr * grad,)
 
 
 class ApplyMomentum(Update):
+    state = ("velocity",)
+
     momentum: float = 0.9
 
-    def infer(self, weight: TensorType, velocity: TensorType, grad: TensorType) -> tuple[TensorType, ...]:
-        return weight, velocity
-
-    def compute(self, weight: Array, velocity: Array, grad: Array) -> tuple[Any, Any]:
-        velocity = self.momentum * velocity + self.share * grad
+    def step(self, weight: Array, grad: Array, /, *state: Array) -> tuple[Any, ...]:
+        velocity = self.momentum * state[0] + grad
         return weight - self.lr * velocity, velocity
 
 
 class ApplyAdamW(Update):
     vector_instructions = 12
+    state = ("mean", "square", STEPS)
 
     beta1: float = 0.9
     beta2: float = 0.999
     epsilon: float = 1e-8
     weight_decay: float = 0.01
 
-    def infer(
-        self, weight: TensorType, mean: TensorType, square: TensorType, steps: TensorType, grad: TensorType
-    ) -> tuple[TensorType, ...]:
-        return weight, mean, square, steps
-
-    def compute(self, weight: Array, mean: Array, square: Array, steps: Array, grad: Array) -> tuple[Any, ...]:
-        step, grad = int(steps) + 1, self.share * grad
+    def step(self, weight: Array, grad: Array, /, *state: Array) -> tuple[Any, ...]:
+        mean, square, steps = state
+        step = int(steps) + 1
         mean = self.beta1 * mean + (1 - self.beta1) * grad
         square = self.beta2 * square + (1 - self.beta2) * grad * grad
         spread = np.sqrt(square / (1 - self.beta2**step)) + self.epsilon

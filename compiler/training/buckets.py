@@ -1,19 +1,25 @@
 """Sums each gradient over the ranks that hold its parameter. Those that are ready together share one collective."""
 
-from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from npulab.compiler.graph import Graph, Node, Origin, Value, origin
+from npulab.compiler.graph.scopes import parameter_scope
 from npulab.compiler.ops.collectives import DATA_PARALLEL, AllReduce
 from npulab.compiler.ops.precision import Unscale
+from npulab.compiler.ops.shapes import widened
+from npulab.compiler.ops.storage import Copy
+from npulab.compiler.ops.training import Assign
 from npulab.compiler.passes.rewrite import rebuild
 from npulab.compiler.training.options import TrainingOptions
 from npulab.simulator.program.scope import Phase, Scope
 from npulab.simulator.program.tasks import Group
 from npulab.simulator.units import MIB
 
+IN_FLIGHT = 2
+"""How many buckets of gradient buffers P2P memory holds: one is filled while the other is reduced."""
 _SCOPE = Scope(phase=Phase.BACKWARD)
 
 
@@ -34,20 +40,21 @@ class _Bucket:
 
 
 def reduce_gradients(
-    step: Graph, gradients: Mapping[str, Value], options: TrainingOptions
+    step: Graph, gradients: Mapping[str, Value], options: TrainingOptions, *, are_buffers: bool = False
 ) -> tuple[Graph, dict[str, Value]]:
     """`step` again, with the sum of each of its `gradients`, which come by parameter in the order they become ready.
 
-    With a `loss_scale`, which every narrow precision has, a bucket is unscaled first. So ranks always add up float32.
+    Ranks add up at least float32, so a bucket is first widened, and unscaled if there is a `loss_scale`. Gradients
+    that `are_buffers` have been so already.
     """
-    buckets = list(_buckets(gradients, options))
+    buckets = list(_buckets(gradients, replace(options, loss_scale=None) if are_buffers else options))
     if not buckets:
         return step, dict(gradients)
     closing: defaultdict[Node | None, list[tuple[int, _Bucket]]] = defaultdict(list)
     for number, bucket in enumerate(buckets):
         closing[bucket.last].append((number, bucket))
     copies: dict[Node, Node] = {}
-    reduced: dict[str, Value] = {}
+    reducer = _BufferReducer(options) if are_buffers else _Reducer(options)
 
     def copied(parameter: str) -> Value:
         return copies[gradients[parameter].node].outputs[gradients[parameter].index]
@@ -55,7 +62,7 @@ def reduce_gradients(
     def close(last: Node | None) -> None:
         for number, bucket in closing.get(last, ()):
             grads = {parameter: copied(parameter) for parameter in bucket.parameters}
-            reduced.update(_reduced(f"bucket {number}", grads, bucket.kind.groups, options))
+            reducer.reduce(f"bucket {number}", grads, bucket.kind.groups)
 
     def copy_and_close(node: Node, copy: Node) -> Node:
         copies[node] = copy
@@ -64,8 +71,8 @@ def reduce_gradients(
 
     whole = rebuild(replace(step, effects=(*step.effects, *(grad.node for grad in gradients.values()))), copy_and_close)
     close(None)
-    alone = {parameter: copied(parameter) for parameter in gradients if parameter not in reduced}
-    return replace(whole, effects=whole.effects[: len(step.effects)]), alone | reduced
+    alone = {parameter: copied(parameter) for parameter in gradients if parameter not in reducer.sums}
+    return replace(whole, effects=whole.effects[: len(step.effects)]), alone | reducer.sums
 
 
 def _buckets(gradients: Mapping[str, Value], options: TrainingOptions) -> Iterator[_Bucket]:
@@ -82,28 +89,55 @@ def _filled(gradients: Mapping[str, Value], options: TrainingOptions) -> Iterato
     latest: Node | None = None
     for parameter, grad in gradients.items():
         latest = max(latest or grad.node, grad.node, key=lambda node: node.serial)
-        kind = _Kind(options.replicas_of(parameter) or options.data_parallel, grad.dtype.name)
+        kind = _Kind(options.holders_of(parameter), widened(grad.type).dtype.name)
         if len(kind.groups[0]) > 1 or options.loss_scale:
             bucket = filling.setdefault(kind, _Bucket(kind))
             bucket.parameters.append(parameter)
-            bucket.nbytes += grad.type.nbytes
+            bucket.nbytes += widened(grad.type).nbytes
             if bucket.nbytes >= options.bucket_mb * MIB:
                 yield replace(filling.pop(kind), last=latest)
     yield from (filling[kind] for kind in sorted(filling))
 
 
-def _reduced(
-    name: str, grads: Mapping[str, Value], groups: tuple[Group, ...], options: TrainingOptions
-) -> dict[str, Value]:
-    def named(name: str, suffix: str) -> Origin:
-        return Origin(name, tuple(f"{parameter}/{suffix}" for parameter in grads), scope=_SCOPE)
+class _Reducer:
+    """Reduces gradients that their kernels write straight into the buckets."""
 
-    values = tuple(grads.values())
-    if options.loss_scale:
-        with origin(named(f"{name}/unscale", "unscaled")):
-            values = Unscale(options.loss_scale).node(*values).outputs
-    if len(groups[0]) > 1:
-        axis = DATA_PARALLEL if groups == options.data_parallel else ""
-        with origin(named(name, "reduced")):
-            values = AllReduce(groups, bucket=True, mesh_axis=axis).node(*values).outputs
-    return dict(zip(grads, values, strict=True))
+    def __init__(self, options: TrainingOptions) -> None:
+        self._options = options
+        self.sums: dict[str, Value] = {}
+
+    def reduce(self, name: str, grads: Mapping[str, Value], groups: tuple[Group, ...]) -> None:
+        values = self._enter(name, grads)
+        if len(groups[0]) > 1:
+            axis = DATA_PARALLEL if groups == self._options.data_parallel else ""
+            with origin(_named(name, grads, "reduced")):
+                values = AllReduce(groups, bucket=True, mesh_axis=axis).node(*values).outputs
+        self.sums.update(zip(grads, values, strict=True))
+
+    def _enter(self, name: str, grads: Mapping[str, Value]) -> Sequence[Value]:
+        scale = self._options.loss_scale
+        if not scale and all(grad.type == widened(grad.type) for grad in grads.values()):
+            return list(grads.values())
+        with origin(_named(f"{name}/unscale", grads, "unscaled")):
+            return Unscale(scale or 1).node(*grads.values()).outputs
+
+
+class _BufferReducer(_Reducer):
+    """Copies gradient buffers into a bucket, and the sums back once its place is needed, so none is held twice."""
+
+    def __init__(self, options: TrainingOptions) -> None:
+        super().__init__(options)
+        self._in_flight: deque[Mapping[str, Value]] = deque()
+
+    def _enter(self, name: str, grads: Mapping[str, Value]) -> Sequence[Value]:
+        leaving = self._in_flight.popleft() if len(self._in_flight) == IN_FLIGHT else {}
+        for parameter, buffer in leaving.items():
+            with origin(Origin(f"{parameter}/store", scope=parameter_scope(parameter).in_phase(Phase.BACKWARD))):
+                self.sums[parameter] = Assign()(buffer, self.sums[parameter])
+        self._in_flight.append(grads)
+        with origin(_named(f"{name}/fill", grads, "accumulated")):
+            return Copy().node(*grads.values(), after=[self.sums[parameter].node for parameter in leaving]).outputs
+
+
+def _named(name: str, parameters: Iterable[str], suffix: str) -> Origin:
+    return Origin(name, tuple(f"{parameter}/{suffix}" for parameter in parameters), scope=_SCOPE)

@@ -3,7 +3,6 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 
@@ -15,7 +14,7 @@ from npulab.compiler.ops.storage import Input, Variable
 from npulab.compiler.ops.training import Assign
 from npulab.compiler.ops.views import reshape
 from npulab.compiler.passes.rewrite import ancestors, rebuild
-from npulab.compiler.training.precision import BUFFERS_NODE
+from npulab.compiler.training.precision import BUFFERS_NODE, standing_for
 from npulab.simulator.program.tasks import Group
 
 
@@ -24,26 +23,24 @@ def kept_wide(graph: Graph) -> Graph:
     updates = _updates(graph)
     on_the_way = _descendants(graph, {node.inputs[0] for node in updates})
     on_the_way &= set(ancestors(node.inputs[1] for node in updates))
-
-    def mark(node: Node, copy: Node) -> Node:
-        if node not in on_the_way:
-            return copy
-        return copy.with_origin(replace(node.origin, nodes=(*node.origin.nodes, BUFFERS_NODE)))
-
-    return rebuild(graph, mark) if updates else graph
+    return standing_for(BUFFERS_NODE, on_the_way, graph)
 
 
-def with_broadcast_buffers(graph: Graph, groups: tuple[Group, ...]) -> Graph:
-    """As under DistributedDataParallel, each step starts from the buffers of its group's first rank."""
-    if len(groups[0]) == 1:
-        return graph
+def differing_buffers(graph: Graph) -> list[str]:
+    """The names of the buffers whose next values depend on a rank's own inputs or draws."""
     own = {value for node in graph.nodes if isinstance(node.op, Input | Random) for value in node.outputs}
     differing = _descendants(graph, own)
-    buffers = dict.fromkeys(node.inputs[0] for node in _updates(graph) if node in differing)
-    if not buffers:
+    buffers = (node.inputs[0].op for node in _updates(graph) if node in differing)
+    return list(dict.fromkeys(buffer.name for buffer in buffers if isinstance(buffer, Variable)))
+
+
+def with_broadcast_buffers(graph: Graph, names: Sequence[str], groups: tuple[Group, ...]) -> Graph:
+    """As under DistributedDataParallel, each step starts from the buffers of its group's first rank."""
+    if len(groups[0]) == 1 or not names:
         return graph
+    variables = {node.op.name: node.output for node in graph.nodes if isinstance(node.op, Variable)}
     by_dtype: defaultdict[np.dtype[np.generic], list[Value]] = defaultdict(list)
-    for buffer in buffers:
+    for buffer in map(variables.__getitem__, names):
         by_dtype[buffer.dtype].append(buffer)
     agreed: dict[Node, Node] = {}
     for dtype, alike in by_dtype.items():

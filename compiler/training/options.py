@@ -15,6 +15,7 @@ from npulab.simulator.program.tasks import Group
 class Loss(StrEnum):
     MSE = "mse"
     CROSS_ENTROPY = "cross-entropy"
+    OUTPUT = "output"
 
 
 class Optimizer(StrEnum):
@@ -42,15 +43,16 @@ class TrainingOptions:
     precision: Precision = Precision.KEEP
     loss_scale: float | None = None
     """What gradients are multiplied by during the backward pass, if they are to be widened and unscaled."""
-    counted_share: float = 1
-    """The share of the global batch's targets that the loss does not ignore."""
+    clip_grad: float | None = None
+    """The most that the norm of all gradients together may be."""
 
     def __post_init__(self) -> None:
         for what, number in (("the learning rate", self.lr), ("the bucket size", self.bucket_mb)):
             if not 0 <= number < math.inf:
                 raise InputError(f"{what} must be a number of at least 0, got {number}")
-        if self.loss_scale is not None and not 0 < self.loss_scale < math.inf:
-            raise InputError(f"the loss scale must be a number above 0, got {self.loss_scale}")
+        for what, factor in (("the loss scale", self.loss_scale), ("the norm to clip to", self.clip_grad)):
+            if factor is not None and not 0 < factor < math.inf:
+                raise InputError(f"{what} must be a number above 0, got {factor}")
         for groups in (self.data_parallel, *self.replicas.values()):
             require_groups(groups)
             if (last := max(map(max, groups))) >= self.ranks:
@@ -68,6 +70,10 @@ class TrainingOptions:
     def replicas_of(self, parameter: str) -> tuple[Group, ...] | None:
         """The groups that `replicas` gives a parameter, if it names it."""
         return next((groups for pattern, groups in self.replicas.items() if matches(parameter, pattern)), None)
+
+    def holders_of(self, parameter: str) -> tuple[Group, ...]:
+        """The groups of ranks that sum a parameter's gradients."""
+        return self.replicas_of(parameter) or self.data_parallel
 
     @property
     def shards(self) -> int:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 
 from npulab.compiler.graph import Graph, Node, Value, origin
+from npulab.compiler.ops.indexing import Gather
 from npulab.compiler.ops.normalization import BatchNormalization
 from npulab.compiler.ops.storage import Constant, Variable
 from npulab.compiler.ops.training import UpdateStatistics
@@ -16,6 +17,7 @@ from npulab.simulator.errors import InputError, some
 from npulab.simulator.program.tensors import is_float
 
 _STATISTICS = slice(3, 5)
+_ONNX_LOSSES = ("SoftmaxCrossEntropyLoss", "NegativeLogLikelihoodLoss")
 
 
 def trainable_graph(graph: Graph, frozen: Sequence[str]) -> Trainable:
@@ -23,13 +25,13 @@ def trainable_graph(graph: Graph, frozen: Sequence[str]) -> Trainable:
     names = {value: name for value in graph.readers if (name := _weight_name(value))}
     statistics = _statistics(graph, names)
     parameters = [value for value in names if value not in statistics and _is_learnt(value) is not False]
-    masks = masks_among([value for value in parameters if not _is_learnt(value)], graph)
+    settings = masks_among([value for value in parameters if not _is_learnt(value)], graph) | _class_weights(graph)
     fixed = {value for value, name in names.items() if matches(name, *frozen)}
     return Trainable(
         graph=_in_training_mode(graph, names, statistics - fixed),
         weights={name: name for name in names.values()},
         freezable=[*names.values(), *weights_in_bodies(graph)],
-        trained=tuple(names[value] for value in parameters if value not in fixed and value not in masks),
+        trained=tuple(names[value] for value in parameters if value not in fixed and value not in settings),
     )
 
 
@@ -70,6 +72,12 @@ def _statistics(graph: Graph, weights: Iterable[Value]) -> set[Value]:
             operands = node.inputs[: _STATISTICS.start] if isinstance(node.op, BatchNormalization) else node.inputs
             computed_with.update(map(_original, operands))
     return set(weights) - computed_with
+
+
+def _class_weights(graph: Graph) -> set[Value]:
+    """The weights by which one of ONNX's losses counts each class."""
+    lookups = (node for node in graph.nodes if isinstance(node.op, Gather) and node.origin.op_type in _ONNX_LOSSES)
+    return {_original(node.inputs[0]) for node in lookups}
 
 
 def _original(value: Value) -> Value:

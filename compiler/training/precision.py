@@ -4,10 +4,16 @@ import math
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from npulab.compiler.graph import Graph
+import numpy as np
+
+from npulab.compiler.graph import Graph, Node
+from npulab.compiler.ops.storage import Variable
 from npulab.compiler.options import BuildOptions, Precision
 from npulab.compiler.passes.precision.keeping import applies, node_names, require_nodes
+from npulab.compiler.passes.precision.ports import NARROW_DTYPES
+from npulab.compiler.passes.rewrite import rebuild
 from npulab.compiler.training.options import Loss, TrainingOptions
+from npulab.compiler.training.trainable import Trainable
 
 LOSS_NODE = "loss"
 """The node that the loss and its gradient stand for."""
@@ -17,20 +23,41 @@ SMALLEST_SCALE, LARGEST_SCALE = 128, 4096
 MOST_SCALES = 5
 
 
-def loss_scales(models: Sequence[Graph], options: TrainingOptions) -> Sequence[float | None]:
+def standing_for(name: str, nodes: Collection[Node], graph: Graph) -> Graph:
+    """`graph`, in which `nodes` also stand for the node `name`."""
+
+    def mark(node: Node, copy: Node) -> Node:
+        return copy.with_origin(replace(node.origin, nodes=(*node.origin.nodes, name))) if node in nodes else copy
+
+    return rebuild(graph, mark) if nodes else graph
+
+
+def loss_scales(models: Sequence[Trainable], options: TrainingOptions) -> Sequence[float | None]:
     """The scale to try first, and smaller ones for when gradients overflow. None if there is nothing to widen or undo.
 
     The loss is a mean, so gradients shrink with the number of its terms. A power of two undoes that and rounds nothing.
     All ranks have the same scale, since they pass gradients to each other.
     """
-    if options.loss_scale is not None or options.precision is Precision.KEEP:
+    if options.loss_scale is not None:
         return [options.loss_scale]
-    if options.precision is Precision.BF16:  # it reaches as far down as float32
-        return [1]
-    shapes = [next(iter(model.outputs.values())).shape for model in models if model.outputs]
-    terms = sum(math.prod(shape if options.loss is Loss.MSE else shape[:-1]) for shape in shapes)
+    if NARROW_DTYPES[options.precision] != np.float16 and not any(map(_trains_float16, dict.fromkeys(models))):
+        return [1 if options.precision is Precision.BF16 else None]  # bfloat16 reaches as far down as float32
+    terms = sum(_terms(model, options.loss) for model in models if model.graph.outputs)
     first = math.floor(math.log2(min(max(terms, SMALLEST_SCALE), LARGEST_SCALE)))
     return [2.0 ** (first - 4 * tries) for tries in range(MOST_SCALES)]
+
+
+def _trains_float16(model: Trainable) -> bool:
+    variables = (node.op for node in model.graph.nodes if isinstance(node.op, Variable))
+    return not {each.name for each in variables if each.initial.type.dtype == np.float16}.isdisjoint(model.trained)
+
+
+def _terms(model: Trainable, loss: Loss) -> int:
+    """How many terms a rank's loss has. A model's own loss is taken to have many."""
+    if loss is Loss.OUTPUT:
+        return LARGEST_SCALE
+    shape = next(iter(model.graph.outputs.values())).shape
+    return model.micro_batches.turns * math.prod(shape if loss is Loss.MSE else shape[:-1])
 
 
 def options_for_each(steps: Collection[Graph], options: BuildOptions) -> dict[Graph, BuildOptions]:

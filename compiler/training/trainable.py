@@ -1,7 +1,8 @@
 """A model as training takes it, whichever framework it comes from."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,6 +14,14 @@ from npulab.simulator.program.tensors import Array, is_float
 
 class OutputGradient(Input):
     """Stands for the gradient of the first output, in a backward pass that came with its model."""
+
+
+class MicroBatches(NamedTuple):
+    """How a rank takes its share of the batch."""
+
+    turns: int = 1
+    stacked: Collection[str] = ()
+    """The inputs that differ between the turns. The step takes them with a leading axis of micro-batches."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +38,8 @@ class Trainable:
     """Whether the outputs after the first are the gradients of `trained`, as worked out from an `OutputGradient`."""
     lost: Collection[str] = ()
     """Parameters that are to be trained, and that the source's exporter has not kept."""
+    micro_batches: MicroBatches = field(default_factory=MicroBatches)
+    """The graph takes one of them."""
 
     def require_whole(self) -> None:
         if self.lost:

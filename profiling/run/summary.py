@@ -64,6 +64,7 @@ class Summary(TypedDict):
     loss: NotRequired[list[float | None]]
     trained: NotRequired[list[str]]
     loss_scale: NotRequired[float]
+    micro_batches: NotRequired[int]
     throughput: NotRequired[Throughput]
     generation: NotRequired[Generation]
     memory_by_use: NotRequired[MemoryByUse]

@@ -28,6 +28,10 @@ Groups: TypeAlias = Sequence[Sequence[int]]
 MAX_EFFORT = 1000
 
 
+class Unstated(int):
+    """A default that can be told from the same number as a user gives it."""
+
+
 @dataclass(frozen=True)
 class Option:
     """An option's declaration. Its `name` and `hint` are those of the entry that it annotates."""
@@ -302,7 +306,8 @@ class SimulationGroup(TypedDict, total=False):
 
 
 class _StepsGroup(TypedDict, total=False):
-    steps: Annotated[int, Option("How many steps to run; {} by default.", "N", 1, _steps)]
+    steps: Annotated[int, Option(
+        "How many steps to run; {} by default, or one for each of --batches.", "N", Unstated(1), _steps)]
 
 
 class RunGroup(_StepsGroup, SimulationGroup):
@@ -320,13 +325,17 @@ class SteeringGroup(TypedDict, total=False):
 
 class TrainingGroup(TypedDict, total=False):
     ranks: Annotated[int | None, Option("How many devices share the batch; 1 by default.", "N", None, _ranks)]
-    loss: Annotated[str, Option(
-        "{} (the default) or cross-entropy, taken on the first output.", "KIND", "mse",
+    micro_batch: Annotated[int | None, Option(
+        "Samples that a rank takes at once, with gradients accumulated; by default its whole share.", "N", None,
+        _requiring(lambda samples: samples >= 1, "a micro-batch must hold at least 1 sample"))]
+    loss: Annotated[str | None, Option(
+        "mse (the usual default) or cross-entropy of the first output; or output, if that is the loss.", "KIND", None,
         _one_of("compiler.training.options:Loss", "the loss"))]
     optimizer: Annotated[str, Option(
         "{} (the default), momentum or adamw.", "KIND", "sgd",
         _one_of("compiler.training.options:Optimizer", "the optimizer"))]
     lr: Annotated[float | None, Option("By default 0.01, or 0.001 for adamw.", "RATE")]
+    clip_grad: Annotated[float | None, Option("Scale the gradients down to this global norm.", "NORM")]
     bucket_mb: Annotated[float, Option("Gradients are reduced once this much is ready; {} by default.", "MIB", 25)]
     loss_scale: Annotated[float | None, Option("Multiplies float16 gradients; chosen by default.", "SCALE")]
     freeze: Annotated[Sequence[str], Option(

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from npulab.compiler.graph import Graph, Node, Value
+from npulab.compiler.ops.steered import Steered
 from npulab.compiler.ops.storage import Copy
 from npulab.compiler.ops.views import View
 from npulab.simulator.program.work import OpClass
@@ -14,12 +15,24 @@ def index_limits(graph: Graph) -> Mapping[Value, int]:
     """The shortest table that each value indexes, itself or through ops that only move or cast it."""
     limits: dict[Value, int] = {}
     for node in reversed(graph.nodes):
+        inside = _in_bodies(node.op) if isinstance(node.op, Steered) else {}
         for position, value in enumerate(node.inputs):
-            direct = node.op.index_limit(node, position)
+            direct = node.op.index_limit(node, position) or inside.get(position)
             found = [direct] if direct else [limits.get(result) for result in _carriers(node, position)]
             if known := [limit for limit in (*found, limits.get(value)) if limit]:
                 limits[value] = min(known)
     return limits
+
+
+def _in_bodies(op: Steered) -> dict[int, int]:
+    """The limits that a branch's or loop's bodies put on its inputs, by position."""
+    found: dict[int, int] = {}
+    for body, feed in zip(op.bodies, op.feeds, strict=True):
+        limits = index_limits(body)
+        for value, position in zip(body.inputs, feed, strict=True):
+            if value in limits:
+                found[position] = min(limits[value], found.get(position, limits[value]))
+    return found
 
 
 def _carriers(node: Node, position: int) -> Sequence[Value]:

@@ -12,7 +12,7 @@ from npulab.compiler.build.schedule.streams import StreamPlan
 from npulab.compiler.graph import Op, Value
 from npulab.compiler.ops.collectives import AllReduce, Recv
 from npulab.compiler.ops.storage import GetNext
-from npulab.compiler.ops.training import Update
+from npulab.compiler.ops.training import Accumulate, Update
 from npulab.compiler.options import BuildOptions
 from npulab.simulator.errors import InputError
 from npulab.simulator.program.tasks import LogId, Mark
@@ -137,6 +137,8 @@ def _last_producers(jobs: Jobs, plan: StreamPlan) -> Collection[Job | None]:
 def _gradients(order: Sequence[Job]) -> list[Value]:
     """The gradients as the backward pass leaves them, before any is reduced."""
     nodes = [job.node for job in order]
+    if accumulated := [node.output for node in nodes if isinstance(node.op, Accumulate)]:
+        return accumulated
     updated = [node.op.gradient_of(node) for node in nodes if isinstance(node.op, Update)]
     buckets = [node for node in nodes if isinstance(node.op, AllReduce) and (node.op.bucket or not updated)]
     reduced = {value for node in buckets for value in node.outputs}

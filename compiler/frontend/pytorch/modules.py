@@ -15,23 +15,22 @@ from npulab.compiler.frontend.pytorch.state import slots_of, standing_in
 from npulab.compiler.frontend.pytorch.tensors import dtype_of, to_array, to_tensor
 from npulab.compiler.frontend.pytorch.training import trainable_module
 from npulab.compiler.frontend.signature import UNNAMED, DeclaredInput, bind_inputs
+from npulab.compiler.frontend.trainee import Trainee
 from npulab.compiler.training.trainable import Trainable, unless_blank
 from npulab.simulator.errors import InputError, some
 from npulab.simulator.program.tensors import Array, Shape
 
 
-class ModuleTrainee:
+class ModuleTrainee(Trainee):
     def __init__(self, module: Any, example: Any, outputs: Sequence[str], shapes: Mapping[str, Shape] | None) -> None:
         """Take the inputs from `example`, which is one rank's unless `shapes` are given. Those fix what they name."""
         self._module, self._outputs = module, outputs
         leaves, self._structure = tree_flatten_with_path(by_parameter(module, example))
         self._leaves = {"_".join(re.findall(r"\w+", keystr(path))): leaf for path, leaf in leaves}
         tensors = {name: leaf for name, leaf in self._leaves.items() if isinstance(leaf, torch.Tensor)}
-        fixed = {name: tuple(each.shape) for name, each in tensors.items()} if shapes is None else shapes
-        self.inputs = [
-            DeclaredInput(name, dtype_of(each), fixed.get(name, (UNNAMED,) * each.ndim))
-            for name, each in tensors.items()
-        ]
+        stated = {name: tuple(each.shape) for name, each in tensors.items()} if shapes is None else shapes
+        self.share = {name: stated[name] for name in tensors if name in stated}
+        self.inputs = [DeclaredInput(name, dtype_of(each), (UNNAMED,) * each.ndim) for name, each in tensors.items()]
 
     def trainable(self, shapes: Mapping[str, Shape], frozen: Sequence[str], *, is_repeated: bool) -> Trainable:
         return trainable_module(self._module, self._call, self._blank_inputs(shapes), frozen, is_repeated=is_repeated)
@@ -53,7 +52,7 @@ class ModuleTrainee:
         return name, results[name]
 
     def _blank_inputs(self, shapes: Mapping[str, Shape]) -> dict[str, Any]:
-        bound = bind_inputs(self.inputs, shapes, self._leaves)
+        bound = bind_inputs(self.inputs, {**self.share, **shapes}, self._leaves)
         return {
             each.name: torch.empty(each.shape, dtype=self._leaves[each.name].dtype, device="meta") for each in bound
         }

@@ -15,7 +15,13 @@ from npulab.compiler.ops.normalization import ChannelNormalization
 from npulab.compiler.ops.precision import Unscale
 from npulab.compiler.ops.reduction import Normalizer
 from npulab.compiler.ops.status import Prefetch
-from npulab.compiler.ops.training import SoftmaxCrossEntropy, SoftmaxCrossEntropyGrad, UpdateStatistics
+from npulab.compiler.ops.training import (
+    Accumulate,
+    AddSquares,
+    SoftmaxCrossEntropy,
+    SoftmaxCrossEntropyGrad,
+    UpdateStatistics,
+)
 from npulab.compiler.ops.views import View
 from npulab.compiler.options import Precision
 from npulab.simulator.errors import InputError
@@ -33,7 +39,7 @@ NARROW_DTYPES: dict[Precision, Float] = {
     Precision.CUBE: np.dtype(np.float16),
 }
 _BEYOND_QKV = slice(3, None)
-_WIDENING = Cast | Prefetch | SoftmaxCrossEntropy | SoftmaxCrossEntropyGrad | Unscale | UpdateStatistics
+_TRAINING = Accumulate | AddSquares | SoftmaxCrossEntropy | SoftmaxCrossEntropyGrad | Unscale | UpdateStatistics
 
 
 def narrowable_inputs(node: Node) -> list[int]:
@@ -44,7 +50,7 @@ def narrowable_inputs(node: Node) -> list[int]:
 
 def takes_any_float(node: Node) -> bool:
     """Whether a node needs no cast, since a narrow input gives the same results as that input widened."""
-    return isinstance(node.op, _WIDENING)
+    return isinstance(node.op, Cast | Prefetch | _TRAINING)
 
 
 def only_moves(node: Node) -> bool:

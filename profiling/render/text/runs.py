@@ -120,8 +120,9 @@ def _training(run: RunRecord) -> list[Section]:
     phases = _phases(last)
     if any(_phases(step) != phases for step in steps if step["step"] == last["step"]):
         phases += f" (rank {last['rank']}, the busiest)"
+    turns = [f"fp to bp spans {count} micro-batches"] if (count := run.summary.get("micro_batches")) else []
     return [
-        ("phases", [phases, *_starvation(last, first)]),
+        ("phases", [phases, *turns, *_starvation(last, first)]),
         *_reduces(last, run),
         ("loss", _losses(run.summary["loss"])),
         ("trained", [f"{counted(len(trained), 'parameter')}: {some(trained, limit=3)}"] if trained else []),

@@ -33,6 +33,14 @@ Inputs = Annotated[
         rich_help_panel=TITLES[RunGroup],
     ),
 ]
+Batches = Annotated[
+    Path | None,
+    typer.Option(
+        metavar="FILE.npz",
+        help="A global batch for each step: arrays by input name, with a leading axis of steps.",
+        rich_help_panel=TITLES[RunGroup],
+    ),
+]
 _OPS = Option(
     "A Python file of custom ops, which is run. Repeatable.", "FILE.py", flag="--ops", gather=list, name="ops"
 )

@@ -38,13 +38,18 @@ def run(
 
 @taking(TrainingGroup, CompileGroup, RunGroup)
 def train(
-    model: flags.SourcePath, out: flags.Out, inputs: flags.Inputs = None, as_json: flags.AsJson = False, **options: Any
+    model: flags.SourcePath,
+    out: flags.Out,
+    inputs: flags.Inputs = None,
+    batches: flags.Batches = None,
+    as_json: flags.AsJson = False,
+    **options: Any,
 ) -> None:
     """Simulate training steps on one or more ranks, check them, and write a run folder.
 
     --inputs holds the global batch with a `target`; --input-shape is per rank.
     """
-    _run_into(out, as_json, lambda: npulab.train(model, inputs, **options))
+    _run_into(out, as_json, lambda: npulab.train(model, inputs, batches=batches, **options))
 
 
 @taking(GenerationGroup, CompileGroup, SimulationGroup)

@@ -40,7 +40,7 @@ def fixed_options(given: Mapping[str, Any], training: bool) -> dict[str, Any]:
     A compile option that is named stays, since stored sweeps are known by it.
     """
     own, either = options_of(training), options_of(False) | options_of(True)
-    defaults = {name: each.default for name, each in either.items()} | {"ranks": 1}
+    defaults = {name: each.default for name, each in either.items()} | {"ranks": 1, "loss": "mse"}
     defaults |= dict.fromkeys(CompileOptions.__annotations__, Parameter.empty)
     chosen = {
         name: value

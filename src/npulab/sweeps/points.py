@@ -14,7 +14,7 @@ from npulab.api.simulating import Arrays, only
 from npulab.compiler.frontend.shapes import OpenShape, format_shapes
 from npulab.compiler.frontend.signature import DeclaredInput, require_known_names
 from npulab.compiler.options import GearKind
-from npulab.compiler.training.step import TARGET
+from npulab.compiler.training.losses import TARGET
 from npulab.simulator.errors import InputError, describe_invalid
 from npulab.simulator.hardware.device import Device
 from npulab.sweeps.dimensions import is_dimension, leading_size, resized

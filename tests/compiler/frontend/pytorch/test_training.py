@@ -318,3 +318,61 @@ def test_random_modules_end_with_the_state_of_eager_pytorch_and_of_distributed_d
     for weights, expected in zip(shared.rank_weights, descend_in_parallel(module, inputs, 2, **how), strict=True):
         assert_holds_state(weights, expected)
     assert_trains_alike(module, inputs, **how)
+
+
+def test_micro_batches_move_the_statistics_in_turn_as_accumulating_by_hand_does():
+    module, inputs = chain(lambda module, x: module.norm(x).tanh(), norm=nn.BatchNorm1d(4)), batch(12)
+    run = npulab.train(module, inputs, micro_batch=4, clip_grad=0.1, lr=0.5, steps=2)
+    method = torch.optim.SGD(module.parameters(), 0.5)
+    for _ in range(2):
+        method.zero_grad()
+        for x, target in zip(inputs["x"].chunk(3), inputs["target"].chunk(3), strict=True):
+            (functional.mse_loss(module(x), target) / 3).backward()
+        nn.utils.clip_grad_norm_(module.parameters(), 0.1)
+        method.step()
+    assert_holds_state(run.weights, module)
+
+
+def test_each_step_of_micro_batches_starts_from_the_buffers_of_the_first_rank():
+    def summing(module, x):
+        module.total += x.detach().sum(0)
+        return module.layer(x)
+
+    module, inputs = Holding(summing, layer=linear(), total=torch.zeros(4)), batch()
+    second = npulab.train(module, inputs, ranks=2, micro_batch=2, steps=2, jitter=1).rank_weights[1]
+    np.testing.assert_allclose(second["total"], inputs["x"].sum(0), atol=1e-5)
+
+
+class NextToken(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.head = nn.Embedding(7, 4), nn.Linear(4, 7)
+
+    def forward(self, input_ids, labels):
+        logits = self.head(self.table(input_ids).cumsum(1))
+        return functional.cross_entropy(logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten()), logits
+
+
+def tiny_llama():
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": 8, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    return LlamaForCausalLM(LlamaConfig(vocab_size=7, use_cache=False, **sizes))
+
+
+@pytest.mark.parametrize("make", [NextToken, pytest.param(tiny_llama, marks=pytest.mark.slow)])
+def test_a_modules_own_mean_is_that_of_the_whole_batch_however_its_labels_fall(make):
+    module, batches = make(), []
+    for step in range(2):
+        ids = torch.randint(7, (8, 6))
+        lengths = torch.tensor([1, 0, 6, 2, 3, 6, 6, 5]).roll(step)  # the first micro-batch has no next token
+        batches.append({"input_ids": ids, "labels": ids.masked_fill(torch.arange(6) >= lengths[:, None], -100)})
+    run = npulab.train(module, batches=batches, loss="output", ranks=2, micro_batch=2, clip_grad=0.2, lr=0.5)
+    method = torch.optim.SGD(module.parameters(), 0.5)
+    for inputs, found in zip(batches, run.summary["loss"], strict=True):
+        method.zero_grad()
+        (loss := module(**inputs)[0]).backward()
+        nn.utils.clip_grad_norm_(module.parameters(), 0.2)
+        method.step()
+        assert found == pytest.approx(loss.item(), rel=1e-5)
+    assert_holds_state(run.weights, module)

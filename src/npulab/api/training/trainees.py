@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Protocol
 
 from npulab.api.options import Request
 from npulab.api.simulating import only
@@ -10,43 +9,25 @@ from npulab.api.sources import ModelLike, Source, declared_inputs_of, each_once,
 from npulab.compiler.frontend.onnx import OnnxSource
 from npulab.compiler.frontend.onnx.restoring import lost_parameters, restored
 from npulab.compiler.frontend.pytorch import is_module, module_to_train
-from npulab.compiler.frontend.shapes import fixed, require_fixed
-from npulab.compiler.frontend.signature import DeclaredInput
+from npulab.compiler.frontend.shapes import require_fixed
+from npulab.compiler.frontend.trainee import Trainee
 from npulab.compiler.graph import Graph, Weight
 from npulab.compiler.model import Model
 from npulab.compiler.ops.storage import Constant
 from npulab.compiler.passes.rewrite import rebuild
 from npulab.compiler.training.parameters import matches, trainable_graph
-from npulab.compiler.training.step import TARGET
 from npulab.compiler.training.trainable import Trainable, unless_blank
 from npulab.simulator.errors import InputError
 from npulab.simulator.program.tensors import Array, Shape
 
 
-class Trainee(Protocol):
-    """A model whose shapes are not settled yet. `trainable` imports it for those of one rank."""
-
-    @property
-    def inputs(self) -> Sequence[DeclaredInput]:
-        """The inputs, as one rank takes them."""
-
-    def trainable(self, shapes: Mapping[str, Shape], frozen: Sequence[str], *, is_repeated: bool) -> Trainable:
-        """Import the model for `shapes`. `is_repeated` tells whether a later step goes on from the first."""
-
-    def prediction_shape(self, shapes: Mapping[str, Shape]) -> Shape | None:
-        """The shape of the output that takes the loss, if there is one."""
-
-    def prediction(self, inputs: Mapping[str, Array]) -> Array | None:
-        """The output that takes the loss, if the host can work it out by itself."""
-
-
-def open_trainees(models: Sequence[ModelLike], batch: Mapping[str, Any] | None, request: Request) -> list[Trainee]:
+def open_trainees(models: Sequence[ModelLike], inputs: Mapping[str, Array], request: Request) -> list[Trainee]:
+    """Each model. `inputs`, the global batch without its target, shows what a module takes."""
     request.require_static("training")
     require_fixed(request.shapes, "training")
 
     def open_one(model: ModelLike) -> Trainee:
         if is_module(model):
-            inputs = {name: array for name, array in (batch or {}).items() if name != TARGET}
             return module_to_train(model, request.example_inputs, inputs, request.fixed_shapes, request.outputs)
         if isinstance(source := open_model(model, request), Model):
             raise InputError("a compiled model holds no graph to take gradients of; train its source model")
@@ -55,14 +36,11 @@ def open_trainees(models: Sequence[ModelLike], batch: Mapping[str, Any] | None, 
     return each_once(models, open_one)
 
 
-class _GraphTrainee:
+class _GraphTrainee(Trainee):
     def __init__(self, source: Source, request: Request) -> None:
         self._source, self._request = source, request
-        self._asked = asked = respelt(request.fixed_shapes, [source])
-        self.inputs = [
-            replace(each, dims=fixed(each.narrowed(asked[each.name]))) if each.name in asked else each
-            for each in declared_inputs_of(source)
-        ]
+        self.inputs = declared_inputs_of(source)
+        self.share = only((each.name for each in self.inputs), respelt(request.fixed_shapes, [source]))
 
     def trainable(self, shapes: Mapping[str, Shape], frozen: Sequence[str], *, is_repeated: bool) -> Trainable:
         found = trainable_graph(self._graph(shapes), frozen)
@@ -88,5 +66,4 @@ class _GraphTrainee:
         return next((value.weight.load() for value in list(folded.outputs.values())[:1] if value.weight), None)
 
     def _graph(self, shapes: Mapping[str, Shape]) -> Graph:
-        asked = only((each.name for each in self.inputs), self._asked)
-        return static_graph(self._source, replace(self._request, shapes={**shapes, **asked}), "training")
+        return static_graph(self._source, replace(self._request, shapes={**self.share, **shapes}), "training")

@@ -1,0 +1,137 @@
+"""`npulab.train`: read the `batches`, make a `setup` of the `trainees` and their `shares`, compile, and run `feeds`."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Unpack, cast
+
+from npulab.api.calls import simulating
+from npulab.api.runs import Run
+from npulab.api.simulating import Arrays, Inputs, arrays_of, only, simulate_and_check
+from npulab.api.sources import ModelLike
+from npulab.api.stopwatch import Stopwatch
+from npulab.api.training.batches import BatchStream
+from npulab.api.training.feeds import feeds_for
+from npulab.api.training.setup import COMPILING, Setup, set_up
+from npulab.compiler.build import build
+from npulab.compiler.model import Model
+from npulab.compiler.training.losses import LOSS
+from npulab.compiler.training.step import Step
+from npulab.compiler.training.trainable import Trainable
+from npulab.options import RunGroup, TrainingGroup, TrainOptions, Unstated
+from npulab.profiling.run.summary import Summary
+from npulab.runtime.feeds import Feed
+from npulab.runtime.runtime import LoadedModel, Runtime
+from npulab.simulator.engine.conditions import MAX_TRIPS, Conditions, input_interval
+from npulab.simulator.errors import InputError
+from npulab.simulator.program.tensors import Array
+
+
+@simulating(TrainingGroup, RunGroup)
+def train(
+    model: ModelLike | Sequence[ModelLike],
+    inputs: Inputs | None = None,
+    *,
+    batches: Iterable[Mapping[str, Any]] | Inputs | None = None,
+    **options: Unpack[TrainOptions],
+) -> Run:
+    """Train on `inputs`: the global batch with a `target`, which is split evenly over the ranks.
+
+    `batches` gives each step a global batch of its own instead. It is any iterable of them, or an `.npz` file or a
+    mapping whose arrays have a leading axis of steps. `steps` is then by default their number.
+
+    A module's inputs go by the names of `forward`'s parameters. It stays as it is; the result is in `Run.weights`.
+    `model` may be a list with a graph for each rank. `data_parallel` then lists the groups of ranks that hold the same
+    parameters; by default those that run the same model do. `replicas` gives other groups for the parameters whose
+    names match its keys. With a `runtime`, the trained variables stay there for later models and calls.
+    `loss_scale` keeps float16 gradients from underflowing; by default it is chosen where there are any.
+    """
+    interval, watch = input_interval(options["input_rate"]), Stopwatch()
+    with watch.phase("load", "reading the batch"):
+        batch, stream = _read(inputs, batches, options["steps"])
+    options["steps"] = stream.steps if stream else options["steps"]
+    setup = set_up(model, batch, options, watch)
+    conditions = Conditions(
+        options["jitter"], input_interval_ns=interval, max_trips=max(MAX_TRIPS, setup.micro_batches)
+    )
+    scales = setup.loss_scales
+    for scale in scales:  # until the gradients do not overflow
+        may_retry = scale != scales[-1] and not options["timing_only"]
+        steps, models = _compile(setup, scale, watch)
+        feeds = feeds_for(setup, steps, models, stream.later(keep=may_retry) if stream else None, options)
+        runtime = options["runtime"] or Runtime(setup.device, len(models))
+        roll_back = runtime.checkpoint() if may_retry or stream else lambda: None
+        try:
+            run = _simulate(runtime, feeds, options, conditions, watch)
+        except Exception:  # the host takes a batch, and may refuse it, while the step before is half done
+            roll_back()
+            raise
+        if not (may_retry and _gradients_overflowed(run.summary)):
+            break
+        roll_back()
+    runtime.steps_trained += 0 if options["timing_only"] else options["steps"]
+    weights = [] if options["timing_only"] else _rank_weights(setup.trainables, runtime)
+    return replace(run, summary=_described(run.summary, setup, steps, scale), rank_weights=weights)
+
+
+def _read(
+    inputs: Inputs | None, batches: Iterable[Mapping[str, Any]] | Inputs | None, steps: int
+) -> tuple[Arrays | None, BatchStream | None]:
+    """The first global batch, and the stream that it comes from."""
+    if batches is None:
+        return None if inputs is None else arrays_of(inputs), None
+    if inputs is not None:
+        raise InputError("--inputs is one batch for all steps, and --batches has one for each; give only one of them")
+    stream = BatchStream(batches, None if isinstance(steps, Unstated) else steps)
+    return stream.first, stream
+
+
+def _compile(setup: Setup, scale: float | None, watch: Stopwatch) -> tuple[list[Step], list[Model]]:
+    """Each rank's step, and its model."""
+    with watch.phase("compile", COMPILING):
+        steps, options_of = setup.steps(scale)
+        built = {graph: build(graph, setup.device, options) for graph, options in options_of.items()}
+        return steps, [built[step.graph] for step in steps]
+
+
+def _simulate(
+    runtime: Runtime, feeds: Sequence[Feed], options: TrainOptions, conditions: Conditions, watch: Stopwatch
+) -> Run:
+    """Run the steps. Each one's loss is the mean over the ranks, or None if it is not finite, as JSON needs."""
+    losses: defaultdict[int, list[float]] = defaultdict(list)
+
+    def load(ranks: Sequence[int]) -> LoadedModel:
+        models = [feed.model for feed in feeds]
+        return runtime.load(models) if options["runtime"] else runtime.load_on(ranks, models)
+
+    def note_loss(step: int, outputs: Arrays) -> None:
+        if LOSS in outputs:
+            losses[step].append(float(outputs[LOSS]))
+
+    run = simulate_and_check(load, feeds, options, conditions, watch, note_loss)
+    # Ranks end a step in any order, which must not change how the mean rounds.
+    means = (sum(sorted(each)) / len(each) for each in losses.values())
+    summary = run.summary | {"loss": [mean if math.isfinite(mean) else None for mean in means]}
+    return Run(summary, run.trace)
+
+
+def _gradients_overflowed(summary: Summary) -> bool:
+    """Whether a smaller scale may help. If the first loss is not finite, the forward pass is to blame."""
+    return "overflows" in summary and "not_finite" in summary and summary["loss"][0] is not None
+
+
+def _described(summary: Summary, setup: Setup, steps: Sequence[Step], scale: float | None) -> Summary:
+    """`summary`, with what was trained, the loss scale that held, and the number of micro-batches."""
+    trained = sorted({name for step in dict.fromkeys(steps) for name in step.trained})
+    scaled = {} if scale is None else {"loss_scale": scale}
+    split = {"micro_batches": setup.micro_batches} if setup.micro_batches > 1 else {}
+    return cast(Summary, {**summary, "trained": trained, **scaled, **split})
+
+
+def _rank_weights(models: Sequence[Trainable], runtime: Runtime) -> list[dict[str, Array]]:
+    found = []
+    for rank, model in enumerate(models):
+        values = only(dict.fromkeys(model.weights.values()), runtime.variables(rank))
+        found.append({name: values[variable] for name, variable in model.weights.items() if variable in values})
+    return found

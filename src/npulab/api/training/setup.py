@@ -1,0 +1,138 @@
+"""A training job, from the user's model and options up to the graph of each rank's step."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from npulab.api.options import Request, read_options
+from npulab.api.simulating import Arrays
+from npulab.api.sources import ModelLike, as_list, require_inputs, respelt
+from npulab.api.stopwatch import Stopwatch
+from npulab.api.training.shares import RankShare, find_share
+from npulab.api.training.trainees import open_trainees
+from npulab.compiler.frontend.trainee import Trainee
+from npulab.compiler.graph import Graph
+from npulab.compiler.options import BuildOptions, ConstantLifetime
+from npulab.compiler.training.losses import TARGET
+from npulab.compiler.training.options import DEFAULT_LEARNING_RATES, Loss, Optimizer, TrainingOptions
+from npulab.compiler.training.precision import loss_scales, options_for_each
+from npulab.compiler.training.replicas import with_replicas
+from npulab.compiler.training.step import Step, training_steps
+from npulab.compiler.training.trainable import Trainable
+from npulab.options import Groups, TrainingGroup, TrainOptions
+from npulab.runtime.runtime import require_ranks
+from npulab.simulator.errors import InputError
+from npulab.simulator.hardware.device import Device
+
+COMPILING = "compiling the training step"
+
+
+@dataclass(frozen=True)
+class Setup:
+    """A training job, settled but for its loss scale. The sequences have an entry for each rank."""
+
+    trainees: Sequence[Trainee]
+    shares: Sequence[RankShare]
+    trainables: Sequence[Trainable]
+    batch: Arrays | None
+    """The first global batch, prepared."""
+    training: TrainingOptions
+    building: BuildOptions
+    device: Device
+
+    @property
+    def micro_batches(self) -> int:
+        return max(share.micro_batches.turns for share in self.shares)
+
+    @property
+    def loss_scales(self) -> Sequence[float | None]:
+        """The loss scales to try, in turn."""
+        return loss_scales(self.trainables, self.training)
+
+    def steps(self, loss_scale: float | None) -> tuple[list[Step], dict[Graph, BuildOptions]]:
+        """Each rank's step, and the options with which each distinct graph is to be built."""
+        step_of = training_steps(self.trainables, replace(self.training, loss_scale=loss_scale))
+        graphs = [step.graph for step in step_of.values()]
+        return [step_of[each] for each in self.trainables], options_for_each(graphs, self.building)
+
+    def prepared(self, batch: Arrays) -> Arrays:
+        return _prepared(batch, self.trainees)
+
+
+def set_up(
+    model: ModelLike | Sequence[ModelLike], batch: Arrays | None, options: TrainOptions, watch: Stopwatch
+) -> Setup:
+    """Find each rank's share of the global `batch`, its graph for that, and the ranks that hold each parameter."""
+    request, runtime, with_values = read_options(options, TrainOptions), options["runtime"], not options["timing_only"]
+    request.require_unquantized("is for inference, and train cannot take it")
+    with watch.phase("load", "reading the model"):
+        trainees, loss = _open(as_list(model), batch, request, options)
+        batch = batch and _prepared(batch, trainees)
+        also = [] if loss is Loss.OUTPUT else [TARGET]
+        require_inputs(trainees, batch or {}, respelt(request.shapes, trainees), also=also)
+    device = runtime.device if runtime and "device" not in request.choices else request.device
+    building = request.build_options(constants=ConstantLifetime.RUNTIME)
+    training = _training_options(trainees, loss, building, options)
+    with watch.phase("compile", COMPILING):
+        share_of = {
+            each: find_share(each, batch, training, options["micro_batch"], with_values=with_values)
+            for each in dict.fromkeys(trainees)
+        }
+        trainable_of = {each: _trainable(each, share, training, options) for each, share in share_of.items()}
+        for each in trainable_of.values() if batch and with_values else ():  # other runs serve only for their times
+            each.require_whole()
+        shares, trainables = [share_of[each] for each in trainees], [trainable_of[each] for each in trainees]
+        training = with_replicas(trainables, training, with_values=with_values)
+    setup = Setup(trainees, shares, trainables, batch, training, building, device)
+    if setup.micro_batches > 1 and (building.fp_point or building.bp_point):
+        raise InputError("--fp-point and --bp-point mark a node's one run in a step, so they take no micro-batches")
+    return setup
+
+
+def _open(
+    models: Sequence[ModelLike], batch: Arrays | None, request: Request, options: TrainingGroup
+) -> tuple[list[Trainee], Loss]:
+    """Each rank's model, and the loss."""
+    runtime, loss = options["runtime"], options["loss"]
+    require_ranks(ranks := options["ranks"] or len(runtime.chips if runtime else models))
+    inputs = {name: array for name, array in (batch or {}).items() if name != TARGET or loss == Loss.OUTPUT}
+    trainees = open_trainees(models, inputs, request)
+    if len(trainees) not in (1, ranks):
+        raise InputError(f"{ranks} ranks need one model, or one each; got {len(trainees)}")
+    return trainees * (ranks // len(trainees)), Loss(loss or trainees[0].default_loss)
+
+
+def _prepared(batch: Arrays, trainees: Sequence[Trainee]) -> Arrays:
+    return respelt(trainees[0].prepared(batch), trainees)
+
+
+def _training_options(
+    trainees: Sequence[Trainee], loss: Loss, building: BuildOptions, options: TrainingGroup
+) -> TrainingOptions:
+    optimizer = Optimizer(options["optimizer"])
+    return TrainingOptions(
+        ranks=len(trainees),
+        loss=loss,
+        optimizer=optimizer,
+        lr=DEFAULT_LEARNING_RATES[optimizer] if options["lr"] is None else options["lr"],
+        bucket_mb=options["bucket_mb"],
+        data_parallel=tuple(map(tuple, options["data_parallel"] or _by_model(trainees))),
+        frozen=tuple(options["freeze"]),
+        replicas={pattern: tuple(map(tuple, groups)) for pattern, groups in (options["replicas"] or {}).items()},
+        precision=building.precision,
+        loss_scale=options["loss_scale"],
+        clip_grad=options["clip_grad"],
+    )
+
+
+def _by_model(trainees: Sequence[Trainee]) -> Groups:
+    groups: defaultdict[Trainee, list[int]] = defaultdict(list)
+    for rank, trainee in enumerate(trainees):
+        groups[trainee].append(rank)
+    return list(groups.values())
+
+
+def _trainable(trainee: Trainee, share: RankShare, training: TrainingOptions, options: TrainOptions) -> Trainable:
+    is_repeated = options["steps"] > 1 or share.micro_batches.turns > 1 or bool(options["runtime"])
+    found = trainee.trainable(share.shapes, training.frozen, is_repeated=is_repeated)
+    return replace(found, micro_batches=share.micro_batches)
