@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 
 from npulab.simulator.engine.conditions import Conditions
 from npulab.simulator.hardware.device import Device
-from npulab.simulator.program.tasks import Activate, CollectiveTask, Group, Jump, Program
+from npulab.simulator.program.tasks import CollectiveTask, Group, Jump, Program
 
 
 def stand_ins(programs: Sequence[Program], device: Device, conditions: Conditions) -> list[int]:
@@ -19,7 +19,7 @@ def stand_ins(programs: Sequence[Program], device: Device, conditions: Condition
     known: dict[Group, _Members] = {}
     lookups = {key: _own_groups(program, known) for key, program in distinct.items()}
     groups = [[lookup.get(rank) for lookup in lookups[id(program)]] for rank, program in enumerate(programs)]
-    steered = {key for key, program in distinct.items() if _is_steered(program)}
+    steered = {key for key, program in distinct.items() if _is_steered(program, conditions)}
     network = _Network(device, conditions)
     kinds = _numbered(
         (rank,)
@@ -52,9 +52,10 @@ def _own_groups(program: Program, known: dict[Group, _Members]) -> list[Mapping[
     return [{rank: members for members in grouping for rank in members.ranks} for grouping in shared]
 
 
-def _is_steered(program: Program) -> bool:
+def _is_steered(program: Program, conditions: Conditions) -> bool:
     """Each rank's own data may then send it another way."""
-    return any(isinstance(task, Jump | Activate) for stream in program.streams for task in stream)
+    jumps = (task for stream in program.streams for task in stream if isinstance(task, Jump))
+    return any(jump.index and jump.name not in conditions.counted_loops for jump in jumps)
 
 
 def _faults(rank: int, conditions: Conditions) -> Hashable:

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+from functools import partial
 
 import ml_dtypes
 import numpy as np
@@ -15,6 +16,7 @@ from npulab.compiler.graph import Graph, Weight
 from npulab.compiler.ops.arithmetic import mul
 from npulab.compiler.ops.precision import PrecisionCast, rounded_weight
 from npulab.compiler.ops.storage import Constant, named_input
+from npulab.simulator.engine.conditions import Conditions
 from npulab.simulator.program.tensors import TensorType
 from tests.support.eager import OPTIMIZERS
 from tests.support.onnx_models import floats, onnx_model
@@ -94,9 +96,12 @@ def test_micro_batches_share_one_body_and_its_activations_and_are_reduced_once_b
     assert times[2] < sums[0]["start_ns"] < sums[-13]["start_ns"] < times[10_000] < sums[-1]["end_ns"] <= times[3]
 
 
-def test_a_loop_of_micro_batches_is_not_held_to_the_limit_on_trips(monkeypatch):
-    monkeypatch.setattr("npulab.api.training.MAX_TRIPS", 2)
-    assert npulab.train(mlp(1), batch_of(), micro_batch=1).summary["micro_batches"] == 8
+def test_micro_batches_have_no_limit_on_trips_and_leave_ranks_alike(monkeypatch):
+    monkeypatch.setattr("npulab.api.training.Conditions", partial(Conditions, max_trips=2))
+    each, few = (npulab.train(mlp(1), batch_of(), ranks=2, micro_batch=1, timing_only=only) for only in (False, True))
+    assert few.tasks["rank"].unique().to_pylist() == [0]
+    assert (few.summary["step_ns"], mark_times(few, 1)) == (each.summary["step_ns"], mark_times(each, 1))
+    assert (few.summary["violations"], few.summary.get("unchecked")) == ([], None)
 
 
 def test_a_made_up_batch_is_the_same_in_micro_batches():

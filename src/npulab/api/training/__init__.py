@@ -17,13 +17,14 @@ from npulab.api.training.setup import COMPILING, Setup, set_up
 from npulab.compiler.build import build
 from npulab.compiler.model import Model
 from npulab.compiler.training.losses import LOSS
+from npulab.compiler.training.micro_batches import LOOP
 from npulab.compiler.training.step import Step
 from npulab.compiler.training.trainable import Trainable
 from npulab.options import RunGroup, TrainingGroup, TrainOptions, Unstated
 from npulab.profiling.run.summary import Summary
 from npulab.runtime.feeds import Feed
 from npulab.runtime.runtime import LoadedModel, Runtime
-from npulab.simulator.engine.conditions import MAX_TRIPS, Conditions, input_interval
+from npulab.simulator.engine.conditions import Conditions, input_interval
 from npulab.simulator.errors import InputError
 from npulab.simulator.program.tensors import Array
 
@@ -48,13 +49,11 @@ def train(
     `loss_scale` keeps float16 gradients from underflowing; by default it is chosen where there are any.
     """
     interval, watch = input_interval(options["input_rate"]), Stopwatch()
+    conditions = Conditions(options["jitter"], input_interval_ns=interval, counted_loops=frozenset([LOOP]))
     with watch.phase("load", "reading the batch"):
         batch, stream = _read(inputs, batches, options["steps"])
     options["steps"] = stream.steps if stream else options["steps"]
     setup = set_up(model, batch, options, watch)
-    conditions = Conditions(
-        options["jitter"], input_interval_ns=interval, max_trips=max(MAX_TRIPS, setup.micro_batches)
-    )
     scales = setup.loss_scales
     for scale in scales:  # until the gradients do not overflow
         may_retry = scale != scales[-1] and not options["timing_only"]

@@ -151,3 +151,11 @@ def test_a_variable_with_no_dimensions_is_trained(graph):
     path = graph(placeholder(), gain, node("m", "Mul", "x", "gain/read"), node("y", "Mul", "m", "half"))
     weights = npulab.train(path, BATCH, lr=0.1).weights
     assert weights == pytest.approx({"gain": 2 - 0.1 * np.mean((X - TARGET) * X)})
+
+
+def test_micro_batches_give_the_whole_batchs_step(graph):
+    twice = {name: np.concatenate([array, -2 * array]) for name, array in BATCH.items()}
+    run = npulab.train(graph(HIDDEN), twice, lr=0.1, micro_batch=4)
+    expected = W - 0.1 * twice["x"].T @ (2 * (twice["x"] @ W - twice["target"]) / twice["x"].size)
+    np.testing.assert_allclose(run.weights["w"], expected, rtol=1e-5)
+    assert run.summary["micro_batches"] == 2
