@@ -8,6 +8,7 @@ from typing import TypeAlias
 from npulab.compiler.frontend.signature import DeclaredInput
 from npulab.compiler.training.options import Loss
 from npulab.compiler.training.trainable import Trainable
+from npulab.compiler.workload import Workload
 from npulab.simulator.program.tensors import Array, Shape
 
 Axes: TypeAlias = Mapping[str, int | None]
@@ -21,9 +22,11 @@ class Trainee(ABC):
     """The inputs as the source declares them. A batch size that is fixed here is the micro-batch's."""
     share: Mapping[str, Shape] = MappingProxyType({})
     """The shapes that the user has stated for one rank's share of the batch."""
-    default_loss: Loss = Loss.MSE
     batch_axes: Axes | None = None
     """The axes of the inputs and the target, if the model knows them. Otherwise its predictions must show them."""
+
+    def loss(self, asked: Loss | None) -> Loss:
+        return asked or Loss.MSE
 
     def prepared(self, batch: Mapping[str, Array]) -> Mapping[str, Array]:
         """A global batch as the model and its loss take it, from the one that the user gave."""
@@ -32,6 +35,10 @@ class Trainee(ABC):
     @abstractmethod
     def trainable(self, shapes: Mapping[str, Shape], frozen: Sequence[str], *, is_repeated: bool) -> Trainable:
         """Import the model for `shapes`. `is_repeated` tells whether a later call goes on from the first."""
+
+    def workload(self, shapes: Mapping[str, Shape], turns: int) -> Workload | None:
+        """The tokens and FLOPs of `turns` micro-batches of `shapes`, if the model knows them."""
+        return None
 
     def prediction_shape(self, shapes: Mapping[str, Shape]) -> Shape | None:
         """The shape of the output that takes the loss, if there is one."""

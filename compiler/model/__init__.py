@@ -16,11 +16,12 @@ from npulab.compiler.frontend.signature import Parameter
 from npulab.compiler.graph import Weight
 from npulab.compiler.model.host_plan import HostPlan
 from npulab.compiler.model.npum import read_model, write_model
-from npulab.compiler.model.record import Converted, ModelRecord, Port, Workload
+from npulab.compiler.model.record import Converted, ModelRecord, Port
 from npulab.compiler.ops.fallback import Fallback, TensorFlowOp
 from npulab.compiler.ops.precision import overflows_in
 from npulab.compiler.options import BuildOptions
 from npulab.compiler.tensorflow_parts import Pipeline
+from npulab.compiler.workload import Workload
 from npulab.simulator.engine.overflow import Overflow
 from npulab.simulator.hardware.device import Device
 from npulab.simulator.program.tasks import (

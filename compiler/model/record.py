@@ -9,6 +9,7 @@ from npulab.compiler.graph import Weight
 from npulab.compiler.model.host_plan import HostPlan
 from npulab.compiler.options import BuildOptions
 from npulab.compiler.tensorflow_parts import Pipeline
+from npulab.compiler.workload import Workload
 from npulab.simulator.engine.overflow import Overflow
 from npulab.simulator.hardware.device import Device
 from npulab.simulator.program.tasks import Operand, Program
@@ -32,15 +33,6 @@ class Converted:
     op: str
     why: str
     solo_ns: int
-
-
-@dataclass(frozen=True)
-class Workload:
-    """What one step of a language model does on one device, in the terms of its throughput."""
-
-    tokens: int
-    flops: int
-    gradient_bytes: int = 0
 
 
 @dataclass(frozen=True, eq=False, repr=False)

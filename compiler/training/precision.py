@@ -63,9 +63,7 @@ def _terms(model: Trainable, loss: Loss) -> int:
 def options_for_each(steps: Collection[Graph], options: BuildOptions) -> dict[Graph, BuildOptions]:
     """A `keep_dtype` pattern need only match on some rank. Each step keeps those it has, its loss and buffers."""
     require_nodes(options.keep_dtype, node_names(steps))
-    patterns = (
-        options.keep_dtype if options.precision is Precision.KEEP else (*options.keep_dtype, LOSS_NODE, BUFFERS_NODE)
-    )
+    patterns = (*options.keep_dtype, LOSS_NODE, BUFFERS_NODE) if options.precision.narrows else options.keep_dtype
     names = {step: node_names([step]) for step in steps}
     return {
         step: replace(options, keep_dtype=tuple(pattern for pattern in patterns if applies(pattern, names[step])))

@@ -31,6 +31,7 @@ class Step:
     """The parameters that it updates."""
     counts: Divisors
     """The inputs of the graph that the host works out from each global batch."""
+    gradient_bytes: int
 
 
 def training_steps(models: Sequence[Trainable], options: TrainingOptions) -> dict[Trainable, Step]:
@@ -64,7 +65,8 @@ def _step(model: Trainable, options: TrainingOptions, seed: float, share: float)
         step, gradients = accumulate_gradients(step, gradients, model.micro_batches, options)
     step, gradients = reduce_gradients(step, gradients, options, are_buffers=has_turns)
     step = with_updates(step, gradients, options, share)
-    return Step(fed_by_queue(with_broadcast_buffers(step, buffers, options.data_parallel)), tuple(gradients), counts)
+    step = fed_by_queue(with_broadcast_buffers(step, buffers, options.data_parallel))
+    return Step(step, tuple(gradients), counts, sum(grad.type.nbytes for grad in gradients.values()))
 
 
 def _with_backward(

@@ -38,6 +38,8 @@ class Trainable:
     """Whether the outputs after the first are the gradients of `trained`, as worked out from an `OutputGradient`."""
     lost: Collection[str] = ()
     """Parameters that are to be trained, and that the source's exporter has not kept."""
+    rows: Mapping[str, tuple[str, int]] = field(default_factory=dict)
+    """For each of the source's weights that is stacked with others, its variable and its row there."""
     micro_batches: MicroBatches = field(default_factory=MicroBatches)
     """The graph takes one of them."""
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from typing_extensions import TypedDict
 
-from npulab.compiler.model.record import Workload
+from npulab.compiler.workload import Workload
 from npulab.simulator.hardware.device import Device
 from npulab.simulator.program.tasks import Pool, Region, Role, Use
 

@@ -325,6 +325,10 @@ class SteeringGroup(TypedDict, total=False):
 
 class TrainingGroup(TypedDict, total=False):
     ranks: Annotated[int | None, Option("How many devices share the batch; 1 by default.", "N", None, _ranks)]
+    seq: _Seq
+    global_batch: Annotated[int | None, Option(
+        "How many sequences are made up for a step of all ranks; by default one micro-batch each.", "N", None,
+        _count("--global-batch"))]
     micro_batch: Annotated[int | None, Option(
         "Samples that a rank takes at once, with gradients accumulated; by default its whole share.", "N", None,
         _requiring(lambda samples: samples >= 1, "a micro-batch must hold at least 1 sample"))]

@@ -33,6 +33,7 @@ Float: TypeAlias = np.dtype[Any]
 WIDE: Float = np.dtype(np.float32)
 NARROW_DTYPES: dict[Precision, Float] = {
     Precision.KEEP: WIDE,
+    Precision.FP32: WIDE,
     Precision.FP16: np.dtype(np.float16),
     Precision.BF16: np.dtype(ml_dtypes.bfloat16),
     Precision.MIXED: np.dtype(np.float16),

@@ -113,14 +113,17 @@ def _estimate_source(source: Source, request: Request, observe: Observer = unobs
     return estimate_graph(graph, request.device, request.build_options(), observe)
 
 
-def estimate_graph(graph: Graph, device: Device, options: BuildOptions, observe: Observer = unobserved) -> Estimate:
+def estimate_graph(
+    graph: Graph, device: Device, options: BuildOptions, observe: Observer = unobserved, *, gradient_bytes: int = 0
+) -> Estimate:
     resources = assign_resources(optimise(graph, options, observe).graph, device, options, observe)
     regions, problem = resources.memory.regions, None
     try:
         resources.require_fit(device)
     except (MemoryLimitError, OutOfMemoryError) as error:
         problem = error.with_traceback(None)
-    total, by_use = sum(region.size for region in regions if region.role is not Role.VARIABLE), memory_by_use(regions)
+    total = sum(region.size for region in regions if region.role is not Role.VARIABLE)
+    by_use = memory_by_use(regions, gradient_bytes)
     stages = [{"rank": 0, "peak_bytes": by_use["total"]}]
     return Estimate(graph.name, device, memory_use(regions, resources.memory.peak.size), total, by_use, stages, problem)
 

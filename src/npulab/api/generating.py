@@ -24,7 +24,7 @@ from npulab.compiler.frontend.language.graphs import INPUT_IDS, Float, LanguageM
 from npulab.compiler.frontend.language.text import Ending, ending_of, tokenizer_of
 from npulab.compiler.graph import Graph
 from npulab.compiler.model import Model
-from npulab.compiler.model.record import Workload
+from npulab.compiler.workload import Workload
 from npulab.options import GenerateOptions, GenerationGroup, SimulationGroup
 from npulab.profiling.run.language import Generation, memory_by_use, throughput
 from npulab.profiling.run.values import made_up_in

@@ -5,9 +5,9 @@ from npulab.compiler.frontend.language.flops import forward_flops
 from npulab.compiler.frontend.language.graphs import ATTENTION_MASK, INPUT_IDS, Float, LanguageModel
 from npulab.compiler.frontend.signature import bind_inputs
 from npulab.compiler.graph import Graph
-from npulab.compiler.model.record import Workload
 from npulab.compiler.options import Precision
 from npulab.compiler.passes.precision.ports import NARROW_DTYPES, WIDE
+from npulab.compiler.workload import Workload
 from npulab.simulator.errors import InputError
 from npulab.simulator.program.tensors import Shape
 

@@ -11,7 +11,7 @@ from typer import Argument
 
 from npulab.options import TITLES, CompileGroup, Option, RunGroup, declared
 
-_LANGUAGE_MODELS = "a language model's folder or config.json, or hf://OWNER/REPO[/PATH]."
+_LANGUAGE_MODELS = "a language model's folder or config.json, or hf://OWNER/REPO, perhaps with a /PATH."
 SourcePath = Annotated[str, Argument(metavar="MODEL", help=f"An .onnx, .pb or .pbtxt file, {_LANGUAGE_MODELS}")]
 ModelPath = Annotated[str, Argument(metavar="MODEL", help=f"An .onnx, .pb, .pbtxt or .npum file, {_LANGUAGE_MODELS}")]
 LanguageModelPath = Annotated[

@@ -39,17 +39,19 @@ def run(
 @taking(TrainingGroup, CompileGroup, RunGroup)
 def train(
     model: flags.SourcePath,
-    out: flags.Out,
+    out: flags.OutUnlessEstimate = None,
     inputs: flags.Inputs = None,
     batches: flags.Batches = None,
+    estimate: flags.OnlyEstimate = False,
     as_json: flags.AsJson = False,
     **options: Any,
 ) -> None:
     """Simulate training steps on one or more ranks, check them, and write a run folder.
 
-    --inputs holds the global batch with a `target`; --input-shape is per rank.
+    --inputs holds the global batch with a `target`, or a language model's `input_ids`; --input-shape is per rank.
     """
-    _run_into(out, as_json, lambda: npulab.train(model, inputs, batches=batches, **options))
+    call = partial(npulab.train, model, inputs, batches=batches, estimate=estimate, **options)
+    _run_or_estimate(out, estimate, as_json, call)
 
 
 @taking(GenerationGroup, CompileGroup, SimulationGroup)

@@ -4,15 +4,17 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Unpack, cast
+from typing import Any, Literal, Unpack, cast, overload
 
 from npulab.api.calls import simulating
+from npulab.api.estimating import Estimate
 from npulab.api.runs import Run
 from npulab.api.simulating import Arrays, Inputs, arrays_of, only, simulate_and_check
 from npulab.api.sources import ModelLike
 from npulab.api.stopwatch import Stopwatch
 from npulab.api.training.batches import BatchStream
 from npulab.api.training.feeds import feeds_for
+from npulab.api.training.fitting import estimate_step, smaller_steps
 from npulab.api.training.setup import COMPILING, Setup, set_up
 from npulab.compiler.build import build
 from npulab.compiler.model import Model
@@ -29,14 +31,33 @@ from npulab.simulator.errors import InputError
 from npulab.simulator.program.tensors import Array
 
 
+@overload
+def train(
+    model: ModelLike | Sequence[ModelLike],
+    inputs: Inputs | None = None,
+    *,
+    batches: Iterable[Mapping[str, Any]] | Inputs | None = None,
+    estimate: Literal[False] = False,
+    **options: Unpack[TrainOptions],
+) -> Run: ...
+@overload
+def train(
+    model: ModelLike | Sequence[ModelLike],
+    inputs: Inputs | None = None,
+    *,
+    batches: Iterable[Mapping[str, Any]] | Inputs | None = None,
+    estimate: bool,
+    **options: Unpack[TrainOptions],
+) -> Run | Estimate: ...
 @simulating(TrainingGroup, RunGroup)
 def train(
     model: ModelLike | Sequence[ModelLike],
     inputs: Inputs | None = None,
     *,
     batches: Iterable[Mapping[str, Any]] | Inputs | None = None,
+    estimate: bool = False,
     **options: Unpack[TrainOptions],
-) -> Run:
+) -> Run | Estimate:
     """Train on `inputs`: the global batch with a `target`, which is split evenly over the ranks.
 
     `batches` gives each step a global batch of its own instead. It is any iterable of them, or an `.npz` file or a
@@ -47,17 +68,23 @@ def train(
     parameters; by default those that run the same model do. `replicas` gives other groups for the parameters whose
     names match its keys. With a `runtime`, the trained variables stay there for later models and calls.
     `loss_scale` keeps float16 gradients from underflowing; by default it is chosen where there are any.
+    A language model takes `input_ids`, and perhaps `labels`. With `estimate`, it only tells whether the step fits.
     """
     interval, watch = input_interval(options["input_rate"]), Stopwatch()
     conditions = Conditions(options["jitter"], input_interval_ns=interval, counted_loops=frozenset([LOOP]))
     with watch.phase("load", "reading the batch"):
         batch, stream = _read(inputs, batches, options["steps"])
     options["steps"] = stream.steps if stream else options["steps"]
+    options["timing_only"] |= estimate
     setup = set_up(model, batch, options, watch)
+    smaller = smaller_steps(setup, options, lambda changed: set_up(model, batch, changed, Stopwatch()))
+    if estimate:
+        return smaller.advised(estimate_step(setup))
     scales = setup.loss_scales
     for scale in scales:  # until the gradients do not overflow
         may_retry = scale != scales[-1] and not options["timing_only"]
-        steps, models = _compile(setup, scale, watch)
+        with smaller.advising():
+            steps, models = _compile(setup, scale, watch)
         feeds = feeds_for(setup, steps, models, stream.later(keep=may_retry) if stream else None, options)
         runtime = options["runtime"] or Runtime(setup.device, len(models))
         roll_back = runtime.checkpoint() if may_retry or stream else lambda: None
@@ -90,8 +117,12 @@ def _compile(setup: Setup, scale: float | None, watch: Stopwatch) -> tuple[list[
     """Each rank's step, and its model."""
     with watch.phase("compile", COMPILING):
         steps, options_of = setup.steps(scale)
-        built = {graph: build(graph, setup.device, options) for graph, options in options_of.items()}
-        return steps, [built[step.graph] for step in steps]
+        built: dict[Step, Model] = {}
+        for rank, step in enumerate(steps):
+            if step not in built:
+                model = build(step.graph, setup.device, options_of[step.graph])
+                built[step] = replace(model, workload=setup.workload(rank, step))
+        return steps, [built[step] for step in steps]
 
 
 def _simulate(
@@ -131,6 +162,8 @@ def _described(summary: Summary, setup: Setup, steps: Sequence[Step], scale: flo
 def _rank_weights(models: Sequence[Trainable], runtime: Runtime) -> list[dict[str, Array]]:
     found = []
     for rank, model in enumerate(models):
-        values = only(dict.fromkeys(model.weights.values()), runtime.variables(rank))
-        found.append({name: values[variable] for name, variable in model.weights.items() if variable in values})
+        wanted = dict.fromkeys([*model.weights.values(), *(stack for stack, _ in model.rows.values())])
+        values = only(wanted, runtime.variables(rank))
+        whole = {name: values[variable] for name, variable in model.weights.items() if variable in values}
+        found.append(whole | {name: values[stack][row] for name, (stack, row) in model.rows.items()})
     return found

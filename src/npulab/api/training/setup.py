@@ -10,6 +10,7 @@ from npulab.api.sources import ModelLike, as_list, require_inputs, respelt
 from npulab.api.stopwatch import Stopwatch
 from npulab.api.training.shares import RankShare, find_share
 from npulab.api.training.trainees import open_trainees
+from npulab.compiler.frontend.language.graphs import INPUT_IDS
 from npulab.compiler.frontend.trainee import Trainee
 from npulab.compiler.graph import Graph
 from npulab.compiler.options import BuildOptions, ConstantLifetime
@@ -19,6 +20,7 @@ from npulab.compiler.training.precision import loss_scales, options_for_each
 from npulab.compiler.training.replicas import with_replicas
 from npulab.compiler.training.step import Step, training_steps
 from npulab.compiler.training.trainable import Trainable
+from npulab.compiler.workload import Workload
 from npulab.options import Groups, TrainingGroup, TrainOptions
 from npulab.runtime.runtime import require_ranks
 from npulab.simulator.errors import InputError
@@ -55,6 +57,11 @@ class Setup:
         graphs = [step.graph for step in step_of.values()]
         return [step_of[each] for each in self.trainables], options_for_each(graphs, self.building)
 
+    def workload(self, rank: int, step: Step) -> Workload | None:
+        share = self.shares[rank]
+        found = self.trainees[rank].workload(share.shapes, share.micro_batches.turns)
+        return found and replace(found, gradient_bytes=step.gradient_bytes)
+
     def prepared(self, batch: Arrays) -> Arrays:
         return _prepared(batch, self.trainees)
 
@@ -63,10 +70,12 @@ def set_up(
     model: ModelLike | Sequence[ModelLike], batch: Arrays | None, options: TrainOptions, watch: Stopwatch
 ) -> Setup:
     """Find each rank's share of the global `batch`, its graph for that, and the ranks that hold each parameter."""
-    request, runtime, with_values = read_options(options, TrainOptions), options["runtime"], not options["timing_only"]
+    models, runtime, with_values = as_list(model), options["runtime"], not options["timing_only"]
+    require_ranks(ranks := options["ranks"] or len(runtime.chips if runtime else models))
+    request = read_options({**options, **_share_of_tokens(batch, ranks, options)}, TrainOptions)
     request.require_unquantized("is for inference, and train cannot take it")
     with watch.phase("load", "reading the model"):
-        trainees, loss = _open(as_list(model), batch, request, options)
+        trainees, loss = _open(models, ranks, batch, request, options)
         batch = batch and _prepared(batch, trainees)
         also = [] if loss is Loss.OUTPUT else [TARGET]
         require_inputs(trainees, batch or {}, respelt(request.shapes, trainees), also=also)
@@ -89,17 +98,41 @@ def set_up(
     return setup
 
 
+def _share_of_tokens(batch: Arrays | None, ranks: int, options: TrainOptions) -> dict[str, int | None]:
+    """The compile options `batch` and `seq` for one rank's share of `global_batch` made-up sequences."""
+    seq, sequences = options["seq"], options["global_batch"]
+    if options.get("batch"):
+        raise InputError("train counts the sequences of all ranks, so it takes global_batch and not batch")
+    if batch is not None:
+        shape = batch[INPUT_IDS].shape if INPUT_IDS in batch else ()
+        if (seq and shape[1:] != (seq,)) or (sequences and shape[:1] != (sequences,)):
+            raise InputError(
+                f"--seq and --global-batch size a made-up batch, and the given {INPUT_IDS} differ; drop them"
+            )
+        return {"seq": None}
+    if not seq:
+        if sequences:
+            raise InputError("--global-batch sizes made-up sequences, so it needs their length too: give --seq N")
+        return {}
+    shards = len(options["data_parallel"][0]) if options["data_parallel"] else ranks
+    if sequences and sequences % shards:
+        nearest = " or ".join(str(shards * share) for share in (sequences // shards, sequences // shards + 1) if share)
+        raise InputError(
+            f"a global batch of {sequences} does not split over {shards} ranks; try --global-batch {nearest}"
+        )
+    return {"batch": sequences // shards if sequences else options["micro_batch"] or 1}
+
+
 def _open(
-    models: Sequence[ModelLike], batch: Arrays | None, request: Request, options: TrainingGroup
+    models: Sequence[ModelLike], ranks: int, batch: Arrays | None, request: Request, options: TrainOptions
 ) -> tuple[list[Trainee], Loss]:
     """Each rank's model, and the loss."""
-    runtime, loss = options["runtime"], options["loss"]
-    require_ranks(ranks := options["ranks"] or len(runtime.chips if runtime else models))
+    loss = Loss(options["loss"]) if options["loss"] else None
     inputs = {name: array for name, array in (batch or {}).items() if name != TARGET or loss == Loss.OUTPUT}
-    trainees = open_trainees(models, inputs, request)
+    trainees = open_trainees(models, inputs, request, with_values=not options["timing_only"])
     if len(trainees) not in (1, ranks):
         raise InputError(f"{ranks} ranks need one model, or one each; got {len(trainees)}")
-    return trainees * (ranks // len(trainees)), Loss(loss or trainees[0].default_loss)
+    return trainees * (ranks // len(trainees)), trainees[0].loss(loss)
 
 
 def _prepared(batch: Arrays, trainees: Sequence[Trainee]) -> Arrays:

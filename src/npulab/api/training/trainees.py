@@ -6,6 +6,8 @@ from dataclasses import replace
 from npulab.api.options import Request
 from npulab.api.simulating import only
 from npulab.api.sources import ModelLike, Source, declared_inputs_of, each_once, open_model, respelt, static_graph
+from npulab.api.training.language import LanguageTrainee
+from npulab.compiler.frontend.language.graphs import LanguageModel
 from npulab.compiler.frontend.onnx import OnnxSource
 from npulab.compiler.frontend.onnx.restoring import lost_parameters, restored
 from npulab.compiler.frontend.pytorch import is_module, module_to_train
@@ -21,7 +23,9 @@ from npulab.simulator.errors import InputError
 from npulab.simulator.program.tensors import Array, Shape
 
 
-def open_trainees(models: Sequence[ModelLike], inputs: Mapping[str, Array], request: Request) -> list[Trainee]:
+def open_trainees(
+    models: Sequence[ModelLike], inputs: Mapping[str, Array], request: Request, *, with_values: bool
+) -> list[Trainee]:
     """Each model. `inputs`, the global batch without its target, shows what a module takes."""
     request.require_static("training")
     require_fixed(request.shapes, "training")
@@ -29,8 +33,12 @@ def open_trainees(models: Sequence[ModelLike], inputs: Mapping[str, Array], requ
     def open_one(model: ModelLike) -> Trainee:
         if is_module(model):
             return module_to_train(model, request.example_inputs, inputs, request.fixed_shapes, request.outputs)
-        if isinstance(source := open_model(model, request), Model):
+        if isinstance(source := open_model(model, request, needs_weights=with_values), Model):
             raise InputError("a compiled model holds no graph to take gradients of; train its source model")
+        if isinstance(source, LanguageModel):
+            if with_values:
+                source.require_weights()
+            return LanguageTrainee(source, request, inputs)
         return _GraphTrainee(restored(source) if isinstance(source, OnnxSource) else source, request)
 
     return each_once(models, open_one)

@@ -1,0 +1,51 @@
+"""Whether a training step fits its devices, and what would make it."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any, cast
+
+from npulab.api.estimating import Alternatives, Estimate, estimate_graph
+from npulab.api.remedies import halvings
+from npulab.api.training.setup import Setup
+from npulab.compiler.ops.storage import Variable
+from npulab.compiler.passes.precision.ports import WIDE
+from npulab.compiler.training.options import Optimizer
+from npulab.options import TrainOptions
+
+
+def estimate_step(setup: Setup) -> Estimate:
+    """The estimate of the rank that needs the most, with each distinct step as a stage."""
+    steps, options_of = setup.steps(setup.loss_scales[0])
+    first_ranks = {step: rank for rank, step in reversed(list(enumerate(steps)))}
+    found = {
+        rank: estimate_graph(step.graph, setup.device, options_of[step.graph], gradient_bytes=step.gradient_bytes)
+        for step, rank in sorted(first_ranks.items(), key=lambda pair: pair[1])
+    }
+    stages = [{"rank": rank, "peak_bytes": each.memory_by_use["total"]} for rank, each in found.items()]
+    return replace(max(found.values(), key=lambda each: (not each.fits, each.memory_by_use["total"])), stages=stages)
+
+
+def smaller_steps(setup: Setup, options: TrainOptions, set_up_again: Callable[[TrainOptions], Setup]) -> Alternatives:
+    """Smaller micro-batches, shorter sequences, narrower floats, and an optimiser with less state."""
+    share, training = setup.shares[0], setup.training
+    sizes = (
+        shape[axis] for name, shape in share.shapes.items() if (axis := share.axes.get(name, 0)) is not None and shape
+    )
+    micro_batch = next(sizes, 1)
+    samples = micro_batch * share.micro_batches.turns
+    ladders: dict[str, Any] = {
+        "micro_batch": [size for size in range(micro_batch - 1, 0, -1) if not samples % size],
+        "seq": halvings(options["seq"] or 1) if setup.batch is None else [],
+        "precision": ["bf16"] * (not training.precision.narrows and _trains_float32(setup)),
+        "optimizer": [Optimizer.SGD] * (training.optimizer is not Optimizer.SGD),
+    }
+
+    def changed(others: Mapping[str, Any]) -> Estimate:
+        stated = {"global_batch": samples * training.shards} if options["seq"] else {}
+        return estimate_step(set_up_again(cast(TrainOptions, {**options, **stated, **others, "timing_only": True})))
+
+    return Alternatives(ladders, changed)
+
+
+def _trains_float32(setup: Setup) -> bool:
+    return any(isinstance(node.op, Variable) and node.output.dtype == WIDE for node in setup.trainables[0].graph.nodes)
