@@ -65,7 +65,7 @@ def test_a_pages_commands_succeed_and_print_what_it_shows(page, cli, tmp_path):
         subprocess.run([sys.executable, ROOT / "examples/transformer.py", "transformer.onnx"], check=True)
     for arguments, shown in commands(page):
         done = cli(*(match for word in arguments for match in (Path().glob(word) if "*.csv" in word else [word])))
-        assert done.status == 0, (arguments, done.err)
+        assert done.status == any("does not fit" in line for line in shown), (arguments, done.err)
         assert [line for line in shown if line not in done.out.splitlines()] == []
 
 

@@ -100,3 +100,20 @@ def export_logits(name, path, opset):
 def test_a_transformer_exported_by_torch_matches_onnx_runtime(tmp_path, name, opset):
     export_logits(name, tmp_path / "model.onnx", opset)
     assert_runs_like_onnx_runtime(tmp_path / "model.onnx", TRANSFORMERS[name][1])
+
+
+@pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"])
+def test_a_language_model_from_the_hub_gives_the_text_of_transformers(name):
+    import torch
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    prompts, tokenizer = (
+        ["The capital of France is", "Gravity"],
+        AutoTokenizer.from_pretrained(name, padding_side="left"),
+    )
+    tokenizer.pad_token = tokenizer.eos_token
+    given = tokenizer(prompts, return_tensors="pt", padding=True)
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    answers = model.generate(**given, max_new_tokens=12, do_sample=False)[:, given["input_ids"].shape[1] :]
+    run = npulab.generate(f"hf://{name}", prompt=prompts, new_tokens=12, precision="fp32")
+    assert run.summary["generation"]["text"] == tokenizer.batch_decode(answers, skip_special_tokens=True)

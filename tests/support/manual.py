@@ -10,6 +10,7 @@ import onnx
 
 import npulab
 from tests.support.damage import GRAPH, MEASURED, TABLE
+from tests.support.language import random_model, saved, with_tokenizer
 from tests.support.onnx_models import floats, onnx_model
 
 ROOT = Path(__file__).parents[2]
@@ -55,6 +56,9 @@ def lay_out_files(page, folder):
             npulab.run(ROWS).save(folder / "run")
         case "dynamic":
             np.savez(folder / "batch.npz", ids=np.ones((2, 16), np.int64))
+        case "language-models":
+            with_tokenizer(saved(random_model("llama"), folder / "checkpoint"))
+            (folder / "llama3-8b.json").write_text(*blocks(page, "json"))
         case "operators":
             shutil.copy(ROOT / "examples/custom_op.py", folder / "my_ops.py")
             (folder / "more_ops.py").write_text((folder / "my_ops.py").read_text().replace("Snake", "Adder"))

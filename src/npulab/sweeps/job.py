@@ -14,6 +14,7 @@ import onnx
 
 from npulab.api.simulating import Arrays
 from npulab.api.sources import open_model
+from npulab.compiler.frontend.language.graphs import LanguageModel
 from npulab.compiler.frontend.onnx import OnnxSource
 from npulab.compiler.frontend.tensorflow import TensorFlowSource
 from npulab.compiler.graph.registry import OPS, is_built_in
@@ -73,6 +74,10 @@ def open_source(model: str | PathLike[str] | onnx.ModelProto, outputs: Sequence[
     source = open_model(model, needs_weights=False) if isinstance(model, str | PathLike | onnx.ModelProto) else None
     if isinstance(source, TensorFlowSource):
         return source.as_onnx({}, outputs)
+    if isinstance(source, LanguageModel):
+        raise InputError(
+            f"{model} is a language model, which a sweep does not take; loop over npulab.train or generate"
+        )
     if not isinstance(source, OnnxSource):
         raise InputError(
             "a sweep compiles its model anew in other processes, so it takes a model file, hf://OWNER/REPO/PATH or "
