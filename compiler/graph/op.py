@@ -157,7 +157,8 @@ class Op(_FrozenFields):
         operands = tuple(value.weight for value in node.inputs if value.weight)
         evaluate = partial(self.evaluate_stored, node.name, node.absent, [value.type for value in node.inputs], types)
         recipe = partial(self.recipe, node.absent)
-        return [Weight(type, Expression(evaluate, operands, index, recipe)) for index, type in enumerate(types)]
+        sources = (Folded(evaluate, operands, index, recipe, self, node.absent) for index in range(len(types)))
+        return list(map(Weight, types, sources))
 
     def recipe(self, absent: tuple[int, ...]) -> Routine:
         """A key that is equal for two ops that compute alike."""
@@ -244,6 +245,14 @@ class Op(_FrozenFields):
         # Pydantic's own JSON writer would turn an infinite bound or fill value into null.
         attributes = json.dumps(fields, separators=(",", ":"), default=lambda data: urlsafe_b64encode(data).decode())
         return Routine(type(self).__name__, self.version, attributes, absent)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Folded(Expression):
+    """A weight that an op makes of other weights."""
+
+    op: Op
+    absent: tuple[int, ...]
 
 
 def stored_keys(kind: type[Op]) -> dict[str, str]:

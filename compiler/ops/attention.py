@@ -11,11 +11,15 @@ import numpy as np
 from npulab.compiler.graph import Node, Op, ShapeError, Value
 from npulab.compiler.graph.layouts import Types
 from npulab.compiler.graph.nodes import with_gaps
+from npulab.compiler.ops.logic import cast_if_needed
+from npulab.compiler.ops.reduction import Softmax, softmax_or_zeros
 from npulab.compiler.ops.shapes import common_dtype, floating, require_broadcasts_to
-from npulab.simulator.program.tensors import Array, Shape, TensorType
+from npulab.simulator.program.tensors import Array, Shape, TensorType, is_float
 from npulab.simulator.program.work import OpClass, Work
 
 UNBOUNDED = -1
+HIDING = -9984
+"""Models hide a score by adding -10,000 or less. This is -10,000 in bfloat16."""
 BLOCK_SCORES = 1 << 22
 """The host, too, holds only so many scores at a time."""
 
@@ -38,6 +42,10 @@ class _Operands(NamedTuple):
     mask: Array | None = None
     lengths: Array | None = None
     seed: Array | None = None
+
+    def mask_of(self, rows: slice) -> Array:
+        assert self.mask is not None
+        return np.broadcast_to(self.mask, (*self.q.shape[:3], self.k.shape[2]))[:, :, rows]
 
     def blocks(self) -> Iterator[slice]:
         """Yield runs of queries."""
@@ -80,6 +88,13 @@ class Attention(Op):
     """The order of batch, heads (N), sequence and depth in the queries, keys, values and result."""
     dropout: float = 0.0
     """The share of the weights to drop. The input `seed` decides which, so that the gradient can drop the same."""
+    hidden_score: float | None = None
+    """The score of a hidden key, in a model that spells attention out. A query with no keys then gets what it got."""
+    adds_hidden_score: bool = False
+    """Whether that is added to the key's own score, and does not replace it."""
+
+    def hiding(self, score: float | None, *, adds: bool = False) -> "Attention":
+        return replace(self, hidden_score=score, adds_hidden_score=adds)
 
     def infer(
         self,
@@ -118,8 +133,9 @@ class Attention(Op):
     def gradient(self, node: Node, grad: Value) -> Sequence[Value | None]:
         arguments = with_gaps(node.inputs, node.absent)
         mask = arguments[3] if len(arguments) > 3 else None
-        by_mask = [AttentionMaskGrad(self)(grad, node.output, *arguments)] if mask and mask.dtype == grad.dtype else []
-        found = [*AttentionGrad(self).node(grad, node.output, *arguments).outputs, *by_mask]
+        found = list(AttentionGrad(self).node(grad, node.output, *arguments).outputs)
+        if mask and is_float(mask.dtype):
+            found.append(cast_if_needed(AttentionMaskGrad(self)(grad, node.output, *arguments), mask.dtype))
         return [*found, *[None] * (len(node.inputs) - len(found))]
 
     def work(self, inputs: Types, outputs: Types) -> Work:
@@ -155,21 +171,23 @@ class Attention(Op):
         if stage >= Stage.CAPPED and self.softcap > 0:
             scores = self.softcap * np.tanh(scores / self.softcap)
         if stage >= Stage.MASKED:
-            allowed = self._visible_keys(given, rows)
-            if given.mask is not None:
-                mask = np.broadcast_to(given.mask, (*given.q.shape[:3], given.k.shape[2]))[:, :, rows]
-                if mask.dtype == bool:
-                    allowed = allowed & mask
-                else:
-                    scores += mask
-            np.copyto(scores, -np.inf, where=~allowed)
-        return _softmax_or_zeros(scores) if stage is Stage.NORMALIZED else scores
+            score, hidden = -np.inf if self.hidden_score is None else self.hidden_score, self.hidden_keys(given, rows)
+            np.copyto(scores, scores + score if self.adds_hidden_score else score, where=hidden)
+            if given.mask is not None and given.mask.dtype != bool:
+                scores += given.mask_of(rows)
+        if stage < Stage.NORMALIZED:
+            return scores
+        return softmax_or_zeros(scores) if self.hidden_score is None else np.asarray(Softmax().compute(scores))
 
     def dropped(self, weights: Array, given: _Operands, rows: slice) -> Any:
         if given.seed is None:
             return weights
         draws = np.random.default_rng([int(given.seed.item()), rows.start]).random(weights.shape, np.float32)
         return weights * (draws >= self.dropout) / (1 - self.dropout)
+
+    def hidden_keys(self, given: _Operands, rows: slice) -> Any:
+        visible = self._visible_keys(given, rows)
+        return ~(visible & given.mask_of(rows) if given.mask is not None and given.mask.dtype == bool else visible)
 
     def _visible_keys(self, given: _Operands, rows: slice) -> Any:
         """Return which keys each query may see, by their positions alone."""
@@ -186,16 +204,6 @@ class Attention(Op):
         if self.left_window_size != UNBOUNDED:
             visible = visible & (ahead >= -self.left_window_size)
         return visible
-
-
-def _softmax_or_zeros(scores: Array) -> Array:
-    """Take the softmax in place. A masked row gives zeros."""
-    largest = scores.max(-1, keepdims=True, initial=-np.inf)
-    blind = np.isneginf(largest)
-    scores -= np.where(blind, 0, largest)
-    np.exp(scores, out=scores)
-    scores /= np.where(blind, 1, scores.sum(-1, keepdims=True))
-    return scores
 
 
 class AttentionGrad(Op):
@@ -220,6 +228,8 @@ class AttentionGrad(Op):
             weights, by_score = self._by_score(grad, result, given, rows)
             if forward.softcap > 0:
                 by_score *= 1 - (forward.scores(Stage.CAPPED, given, rows) / forward.softcap) ** 2
+            if forward.hidden_score is not None and not forward.adds_hidden_score:
+                np.copyto(by_score, 0, where=forward.hidden_keys(given, rows))
             by_score *= forward.scale_for(given.q)
             by_q[:, :, rows] = given.times(by_score, given.k)
             by_k += given.grouped(by_score).mT @ given.grouped(given.q[:, :, rows])

@@ -99,7 +99,7 @@ class FusedMatMul(WithEpilogue):
 
 
 class FusedRotary(Fused):
-    """A rotary position embedding. It pairs up the halves of a row, so it is not elementwise."""
+    """A `RotaryMul`, as stored models have it."""
 
     type_name = "RotaryMul"
     layouts = staticmethod(plain)

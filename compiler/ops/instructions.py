@@ -11,7 +11,6 @@ from npulab.simulator.program.work import Work
 # The kernels of CANN that are no op of npulab's, as `steps_of` spells them.
 _FOREIGN = {
     2: "rsqrt",
-    4: "rotarymulgrad",
     5: "maximumgrad minimumgrad",
     7: "silu fastgelu",
     12: "rmsnormgrad layernormgrad groupnormgrad batchnormgrad silugrad swiglugrad",

@@ -213,6 +213,26 @@ class Softmax(Normalizer):
         return [SoftmaxGrad(self.axis)(grad, node.output)]
 
 
+class SafeSoftmax(Softmax):
+    """A softmax that gives zeros, and no gradient, for a row that is wholly masked."""
+
+    domain = DEVICE_DOMAIN
+    type_name = "Softmax"
+
+    def compute(self, x: Array) -> Any:
+        return softmax_or_zeros(x.copy(), self.axis)
+
+
+def softmax_or_zeros(scores: Array, axis: int = -1) -> Array:
+    """Take the softmax in place. A masked row gives zeros."""
+    largest = scores.max(axis, keepdims=True, initial=-np.inf)
+    blind = np.isneginf(largest)
+    scores -= np.where(blind, 0, largest)
+    np.exp(scores, out=scores)
+    scores /= np.where(blind, 1, scores.sum(axis, keepdims=True))
+    return scores
+
+
 class LogSoftmax(Normalizer):
     def compute(self, x: Array) -> Any:
         shifted = self._shifted(x)

@@ -1,14 +1,17 @@
 """Rotary position embedding."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from npulab.compiler.graph import Node, Op, ShapeError, Value
 from npulab.compiler.graph.layouts import Types, plain
 from npulab.compiler.ops.activations import Neg
+from npulab.compiler.ops.arithmetic import mul
 from npulab.compiler.ops.indexing import require_in_range
 from npulab.compiler.ops.shapes import common_dtype, floating, require_broadcasts_to
+from npulab.compiler.ops.storage import scalar
 from npulab.simulator.program.tensors import Array, TensorType
 from npulab.simulator.program.work import Work
 
@@ -62,3 +65,43 @@ class RotaryEmbedding(Op):
 
     def index_limit(self, node: Node, position: int) -> int | None:
         return node.inputs[1].shape[0] if position == 3 else None
+
+
+class RotaryMul(Op):
+    """`x * cos + concat(-x[half:], x[:half]) * sin`, as models spell it out: the tables are any that broadcast."""
+
+    domain = None
+    vector_instructions = RotaryEmbedding.vector_instructions
+    layouts = staticmethod(plain)
+
+    def infer(self, x: TensorType, cos: TensorType, sin: TensorType) -> TensorType:
+        if not x.rank or x.shape[-1] % 2:
+            raise ShapeError(f"cannot turn the features of {x} in pairs")
+        for table in (cos, sin):
+            require_broadcasts_to(table, x.shape, "a table")
+        return x.with_dtype(common_dtype(floating(x), cos, sin))
+
+    def compute(self, x: Array, cos: Array, sin: Array) -> Any:
+        return x * cos + _quarter_turn(x) * sin
+
+    def gradient(self, node: Node, grad: Value) -> Sequence[Value]:
+        x, cos, sin = node.inputs
+        turned = self(x, scalar(0, x), scalar(1, x))
+        return RotaryMulGrad()(grad, cos, sin), mul(grad, x), mul(grad, turned)
+
+
+class RotaryMulGrad(Op):
+    domain = None
+    vector_instructions = RotaryEmbedding.vector_instructions
+    layouts = staticmethod(plain)
+
+    def infer(self, grad: TensorType, cos: TensorType, sin: TensorType) -> TensorType:
+        return RotaryMul().infer(grad, cos, sin)
+
+    def compute(self, grad: Array, cos: Array, sin: Array) -> Any:
+        return grad * cos - _quarter_turn(grad * sin)
+
+
+def _quarter_turn(x: Array) -> Array:
+    front, back = np.split(x, 2, -1)
+    return np.concatenate([-back, front], -1)

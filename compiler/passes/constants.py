@@ -2,7 +2,9 @@
 
 import hashlib
 
-from npulab.compiler.graph import Graph, Node, Weight
+from npulab.compiler.graph import Graph, Node, Value, Weight
+from npulab.compiler.graph.nodes import with_gaps
+from npulab.compiler.graph.op import Folded
 from npulab.compiler.graph.weights import Expression, Fill, Stored
 from npulab.compiler.ops.storage import Constant, Variable
 from npulab.compiler.passes.rewrite import rebuild
@@ -22,6 +24,15 @@ def small_weight(weight: Weight) -> Array | None:
         if not pending:
             return weight.load()
     return None
+
+
+def unfolded(value: Value) -> Value:
+    """A folded constant as the last op that went into it, on constants, so that a rule can match that."""
+    match value.op:
+        case Constant(Weight(source=Folded() as source)):
+            operands = with_gaps([Constant(operand)() for operand in source.operands], source.absent)
+            return source.op.node(*operands).outputs[source.index]
+    return value
 
 
 def share_named_constants(graph: Graph) -> Graph:

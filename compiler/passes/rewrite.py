@@ -1,7 +1,7 @@
 """The one driver behind all rewrites: it owns traversal, names, control edges and the check that types are kept."""
 
 import dataclasses
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
@@ -171,15 +171,23 @@ def _substitute(graph: Graph, matches: Mapping[Node, _Match]) -> Graph:
         if not (match := matches.get(node)):
             values.update(zip(node.outputs, copy.outputs, strict=True))
             return copy
-        named = _joint_origin(match.absorbed)
-        for new in match.made:
-            with origin(named if new is match.result.node else named.derived(new.name)):
+        for new, named in zip(match.made, _origins(match), strict=True):
+            with origin(named):
                 inputs, types = tuple(values[value] for value in new.inputs), [value.type for value in new.outputs]
                 values.update(zip(new.outputs, Node(new.op, inputs, types, new.absent).outputs, strict=True))
         values[node.output] = values[match.result]
         return [values[node.output]]
 
     return rebuild(graph, replace)
+
+
+def _origins(match: _Match) -> Iterator[Origin]:
+    """The last kernel of the new nodes takes the joint name, and the result the tensor's."""
+    joint = _joint_origin(match.absorbed)
+    kernel = next((new for new in reversed(match.made) if not isinstance(new.op, _READ_THROUGH)), match.result.node)
+    for new in match.made:
+        name = joint.name if new is kernel else f"{joint.name}/{new.name}"
+        yield joint.serving(name, *(joint.tensors if new is match.result.node else ()))
 
 
 def _joint_origin(absorbed: Sequence[Node]) -> Origin:

@@ -4,15 +4,13 @@ from collections.abc import Callable, Iterable
 
 from npulab.compiler.graph import Graph, Node, Value
 from npulab.compiler.ops.activations import Exp
-from npulab.compiler.ops.attention import Attention
+from npulab.compiler.ops.attention import HIDING, Attention
 from npulab.compiler.ops.indexing import Lookup
 from npulab.compiler.ops.reduction import Normalizer
 from npulab.compiler.ops.storage import Constant
 from npulab.compiler.ops.views import View
 from npulab.simulator.program.work import OpClass
 
-HIDING = -9984
-"""Models hide a score by adding -10,000 or less. This is -10,000 in bfloat16."""
 _MOVING = (OpClass.CAST, OpClass.COPY, OpClass.TRANSPOSE)
 
 
@@ -21,15 +19,17 @@ def masks_among(weights: Iterable[Value], graph: Graph) -> set[Value]:
 
     No other weight is read, so a timing-only run stays clear of the large ones.
     """
-    masking = [value for node in graph.nodes if isinstance(node.op, Attention) for value in node.inputs[3:]]
-    scores = [value for node in graph.nodes if isinstance(node.op, Normalizer | Exp) for value in node.inputs]
-    # An output may be the scores of the loss's softmax.
-    in_scores = _leading_to(
-        [*masking, *scores, *graph.outputs.values()], graph, lambda node: _moves(node) or _combines(node)
-    )
+    in_scores = applied_to_scores(graph, graph.outputs.values())  # an output may be the scores of the loss's softmax
     applied = _leading_to((value for node in filter(_combines, graph.nodes) for value in node.inputs), graph, _moves)
     candidates = (value for value in weights if value in in_scores or (value in applied and value.type.rank > 1))
     return set(filter(_looks_like_a_mask, candidates))
+
+
+def applied_to_scores(graph: Graph, more_scores: Iterable[Value] = ()) -> set[Value]:
+    """The values that reach the scores of a softmax element by element."""
+    masking = [value for node in graph.nodes if isinstance(node.op, Attention) for value in node.inputs[3:]]
+    scores = [value for node in graph.nodes if isinstance(node.op, Normalizer | Exp) for value in node.inputs]
+    return _leading_to([*masking, *scores, *more_scores], graph, lambda node: _moves(node) or _combines(node))
 
 
 def _moves(node: Node) -> bool:

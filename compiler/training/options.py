@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 
 from npulab.compiler.ops.collectives import require_groups
-from npulab.compiler.options import Precision
+from npulab.compiler.options import BuildOptions, Precision
 from npulab.compiler.training.parameters import matches
 from npulab.simulator.errors import InputError
 from npulab.simulator.program.tasks import Group
@@ -36,6 +36,8 @@ class TrainingOptions:
     bucket_mb: float
     data_parallel: tuple[Group, ...]
     """Groups of ranks that hold the same parameters. A rank's position in its group picks its part of the batch."""
+    building: BuildOptions
+    """How the step will be compiled. Some fusions come before the backward pass."""
     frozen: tuple[str, ...] = ()
     """Patterns for the names of weights that stay as they are."""
     replicas: Mapping[str, tuple[Group, ...]] = field(default_factory=dict)

@@ -13,6 +13,7 @@ from npulab.compiler.training.autodiff import backpropagate
 from npulab.compiler.training.buckets import reduce_gradients
 from npulab.compiler.training.buffers import differing_buffers, kept_wide, with_broadcast_buffers
 from npulab.compiler.training.counts import Divisors, lift_counts
+from npulab.compiler.training.fusion import with_fused_patterns
 from npulab.compiler.training.losses import LOSS, with_loss
 from npulab.compiler.training.micro_batches import accumulate_gradients
 from npulab.compiler.training.options import TrainingOptions
@@ -56,7 +57,7 @@ def training_steps(models: Sequence[Trainable], options: TrainingOptions) -> dic
 
 
 def _step(model: Trainable, options: TrainingOptions, seed: float, share: float) -> Step:
-    graph = simplify(lower_composites(model.graph))
+    graph = with_fused_patterns(simplify(lower_composites(model.graph)), model.trained, options.building)
     graph, counts = lift_counts(with_loss(graph, options.loss), model.trained)
     buffers = differing_buffers(graph) if model.has_backward else []
     has_turns = model.micro_batches.turns > 1

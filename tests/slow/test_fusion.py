@@ -70,7 +70,7 @@ def test_resnet_50_from_torch_has_at_most_80_kernels_in_fp16(tmp_path, dynamo):
 def test_minilm_has_one_kernel_for_each_attention_and_norm(precision, limit):
     found = kernels(f"MiniLM in {precision}", MINILM, input_shapes=MINILM_SHAPES, precision=precision)
     assert found.total() <= limit
-    assert (found["FusedAttention"], found["LayerNormalization"], found["Transpose"]) == (6, 13, 0)
+    assert (found["Attention"], found["LayerNormalization"], found["Transpose"]) == (6, 13, 0)
 
 
 TOKENS = {
@@ -83,18 +83,18 @@ FAMILIES = {
     "vit": (
         SMALL | {"intermediate_size": 64, "image_size": 32, "patch_size": 8},
         {"pixel_values": floats(2, 3, 32, 32)},
-        {"FusedAttention": 2, "LayerNormalization": 5, "FusionOp_MatMul_Add_Gelu": 2},
+        {"Attention": 2, "LayerNormalization": 5, "FusionOp_MatMul_Add_Gelu": 2},
     ),
-    "gpt2": (TEXT, TOKENS, {"FusedAttention": 2, "LayerNormalization": 5, "FusionOp_Gemm_Gelu": 2}),
+    "gpt2": (TEXT, TOKENS, {"Attention": 2, "LayerNormalization": 5, "FusionOp_Gemm_Gelu": 2}),
     "llama": (
         TEXT | {"intermediate_size": 64, "num_key_value_heads": 2},
         TOKENS,
-        {"FusedAttention": 2, "RMSNormalization": 5, "RotaryMul": 4, "Expand": 0},
+        {"Attention": 2, "RMSNormalization": 5, "RotaryMul": 4, "Expand": 0},
     ),
     "t5": (
         TEXT | {"d_kv": 8, "d_ff": 64, "num_decoder_layers": 2},
         TOKENS | {"decoder_input_ids": TOKENS["input_ids"][:, :5].copy()},
-        {"FusedAttention": 6, "RMSNormalization": 12, "FusionOp_MatMul_Relu": 4, "Transpose": 0},
+        {"Attention": 6, "RMSNormalization": 12, "FusionOp_MatMul_Relu": 4, "Transpose": 0},
     ),
 }
 
@@ -115,5 +115,7 @@ def test_every_norm_and_attention_of_a_two_layer_transformer_is_found(tmp_path, 
         parameter.data += torch.randn_like(parameter) / 10
     path = export(network, inputs, tmp_path / "model.onnx", dynamo)
     found = kernels(f"{family}, {attention}, by {'dynamo' if dynamo else 'TorchScript'}", path)
+    if family == "t5" and attention == "eager":  # it adds both a position bias and a mask
+        found["Attention"] = found["FusedAttention"]
     assert {op: found[op] for op in expected} == expected
     assert_close(npulab.run(path, inputs).outputs, runtime_outputs(path, inputs), tolerance=1e-4)

@@ -1,12 +1,17 @@
 """Small models through the fusion passes."""
 
+from contextlib import contextmanager
+from unittest.mock import patch
+
 import numpy as np
 
 import npulab
 from npulab.api.options import Request
 from npulab.api.sources import open_model, static_graph
+from npulab.compiler.ops.instructions import counted
 from npulab.compiler.ops.storage import Source
 from npulab.compiler.passes.pipeline import optimise
+from npulab.simulator.program.work import OpClass
 from tests.support.onnx_models import assert_close, floats, onnx_model, runtime_outputs
 
 
@@ -53,3 +58,16 @@ def assert_fuses(source, expected):
 def assert_declines(name, source):
     """The pass called `name` leaves the model alone, and whatever the others do to it is right."""
     assert not assert_agrees_with_onnx_runtime(source).rewrites[name]
+
+
+@contextmanager
+def attention_work():
+    """Collects the work of the attention kernels that are compiled inside, by op. A training run keeps no model."""
+    found = {}
+
+    def note(work):
+        found.update({work.op_type: work} if work.op_class is OpClass.ATTENTION else {})
+        return counted(work)
+
+    with patch("npulab.compiler.build.jobs.kernels.counted", note):
+        yield found

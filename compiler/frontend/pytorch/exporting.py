@@ -4,15 +4,16 @@ import inspect
 import logging
 import re
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from itertools import starmap
+from itertools import accumulate, pairwise, starmap
 from typing import Any
 
 import numpy as np
 import torch
-from onnxscript import ir
+from onnxscript import ir, opset23
 
+from npulab.compiler.frontend.language.families import FAMILIES
 from npulab.compiler.frontend.onnx import OnnxSource
 from npulab.compiler.frontend.onnx.files import declaration
 from npulab.compiler.frontend.onnx.wiring import with_nested
@@ -24,15 +25,17 @@ from npulab.compiler.graph import Weight
 from npulab.compiler.graph.weights import Stored
 from npulab.simulator.errors import InputError
 from npulab.simulator.program.tensors import TensorType
+from npulab.simulator.units import ceil_div
 
 OPSET = 23
 """The first in which attention is one node."""
+_SPLITS = torch.ops.aten.split.Tensor, torch.ops.aten.split_with_sizes.default
 
 
 def export_module(module: Any, example: Any, shapes: Mapping[str, OpenShape]) -> OnnxSource:
     arguments = by_parameter(module, example)
     dims = {name: _open_axes(shapes.get(name)) or None for name in arguments}
-    with evaluating(module):
+    with suggesting_checkpoint(module), evaluating(module):
         program = export(module, (), kwargs=arguments, dynamic_shapes=dims if any(dims.values()) else None)
     if any(_is_mistranslated(node) for node in program.exported_program.graph.nodes):
         with refusing(module), quiet():
@@ -66,11 +69,21 @@ def _name_tied_weights(initializers: Any, module: Any) -> None:
 
 def export(module: Any, arguments: tuple[Any, ...], **options: Any) -> Any:
     with refusing(module), quiet():  # its optimiser would fold weights, which then could not be shared by name
+        options |= {"custom_translation_table": dict.fromkeys(_SPLITS, _split)}
         program = torch.onnx.export(module, arguments, opset_version=OPSET, optimize=False, verbose=False, **options)
     signature = program.exported_program.graph_signature
     if changed := [*signature.buffers_to_mutate.values(), *signature.user_inputs_to_mutate.values()]:
         raise InputError(f"the module changes {changed[0]!r} in place, which a compiled model cannot hand back")
     return program
+
+
+def _split(x: Any, sizes: Any, dim: int = 0) -> Any:
+    """Split by slices where the sizes are known. The exporter would make a sequence, which only the host can hold."""
+    if isinstance(sizes, int) and sizes > 0 and isinstance(length := x.shape[dim], int):
+        sizes = [sizes] * max(1, ceil_div(length, sizes))
+    if not isinstance(sizes, Sequence) or not all(isinstance(size, int) for size in sizes):
+        return opset23.SplitToSequence(x, sizes, axis=dim)
+    return [opset23.Slice(x, [start], [end], [dim]) for start, end in pairwise(accumulate(sizes, initial=0))]
 
 
 @contextmanager
@@ -89,6 +102,19 @@ def refusing(module: Any) -> Iterator[None]:
             remedy = "freeze the parameters before it" if "backward" in missing[1] else "compute it another way"
             reason = f"its op {missing[1]} has no form in ONNX; {remedy}"
         raise InputError(f"PyTorch cannot export {type(module).__name__}: {reason}") from error
+
+
+@contextmanager
+def suggesting_checkpoint(module: Any) -> Iterator[None]:
+    """A language model that cannot be traced, as a mixture of experts cannot, may need no tracing."""
+    try:
+        yield
+    except InputError as error:
+        kind = getattr(getattr(module, "config", None), "model_type", None)
+        if isinstance(kind, str) and kind in FAMILIES and type(module).__name__.endswith("ForCausalLM"):
+            remedy = f"npulab builds {kind} itself: call save_pretrained(FOLDER), and give that folder as the model"
+            error.args = (f"{error}\n  {remedy}",)
+        raise
 
 
 def source_of(program: Any, name: str, path_of: Callable[[Any], str]) -> OnnxSource:

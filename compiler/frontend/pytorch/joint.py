@@ -14,8 +14,9 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._pytree import tree_leaves
 
 from npulab.compiler.frontend.pytorch.exporting import quiet, refusing
-from npulab.compiler.frontend.pytorch.kernels import upsampling_kept_whole
+from npulab.compiler.frontend.pytorch.kernels import rms_norm_spelled_out, upsampling_kept_whole
 from npulab.compiler.frontend.pytorch.naming import scope_of
+from npulab.compiler.frontend.pytorch.regions import defer_gradients
 from npulab.compiler.frontend.pytorch.state import Slot, held_tensors, python_state, standing_in
 from npulab.compiler.frontend.pytorch.watching import Watcher
 from npulab.simulator.errors import InputError
@@ -64,11 +65,13 @@ def trace_joint_graph(
                     call(given)
                 for name, places in slots.items():
                     _put_back(places, stand_ins[name])
-            with Watcher(module):
+            with Watcher(module) as watcher:
                 plain, tensors_before = python_state(module), held_tensors(module)
                 joint.output, output = call(given)
                 seed = torch.empty(output.shape, dtype=output.dtype)
                 seeds.append(get_proxy_slot(seed, get_proxy_mode().tracer).proxy.node)
+                if output.grad_fn is not None:
+                    defer_gradients(tuple(watcher.forward_calls), output)
                 if output.requires_grad:
                     output.backward(seed)
             joint.changed_in_python = [key for key, now in python_state(module).items() if plain.get(key) != now]
@@ -83,6 +86,7 @@ def trace_joint_graph(
         with refusing(module):
             joint.traced = make_fx(step, tracing_mode="fake", _allow_non_fake_inputs=True)(*joint.examples)
     _require_fixed_shapes(joint.traced.graph)
+    joint.traced.graph.eliminate_dead_code(lambda node: node.is_impure() or not scope_of(node).is_backward)
     joint.examples.append(seeds[0].meta["val"])
     joint.changed = _return_only_changes(joint.traced.graph, list(held))
     _take_as_argument(joint.traced.graph, seeds[0])
@@ -107,6 +111,7 @@ def _tracing() -> Iterator[None]:
         torch.autograd._force_original_view_tracking(True),
         enable_python_dispatcher(),
         upsampling_kept_whole(),
+        rms_norm_spelled_out(),
         traceback.preserve_node_meta(),
     ):
         yield

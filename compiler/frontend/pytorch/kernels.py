@@ -14,9 +14,10 @@ from torch.onnx.ops import symbolic_multi_out
 from npulab.compiler.frontend.pytorch.corrections import CORRECTIONS, Rule, Tensor, avg_pool, distances, weight_norm
 from npulab.compiler.graph.op import DEVICE_DOMAIN, Op
 from npulab.compiler.ops.assertions import Assert
-from npulab.compiler.ops.reduction import LogSoftmaxGrad, SoftmaxGrad
+from npulab.compiler.ops.reduction import LogSoftmaxGrad, SafeSoftmax, SoftmaxGrad
 from npulab.compiler.ops.training import RunningStatistics
 from npulab.compiler.training.autodiff import Gradient
+from npulab.compiler.training.fusion import DeferredGradient, Watched
 
 aten = torch.ops.aten
 
@@ -32,6 +33,24 @@ def _gradients(forward: Rule, grad: Tensor, *operands: Tensor) -> list[Tensor]:
     present = [each for each in own if each is not None]
     found = iter(_device_op(Gradient, [forward(*own), grad, *present], present))
     return [None if each is None else next(found) for each in own]
+
+
+watched = torch.library.custom_op("npulab::watched", torch.clone, mutates_args=(), schema="(Tensor x) -> Tensor")
+watched.register_fake(torch.empty_like)
+
+
+def _like_operands(result: Tensor, grad: Tensor, operands: Sequence[Tensor]) -> list[Tensor]:
+    return [each.new_empty(each.shape) for each in operands]
+
+
+deferred_gradient = torch.library.custom_op(
+    "npulab::deferred_gradient",
+    _like_operands,
+    mutates_args=(),
+    schema="(Tensor result, Tensor grad, Tensor[] operands) -> Tensor[]",
+)
+"""Like `watched`, it stands for the device's op in a traced graph, and never runs."""
+deferred_gradient.register_fake(_like_operands)
 
 
 def assertion(condition: Tensor, message: str = "") -> Tensor:
@@ -90,6 +109,10 @@ def _embedding_backward(grad: Tensor, indices: Tensor, rows: int, padding: int, 
 
 def _softmax_backward(kind: type[Op], grad: Tensor, y: Tensor, axis: int, dtype: Any) -> Any:
     return _device_op(kind, [grad, y], [grad], axis=axis)[0].to(dtype) if grad.ndim else NotImplemented
+
+
+def _safe_softmax(x: Tensor, axis: int, dtype: Any = None) -> Any:
+    return _device_op(SafeSoftmax, [x], [x], axis=axis)[0] if x.ndim and dtype is None else NotImplemented
 
 
 def _attention(q: Tensor, k: Tensor, v: Tensor, dropout: float = 0, is_causal: bool = False, **named: Any) -> Tensor:
@@ -269,6 +292,9 @@ RULES: dict[Any, Rule] = {
     aten._transformer_encoder_layer_fwd.default: _encoder_layer,
     aten.slice_backward.default: _of_shape(aten.slice),
     aten.select_backward.default: _of_shape(aten.select),
+    torch.ops.npulab.watched.default: lambda x: _device_op(Watched, [x], [x])[0],
+    torch.ops.npulab.deferred_gradient.default: lambda y, grad, xs: _device_op(DeferredGradient, [y, grad, *xs], xs),
+    aten._safe_softmax.default: _safe_softmax,
     aten._softmax_backward_data.default: partial(_softmax_backward, SoftmaxGrad),
     aten._log_softmax_backward_data.default: partial(_softmax_backward, LogSoftmaxGrad),
     aten._scaled_dot_product_flash_attention_for_cpu.default: _flash_attention,
@@ -306,4 +332,19 @@ def upsampling_kept_whole() -> Iterator[None]:
         for op in ops:
             undo.enter_context(patch.dict(op.py_kernels, clear=True))
             undo.enter_context(patch.dict(op._dispatch_cache, clear=True))
+        yield
+
+
+def _rms_norm(x: Tensor, shape: Sequence[int], weight: Tensor = None, eps: float | None = None) -> Tensor:
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    mean = wide.square().mean(list(range(-len(shape), 0)), keepdim=True)
+    unit = wide * (mean + (torch.finfo(wide.dtype).eps if eps is None else eps)).rsqrt()
+    return (unit if weight is None else unit * weight).to(x.dtype)
+
+
+@contextmanager
+def rms_norm_spelled_out() -> Iterator[None]:
+    """PyTorch's own form adds its epsilon in place, and the device takes over no gradient of such an op."""
+    op, key = aten.rms_norm.default, torch._C.DispatchKey.CompositeImplicitAutograd
+    with patch.dict(op.py_kernels, {key: _rms_norm}), patch.dict(op._dispatch_cache, clear=True):
         yield

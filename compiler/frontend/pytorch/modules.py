@@ -9,7 +9,7 @@ import torch
 from torch._subclasses import FakeTensorMode
 from torch.utils._pytree import keystr, tree_flatten_with_path
 
-from npulab.compiler.frontend.pytorch.exporting import by_parameter, evaluating, quiet, refusing
+from npulab.compiler.frontend.pytorch.exporting import by_parameter, evaluating, quiet, refusing, suggesting_checkpoint
 from npulab.compiler.frontend.pytorch.naming import named_results
 from npulab.compiler.frontend.pytorch.state import slots_of, standing_in
 from npulab.compiler.frontend.pytorch.tensors import dtype_of, to_array, to_tensor
@@ -33,7 +33,9 @@ class ModuleTrainee(Trainee):
         self.inputs = [DeclaredInput(name, dtype_of(each), (UNNAMED,) * each.ndim) for name, each in tensors.items()]
 
     def trainable(self, shapes: Mapping[str, Shape], frozen: Sequence[str], *, is_repeated: bool) -> Trainable:
-        return trainable_module(self._module, self._call, self._blank_inputs(shapes), frozen, is_repeated=is_repeated)
+        inputs = self._blank_inputs(shapes)
+        with suggesting_checkpoint(self._module):
+            return trainable_module(self._module, self._call, inputs, frozen, is_repeated=is_repeated)
 
     def prediction_shape(self, shapes: Mapping[str, Shape]) -> Shape:
         return tuple(self._evaluate(self._blank_inputs(shapes), with_values=False).shape)
@@ -64,6 +66,7 @@ class ModuleTrainee(Trainee):
             return torch.empty(tensor.shape, dtype=tensor.dtype)
 
         with (
+            suggesting_checkpoint(self._module),
             refusing(self._module),
             quiet(),
             torch.no_grad(),

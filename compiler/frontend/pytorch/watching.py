@@ -2,15 +2,34 @@
 
 from collections.abc import Sequence
 from itertools import count
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import traceback
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from npulab.compiler.frontend.pytorch.kernels import draws_random_numbers
 from npulab.compiler.frontend.pytorch.naming import SCOPE, TracedScope
+
+
+class ForwardCall(NamedTuple):
+    """An op of the forward pass, with the tensors that it took and gave."""
+
+    op: Any
+    operands: Sequence[Any]
+    results: Sequence[Any]
+    is_checkpointed: bool
+    """Whether a hook decides how autograd keeps what it saves."""
+
+    @property
+    def name(self) -> str:
+        """Its name without the overload, and with the namespace unless that is ATen's."""
+        return str(self.op.overloadpacket).removeprefix("aten.")
+
+
+def _tensors_in(tree: Any) -> list[Any]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
 class Watcher(TorchDispatchMode):  # type: ignore[misc]
@@ -20,15 +39,21 @@ class Watcher(TorchDispatchMode):  # type: ignore[misc]
         self._paths, self._numbers = [""], count()
         self._by_autograd_node: dict[int, TracedScope] = {}
         self._draws: dict[tuple[int, str], Any] = {}
+        self.forward_calls: list[ForwardCall] = []
         for path, part in module.named_modules():
             part.register_forward_pre_hook(lambda *_, path=path: self._paths.append(path), prepend=True)
             part.register_forward_hook(self._leave, always_call=True)
 
     def __torch_dispatch__(self, op: Any, _: Any, arguments: Sequence[Any] = (), named: Any = None) -> Any:
-        with traceback.annotate({SCOPE: self._scope(op)}):
-            if draws_random_numbers(op):
-                return self._draw(op, arguments, named or {})
-            return op(*arguments, **(named or {}))
+        scope, named = self._scope(op), named or {}
+        with traceback.annotate({SCOPE: scope}):
+            results = self._draw(op, arguments, named) if draws_random_numbers(op) else op(*arguments, **named)
+        if not scope.is_backward and isinstance(op, torch._ops.OpOverload):
+            is_checkpointed = torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+            self.forward_calls.append(
+                ForwardCall(op, _tensors_in((arguments, named)), _tensors_in(results), is_checkpointed)
+            )
+        return results
 
     def _leave(self, *_: Any) -> None:
         self._paths.pop()

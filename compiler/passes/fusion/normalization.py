@@ -3,13 +3,17 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import numpy as np
+
 from npulab.compiler.graph import Value, Weight
 from npulab.compiler.ops.activations import Reciprocal, Sqrt
 from npulab.compiler.ops.arithmetic import Add, Div, Mul, Pow, Sub
-from npulab.compiler.ops.normalization import LayerNormalization, RMSNormalization
+from npulab.compiler.ops.logic import Cast
+from npulab.compiler.ops.normalization import GemmaRMSNorm, LayerNormalization, RMSNormalization
 from npulab.compiler.ops.reduction import ReduceMean
 from npulab.compiler.ops.storage import Constant
-from npulab.compiler.passes.fusion.matching import either_order, number
+from npulab.compiler.passes.constants import unfolded
+from npulab.compiler.passes.fusion.matching import before_widening, either_order, is_half, number
 from npulab.simulator.program.tensors import is_float
 
 
@@ -31,15 +35,32 @@ class _Normalized(NamedTuple):
 
 
 def fuse_rms_norm(value: Value) -> Value | None:
-    if norm := _scaled(value):
-        return _fitting(norm, RMSNormalization(norm.axis, norm.epsilon), norm.x)
-    return None
+    """A half-precision model casts to float32 for it, and back before or after the scale. So does the kernel."""
+    if not (norm := _scaled(_before_narrowing(value))):
+        return None
+    norm = norm._replace(x=before_widening(norm.x)) if is_half(value) else norm
+    kind, scale = RMSNormalization, norm.scale_or_ones()
+    for weight, one in either_order(unfolded(scale), Add):
+        if number(one) == 1 and weight.shape == scale.shape:
+            kind, scale = GemmaRMSNorm, weight
+    if scale.dtype != value.dtype:
+        scale = before_widening(unfolded(scale))
+    if not norm.x.dtype == scale.dtype == value.dtype:
+        return None
+    return _fitting(norm._replace(scale=scale), kind(norm.axis, norm.epsilon), norm.x)
+
+
+def _before_narrowing(value: Value) -> Value:
+    match value:
+        case Value(Cast(), [wide]) if wide.dtype == np.float32 and is_half(value):
+            return wide
+    return value
 
 
 def fuse_layer_norm(value: Value) -> Value | None:
     """It is the RMS norm of `x - mean(x)`, and may have a bias."""
     for scaled, bias in (*either_order(value, Add), (value, None)):
-        if (norm := _scaled(scaled)) and (not bias or norm.takes(bias)):
+        if (norm := _scaled(scaled)) and norm.x.dtype == value.dtype and (not bias or norm.takes(bias)):
             match norm.x:
                 case Value(Sub(), [x, Value(ReduceMean(), [same]) as mean]) if same is x:
                     if _first_reduced_axis(mean) == norm.axis:
@@ -54,7 +75,7 @@ def _fitting(norm: _Normalized, op: LayerNormalization, x: Value, *bias: Value) 
 
 def _scaled(value: Value) -> _Normalized | None:
     for unit, scale in either_order(value, Mul):
-        if (norm := _normalized(unit)) and norm.takes(scale):
+        if (norm := _normalized(_before_narrowing(unit))) and norm.takes(scale):
             return norm._replace(scale=scale)
     return _normalized(value)
 

@@ -6,15 +6,14 @@ from npulab.compiler.graph import Value
 from npulab.compiler.ops.matmul import Gemm, MatMul
 from npulab.compiler.ops.movement import Transpose
 from npulab.compiler.ops.views import View, reshape
-
-_MAX_VIEWS = 16
+from npulab.compiler.passes.fusion.matching import viewed
 
 
 def merge_views(value: Value) -> Value | None:
     """Views in a row are one, or none."""
     match value:
         case Value(View(), [Value(View())]) if not value.node.after:
-            return reshape(_viewed(value), value.shape)
+            return reshape(viewed(value), value.shape)
     return None
 
 
@@ -25,7 +24,7 @@ def unfold_rows(value: Value) -> Value | None:
             keeps_columns = value.type.rank > 1 and value.shape[-1:] == product.shape[-1:]
             is_by_column = all(size == 1 for each in bias for size in each.shape[:-1])
             if a.type.rank == b.type.rank == 2 and keeps_columns and is_by_column:
-                return op(reshape(_viewed(a), (*value.shape[:-1], a.shape[-1])), b, *bias)
+                return op(reshape(viewed(a), (*value.shape[:-1], a.shape[-1])), b, *bias)
     return None
 
 
@@ -48,14 +47,6 @@ def absorb_result_transpose(value: Value) -> Value | None:
 
 def _is_plain(op: MatMul) -> bool:
     return type(op) in (MatMul, Gemm)
-
-
-def _viewed(value: Value) -> Value:
-    for _ in range(_MAX_VIEWS):
-        if not isinstance(value.op, View) or value.node.after:
-            break
-        (value,) = value.inputs
-    return value
 
 
 def _swapped(value: Value) -> Value | None:

@@ -2,13 +2,14 @@
 
 import fnmatch
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from difflib import get_close_matches
 
 from npulab.compiler.graph import Graph, Node
 from npulab.compiler.options import Precision
 from npulab.compiler.passes.precision.exact import exact_nodes, graph_flows
 from npulab.compiler.passes.precision.op_types import op_types_named
+from npulab.compiler.passes.rewrite import rebuild
 from npulab.simulator.errors import InputError, some
 from npulab.simulator.program.tensors import is_float
 
@@ -56,6 +57,17 @@ def _require_wide(graph: Graph) -> None:
             f"--precision fp32 widens only a language model's checkpoint, and this model holds {narrow.name!r} as "
             f"{narrow.type}; export it in float32"
         )
+
+
+def marked_by_op_type(graph: Graph, entries: Sequence[str]) -> Graph:
+    """Each node that an entry keeps by its op type also stands for that entry, so that a fusion does not hide it."""
+    marks = {op_type: entry for entry in entries for op_type in _op_types([entry])}
+
+    def mark(node: Node, copy: Node) -> Node:
+        entry = marks.get(node.origin.op_type.lower())
+        return copy.with_origin(replace(node.origin, nodes=(*node.origin.nodes, entry))) if entry else copy
+
+    return rebuild(graph, mark) if marks else graph
 
 
 def _op_types(entries: Sequence[str]) -> list[str]:

@@ -43,7 +43,7 @@ def test_an_op_that_is_kept_by_canns_name_gives_float32s_result(op_type, nodes, 
 
 def test_the_table_names_only_ops_that_exist():
     ours = {name for names in _CANN_NAMES for name in names.split()}
-    assert {name for name in ours if name not in OPS and not onnx.defs.has(name)} == {"RotaryMul"}
+    assert not {name for name in ours if name not in OPS and not onnx.defs.has(name)}
 
 
 @pytest.mark.parametrize("options", [{}, {"static_ops": -1}], ids=["static", "dynamic"])

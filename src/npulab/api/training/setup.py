@@ -150,6 +150,7 @@ def _training_options(
         lr=DEFAULT_LEARNING_RATES[optimizer] if options["lr"] is None else options["lr"],
         bucket_mb=options["bucket_mb"],
         data_parallel=tuple(map(tuple, options["data_parallel"] or _by_model(trainees))),
+        building=building,
         frozen=tuple(options["freeze"]),
         replicas={pattern: tuple(map(tuple, groups)) for pattern, groups in (options["replicas"] or {}).items()},
         precision=building.precision,

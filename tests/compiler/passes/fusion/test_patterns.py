@@ -13,9 +13,10 @@ from tests.support.fusing import (
     assert_fuses,
     fused,
     model_of,
+    op_types,
     outline,
 )
-from tests.support.onnx_models import floats
+from tests.support.onnx_models import assert_close, floats, runtime_outputs
 
 NUMBERS = {"one": 1.0, "two": 2.0, "three": 3.0, "half": 0.5, "minus_half": -0.5, "eps": 0.01}
 LAYER_NORM = """
@@ -174,6 +175,52 @@ def test_a_rotary_embedding_becomes_one_kernel_unless_a_half_is_wanted():
     assert_declines("rotary", rotary("y, front"))
 
 
+@pytest.mark.parametrize("changes", [{"middle": [2]}, {"last": [2], "middle": [1]}], ids=["uneven", "another axis"])
+def test_what_only_resembles_a_rotary_embedding_stays(changes):
+    lines = ROTARY.replace("axis=-1", f"axis={changes.get('last', [-1])[0]}")
+    cuts = {"start": [0], "middle": [4], "end": [8], "last": [-1]} | changes
+    assert_declines("rotary", model_of("float[1,2,2,8] x", lines, cos=floats(2, 8), sin=floats(8), **cuts))
+
+
+@pytest.mark.parametrize(
+    ("activation", "kernel"), [("share = Sigmoid(x); open = Mul(share, x)", "SwiGLU"), ("open = Gelu(x)", "GeGLU")]
+)
+def test_a_gated_unit_becomes_one_kernel(activation, kernel):
+    assert_fuses(gelu(f"{activation}; y = Mul(z, open)"), [f"y = {kernel}(x, z)"])
+
+
+@pytest.mark.parametrize(
+    "rest",
+    [
+        "narrow = Cast<to=10>(unit); y = Mul(g, narrow)",
+        "weight = Cast<to=1>(g); scale = Add(weight, one); scaled = Mul(unit, scale); y = Cast<to=10>(scaled)",
+    ],
+    ids=["Llama's", "Gemma's"],
+)
+def test_a_half_precision_rms_norm_takes_in_its_casts(rest):
+    lines = f"x = Cast<to=1>(h); {MEAN_SQUARE} root = Sqrt(shifted); unit = Div(x, root); {rest}"
+    source = model_of("float16[2,6] h", lines, axes=[-1], g=floats(6).astype(np.float16), **NUMBERS)
+    assert op_types(fused(source)) == ["RMSNormalization"]
+    assert_agrees_with_onnx_runtime(source, tolerance=2e-3)
+
+
+@pytest.mark.parametrize("shape", [(6, 5), (6, 5, 3)], ids=["rows", "classes in the middle"])
+@pytest.mark.parametrize(
+    "lines",
+    [
+        "y = SoftmaxCrossEntropyLoss<ignore_index=-100>(x, t)",
+        "l = LogSoftmax<axis=1>(x); y = NegativeLogLikelihoodLoss<ignore_index=-100>(l, t, by_class)",
+    ],
+    ids=["one op", "two ops with weights"],
+)
+def test_a_cross_entropy_reads_its_logits_once(lines, shape):
+    target = np.resize([4, -100, 0, 2, 1], (6, *shape[2:]))
+    source = model_of(f"float{list(shape)} x, int64{list(target.shape)} t", lines, by_class=np.abs(floats(5)))
+    found, inputs = op_types(fused(source)), {"x": floats(*shape), "t": target}
+    assert (found.count("SoftmaxCrossEntropy"), found.count("LogSoftmax")) == (1, 0)
+    assert_close(npulab.run(source, inputs).outputs, runtime_outputs(source, inputs))
+
+
 HEADS = """
     qt = Transpose<perm=[0,2,1,3]>(q); kt = Transpose<perm=[0,2,3,1]>(k); vt = Transpose<perm=[0,2,1,3]>(v);
 """
@@ -194,18 +241,19 @@ def attention(lines, outputs="y", key_heads=4, **more):
 
 
 def shapes_of_work(model):
-    (work,) = (task.work for task in data_tasks(model).values() if task.op == "FusedAttention")
+    (work,) = (task.work for task in data_tasks(model).values() if task.op == "Attention")
     return [type.shape for type in (*work.inputs[:3], *work.outputs)]
 
 
 @pytest.mark.parametrize(
     ("scores", "expected"),
     [
-        (EAGER, ["y = FusedAttention(q, k, v, mask, three)"]),
-        (SDPA, ["y = FusedAttention(q, k, v, mask, half, zero)"]),
-        (CAPPED, ["seen = Greater(mask, zero)", "y = FusedAttention(q, k, v, seen, low)"]),
+        (EAGER, ["y = Attention(q, k, v, mask)"]),
+        (SDPA, ["y = Attention(q, k, v, mask)"]),
+        (CAPPED, ["seen = Greater(mask, zero)", "y = Attention(q, k, v, seen)"]),
+        (EAGER.replace("Add(scaled, mask)", "Mul(scaled, mask)"), ["y = FusedAttention(q, k, v, mask, three)"]),
     ],
-    ids=["eager", "sdpa", "capped and masked by selection"],
+    ids=["eager", "sdpa", "capped and masked by selection", "an odd mask"],
 )
 def test_attention_becomes_one_kernel_with_the_moves_of_its_heads(scores, expected):
     assert_fuses(attention(HEADS + scores + MERGE), expected)
@@ -235,12 +283,16 @@ def test_attention_with_its_heads_folded_into_the_batch_becomes_one_kernel():
     """
     inputs = "float[6,5,8] q, float[6,7,8] k, float[6,7,4] v, float[2,1,5,7] mask"
     source = model_of(inputs, lines, by_head=[2, 3, 5, -1], folded=[6, 5, 7])
-    assert_fuses(source, ["y = FusedAttention(q, k, v, mask)"])
+    assert op_types_of(assert_agrees_with_onnx_runtime(source)) == {"s": "Attention", "y": "Transpose"}
+
+
+def op_types_of(model):
+    return {name: task.op for name, task in data_tasks(model).items()}
 
 
 def test_keys_that_are_returned_for_a_cache_are_read_where_they_lie():
     source = attention(HEADS + EAGER + MERGE, "y, kt")
-    assert outline(fused(source)) == ["kt = Transpose(k)", "y = FusedAttention(q, kt, v, mask, three)"]
+    assert outline(fused(source)) == ["kt = Transpose(k)", "y = Attention(q, k, v, mask)"]
 
 
 @pytest.mark.parametrize(
