@@ -69,7 +69,8 @@ def _with_constant_masks(graph: Graph, trained: Collection[str]) -> Graph:
     if not masks:
         return graph
     fixed = rebuild(graph, lambda node, copy: Constant(masks[node]).node() if node in masks else copy)
-    return simplify(replace(fixed, effects=(*fixed.effects, *(node for node in graph.effects if node in masks))))
+    held = (old if old in masks else new for old, new in zip(graph.effects, fixed.effects, strict=True))
+    return simplify(replace(fixed, effects=tuple(held)))
 
 
 def _is_triangular(variable: Variable) -> bool:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from npulab.compiler.graph import Graph, Node, Value
-from npulab.compiler.graph.nodes import current_origin, origin, with_gaps
+from npulab.compiler.graph.nodes import origin, with_gaps
 from npulab.compiler.ops.arithmetic import Add, Expand
 from npulab.compiler.ops.attention import HIDING, UNBOUNDED, Attention, AttentionGrad
 from npulab.compiler.ops.logic import And, Not, Or, Where
@@ -33,18 +33,17 @@ class _Parts(NamedTuple):
 
 
 def absorb_causal_masks(graph: Graph) -> tuple[Graph, int]:
+    """It rewrites a gradient kernel as it does the forward one, for a backward pass that came with its model."""
+    masked = {node: found for node in graph.nodes if (found := _masked_attention(node))}
     shared, absorbed = cache(_parts), set[Node]()  # layers share a mask, and so share its rest
 
     def absorb(node: Node, copy: Node) -> Node:
-        op, arguments = node.op, with_gaps(copy.inputs, copy.absent)
-        forward, first = (op.forward, 2) if type(op) is AttentionGrad else (op, 0)
-        if not isinstance(forward, Attention) or _hides_by_position(forward):
+        if node not in masked:
             return copy
-        q, k, _, mask, lengths, *_ = *arguments[first:], None, None
-        if not (q and k and mask) or lengths:
-            return copy
+        (forward, first), arguments = masked[node], with_gaps(copy.inputs, copy.absent)
+        q, k, _, mask = copy.inputs[first : first + 4]
         queries, keys = (forward.by_head(each.type).shape[2] for each in (q, k))
-        with origin(current_origin().derived("mask")):
+        with origin(node.origin.derived("mask")):
             parts = shared(mask, queries, keys) if queries * keys else None
         if not parts or not (found := _absorbed(forward, mask, parts, queries)):
             return copy
@@ -54,18 +53,24 @@ def absorb_causal_masks(graph: Graph) -> tuple[Graph, int]:
         absorbed.add(node)
         return (AttentionGrad(forward) if first else forward).node(*arguments, after=copy.after)
 
-    changed = rebuild(graph, absorb)
+    changed = rebuild(graph, absorb) if masked else graph
     return (changed if absorbed else graph), len(absorbed)
+
+
+def _masked_attention(node: Node) -> tuple[Attention, int] | None:
+    """The attention of a node that hides keys by its mask alone, and the position of its queries."""
+    forward, first = (node.op.forward, 2) if type(node.op) is AttentionGrad else (node.op, 0)
+    if not isinstance(forward, Attention):
+        return None
+    mask, lengths, *_ = *with_gaps(node.inputs, node.absent)[first + 3 :], None, None
+    has_window = forward.left_window_size != UNBOUNDED or forward.right_window_size != UNBOUNDED
+    return (forward, first) if mask and not (lengths or forward.is_causal or has_window) else None
 
 
 def with_causal_mask(op: Attention, mask: Value, queries: int, keys: int) -> tuple[Attention, Value | None] | None:
     """The op with the attributes that say what a causal `mask` does, and what is left of the mask."""
     parts = _parts(mask, queries, keys)
     return parts and _absorbed(op, mask, parts, queries)
-
-
-def _hides_by_position(op: Attention) -> bool:
-    return op.is_causal or op.left_window_size != UNBOUNDED or op.right_window_size != UNBOUNDED
 
 
 def _absorbed(op: Attention, mask: Value, parts: _Parts, queries: int) -> tuple[Attention, Value | None] | None:
