@@ -16,6 +16,7 @@ from npulab.atc.flags import FRAMEWORKS, Flags, in_atc_spelling, read_flags
 from npulab.atc.io_flags import apply_io_flags
 from npulab.atc.translation import compile_options
 from npulab.compiler.files.delivery import FileKind
+from npulab.compiler.frontend.language import is_language_model
 from npulab.compiler.frontend.onnx import OnnxSource
 from npulab.compiler.frontend.tensorflow import TensorFlowSource
 from npulab.compiler.model import DynamicModel, Model
@@ -44,6 +45,8 @@ def _compile(flags: Flags, command: str) -> str:
     fusion_result = out.with_name("fusion_result.json")
     if switches_passes := flags.fusion_switch_file or flags.optimization_switch:
         _FUSION_RESULT.require_writable(fusion_result)
+    if is_language_model(flags.model):
+        raise InputError(f"{flags.model} is a language model, which ATC does not take; use npulab compile with --seq")
     if not isinstance(given := open_model(flags.model), OnnxSource | TensorFlowSource):
         raise InputError(f"{flags.model} is already compiled; --mode=6 --om={flags.model} describes it")
     if isinstance(given, TensorFlowSource) != (flags.framework == "3"):
