@@ -66,8 +66,17 @@ def replay_in_turn(launches: Iterable[Launch], shared: LoadedProgram, conditions
 
     simulation.env.process(host())
     simulation.run()
-    edges = dict.fromkeys(edge for loaded in executors for edge in loaded.program.edges)
-    return trace_of(simulation.recorder, [replace(shared, program=replace(shared.program, edges=tuple(edges)))])
+    edges = _common_edges([loaded.program for loaded in executors])
+    return trace_of(simulation.recorder, [replace(shared, program=replace(shared.program, edges=edges))])
+
+
+def _common_edges(programs: Sequence[t.Program]) -> tuple[tuple[str, str], ...]:
+    """The edges that hold in every step: each program that has both of their tasks has them."""
+    edges = dict.fromkeys(edge for program in programs for edge in program.edges)
+    for program in programs:
+        own, names = set(program.edges), {name for edge in program.edges for name in edge}
+        edges = {edge: None for edge in edges if edge in own or not names.issuperset(edge)}
+    return tuple(edges)
 
 
 def time_streams(streams: Sequence[Sequence[t.Task]], demands: Mapping[str, Demand], device: Device) -> int:

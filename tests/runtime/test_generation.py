@@ -9,7 +9,16 @@ import pytest
 import npulab
 from npulab.runtime import generation
 from tests.support.devices import device_with
-from tests.support.language import config_file, edit_json, greedy_tokens, random_model, saved, tokens, with_tokenizer
+from tests.support.language import (
+    FAMILIES,
+    config_file,
+    edit_json,
+    greedy_tokens,
+    random_model,
+    saved,
+    tokens,
+    with_tokenizer,
+)
 from tests.support.training import rows_of
 
 IDS = tokens(2, 6)
@@ -62,6 +71,18 @@ def test_padding_on_the_right_is_left_out_too(model, folder):
 def test_a_prompt_of_one_token_needs_no_prefill_of_its_own(model, folder):
     run = npulab.generate(folder, {"input_ids": IDS[:, :1]}, new_tokens=4)
     np.testing.assert_array_equal(run.outputs["tokens"], greedy_tokens(model, 4, input_ids=IDS[:, :1]))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("signal", ["event", "notify"])
+def test_no_decode_step_can_take_a_signal_of_the_prefill(family, signal, tmp_path):
+    config = config_file(tmp_path, model_type=family, **FAMILIES[family])
+    options = {
+        "directives": {"streams": {"signal": signal}},
+        "device": device_with(event_record_ns=0, notify_record_ns=0),
+    }
+    run = timed(config, prompt_tokens=24, batch=4, new_tokens=3, **options)
+    assert (run.summary["violations"], run.summary["counts"]["streams"] > 1 or family == "gpt2") == ([], True)
 
 
 def test_a_timing_only_answer_has_the_trace_of_a_full_one(folder):

@@ -17,7 +17,7 @@ from npulab.api.runs import Run
 from npulab.api.simulating import Inputs, checked_run
 from npulab.api.stopwatch import Stopwatch
 from npulab.compiler.build import build
-from npulab.compiler.dynamic.sharing import share_memory
+from npulab.compiler.dynamic.sharing import share_in_turn
 from npulab.compiler.frontend.language import is_language_model, read_language_model
 from npulab.compiler.frontend.language.flops import forward_flops
 from npulab.compiler.frontend.language.graphs import INPUT_IDS, Float, LanguageModel
@@ -126,7 +126,7 @@ def _compile(job: _Job) -> Model:
     """A model whose gears are the prefill and the decode step. They share the weights, caches and activations."""
     device, options = job.request.device, job.request.build_options()
     gears = [build(job.graph(tokens), device, options) for tokens in dict.fromkeys([job.prompt_tokens, 1])]
-    return share_memory(job.model.name, device, options, gears, None)
+    return share_in_turn(job.model.name, device, options, gears)
 
 
 def _estimate(job: _Job) -> Estimate:
