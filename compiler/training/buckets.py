@@ -5,17 +5,17 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from npulab.compiler.graph import Graph, Node, Origin, Value, origin
+from npulab.compiler.graph import Node, Origin, Value, origin
 from npulab.compiler.graph.scopes import parameter_scope
-from npulab.compiler.ops.collectives import DATA_PARALLEL, AllReduce
+from npulab.compiler.ops.collectives import AllReduce
 from npulab.compiler.ops.precision import Unscale
 from npulab.compiler.ops.shapes import widened
 from npulab.compiler.ops.storage import Copy
 from npulab.compiler.ops.training import Assign
 from npulab.compiler.passes.rewrite import rebuild
+from npulab.compiler.training.gradients import Differentiated, Holding
 from npulab.compiler.training.options import TrainingOptions
 from npulab.simulator.program.scope import Phase, Scope
-from npulab.simulator.program.tasks import Group
 from npulab.simulator.units import MIB
 
 IN_FLIGHT = 2
@@ -26,7 +26,7 @@ _SCOPE = Scope(phase=Phase.BACKWARD)
 class _Kind(NamedTuple):
     """What the gradients in one bucket have in common."""
 
-    groups: tuple[Group, ...]
+    holding: Holding
     dtype: str
 
 
@@ -39,17 +39,16 @@ class _Bucket:
     """The node after which it is reduced, or None if that is after the whole backward pass."""
 
 
-def reduce_gradients(
-    step: Graph, gradients: Mapping[str, Value], options: TrainingOptions, *, are_buffers: bool = False
-) -> tuple[Graph, dict[str, Value]]:
-    """`step` again, with the sum of each of its `gradients`, which come by parameter in the order they become ready.
+def reduce_gradients(local: Differentiated, options: TrainingOptions, *, are_buffers: bool = False) -> Differentiated:
+    """`local` again, with each gradient summed over the ranks that have a part of it.
 
     Ranks add up at least float32, so a bucket is first widened, and unscaled if there is a `loss_scale`. Gradients
     that `are_buffers` have been so already.
     """
-    buckets = list(_buckets(gradients, replace(options, loss_scale=None) if are_buffers else options))
+    step, gradients = local.graph, local.gradients
+    buckets = list(_buckets(local, replace(options, loss_scale=None) if are_buffers else options))
     if not buckets:
-        return step, dict(gradients)
+        return local
     closing: defaultdict[Node | None, list[tuple[int, _Bucket]]] = defaultdict(list)
     for number, bucket in enumerate(buckets):
         closing[bucket.last].append((number, bucket))
@@ -62,7 +61,7 @@ def reduce_gradients(
     def close(last: Node | None) -> None:
         for number, bucket in closing.get(last, ()):
             grads = {parameter: copied(parameter) for parameter in bucket.parameters}
-            reducer.reduce(f"bucket {number}", grads, bucket.kind.groups)
+            reducer.reduce(f"bucket {number}", grads, bucket.kind.holding)
 
     def copy_and_close(node: Node, copy: Node) -> Node:
         copies[node] = copy
@@ -72,25 +71,28 @@ def reduce_gradients(
     whole = rebuild(replace(step, effects=(*step.effects, *(grad.node for grad in gradients.values()))), copy_and_close)
     close(None)
     alone = {parameter: copied(parameter) for parameter in gradients if parameter not in reducer.sums}
-    return replace(whole, effects=whole.effects[: len(step.effects)]), alone | reducer.sums
+    return replace(
+        local, graph=replace(whole, effects=whole.effects[: len(step.effects)]), gradients=alone | reducer.sums
+    )
 
 
-def _buckets(gradients: Mapping[str, Value], options: TrainingOptions) -> Iterator[_Bucket]:
+def _buckets(local: Differentiated, options: TrainingOptions) -> Iterator[_Bucket]:
     # Replicas may be in different graphs, as tied embeddings are in a pipeline, where one's gradient is ready only
     # after the other's rank has gone on. So they come last, in an order that every rank can work out alone.
-    replicated = {name: grad for name, grad in sorted(gradients.items()) if options.replicas_of(name)}
-    yield from _filled({name: grad for name, grad in gradients.items() if name not in replicated}, options)
-    yield from (replace(bucket, last=None) for bucket in _filled(replicated, options))
+    late = sorted(name for name in local.gradients if local.holdings[name].is_late)
+    yield from _filled([name for name in local.gradients if not local.holdings[name].is_late], local, options)
+    yield from (replace(bucket, last=None) for bucket in _filled(late, local, options))
 
 
-def _filled(gradients: Mapping[str, Value], options: TrainingOptions) -> Iterator[_Bucket]:
+def _filled(parameters: Sequence[str], local: Differentiated, options: TrainingOptions) -> Iterator[_Bucket]:
     """A bucket closes with the gradient that brings it to its size, and is reduced while the rest are made."""
     filling: dict[_Kind, _Bucket] = {}
     latest: Node | None = None
-    for parameter, grad in gradients.items():
+    for parameter in parameters:
+        grad = local.gradients[parameter]
         latest = max(latest or grad.node, grad.node, key=lambda node: node.serial)
-        kind = _Kind(options.holders_of(parameter), widened(grad.type).dtype.name)
-        if len(kind.groups[0]) > 1 or options.loss_scale:
+        kind = _Kind(local.holdings[parameter], widened(grad.type).dtype.name)
+        if kind.holding.sums or options.loss_scale:
             bucket = filling.setdefault(kind, _Bucket(kind))
             bucket.parameters.append(parameter)
             bucket.nbytes += widened(grad.type).nbytes
@@ -106,12 +108,11 @@ class _Reducer:
         self._options = options
         self.sums: dict[str, Value] = {}
 
-    def reduce(self, name: str, grads: Mapping[str, Value], groups: tuple[Group, ...]) -> None:
+    def reduce(self, name: str, grads: Mapping[str, Value], holding: Holding) -> None:
         values = self._enter(name, grads)
-        if len(groups[0]) > 1:
-            axis = DATA_PARALLEL if groups == self._options.data_parallel else ""
+        for axis, groups in holding.sums:
             with origin(_named(name, grads, "reduced")):
-                values = AllReduce(groups, bucket=True, mesh_axis=axis).node(*values).outputs
+                values = AllReduce(groups, bucket=True, mesh_axis=str(axis)).node(*values).outputs
         self.sums.update(zip(grads, values, strict=True))
 
     def _enter(self, name: str, grads: Mapping[str, Value]) -> Sequence[Value]:

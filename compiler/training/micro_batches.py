@@ -5,7 +5,7 @@ after the loop, so that their buckets can leave while its backward pass goes on.
 """
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -23,6 +23,7 @@ from npulab.compiler.ops.storage import GradientBuffer, Variable, constant, name
 from npulab.compiler.ops.training import Accumulate, Assignment
 from npulab.compiler.passes.control.bodies import homes
 from npulab.compiler.passes.rewrite import rebuild
+from npulab.compiler.training.gradients import Differentiated
 from npulab.compiler.training.losses import LOSS
 from npulab.compiler.training.options import TrainingOptions
 from npulab.compiler.training.trainable import MicroBatches
@@ -50,9 +51,10 @@ class _Total(NamedTuple):
 
 
 def accumulate_gradients(
-    one: Graph, gradients: Mapping[str, Value], micro_batches: MicroBatches, options: TrainingOptions
-) -> tuple[Graph, dict[str, Value]]:
-    """From the graph of `one` micro-batch, that of all: with their mean loss, and each parameter's unscaled total."""
+    first: Differentiated, micro_batches: MicroBatches, options: TrainingOptions
+) -> Differentiated:
+    """From the graph of one micro-batch, that of all: with their mean loss, and each parameter's unscaled total."""
+    one, gradients = first.graph, first.gradients
     if odd := next((node for node in one.nodes if isinstance(node.op, Communication)), None):
         raise InputError(
             f"the batch makes {micro_batches.turns} micro-batches, but a model that exchanges data itself cannot have "
@@ -63,11 +65,13 @@ def accumulate_gradients(
         for name, grad in gradients.items()
     ]
     totals += [_Total(_MEAN_LOSS, loss, micro_batches.turns, Scope()) for loss in one.outputs.values()]
-    is_reduced = any(len(options.holders_of(name)[0]) > 1 for name in gradients)
+    is_reduced = any(first.holdings[name].sums for name in gradients)
     step = _repeated(_adding_up(one, totals), micro_batches, last_apart=is_reduced)
     latest = latest_values(step)
     outputs = dict.fromkeys(one.outputs, latest[_MEAN_LOSS])
-    return replace(step, outputs=outputs), {name: latest[_buffer(name)] for name in gradients}
+    return replace(
+        first, graph=replace(step, outputs=outputs), gradients={name: latest[_buffer(name)] for name in gradients}
+    )
 
 
 def latest_values(step: Graph) -> dict[str, Value]:

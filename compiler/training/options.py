@@ -7,6 +7,8 @@ from enum import StrEnum
 
 from npulab.compiler.ops.collectives import require_groups
 from npulab.compiler.options import BuildOptions, Precision
+from npulab.compiler.parallel.mesh import Axis, Mesh, RankGroups
+from npulab.compiler.training.gradients import Holding
 from npulab.compiler.training.parameters import matches
 from npulab.simulator.errors import InputError
 from npulab.simulator.program.tasks import Group
@@ -29,7 +31,8 @@ DEFAULT_LEARNING_RATES = {Optimizer.SGD: 0.01, Optimizer.MOMENTUM: 0.01, Optimiz
 
 @dataclass(frozen=True)
 class TrainingOptions:
-    ranks: int
+    mesh: Mesh
+    """Where each rank has a graph of the user's own, all lie along `dp`."""
     loss: Loss
     optimizer: Optimizer
     lr: float
@@ -73,9 +76,15 @@ class TrainingOptions:
         """The groups that `replicas` gives a parameter, if it names it."""
         return next((groups for pattern, groups in self.replicas.items() if matches(parameter, pattern)), None)
 
-    def holders_of(self, parameter: str) -> tuple[Group, ...]:
-        """The groups of ranks that sum a parameter's gradients."""
-        return self.replicas_of(parameter) or self.data_parallel
+    def holding_of(self, parameter: str) -> Holding:
+        """Who holds a parameter that no axis of the mesh has split."""
+        if stated := self.replicas_of(parameter):
+            return Holding(RankGroups(Axis.DP if stated == self.data_parallel else "", stated), is_late=True)
+        return Holding(RankGroups(Axis.DP, self.data_parallel))
+
+    @property
+    def ranks(self) -> int:
+        return self.mesh.ranks
 
     @property
     def shards(self) -> int:

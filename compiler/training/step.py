@@ -14,6 +14,7 @@ from npulab.compiler.training.buckets import reduce_gradients
 from npulab.compiler.training.buffers import differing_buffers, kept_wide, with_broadcast_buffers
 from npulab.compiler.training.counts import Divisors, lift_counts
 from npulab.compiler.training.fusion import with_fused_patterns
+from npulab.compiler.training.gradients import Differentiated
 from npulab.compiler.training.losses import LOSS, with_loss
 from npulab.compiler.training.micro_batches import accumulate_gradients
 from npulab.compiler.training.options import TrainingOptions
@@ -61,13 +62,13 @@ def _step(model: Trainable, options: TrainingOptions, seed: float, share: float)
     graph, counts = lift_counts(with_loss(graph, options.loss), model.trained)
     buffers = differing_buffers(graph) if model.has_backward else []
     has_turns = model.micro_batches.turns > 1
-    step, gradients = _with_backward(graph, model, seed / model.micro_batches.turns, options.frozen)
+    joint, gradients = _with_backward(graph, model, seed / model.micro_batches.turns, options.frozen)
+    local = Differentiated(joint, gradients, {name: options.holding_of(name) for name in gradients})
     if has_turns:
-        step, gradients = accumulate_gradients(step, gradients, model.micro_batches, options)
-    step, gradients = reduce_gradients(step, gradients, options, are_buffers=has_turns)
-    step = with_updates(step, gradients, options, share)
-    step = fed_by_queue(with_broadcast_buffers(step, buffers, options.data_parallel))
-    return Step(step, tuple(gradients), counts, sum(grad.type.nbytes for grad in gradients.values()))
+        local = accumulate_gradients(local, model.micro_batches, options)
+    reduced = reduce_gradients(local, options, are_buffers=has_turns)
+    step = fed_by_queue(with_broadcast_buffers(with_updates(reduced, options, share), buffers, options.data_parallel))
+    return Step(step, tuple(reduced.gradients), counts, sum(grad.type.nbytes for grad in reduced.gradients.values()))
 
 
 def _with_backward(

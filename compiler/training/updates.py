@@ -15,6 +15,7 @@ from npulab.compiler.ops.precision import Rounded
 from npulab.compiler.ops.shapes import widened
 from npulab.compiler.ops.storage import Constant, OptimizerState, Variable, constant
 from npulab.compiler.ops.training import STEPS, AddSquares, ApplyAdamW, ApplyMomentum, ApplySGD, ClipFactor, Update
+from npulab.compiler.training.gradients import Differentiated
 from npulab.compiler.training.micro_batches import latest_values
 from npulab.compiler.training.options import Optimizer, TrainingOptions
 from npulab.simulator.program.scope import Phase, Scope
@@ -27,14 +28,15 @@ _KERNELS: Mapping[Optimizer, type[Update]] = {
 }
 
 
-def with_updates(step: Graph, gradients: Mapping[str, Value], options: TrainingOptions, share: float) -> Graph:
-    """`step`, ending with each parameter's update. `gradients` are reduced and unscaled, and `share` of each counts."""
+def with_updates(reduced: Differentiated, options: TrainingOptions, share: float) -> Graph:
+    """The graph, ending with each parameter's update. The gradients are unscaled, and `share` of each counts."""
+    step, gradients = reduced.graph, reduced.gradients
     initial = {node.op.name: node.op.initial for node in step.nodes if isinstance(node.op, Variable)}
     latest, kernel = latest_values(step), _KERNELS[options.optimizer](options.lr, share=share)
     effects, clip = list(step.effects), []
     if options.clip_grad:
         with origin(Origin("gradient norm", scope=Scope(phase=Phase.OPTIMIZER))):
-            squares = _sum_of_squares(gradients, options)
+            squares = _sum_of_squares(reduced, options)
         with origin(Origin("clip", scope=Scope(phase=Phase.OPTIMIZER))):
             clip.append(ClipFactor(options.clip_grad, share)(squares))
         effects.append(squares.node)  # peers count on it, even if this rank trains nothing
@@ -42,12 +44,12 @@ def with_updates(step: Graph, gradients: Mapping[str, Value], options: TrainingO
     return replace(step, effects=tuple(effects))
 
 
-def _sum_of_squares(gradients: Mapping[str, Value], options: TrainingOptions) -> Value:
+def _sum_of_squares(reduced: Differentiated, options: TrainingOptions) -> Value:
     """Over all parameters, each counted once. Ranks that hold different ones add up their parts."""
-    holds_all = options.shards == options.ranks
+    holds_all = options.shards == options.ranks and not options.mesh.splits_model
     by_weight: defaultdict[float, list[Value]] = defaultdict(list)
-    for name, grad in gradients.items():
-        by_weight[1 if holds_all else 1 / len(options.holders_of(name)[0])].append(grad)
+    for name, grad in reduced.gradients.items():
+        by_weight[1 if holds_all else 1 / reduced.holdings[name].holders].append(grad)
     total = constant(0, np.float32)
     for weight, grads in by_weight.items():
         for start in range(0, len(grads), MAX_OPERANDS):

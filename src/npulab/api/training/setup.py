@@ -14,6 +14,7 @@ from npulab.compiler.frontend.language.graphs import INPUT_IDS
 from npulab.compiler.frontend.trainee import Trainee
 from npulab.compiler.graph import Graph
 from npulab.compiler.options import BuildOptions, ConstantLifetime
+from npulab.compiler.parallel.mesh import Mesh
 from npulab.compiler.training.losses import TARGET
 from npulab.compiler.training.options import DEFAULT_LEARNING_RATES, Loss, Optimizer, TrainingOptions
 from npulab.compiler.training.precision import loss_scales, options_for_each
@@ -144,7 +145,7 @@ def _training_options(
 ) -> TrainingOptions:
     optimizer = Optimizer(options["optimizer"])
     return TrainingOptions(
-        ranks=len(trainees),
+        mesh=Mesh(dp=len(trainees)),
         loss=loss,
         optimizer=optimizer,
         lr=DEFAULT_LEARNING_RATES[optimizer] if options["lr"] is None else options["lr"],

@@ -1,0 +1,1 @@
+"""Splits one model's graph over a `mesh` of devices."""

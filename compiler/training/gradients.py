@@ -1,0 +1,41 @@
+"""A graph with its backward pass, as the stages of a training step hand it on."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from npulab.compiler.graph import Graph, Value
+from npulab.compiler.parallel.mesh import RankGroups
+
+
+@dataclass(frozen=True, order=True)
+class Holding:
+    """The ranks that hold the same values of a parameter, by how their gradients of it relate."""
+
+    replicas: RankGroups
+    """Those that see other data. Their gradients are summed."""
+    sharers: tuple[RankGroups, ...] = ()
+    """Those that each do a part of its work on the same data, as stages do for a tied weight. They sum theirs too."""
+    copies: int = 1
+    """How many ranks work out each of those gradients alike, and so need no exchange."""
+    is_late: bool = False
+    """Whether some of them run another graph, in which the gradient is ready at another point."""
+
+    @property
+    def sums(self) -> list[RankGroups]:
+        """The groupings in which the gradient is summed, one after the other."""
+        return [ranks for ranks in (*self.sharers, self.replicas) if ranks.size > 1]
+
+    @property
+    def holders(self) -> int:
+        """How many ranks end with the same sum."""
+        return self.copies * math.prod(ranks.size for ranks in self.sums)
+
+
+@dataclass(frozen=True)
+class Differentiated:
+    graph: Graph
+    """Its output is the loss, if it has one. It need not reach the gradients."""
+    gradients: Mapping[str, Value]
+    """By parameter, in the order in which they become ready."""
+    holdings: Mapping[str, Holding]
