@@ -5,8 +5,11 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Workload:
-    """What one step of a language model does on one device, in the terms of its throughput."""
+    """What one step of a language model does, in the terms of its throughput."""
 
     tokens: int
     flops: int
     gradient_bytes: int = 0
+    """On each device."""
+    devices: int = 1
+    """How many devices share the tokens and the FLOPs."""

@@ -21,7 +21,7 @@ KEYS = {
     "External": "location offset sha256",
     "ModelRecord": """name device options program inputs outputs nodes step_bound_ns activations_bound rewrites
         conversions stream_reasons made_by gears submodels host=plan pipeline saved_overflows workload""",
-    "Workload": "tokens flops gradient_bytes",
+    "Workload": "tokens flops gradient_bytes devices",
     "Port": "name operand index_limit",
     "Converted": "task op why solo_ns",
     "Pipeline": "name outputs subgraph",

@@ -59,6 +59,11 @@ class Mesh:
         return self.tp * self.cp * self.dp * self.pp
 
     @property
+    def replica(self) -> int:
+        """How many ranks work on one part of the batch."""
+        return self.tp * self.cp * self.pp
+
+    @property
     def sizes(self) -> dict[str, int]:
         return dict(vars(self))
 

@@ -42,7 +42,7 @@ def loss_scales(models: Sequence[Trainable], options: TrainingOptions) -> Sequen
         return [options.loss_scale]
     if NARROW_DTYPES[options.precision] != np.float16 and not any(map(_trains_float16, dict.fromkeys(models))):
         return [1 if options.precision is Precision.BF16 else None]  # bfloat16 reaches as far down as float32
-    terms = sum(_terms(model, options.loss) for model in models if model.graph.outputs)
+    terms = sum(_terms(model, options.loss) for model in models if model.graph.outputs) // options.mesh.replica
     first = math.floor(math.log2(min(max(terms, SMALLEST_SCALE), LARGEST_SCALE)))
     return [2.0 ** (first - 4 * tries) for tries in range(MOST_SCALES)]
 

@@ -44,7 +44,7 @@ def training_steps(models: Sequence[Trainable], options: TrainingOptions) -> dic
     distinct = dict.fromkeys(models)
     names = dict.fromkeys(name for model in distinct for name in model.freezable)
     require_matches([*options.frozen, *options.replicas], names)
-    losses = sum(bool(model.graph.outputs) for model in models)
+    losses = sum(bool(model.graph.outputs) for model in models) // options.mesh.replica
     if not losses:
         raise InputError("there is nothing to train: no rank's model has an output to take the loss of")
     # A loss's share of the mean seeds its backward pass, so that every reduce is a plain sum. A model's own backward

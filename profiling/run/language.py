@@ -42,7 +42,8 @@ class MemoryByUse(TypedDict):
 
 
 def throughput(workload: Workload, ns: float, device: Device) -> Throughput:
-    """The throughput of a device that does `workload` in `ns`."""
+    """The throughput of each device, if together they do `workload` in `ns`."""
+    ns *= workload.devices
     peak = 2 * device.cores.cube * device.cores.cube_macs_per_cycle * device.cores.clock_mhz / 1000
     return Throughput(tokens_per_s_per_device=1e9 * workload.tokens / ns, mfu=workload.flops / ns / peak)
 

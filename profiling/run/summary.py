@@ -65,6 +65,7 @@ class Summary(TypedDict):
     trained: NotRequired[list[str]]
     loss_scale: NotRequired[float]
     micro_batches: NotRequired[int]
+    mesh: NotRequired[dict[str, int]]
     throughput: NotRequired[Throughput]
     generation: NotRequired[Generation]
     memory_by_use: NotRequired[MemoryByUse]

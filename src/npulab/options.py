@@ -323,8 +323,14 @@ class SteeringGroup(TypedDict, total=False):
         _imported_parser("simulator.engine.conditions:read_assumptions"), gather=list, holds_commas=True)]
 
 
-class TrainingGroup(TypedDict, total=False):
-    ranks: Annotated[int | None, Option("How many devices share the batch; 1 by default.", "N", None, _ranks)]
+class MeshGroup(TypedDict, total=False):
+    """An entry with the name of a mesh's axis is that axis's size, which `mesh_of` reads."""
+
+    ranks: Annotated[int | None, Option(
+        "How many devices there are in all; by default as few as can be.", "N", None, _ranks)]
+
+
+class TrainingGroup(MeshGroup, total=False):
     seq: _Seq
     global_batch: Annotated[int | None, Option(
         "How many sequences are made up for a step of all ranks; by default one micro-batch each.", "N", None,

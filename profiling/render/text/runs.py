@@ -48,6 +48,7 @@ def describe_run(run: RunRecord, folder: Path | None = None) -> str:
     length = counted(generation["new_tokens"], "new token") if generation else counted(len(summary["step_ns"]), "step")
     title = f"{summary['model']} on {device}, {length}"
     sections = [
+        ("mesh", _mesh(summary.get("mesh", {}))),
         ("made up", describe_made_up_values(summary)),
         ("shapes", _shapes(summary["shapes"]) if "shapes" in summary else []),
         *_speed(summary),
@@ -64,6 +65,11 @@ def describe_run(run: RunRecord, folder: Path | None = None) -> str:
         ("files", _files(folder) if folder else []),
     ]
     return laid_out(title + ", timing only" * summary["timing_only"], sections)
+
+
+def _mesh(sizes: Mapping[str, int]) -> list[str]:
+    split = {axis: size for axis, size in sizes.items() if size > 1}
+    return [", ".join(f"{axis} {size}" for axis, size in split.items())] if split.keys() - {"dp"} else []
 
 
 def _speed(summary: Summary) -> list[Section]:

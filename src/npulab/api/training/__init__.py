@@ -152,11 +152,11 @@ def _gradients_overflowed(summary: Summary) -> bool:
 
 
 def _described(summary: Summary, setup: Setup, steps: Sequence[Step], scale: float | None) -> Summary:
-    """`summary`, with what was trained, the loss scale that held, and the number of micro-batches."""
+    """`summary`, with what was trained, the mesh, the loss scale that held, and the number of micro-batches."""
     trained = sorted({name for step in dict.fromkeys(steps) for name in step.trained})
     scaled = {} if scale is None else {"loss_scale": scale}
     split = {"micro_batches": setup.micro_batches} if setup.micro_batches > 1 else {}
-    return cast(Summary, {**summary, "trained": trained, **scaled, **split})
+    return cast(Summary, {**summary, "trained": trained, "mesh": setup.training.mesh.sizes, **scaled, **split})
 
 
 def _rank_weights(models: Sequence[Trainable], runtime: Runtime) -> list[dict[str, Array]]:

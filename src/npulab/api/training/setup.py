@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from npulab.api.meshes import mesh_of
 from npulab.api.options import Request, read_options
 from npulab.api.simulating import Arrays
 from npulab.api.sources import ModelLike, as_list, require_inputs, respelt
@@ -14,7 +15,7 @@ from npulab.compiler.frontend.language.graphs import INPUT_IDS
 from npulab.compiler.frontend.trainee import Trainee
 from npulab.compiler.graph import Graph
 from npulab.compiler.options import BuildOptions, ConstantLifetime
-from npulab.compiler.parallel.mesh import Mesh
+from npulab.compiler.parallel.mesh import Axis, Mesh
 from npulab.compiler.training.losses import TARGET
 from npulab.compiler.training.options import DEFAULT_LEARNING_RATES, Loss, Optimizer, TrainingOptions
 from npulab.compiler.training.precision import loss_scales, options_for_each
@@ -23,7 +24,6 @@ from npulab.compiler.training.step import Step, training_steps
 from npulab.compiler.training.trainable import Trainable
 from npulab.compiler.workload import Workload
 from npulab.options import Groups, TrainingGroup, TrainOptions
-from npulab.runtime.runtime import require_ranks
 from npulab.simulator.errors import InputError
 from npulab.simulator.hardware.device import Device
 
@@ -61,7 +61,7 @@ class Setup:
     def workload(self, rank: int, step: Step) -> Workload | None:
         share = self.shares[rank]
         found = self.trainees[rank].workload(share.shapes, share.micro_batches.turns)
-        return found and replace(found, gradient_bytes=step.gradient_bytes)
+        return found and replace(found, gradient_bytes=step.gradient_bytes, devices=self.training.mesh.replica)
 
     def prepared(self, batch: Arrays) -> Arrays:
         return _prepared(batch, self.trainees)
@@ -72,17 +72,17 @@ def set_up(
 ) -> Setup:
     """Find each rank's share of the global `batch`, its graph for that, and the ranks that hold each parameter."""
     models, runtime, with_values = as_list(model), options["runtime"], not options["timing_only"]
-    require_ranks(ranks := options["ranks"] or len(runtime.chips if runtime else models))
-    request = read_options({**options, **_share_of_tokens(batch, ranks, options)}, TrainOptions)
+    mesh = mesh_of(options, len(models))
+    request = read_options({**options, **_share_of_tokens(batch, mesh.dp, options)}, TrainOptions)
     request.require_unquantized("is for inference, and train cannot take it")
     with watch.phase("load", "reading the model"):
-        trainees, loss = _open(models, ranks, batch, request, options)
+        trainees, loss = _open(models, mesh.ranks, batch, request, options)
         batch = batch and _prepared(batch, trainees)
         also = [] if loss is Loss.OUTPUT else [TARGET]
         require_inputs(trainees, batch or {}, respelt(request.shapes, trainees), also=also)
     device = runtime.device if runtime and "device" not in request.choices else request.device
     building = request.build_options(constants=ConstantLifetime.RUNTIME)
-    training = _training_options(trainees, loss, building, options)
+    training = _training_options(trainees, mesh, loss, building, options)
     with watch.phase("compile", COMPILING):
         share_of = {
             each: find_share(each, batch, training, options["micro_batch"], with_values=with_values)
@@ -141,16 +141,17 @@ def _prepared(batch: Arrays, trainees: Sequence[Trainee]) -> Arrays:
 
 
 def _training_options(
-    trainees: Sequence[Trainee], loss: Loss, building: BuildOptions, options: TrainingGroup
+    trainees: Sequence[Trainee], mesh: Mesh, loss: Loss, building: BuildOptions, options: TrainingGroup
 ) -> TrainingOptions:
     optimizer = Optimizer(options["optimizer"])
+    sharing_batch = mesh.along(Axis.DP).groups if mesh.splits_model else _by_model(trainees)
     return TrainingOptions(
-        mesh=Mesh(dp=len(trainees)),
+        mesh=mesh,
         loss=loss,
         optimizer=optimizer,
         lr=DEFAULT_LEARNING_RATES[optimizer] if options["lr"] is None else options["lr"],
         bucket_mb=options["bucket_mb"],
-        data_parallel=tuple(map(tuple, options["data_parallel"] or _by_model(trainees))),
+        data_parallel=tuple(map(tuple, options["data_parallel"] or sharing_batch)),
         building=building,
         frozen=tuple(options["freeze"]),
         replicas={pattern: tuple(map(tuple, groups)) for pattern, groups in (options["replicas"] or {}).items()},
