@@ -16,6 +16,12 @@ def module_scope(module: str) -> Scope:
     return Scope(module, int(layer[1]) if layer else None)
 
 
+def layer_path(scope: Scope) -> str:
+    """The path of a scope's layer, such as `encoder.layer.3`, or nothing. It tells apart the layers of two stacks."""
+    layer = _LAYER.search(scope.module)
+    return scope.module[: layer.end(1)] if layer else ""
+
+
 def node_scope(name: str) -> Scope:
     """The scope of a node called `/encoder/layer.3/output/Add` by PyTorch, or `encoder/layer_3/Add` by TensorFlow."""
     parts = list(filter(None, name.split("/")[:-1]))

@@ -124,3 +124,18 @@ class Dropout(Random):
 
     def gradient(self, node: Node, grad: Value, _: None) -> Sequence[Value]:
         return [Where()(node.outputs[1], scaled(grad, 1 / (1 - self.ratio)), scalar(0, grad))]
+
+
+class DropoutDoMask(Op):
+    """A `Dropout`'s result, from its input and the mask that it drew."""
+
+    domain = None
+    vector_instructions = 2
+
+    ratio: float
+
+    def infer(self, x: TensorType, kept: TensorType) -> TensorType:
+        return x
+
+    def compute(self, x: Array, kept: Array) -> Any:
+        return x * kept / (1 - self.ratio)

@@ -1,11 +1,13 @@
 """A graph with its backward pass, as the stages of a training step hand it on."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
 
-from npulab.compiler.graph import Graph, Value
+from npulab.compiler.graph import Graph, Node, Value
 from npulab.compiler.parallel.mesh import RankGroups
+from npulab.compiler.passes.rewrite import rebuild
 
 
 @dataclass(frozen=True, order=True)
@@ -39,3 +41,17 @@ class Differentiated:
     gradients: Mapping[str, Value]
     """By parameter, in the order in which they become ready."""
     holdings: Mapping[str, Holding]
+
+    @cached_property
+    def whole(self) -> Graph:
+        """The graph with the nodes of its gradients, as its last effects."""
+        return replace(self.graph, effects=(*self.graph.effects, *(grad.node for grad in self.gradients.values())))
+
+    def rebuilt(self, change: Callable[[Node, Node], Node]) -> "Differentiated":
+        """A copy, made node by node. `change` gets each node and its copy, and returns what stands for it."""
+        copies: dict[Node, Node] = {}
+        whole = rebuild(self.whole, lambda node, copy: copies.setdefault(node, change(node, copy)))
+        gradients = {name: copies[grad.node].outputs[grad.index] for name, grad in self.gradients.items()}
+        return replace(
+            self, graph=replace(whole, effects=whole.effects[: len(self.graph.effects)]), gradients=gradients
+        )

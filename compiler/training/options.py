@@ -26,6 +26,12 @@ class Optimizer(StrEnum):
     ADAMW = "adamw"
 
 
+class Recompute(StrEnum):
+    NONE = "none"
+    SELECTIVE = "selective"
+    FULL = "full"
+
+
 DEFAULT_LEARNING_RATES = {Optimizer.SGD: 0.01, Optimizer.MOMENTUM: 0.01, Optimizer.ADAMW: 0.001}
 
 
@@ -50,6 +56,8 @@ class TrainingOptions:
     """What gradients are multiplied by during the backward pass, if they are to be widened and unscaled."""
     clip_grad: float | None = None
     """The most that the norm of all gradients together may be."""
+    recompute: Recompute | int = Recompute.NONE
+    """A number counts the layers of each pipeline stage."""
 
     def __post_init__(self) -> None:
         for what, number in (("the learning rate", self.lr), ("the bucket size", self.bucket_mb)):

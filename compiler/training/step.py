@@ -19,6 +19,8 @@ from npulab.compiler.training.losses import LOSS, with_loss
 from npulab.compiler.training.micro_batches import accumulate_gradients
 from npulab.compiler.training.options import TrainingOptions
 from npulab.compiler.training.parameters import matches, require_matches, weights_in_bodies
+from npulab.compiler.training.recompute import recompute
+from npulab.compiler.training.segments import find_segments
 from npulab.compiler.training.trainable import OutputGradient, Trainable
 from npulab.compiler.training.updates import with_updates
 from npulab.simulator.errors import InputError
@@ -64,6 +66,7 @@ def _step(model: Trainable, options: TrainingOptions, seed: float, share: float)
     has_turns = model.micro_batches.turns > 1
     joint, gradients = _with_backward(graph, model, seed / model.micro_batches.turns, options.frozen)
     local = Differentiated(joint, gradients, {name: options.holding_of(name) for name in gradients})
+    local = recompute(local, find_segments(local.whole, model.checkpoints, options))
     if has_turns:
         local = accumulate_gradients(local, model.micro_batches, options)
     reduced = reduce_gradients(local, options, are_buffers=has_turns)

@@ -40,6 +40,8 @@ class Trainable:
     """Parameters that are to be trained, and that the source's exporter has not kept."""
     rows: Mapping[str, tuple[str, int]] = field(default_factory=dict)
     """For each of the source's weights that is stacked with others, its variable and its row there."""
+    checkpoints: Mapping[str, int] = field(default_factory=dict)
+    """For each of the source's nodes that it asks to have recomputed, the number of its checkpoint."""
     micro_batches: MicroBatches = field(default_factory=MicroBatches)
     """The graph takes one of them."""
 

@@ -7,6 +7,7 @@ from enum import StrEnum
 class Phase(StrEnum):
     FORWARD = "forward"
     BACKWARD = "backward"
+    RECOMPUTE = "recompute"
     OPTIMIZER = "optimizer"
 
 

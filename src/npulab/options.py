@@ -203,6 +203,14 @@ def _ranks(ranks: int) -> int:
     return ranks
 
 
+def _recompute(given: str | int) -> object:
+    from npulab.compiler.training.options import Recompute
+
+    if (text := str(given).strip()).isdecimal() and len(text) < 10:
+        return int(text) or Recompute.NONE
+    return choose(Recompute, "--recompute, unless it is a number of layers,", text)
+
+
 def _effort(effort: int) -> int:
     if effort not in range(MAX_EFFORT + 1):
         raise InputError(f"the effort must be a whole number from 0 to {MAX_EFFORT:,}, got {effort!r}")
@@ -346,6 +354,9 @@ class TrainingGroup(MeshGroup, total=False):
         _one_of("compiler.training.options:Optimizer", "the optimizer"))]
     lr: Annotated[float | None, Option("By default 0.01, or 0.001 for adamw.", "RATE")]
     clip_grad: Annotated[float | None, Option("Scale the gradients down to this global norm.", "NORM")]
+    recompute: Annotated[str | int, Option(
+        "{} (the default), selective for attention, full for every layer, or so many layers of each stage.", "WHAT",
+        "none", _recompute)]
     bucket_mb: Annotated[float, Option("Gradients are reduced once this much is ready; {} by default.", "MIB", 25)]
     loss_scale: Annotated[float | None, Option("Multiplies float16 gradients; chosen by default.", "SCALE")]
     freeze: Annotated[Sequence[str], Option(

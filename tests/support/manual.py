@@ -59,6 +59,8 @@ def lay_out_files(page, folder):
         case "language-models":
             with_tokenizer(saved(random_model("llama"), folder / "checkpoint"))
             (folder / "llama3-8b.json").write_text(*blocks(page, "json"))
+        case "parallelism":
+            saved(random_model("llama"), folder / "checkpoint")
         case "operators":
             shutil.copy(ROOT / "examples/custom_op.py", folder / "my_ops.py")
             (folder / "more_ops.py").write_text((folder / "my_ops.py").read_text().replace("Snake", "Adder"))

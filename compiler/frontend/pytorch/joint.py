@@ -13,6 +13,7 @@ from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing, get_
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._pytree import tree_leaves
 
+from npulab.compiler.frontend.pytorch.checkpoints import Checkpoints
 from npulab.compiler.frontend.pytorch.exporting import quiet, refusing
 from npulab.compiler.frontend.pytorch.kernels import rms_norm_spelled_out, upsampling_kept_whole
 from npulab.compiler.frontend.pytorch.naming import scope_of
@@ -65,7 +66,7 @@ def trace_joint_graph(
                     call(given)
                 for name, places in slots.items():
                     _put_back(places, stand_ins[name])
-            with Watcher(module) as watcher:
+            with (checkpoints := Checkpoints()).noted(), Watcher(module, checkpoints) as watcher:
                 plain, tensors_before = python_state(module), held_tensors(module)
                 joint.output, output = call(given)
                 seed = torch.empty(output.shape, dtype=output.dtype)

@@ -24,6 +24,7 @@ class TracedScope(NamedTuple):
     number: int = -1
     """The op's number in the forward pass. A backward op has the number of the one that it goes back over."""
     is_backward: bool = False
+    checkpoint: int | None = None
 
 
 def scope_of(traced: Any) -> TracedScope:
@@ -55,6 +56,14 @@ def forward_nodes(program: Any) -> dict[str, str]:
         node.name: working[scope.number]
         for node, scope in scopes.items()
         if scope.is_backward and scope.number >= 0 and scope.number in working
+    }
+
+
+def checkpointed_nodes(program: Any) -> dict[str, int]:
+    """For each node of the forward pass that a checkpoint wraps, the number of that."""
+    scopes = ((node, scope_of(traced)) for node, traced in _with_traced_nodes(program) if traced)
+    return {
+        node.name: scope.checkpoint for node, scope in scopes if scope.checkpoint is not None and not scope.is_backward
     }
 
 

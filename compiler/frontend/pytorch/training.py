@@ -10,7 +10,7 @@ from npulab.compiler.frontend.onnx import OnnxSelection
 from npulab.compiler.frontend.pytorch.aten import export_aten
 from npulab.compiler.frontend.pytorch.exporting import source_of, weight_of
 from npulab.compiler.frontend.pytorch.joint import Call, JointGraph, trace_joint_graph
-from npulab.compiler.frontend.pytorch.naming import forward_nodes, scope_of
+from npulab.compiler.frontend.pytorch.naming import checkpointed_nodes, forward_nodes, scope_of
 from npulab.compiler.frontend.pytorch.state import require_own_memory, slots_of
 from npulab.compiler.graph import DynamicError, Graph, Node, Origin, Value, origin
 from npulab.compiler.graph.scopes import node_scope, parameter_scope
@@ -51,7 +51,9 @@ def trainable_module(
     graph = _with_updates(_with_sources(graph, variables, list(inputs), forward_nodes(program)), joint)
     names, stored = {slot.name: name for name, places in slots.items() for slot in places}, module.state_dict()
     weights = {name: variable for name, variable in names.items() if name in stored}
-    return Trainable(graph, weights, names, tuple(joint.trained), has_backward=True)
+    return Trainable(
+        graph, weights, names, tuple(joint.trained), has_backward=True, checkpoints=checkpointed_nodes(program)
+    )
 
 
 def _state_in_python(first: JointGraph, trace: Callable[..., JointGraph]) -> str:

@@ -9,6 +9,7 @@ from torch.fx import traceback
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from npulab.compiler.frontend.pytorch.checkpoints import Checkpoints
 from npulab.compiler.frontend.pytorch.kernels import draws_random_numbers
 from npulab.compiler.frontend.pytorch.naming import SCOPE, TracedScope
 
@@ -33,10 +34,10 @@ def _tensors_in(tree: Any) -> list[Any]:
 
 
 class Watcher(TorchDispatchMode):  # type: ignore[misc]
-    def __init__(self, module: Any) -> None:
+    def __init__(self, module: Any, checkpoints: Checkpoints) -> None:
         """Hook every part of `module`. The hooks are left there."""
         super().__init__()
-        self._paths, self._numbers = [""], count()
+        self._paths, self._numbers, self._checkpoints = [""], count(), checkpoints
         self._by_autograd_node: dict[int, TracedScope] = {}
         self._draws: dict[tuple[int, str], Any] = {}
         self.forward_calls: list[ForwardCall] = []
@@ -61,7 +62,7 @@ class Watcher(TorchDispatchMode):  # type: ignore[misc]
     def _scope(self, op: Any) -> TracedScope:
         if (running := torch._C._current_autograd_node()) is not None:
             return self._by_autograd_node.get(running._sequence_nr(), TracedScope("", -1))._replace(is_backward=True)
-        scope = TracedScope(self._paths[-1], next(self._numbers))
+        scope = TracedScope(self._paths[-1], next(self._numbers), checkpoint=self._checkpoints.current)
         # Autograd makes a node, looks at and saves the operands, and only then runs the node's op.
         if op.namespace == "aten" and op is not torch.ops.aten.detach.default:
             self._by_autograd_node.setdefault(torch.autograd._get_sequence_nr() - 1, scope)
