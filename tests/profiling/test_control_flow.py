@@ -41,7 +41,8 @@ def alternating(n, first=0):
 
 
 def test_each_time_through_a_branch_or_loop_is_a_band_below_those_that_hold_it():
-    tracks = band_tracks([], alternating(3).tasks)
+    run = alternating(3)
+    tracks = band_tracks(run.summary, [], run.tasks)
     assert list(tracks) == ["control flow", "control flow 2"]
     (loop,), picks = tracks.values()
     assert loop.label == "steps: 3 trips"

@@ -173,7 +173,7 @@ def test_what_does_not_fit_is_told_by_how_much_and_what_is_suggested_fits(cli, t
     ]
     done = cli(*command, "--estimate", "--json")
     facts = json.loads(done.out)
-    assert (done.status, facts["fits"], "too little" in facts["problem"]) == (1, False, True)
+    assert (done.status, facts["fits"], "too much" in facts["problem"]) == (1, False, True)
     assert [remedy["flag"].split()[0] for remedy in facts["remedies"]] == ["--quantize", "--batch", "--prompt-tokens"]
     refusal = cli(*command, "--timing-only", "--out", "run")
     for remedy in facts["remedies"]:

@@ -25,8 +25,8 @@ class OutOfMemoryError(InputError):
 
     def __str__(self) -> str:
         shares = ", ".join(f"{role} {format_bytes(size)}" for role, size in self.by_role.most_common() if size)
-        lacking = f", which is {format_bytes(self.excess)} too little" if self.excess > 0 else ""
-        lines = [f"the model does not fit: it {self.shortage}{lacking}", shares]
+        lacking = f": {format_bytes(self.excess)} too much" if self.excess > 0 else ""
+        lines = [f"the model does not fit: it {self.shortage}", shares + lacking]
         if self.peak.live:
             largest = max(self.peak.live, key=lambda value: value.type.nbytes)
             lines.append(

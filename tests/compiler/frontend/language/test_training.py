@@ -120,7 +120,7 @@ def test_an_estimate_says_what_would_fit_and_that_does(cli, tmp_path):
     for name, value in flags.items():
         assert npulab.train(config, timing_only=True, **options | {name: int(value)}).summary["violations"] == []
     assert not npulab.train(config, estimate=True, **options | {"seq": 2 * int(flags["seq"])})
-    with pytest.raises(npulab.InputError, match=f"too little(.|\n)*it fits with --micro-batch {flags['micro_batch']}"):
+    with pytest.raises(npulab.InputError, match=f"too much(.|\n)*it fits with --micro-batch {flags['micro_batch']}"):
         npulab.train(config, timing_only=True, **options)
     done = cli("train", config, "--seq", 64, "--estimate")
     assert (done.status, "fits 910B2" in done.out, "gradients" in done.out) == (0, True, True)
