@@ -24,6 +24,8 @@ class Trainee(ABC):
     """The shapes that the user has stated for one rank's share of the batch."""
     batch_axes: Axes | None = None
     """The axes of the inputs and the target, if the model knows them. Otherwise its predictions must show them."""
+    derived: Sequence[str] = ()
+    """The arrays of a batch that `prepared` works out from the others."""
 
     def loss(self, asked: Loss | None) -> Loss:
         return asked or Loss.MSE

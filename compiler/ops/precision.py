@@ -40,7 +40,7 @@ def beyond_range(values: Array, dtype: np.dtype[Any], *, each: bool = False) -> 
     With `each`, it is enough that one of them becomes zero.
     """
     least = 50 * float(ml_dtypes.finfo(dtype).smallest_subnormal)  # type: ignore[no-untyped-call]
-    if not each and least < max(values.max(initial=0), -values.min(initial=0)) <= largest_value(dtype):
+    if not each and least < float(max(values.max(initial=0), -values.min(initial=0))) <= largest_value(dtype):
         return None
     sizes = np.abs(values[np.isfinite(values) & (values != 0)])
     with np.errstate(all="ignore"):

@@ -32,11 +32,14 @@ class Diff(Difference):
 def compare(old: Outline, new: Outline, max_step: Allowance | None = None, max_memory: Allowance | None = None) -> Diff:
     before, after, matchings = old.figures, new.figures, match(old, new)
     slower = max_step and not max_step.covers(before.step_ns, after.step_ns)
+    first_tokens = before.first_token_ns, after.first_token_ns
+    later = max_step and all(first_tokens) and not max_step.covers(*first_tokens)
     larger = max_memory and not max_memory.covers(device_memory(before.memory), device_memory(after.memory))
     is_gate = bool(max_step or max_memory)
     failures = [
         *([f"the new run has {counted(after.violations, 'violation')}"] if after.violations and is_gate else []),
         *([f"the step time grew by more than {max_step.text}"] if max_step and slower else []),
+        *([f"the time to the first token grew by more than {max_step.text}"] if max_step and later else []),
         *([f"the memory grew by more than {max_memory.text}"] if max_memory and larger else []),
     ]
     of_time, of_memory = time_reasons(before, after, matchings), memory_reasons(before, after)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 
 from npulab.profiling.diff.causes import Reason
 from npulab.profiling.diff.outline import RunFigures
@@ -27,5 +28,5 @@ class Difference:
 
     @property
     def changed(self) -> bool:
-        counts = [(side.violations, side.streams, side.events, side.overlap_ns) for side in (self.old, self.new)]
-        return bool(self.causes or self.changes) or counts[0] != counts[1]
+        figures = attrgetter("violations", "streams", "events", "overlap_ns", "first_token_ns")
+        return bool(self.causes or self.changes) or figures(self.old) != figures(self.new)

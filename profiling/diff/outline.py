@@ -66,6 +66,8 @@ class RunFigures:
     memory: MemoryUse
     shapes: str = ""
     """The shapes that ran, for a model that serves several."""
+    first_token_ns: int = 0
+    """The time to a generation's first token, which its last step does not show."""
 
 
 @dataclass(frozen=True)
@@ -106,6 +108,7 @@ def outline(run: RunRecord) -> Outline:
         overhead_ns={cause: overheads[cause] for cause in causes},
         memory=summary["memory"],
         shapes=describe_shapes(summary["shapes"]) if "shapes" in summary else "",
+        first_token_ns=summary["generation"]["ttft_ns"] if "generation" in summary else 0,
     )
     critical = [segment.task for segment in path.work]
     return Outline(figures, tuple(_marked(schedule, ranks, critical) for schedule, ranks in alike.items()))

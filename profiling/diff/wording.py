@@ -44,7 +44,9 @@ def _verdict(diff: Difference) -> str:
     if not diff.changed:
         return "no change"
     memory = _change(device_memory(diff.old.memory), device_memory(diff.new.memory), "bytes")
-    return f"changed: step time {_change(diff.old.step_ns, diff.new.step_ns, 'ns')}, memory {memory}"
+    first_tokens = diff.old.first_token_ns, diff.new.first_token_ns
+    first = f"first token {_change(*first_tokens, 'ns')}, " if all(first_tokens) else ""
+    return f"changed: {first}step time {_change(diff.old.step_ns, diff.new.step_ns, 'ns')}, memory {memory}"
 
 
 def _change(old: int, new: int, unit: str) -> str:
@@ -57,6 +59,7 @@ def _figures(diff: Difference) -> Iterator[tuple[str, str, str, str]]:
     """Step time and memory, and of the others those that differ."""
     old, new = diff.old, diff.new
     measured = {
+        "first token": (old.first_token_ns, new.first_token_ns, "ns"),
         "step time": (old.step_ns, new.step_ns, "ns"),
         "memory": (device_memory(old.memory), device_memory(new.memory), "bytes"),
         "activations": (old.memory["activations"], new.memory["activations"], "bytes"),

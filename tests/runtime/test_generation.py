@@ -61,6 +61,9 @@ def test_a_sequence_stops_at_its_end_token_and_is_padded_while_others_go_on(mode
     np.testing.assert_array_equal(run.outputs["tokens"], expected := greedy_tokens(model, 8, input_ids=IDS))
     assert not np.array_equal(expected, free)
     assert (len(run.summary["step_ns"]), run.summary["violations"]) == (expected.shape[1], [])
+    unpadded = sum(next((at + 1 for at, token in enumerate(row) if token in ending), 8) for row in free)
+    end = max(run.tasks["end_ns"].to_pylist())
+    assert run.summary["throughput"]["tokens_per_s_per_device"] == pytest.approx(1e9 * unpadded / end)
 
 
 def test_padding_on_the_right_is_left_out_too(model, folder):
@@ -99,6 +102,24 @@ def test_the_times_of_the_tokens_add_up_to_the_run(folder):
     assert found["ttft_ns"] > run.summary["step_ns"][0]
     assert found["ttft_ns"] + 5 * found["tpot_ns"] == pytest.approx(end, abs=3)
     assert run.summary["throughput"]["tokens_per_s_per_device"] == pytest.approx(6e9 / end)
+
+
+def test_a_lost_notify_stalls_it(folder):
+    with pytest.raises(npulab.ScheduleError, match="done"):
+        timed(folder, prompt_tokens=3, faults=["lost-notify:0:done"])
+
+
+def test_a_gate_sees_a_slower_prefill_before_the_same_decode_step(tmp_path):
+    config = config_file(tmp_path, model_type="mistral", sliding_window=4)
+    old, new = (timed(config, prompt_tokens=length, new_tokens=2) for length in (8, 2048))
+    assert npulab.diff(old, new, max_step="2%").failures == ["the time to the first token grew by more than 2%"]
+    assert repr(npulab.diff(new, old, max_step="2%")).startswith("changed: first token −")
+
+
+def test_a_checkpoint_that_holds_a_run_too_is_the_model_when_it_is_given_a_shape(cli, folder, blank_timelines):
+    assert cli("generate", folder, "--prompt", "w3", "--new-tokens", 2, "--out", folder).status == 0
+    assert "2 new tokens" in cli("inspect", folder).out
+    assert [cli(command, folder, "--seq", 4).status for command in ("inspect", "check")] == [0, 0]
 
 
 def attention_ns(run, step):

@@ -8,7 +8,7 @@ from functools import partial
 from os import PathLike
 from pathlib import Path
 
-from npulab.compiler.frontend.language.checkpoint import Checkpoint, read_tensors
+from npulab.compiler.frontend.language.checkpoint import Checkpoint, holds_tensors, read_tensors
 from npulab.compiler.frontend.language.config import read_config
 from npulab.compiler.frontend.language.graphs import LanguageModel
 from npulab.compiler.frontend.locate import hub_repository, locate
@@ -18,11 +18,14 @@ CONFIG = "config.json"
 
 
 def is_language_model(model: str | PathLike[str]) -> bool:
-    """Whether `model` names a folder that `save_pretrained` wrote, a config alone, or a repository on the Hub."""
-    return bool(hub_repository(model)) or str(model).lower().endswith(".json") or Path(model, CONFIG).is_file()
+    """Whether `model` names a folder that `save_pretrained` wrote, a file of it, or a repository on the Hub."""
+    path = Path(model)
+    folder = path.parent if _is_tensor_file(path) else path
+    return bool(hub_repository(model)) or path.suffix.lower() == ".json" or (folder / CONFIG).is_file()
 
 
-def read_language_model(model: str | PathLike[str], *, download_weights: bool = True) -> LanguageModel:
+def read_language_model(model: str | PathLike[str], *, needs_weights: bool = True) -> LanguageModel:
+    """Open a language model. Without `needs_weights`, none are downloaded, and a folder may lack them."""
     path = Path(model)
     find: Callable[[str], Path | None]
     if repository := hub_repository(model):
@@ -31,11 +34,17 @@ def read_language_model(model: str | PathLike[str], *, download_weights: bool = 
             raise InputError(f"found no {CONFIG} in {model}; for a model in one file, write hf://OWNER/REPO/PATH")
     elif path.is_dir():
         name, find, file = path.resolve().name, partial(_file_in, path), path / CONFIG
+    elif _is_tensor_file(path):
+        raise InputError(f"{path} holds only a language model's weights; name its folder, {str(path.parent)!r}")
     else:
         name, find, file = path.resolve().parent.name if path.name == CONFIG else path.stem, _no_file, locate(model)
     config, name = read_config(file), printable(name)
-    tensors = read_tensors(find) if download_weights or not repository else {}
-    return LanguageModel(name, config, Checkpoint(name, tensors), find)
+    tensors = read_tensors(find) if needs_weights or holds_tensors(path) else {}
+    return LanguageModel(name, config, Checkpoint(name, tensors), find, is_config_alone=find is _no_file)
+
+
+def _is_tensor_file(path: Path) -> bool:
+    return path.suffix == ".safetensors" and path.is_file()
 
 
 def _file_in(folder: Path, name: str) -> Path | None:

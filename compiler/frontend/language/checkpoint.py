@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from npulab.compiler.frontend.language.config import read_json
+from npulab.compiler.frontend.onnx.files import LFS_POINTER
 from npulab.compiler.graph.weights import Expression, FileRange, Weight
 from npulab.compiler.ops.logic import Cast
 from npulab.compiler.ops.precision import PrecisionCast, rounded_weight
@@ -40,7 +42,20 @@ def read_tensors(find: Callable[[str], Path | None]) -> dict[str, Weight]:
     return tensors
 
 
+def holds_tensors(folder: Path) -> bool:
+    """Whether a folder has safetensors files. A download of its JSON files has none, and a clone may have pointers."""
+    return any(file.is_file() and not _is_lfs_pointer(file) for file in folder.glob("*.safetensors"))
+
+
+def _is_lfs_pointer(file: Path) -> bool:
+    with suppress(OSError), file.open("rb") as opened:
+        return opened.read(len(LFS_POINTER)) == LFS_POINTER
+    return False
+
+
 def _tensors_in(file: Path) -> dict[str, Weight]:
+    if _is_lfs_pointer(file):
+        raise InputError(f"{file} is a Git LFS pointer, not the weights; fetch them with `git lfs pull`")
     try:
         with safe_open(reading(file), "numpy"), file.open("rb") as opened:  # the library checks the header's offsets
             length = int.from_bytes(opened.read(_LENGTH_BYTES), "little")

@@ -175,9 +175,8 @@ def _settings(given: Mapping[str, Any], family: Family) -> dict[str, Any]:
     """The keys that the family reads, in one spelling and with its defaults."""
     spellings = {"torch_dtype": "dtype", **family.spellings}
     respelt = {ours: given[key] for key, ours in spellings.items() if given.get(key) is not None}
-    read = {
-        key: value for key, value in {**given, **respelt}.items() if key in family.defaults or key not in OPTIONAL_KEYS
-    }
+    unread = OPTIONAL_KEYS.difference(family.defaults).union(family.ignored)
+    read = {key: value for key, value in given.items() if key not in unread} | respelt
     settings = {"max_position_embeddings": 2048, "rope_theta": 10_000, **family.defaults, **read, **family.fixed}
     rope = settings.get("rope_scaling") or settings.get("rope_parameters") or {}
     if isinstance(rope, dict):

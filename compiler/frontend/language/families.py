@@ -1,6 +1,6 @@
 """How each family of language models differs from Llama. The facts are those of the transformers library."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -35,6 +35,8 @@ class Family:
     """The settings that hold whatever a config says."""
     spellings: Mapping[str, str] = field(default_factory=dict)
     """Llama's key for each that the family spells otherwise."""
+    ignored: Collection[str] = ()
+    """Those of Llama's keys that the family's configs may have, and that mean nothing there."""
     names: ModuleNames = ModuleNames()
     norm: Literal["rms", "gemma", "layer"] = "rms"
     normalizes_heads: bool = False
@@ -113,6 +115,7 @@ FAMILIES = {
             "query_pre_attn_scalar": 256, "attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0,
         },
         spellings={"hidden_activation": "hidden_act"},
+        ignored=["hidden_act"],
         names=ModuleNames(
             after_attention="post_attention_layernorm",
             before_mlp="pre_feedforward_layernorm", after_mlp="post_feedforward_layernorm",
@@ -132,6 +135,7 @@ FAMILIES = {
             "activation_function": "hidden_act", "layer_norm_epsilon": "rms_norm_eps",
             "attn_pdrop": "attention_dropout",
         },
+        ignored=["intermediate_size", "hidden_act", "rms_norm_eps", "attention_dropout"],
         names=ModuleNames(
             base="transformer", embedding="wte", learnt_positions="wpe", layers="h", final_norm="ln_f",
             before_attention="ln_1", attention="attn", fused_qkv="c_attn", attention_out="c_proj",

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from npulab.compiler.frontend.language.checkpoint import Checkpoint
+from npulab.compiler.frontend.language.checkpoint import WEIGHTS, Checkpoint
 from npulab.compiler.frontend.language.config import DecoderConfig
 from npulab.compiler.frontend.language.decoder import HEAD, CacheAccess, Decoder
 from npulab.compiler.frontend.language.modules import Submodule
@@ -37,6 +37,8 @@ class LanguageModel:
     checkpoint: Checkpoint
     find: Callable[[str], Path | None]
     """Gives the checkpoint's file of that name, if it has one."""
+    is_config_alone: bool
+    """Whether the user named the config's file, so that no file beside it is read."""
     _tables: dict[TensorType, tuple[Weight, Weight]] = field(default_factory=dict)
 
     inputs = tuple(DeclaredInput(name, _TOKEN, ("batch", "sequence")) for name in (INPUT_IDS, ATTENTION_MASK))
@@ -49,11 +51,18 @@ class LanguageModel:
         return largest.dtype if largest else dtype_named(self.config.dtype or "float32")
 
     def require_weights(self) -> None:
-        if not self.checkpoint.tensors:
+        if self.checkpoint.tensors:
+            return
+        serves = "so it serves only for --timing-only and --estimate"
+        if self.is_config_alone:
             raise InputError(
-                f"{self.name!r} comes with no weights, so it serves only for --timing-only and --estimate\n"
+                f"the config of {self.name!r} alone comes with no weights, {serves}\n"
                 "  for values, name the folder or repository that holds its safetensors files"
             )
+        raise InputError(
+            f"{self.name!r} comes with no weights in {WEIGHTS} or its shards, {serves}\n"
+            "  npulab reads no other format; transformers' save_pretrained writes this one"
+        )
 
     def graph(self, shape: Shape, dtype: Float, *, is_masked: bool = False, is_training: bool = False) -> Graph:
         """The graph from `input_ids` of `shape`, and perhaps an `attention_mask`, to `logits`."""

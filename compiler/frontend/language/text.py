@@ -21,6 +21,10 @@ class Ending:
     padding: int
     """What a finished sequence gets while others go on."""
 
+    def cut(self, answer: list[int]) -> list[int]:
+        """An answer up to its end token, without the padding after that."""
+        return next((answer[: at + 1] for at, token in enumerate(answer) if token in self.tokens), answer)
+
 
 class _SpecialTokens(BaseModel):
     eos_token_id: int | list[int] | None = None

@@ -18,7 +18,7 @@ from npulab.simulator.errors import InputError
 
 def check(subject: Run | ModelLike | Sequence[ModelLike], **options: Unpack[Options]) -> Verdict:
     """Check a run, a run folder, a model without running it, or a list with a model for each rank."""
-    request, is_folder = read_options(options), is_run_folder(subject)
+    request, is_folder = read_options(options), is_run_folder(subject, options)
     if options and (is_folder or isinstance(subject, Run)):
         raise InputError(f"{subject} is a run, to which compile options do not apply")
     if isinstance(subject, Run):

@@ -1,11 +1,10 @@
 """`npulab.generate`."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from os import PathLike
 from typing import Any, Literal, Unpack, overload
-
-import numpy as np
 
 from npulab.api.calls import simulating
 from npulab.api.estimating import Alternatives, Estimate, estimate_graph
@@ -14,7 +13,7 @@ from npulab.api.options import Request, read_options
 from npulab.api.prompts import read_prompts
 from npulab.api.remedies import halvings, smaller_weights
 from npulab.api.runs import Run
-from npulab.api.simulating import Inputs, checked_run
+from npulab.api.simulating import Inputs, checked_run, notifies_of
 from npulab.api.stopwatch import Stopwatch
 from npulab.compiler.build import build
 from npulab.compiler.dynamic.sharing import share_in_turn
@@ -93,11 +92,12 @@ def generate(
         return _smaller_jobs(job).advised(_estimate(job))
     with watch.phase("compile", "compiling"), _smaller_jobs(job).advising():
         compiled = _compile(job)
-    conditions = with_faults(Conditions(options["jitter"]), options["faults"], [()])
+    conditions = with_faults(Conditions(options["jitter"]), options["faults"], [notifies_of(compiled.gears[0])])
+    ending = ending_of(source) if with_values else None
     with Runtime(request.device).load(compiled) as loaded, watch.phase("simulate", "generating"):
-        found = answer(loaded, prompts, job.new_tokens, ending_of(source) if with_values else None, conditions)
+        found = answer(loaded, prompts, job.new_tokens, ending, conditions)
     run = checked_run(found.execution, options, watch)
-    _describe(run, job, prompts, found)
+    _describe(run, job, prompts, found, ending)
     if options["prompt_tokens"] and (made_up := made_up_in([], [INPUT_IDS], options["seed"])):
         run.summary["made_up"] = made_up
     return run
@@ -116,7 +116,7 @@ def _open(model: object, *, with_values: bool) -> LanguageModel:
         raise InputError(
             f"{given} is no language model; name a folder that save_pretrained wrote, a config.json or hf://OWNER/REPO"
         )
-    source = read_language_model(model, download_weights=with_values)
+    source = read_language_model(model, needs_weights=with_values)
     if with_values:
         source.require_weights()
     return source
@@ -145,31 +145,31 @@ def _smaller_jobs(job: _Job) -> Alternatives:
     return Alternatives({**smaller_weights(job.dtype, job.request), **shorter}, changed)
 
 
-def _describe(run: Run, job: _Job, prompts: Prompts, found: Answer) -> None:
+def _describe(run: Run, job: _Job, prompts: Prompts, found: Answer, ending: Ending | None) -> None:
     """Add the figures of generation to the run's summary."""
     times, lengths = found.token_times(), prompts.lengths.tolist()
+    answers = [] if found.tokens is None or ending is None else list(map(ending.cut, found.tokens.tolist()))
     run.summary["generation"] = Generation(
         ttft_ns=round(times[0]),
         tpot_ns=round(times[1:].mean()) if len(times) > 1 else None,
         cache_bytes=job.model.cache_bytes(job.batch, job.capacity, job.dtype),
-        text=None if found.tokens is None else _texts(job.model, found.tokens.tolist()),
+        text=_texts(job.model, answers) if answers else None,
         prompt_tokens=lengths,
         new_tokens=len(times),
         simulated_tokens=list(found.simulated),
     )
-    distinct, counts = np.unique(lengths, return_counts=True)
-    flops = [forward_flops(job.model.config, int(length) + len(times) - 1, len(times)) for length in distinct]
-    workload = Workload(job.batch * len(times), int(np.dot(np.array(flops, object), counts)))
+    workload = _workload(job.model, lengths, list(map(len, answers)) or [len(times)] * job.batch)
     run.summary["throughput"] = throughput(workload, times.sum(), job.request.device)
     run.summary["memory_by_use"] = memory_by_use(found.execution.models[0].program.regions)
 
 
+def _workload(model: LanguageModel, prompt_lengths: Sequence[int], answer_lengths: Sequence[int]) -> Workload:
+    """The tokens and FLOPs that the answers needed. The padding of those that ended early is no part of that."""
+    alike = Counter(zip(prompt_lengths, answer_lengths, strict=True))
+    flops = sum(count * forward_flops(model.config, given + new - 1, new) for (given, new), count in alike.items())
+    return Workload(sum(answer_lengths), flops)
+
+
 def _texts(model: LanguageModel, answers: Sequence[list[int]]) -> list[str] | None:
-    if not (tokenizer := tokenizer_of(model)):
-        return None
-    ending = ending_of(model)
-    return [tokenizer.decode(_until_the_end(tokens, ending), skip_special_tokens=True) for tokens in answers]
-
-
-def _until_the_end(tokens: list[int], ending: Ending) -> list[int]:
-    return next((tokens[: at + 1] for at, token in enumerate(tokens) if token in ending.tokens), tokens)
+    tokenizer = tokenizer_of(model)
+    return [tokenizer.decode(tokens, skip_special_tokens=True) for tokens in answers] if tokenizer else None

@@ -46,7 +46,11 @@ def _made_up(model: LanguageModel, batch: int, length: int, seed: int) -> Prompt
 
 def _encoded(model: LanguageModel, texts: Sequence[str]) -> list[Array]:
     if not (tokenizer := tokenizer_of(model)):
-        raise InputError(f"{model.name!r} has no {TOKENIZER} to read text with; give --inputs, or --prompt-tokens N")
+        lacking = f"the config of {model.name!r} alone" if model.is_config_alone else repr(model.name)
+        raise InputError(
+            f"{lacking} has no {TOKENIZER} to read text with\n"
+            "  name a folder that has one, or give --inputs or --prompt-tokens N"
+        )
     try:
         return [np.array(tokenizer.encode(text).ids, np.int64) for text in texts]
     except TypeError:

@@ -43,7 +43,7 @@ def simulate_and_check(
     models = [feed.model for feed in feeds]
     steps, timing_only, seed = options["steps"], options["timing_only"], options["seed"]
     if options["faults"]:
-        conditions = with_faults(conditions, options["faults"], list(map(cache(_notifies), models)))
+        conditions = with_faults(conditions, options["faults"], list(map(cache(notifies_of), models)))
     simulated = list(range(len(models)))
     if timing_only and not any(isinstance(model, DynamicModel) for model in models):
         simulated = stand_ins([model.program for model in models], models[0].device, conditions)
@@ -113,7 +113,8 @@ def _results(loaded: LoadedModel, outputs: Sequence[Arrays]) -> Iterator[tuple[i
         yield from ((rank, name, loaded.runtime.variables(rank)[name]) for name in updated(model))
 
 
-def _notifies(model: Model) -> list[str]:
+def notifies_of(model: Model) -> list[str]:
+    """The names of the notifies that `--fault lost-notify` can lose."""
     return [
         task.name
         for task in model.tasks()

@@ -1,6 +1,6 @@
 """Opens whatever the user gives as a model."""
 
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
 from os import PathLike
@@ -54,7 +54,7 @@ def open_model(model: ModelLike, request: Request | None = None, *, needs_weight
             f"a model is a path, an onnx.ModelProto, a PyTorch module, a Graph or a Model, not a {type(model).__name__}"
         )
     if is_language_model(model):
-        return read_language_model(model, download_weights=needs_weights)
+        return read_language_model(model, needs_weights=needs_weights)
     refuse_unfrozen(Path(model))
     path = locate(model)
     if is_compiled(path):
@@ -174,11 +174,11 @@ def _selected(graph: Graph, shapes: Mapping[str, Shape], outputs: Sequence[str])
     return replace(graph, outputs={name: values[name] for name in outputs}) if outputs else graph
 
 
-def is_run_folder(subject: object) -> bool:
-    """Whether `subject` is a folder, and no language model's. One that is both is taken as the run."""
+def is_run_folder(subject: object, options: Collection[str] = ()) -> bool:
+    """Whether `subject` is a folder, and no language model's. One that is both is the run, unless given `options`."""
     if not isinstance(subject, str | PathLike) or not Path(subject).is_dir():
         return False
-    return not is_language_model(subject) or Path(subject, "tasks.parquet").exists()
+    return not is_language_model(subject) or (not options and Path(subject, "tasks.parquet").exists())
 
 
 def as_list(one_or_many: object) -> Sequence[Any]:

@@ -9,7 +9,7 @@ from typing import Annotated, Any, get_args
 import typer
 from typer import Argument
 
-from npulab.options import TITLES, CompileGroup, Option, RunGroup, declared
+from npulab.options import TITLES, CompileGroup, GenerationGroup, Option, RunGroup, declared
 
 _LANGUAGE_MODELS = "a language model's folder or config.json, or hf://OWNER/REPO, perhaps with a /PATH."
 SourcePath = Annotated[str, Argument(metavar="MODEL", help=f"An .onnx, .pb or .pbtxt file, {_LANGUAGE_MODELS}")]
@@ -31,6 +31,14 @@ Inputs = Annotated[
         metavar="FILE.npz",
         help="Arrays by input name. Without it, valid inputs are made up.",
         rich_help_panel=TITLES[RunGroup],
+    ),
+]
+PromptInputs = Annotated[
+    Path | None,
+    typer.Option(
+        metavar="FILE.npz",
+        help="The prompts as input_ids, with an attention_mask if they are padded.",
+        rich_help_panel=TITLES[GenerationGroup],
     ),
 ]
 Batches = Annotated[

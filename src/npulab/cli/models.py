@@ -89,7 +89,7 @@ def inspect(
     from npulab.api.options import read_options
     from npulab.api.sources import is_run_folder
 
-    is_run = is_run_folder(subject)
+    is_run = is_run_folder(subject, options)
     if is_run and (options or tasks or graph or why):
         raise InputError(f"{subject} is a run folder, to which only --json applies; its tasks are in tasks.parquet")
     if graph and (tasks or why or options.keys() - {"input_shapes", "outputs", "seq", "batch"}):

@@ -58,7 +58,7 @@ def train(
 def generate(
     model: flags.LanguageModelPath,
     out: flags.OutUnlessEstimate = None,
-    inputs: flags.Inputs = None,
+    inputs: flags.PromptInputs = None,
     estimate: flags.OnlyEstimate = False,
     as_json: flags.AsJson = False,
     **options: Any,
@@ -79,7 +79,7 @@ def check(
     from npulab.api.sources import is_run_folder
     from npulab.profiling.render.text.verdicts import describe_verdict
 
-    if len(subjects) > 1 and any(map(is_run_folder, subjects)):
+    if len(subjects) > 1 and any(is_run_folder(subject, options) for subject in subjects):
         raise InputError("several arguments are the models of several ranks; check run folders one at a time")
     with showing_progress():
         verdict = npulab.check(subjects if len(subjects) > 1 else subjects[0], **options)

@@ -11,7 +11,7 @@ from npulab.api.simulating import Arrays, only
 from npulab.api.training.batch_axes import part_of
 from npulab.api.training.setup import Setup
 from npulab.api.training.shares import RankShare
-from npulab.compiler.frontend.trainee import Axes
+from npulab.compiler.frontend.trainee import Axes, Trainee
 from npulab.compiler.model import Model
 from npulab.compiler.model.record import Port
 from npulab.compiler.training.counts import Divisors
@@ -30,6 +30,7 @@ class _Intake:
     """How the ranks that run one model take a global batch."""
 
     model: Model
+    trainee: Trainee
     counts: Divisors
     share: RankShare
     shards: int
@@ -47,10 +48,11 @@ class _Intake:
         return self._feeds(batch, only((port.name for port in self.ports), self.share.axes))
 
     def invented(self, seed: int) -> list[Feed]:
-        names = tuple(port.name for port in self.ports)
+        names = tuple(port.name for port in self.ports if port.name not in self.trainee.derived)
         if not self.with_values:
             return [Feed(self.model, self._counted([]), made_up=names)] * self.shards
-        batch = made_up(self.ports, seed, self.shards * self.share.micro_batches.turns)
+        drawn = made_up(self.ports, seed, self.shards * self.share.micro_batches.turns)
+        batch = self.trainee.prepared(only(names, drawn))
         feeds = self._feeds(batch, {name: 0 if array.ndim else None for name, array in batch.items()})
         return [replace(feed, made_up=names) for feed in feeds]
 
@@ -79,8 +81,10 @@ def feeds_for(
 ) -> list[Feed]:
     """Each rank's feed: its share of the setup's batch, or of a made-up one, and then of each of the `later` ones."""
     training, with_values = setup.training, not options["timing_only"]
-    ranks = zip(models, steps, setup.shares, strict=True)
-    intakes = {model: _Intake(model, step.counts, share, training.shards, with_values) for model, step, share in ranks}
+    intakes = {
+        model: _Intake(model, trainee, step.counts, share, training.shards, with_values)
+        for model, trainee, step, share in zip(models, setup.trainees, steps, setup.shares, strict=True)
+    }
     position = {rank: index for group in training.data_parallel for index, rank in enumerate(group)}
 
     def dealt(batch: Arrays | None) -> list[Feed]:

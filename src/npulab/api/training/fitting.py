@@ -7,6 +7,7 @@ from typing import Any, cast
 from npulab.api.estimating import Alternatives, Estimate, estimate_graph
 from npulab.api.remedies import halvings
 from npulab.api.training.setup import Setup
+from npulab.api.training.shares import RankShare
 from npulab.compiler.ops.storage import Variable
 from npulab.compiler.passes.precision.ports import WIDE
 from npulab.compiler.training.options import Optimizer
@@ -28,10 +29,7 @@ def estimate_step(setup: Setup) -> Estimate:
 def smaller_steps(setup: Setup, options: TrainOptions, set_up_again: Callable[[TrainOptions], Setup]) -> Alternatives:
     """Smaller micro-batches, shorter sequences, narrower floats, and an optimiser with less state."""
     share, training = setup.shares[0], setup.training
-    sizes = (
-        shape[axis] for name, shape in share.shapes.items() if (axis := share.axes.get(name, 0)) is not None and shape
-    )
-    micro_batch = next(sizes, 1)
+    micro_batch = _micro_batch(share)
     samples = micro_batch * share.micro_batches.turns
     ladders: dict[str, Any] = {
         "micro_batch": [size for size in range(micro_batch - 1, 0, -1) if not samples % size],
@@ -45,6 +43,12 @@ def smaller_steps(setup: Setup, options: TrainOptions, set_up_again: Callable[[T
         return estimate_step(set_up_again(cast(TrainOptions, {**options, **stated, **others, "timing_only": True})))
 
     return Alternatives(ladders, changed)
+
+
+def _micro_batch(share: RankShare) -> int:
+    """The samples that a rank takes at once. In a batch that was never cut, they are taken to lie on the first axis."""
+    axes = {name: axis for name, axis in share.axes.items() if axis is not None} or dict.fromkeys(share.shapes, 0)
+    return next((shape[axes[name]] for name, shape in share.shapes.items() if name in axes and shape), 1)
 
 
 def _trains_float32(setup: Setup) -> bool:

@@ -27,6 +27,8 @@ PASSES = 3
 
 
 class LanguageTrainee(Trainee):
+    derived = (TARGET,)
+
     def __init__(self, model: LanguageModel, request: Request, given: Mapping[str, Array]) -> None:
         model.config.require_trainable()
         if request.outputs:
@@ -58,7 +60,8 @@ class LanguageTrainee(Trainee):
         found = trainable_graph(graph, ())
         weights, rows = dict(found.weights), dict[str, tuple[str, int]]()
         if self.model.config.tie_word_embeddings:
-            weights[f"{HEAD}.weight"] = next(iter(weights))
+            table = f"{self.model.config.family.names.embedding}.weight"
+            weights[f"{HEAD}.weight"] = next(name for name in weights if name.endswith(table))
         for stack in [name for name in weights if EVERY_EXPERT in name]:
             names = expert_names(weights.pop(stack), self.model.config.num_experts)
             rows |= {name: (stack, row) for row, name in enumerate(names)}

@@ -62,6 +62,40 @@ def test_a_config_alone_serves_for_times_and_gives_those_of_the_checkpoint(folde
             call()
 
 
+@pytest.mark.parametrize(
+    ("file", "content", "message"),
+    [
+        ("model.safetensors", "version https://git-lfs.github.com/spec/v1", "is a Git LFS pointer"),
+        ("model.safetensors.index.json", '{"weight_map": {"w": "1.safetensors"}}', "which is not beside it"),
+        ("pytorch_model.bin", "", "npulab reads no other format"),
+    ],
+)
+def test_a_folder_that_lacks_its_weights_serves_for_times(tmp_path, file, content, message):
+    config_file(tmp_path).with_name(file).write_text(content, encoding="utf-8")
+    assert npulab.run(tmp_path, seq=4, timing_only=True).summary["violations"] == []
+    assert npulab.train(tmp_path, seq=4, estimate=True)
+    with pytest.raises(npulab.InputError, match=message):
+        npulab.run(tmp_path, seq=4)
+
+
+@pytest.mark.parametrize("file", ["config.json", "model.safetensors"])
+def test_whoever_names_one_file_of_a_checkpoint_for_values_is_sent_to_its_folder(folder, file):
+    with pytest.raises(npulab.InputError, match=r"name (the|its) folder"):
+        npulab.run(folder / file, INPUTS)
+
+
+@pytest.mark.parametrize("family", ["gemma2", "gpt2"])
+def test_a_key_that_the_family_does_not_read_changes_nothing(tmp_path, family):
+    model = random_model(family)
+    edit_json(saved(model, tmp_path) / "config.json", "hidden_activation", "activation_function", hidden_act="relu")
+    np.testing.assert_allclose(npulab.run(tmp_path, INPUTS).outputs["logits"], logits_of(model, **INPUTS), atol=1e-4)
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_a_float16_checkpoint_becomes_bfloat16_without_a_warning(tmp_path):
+    npulab.run(saved(random_model("llama").half(), tmp_path), INPUTS, precision="bf16")
+
+
 def test_a_timing_only_run_reads_no_weight(folder, monkeypatch):
     read, real = [], Weight._read
     monkeypatch.setattr(Weight, "_read", lambda weight, *given: read.append(weight.type.nbytes) or real(weight, *given))

@@ -69,6 +69,13 @@ def test_a_frozen_name_is_the_checkpoints_for_tied_weights_and_experts_too(tmp_p
         npulab.train(tmp_path, BATCHES[0], freeze="*.experts.0.*")
 
 
+def test_a_made_up_batch_is_its_own_labels(tmp_path):
+    saved(random_model("llama"), tmp_path)
+    assert npulab.train(tmp_path, seq=4).summary["made_up"]["inputs"] == ["input_ids"]
+    with pytest.raises(npulab.InputError, match="nothing to learn"):
+        npulab.train(tmp_path, seq=1)
+
+
 def test_a_configs_dropout_acts_in_training_alone(tmp_path):
     rates = {"attn_pdrop": 0.3, "resid_pdrop": 0.2, "embd_pdrop": 0.1}
     model, inputs = random_model("gpt2", **rates), {"input_ids": tokens(64, 16)}
@@ -124,6 +131,12 @@ def test_an_estimate_says_what_would_fit_and_that_does(cli, tmp_path):
         npulab.train(config, timing_only=True, **options)
     done = cli("train", config, "--seq", 64, "--estimate")
     assert (done.status, "fits 910B2" in done.out, "gradients" in done.out) == (0, True, True)
+
+
+def test_micro_batches_are_suggested_for_a_batch_that_is_given_too(tmp_path):
+    config, batch = config_file(tmp_path, **WIDE, num_hidden_layers=1), {"input_ids": tokens(4, 8192)}
+    found = npulab.train(config, batch, estimate=True, device=device_with(hbm_bytes=1 << 30))
+    assert [remedy.flag.split()[0] for remedy in found.remedies] == ["--micro-batch"]
 
 
 @pytest.mark.parametrize(
