@@ -84,14 +84,16 @@ def _in_the_work(run: RunRecord, path: CriticalPath) -> Iterator[Opportunity]:
         "Each makes a pass over memory that fusing it into its neighbour would save.",
         lambda task: task.op_class == "elementwise",
     )
-    for op, op_class in _costliest(left):
-        yield from claim(f"{op} kernels", _to_shorten(run.summary, op_class), _is_op(op))
+    for task in _costliest(left):
+        yield from claim(f"{task.op} kernels", _to_shorten(run, task), _is_op(task.op))
 
 
-def _to_shorten(summary: Summary, op_class: str | None) -> str:
-    if op_class == "optimizer":
+def _to_shorten(run: RunRecord, task: TaskRow) -> str:
+    if task.op_class == "optimizer":
         return "Each parameter has an update of its own: freeze some, or take a simpler optimiser."
-    if summary["policies"].get("precision") == "keep" and op_class in CUBE_CLASSES:
+    operand = run.trace.tensor_types.get(next(iter(task.input_types or ()), ""))
+    is_narrow = operand is not None and operand.dtype.itemsize <= 2
+    if run.summary["policies"].get("precision") == "keep" and task.op_class in CUBE_CLASSES and not is_narrow:
         return "Narrower floats shorten them, though casts take time too: compare --precision mixed."
     return "Smaller shapes shorten them."
 
@@ -100,12 +102,13 @@ def _is_op(op: str | None) -> Callable[[TaskRow], bool]:
     return lambda task: task.op == op
 
 
-def _costliest(segments: Sequence[Segment]) -> list[tuple[str | None, str | None]]:
-    """Ops, each with its class."""
-    by_op: Counter[tuple[str | None, str | None]] = Counter()
+def _costliest(segments: Sequence[Segment]) -> list[TaskRow]:
+    """The longest task of each of the costliest ops."""
+    by_op: Counter[str | None] = Counter()
     for segment in segments:
-        by_op[segment.task.op, segment.task.op_class] += _alone(segment)
-    return [op for op, _ in by_op.most_common(3)]
+        by_op[segment.task.op] += _alone(segment)
+    longest = {segment.task.op: segment.task for segment in sorted(segments, key=_alone)}
+    return [longest[op] for op, _ in by_op.most_common(3)]
 
 
 def _to_hide(summary: Summary, path: CriticalPath) -> str:

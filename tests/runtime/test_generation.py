@@ -116,6 +116,15 @@ def test_a_gate_sees_a_slower_prefill_before_the_same_decode_step(tmp_path):
     assert repr(npulab.diff(new, old, max_step="2%")).startswith("changed: first token −")
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_its_report_has_its_own_figures_and_suggests_narrower_floats_only_for_wide_ones(tmp_path, dtype):
+    run = timed(config_file(tmp_path, **WIDE | {"dtype": dtype}), prompt_tokens=8, new_tokens=3)
+    run.report(tmp_path / "page.html")
+    page = (tmp_path / "page.html").read_text(encoding="utf-8")
+    assert all(part in page for part in ("first token", "later ones", "decode step", "MFU"))
+    assert ("compare --precision mixed" in page) == (dtype == "float32")
+
+
 def test_a_checkpoint_that_holds_a_run_too_is_the_model_when_it_is_given_a_shape(cli, folder, blank_timelines):
     assert cli("generate", folder, "--prompt", "w3", "--new-tokens", 2, "--out", folder).status == 0
     assert "2 new tokens" in cli("inspect", folder).out
