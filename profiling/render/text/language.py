@@ -48,6 +48,6 @@ def memory_by_use_lines(memory: MemoryByUse, device: Device | None) -> list[str]
         "activations": memory["activations"],
     }
     listed = ", ".join(f"{name} {format_bytes(size)}" for name, size in parts.items() if size)
-    listed += f" (with the gradients, {format_bytes(memory['gradients'])} in all, while they live)" * is_shared
+    listed += f", where the gradients ({format_bytes(memory['gradients'])} in all) come and go" * is_shared
     capacity = f" of {format_bytes(device.memory.hbm_bytes)} ({total / device.memory.hbm_bytes:.1%})" if device else ""
     return [listed, f"HBM in all {format_bytes(total)}{capacity}"]

@@ -48,8 +48,10 @@ class LanguageTrainee(Trainee):
         tokens = batch.get(INPUT_IDS, np.empty(0))
         labels = batch.get(LABELS, tokens)
         if tokens.ndim != 2 or labels.shape != tokens.shape or {tokens.dtype.kind, labels.dtype.kind} - {"i", "u"}:
+            found = ", ".join(f"{name} as {array.dtype} {list(array.shape)}" for name, array in batch.items())
             raise InputError(
-                f"a batch needs {INPUT_IDS}, and perhaps {LABELS}, as integers of one shape [batch, tokens]"
+                f"a batch needs {INPUT_IDS}, and perhaps {LABELS}, as integers of one shape [batch, tokens]; "
+                f"it has {found}\n  --inputs holds one batch, and --batches has an axis of steps before those"
             )
         target = np.full(labels.shape, IGNORED_CLASS, np.int64)
         target[:, :-1] = labels[:, 1:]

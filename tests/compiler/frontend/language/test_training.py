@@ -149,6 +149,7 @@ def test_micro_batches_are_suggested_for_a_batch_that_is_given_too(tmp_path):
         ({}, {"inputs": BATCHES[0], "seq": 4}, "the given input_ids differ"),
         ({}, {"inputs": BATCHES[0] | {"target": 0}}, "no input 'target'; its inputs are .*'labels'"),
         ({}, {"inputs": BATCHES[0] | {"labels": [1]}}, "as integers of one shape"),
+        ({}, {"batches": BATCHES[0]}, r"it has input_ids as int64 \[7\]\n.*axis of steps"),
         ({"model_type": "mixtral", "output_router_logits": True}, {"seq": 4}, "output_router_logits"),
         ({"model_type": "mixtral", "router_jitter_noise": 0.1}, {"seq": 4}, "router_jitter_noise"),
     ],
