@@ -5,16 +5,15 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from npulab.compiler.graph import Node, Origin, Value, origin
+from npulab.compiler.graph import Node, Origin, Value, Weight, origin
 from npulab.compiler.graph.scopes import parameter_scope
 from npulab.compiler.ops.collectives import AllReduce
+from npulab.compiler.ops.logic import cast_if_needed
 from npulab.compiler.ops.precision import Unscale
-from npulab.compiler.ops.shapes import widened
-from npulab.compiler.ops.storage import Copy
+from npulab.compiler.ops.storage import Constant, Copy
 from npulab.compiler.ops.training import Assign
-from npulab.compiler.passes.rewrite import rebuild
 from npulab.compiler.training.gradients import Differentiated, Holding
-from npulab.compiler.training.options import TrainingOptions
+from npulab.compiler.training.options import GradDtype, TrainingOptions
 from npulab.simulator.program.scope import Phase, Scope
 from npulab.simulator.units import MIB
 
@@ -42,46 +41,17 @@ class _Bucket:
 def reduce_gradients(local: Differentiated, options: TrainingOptions, *, are_buffers: bool = False) -> Differentiated:
     """`local` again, with each gradient summed over the ranks that have a part of it.
 
-    Ranks add up at least float32, so a bucket is first widened, and unscaled if there is a `loss_scale`. Gradients
-    that `are_buffers` have been so already.
+    A bucket first gets the dtype in which ranks add up, and loses any loss scale. Gradients that `are_buffers` have
+    been through that already.
     """
-    step, gradients = local.graph, local.gradients
-    buckets = list(_buckets(local, replace(options, loss_scale=None) if are_buffers else options))
-    if not buckets:
-        return local
-    closing: defaultdict[Node | None, list[tuple[int, _Bucket]]] = defaultdict(list)
-    for number, bucket in enumerate(buckets):
-        closing[bucket.last].append((number, bucket))
-    copies: dict[Node, Node] = {}
-    reducer = _BufferReducer(options) if are_buffers else _Reducer(options)
-
-    def copied(parameter: str) -> Value:
-        return copies[gradients[parameter].node].outputs[gradients[parameter].index]
-
-    def close(last: Node | None) -> None:
-        for number, bucket in closing.get(last, ()):
-            grads = {parameter: copied(parameter) for parameter in bucket.parameters}
-            reducer.reduce(f"bucket {number}", grads, bucket.kind.holding)
-
-    def copy_and_close(node: Node, copy: Node) -> Node:
-        copies[node] = copy
-        close(node)
-        return copy
-
-    whole = rebuild(replace(step, effects=(*step.effects, *(grad.node for grad in gradients.values()))), copy_and_close)
-    close(None)
-    alone = {parameter: copied(parameter) for parameter in gradients if parameter not in reducer.sums}
-    return replace(
-        local, graph=replace(whole, effects=whole.effects[: len(step.effects)]), gradients=alone | reducer.sums
-    )
-
-
-def _buckets(local: Differentiated, options: TrainingOptions) -> Iterator[_Bucket]:
+    is_scaled = bool(options.early_scale) and not are_buffers
+    chosen = [name for name in local.gradients if local.holdings[name].sums or is_scaled]
     # Replicas may be in different graphs, as tied embeddings are in a pipeline, where one's gradient is ready only
     # after the other's rank has gone on. So they come last, in an order that every rank can work out alone.
-    late = sorted(name for name in local.gradients if local.holdings[name].is_late)
-    yield from _filled([name for name in local.gradients if not local.holdings[name].is_late], local, options)
-    yield from (replace(bucket, last=None) for bucket in _filled(late, local, options))
+    late = sorted(name for name in chosen if local.holdings[name].is_late)
+    buckets = list(_filled([name for name in chosen if not local.holdings[name].is_late], local, options))
+    buckets += (replace(bucket, last=None) for bucket in _filled(late, local, options))
+    return _exchanged(local, buckets, (_BufferReducer if are_buffers else _Reducer)(options), options)
 
 
 def _filled(parameters: Sequence[str], local: Differentiated, options: TrainingOptions) -> Iterator[_Bucket]:
@@ -91,14 +61,50 @@ def _filled(parameters: Sequence[str], local: Differentiated, options: TrainingO
     for parameter in parameters:
         grad = local.gradients[parameter]
         latest = max(latest or grad.node, grad.node, key=lambda node: node.serial)
-        kind = _Kind(local.holdings[parameter], widened(grad.type).dtype.name)
-        if kind.holding.sums or options.loss_scale:
-            bucket = filling.setdefault(kind, _Bucket(kind))
-            bucket.parameters.append(parameter)
-            bucket.nbytes += widened(grad.type).nbytes
-            if bucket.nbytes >= options.bucket_mb * MIB:
-                yield replace(filling.pop(kind), last=latest)
+        summed = options.summed_as(grad.type)
+        kind = _Kind(local.holdings[parameter], summed.dtype.name)
+        bucket = filling.setdefault(kind, _Bucket(kind))
+        bucket.parameters.append(parameter)
+        bucket.nbytes += summed.nbytes
+        if bucket.nbytes >= options.bucket_mb * MIB:
+            yield replace(filling.pop(kind), last=latest if options.overlap else None)
     yield from (filling[kind] for kind in sorted(filling))
+
+
+def _exchanged(
+    local: Differentiated, buckets: Sequence[_Bucket], reducer: "_Reducer", options: TrainingOptions
+) -> Differentiated:
+    """`local`, with each bucket's exchange at the point where it closes."""
+    if not buckets:
+        return local
+    closing: defaultdict[Node | None, list[tuple[int, _Bucket]]] = defaultdict(list)
+    for number, bucket in enumerate(buckets):
+        closing[bucket.last].append((number, bucket))
+    copies: dict[Node, Node] = {}
+
+    def copied(parameter: str) -> Value:
+        return copies[local.gradients[parameter].node].outputs[local.gradients[parameter].index]
+
+    def close(last: Node | None, after: Sequence[Node] = ()) -> None:
+        for number, bucket in closing.get(last, ()):
+            grads = {parameter: copied(parameter) for parameter in bucket.parameters}
+            reducer.reduce(f"bucket {number}", grads, bucket.kind.holding, after)
+
+    def copy_and_close(node: Node, copy: Node) -> Node:
+        copies[node] = copy
+        close(node)
+        return copy
+
+    alone = local.rebuilt(copy_and_close)
+    close(None, () if options.overlap else [_after_all(alone.gradients.values())])
+    kept = {parameter: grad for parameter, grad in alone.gradients.items() if parameter not in reducer.sums}
+    return replace(alone, gradients=kept | reducer.sums)
+
+
+def _after_all(grads: Iterable[Value]) -> Node:
+    """A node with no task that follows every gradient, so that a bucket needs only one control edge."""
+    with origin(Origin("backward pass ended", scope=_SCOPE)):
+        return Constant(Weight.of(0)).node(after=list(dict.fromkeys(grad.node for grad in grads)))
 
 
 class _Reducer:
@@ -108,17 +114,20 @@ class _Reducer:
         self._options = options
         self.sums: dict[str, Value] = {}
 
-    def reduce(self, name: str, grads: Mapping[str, Value], holding: Holding) -> None:
+    def reduce(self, name: str, grads: Mapping[str, Value], holding: Holding, after: Sequence[Node]) -> None:
         values = self._enter(name, grads)
         for axis, groups in holding.sums:
             with origin(_named(name, grads, "reduced")):
-                values = AllReduce(groups, bucket=True, mesh_axis=str(axis)).node(*values).outputs
+                values = AllReduce(groups, bucket=True, mesh_axis=str(axis)).node(*values, after=after).outputs
         self.sums.update(zip(grads, values, strict=True))
 
     def _enter(self, name: str, grads: Mapping[str, Value]) -> Sequence[Value]:
-        scale = self._options.loss_scale
-        if not scale and all(grad.type == widened(grad.type) for grad in grads.values()):
+        scale, summed_as = self._options.early_scale, self._options.summed_as
+        if not scale and all(grad.type == summed_as(grad.type) for grad in grads.values()):
             return list(grads.values())
+        if self._options.grad_dtype is GradDtype.HALF:  # where the precision mode has narrowed one, its cast is free
+            with origin(Origin(f"{name}/narrow", scope=_SCOPE)):
+                return [cast_if_needed(grad, summed_as(grad.type).dtype) for grad in grads.values()]
         with origin(_named(f"{name}/unscale", grads, "unscaled")):
             return Unscale(scale or 1).node(*grads.values()).outputs
 

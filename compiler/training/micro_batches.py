@@ -18,7 +18,6 @@ from npulab.compiler.ops.collectives import Communication
 from npulab.compiler.ops.control import While
 from npulab.compiler.ops.indexing import Gather
 from npulab.compiler.ops.logic import Less
-from npulab.compiler.ops.shapes import widened
 from npulab.compiler.ops.storage import GradientBuffer, Variable, constant, named_input, scalar
 from npulab.compiler.ops.training import Accumulate, Assignment
 from npulab.compiler.passes.control.bodies import homes
@@ -46,6 +45,7 @@ class _Total(NamedTuple):
 
     name: str
     term: Value
+    type: TensorType
     scale: float
     scope: Scope
 
@@ -61,10 +61,16 @@ def accumulate_gradients(
             f"them, as {odd.name!r} ({odd.op.type_name}) does; give each rank its whole share at once"
         )
     totals = [
-        _Total(_buffer(name), grad, options.loss_scale or 1, parameter_scope(name).in_phase(Phase.BACKWARD))
+        _Total(
+            _buffer(name),
+            grad,
+            options.summed_as(grad.type),
+            options.early_scale or 1,
+            parameter_scope(name).in_phase(Phase.BACKWARD),
+        )
         for name, grad in gradients.items()
     ]
-    totals += [_Total(_MEAN_LOSS, loss, micro_batches.turns, Scope()) for loss in one.outputs.values()]
+    totals += [_Total(_MEAN_LOSS, loss, loss.type, micro_batches.turns, Scope()) for loss in one.outputs.values()]
     is_reduced = any(first.holdings[name].sums for name in gradients)
     step = _repeated(_adding_up(one, totals), micro_batches, last_apart=is_reduced)
     latest = latest_values(step)
@@ -95,9 +101,9 @@ def _adding_up(one: Graph, totals: Sequence[_Total]) -> Graph:
         made_by[total.term.node].append(total)
 
     def add_terms(node: Node, copy: Node) -> Node:
-        for name, term, scale, scope in made_by.get(node, ()):
+        for name, term, type, scale, scope in made_by.get(node, ()):
             with origin(Origin(name, (name,), scope=scope)):
-                buffer = GradientBuffer(Weight.filled(widened(term.type), 0), name)()
+                buffer = GradientBuffer(Weight.filled(type, 0), name)()
                 additions.append(Accumulate(scale).node(buffer, copy.outputs[term.index], turn))
         return copy
 

@@ -6,12 +6,15 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 
 from npulab.compiler.ops.collectives import require_groups
+from npulab.compiler.ops.shapes import widened
 from npulab.compiler.options import BuildOptions, Precision
 from npulab.compiler.parallel.mesh import Axis, Mesh, RankGroups
+from npulab.compiler.passes.precision.ports import NARROW_DTYPES, WIDE
 from npulab.compiler.training.gradients import Holding
 from npulab.compiler.training.parameters import matches
 from npulab.simulator.errors import InputError
 from npulab.simulator.program.tasks import Group
+from npulab.simulator.program.tensors import TensorType
 
 
 class Loss(StrEnum):
@@ -24,6 +27,11 @@ class Optimizer(StrEnum):
     SGD = "sgd"
     MOMENTUM = "momentum"
     ADAMW = "adamw"
+
+
+class GradDtype(StrEnum):
+    FP32 = "fp32"
+    HALF = "half"
 
 
 class Recompute(StrEnum):
@@ -58,6 +66,9 @@ class TrainingOptions:
     """The most that the norm of all gradients together may be."""
     recompute: Recompute | int = Recompute.NONE
     """A number counts the layers of each pipeline stage."""
+    grad_dtype: GradDtype = GradDtype.FP32
+    overlap: bool = True
+    """Whether gradients are reduced while the backward pass goes on."""
 
     def __post_init__(self) -> None:
         for what, number in (("the learning rate", self.lr), ("the bucket size", self.bucket_mb)):
@@ -89,6 +100,22 @@ class TrainingOptions:
         if stated := self.replicas_of(parameter):
             return Holding(RankGroups(Axis.DP if stated == self.data_parallel else "", stated), is_late=True)
         return Holding(RankGroups(Axis.DP, self.data_parallel))
+
+    def summed_as(self, gradient: TensorType) -> TensorType:
+        """The type in which a gradient is added up, over micro-batches and over ranks."""
+        if self.grad_dtype is GradDtype.FP32:
+            return widened(gradient)
+        return gradient.with_dtype(NARROW_DTYPES[self.precision]) if gradient.dtype == WIDE else gradient
+
+    @property
+    def early_scale(self) -> float | None:
+        """The loss scale, if gradients lose it before they are added up."""
+        return self.loss_scale if self.grad_dtype is GradDtype.FP32 else None
+
+    @property
+    def late_scale(self) -> float:
+        """What the optimiser has left to take out. Unscaled, sums in float16 would underflow."""
+        return (self.loss_scale or 1) / (self.early_scale or 1)
 
     @property
     def ranks(self) -> int:

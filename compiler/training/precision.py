@@ -10,10 +10,11 @@ from npulab.compiler.graph import Graph, Node
 from npulab.compiler.ops.storage import Variable
 from npulab.compiler.options import BuildOptions, Precision
 from npulab.compiler.passes.precision.keeping import applies, node_names, require_nodes
-from npulab.compiler.passes.precision.ports import NARROW_DTYPES
+from npulab.compiler.passes.precision.ports import NARROW_DTYPES, Float
 from npulab.compiler.passes.rewrite import rebuild
-from npulab.compiler.training.options import Loss, TrainingOptions
+from npulab.compiler.training.options import GradDtype, Loss, TrainingOptions
 from npulab.compiler.training.trainable import Trainable
+from npulab.simulator.errors import InputError
 
 LOSS_NODE = "loss"
 """The node that the loss and its gradient stand for."""
@@ -40,16 +41,25 @@ def loss_scales(models: Sequence[Trainable], options: TrainingOptions) -> Sequen
     """
     if options.loss_scale is not None:
         return [options.loss_scale]
-    if NARROW_DTYPES[options.precision] != np.float16 and not any(map(_trains_float16, dict.fromkeys(models))):
+    if NARROW_DTYPES[options.precision] != np.float16 and np.dtype(np.float16) not in _trained_dtypes(models):
         return [1 if options.precision is Precision.BF16 else None]  # bfloat16 reaches as far down as float32
     terms = sum(_terms(model, options.loss) for model in models if model.graph.outputs) // options.mesh.replica
     first = math.floor(math.log2(min(max(terms, SMALLEST_SCALE), LARGEST_SCALE)))
     return [2.0 ** (first - 4 * tries) for tries in range(MOST_SCALES)]
 
 
-def _trains_float16(model: Trainable) -> bool:
-    variables = (node.op for node in model.graph.nodes if isinstance(node.op, Variable))
-    return not {each.name for each in variables if each.initial.type.dtype == np.float16}.isdisjoint(model.trained)
+def require_narrow_gradients(models: Sequence[Trainable], options: TrainingOptions) -> None:
+    is_narrow = options.precision.narrows or any(dtype.itemsize == 2 for dtype in _trained_dtypes(models))
+    if options.grad_dtype is GradDtype.HALF and not is_narrow:
+        raise InputError("--grad-dtype half needs 16-bit gradients, and this step has none; try --precision bf16")
+
+
+def _trained_dtypes(models: Sequence[Trainable]) -> set[Float]:
+    found: set[Float] = set()
+    for model in dict.fromkeys(models):
+        dtypes = {node.op.name: node.output.dtype for node in model.graph.nodes if isinstance(node.op, Variable)}
+        found.update(dtypes[name] for name in model.trained if name in dtypes)
+    return found
 
 
 def _terms(model: Trainable, loss: Loss) -> int:

@@ -19,6 +19,7 @@ from npulab.compiler.training.losses import LOSS, with_loss
 from npulab.compiler.training.micro_batches import accumulate_gradients
 from npulab.compiler.training.options import TrainingOptions
 from npulab.compiler.training.parameters import matches, require_matches, weights_in_bodies
+from npulab.compiler.training.precision import require_narrow_gradients
 from npulab.compiler.training.recompute import recompute
 from npulab.compiler.training.segments import find_segments
 from npulab.compiler.training.trainable import OutputGradient, Trainable
@@ -46,6 +47,7 @@ def training_steps(models: Sequence[Trainable], options: TrainingOptions) -> dic
     distinct = dict.fromkeys(models)
     names = dict.fromkeys(name for model in distinct for name in model.freezable)
     require_matches([*options.frozen, *options.replicas], names)
+    require_narrow_gradients(models, options)
     losses = sum(bool(model.graph.outputs) for model in models) // options.mesh.replica
     if not losses:
         raise InputError("there is nothing to train: no rank's model has an output to take the loss of")

@@ -29,8 +29,8 @@ _KERNELS: Mapping[Optimizer, type[Update]] = {
 
 
 def with_updates(reduced: Differentiated, options: TrainingOptions, share: float) -> Graph:
-    """The graph, ending with each parameter's update. The gradients are unscaled, and `share` of each counts."""
-    step, gradients = reduced.graph, reduced.gradients
+    """The graph, ending with each parameter's update. Only `share` of each gradient counts."""
+    step, gradients, share = reduced.graph, reduced.gradients, share / options.late_scale
     initial = {node.op.name: node.op.initial for node in step.nodes if isinstance(node.op, Variable)}
     latest, kernel = latest_values(step), _KERNELS[options.optimizer](options.lr, share=share)
     effects, clip = list(step.effects), []

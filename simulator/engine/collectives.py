@@ -79,4 +79,5 @@ def _sum_in_rank_order(sent: list[Array]) -> Array:
     total = sent[0].astype(np.float32 if is_float(dtype) and dtype.itemsize < 4 else dtype)
     for buffer in sent[1:]:
         total += buffer
-    return total.astype(dtype, copy=False)
+    with np.errstate(over="ignore"):  # an infinite sum is the model's own affair
+        return total.astype(dtype, copy=False)

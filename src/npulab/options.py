@@ -358,6 +358,10 @@ class TrainingGroup(MeshGroup, total=False):
         "{} (the default), selective for attention, full for every layer, or so many layers of each stage.", "WHAT",
         "none", _recompute)]
     bucket_mb: Annotated[float, Option("Gradients are reduced once this much is ready; {} by default.", "MIB", 25)]
+    overlap: Annotated[bool, Option("Reduce gradients only after the whole backward pass.", default=True)]
+    grad_dtype: Annotated[str, Option(
+        "How gradients are added up and sent: {} (the default), or half for the step's 16-bit float.", "DTYPE", "fp32",
+        _one_of("compiler.training.options:GradDtype", "--grad-dtype"))]
     loss_scale: Annotated[float | None, Option("Multiplies float16 gradients; chosen by default.", "SCALE")]
     freeze: Annotated[Sequence[str], Option(
         "A parameter to leave as it is; * and ? are wildcards. Repeatable.", "NAME", (), _listed, gather=list)]

@@ -1,9 +1,13 @@
 """A multilayer perceptron, the same one trained by hand in NumPy, and ways to read a training run."""
 
+from collections import Counter
+
 import numpy as np
 import pyarrow.compute as pc
 
+from npulab.profiling.run.collectives import collectives_in
 from npulab.profiling.run.selection import select
+from npulab.simulator.trace.rows import task_rows
 from tests.support.onnx_models import floats, onnx_model
 
 
@@ -83,3 +87,11 @@ def mark_times(run, rank=0, step=0):
 
 def writes_of(run, task):
     return run.accesses.filter((pc.field("task") == task["task"]) & pc.field("write")).to_pylist()
+
+
+def sent_bytes(run):
+    """The sizes of rank 0's whole buffers in the first step, added up for each kind of exchange."""
+    sizes = Counter()
+    for collective in collectives_in(task_rows(run.tasks.filter((pc.field("rank") == 0) & (pc.field("step") == 0)))):
+        sizes[str(collective.exchange)] += collective.nbytes
+    return dict(sizes)

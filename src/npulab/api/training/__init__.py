@@ -20,6 +20,7 @@ from npulab.compiler.build import build
 from npulab.compiler.model import Model
 from npulab.compiler.training.losses import LOSS
 from npulab.compiler.training.micro_batches import LOOP
+from npulab.compiler.training.options import GradDtype
 from npulab.compiler.training.step import Step
 from npulab.compiler.training.trainable import Trainable
 from npulab.options import RunGroup, TrainingGroup, TrainOptions, Unstated
@@ -93,7 +94,7 @@ def train(
         except Exception:  # the host takes a batch, and may refuse it, while the step before is half done
             roll_back()
             raise
-        if not (may_retry and _gradients_overflowed(run.summary)):
+        if not (may_retry and _gradients_overflowed(run.summary, setup.training.grad_dtype)):
             break
         roll_back()
     runtime.steps_trained += 0 if options["timing_only"] else options["steps"]
@@ -146,9 +147,10 @@ def _simulate(
     return Run(summary, run.trace)
 
 
-def _gradients_overflowed(summary: Summary) -> bool:
+def _gradients_overflowed(summary: Summary, summed_in: GradDtype) -> bool:
     """Whether a smaller scale may help. If the first loss is not finite, the forward pass is to blame."""
-    return "overflows" in summary and "not_finite" in summary and summary["loss"][0] is not None
+    may_have = "overflows" in summary or summed_in is GradDtype.HALF  # no kernel sees a collective's sum overflow
+    return may_have and "not_finite" in summary and summary["loss"][0] is not None
 
 
 def _described(summary: Summary, setup: Setup, steps: Sequence[Step], scale: float | None) -> Summary:

@@ -17,7 +17,14 @@ from npulab.compiler.graph import Graph
 from npulab.compiler.options import BuildOptions, ConstantLifetime
 from npulab.compiler.parallel.mesh import Axis, Mesh
 from npulab.compiler.training.losses import TARGET
-from npulab.compiler.training.options import DEFAULT_LEARNING_RATES, Loss, Optimizer, Recompute, TrainingOptions
+from npulab.compiler.training.options import (
+    DEFAULT_LEARNING_RATES,
+    GradDtype,
+    Loss,
+    Optimizer,
+    Recompute,
+    TrainingOptions,
+)
 from npulab.compiler.training.precision import loss_scales, options_for_each
 from npulab.compiler.training.replicas import with_replicas
 from npulab.compiler.training.step import Step, training_steps
@@ -159,6 +166,8 @@ def _training_options(
         loss_scale=options["loss_scale"],
         clip_grad=options["clip_grad"],
         recompute=layers if isinstance(layers := options["recompute"], int) else Recompute(layers),
+        grad_dtype=GradDtype(options["grad_dtype"]),
+        overlap=options["overlap"],
     )
 
 
