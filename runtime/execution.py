@@ -20,7 +20,7 @@ from npulab.simulator.engine.overflow import Overflow
 from npulab.simulator.engine.replay import Launch, replay, replay_in_turn
 from npulab.simulator.engine.small_values import SmallValues
 from npulab.simulator.errors import InputError
-from npulab.simulator.program.tasks import Activate, CollectiveTask, Group, Jump, Kernel, Role, Task
+from npulab.simulator.program.tasks import CollectiveTask, Group, Jump, Kernel, Role, Task
 from npulab.simulator.program.tensors import Array, TensorType
 from npulab.simulator.program.work import OpClass
 from npulab.simulator.trace import Trace
@@ -163,7 +163,7 @@ def _launch(
 def _small_values(feed: Feed, kernels: Kernels) -> SmallValues | None:
     """The values that a timing-only run works out all the same, if they may steer a task, a length or a shape."""
     small = SmallValues(kernels)
-    is_steered = any(isinstance(task, Jump | Activate) or _reads_a_length(task) for task in feed.model.tasks())
+    is_steered = any(isinstance(task, Jump) or _reads_a_length(task) for task in feed.model.tasks())
     if not (is_steered or isinstance(feed.model, DynamicModel)):
         return None
     for _, operand, weight in feed.model.preloads():

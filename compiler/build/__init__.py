@@ -18,6 +18,7 @@ from npulab.compiler.model import StaticModel
 from npulab.compiler.model.record import Converted
 from npulab.compiler.ops.conversions import Conversion
 from npulab.compiler.ops.steered import Steered
+from npulab.compiler.ops.turns import Turns
 from npulab.compiler.options import BuildOptions, for_part
 from npulab.compiler.passes.pipeline import optimise
 from npulab.compiler.stages import Observer, unobserved
@@ -96,11 +97,13 @@ def _emit(
 
 
 def _build_bodies(graph: Graph, device: Device, options: BuildOptions) -> dict[Node, list[BuiltBody]]:
-    return {
-        node: [_build_body(body, node.op.state, device, options) for body in node.op.bodies]
-        for node in graph.nodes
-        if isinstance(node.op, Steered)
-    }
+    bodies: dict[Node, list[BuiltBody]] = {}
+    for node in graph.nodes:
+        if isinstance(node.op, Steered):
+            bodies[node] = [_build_body(body, node.op.state, device, options) for body in node.op.bodies]
+        elif isinstance(node.op, Turns):
+            bodies[node] = [_build_body(each.graph, each.state, device, options) for each in node.op.callees]
+    return bodies
 
 
 def _build_body(graph: Graph, state: int, device: Device, options: BuildOptions) -> BuiltBody:

@@ -1,7 +1,7 @@
 """Nodes and values. Each is made once, from values that already exist, and never changes."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
@@ -41,6 +41,9 @@ class Origin:
 
     def in_phase(self, phase: Phase) -> "Origin":
         return replace(self, scope=self.scope.in_phase(phase))
+
+    def scoped(self, **changes: Any) -> "Origin":
+        return replace(self, scope=replace(self.scope, **changes))
 
 
 _UNNAMED = Origin()
@@ -95,6 +98,12 @@ class Node:
     @property
     def phase(self) -> Phase:
         return self.origin.scope.phase
+
+    @property
+    def stretch(self) -> Hashable:
+        """What two nodes must have in common for one kernel to do the work of both."""
+        scope = self.origin.scope
+        return scope.phase, scope.chunk, scope.leg
 
     def with_origin(self, named: Origin) -> "Node":
         return self.with_inputs(self.inputs, self.after, named)

@@ -4,9 +4,10 @@ _DATA_TASK = "kind name op nodes reads writes in_place workspaces scope"
 TASK_KEYS = {
     "Program": "regions streams feed collect events notifies preloaded edges dormant queued logical_streams",
     "Region": "name role pool size fixed use",
-    "Operand": "region offset type tensor version stride parts counter",
+    "Operand": "region offset type tensor version stride parts counter per_call ring",
+    "Ring": "slots pitch first",
     "TensorType": "dtype shape layout origin_shape",
-    "Scope": "module layer phase",
+    "Scope": "module layer phase chunk leg micro_batch",
     "Kernel": f"{_DATA_TASK} work routine super_kernel",
     "Work": """op_type op_class engine inputs outputs window causal reach sized_by cold axis hf32 deterministic
         blocking instructions fused_instructions""",
@@ -21,5 +22,5 @@ TASK_KEYS = {
     "Mark": "kind log_id name",
     "Label": "kind label name reads writes control point slot",
     "Jump": "kind labels index name nodes loop",
-    "Activate": "kind stream",
+    "Activate": "kind stream micro_batch turn",
 }

@@ -16,6 +16,7 @@ from npulab.compiler.passes.precision import set_precision
 from npulab.compiler.passes.precision.keeping import DtypePolicy, dtype_policy, node_names, require_nodes
 from npulab.compiler.passes.quantization import quantize
 from npulab.compiler.passes.simplify import simplify_for_device
+from npulab.compiler.passes.turns import outline_turns
 from npulab.compiler.stages import Observer, unobserved
 from npulab.simulator.errors import InputError
 
@@ -51,7 +52,8 @@ def optimise(
         return done.graph
 
     graph = optimise_bodies(graph, optimise_body)
-    return Optimised(order_around_overflow_ops(graph), dict(rewrites))  # again, for the conversions that were added
+    graph = order_around_overflow_ops(graph)  # again, for the conversions that were added
+    return Optimised(outline_turns(graph), dict(rewrites))
 
 
 def for_body(options: BuildOptions, outer: DtypePolicy) -> BuildOptions:

@@ -114,7 +114,7 @@ def fuse(uses: Uses, *rules: Rule) -> tuple[Graph, int]:
 
     Readers are tried before their inputs, so the longest match wins. A rule need only be right about the arithmetic:
     its match is dropped if something else needs an intermediate, if it would move a node that has to keep its place,
-    or if it spans two phases.
+    or if it spans two phases or turns.
     """
     known, gone = set(uses.graph.nodes), set[Node]()
     matches: dict[Node, _Match] = {}
@@ -152,8 +152,8 @@ def ancestors(last: Iterable[Value], stop: Callable[[Value], bool] = lambda _: F
 
 def _left_dead(absorbed: Sequence[Node], uses: Uses) -> set[Node] | None:
     """The nodes that a match does away with, or None if it may not be applied."""
-    phases = {node.phase for node in absorbed if not isinstance(node.op, _READ_THROUGH)}
-    if len(phases) > 1 or not all(map(uses.is_movable, absorbed)):
+    stretches = {node.stretch for node in absorbed if not isinstance(node.op, _READ_THROUGH)}
+    if len(stretches) > 1 or not all(map(uses.is_movable, absorbed)):
         return None
     dead = {absorbed[-1]}
     for node in reversed(absorbed[:-1]):

@@ -9,7 +9,7 @@ from npulab.profiling.checker.findings import Finding
 from npulab.profiling.checker.rows import Rows
 from npulab.simulator.engine.simulation import stream_name
 from npulab.simulator.program.tasks import Pool, Signal
-from npulab.simulator.trace import records
+from npulab.simulator.trace import records, values
 from npulab.simulator.trace.rows import SIGNALS
 
 _RESOURCES = {kind: "events" if signal is Signal.EVENT else "notifies" for kind, signal in SIGNALS.items()}
@@ -59,7 +59,8 @@ def check_limits(rows: Rows) -> Iterator[Finding]:
 def task_slots(rows: Rows) -> Counter[tuple[int, int, int]]:
     """The task slots used, by rank, step and device stream. An event's wait takes two: it waits, and then resets."""
     places = list(zip(rows.rank, rows.step, rows.stream, strict=True))
-    listed = list(zip(places, rows.kind, rows.name, rows.sync_id, strict=True))
+    tasks = zip(places, rows.kind, rows.name, rows.sync_id, values(rows.table, "micro_batch"), strict=True)
+    listed = [task for row, task in enumerate(tasks) if row not in rows.repeats]
     if "jump" in rows.kind:  # a task takes its slots once, however often it runs
         listed = list(set(listed))
     slots = Counter(place for place, *_ in listed if place[2] >= 0)
@@ -93,12 +94,14 @@ def _used_counts(rows: Rows) -> dict[str, int]:
     for lane in rows.lanes:
         if rows.stream[lane[0]] >= 0:
             used["streams"][rows.rank[lane[0]], 0].add(rows.stream[lane[0]])
-    queued = rows.host_queued
+    skipped = rows.host_queued | rows.repeats
     for row, kind in enumerate(rows.kind):
         # The notify that a rank posts for a collective belongs to the peer that waits for it.
-        if kind in _RESOURCES and row not in queued and (rows.group[row] is None or kind == "notify_wait"):
+        if kind in _RESOURCES and row not in skipped and (rows.group[row] is None or kind == "notify_wait"):
             used[_RESOURCES[kind]][rows.rank[row], rows.step[row]].add(rows.sync_id[row])
-    tasks = max(Counter(zip(rows.rank, rows.step, strict=True)).values(), default=0)
+    listed = Counter(zip(rows.rank, rows.step, strict=True))
+    listed.subtract((rows.rank[row], rows.step[row]) for row in rows.repeats | rows.wakings)
+    tasks = max(listed.values(), default=0)
     return {"tasks": tasks} | {key: max(map(len, sets.values()), default=0) for key, sets in used.items()}
 
 

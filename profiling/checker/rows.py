@@ -84,6 +84,26 @@ class Rows:
         return "jump" in self.kind or bool(self.host_queued)
 
     @cached_property
+    def repeats(self) -> set[int]:
+        """The rows of a called stream that stand for no task of their own: it has run them for another micro-batch."""
+        if self.table["micro_batch"].null_count == len(self.kind):
+            return set()
+        called = {self.lane[row] for row in self.wakings}
+        first: dict[Hashable, int] = {}
+        tasks = zip(self.lane, self.step, self.kind, self.name, strict=True)
+        return {
+            row
+            for row, (task, micro_batch) in enumerate(zip(tasks, values(self.table, "micro_batch"), strict=True))
+            if task[0] in called and first.setdefault(task, micro_batch) != micro_batch
+        }
+
+    @cached_property
+    def wakings(self) -> set[int]:
+        """The rows with which dormant streams start."""
+        woken = np.flatnonzero(self.table["peer_stream"].is_valid().to_numpy()).tolist()
+        return {row for row in woken if self.kind[row] == Kind.NOTIFY_WAIT}
+
+    @cached_property
     def host_queued(self) -> set[int]:
         """The rows by which the host feeds a stream one task at a time. They hold no signal, and the stream no list."""
         return {row for row, engine in enumerate(values(self.table, "engine")) if engine == HOST_ENGINE}

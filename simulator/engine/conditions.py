@@ -28,8 +28,6 @@ class Conditions:
     """The (rank, name) of each notify whose records never arrive."""
     max_trips: int = MAX_TRIPS
     """A loop that would go round more often than this, from one entry, stops the run."""
-    counted_loops: frozenset[str] = frozenset()
-    """Loops whose trips the compiler has fixed. They are the same on every rank, and need no limit."""
     assumed: Mapping[str, Any] = field(default_factory=dict)
     """The values that a timing-only run assumes for tensors that it cannot know, by the user's names."""
 
@@ -52,7 +50,7 @@ class Conditions:
         return bool(trips < self.assumption(f"{loop}.trips", COUNT, f"the loop {loop!r}"))
 
     def require_trips(self, loop: str, trips: int) -> None:
-        if trips > self.max_trips and loop not in self.counted_loops:
+        if trips > self.max_trips:
             raise InputError(
                 f"the loop {loop!r} has not ended after {self.max_trips:,} trips; "
                 "if it is meant to go on, raise --max-trips"

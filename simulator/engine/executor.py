@@ -50,11 +50,14 @@ class Executor:
         self._next_batch: float = 0
         self._trips: Counter[int] = Counter()
 
-    def start(self, stream: int, step: int) -> None:
+    def start(self, stream: int, step: int, micro_batch: int = t.NO_CALL) -> None:
         """Replay one of the program's streams from its top."""
-        self.awake[stream] = self._env.process(self.run(stream, self.sites.streams[stream], step))
+        sites = self.sites.streams[stream]
+        if micro_batch != t.NO_CALL and (self._kernels or self._small):  # times alone need no addresses
+            sites = [site.in_slots(micro_batch) for site in sites]
+        self.awake[stream] = self._env.process(self.run(stream, sites, step, micro_batch))
 
-    def run(self, stream: int, sites: Sequence[Site], step: int) -> Process:
+    def run(self, stream: int, sites: Sequence[Site], step: int, micro_batch: int = t.NO_CALL) -> Process:
         env, position, labels = self._env, 0, label_positions(sites)
         while position < len(sites):
             site, start = sites[position], env.now
@@ -67,10 +70,10 @@ class Executor:
                     yield env.timeout(self._record_cost(stream, task))
                     self._record(stream, task)
                 case t.Kernel() | t.CopyTask() | t.Memset():
-                    yield from self._work(self._sized(stream, site), task, step)
+                    yield from self._work(self._sized(stream, site), task, step, micro_batch)
                     continue
                 case t.CollectiveTask():
-                    yield from self._exchange(stream, site, task, step)
+                    yield from self._exchange(stream, site, task, step, micro_batch)
                     continue
                 case t.Produce():
                     yield env.timeout(max(0, self._next_batch - start))
@@ -83,12 +86,13 @@ class Executor:
                     if self._small:
                         self._small.follow(task, step)
                 case t.Activate():
-                    self._activate(stream, task, step)
+                    self._activate(stream, site, task, step, task.micro_batch_on(micro_batch))
+                    continue
                 case t.Mark() | t.Consume():
                     pass
                 case _:
                     assert_never(task)
-            self._log(site.row, step, start, env.now)
+            self._log(site.row, step, start, env.now, micro_batch)
 
     @property
     def is_full(self) -> bool:
@@ -113,7 +117,7 @@ class Executor:
         sizes = self.value(task.reads[task.work.sized_by])
         return site if sizes is None else self.sites.at_size(stream, task, sizes)
 
-    def _work(self, site: Site, task: t.Kernel | t.CopyTask | t.Memset, step: int) -> Process:
+    def _work(self, site: Site, task: t.Kernel | t.CopyTask | t.Memset, step: int, micro_batch: int) -> Process:
         demand = site.demand
         assert demand is not None
         held = self._all_cores if demand.blocking else {demand.engine: demand.cores} if demand.cores else {}
@@ -126,7 +130,7 @@ class Executor:
         self._store(task, results)
         for engine, cores in held.items():
             self._cores[engine].give_back(cores)
-        self._log(site.row, step, start, self._env.now)
+        self._log(site.row, step, start, self._env.now, micro_batch)
 
     def _occupy(self, demand: Demand, slowdown: float = 1.0) -> Process:
         if self._jitter:
@@ -155,16 +159,16 @@ class Executor:
             for workspace in task.workspaces:
                 self.loaded.view(workspace).view(np.uint8).fill(POISON)
 
-    def _exchange(self, stream: int, site: Site, task: t.CollectiveTask, step: int) -> Process:
+    def _exchange(self, stream: int, site: Site, task: t.CollectiveTask, step: int, micro_batch: int) -> Process:
         env, (record_row, wait_row) = self._env, site.meeting_rows
-        meeting = self.simulation.meeting(site.group, step, site.sequence)
+        meeting = self.simulation.meeting(site.group, step, sequence := site.sequences[micro_batch])
         entered = env.now
         yield env.timeout(self._costs.notify_record_ns)
-        self._log(record_row, step, entered, posted := env.now)
+        self._log(record_row, step, entered, posted := env.now, micro_batch, sequence)
         if (self.rank, task.name) not in self.simulation.conditions.lost_notifies:
             meeting.arrive(self.rank, task, self._operands(task))
         yield from self.simulation.stall(self.rank, stream, meeting.gathered, _Absent(task, meeting))
-        self._log(wait_row, step, posted, start := env.now)
+        self._log(wait_row, step, posted, start := env.now, micro_batch, sequence)
         received = meeting.received(self.rank) if self._kernels else None
         assert site.demand is not None
         yield from self._occupy(site.demand)
@@ -172,7 +176,7 @@ class Executor:
         self._store(task, received)
         if self._small:
             self._small.follow(task, step)
-        self._log(site.row, step, start, env.now)
+        self._log(site.row, step, start, env.now, micro_batch, sequence)
 
     def _record_cost(self, stream: int, task: t.Record) -> int:
         if stream == t.HOST_STREAM:
@@ -208,14 +212,15 @@ class Executor:
             self._trips[site.row] = trips + 1
         return int(goes_on)
 
-    def _activate(self, stream: int, task: t.Activate, step: int) -> None:
+    def _activate(self, stream: int, site: Site, task: t.Activate, step: int, micro_batch: int) -> None:
         where = stream_name(self.rank, stream)
         if task.stream not in self.sites.wakings:
             raise ScheduleError(f"{where} activates stream {task.stream}, which is not a dormant stream")
         if task.stream in self.awake and self.awake[task.stream].is_alive:
             raise ScheduleError(f"lost signal: {where} activates stream {task.stream}, which is still running")
-        self._log(self.sites.wakings[task.stream], step, self._env.now, self._env.now)
-        self.start(task.stream, step)
+        for row in (self.sites.wakings[task.stream], site.row):
+            self._log(row, step, self._env.now, self._env.now, micro_batch)
+        self.start(task.stream, step, micro_batch)
 
     def _scalar(self, operand: t.Operand, need: str) -> int | float:
         values = self.value(operand)

@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections import deque
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from npulab.simulator.engine.chip import LoadedProgram
 from npulab.simulator.engine.conditions import IDEAL
@@ -13,6 +14,12 @@ from npulab.simulator.trace import Trace
 from npulab.simulator.trace.recorder import Recorder
 
 
+class _Visit(NamedTuple):
+    row: int
+    micro_batch: int = t.NO_CALL
+    sequence: int = 0
+
+
 def rehearse(programs: Sequence[LoadedProgram], steps: int, stand_ins: Sequence[int] = ()) -> Trace:
     """The rows that running `programs` would give, with no times, and whether or not they could run.
 
@@ -20,7 +27,7 @@ def rehearse(programs: Sequence[LoadedProgram], steps: int, stand_ins: Sequence[
     """
     recorder = Recorder()
     tours = [_Tour(Sites(loaded, recorder, IDEAL)) for loaded in programs]
-    rows: list[list[list[int]]] = [[] for _ in tours]
+    rows: list[list[list[_Visit]]] = [[] for _ in tours]
     step, has_advanced = 0, False
     while step < steps or (has_advanced and any(tour.choices_left for tour in tours)):
         before = sum(tour.choices_left for tour in tours)
@@ -29,8 +36,8 @@ def rehearse(programs: Sequence[LoadedProgram], steps: int, stand_ins: Sequence[
         step, has_advanced = step + 1, sum(tour.choices_left for tour in tours) < before
     for own in rows:
         for step, in_order in enumerate(own):
-            for row in in_order:
-                recorder.log(row, step, 0, 0)
+            for row, micro_batch, sequence in in_order:
+                recorder.log(row, step, 0, 0, micro_batch, sequence)
     return trace_of(recorder, programs, stand_ins)
 
 
@@ -51,23 +58,26 @@ class _Tour:
         self._left_at: dict[int, int] = {}
         """How many choices were left when each loop last went round unscripted."""
 
-    def step(self) -> Iterator[int]:
-        yield from (site.row for site in self._sites.feed)
+    def step(self) -> Iterator[_Visit]:
+        yield from (_Visit(site.row) for site in self._sites.feed)
         for stream in range(len(self._sites.streams)):
             if stream not in self._sites.wakings:
                 yield from self._walk(stream)
-        yield from (site.row for site in self._sites.collect)
+        yield from (_Visit(site.row) for site in self._sites.collect)
 
-    def _walk(self, stream: int) -> Iterator[int]:
+    def _walk(self, stream: int, micro_batch: int = t.NO_CALL) -> Iterator[_Visit]:
         sites, position = self._sites.streams[stream], 0
         while position < len(sites):
             site, position = sites[position], position + 1
-            yield from (*site.meeting_rows, site.row)
-            if isinstance(task := site.task, t.Jump):
+            if isinstance(task := site.task, t.Activate):
+                called = task.micro_batch_on(micro_batch)
+                yield from (_Visit(row, called) for row in (site.row, self._sites.wakings[task.stream]))
+                yield from self._walk(task.stream, called)
+                continue
+            for row in (*site.meeting_rows, site.row):
+                yield _Visit(row, micro_batch, site.sequences.get(micro_batch, 0))
+            if isinstance(task, t.Jump):
                 position = self._labels[stream][self._choose(stream, site, task)]
-            elif isinstance(task, t.Activate):
-                yield self._sites.wakings[task.stream]
-                yield from self._walk(task.stream)
 
     def _choose(self, stream: int, site: Site, jump: t.Jump) -> int:
         if site.row not in self._scripts:

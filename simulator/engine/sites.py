@@ -2,8 +2,8 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from itertools import pairwise
 from typing import TypeAlias
@@ -11,6 +11,7 @@ from typing import TypeAlias
 from npulab.simulator.engine.chip import LoadedProgram
 from npulab.simulator.engine.conditions import Conditions
 from npulab.simulator.engine.memory import Allocation
+from npulab.simulator.engine.sequences import collective_sequences
 from npulab.simulator.errors import InputError
 from npulab.simulator.hardware.cost import copy_demand, host_copy_demand, kernel_demand
 from npulab.simulator.hardware.cost.sizes import at_size
@@ -35,9 +36,16 @@ class Site:
     row: int
     demand: Demand | None = None
     group: t.Group = ()
-    sequence: int = 0
+    sequences: Mapping[int, int] = field(default_factory=dict)
+    """For a collective, by micro-batch, how many of its group's come before it in the step."""
     meeting_rows: tuple[int, ...] = ()
     """For a collective, the rows of the notify that tells its peers that it has come, and of the wait for theirs."""
+
+    def in_slots(self, micro_batch: int) -> "Site":
+        """The site with its operands where that micro-batch has them."""
+        if not any(operand.ring for side in t.accesses(self.task) for operand in side):
+            return self
+        return replace(self, task=t.relocated(self.task, lambda operand: operand.in_slot(micro_batch)))
 
 
 class Sites:
@@ -48,10 +56,13 @@ class Sites:
         self._recorder = recorder
         self._conditions = conditions
         self._entered: Counter[t.Group] = Counter()
-        self._sequences = _sequences(loaded.program, self._rank)
+        self._sequences = iter(collective_sequences(loaded.program, self._rank))
         self._kernel_demand = lru_cache(None)(lambda work: kernel_demand(work, self._device))
         self._sized: dict[tuple[str, Work], Site] = {}
         program = loaded.program
+        kernels = (task for stream in program.streams for task in stream if isinstance(task, t.Kernel))
+        self._sizable = {task.name: task for task in kernels if task.work.sized_by is not None}
+        """Each as the program has it, before a micro-batch has picked its slots."""
         self._launched = already_launched(program.streams)
         self.feed = [self.prepare(t.HOST_STREAM, task) for task in program.feed]
         self.streams = [[self.prepare(stream, task) for task in tasks] for stream, tasks in enumerate(program.streams)]
@@ -65,7 +76,7 @@ class Sites:
         """The site of a kernel whose work depends on `sizes`. Each amount of work has a row of its own."""
         key = task.name, at_size(task.work, sizes)
         if key not in self._sized:
-            self._sized[key] = self.prepare(stream, replace(task, work=key[1]))
+            self._sized[key] = self.prepare(stream, replace(self._sizable.get(task.name, task), work=key[1]))
         return self._sized[key]
 
     def prepare(self, stream: int, task: t.Task) -> Site:
@@ -85,7 +96,7 @@ class Sites:
 
     def _prepare_collective(self, stream: int, task: t.CollectiveTask) -> Site:
         rank, recorder = self._rank, self._recorder
-        group = _own_group(task, rank)
+        group = task.group_of(rank)
         if group is None:
             raise InputError(f"rank {rank} runs {task.name!r}, but is in none of its groups {list(task.groups)}")
         if task.exchange is t.Exchange.SEND and (rank == group[0]) != bool(task.reads):
@@ -93,18 +104,18 @@ class Sites:
                 f"rank {rank} cannot run {task.op} {task.name!r}, which goes from rank {group[0]} to {group[1]}"
             )
         # One that the host queues by itself is not the program's, and comes after all that went before.
-        number, sequence = recorder.group_id(group), next(self._sequences, self._entered[group])
-        self._entered[group] += 1
+        number, sequences = recorder.group_id(group), next(self._sequences, {t.NO_CALL: self._entered[group]})
+        self._entered[group] += len(sequences)
         demand = collective_demand(
             task.exchange, task.payload.nbytes, group, rank, self._device, self._conditions.slow_links
         )
-        row = replace(self._row(stream, task, demand), group=number, sequence=sequence)
-        handshake = TaskRow(rank=rank, stream=stream, name=task.name, group=number, sequence=sequence)
+        row = replace(self._row(stream, task, demand), group=number)
+        handshake = TaskRow(rank=rank, stream=stream, name=task.name, group=number, axis=row.axis)
         meeting_rows = tuple(
-            recorder.declare(replace(handshake, kind=kind, sync_id=recorder.sync_id((number, sequence, sender))))
+            recorder.declare(replace(handshake, kind=kind, sync_id=recorder.sync_id((number, sender))))
             for kind, sender in ((Kind.NOTIFY_RECORD, rank), (Kind.NOTIFY_WAIT, group[group.index(rank) - 1]))
         )
-        return Site(task, self._declare(row, task), demand, group, sequence, meeting_rows)
+        return Site(task, self._declare(row, task), demand, group, sequences, meeting_rows)
 
     def _row(self, stream: int, task: t.Task, demand: Demand | None = None) -> TaskRow:
         row = row_for(task, self._rank, stream, demand)
@@ -129,23 +140,6 @@ class Sites:
 
 def label_positions(sites: Sequence[Site]) -> dict[int, int]:
     return {site.task.label: position for position, site in enumerate(sites) if isinstance(site.task, t.Label)}
-
-
-def _own_group(task: t.CollectiveTask, rank: int) -> t.Group | None:
-    return next((group for group in task.groups if rank in group), None)
-
-
-def _sequences(program: t.Program, rank: int) -> Iterator[int]:
-    """For each collective, stream by stream, how many the rank enters before it in the same group."""
-    streams = (program.feed, *program.streams, program.collect)
-    exchanges = [task for stream in streams for task in stream if isinstance(task, t.CollectiveTask)]
-    entered: Counter[t.Group | None] = Counter()
-    sequences = [0] * len(exchanges)
-    for index, task in sorted(enumerate(exchanges), key=lambda numbered: numbered[1].turn):
-        group = _own_group(task, rank)
-        sequences[index] = entered[group]
-        entered[group] += 1
-    return iter(sequences)
 
 
 def already_launched(streams: Iterable[Iterable[t.Task]]) -> set[str]:

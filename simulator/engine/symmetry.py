@@ -19,7 +19,7 @@ def stand_ins(programs: Sequence[Program], device: Device, conditions: Condition
     known: dict[Group, _Members] = {}
     lookups = {key: _own_groups(program, known) for key, program in distinct.items()}
     groups = [[lookup.get(rank) for lookup in lookups[id(program)]] for rank, program in enumerate(programs)]
-    steered = {key for key, program in distinct.items() if _is_steered(program, conditions)}
+    steered = {key for key, program in distinct.items() if _is_steered(program)}
     network = _Network(device, conditions)
     kinds = _numbered(
         (rank,)
@@ -52,10 +52,9 @@ def _own_groups(program: Program, known: dict[Group, _Members]) -> list[Mapping[
     return [{rank: members for members in grouping for rank in members.ranks} for grouping in shared]
 
 
-def _is_steered(program: Program, conditions: Conditions) -> bool:
+def _is_steered(program: Program) -> bool:
     """Each rank's own data may then send it another way."""
-    jumps = (task for stream in program.streams for task in stream if isinstance(task, Jump))
-    return any(jump.index and jump.name not in conditions.counted_loops for jump in jumps)
+    return any(isinstance(task, Jump) and task.index for stream in program.streams for task in stream)
 
 
 def _faults(rank: int, conditions: Conditions) -> Hashable:

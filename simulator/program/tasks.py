@@ -5,13 +5,15 @@ from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import Annotated, Literal, TypeAlias
 
-from pydantic import Field, NonNegativeInt
+from pydantic import Field, NonNegativeInt, PositiveInt
 
 from npulab.simulator.program.scope import Scope
 from npulab.simulator.program.tensors import TensorType, dtype_name
 from npulab.simulator.program.work import Work
 
 HOST_STREAM = -1
+NO_CALL = -1
+"""Stands for the micro-batch of a stream that was not called for one."""
 Group: TypeAlias = tuple[int, ...]
 
 
@@ -63,6 +65,15 @@ class Region:
 
 
 @dataclass(frozen=True, slots=True)
+class Ring:
+    """Slots, `pitch` bytes apart, that a step's micro-batches take in turn. Micro-batch 0 takes slot `first`."""
+
+    slots: PositiveInt = 1
+    pitch: NonNegativeInt = 0
+    first: NonNegativeInt = 0
+
+
+@dataclass(frozen=True, slots=True)
 class Operand:
     """Where a task finds a tensor, and which one it expects there: in step n, version `version + n * stride`."""
 
@@ -76,6 +87,17 @@ class Operand:
     """Set for a tensor that no task wrote as a whole: the tensors that lie in its bytes."""
     counter: int | None = None
     """Inside a branch or loop, n counts the passes of this label from 0, and not the steps."""
+    per_call: int = 0
+    """On a stream that is called for micro-batch k, the version is later by k times this."""
+    ring: Ring | None = None
+    """On such a stream, the slots from `offset` on, of which micro-batch k has one."""
+
+    def in_slot(self, micro_batch: int) -> "Operand":
+        """The operand at its address for that micro-batch. Slots that hold different tensors get different names."""
+        if not self.ring or not (slot := (self.ring.first + micro_batch) % self.ring.slots):
+            return self
+        tensor = f"{self.tensor}[{slot}]" if self.per_call else self.tensor
+        return replace(self, offset=self.offset + slot * self.ring.pitch, tensor=tensor, ring=None)
 
 
 @dataclass(frozen=True, slots=True)
@@ -151,6 +173,9 @@ class CollectiveTask(DataTask):
     turn: NonNegativeInt = 0
     """A rank enters its collectives in rising turn, whatever their streams. Equal turns go stream by stream."""
     kind: Literal["collective"] = "collective"
+
+    def group_of(self, rank: int) -> Group | None:
+        return next((group for group in self.groups if rank in group), None)
 
     @property
     def payload(self) -> TensorType:
@@ -264,7 +289,15 @@ class Activate:
     """Start a dormant stream of the program."""
 
     stream: NonNegativeInt
+    micro_batch: NonNegativeInt | None = None
+    """Set for a call: the stream, and all that it wakes, then run for that micro-batch."""
+    turn: NonNegativeInt = 0
+    """A call's place among the turns of the rank's collectives. All of its own come there."""
     kind: Literal["activate"] = "activate"
+
+    def micro_batch_on(self, waker: int) -> int:
+        """The micro-batch of the stream that it wakes, from that of its own stream."""
+        return waker if self.micro_batch is None else self.micro_batch
 
 
 Task: TypeAlias = Annotated[

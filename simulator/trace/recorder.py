@@ -1,4 +1,4 @@
-"""Collects a trace. What is static about a row is declared once; running it adds only a step and two times."""
+"""Collects a trace. What is static about a row is declared once; running it adds only a few numbers."""
 
 from array import array
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
@@ -11,13 +11,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from npulab.simulator.errors import InputError
-from npulab.simulator.program.tasks import Group, Operand, Pool
+from npulab.simulator.program.tasks import NO_CALL, Group, Operand, Pool, Ring
 from npulab.simulator.program.tensors import Array, TensorType
 from npulab.simulator.trace import SCHEMAS, Trace, table_of, types_table
-from npulab.simulator.trace.rows import TASKS, TaskRow
+from npulab.simulator.trace.rows import SMALL, TASKS, TaskRow
 
 _STEPS = -1
 """Stands for the counter of an operand that has none."""
+_ONE_SLOT = Ring()
 
 
 class Placed(Protocol):
@@ -38,6 +39,17 @@ class Touch(NamedTuple):
     port: int
     write: bool = False
     in_place: bool = False
+
+
+class _Log(NamedTuple):
+    """An entry for each time that a row ran."""
+
+    rows: Array
+    steps: Array
+    micro_batches: Array
+    sequences: Array
+    starts: Array
+    ends: Array
 
 
 class Recorder:
@@ -66,8 +78,9 @@ class Recorder:
         self._types.update(types)
         return len(self._rows) - 1
 
-    def log(self, row: int, step: int, start: float, end: float) -> None:
-        self._log.extend((row, step, int(start), int(end)))
+    def log(self, row: int, step: int, start: float, end: float, micro_batch: int = NO_CALL, sequence: int = 0) -> None:
+        """Note that a row ran, on a stream that was called for `micro_batch`. A collective's rows have a `sequence`."""
+        self._log.extend((row, step, micro_batch, sequence, int(start), int(end)))
 
     @property
     def end(self) -> int:
@@ -76,22 +89,29 @@ class Recorder:
 
     def trace(self) -> Trace:
         """What has been logged, without the tables that describe the programs."""
-        rows, steps, starts, ends = np.array(self._log, np.int64).reshape(-1, 4).T
+        log = _Log(*np.array(self._log, np.int64).reshape(-1, len(_Log._fields)).T)
         groups = table_of("groups", ((number, rank) for group, number in self.groups.items() for rank in group))
-        with _refusing_overflow(len(rows)):
-            tasks, accesses = self._task_table(rows, steps, starts, ends), self._access_table(rows, steps)
+        with _refusing_overflow(len(log.rows)):
+            tasks, accesses = self._task_table(log), self._access_table(log)
         return Trace(tasks, accesses, types_table(self._types), groups=groups)
 
-    def _task_table(self, rows: Array, steps: Array, starts: Array, ends: Array) -> pa.Table:
-        logged = {"task": np.arange(len(rows)), "step": steps, "start_ns": starts, "end_ns": ends}
+    def _task_table(self, log: _Log) -> pa.Table:
+        logged = {"task": np.arange(len(log.rows)), "step": log.steps, "start_ns": log.starts, "end_ns": log.ends}
         declared = {name: list(map(attrgetter(name), self._rows)) for name in TASKS.names if name not in logged}
-        columns = _picked(declared, TASKS, rows)
-        # Ranks meet on a fresh sync id in each step, since only the collective itself orders one use before the next.
-        fresh = pc.is_valid(columns["group"]).to_numpy(zero_copy_only=False) * steps * len(self._sync_ids)
-        return pa.Table.from_pydict(columns | logged | {"sync_id": pc.add(columns["sync_id"], fresh)}, TASKS)
+        columns = _picked(declared, TASKS, log.rows)
+        meets = pc.is_valid(columns["group"]).to_numpy(zero_copy_only=False)
+        # Ranks meet on a fresh sync id each time, since only the collective itself orders one use before the next.
+        meeting = log.steps * (log.sequences.max(initial=0) + 1) + log.sequences
+        called = pa.array(log.micro_batches, SMALL, mask=log.micro_batches == NO_CALL)
+        columns |= {
+            "sync_id": pc.add(columns["sync_id"], meets * meeting * len(self._sync_ids)),
+            "sequence": pa.array(log.sequences, SMALL, mask=~meets),
+            "micro_batch": pc.coalesce(called, columns["micro_batch"]),
+        }
+        return pa.Table.from_pydict(columns | logged, TASKS)
 
-    def _access_table(self, rows: Array, steps: Array) -> pa.Table:
-        first, touches = np.array(self._first_touch), self._touches
+    def _access_table(self, log: _Log) -> pa.Table:
+        rows, first, touches = log.rows, np.array(self._first_touch), self._touches
         counts = np.diff(first)[rows]
         tasks = np.repeat(np.arange(len(rows)), counts)
         picked = np.arange(counts.sum()) + np.repeat(first[rows] - (counts.cumsum() - counts), counts)
@@ -106,7 +126,10 @@ class Recorder:
         columns = _picked(declared, SCHEMAS["accesses"], picked)
         counting = [(each.version, each.stride, _STEPS if each.counter is None else each.counter) for each in operands]
         version, stride, counter = np.array(counting, np.int64).reshape(-1, 3)[picked].T
-        versions = version + stride * self._counts(rows, steps, tasks, counter)
+        versions = version + stride * self._counts(rows, log.steps, tasks, counter)
+        if (log.micro_batches != NO_CALL).any():
+            later, further = _by_micro_batch(operands, picked, log.micro_batches[tasks])
+            versions, columns["address"] = versions + later, pc.add(columns["address"], further)
         versioned = pc.binary_join_element_wise(columns["tensor"], pa.array(versions).cast(pa.string()), "@")
         columns |= {"task": tasks, "tensor": pc.if_else(versions > 0, versioned, columns["tensor"])}
         return pa.Table.from_pydict(columns, SCHEMAS["accesses"])
@@ -120,6 +143,14 @@ class Recorder:
             passes = np.sort(rows * len(rows) + np.arange(len(rows)))
             counts[counted] = passes.searchsorted(labels + tasks[counted], "right") - passes.searchsorted(labels) - 1
         return counts
+
+
+def _by_micro_batch(operands: Sequence[Operand], picked: Array, micro_batches: Array) -> tuple[Array, Array]:
+    """What its micro-batch adds to the version, and to the address, of each `picked` operand."""
+    rings = ((each.per_call, each.ring or _ONE_SLOT) for each in operands)
+    facts = np.array([(per_call, ring.first, ring.slots, ring.pitch) for per_call, ring in rings], np.int64)
+    per_call, first, slots, pitch = facts.reshape(-1, 4)[picked].T
+    return per_call * micro_batches, (first + micro_batches) % slots * pitch
 
 
 def _picked(declared: Mapping[str, Sequence[Any]], schema: pa.Schema, positions: Array) -> dict[str, pa.Array]:

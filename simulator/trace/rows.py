@@ -78,6 +78,9 @@ class TaskRow:
     phase: str | None = _column(TEXT)
     module: str | None = _column(TEXT)
     layer: int | None = _column(SMALL)
+    micro_batch: int | None = _column(SMALL)
+    chunk: int | None = _column(SMALL)
+    leg: str | None = _column(TEXT)
     exchange: str | None = _column(TEXT)
     axis: str | None = _column(TEXT)
     dtype: str | None = _column(TEXT)
@@ -160,6 +163,7 @@ def _describe_work(row: TaskRow, task: t.DataTask) -> None:
     row.output_types = tuple(_type_name(operand.type) for operand in task.writes)
     if scope := task.scope:
         row.phase, row.module, row.layer = scope.phase, scope.module or None, scope.layer
+        row.micro_batch, row.chunk, row.leg = scope.micro_batch, scope.chunk, scope.leg
     if isinstance(task, t.Kernel):
         row.op_class = task.work.op_class
     elif isinstance(task, t.CollectiveTask):

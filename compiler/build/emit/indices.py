@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from npulab.compiler.graph import Graph, Node, Value
 from npulab.compiler.ops.steered import Steered
 from npulab.compiler.ops.storage import Copy
+from npulab.compiler.ops.turns import Turns
 from npulab.compiler.ops.views import View
 from npulab.simulator.program.work import OpClass
 
@@ -15,7 +16,7 @@ def index_limits(graph: Graph) -> Mapping[Value, int]:
     """The shortest table that each value indexes, itself or through ops that only move or cast it."""
     limits: dict[Value, int] = {}
     for node in reversed(graph.nodes):
-        inside = _in_bodies(node.op) if isinstance(node.op, Steered) else {}
+        inside = _in_bodies(node.op) if isinstance(node.op, Steered | Turns) else {}
         for position, value in enumerate(node.inputs):
             direct = node.op.index_limit(node, position) or inside.get(position)
             found = [direct] if direct else [limits.get(result) for result in _carriers(node, position)]
@@ -24,10 +25,11 @@ def index_limits(graph: Graph) -> Mapping[Value, int]:
     return limits
 
 
-def _in_bodies(op: Steered) -> dict[int, int]:
-    """The limits that a branch's or loop's bodies put on its inputs, by position."""
+def _in_bodies(op: Steered | Turns) -> dict[int, int]:
+    """The limits that a node's bodies put on its inputs, by position."""
     found: dict[int, int] = {}
-    for body, feed in zip(op.bodies, op.feeds, strict=True):
+    feeds = op.feeds if isinstance(op, Steered) else [callee.reads for callee in op.callees]
+    for body, feed in zip(op.subgraphs.values(), feeds, strict=True):
         limits = index_limits(body)
         for value, position in zip(body.inputs, feed, strict=True):
             if value in limits:

@@ -1,13 +1,16 @@
-"""Lays branches and loops out as labels and jumps, with their bodies' tasks in between."""
+"""Lays branches and loops out as labels and jumps, with their bodies' tasks in between, and turns as calls."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
+from npulab.compiler.build.emit.turns import turn_ports
 from npulab.compiler.build.jobs.bodies import BuiltBody
 from npulab.compiler.build.jobs.job import Job, Jobs
 from npulab.compiler.build.memory.operands import MemoryPlan
 from npulab.compiler.build.schedule.physical import PhysicalStreams
 from npulab.compiler.ops.steered import Steered
+from npulab.compiler.ops.turns import Turns
 from npulab.simulator.hardware.device import Device
 from npulab.simulator.program.tasks import (
     Activate,
@@ -17,6 +20,7 @@ from npulab.simulator.program.tasks import (
     Label,
     Mark,
     Operand,
+    Pool,
     Record,
     Role,
     Signal,
@@ -31,7 +35,7 @@ INLINE_SHARE = 4
 
 @dataclass
 class Linker:
-    """Links the bodies of branches and loops into their parent's program.
+    """Links the bodies of branches, loops and turns into their parent's program.
 
     Until `finish`, the bodies' streams and events have negative numbers, as the parent's are not settled.
     """
@@ -46,6 +50,8 @@ class Linker:
 
     def tasks(self, job: Job) -> list[Task]:
         op = job.node.op
+        if isinstance(op, Turns):
+            return list(self._turns(job, op))
         assert isinstance(op, Steered)
         old, new = (tuple(map(self.memory.operand, side[: op.state])) for side in (job.node.inputs, job.node.outputs))
         return list((self._loop if op.is_loop else self._branch)(job, op, old, new))
@@ -113,6 +119,21 @@ class Linker:
         yield Jump((top,), name=f"{job.name}/body/end")
         yield _label(exit, job, ControlPoint.EXIT, "", state, new)
 
+    def _turns(self, job: Job, op: Turns) -> Iterator[Task]:
+        """Each piece lies once on dormant streams, which the node's stream wakes for one micro-batch after another."""
+        ports, calls = turn_ports(job, op, self.memory, self.device), {}
+        afresh = partial(replace, stride=op.micro_batches, per_call=1)
+        for callee, body in zip(op.callees, job.bodies, strict=True):
+            given, results = ([ports.operands[at] for at in side] for side in (callee.reads, callee.writes))
+            prefix = f"{job.name}/{callee.piece}/"
+            move = _mover(body, prefix, given, results, ports.scratch(callee.piece), afresh, self._labels)
+            calls[callee.piece] = self._set_aside(self._linked(body, prefix, move), prefix)
+        yield Label(self._new_label(), _entry(job), *ports.entering)
+        for piece, micro_batch, waits in op.cues:
+            start, end = calls[piece]
+            yield end if waits else replace(start, micro_batch=micro_batch)
+        yield Label(self._new_label(), job.name, *ports.leaving)
+
     def _new_label(self) -> int:
         self._labels += 1
         return self._labels - 1
@@ -125,8 +146,14 @@ class Linker:
         assert isinstance(op, Steered)
         body, prefix = job.bodies[index], f"{job.name}/{op.slots[index]}/"
         given = [*state, *(self.memory.operand(job.node.inputs[at]) for at in op.feeds[index][op.state :])]
+        scratch, afresh = {Pool.HBM: next(self.memory.scratch(job))}, partial(replace, counter=counter)
+        main = self._linked(body, prefix, _mover(body, prefix, given, results, scratch, afresh, self._labels))
+        is_short = len(main) * len(job.bodies) * INLINE_SHARE <= self.device.limits.task_slots or len(main) <= 2
+        return main if is_short else self._set_aside(main, prefix)
+
+    def _linked(self, body: BuiltBody, prefix: str, move: Callable[[Operand], Operand]) -> list[Task]:
+        """The tasks of a body's first stream, in its parent's terms. Its other streams become dormant ones."""
         labels, events, streams = self._labels, self._events, len(self._dormant)
-        move = _mover(body, prefix, given, results, next(self.memory.scratch(job)), counter, labels)
 
         def linked(task: Task) -> Task:
             task = relocated(task, move)
@@ -149,11 +176,13 @@ class Linker:
         self._dormant += others
         self._events += body.program.events
         self._edges += [(prefix + before, prefix + after) for before, after in body.program.edges]
-        if len(main) * len(job.bodies) * INLINE_SHARE <= self.device.limits.task_slots or len(main) <= 2:
-            return main
-        self._dormant.append([*main, Record(Signal.EVENT, ~self._events, f"{prefix}end")])
+        return main
+
+    def _set_aside(self, tasks: Sequence[Task], prefix: str) -> tuple[Activate, Wait]:
+        """Put `tasks` on a dormant stream, and give the tasks that start it and that wait for its end."""
+        self._dormant.append([*tasks, Record(Signal.EVENT, ~self._events, f"{prefix}end")])
         self._events += 1
-        return [Activate(~(len(self._dormant) - 1)), Wait(Signal.EVENT, ~(self._events - 1), f"{prefix}end")]
+        return Activate(~(len(self._dormant) - 1)), Wait(Signal.EVENT, ~(self._events - 1), f"{prefix}end")
 
 
 def _entry(job: Job) -> str:
@@ -182,11 +211,14 @@ def _mover(
     prefix: str,
     given: Sequence[Operand],
     results: Sequence[Operand],
-    workspace: Operand,
-    counter: int,
+    scratch: Mapping[Pool, Operand],
+    afresh: Callable[[Operand], Operand],
     first_label: int,
 ) -> Callable[[Operand], Operand]:
-    """A function from an operand of the body by itself to that operand in its parent's memory."""
+    """A function from an operand of the body by itself to that operand in its parent's memory.
+
+    `afresh` makes one of the body's own tensors a new one each time that the body runs.
+    """
     ports = [*zip(body.inputs, given, strict=True), *zip(body.outputs, results, strict=True)]
     by_name = {own.tensor: outer for own, outer in ports}
     by_place = {(own.region, own.offset): outer for own, outer in ports}
@@ -194,15 +226,13 @@ def _mover(
     def move(operand: Operand) -> Operand:
         if operand.counter is None and (outer := by_name.get(operand.tensor)):
             return replace(outer, type=operand.type, version=outer.version + operand.version)
-        inner = replace(
-            operand,
-            tensor=prefix + operand.tensor,
-            counter=counter if operand.counter is None else first_label + operand.counter,
-        )
-        if body.program.regions[operand.region].role is Role.ACTIVATIONS:
+        inner = afresh(operand) if operand.counter is None else replace(operand, counter=first_label + operand.counter)
+        inner, region = replace(inner, tensor=prefix + operand.tensor), body.program.regions[operand.region]
+        if region.role is Role.ACTIVATIONS:
+            workspace = scratch[region.pool]
             start = workspace.offset + body.scratch_offsets[operand.region]
             return replace(inner, region=workspace.region, offset=start + operand.offset)
         outer = by_place[operand.region, operand.offset]  # it passes through a port's bytes
-        return replace(inner, region=outer.region, offset=outer.offset)
+        return replace(inner, region=outer.region, offset=outer.offset, ring=outer.ring)
 
     return move

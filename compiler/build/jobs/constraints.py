@@ -9,6 +9,7 @@ from npulab.compiler.graph import Graph, Node, Value
 from npulab.compiler.ops.collectives import Communication
 from npulab.compiler.ops.random import Dropout
 from npulab.compiler.ops.storage import GetNext
+from npulab.compiler.ops.turns import Turns
 from npulab.simulator.program.tasks import Pool
 
 
@@ -25,6 +26,8 @@ class Constraints:
     fixed: Collection[Value]
     unshared: Collection[Value]
     returned: Collection[Value]
+    slots: Mapping[Value, int]
+    """For a stash, how many micro-batches' values lie one after another. The value itself is the first."""
 
     def pool(self, owner: Value) -> Pool:
         return self.pools.get(owner, Pool.HBM)
@@ -34,7 +37,7 @@ class Constraints:
 
     def is_loose(self, owner: Value) -> bool:
         """Whether any bytes of its pool will do for it."""
-        return not any(owner in bound for bound in (self.sizes, self.groups, self.fixed, self.unshared))
+        return not any(owner in bound for bound in (self.sizes, self.groups, self.fixed, self.unshared, self.slots))
 
 
 def find_constraints(graph: Graph, aliases: Aliases, requests: Requests) -> Constraints:
@@ -57,7 +60,14 @@ def find_constraints(graph: Graph, aliases: Aliases, requests: Requests) -> Cons
             groups |= dict.fromkeys(inputs, inputs)
     unshared = {aliases.owner[value] for node in graph.nodes for value in _never_shared(node, requests)}
     returned = {aliases.owner[value] for value in graph.outputs.values()}
-    return Constraints(requests, pools, sizes, groups, fixed, unshared, returned)
+    slots = {
+        value: stash.slots
+        for node in graph.nodes
+        if isinstance(node.op, Turns)
+        for value, stash in zip(node.outputs[node.op.state :], node.op.stashes, strict=True)
+        if stash.slots > 1
+    }
+    return Constraints(requests, pools, sizes, groups, fixed, unshared, returned, slots)
 
 
 def is_group(node: Node) -> bool:

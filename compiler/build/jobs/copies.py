@@ -9,6 +9,7 @@ from npulab.compiler.directives.memory import MemoryDirectives
 from npulab.compiler.graph import Graph, Node, Value, origin
 from npulab.compiler.ops.storage import Copy, Input, Source, Variable
 from npulab.compiler.ops.training import Assignment
+from npulab.compiler.ops.turns import Turns
 from npulab.compiler.passes.rewrite import rebuild
 from npulab.simulator.program.tasks import Pool
 
@@ -74,6 +75,8 @@ class _Claims:
         )
 
     def _new_memory(self, value: Value) -> _Memory:
+        if isinstance(value.op, Turns):  # its pieces were built for a stash in HBM
+            return _Memory(Pool.HBM, can_grow=False, has_grown=True)
         if not isinstance(value.op, Source):
             request = self._requests.of(value.node)
             return _Memory(request.output_pool, has_grown=(request.output_bytes or 0) > value.type.nbytes)

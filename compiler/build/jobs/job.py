@@ -6,11 +6,11 @@ from functools import cache, cached_property
 from itertools import pairwise
 
 from npulab.compiler.build.jobs.aliases import Aliases
-from npulab.compiler.build.jobs.bodies import BuiltBody
+from npulab.compiler.build.jobs.bodies import BuiltBody, scratch_of_turns
 from npulab.compiler.build.jobs.constraints import Constraints, find_constraints
 from npulab.compiler.build.jobs.directives import find_requests
 from npulab.compiler.build.jobs.kernels import kernel_work
-from npulab.compiler.build.jobs.workspaces import Workspace, declared_sizes, make_workspaces
+from npulab.compiler.build.jobs.workspaces import PeerWorkspace, Workspace, declared_sizes, make_workspaces, raw_bytes
 from npulab.compiler.directives.kernels import KernelDirectives
 from npulab.compiler.directives.memory import MemoryDirectives
 from npulab.compiler.graph import Graph, Node, Value
@@ -19,13 +19,14 @@ from npulab.compiler.graph.order import a_cycle, topological_order
 from npulab.compiler.ops.collectives import Communication
 from npulab.compiler.ops.steered import Steered
 from npulab.compiler.ops.storage import Source
+from npulab.compiler.ops.turns import Duty, Turns
 from npulab.compiler.ops.views import View
 from npulab.simulator.engine.memory import ALIGNMENT
 from npulab.simulator.errors import InputError, some
 from npulab.simulator.hardware.cost import copy_demand, kernel_demand
 from npulab.simulator.hardware.device import Device
 from npulab.simulator.hardware.links import collective_demand
-from npulab.simulator.program.tasks import Group
+from npulab.simulator.program.tasks import Group, Pool
 from npulab.simulator.program.work import Demand, Engine, Work
 
 
@@ -41,7 +42,7 @@ class Job:
     appended: tuple[Workspace, ...] = ()
     """The workspaces that get their place after the activations are packed."""
     bodies: Sequence[BuiltBody] = ()
-    """The built bodies of a branch or loop."""
+    """The built bodies of a branch or loop, or the pieces of `Turns`."""
 
 
 @dataclass(frozen=True)
@@ -128,7 +129,8 @@ def make_jobs(
     works, jobs = kernel_work(nodes, kernels or KernelDirectives(), device), []
     for node, name in zip(nodes, names, strict=True):
         if bodies and node in bodies:
-            jobs.append(_steered_job(node, name, bodies[node], device))
+            calling = _turns_job if isinstance(node.op, Turns) else _steered_job
+            jobs.append(calling(node, name, bodies[node], device))
             continue
         inputs, outputs = (tuple(value.type for value in side) for side in (node.inputs, node.outputs))
         work, request = works.get(node), constraints.requests.of(node)
@@ -153,9 +155,22 @@ def _steered_job(node: Node, name: str, bodies: Sequence[BuiltBody], device: Dev
     """The job of a branch or loop, planned as its quickest way through. A loop's condition gets its own workspace."""
     is_loop = isinstance(node.op, Steered) and node.op.is_loop
     least = bodies[0].bound_ns if is_loop else min(body.bound_ns for body in bodies)
-    sizes = [max(1, *(body.scratch_bytes for body in bodies)), *([ALIGNMENT] if is_loop else [])]
+    sizes = [max(1, *(body.scratch_bytes() for body in bodies)), *([ALIGNMENT] if is_loop else [])]
     demand = Demand(least + device.costs.event_record_ns, Engine.VECTOR)
     return Job(node, name, demand, None, make_workspaces(node, sizes), bodies=bodies)
+
+
+def _turns_job(node: Node, name: str, bodies: Sequence[BuiltBody], device: Device) -> Job:
+    """The job that calls a step's pieces, planned as if it never waited for a transfer."""
+    op = node.op
+    assert isinstance(op, Turns)
+    pieces = zip((callee.piece for callee in op.callees), bodies, strict=True)
+    least = sum(op.calls_of(piece) * body.bound_ns for piece, body in pieces if piece.duty is Duty.COMPUTE)
+    workspaces = tuple(
+        (PeerWorkspace if pool is Pool.P2P else Workspace)(node, index, raw_bytes(size), None)
+        for index, ((_, pool), size) in enumerate(scratch_of_turns(op, bodies).items())
+    )
+    return Job(node, name, Demand(least + device.costs.event_record_ns, Engine.VECTOR), None, workspaces, bodies=bodies)
 
 
 def _needs(graph: Graph, aliases: Aliases, index_of: Mapping[Node, int]) -> list[set[int]]:

@@ -10,6 +10,7 @@ from npulab.compiler.ops.collectives import Communication
 from npulab.compiler.ops.instructions import counted
 from npulab.compiler.ops.steered import Steered
 from npulab.compiler.ops.storage import Constant, Transfer, Variable
+from npulab.compiler.ops.turns import Turns, WeightInput
 from npulab.compiler.ops.views import View
 from npulab.simulator.hardware.device import Device
 from npulab.simulator.program.tensors import TensorType
@@ -21,7 +22,7 @@ def kernel_work(nodes: Iterable[Node], directives: KernelDirectives, device: Dev
     works = {
         node: counted(node.op.work(_types(node.inputs), _types(node.outputs)))
         for node in nodes
-        if not isinstance(node.op, Transfer | Communication | Steered)
+        if not isinstance(node.op, Transfer | Communication | Steered | Turns)
     }
     for node in _cold_readers(works, device):
         works[node] = replace(works[node], cold=True)
@@ -49,7 +50,7 @@ def _lasting_source(value: Value) -> Value | None:
     """The constant or variable in whose bytes a value lies."""
     while places := (0,) if isinstance(value.op, View) else value.op.overwrites(value.node)[value.index :]:
         value = value.inputs[places[0]]
-    return value if isinstance(value.op, Constant | Variable) else None
+    return value if isinstance(value.op, Constant | Variable | WeightInput) else None
 
 
 def _types(values: Iterable[Value]) -> tuple[TensorType, ...]:

@@ -1,12 +1,14 @@
 """Scratch memory, which lives for one task alone."""
 
 from collections.abc import Iterable
+from typing import ClassVar
 
 import numpy as np
 
 from npulab.compiler.graph import Node, Value
 from npulab.compiler.graph.layouts import Types
 from npulab.simulator.errors import InputError
+from npulab.simulator.program.tasks import Pool
 from npulab.simulator.program.tensors import TensorType
 
 
@@ -14,10 +16,18 @@ class Workspace(Value):
     """A job's scratch memory, which is planned like an output that nothing reads."""
 
     __slots__ = ()
+    pool: ClassVar[Pool] = Pool.HBM
 
     @property
     def name(self) -> str:
         return f"{self.node.name}/workspace{self.index}"
+
+
+class PeerWorkspace(Workspace):
+    """Scratch memory for the collectives in a job's bodies."""
+
+    __slots__ = ()
+    pool = Pool.P2P
 
 
 def raw_bytes(count: int) -> TensorType:

@@ -59,7 +59,8 @@ def find_blocks(jobs: Jobs, handovers: Handovers, device: Device) -> list[Block]
             users[jobs.aliases.owner[value]].append(job)
 
     def block(group: Sequence[Value]) -> Block:
-        *starts, size = accumulate((block_size(constraints.nbytes(owner), device) for owner in group), initial=0)
+        sizes = (block_size(constraints.nbytes(owner), device) * constraints.slots.get(owner, 1) for owner in group)
+        *starts, size = accumulate(sizes, initial=0)
         parts = dict(zip(group, starts, strict=True))
         parts |= {guest: parts[host] + offset for host in group for guest, offset in held[host].items()}
         written = (part for part in parts if part not in handovers.home and part not in jobs.aliases.parts)
@@ -73,6 +74,6 @@ def find_blocks(jobs: Jobs, handovers: Handovers, device: Device) -> list[Block]
     blocks = [block(group) for owner in own if (group := constraints.groups.get(owner, [owner]))[0] is owner]
     for job in jobs.order:
         for workspace in job.workspaces:
-            area = Area(fixed=constraints.requests.of(job.node).fixed)
+            area = Area(workspace.pool, constraints.requests.of(job.node).fixed)
             blocks.append(Block({workspace: 0}, round_up(workspace.type.nbytes, ALIGNMENT), area, [job], [job]))
     return blocks

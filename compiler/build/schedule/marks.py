@@ -13,6 +13,7 @@ from npulab.compiler.graph import Op, Value
 from npulab.compiler.ops.collectives import AllReduce, Recv
 from npulab.compiler.ops.storage import GetNext
 from npulab.compiler.ops.training import Accumulate, Update
+from npulab.compiler.ops.turns import Turns
 from npulab.compiler.options import BuildOptions
 from npulab.simulator.errors import InputError
 from npulab.simulator.program.tasks import LogId, Mark
@@ -118,11 +119,16 @@ def _leads_to(earlier: Job, later: Job, jobs: Jobs) -> bool:
 
 
 def _first_reader_of_input(jobs: Jobs, plan: StreamPlan) -> Job | None:
-    """The first job to read the first input that any job reads, or to read what an earlier pipeline stage sends."""
+    """The first job to read the first input that any job reads, or to read what an earlier pipeline stage sends.
+
+    Where there are micro-batches, it is the job that calls them.
+    """
 
     def outputs_of(kind: type[Op]) -> list[Value]:
         return [value for job in plan.order if isinstance(job.node.op, kind) for value in job.node.outputs]
 
+    if turns := next((job for job in plan.order if isinstance(job.node.op, Turns)), None):
+        return turns
     readers = jobs.aliases.readers
     read = [value for value in outputs_of(GetNext) or jobs.graph.inputs if readers[value]]
     candidates = {reader for value in (*read[:1], *outputs_of(Recv)) for reader in readers[value]}
@@ -139,6 +145,8 @@ def _gradients(order: Sequence[Job]) -> list[Value]:
     nodes = [job.node for job in order]
     if accumulated := [node.output for node in nodes if isinstance(node.op, Accumulate)]:
         return accumulated
+    if called := [node.output for node in nodes if isinstance(node.op, Turns) and node.outputs]:
+        return called
     updated = [node.op.gradient_of(node) for node in nodes if isinstance(node.op, Update)]
     buckets = [node for node in nodes if isinstance(node.op, AllReduce) and (node.op.bucket or not updated)]
     reduced = {value for node in buckets for value in node.outputs}

@@ -104,7 +104,7 @@ def _readiness(graph: Graph) -> dict[Node, int]:
 
 def _may_join(node: Node, other: Node, narrowing: Narrowing, policy: DtypePolicy) -> bool:
     """A kernel has one phase and one float dtype, so ops for which the policy chooses different ones stay apart."""
-    if not is_elementwise(node) or node.phase is not other.phase:
+    if not is_elementwise(node) or node.stretch != other.stretch:
         return False
     if policy.keeps(node) or policy.is_exact(node) != policy.is_exact(other):
         return False

@@ -62,7 +62,7 @@ def _originals(graph: Graph, policy: DtypePolicy) -> dict[Node, Node]:
             identity[node.output] = _contents(node.output)
         elif _is_pure(node) and not policy.keeps(node):
             operands = tuple(identity.get(value, value) for value in node.inputs)
-            key = node.op.routine(node.absent), operands, policy.is_exact(node), node.phase
+            key = node.op.routine(node.absent), operands, policy.is_exact(node), node.stretch
             if first.setdefault(key, node) is not node:
                 original[node] = first[key]
                 identity.update(zip(node.outputs, first[key].outputs, strict=True))

@@ -24,6 +24,7 @@ from tests.support.training import assert_same_weights, batch_of, mark_times, ml
 
 UNEVEN = np.array([-100, -100, 7, -100, 1, 2, 5, 3])
 """In twos, the first micro-batch has no target at all."""
+SENDING = "g (float[N, 8] x) => (float[N, 8] y) { y = MatMul(x, w)  = npulab.Send<source=0, target=1>(y) }"
 HALVES = {"float16": (np.float16, torch.float16), "bfloat16": (ml_dtypes.bfloat16, torch.bfloat16)}
 
 
@@ -86,13 +87,15 @@ def timed(rows, **options):
 
 def test_micro_batches_share_one_body_and_its_activations_and_are_reduced_once_beside_the_last():
     one, two, many = timed(4096, ranks=2), *(timed(4096 * n, ranks=2, micro_batch=4096) for n in (2, 4))
-    assert two.summary["counts"] == many.summary["counts"]
+    calls = {"tasks": two.summary["counts"]["tasks"] + 2 * 2}  # each starts the body, and waits for its end
+    assert many.summary["counts"] == two.summary["counts"] | calls
     assert many.summary["micro_batches"] == 4
     taken = 2 * 4096 * 256 * 4  # a micro-batch's `x` and `target`, as the queue hands them over
     assert many.summary["memory"]["activations"] - 4 * taken < 1.3 * one.summary["memory"]["activations"]
     assert many.summary["memory"]["p2p"] < one.summary["memory"]["p2p"] / 2
     times, sums = mark_times(many), rows_of(many, op="Accumulate")
     assert (len(sums), len(rows_of(many, op="AllReduce"))) == (4 * 13, 6)
+    assert [row["micro_batch"] for row in sums] == sorted([0, 1, 2, 3] * 13)
     assert times[2] < sums[0]["start_ns"] < sums[-13]["start_ns"] < times[10_000] < sums[-1]["end_ns"] <= times[3]
 
 
@@ -160,7 +163,7 @@ def test_dropout_draws_anew_in_each_micro_batch(ranks):
         (mlp, {"batches": [batch_of()]}, "give only one of them"),
         (lambda: fixed_at(4), {"micro_batch": 2}, "fixes the batch size of 'x' at 4"),
         (lambda: fixed_at(8), {"micro_batch": 2}, "fixes the batch size of 'x' at 8"),
-        (lambda: halves()[0], {"micro_batch": 2, "ranks": 2}, r"exchanges data itself .*'whole' \(AllReduce\)"),
+        (lambda: onnx_model(SENDING, w=floats(8, 8)), {"micro_batch": 2}, r"sends or receives by itself .*\(Send\)"),
     ],
 )
 def test_what_cannot_be_done_is_refused(model, options, message):
@@ -184,6 +187,16 @@ def test_the_norm_counts_each_parameter_once_where_ranks_hold_different_ones():
     first, second = run.rank_weights
     joined = {name: np.concatenate([first[name], second[name]], -(name == "w0")) for name in ("w0", "b0", "w1")}
     assert_same_weights(joined | {"b1": second["b1"]}, in_pytorch([batch_of()], clip_grad=0.1)[0])
+
+
+def test_collectives_meet_in_every_micro_batch():
+    run = npulab.train(halves(), batch_of(), lr=0.5, steps=2, replicas={"b1": [[0, 1]]}, jitter=1, micro_batch=2)
+    first, second = run.rank_weights
+    joined = {name: np.concatenate([first[name], second[name]], -(name == "w0")) for name in ("w0", "b0", "w1")}
+    assert_same_weights(joined | {"b1": second["b1"]}, in_pytorch([batch_of()] * 2)[0])
+    assert (run.summary["violations"], run.summary.get("unchecked")) == ([], None)
+    sums = [row for row in rows_of(run, op="AllReduce") if row["micro_batch"] is not None]
+    assert [(row["micro_batch"], row["sequence"]) for row in sums] == [(n // 2, n) for n in range(8)]
 
 
 def narrow_mlp(dtype):

@@ -7,7 +7,7 @@ from itertools import count
 from npulab.compiler.build.jobs.job import Job
 from npulab.compiler.build.schedule.events import Schedule
 from npulab.compiler.build.schedule.marks import BP_END, Entry
-from npulab.simulator.program.tasks import CollectiveTask, Kernel, Record, Signal, Task, Wait
+from npulab.simulator.program.tasks import Activate, CollectiveTask, Kernel, Record, Signal, Task, Wait
 
 TO_DEVICE, TO_HOST = HOST_NOTIFIES = range(2)
 """The notifies by which host and device hand each other the inputs' and outputs' buffers."""
@@ -79,8 +79,10 @@ def lay_out(
 
 
 def _in_turn(task: Task, turns: Iterator[int]) -> Task:
-    """`task`, with its turn if it is a collective. Peers match theirs by turn, since their streams may differ."""
-    return replace(task, turn=next(turns)) if isinstance(task, CollectiveTask) else task
+    """`task`, with its turn if it is a collective or a call. Peers go by turns, as their streams may differ."""
+    if isinstance(task, CollectiveTask) or (isinstance(task, Activate) and task.micro_batch is not None):
+        return replace(task, turn=next(turns))
+    return task
 
 
 def _join_super_kernel(bundle: Bundle, scope: str) -> None:

@@ -5,7 +5,7 @@ from itertools import chain, groupby
 
 from npulab.compiler.build.schedule.physical.bundles import Bundle, Ids
 from npulab.simulator.errors import InputError
-from npulab.simulator.program.tasks import CollectiveTask, Signal, Task, Wait
+from npulab.simulator.program.tasks import Activate, CollectiveTask, Jump, Signal, Task, Wait
 
 RESERVED_SLOTS = 27
 """The slots kept free in each stream, for the runtime and for the events that link its parts."""
@@ -81,6 +81,8 @@ def _loose_pieces(run: Sequence[Bundle], room: int, *, is_super_kernel: bool) ->
     for bundle in run:
         if _slots(bundle) <= room:
             yield list(bundle)
+        elif any(isinstance(task, Activate) for task in bundle) and not any(isinstance(task, Jump) for task in bundle):
+            yield from ([task] for task in bundle)  # calls need no more than their order
         else:
             yield from ([wait] for wait in bundle.waits)
             yield bundle.tasks

@@ -19,7 +19,6 @@ from npulab.api.training.setup import COMPILING, Setup, set_up
 from npulab.compiler.build import build
 from npulab.compiler.model import Model
 from npulab.compiler.training.losses import LOSS
-from npulab.compiler.training.micro_batches import LOOP
 from npulab.compiler.training.options import GradDtype
 from npulab.compiler.training.step import Step
 from npulab.compiler.training.trainable import Trainable
@@ -72,7 +71,7 @@ def train(
     A language model takes `input_ids`, and perhaps `labels`. With `estimate`, it only tells whether the step fits.
     """
     interval, watch = input_interval(options["input_rate"]), Stopwatch()
-    conditions = Conditions(options["jitter"], input_interval_ns=interval, counted_loops=frozenset([LOOP]))
+    conditions = Conditions(options["jitter"], input_interval_ns=interval)
     with watch.phase("load", "reading the batch"):
         batch, stream = _read(inputs, batches, options["steps"])
     options["steps"] = stream.steps if stream else options["steps"]
