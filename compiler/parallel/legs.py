@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import TypeAlias
 
 from npulab.compiler.graph import Graph, Node
-from npulab.compiler.ops.collectives import Recv, Send
+from npulab.compiler.ops.collectives import PointToPoint
 from npulab.compiler.ops.storage import Source
 from npulab.compiler.parallel.schedules import PipelineSchedule
 from npulab.compiler.passes.rewrite import ancestors
@@ -18,9 +18,7 @@ def find_legs(graph: Graph, schedule: PipelineSchedule, stage: int) -> Legs:
     """`graph` is that of one micro-batch, with its backward pass. Each leg is one that the stage has turns for."""
     turns = {(turn.chunk, turn.leg) for turn in schedule.turns(stage)}
     chunks, backward = _chunks(graph, stage), _backward(graph)
-    transfers = [
-        node for node in graph.nodes if isinstance(node.op, Send | Recv) and node.origin.scope.chunk is not None
-    ]
+    transfers = [node for node in graph.nodes if isinstance(node.op, PointToPoint)]
     awaited = {*transfers, *ancestors(value for node in transfers for value in node.inputs)}
 
     def leg_of(node: Node) -> Leg:

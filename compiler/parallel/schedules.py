@@ -83,10 +83,9 @@ def _with_weight_gradients(turns: list[Turn], delay: int) -> list[Turn]:
 
 def _joined(turns: list[Turn], last_chunk: int) -> list[Turn]:
     """Where the last chunk always goes straight back, it does so in the same turn, and stashes nothing."""
-    pairs = (pair for pair in pairwise(turns) if (pair[0].chunk, pair[0].leg) == (last_chunk, Leg.FORWARD))
+    turning = last_chunk, Leg.FORWARD
+    pairs = (pair for pair in pairwise(turns) if (pair[0].chunk, pair[0].leg) == turning)
     if any(following != turn._replace(leg=Leg.BACKWARD) for turn, following in pairs):
         return turns
     kept = (turn for turn in turns if (turn.chunk, turn.leg) != (last_chunk, Leg.BACKWARD))
-    return [
-        turn._replace(leg=Leg.BOTH) if (turn.chunk, turn.leg) == (last_chunk, Leg.FORWARD) else turn for turn in kept
-    ]
+    return [each._replace(leg=Leg.BOTH) if (each.chunk, each.leg) == turning else each for each in kept]

@@ -106,10 +106,9 @@ def _adding_up(one: Graph, totals: Sequence[_Total], legs: Legs, number: Value, 
     def in_turns(node: Node, copy: Node) -> Node:
         chunk, leg = legs[node]
         if node in stacked:
-            shares[node] = named_input(
-                node.output.name, copy.output.type.with_shape((micro_batches.turns, *copy.output.shape))
-            )
-            with origin(Origin(part := f"{node.output.name}/{_NUMBER}", (part,))):
+            given = node.output
+            shares[node] = named_input(given.name, given.type.with_shape((micro_batches.turns, *given.shape)))
+            with origin(Origin(part := f"{given.name}/{_NUMBER}", (part,))):
                 copy = Gather().node(shares[node], number)
         elif isinstance(node.op, Source):
             shares[node] = copy.output

@@ -53,9 +53,7 @@ class _Outliner:
         follows = {turns}
         for node in later:
             # All of a repeated node's runs keep their order, and so do the collectives.
-            is_bound = (
-                node in of_node or isinstance(node.op, Communication) or not of_node.keys().isdisjoint(node.after)
-            )
+            is_bound = isinstance(node.op, Communication) or any(each in of_node for each in (node, *node.after))
             is_led = any(outer.value(value).node in follows for value in node.inputs)
             named = node.origin.scoped(micro_batch=self._count - 1) if node in of_node else node.origin
             copy = outer.add(node, [turns] if is_bound and not is_led else (), named)
@@ -73,7 +71,8 @@ class _Outliner:
         return needed - {*of_node, self._number.node}
 
     def _is_only_called(self, node: Node) -> bool:
-        return node is self._number.node or self._calls[self._pieces.of_node.get(node)] == self._count
+        piece = self._pieces.of_node.get(node)
+        return self._calls[piece] == self._count if piece else node is self._number.node
 
     def _is_state(self, value: Value, piece: Piece) -> bool:
         return value.node not in self._pieces.of_node and self._pieces.source_of(value) == piece
