@@ -218,5 +218,5 @@ def _copy_weights(loaded: LoadedModel) -> None:
             if region.role is Role.VARIABLE:
                 loaded.runtime.variables(rank).view(region.name)
             else:
-                np.copyto(program.view(operand), weight.load())
+                np.copyto(program.view(operand), weight.load(rank))
     loaded.has_weights = True

@@ -52,7 +52,7 @@ class Variables(Mapping[str, Array]):
         held = self._held[name]
         view = self._chip.variables[name].view(0, held)
         if name not in self._filled:
-            np.copyto(view, self._initial[name].in_layout(Layout(held.layout)).load())
+            np.copyto(view, self._initial[name].in_layout(Layout(held.layout)).load(self._chip.rank))
             self._filled.add(name)
         return view
 

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterable
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
-from npulab.compiler.graph.weights import Computed, Expression, FileRange, Fill, Weight
+from npulab.compiler.graph.weights import Computed, Expression, FileRange, Fill, Position, Weight
 
 
 class WeightKey(NamedTuple):
@@ -40,7 +40,7 @@ class WeightKeys:
         essence: object
         if isinstance(source := weight.source, Expression):
             essence = source.recipe(), source.index, [key.digest for key in operands]
-        elif (essence := weight.small_content() or (source if isinstance(source, Fill) else None)) is None:
+        elif (essence := weight.small_content() or (source if isinstance(source, Fill | Position) else None)) is None:
             number = self._numbers.setdefault(source if isinstance(source, FileRange) else object(), len(self._numbers))
             essence, is_lasting = (self._is_compiled, number), not self._is_compiled
         return WeightKey(hashlib.sha256(repr((str(weight.type), essence)).encode()).hexdigest()[:32], is_lasting)

@@ -40,6 +40,18 @@ class Fill:
     """A model without its weights declares them as fills. Equal ones still need their own memory."""
 
 
+@dataclass(frozen=True)
+class Position:
+    """A rank's position along an axis of a mesh. All that differs between the ranks of one model follows from it."""
+
+    stride: int
+    ranks: int
+
+    @property
+    def weight(self) -> "Weight":
+        return Weight(TensorType(np.dtype(np.int64), ()), self)
+
+
 @dataclass(frozen=True, eq=False)
 class Expression:
     """Result `index` of `evaluate` on `operands`."""
@@ -55,7 +67,7 @@ class Repacked(Expression):
     """An expression that gives its one operand in another layout."""
 
 
-Source: TypeAlias = Stored | FileRange | Fill | Expression | None
+Source: TypeAlias = Stored | FileRange | Fill | Position | Expression | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,14 +76,17 @@ class Weight:
     source: Source = field(default=None, repr=False)
     """The source of the values, or None for a weightless parameter, which serves timing-only runs."""
     has_values: bool = field(init=False, repr=False)
+    is_by_rank: bool = field(init=False, repr=False)
+    """Whether its values differ between ranks, so that the compiler cannot know them."""
     is_small: bool = field(init=False, repr=False)
-    """Whether its values can be had without reading anything large."""
+    """Whether its values can be had without a rank, and without reading anything large."""
     _remembered: list[Array] = field(default_factory=list, init=False, repr=False)
 
     def __post_init__(self) -> None:
         has_values = self.source is not None and all(operand.has_values for operand in self.operands)
         is_small = has_values and self.type.nbytes <= SMALL_BYTES and all(each.is_small for each in self.operands)
-        vars(self).update(has_values=has_values, is_small=is_small)
+        is_by_rank = isinstance(self.source, Position) or any(operand.is_by_rank for operand in self.operands)
+        vars(self).update(has_values=has_values, is_by_rank=is_by_rank, is_small=is_small and not is_by_rank)
 
     @classmethod
     def of(cls, values: Any, dtype: Any = None) -> "Weight":
@@ -109,7 +124,7 @@ class Weight:
         """The values as the bytes that the device holds."""
         return self.load().ravel().view(np.uint8).data
 
-    def load(self) -> Array:
+    def load(self, rank: int | None = None) -> Array:
         """The values, which the caller must not change. Intermediate results are dropped after their last use."""
         order = self._operands_first()
         for weight in order[:-1]:
@@ -119,7 +134,7 @@ class Weight:
         values: dict[Weight, Array] = {}
         for weight in order:
             operands = weight._pending_operands()
-            values[weight] = weight._evaluate([values[operand] for operand in operands])
+            values[weight] = weight._evaluate([values[operand] for operand in operands], rank)
             for operand in operands:
                 uses[operand] -= 1
                 if not uses[operand]:
@@ -143,15 +158,15 @@ class Weight:
                 stack.append((operand, iter(operand._pending_operands())))
         return order
 
-    def _evaluate(self, operands: list[Array]) -> Array:
+    def _evaluate(self, operands: list[Array], rank: int | None) -> Array:
         if self._remembered:
             return self._remembered[0]
-        array = self._read(operands)
-        if self.type.nbytes <= SMALL_BYTES:
+        array = self._read(operands, rank)
+        if self.type.nbytes <= SMALL_BYTES and not self.is_by_rank:
             self._remembered.append(array.copy())
         return array
 
-    def _read(self, operands: list[Array]) -> Array:
+    def _read(self, operands: list[Array], rank: int | None) -> Array:
         dtype, shape = self.type.dtype, self.type.shape
         match self.source:
             case Stored(read):
@@ -161,6 +176,9 @@ class Weight:
             case Fill(element):
                 filled = np.broadcast_to(np.frombuffer(element, dtype).reshape(()), self.type.plain.shape)
                 return pack(filled, self.type)
+            case Position(stride, ranks):
+                assert rank is not None
+                return np.array(rank // stride % ranks, dtype)
             case Expression(evaluate, _, index, _):
                 return evaluate(operands)[index]
             case None:

@@ -111,6 +111,9 @@ class AllGather(Collective):
 class ReduceScatter(Collective):
     exchange = Exchange.REDUCE_SCATTER
 
+    bucket: bool = False
+    """Whether the input holds parameters' gradients, as an `AllReduce`'s may."""
+
     def infer(self, x: TensorType) -> TensorType:
         return self._share(x)
 
@@ -127,6 +130,10 @@ class AllToAll(Collective):
 
     def gradient(self, node: Node, grad: Value) -> Sequence[Value]:
         return [self(grad)]
+
+
+def is_bucket(op: Op) -> bool:
+    return isinstance(op, AllReduce | ReduceScatter) and op.bucket
 
 
 class Rooted(Collective, abstract=True):

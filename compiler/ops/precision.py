@@ -87,7 +87,7 @@ def rounded_weight(weight: Weight, cast: PrecisionCast, name: str, readers: Sequ
         (values,) = operands
         if not (cast.saturates and is_mask(values, cast.to)) and (lost := beyond_range(values, cast.to)):
             overflows[:] = [overflow_of(name, readers, cast.to, *lost, constant=True)]
-        return saturating.evaluate(name, (), [type], operands)
+        return saturating.evaluate(name, (), [type.with_shape(values.shape)], operands)
 
     return Weight(type, Rounded(evaluate, (weight,), 0, partial(saturating.recipe, ()), overflows))
 

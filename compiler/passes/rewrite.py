@@ -10,6 +10,7 @@ from npulab.compiler.ops.movement import Transpose
 from npulab.compiler.ops.storage import Constant
 from npulab.compiler.ops.training import Assignment
 from npulab.compiler.ops.views import View
+from npulab.simulator.program.scope import Phase
 from npulab.simulator.program.work import CUBE_CLASSES
 
 Rule: TypeAlias = Callable[[Value], Value | None]
@@ -93,7 +94,8 @@ class Uses:
         """A variable's readers run before its update. Absorbed by a node that follows one, they could close a cycle."""
         readers = self.graph.readers
         updates = [node for node in self.graph.nodes if isinstance(node.op, Assignment)]
-        if not any(node in self._awaited or any(readers[value] for value in node.outputs) for node in updates):
+        own = (node for node in updates if node.phase is Phase.FORWARD)  # no model's node follows those of training
+        if not any(node in self._awaited or any(readers[value] for value in node.outputs) for node in own):
             return set()
         root: dict[Value, Value] = {}
         for value in readers:

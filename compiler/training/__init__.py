@@ -1,4 +1,5 @@
 """Turns a model's graph into the graph of one training step.
 
-`step` joins the stages: `losses` and their `counts`, `autodiff`, `micro_batches`, `buckets` and `updates`.
+`step` joins the stages: `losses` and their `counts`, `autodiff`, `segments` to `recompute`, `gathers`,
+`micro_batches`, `buckets`, and `updates`, perhaps in the shards of `zero`.
 """

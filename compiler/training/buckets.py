@@ -5,20 +5,23 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from npulab.compiler.graph import Node, Origin, Value, Weight, origin
+from npulab.compiler.graph import Node, Origin, Value, origin
 from npulab.compiler.graph.scopes import parameter_scope
-from npulab.compiler.ops.collectives import AllReduce
+from npulab.compiler.ops.buckets import PackShards, shard_type
+from npulab.compiler.ops.collectives import AllReduce, ReduceScatter
 from npulab.compiler.ops.logic import cast_if_needed
+from npulab.compiler.ops.movement import Split
 from npulab.compiler.ops.precision import Unscale
-from npulab.compiler.ops.storage import Constant, Copy
+from npulab.compiler.ops.storage import Copy
 from npulab.compiler.ops.training import Assign
-from npulab.compiler.training.gradients import Differentiated, Holding
+from npulab.compiler.ops.views import Identity
+from npulab.compiler.training.gradients import Differentiated, Holding, Sharded
 from npulab.compiler.training.options import GradDtype, TrainingOptions
 from npulab.simulator.program.scope import Phase, Scope
 from npulab.simulator.units import MIB
 
 IN_FLIGHT = 2
-"""How many buckets of gradient buffers P2P memory holds: one is filled while the other is reduced."""
+"""How many buckets P2P memory holds, if they are copies: one is filled while the other is reduced."""
 _SCOPE = Scope(phase=Phase.BACKWARD)
 
 
@@ -27,6 +30,8 @@ class _Kind(NamedTuple):
 
     holding: Holding
     dtype: str
+    chunk: int
+    """The part of a pipeline stage that makes them."""
 
 
 @dataclass
@@ -54,6 +59,22 @@ def reduce_gradients(local: Differentiated, options: TrainingOptions, *, are_buf
     return _exchanged(local, buckets, (_BufferReducer if are_buffers else _Reducer)(options), options)
 
 
+def scatter_gradients(local: Differentiated, options: TrainingOptions) -> Differentiated:
+    """`local` again, with the rank's shard of each gradient's sum over its replicas. A loss scale stays in it.
+
+    Sharers have the same place among their replicas, so they can add up their shards afterwards, and move fewer bytes.
+    """
+    chosen = [
+        name for name, grad in local.gradients.items() if local.holdings[name].replicas.size > 1 and grad.type.size
+    ]
+    by_replicas = replace(local, holdings={name: Holding(local.holdings[name].replicas) for name in chosen})
+    scattered = _exchanged(local, list(_filled(chosen, by_replicas, options)), _Scatterer(options), options)
+    holdings = dict(local.holdings)
+    for name in chosen:
+        holdings[name] = replace(holdings[name], sharded=holdings[name].sharded or Sharded.UPDATE)
+    return replace(scattered, holdings=holdings)
+
+
 def _filled(parameters: Sequence[str], local: Differentiated, options: TrainingOptions) -> Iterator[_Bucket]:
     """A bucket closes with the gradient that brings it to its size, and is reduced while the rest are made."""
     filling: dict[_Kind, _Bucket] = {}
@@ -62,7 +83,8 @@ def _filled(parameters: Sequence[str], local: Differentiated, options: TrainingO
         grad = local.gradients[parameter]
         latest = max(latest or grad.node, grad.node, key=lambda node: node.serial)
         summed = options.summed_as(grad.type)
-        kind = _Kind(local.holdings[parameter], summed.dtype.name)
+        chunk = 0 if local.holdings[parameter].is_late else grad.node.origin.scope.chunk or 0
+        kind = _Kind(local.holdings[parameter], summed.dtype.name, chunk)
         bucket = filling.setdefault(kind, _Bucket(kind))
         bucket.parameters.append(parameter)
         bucket.nbytes += summed.nbytes
@@ -96,15 +118,15 @@ def _exchanged(
         return copy
 
     alone = local.rebuilt(copy_and_close)
-    close(None, () if options.overlap else [_after_all(alone.gradients.values())])
+    close(None, () if options.overlap else [_after_all(list(alone.gradients.values()))])
     kept = {parameter: grad for parameter, grad in alone.gradients.items() if parameter not in reducer.sums}
     return replace(alone, gradients=kept | reducer.sums)
 
 
-def _after_all(grads: Iterable[Value]) -> Node:
-    """A node with no task that follows every gradient, so that a bucket needs only one control edge."""
+def _after_all(grads: Sequence[Value]) -> Node:
+    """A view that follows every gradient, so that a bucket needs only one control edge."""
     with origin(Origin("backward pass ended", scope=_SCOPE)):
-        return Constant(Weight.of(0)).node(after=list(dict.fromkeys(grad.node for grad in grads)))
+        return Identity().node(grads[-1], after=list(dict.fromkeys(grad.node for grad in grads)))
 
 
 class _Reducer:
@@ -147,6 +169,25 @@ class _BufferReducer(_Reducer):
         self._in_flight.append(grads)
         with origin(_named(f"{name}/fill", grads, "accumulated")):
             return Copy().node(*grads.values(), after=[self.sums[parameter].node for parameter in leaving]).outputs
+
+
+class _Scatterer(_Reducer):
+    """Packs gradients into a bucket once an earlier one has left, and reduce-scatters it."""
+
+    def __init__(self, options: TrainingOptions) -> None:
+        super().__init__(options)
+        self._in_flight: deque[Node] = deque(maxlen=IN_FLIGHT)
+
+    def reduce(self, name: str, grads: Mapping[str, Value], holding: Holding, after: Sequence[Node]) -> None:
+        ranks, dtype = holding.replicas, self._options.summed_as(next(iter(grads.values())).type).dtype
+        with origin(Origin(f"{name}/pack", scope=_SCOPE)):
+            bucket = PackShards(ranks.size, dtype)(*grads.values(), after=list(self._in_flight)[: -IN_FLIGHT + 1])
+        with origin(Origin(f"{name}/scatter", scope=_SCOPE)):
+            own = ReduceScatter(ranks.groups, bucket=True, mesh_axis=str(ranks.axis))(bucket, after=after)
+        self._in_flight.append(own.node)
+        with origin(_named(f"{name}/split", grads, "scattered")):
+            shards = Split(0, tuple(shard_type(grad.type, ranks.size).size for grad in grads.values())).node(own)
+        self.sums.update(zip(grads, shards.outputs, strict=True))
 
 
 def _named(name: str, parameters: Iterable[str], suffix: str) -> Origin:

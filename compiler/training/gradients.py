@@ -3,11 +3,21 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from enum import IntEnum
 from functools import cached_property
 
 from npulab.compiler.graph import Graph, Node, Value
 from npulab.compiler.parallel.mesh import RankGroups
 from npulab.compiler.passes.rewrite import rebuild
+
+
+class Sharded(IntEnum):
+    """How much of a parameter its replicas have shared out under ZeRO. Each level includes those before it."""
+
+    NOTHING = 0
+    UPDATE = 1
+    """The optimiser's state and its work. The gradient is then a shard, which is summed over the replicas already."""
+    PARAMETER = 2
 
 
 @dataclass(frozen=True, order=True)
@@ -22,11 +32,13 @@ class Holding:
     """How many ranks work out each of those gradients alike, and so need no exchange."""
     is_late: bool = False
     """Whether some of them run another graph, in which the gradient is ready at another point."""
+    sharded: Sharded = Sharded.NOTHING
 
     @property
     def sums(self) -> list[RankGroups]:
-        """The groupings in which the gradient is summed, one after the other."""
-        return [ranks for ranks in (*self.sharers, self.replicas) if ranks.size > 1]
+        """The groupings in which the gradient is yet to be summed, one after the other."""
+        groupings = self.sharers if self.sharded else (*self.sharers, self.replicas)
+        return [ranks for ranks in groupings if ranks.size > 1]
 
     @property
     def holders(self) -> int:

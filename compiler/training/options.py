@@ -66,6 +66,8 @@ class TrainingOptions:
     """The most that the norm of all gradients together may be."""
     recompute: Recompute | int = Recompute.NONE
     """A number counts the layers of each pipeline stage."""
+    zero: int = 0
+    """ZeRO's stage."""
     grad_dtype: GradDtype = GradDtype.FP32
     overlap: bool = True
     """Whether gradients are reduced while the backward pass goes on."""

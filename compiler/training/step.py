@@ -1,6 +1,6 @@
 """One training step: take a batch, run the model, take the loss, go back, reduce the gradients, and update."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from npulab.compiler.graph import Graph, Value
@@ -10,10 +10,11 @@ from npulab.compiler.passes.queue import fed_by_queue
 from npulab.compiler.passes.rewrite import ancestors
 from npulab.compiler.passes.simplify import simplify
 from npulab.compiler.training.autodiff import backpropagate
-from npulab.compiler.training.buckets import reduce_gradients
+from npulab.compiler.training.buckets import reduce_gradients, scatter_gradients
 from npulab.compiler.training.buffers import differing_buffers, kept_wide, with_broadcast_buffers
 from npulab.compiler.training.counts import Divisors, lift_counts
 from npulab.compiler.training.fusion import with_fused_patterns
+from npulab.compiler.training.gathers import StoredShard, shard_parameters, stored_shards
 from npulab.compiler.training.gradients import Differentiated
 from npulab.compiler.training.losses import LOSS, with_loss
 from npulab.compiler.training.micro_batches import accumulate_gradients
@@ -37,6 +38,8 @@ class Step:
     counts: Divisors
     """The inputs of the graph that the host works out from each global batch."""
     gradient_bytes: int
+    shards: Mapping[str, StoredShard]
+    """The variables that hold only a rank's shard under ZeRO."""
 
 
 def training_steps(models: Sequence[Trainable], options: TrainingOptions) -> dict[Trainable, Step]:
@@ -67,13 +70,25 @@ def _step(model: Trainable, options: TrainingOptions, seed: float, share: float)
     buffers = differing_buffers(graph) if model.has_backward else []
     has_turns = model.micro_batches.turns > 1
     joint, gradients = _with_backward(graph, model, seed / model.micro_batches.turns, options.frozen)
-    local = Differentiated(joint, gradients, {name: options.holding_of(name) for name in gradients})
+    local = Differentiated(joint, gradients, {name: options.holding_of(name) for name in _variables(joint)})
     local = recompute(local, find_segments(local.whole, model.checkpoints, options))
+    shapes = {name: variable.shape for name, variable in _variables(local.graph).items()}
+    if options.zero == 3:
+        local = shard_parameters(local, options)
+    if options.zero >= 2:
+        local = scatter_gradients(local, options)
     if has_turns:
         local = accumulate_gradients(local, model.micro_batches, options)
+    if options.zero == 1:
+        local = scatter_gradients(local, options)
     reduced = reduce_gradients(local, options, are_buffers=has_turns)
     step = fed_by_queue(with_broadcast_buffers(with_updates(reduced, options, share), buffers, options.data_parallel))
-    return Step(step, tuple(reduced.gradients), counts, sum(grad.type.nbytes for grad in reduced.gradients.values()))
+    gradient_bytes = sum(grad.type.nbytes for grad in reduced.gradients.values())
+    return Step(step, tuple(reduced.gradients), counts, gradient_bytes, stored_shards(reduced.holdings, shapes))
+
+
+def _variables(graph: Graph) -> dict[str, Value]:
+    return {node.op.name: node.output for node in graph.nodes if isinstance(node.op, Variable)}
 
 
 def _with_backward(
@@ -91,7 +106,7 @@ def _derive_backward(
     forward: Graph, trained: Sequence[str], seed: float, frozen: Sequence[str]
 ) -> tuple[Graph, dict[str, Value]]:
     """The graph with the exchanges of its backward pass, and the gradient of each parameter that has one."""
-    variables = {node.op.name: node.output for node in forward.nodes if isinstance(node.op, Variable)}
+    variables = _variables(forward)
     names = {variables[name]: name for name in trained}
     seeds = {loss: scalar(seed, loss) for loss in forward.outputs.values()}
     behind_loss = weights_in_bodies(replace(forward, effects=()))

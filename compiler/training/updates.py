@@ -15,9 +15,10 @@ from npulab.compiler.ops.precision import Rounded
 from npulab.compiler.ops.shapes import widened
 from npulab.compiler.ops.storage import Constant, OptimizerState, Variable, constant
 from npulab.compiler.ops.training import STEPS, AddSquares, ApplyAdamW, ApplyMomentum, ApplySGD, ClipFactor, Update
-from npulab.compiler.training.gradients import Differentiated
+from npulab.compiler.training.gradients import Differentiated, Sharded
 from npulab.compiler.training.micro_batches import latest_values
 from npulab.compiler.training.options import Optimizer, TrainingOptions
+from npulab.compiler.training.zero import shard_of, update_in_shards
 from npulab.simulator.program.scope import Phase, Scope
 from npulab.simulator.program.tensors import TensorType
 
@@ -40,13 +41,22 @@ def with_updates(reduced: Differentiated, options: TrainingOptions, share: float
         with origin(Origin("clip", scope=Scope(phase=Phase.OPTIMIZER))):
             clip.append(ClipFactor(options.clip_grad, share)(squares))
         effects.append(squares.node)  # peers count on it, even if this rank trains nothing
-    effects += [_update(kernel, name, initial[name], latest[name], [grad, *clip]) for name, grad in gradients.items()]
+
+    def update(name: str, first: Weight, weight: Value) -> Node:
+        return _update(kernel, name, first, weight, [gradients[name], *clip])
+
+    def update_shard(name: str, shard: Value) -> Value:
+        return update(name, shard_of(initial[name], reduced.holdings[name].replicas), shard).output
+
+    in_shards = {name: latest[name] for name in gradients if reduced.holdings[name].sharded is Sharded.UPDATE}
+    effects += [update(name, initial[name], latest[name]) for name in gradients if name not in in_shards]
+    effects += update_in_shards(in_shards, update_shard, reduced, options)
     return replace(step, effects=tuple(effects))
 
 
 def _sum_of_squares(reduced: Differentiated, options: TrainingOptions) -> Value:
     """Over all parameters, each counted once. Ranks that hold different ones add up their parts."""
-    holds_all = options.shards == options.ranks and not options.mesh.splits_model
+    holds_all = options.shards == options.ranks and not options.mesh.splits_model and not options.zero
     by_weight: defaultdict[float, list[Value]] = defaultdict(list)
     for name, grad in reduced.gradients.items():
         by_weight[1 if holds_all else 1 / reduced.holdings[name].holders].append(grad)

@@ -12,7 +12,6 @@ from npulab.profiling.run.collectives import collectives_in
 from npulab.profiling.run.control import passages
 from npulab.profiling.run.language import Generation
 from npulab.profiling.run.summary import Summary
-from npulab.simulator.program.tasks import Exchange
 from npulab.simulator.trace.rows import task_rows
 
 
@@ -73,8 +72,10 @@ def _generated(generation: Generation, step: Mapping[str, Any]) -> Iterator[Band
 
 def _exchanges(tasks: pa.Table) -> Iterator[Band]:
     """The collectives and transfers that have no log ids, each with its wait for its peers."""
-    for collective in collectives_in(task_rows(tasks.filter(pc.field("group").is_valid()))):
-        if collective.exchange is not Exchange.ALL_REDUCE:
+    for collective in collectives_in(
+        task_rows(tasks.filter(pc.field("group").is_valid() | pc.field("log_id").is_valid()))
+    ):
+        if not collective.is_marked:
             task = collective.task
             yield Band("exchanges", "reduce", f"{task.op} {task.name}", str(task.op), *collective.span, task.step)
 

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 
 from npulab.profiling.run.steps import TimeSpan
-from npulab.simulator.program.tasks import Exchange
+from npulab.simulator.program.tasks import Exchange, LogId
 from npulab.simulator.program.tensors import dtype_named
 from npulab.simulator.trace.rows import Kind, TaskRow
 
@@ -15,6 +16,8 @@ class TimedCollective:
     group: int
     notify: TimeSpan
     wait: TimeSpan
+    is_marked: bool = False
+    """Whether log ids go around it, so that it is among its step's reduces."""
 
     @property
     def span(self) -> TimeSpan:
@@ -37,11 +40,20 @@ class TimedCollective:
 
 def collectives_in(tasks: Iterable[TaskRow]) -> Iterator[TimedCollective]:
     """The collectives among one rank's `tasks`. A measured one may have no rows for its notify and its wait."""
-    rows = [(task, task.group) for task in tasks if task.group is not None]
+    tasks = list(tasks)
+    rows, marked = [(task, task.group) for task in tasks if task.group is not None], _marked(tasks)
     spans = {(task.step, group, task.sequence, task.kind): TimeSpan.of(task) for task, group in rows}
     for task, group in rows:
         if task.kind == Kind.COLLECTIVE:
             meeting = task.step, group, task.sequence
             wait = spans.get((*meeting, Kind.NOTIFY_WAIT), TimeSpan(task.start_ns, task.start_ns))
             notify = spans.get((*meeting, Kind.NOTIFY_RECORD), TimeSpan(wait.start, wait.start))
-            yield TimedCollective(task, group, notify, wait)
+            yield TimedCollective(task, group, notify, wait, task.task in marked)
+
+
+def _marked(tasks: Iterable[TaskRow]) -> set[int]:
+    """The collectives that follow, on their streams, a mark with which a reduce begins."""
+    begins = LogId.ALL_REDUCE[::2]
+    rows = (task for task in tasks if task.kind in (Kind.MARK, Kind.COLLECTIVE))
+    pairs = pairwise(sorted(rows, key=lambda task: (task.stream, task.task)))
+    return {task.task for mark, task in pairs if mark.log_id is not None and mark.log_id in begins}

@@ -354,6 +354,9 @@ class TrainingGroup(MeshGroup, total=False):
         _one_of("compiler.training.options:Optimizer", "the optimizer"))]
     lr: Annotated[float | None, Option("By default 0.01, or 0.001 for adamw.", "RATE")]
     clip_grad: Annotated[float | None, Option("Scale the gradients down to this global norm.", "NORM")]
+    zero: Annotated[int, Option(
+        "Replicas share out the optimiser's state (1), gradients too (2), or parameters too (3); {} by default.",
+        "STAGE", 0, _requiring(lambda stage: 0 <= stage <= 3, "--zero must be 0, 1, 2 or 3"))]
     recompute: Annotated[str | int, Option(
         "{} (the default), selective for attention, full for every layer, or so many layers of each stage.", "WHAT",
         "none", _recompute)]

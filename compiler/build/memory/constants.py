@@ -29,7 +29,7 @@ def store_constants(constants: Mapping[Value, Weight], *, compare: bool) -> Weig
     keys = WeightKeys()
     stands_for = {}
     for constant, weight in constants.items():
-        is_read = compare and types[weight.type] > 1 and weight.has_values
+        is_read = compare and types[weight.type] > 1 and weight.has_values and not weight.is_by_rank
         key = hashlib.sha256(weight.content()).hexdigest() if is_read else keys.of(weight)
         stands_for[constant] = first.setdefault((weight.type, key), constant)
     offsets, size = lay_out_weights(value.type for value in first.values())

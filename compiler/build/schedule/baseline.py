@@ -9,7 +9,7 @@ from npulab.compiler.build.schedule.directives import StreamRequests, engine_of
 from npulab.compiler.build.schedule.partitions import Partition, find_partitions
 from npulab.compiler.build.schedule.streams import StreamPlan, StreamSlot, communicator_slots, grouped, labelled
 from npulab.compiler.directives.streams import StreamDirectives, StreamEngine, StreamsPerEngine
-from npulab.compiler.ops.collectives import AllReduce
+from npulab.compiler.ops.collectives import Collective, is_bucket
 from npulab.simulator.hardware.device import Device
 
 _PRIORITY = list(StreamEngine)
@@ -66,11 +66,10 @@ def _after_buckets(jobs: Jobs, labels: Mapping[Job, str]) -> list[Job]:
     """The jobs that depend on reduced gradients. On the main stream they would block the backward pass."""
     reached: dict[Job, None] = {}
     for job in jobs.order:
-        is_bucket = isinstance(job.node.op, AllReduce) and job.node.op.bucket
         producers = (producer for value in job.node.inputs if (producer := jobs.producer(value)))
-        if is_bucket or any(each in reached and labels.get(each) == labels.get(job) for each in producers):
+        if is_bucket(job.node.op) or any(each in reached and labels.get(each) == labels.get(job) for each in producers):
             reached[job] = None
-    return [job for job in reached if not isinstance(job.node.op, AllReduce) and job not in labels]
+    return [job for job in reached if not isinstance(job.node.op, Collective) and job not in labels]
 
 
 def _without_idle_detours(

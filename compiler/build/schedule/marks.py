@@ -10,7 +10,7 @@ from npulab.compiler.build.jobs.job import Job, Jobs
 from npulab.compiler.build.schedule.directives import StreamRequests
 from npulab.compiler.build.schedule.streams import StreamPlan
 from npulab.compiler.graph import Op, Value
-from npulab.compiler.ops.collectives import AllReduce, Recv
+from npulab.compiler.ops.collectives import AllReduce, Recv, ReduceScatter, is_bucket
 from npulab.compiler.ops.storage import GetNext
 from npulab.compiler.ops.training import Accumulate, Update
 from npulab.compiler.ops.turns import Turns
@@ -91,11 +91,14 @@ def _points(jobs: Jobs, plan: StreamPlan, options: BuildOptions) -> tuple[Job | 
 
 
 def _numbered(plan: StreamPlan) -> Iterator[tuple[Job, Mark, Mark]]:
-    """Each all-reduce and GetNext, with the marks that go around it."""
-    for kind, ids, label in ((AllReduce, LogId.ALL_REDUCE, "reduce"), (GetNext, LogId.GET_NEXT, "get next")):
-        chosen = [job for job in plan.order if isinstance(job.node.op, kind)]
+    """Each all-reduce, bucket of gradients and GetNext, with the marks that go around it."""
+    reduces = [job for job in plan.order if isinstance(job.node.op, AllReduce) or is_bucket(job.node.op)]
+    takers = [job for job in plan.order if isinstance(job.node.op, GetNext)]
+    for chosen, ids, label in ((reduces, LogId.ALL_REDUCE, "reduce"), (takers, LogId.GET_NEXT, "get next")):
         if len(chosen) > (limit := len(ids) // 2):
-            raise InputError(f"the model has {len(chosen):,} {kind.__name__} nodes, and log ids can number {limit:,}")
+            raise InputError(
+                f"the model has {len(chosen):,} {chosen[0].node.op.type_name} nodes, and log ids can number {limit:,}"
+            )
         for number, (job, begin) in enumerate(zip(chosen, ids[::2], strict=False)):
             yield job, Mark(begin, f"{label} {number} start"), Mark(begin + 1, f"{label} {number} end")
 
@@ -147,6 +150,8 @@ def _gradients(order: Sequence[Job]) -> list[Value]:
         return accumulated
     if called := [node.output for node in nodes if isinstance(node.op, Turns) and node.outputs]:
         return called
+    if packed := [node.inputs[0] for node in nodes if isinstance(node.op, ReduceScatter) and node.op.bucket]:
+        return [grad for bucket in packed for grad in bucket.inputs]
     updated = [node.op.gradient_of(node) for node in nodes if isinstance(node.op, Update)]
     buckets = [node for node in nodes if isinstance(node.op, AllReduce) and (node.op.bucket or not updated)]
     reduced = {value for node in buckets for value in node.outputs}

@@ -36,7 +36,7 @@ class _Border(NamedTuple):
 def diagonals(mask: Value, rows: int, columns: int) -> Array | None:
     """The value on each diagonal, from the bottom left, if all the matrices that `mask` broadcasts to have those."""
     is_by_head = mask.type.rank > 2 and mask.shape[-3] > 1  # a learnt bias, which must not be read
-    if not mask.weight or not mask.weight.has_values or is_by_head:
+    if not mask.weight or not mask.weight.has_values or mask.weight.is_by_rank or is_by_head:
         return None
     border = _Reader().border(mask, rows, columns)
     return border.values if border and not border.slope else None

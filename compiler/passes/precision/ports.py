@@ -9,6 +9,7 @@ import numpy as np
 from npulab.compiler.graph import Graph, Node, Op, Value
 from npulab.compiler.graph.nodes import with_gaps
 from npulab.compiler.ops.arithmetic import Add
+from npulab.compiler.ops.buckets import PackShards
 from npulab.compiler.ops.fused import Fused
 from npulab.compiler.ops.logic import Cast, Where
 from npulab.compiler.ops.normalization import ChannelNormalization
@@ -51,7 +52,7 @@ def narrowable_inputs(node: Node) -> list[int]:
 
 def takes_any_float(node: Node) -> bool:
     """Whether a node needs no cast, since a narrow input gives the same results as that input widened."""
-    return isinstance(node.op, Cast | Prefetch | _TRAINING)
+    return isinstance(node.op, Cast | PackShards | Prefetch | _TRAINING)
 
 
 def only_moves(node: Node) -> bool:

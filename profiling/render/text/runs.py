@@ -149,17 +149,19 @@ def _starvation(step: Step, first: Step) -> list[str]:
 
 
 def _reduces(step: Step, run: RunRecord) -> list[Section]:
-    """The all-reduces have a line of their own, which tells what is hidden too if nothing else is exchanged."""
+    """The marked reduces have a line of their own, which tells what is hidden too if nothing else is exchanged."""
     if not (times := step["reduce_ns"]):
         return [("exchanges", _exchanges(run))]
     own = (pc.field("rank") == step["rank"]) & (pc.field("step") == step["step"])
-    reduces = collectives_in(task_rows(run.tasks.filter(own & (pc.field("exchange") == Exchange.ALL_REDUCE))))
+    rows = task_rows(run.tasks.filter(own & (pc.field("group").is_valid() | pc.field("log_id").is_valid())))
+    reduces = [each for each in collectives_in(rows) if each.is_marked]
+    heading = "gradients" if any(each.exchange is Exchange.REDUCE_SCATTER for each in reduces) else "all-reduce"
     size = format_bytes(sum(reduce.nbytes for reduce in reduces))
     taking = f"{size} in {counted(len(times), 'reduce')} taking {format_time(sum(times))}"
     each, worst = f"each: {some(map(format_time, times))}", least_hidden(run.steps)
     if worst and _hidden(worst) == _hidden(step) and _collectives(run, worst) == {"AllReduce": len(times)}:
-        return [("all-reduce", [f"{taking}: {_hidden(step)}", each])]
-    return [("all-reduce", [taking, each]), ("exchanges", _exchanges(run))]
+        return [(heading, [f"{taking}: {_hidden(step)}", each])]
+    return [(heading, [taking, each]), ("exchanges", _exchanges(run))]
 
 
 def _exchanges(run: RunRecord) -> list[str]:

@@ -18,6 +18,8 @@ def mesh_of(options: Mapping[str, Any], models: int = 1) -> Mesh:
     by_hand = ["a model for each rank"] * (models > 1) + [f"{name}=" for name in _BY_HAND if options.get(name)]
     if sizes and by_hand:
         raise InputError(f"--{next(iter(sizes))} splits one model by itself, so it cannot go with {by_hand[0]}")
+    if options.get("zero") and by_hand:
+        raise InputError(f"--zero shards one model over its replicas, so it cannot go with {by_hand[0]}")
     present = len(runtime.chips) if (runtime := options.get("runtime")) else models if models > 1 else None
     mesh = Mesh.of(options.get("ranks") or present, **sizes)
     require_ranks(mesh.ranks)

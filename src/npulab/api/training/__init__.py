@@ -16,6 +16,7 @@ from npulab.api.training.batches import BatchStream
 from npulab.api.training.feeds import feeds_for
 from npulab.api.training.fitting import estimate_step, smaller_steps
 from npulab.api.training.setup import COMPILING, Setup, set_up
+from npulab.api.training.shards import unsharded_variables
 from npulab.compiler.build import build
 from npulab.compiler.model import Model
 from npulab.compiler.training.losses import LOSS
@@ -97,7 +98,7 @@ def train(
             break
         roll_back()
     runtime.steps_trained += 0 if options["timing_only"] else options["steps"]
-    weights = [] if options["timing_only"] else _rank_weights(setup.trainables, runtime)
+    weights = [] if options["timing_only"] else _rank_weights(setup.trainables, unsharded_variables(steps, runtime))
     return replace(run, summary=_described(run.summary, setup, steps, scale), rank_weights=weights)
 
 
@@ -160,11 +161,11 @@ def _described(summary: Summary, setup: Setup, steps: Sequence[Step], scale: flo
     return cast(Summary, {**summary, "trained": trained, "mesh": setup.training.mesh.sizes, **scaled, **split})
 
 
-def _rank_weights(models: Sequence[Trainable], runtime: Runtime) -> list[dict[str, Array]]:
+def _rank_weights(models: Sequence[Trainable], variables: Sequence[Arrays]) -> list[dict[str, Array]]:
     found = []
     for rank, model in enumerate(models):
         wanted = dict.fromkeys([*model.weights.values(), *(stack for stack, _ in model.rows.values())])
-        values = only(wanted, runtime.variables(rank))
+        values = only(wanted, variables[rank])
         whole = {name: values[variable] for name, variable in model.weights.items() if variable in values}
         found.append(whole | {name: values[stack][row] for name, (stack, row) in model.rows.items()})
     return found

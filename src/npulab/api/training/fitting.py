@@ -9,9 +9,15 @@ from npulab.api.remedies import halvings
 from npulab.api.training.setup import Setup
 from npulab.api.training.shares import RankShare
 from npulab.compiler.ops.storage import Variable
+from npulab.compiler.parallel.mesh import Axis
 from npulab.compiler.passes.precision.ports import WIDE
-from npulab.compiler.training.options import Optimizer
+from npulab.compiler.training.options import Optimizer, Recompute
 from npulab.options import TrainOptions
+
+_MORE_RECOMPUTATION: Mapping[Recompute | int, list[Recompute]] = {
+    Recompute.NONE: [Recompute.SELECTIVE, Recompute.FULL],
+    Recompute.FULL: [],
+}
 
 
 def estimate_step(setup: Setup) -> Estimate:
@@ -27,12 +33,14 @@ def estimate_step(setup: Setup) -> Estimate:
 
 
 def smaller_steps(setup: Setup, options: TrainOptions, set_up_again: Callable[[TrainOptions], Setup]) -> Alternatives:
-    """Smaller micro-batches, shorter sequences, narrower floats, and an optimiser with less state."""
+    """Smaller micro-batches, recomputation, ZeRO, shorter sequences, narrower floats, and a simpler optimiser."""
     share, training = setup.shares[0], setup.training
     micro_batch = _micro_batch(share)
     samples = micro_batch * share.micro_batches.turns
     ladders: dict[str, Any] = {
         "micro_batch": [size for size in range(micro_batch - 1, 0, -1) if not samples % size],
+        "recompute": _MORE_RECOMPUTATION.get(training.recompute, [Recompute.FULL]),
+        "zero": range(training.zero + 1, 4) if training.mesh.size(Axis.CP, Axis.DP) > 1 else [],
         "seq": halvings(options["seq"] or 1) if setup.batch is None else [],
         "precision": ["bf16"] * (not training.precision.narrows and _trains_float32(setup)),
         "optimizer": [Optimizer.SGD] * (training.optimizer is not Optimizer.SGD),

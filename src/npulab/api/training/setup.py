@@ -166,6 +166,7 @@ def _training_options(
         loss_scale=options["loss_scale"],
         clip_grad=options["clip_grad"],
         recompute=layers if isinstance(layers := options["recompute"], int) else Recompute(layers),
+        zero=options["zero"],
         grad_dtype=GradDtype(options["grad_dtype"]),
         overlap=options["overlap"],
     )

@@ -1,0 +1,99 @@
+"""ZeRO: each of a parameter's replicas updates one shard of it, and keeps the optimiser's state for that alone.
+
+`buckets` scatters the gradients. In stages 1 and 2 the updated shards are gathered here; stage 3 is in `gathers`.
+"""
+
+from collections import Counter, deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import lru_cache, partial
+
+import numpy as np
+
+from npulab.compiler.graph import Node, Origin, Value, Weight, origin
+from npulab.compiler.graph.weights import Position
+from npulab.compiler.ops.buckets import AssignShards, PackShards, TakeShards
+from npulab.compiler.ops.collectives import AllGather
+from npulab.compiler.ops.indexing import Gather
+from npulab.compiler.ops.precision import Rounded
+from npulab.compiler.ops.storage import Constant, constant
+from npulab.compiler.parallel.mesh import RankGroups
+from npulab.compiler.training.buckets import IN_FLIGHT
+from npulab.compiler.training.gradients import Differentiated
+from npulab.compiler.training.options import TrainingOptions
+from npulab.simulator.program.scope import Phase, Scope
+from npulab.simulator.units import MIB
+
+
+@lru_cache(16)
+def place_among(replicas: RankGroups) -> Weight:
+    """The rank's position in its group. Replicas may lie along several axes, so it is looked up."""
+    places = {rank: place for group in replicas.groups for place, rank in enumerate(group)}
+    table = constant([places.get(rank, 0) for rank in range(max(places) + 1)], np.int64)
+    place = Gather()(table, Constant(Position(1, table.type.size).weight)()).weight
+    assert place
+    return place
+
+
+def shard_of(whole: Weight, replicas: RankGroups) -> Weight:
+    """The rank's shard of a weight. One that is rounded stays so, since its master starts from what it was before."""
+    if isinstance(rounded := whole.source, Rounded):
+        exact = shard_of(rounded.operands[0], replicas)
+        return Weight(exact.type.with_dtype(whole.type.dtype), replace(rounded, operands=(exact,)))
+    shard = TakeShards(replicas.size)(Constant(whole)(), Constant(place_among(replicas))()).weight
+    assert shard
+    return shard
+
+
+def gathered_bucket(shards: Sequence[Value], replicas: RankGroups, named: Origin, after: Sequence[Node]) -> Value:
+    """The bucket of the tensors of which this rank has `shards`."""
+    with origin(named.derived("pack")):
+        own = PackShards(1, shards[0].dtype)(*shards, after=after)
+    with origin(named):
+        return AllGather(replicas.groups, mesh_axis=str(replicas.axis))(own)
+
+
+def update_in_shards(
+    weights: Mapping[str, Value],
+    update: Callable[[str, Value], Value],
+    reduced: Differentiated,
+    options: TrainingOptions,
+) -> list[Node]:
+    """The nodes that store the next values of whole `weights`, of each of which a rank can `update` only its shard.
+
+    Shards are taken from the weights in every step. So they need no memory, and follow whatever else writes those.
+    """
+    in_flight: deque[Callable[[], Node]] = deque()
+    stores: list[Node] = []
+    for number, (replicas, names) in enumerate(_buckets(weights, reduced, options)):
+        if len(in_flight) == IN_FLIGHT:
+            stores.append(in_flight.popleft()())
+        named, whole = (
+            Origin(f"weights {number}", scope=Scope(phase=Phase.OPTIMIZER)),
+            [weights[name] for name in names],
+        )
+        ready = [*dict.fromkeys(reduced.gradients[name].node for name in names), *stores[-1:]]
+        with origin(named.derived("take")):
+            shards = TakeShards(replicas.size).node(*whole, Constant(place_among(replicas))(), after=ready).outputs
+        bucket = gathered_bucket(list(map(update, names, shards)), replicas, named, ())
+        in_flight.append(partial(_store, whole, bucket, replicas))
+    return [*stores, *(store() for store in in_flight)]
+
+
+def _buckets(
+    weights: Mapping[str, Value], reduced: Differentiated, options: TrainingOptions
+) -> Iterator[tuple[RankGroups, list[str]]]:
+    filling: dict[tuple[RankGroups, str], list[str]] = {}
+    sizes: Counter[tuple[RankGroups, str]] = Counter()
+    for name, weight in weights.items():
+        filling.setdefault(kind := (reduced.holdings[name].replicas, weight.dtype.name), []).append(name)
+        sizes[kind] += weight.type.nbytes
+        if sizes[kind] >= options.bucket_mb * MIB:
+            del sizes[kind]
+            yield kind[0], filling.pop(kind)
+    yield from ((replicas, names) for (replicas, _), names in filling.items())
+
+
+def _store(weights: Sequence[Value], bucket: Value, replicas: RankGroups) -> Node:
+    with origin(bucket.node.origin.derived("store")):
+        return AssignShards(replicas.size).node(*weights, bucket)
