@@ -22,6 +22,7 @@ from npulab.compiler.graph.layouts import (
 )
 from npulab.compiler.graph.nodes import Node, Value, with_gaps
 from npulab.compiler.graph.registry import is_built_in, op_class_for, register, require_current
+from npulab.compiler.graph.sharding import LocalPart, ShardingRule
 from npulab.compiler.graph.weights import Expression, Weight
 from npulab.simulator.errors import InputError, describe_invalid
 from npulab.simulator.program.layouts import line_up, pack, unpack
@@ -124,6 +125,14 @@ class Op(_FrozenFields):
     def gradient(self, *node_and_gradients: Any, **_: Any) -> Sequence[Value | None]:
         """The gradient of each input, from a node and its outputs' gradients. It may keep the broadcast shape."""
         raise UnsupportedError(f"{self.type_name} has no gradient")
+
+    def sharding(self, node: Node) -> ShardingRule:
+        """How ranks can share the node's work. An op with no rule of its own gets whole operands."""
+        return ShardingRule.alike(node) if self.pointwise else ShardingRule()
+
+    def local(self, part: LocalPart) -> "Op | Node":
+        """The op that does one rank's part, or the last of several nodes that do."""
+        return self
 
     def overwrites(self, node: Node) -> Sequence[int]:
         """The positions of the inputs over which the first outputs are stored."""

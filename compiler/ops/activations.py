@@ -8,6 +8,7 @@ import numpy as np
 
 from npulab.compiler.graph import Node, Op, Value
 from npulab.compiler.graph.op import STORED_WITH_ITS_NAME
+from npulab.compiler.graph.sharding import ShardingRule
 from npulab.simulator.program.tensors import Array, TensorType
 
 
@@ -224,6 +225,9 @@ class Neg(Unary):
 
     def gradient(self, node: Node, grad: Value) -> Sequence[Value]:
         return [self(grad)]
+
+    def sharding(self, node: Node) -> ShardingRule:
+        return ShardingRule.alike(node, linear=[(0,)])
 
 
 class Sin(Unary):

@@ -8,6 +8,7 @@ import numpy as np
 
 from npulab.compiler.graph import Node, Op, ShapeError, Value
 from npulab.compiler.graph.layouts import Layouts, Types, beside_channels, plain
+from npulab.compiler.graph.sharding import LocalPart, ShardingRule
 from npulab.compiler.ops.activations import Log, Neg
 from npulab.compiler.ops.logic import Cast, Equal, Less, Where
 from npulab.compiler.ops.shapes import broadcast, common_dtype
@@ -36,6 +37,9 @@ class Add(Combination):
     def gradient(self, node: Node, grad: Value) -> Sequence[Value]:
         return [grad] * len(node.inputs)
 
+    def sharding(self, node: Node) -> ShardingRule:
+        return ShardingRule.alike(node, linear=[range(len(node.inputs))])
+
 
 class Sum(Add):
     pass
@@ -55,6 +59,9 @@ class Sub(Combination):
     def gradient(self, node: Node, grad: Value) -> Sequence[Value]:
         return grad, Neg()(grad)
 
+    def sharding(self, node: Node) -> ShardingRule:
+        return ShardingRule.alike(node, linear=[range(len(node.inputs))])
+
 
 class Mul(Combination):
     combine = np.multiply
@@ -62,6 +69,9 @@ class Mul(Combination):
     def gradient(self, node: Node, grad: Value) -> Sequence[Value]:
         a, b = node.inputs
         return mul(grad, b), mul(grad, a)
+
+    def sharding(self, node: Node) -> ShardingRule:
+        return ShardingRule.alike(node, linear=[(position,) for position in range(len(node.inputs))])
 
 
 class Div(Arithmetic):
@@ -73,6 +83,9 @@ class Div(Arithmetic):
     def gradient(self, node: Node, grad: Value) -> Sequence[Value]:
         quotient = div(grad, node.inputs[1])
         return quotient, Neg()(mul(quotient, node.output))
+
+    def sharding(self, node: Node) -> ShardingRule:
+        return ShardingRule.alike(node, linear=[(0,)])
 
 
 class Mod(Arithmetic):
@@ -105,6 +118,9 @@ class Pow(Op):
         by_base = mul(power, self(base, sub(ones_for_zeros(power), scalar(1, power))))
         by_exponent = mul(node.output, Log()(ones_for_zeros(base)))
         return mul(grad, by_base), Cast(exponent.dtype)(mul(grad, by_exponent))
+
+    def sharding(self, node: Node) -> ShardingRule:
+        return ShardingRule.alike(node)
 
 
 class Extreme(Combination, abstract=True):
@@ -157,6 +173,12 @@ class Expand(Op):
 
     def gradient(self, node: Node, grad: Value) -> Sequence[Value]:
         return [grad]
+
+    def sharding(self, node: Node) -> ShardingRule:
+        return ShardingRule.alike(node)
+
+    def local(self, part: LocalPart) -> Op:
+        return Expand(part.shape)
 
 
 add, sub, mul, div = Add(), Sub(), Mul(), Div()

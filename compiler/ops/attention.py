@@ -11,6 +11,8 @@ import numpy as np
 from npulab.compiler.graph import Node, Op, ShapeError, Value
 from npulab.compiler.graph.layouts import Types
 from npulab.compiler.graph.nodes import with_gaps
+from npulab.compiler.graph.sharding import LocalPart, ShardingRule
+from npulab.compiler.ops.arithmetic import add
 from npulab.compiler.ops.logic import cast_if_needed
 from npulab.compiler.ops.reduction import Softmax, softmax_or_zeros
 from npulab.compiler.ops.shapes import common_dtype, floating, require_broadcasts_to
@@ -66,6 +68,12 @@ def _by_key_head(shape: Shape, key_heads: int) -> Shape:
     """Return the shape in which the queries of the heads that share a key head are one longer sequence."""
     batch, heads, sequence, depth = shape
     return batch, key_heads, heads // key_heads * sequence, depth
+
+
+def _with_own_seed(op: Op, part: LocalPart) -> Node:
+    """Return the node for a rank's heads, which must not drop the same weights as another rank's."""
+    *operands, seed = part.inputs
+    return op.node(*with_gaps([*operands, add(seed, part.position())], part.whole.absent))
 
 
 class Attention(Op):
@@ -189,6 +197,17 @@ class Attention(Op):
         visible = self._visible_keys(given, rows)
         return ~(visible & given.mask_of(rows) if given.mask is not None and given.mask.dtype == bool else visible)
 
+    def sharding(self, node: Node) -> ShardingRule:
+        return ShardingRule([*[self.labels] * 3, "bh..", "b"], [self.labels])
+
+    def local(self, part: LocalPart) -> Op | Node:
+        return _with_own_seed(self, part) if self.dropout else self
+
+    @property
+    def labels(self) -> str:
+        """Those of the queries, keys, values and result."""
+        return "bh.." if self.layout == "BNSD" else "b.h."
+
     def _visible_keys(self, given: _Operands, rows: slice) -> Any:
         """Return which keys each query may see, by their positions alone."""
         queries = given.q.shape[2]
@@ -241,6 +260,14 @@ class AttentionGrad(Op):
         read = (*forward.inputs, *map(self.forward.by_head, inputs[:2]))
         return replace(forward, op_type=self.type_name, inputs=read, sized_by=None)
 
+    def sharding(self, node: Node) -> ShardingRule:
+        """A dropout draws as it did only if the work is cut as it was, which the result shows."""
+        own = self.forward.labels
+        return ShardingRule([*[own] * 5, "bh..", "b"], [own] * 3, pinned=[1] * bool(self.forward.dropout))
+
+    def local(self, part: LocalPart) -> Op | Node:
+        return _with_own_seed(self, part) if self.forward.dropout else self
+
     def _by_score(self, grad: Array, result: Array, given: _Operands, rows: slice) -> tuple[Array, Array]:
         """The weights of some queries, and the gradient of the scores that entered their softmax."""
         weights = self.forward.scores(Stage.NORMALIZED, given, rows)
@@ -263,6 +290,9 @@ class AttentionMaskGrad(AttentionGrad):
     def work(self, inputs: Types, outputs: Types) -> Work:
         scores = AttentionScores(self.forward, Stage.NORMALIZED).work(inputs[2:], outputs)
         return replace(scores, op_type=self.type_name)
+
+    def sharding(self, node: Node) -> ShardingRule:
+        return replace(super().sharding(node), outputs=["bh.."])
 
 
 class AttentionScores(Op):

@@ -1,7 +1,7 @@
-"""Exchanges between ranks. Those that cut or join a tensor do so along its first axis."""
+"""Exchanges between ranks. Those that cut or join a tensor do so along its first axis, unless they name another."""
 
 from collections.abc import Sequence
-from dataclasses import KW_ONLY
+from dataclasses import KW_ONLY, replace
 from typing import Annotated, Any, ClassVar, TypeAlias
 
 import numpy as np
@@ -10,6 +10,8 @@ from pydantic import BeforeValidator
 from npulab.compiler.graph import Node, Op, ShapeError, Value
 from npulab.compiler.graph.layouts import Layouts, Types, pairwise, plain
 from npulab.compiler.graph.op import DEVICE_DOMAIN
+from npulab.compiler.graph.placements import Shard
+from npulab.compiler.graph.sharding import LocalPart, ShardingRule, labels
 from npulab.compiler.ops.shapes import common_dtype, replaced
 from npulab.simulator.program.tasks import Exchange, Group
 from npulab.simulator.program.tensors import DType, TensorType
@@ -49,6 +51,10 @@ class Communication(Op, abstract=True):
     def root_member(self) -> int:
         return 0
 
+    def flat_blocks(self, node: Node) -> tuple[int, int]:
+        """In how many blocks it cuts its flattened input among the ranks, and joins what it gets from them."""
+        return 1, 1
+
     def layouts(self, inputs: Types, outputs: Types) -> Layouts:
         """Ranks may run different graphs, which are compiled apart, so they meet in ND."""
         return plain(inputs, outputs)
@@ -64,12 +70,6 @@ class Collective(Communication, abstract=True):
     @property
     def rank_groups(self) -> tuple[Group, ...]:
         return self.groups
-
-    def _share(self, x: TensorType) -> TensorType:
-        members = len(self.groups[0])
-        if not x.rank or x.shape[0] % members:
-            raise ShapeError(f"cannot cut the first axis of {x} into {members} equal parts")
-        return x.with_shape(replaced(x.shape, 0, x.shape[0] // members))
 
 
 class AllReduce(Collective):
@@ -96,40 +96,103 @@ class AllReduce(Collective):
     def gradient(self, node: Node, *grads: Value) -> Sequence[Value]:
         return AllReduce(self.groups, mesh_axis=self.mesh_axis).node(*grads).outputs
 
+    def sharding(self, node: Node) -> ShardingRule:
+        return ShardingRule.alike(node, linear=[(0,)]) if len(node.inputs) == 1 else ShardingRule()
 
-class AllGather(Collective):
+
+class AlongAxis(Collective, abstract=True):
+    """A collective that sees `axis` of the larger tensor as [blocks, ranks, rest]."""
+
+    _: KW_ONLY
+    axis: int = 0
+    blocks: int = 1
+
+    def sharding(self, node: Node) -> ShardingRule:
+        """Another axis of the mesh can cut the tensor between two blocks, or along any other dimension."""
+        units = {labels(axis + 1)[-1]: blocks for axis, blocks in self._blocks.items()}
+        return replace(ShardingRule.alike(node, linear=[(0,)]), units=units)
+
+    def local(self, part: LocalPart) -> Op:
+        return replace(self, blocks=self.blocks // part.ranks) if part.dim == self.axis else self
+
+    @property
+    def _blocks(self) -> dict[int, int]:
+        return {self.axis: self.blocks}
+
+    def _cut(self, x: TensorType) -> TensorType:
+        members = len(self.groups[0])
+        if not 0 <= self.axis < x.rank or self.blocks < 1 or x.shape[self.axis] % (self.blocks * members):
+            axis = f"axis {self.axis}" if self.axis else "the first axis"
+            raise ShapeError(f"cannot cut {axis} of {x} into {self.blocks * members} equal parts")
+        return x.with_shape(replaced(x.shape, self.axis, x.shape[self.axis] // members))
+
+    def _joined(self, x: TensorType, axis: int, blocks: int) -> TensorType:
+        shape = x.shape or (1,)
+        if not 0 <= axis < len(shape) or blocks < 1 or shape[axis] % blocks:
+            raise ShapeError(f"cannot join {x} along axis {axis} in {blocks} block(s)")
+        return x.with_shape(replaced(shape, axis, shape[axis] * len(self.groups[0])))
+
+
+def _flat(x: Value, axis: int, blocks: int) -> int:
+    return max(Shard(axis, blocks).flat(x.shape).blocks, 1)
+
+
+class AllGather(AlongAxis):
     exchange = Exchange.ALL_GATHER
 
     def infer(self, x: TensorType) -> TensorType:
-        rows = x.shape[0] if x.rank else 1
-        return x.with_shape(replaced(x.shape, 0, rows * len(self.groups[0])))
+        return self._joined(x, self.axis, self.blocks)
+
+    def flat_blocks(self, node: Node) -> tuple[int, int]:
+        return 1, _flat(node.output, self.axis, self.blocks)
 
     def gradient(self, node: Node, grad: Value) -> Sequence[Value]:
-        return [ReduceScatter(self.groups, mesh_axis=self.mesh_axis)(grad)]
+        return [ReduceScatter(self.groups, mesh_axis=self.mesh_axis, axis=self.axis, blocks=self.blocks)(grad)]
 
 
-class ReduceScatter(Collective):
+class ReduceScatter(AlongAxis):
     exchange = Exchange.REDUCE_SCATTER
 
     bucket: bool = False
     """Whether the input holds parameters' gradients, as an `AllReduce`'s may."""
 
     def infer(self, x: TensorType) -> TensorType:
-        return self._share(x)
+        return self._cut(x)
+
+    def flat_blocks(self, node: Node) -> tuple[int, int]:
+        return _flat(node.output, self.axis, self.blocks), 1
 
     def gradient(self, node: Node, grad: Value) -> Sequence[Value]:
-        return [AllGather(self.groups, mesh_axis=self.mesh_axis)(grad)]
+        return [AllGather(self.groups, mesh_axis=self.mesh_axis, axis=self.axis, blocks=self.blocks)(grad)]
 
 
-class AllToAll(Collective):
+class AllToAll(AlongAxis):
+    """Cuts `axis` among the ranks, each of which joins what it gets along `join_axis`."""
+
     exchange = Exchange.ALL_TO_ALL
 
+    _: KW_ONLY
+    join_axis: int = 0
+    join_blocks: int = 1
+
     def infer(self, x: TensorType) -> TensorType:
-        self._share(x)
-        return x
+        return self._joined(self._cut(x), self.join_axis, self.join_blocks)
+
+    def flat_blocks(self, node: Node) -> tuple[int, int]:
+        return _flat(node.inputs[0], self.axis, self.blocks), _flat(node.output, self.join_axis, self.join_blocks)
 
     def gradient(self, node: Node, grad: Value) -> Sequence[Value]:
-        return [self(grad)]
+        back = replace(self, axis=self.join_axis, blocks=self.join_blocks)
+        return [replace(back, join_axis=self.axis, join_blocks=self.blocks)(grad)]
+
+    def local(self, part: LocalPart) -> Op:
+        if part.dim == self.join_axis:
+            return replace(self, join_blocks=self.join_blocks // part.ranks)
+        return super().local(part)
+
+    @property
+    def _blocks(self) -> dict[int, int]:
+        return {self.axis: self.blocks, self.join_axis: 1 if self.join_axis == self.axis else self.join_blocks}
 
 
 def is_bucket(op: Op) -> bool:

@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from npulab.compiler.graph import Node, Op, ShapeError, UnsupportedError, Value
 from npulab.compiler.graph.layouts import convolution, filter_gradient
+from npulab.compiler.graph.sharding import UNCUT, LocalPart, ShardingRule
 from npulab.compiler.ops.reduction import ReduceSum
 from npulab.compiler.ops.shapes import common_dtype
 from npulab.compiler.ops.windows import Sliding, Windows
@@ -40,6 +42,14 @@ def _bias_gradient(grad: Value) -> Value:
     return ReduceSum((0, *range(2, grad.type.rank)), keepdims=False)(grad)
 
 
+def _by_channel(node: Node, conv: "Conv", inputs: Sequence[str], output: str) -> ShardingRule:
+    """The rule for operands whose leading axes have these labels. Channels in groups stay whole."""
+    if conv.group > 1:
+        return ShardingRule()
+    given = [each.ljust(value.type.rank, UNCUT) for each, value in zip(inputs, node.inputs, strict=False)]
+    return ShardingRule(given, [output.ljust(node.output.type.rank, UNCUT)], added=[2])
+
+
 class Conv(Sliding):
     op_class = OpClass.CONV
 
@@ -66,6 +76,9 @@ class Conv(Sliding):
         grads = ConvInputGrad(self, x.shape)(grad, w), ConvFilterGrad(self, w.shape)(x, grad), _bias_gradient(grad)
         return grads[: 2 + len(bias)]
 
+    def sharding(self, node: Node) -> ShardingRule:
+        return _by_channel(node, self, ("bi", "oi", "o"), "bo")
+
 
 class ConvAdjoint(Op, abstract=True):
     domain = None
@@ -76,6 +89,9 @@ class ConvAdjoint(Op, abstract=True):
 
     def infer(self, first: TensorType, second: TensorType) -> TensorType:
         return first.with_shape(self.shape)
+
+    def local(self, part: LocalPart) -> Op:
+        return replace(self, shape=part.shape)
 
 
 class ConvInputGrad(ConvAdjoint):
@@ -90,6 +106,9 @@ class ConvInputGrad(ConvAdjoint):
                 image[tap] += patches[:, position]
         return windows.interior(padded)
 
+    def sharding(self, node: Node) -> ShardingRule:
+        return _by_channel(node, self.forward, ("bo", "oi"), "bi")
+
 
 class ConvFilterGrad(ConvAdjoint):
     layouts = staticmethod(filter_gradient)
@@ -100,6 +119,9 @@ class ConvFilterGrad(ConvAdjoint):
         for image, source in zip(x, grad, strict=True):
             total += (_by_group(source, groups) @ _patches(image, windows, groups).mT).reshape(self.shape)
         return total
+
+    def sharding(self, node: Node) -> ShardingRule:
+        return _by_channel(node, self.forward, ("bi", "bo"), "oi")
 
 
 class ConvTranspose(Sliding):

@@ -11,6 +11,7 @@ import numpy as np
 
 from npulab.compiler.graph import Node, Op, ShapeError, UnsupportedError, Value
 from npulab.compiler.graph.layouts import Types, plain
+from npulab.compiler.graph.sharding import ShardingRule
 from npulab.compiler.ops.arithmetic import Expand
 from npulab.compiler.ops.reduction import sum_to_shape
 from npulab.compiler.ops.shapes import broadcast, common_dtype
@@ -94,6 +95,10 @@ class Einsum(Op):
         if len(set(result)) < len(result) or not sizes.keys() >= set(result):
             raise ShapeError(f"the result of {self.equation!r} must name axes of its inputs, each once")
         return Equation(tuple(terms), result, sizes)
+
+    def sharding(self, node: Node) -> ShardingRule:
+        terms, result, _ = self.parsed([value.shape for value in node.inputs])
+        return ShardingRule(terms, [result])
 
     def _sizes(self, terms: Sequence[str], shapes: Sequence[Shape]) -> dict[str, int]:
         """Return each letter's size. An axis of size 1 stretches to match another input's, but not its own input's."""

@@ -11,6 +11,7 @@ import numpy as np
 
 from npulab.compiler.graph import Node, Op, ShapeError, Value
 from npulab.compiler.graph.layouts import Types, plain
+from npulab.compiler.graph.sharding import ShardingRule
 from npulab.compiler.ops.reduction import Softmax
 from npulab.compiler.ops.shapes import common_dtype, floating
 from npulab.simulator.program.tensors import Array, TensorType
@@ -48,6 +49,9 @@ class MoeGating(Op):
             logits = _spread(np.take_along_axis(logits, experts, 1), experts, np.full_like(logits, -np.inf))
         return Softmax().compute(logits)
 
+    def sharding(self, node: Node) -> ShardingRule:
+        return ShardingRule.alike(node, [1])
+
 
 class MoeGatingGrad(Op):
     domain = None
@@ -62,6 +66,9 @@ class MoeGatingGrad(Op):
         probabilities = self.forward.probabilities(logits, experts)
         weighted = probabilities * _spread(grad, experts, np.zeros_like(logits))
         return weighted - probabilities * weighted.sum(1, keepdims=True)
+
+    def sharding(self, node: Node) -> ShardingRule:
+        return ShardingRule.alike(node, [1])
 
 
 def _spread(chosen: Array, experts: Array, among: Array) -> Array:
@@ -113,6 +120,9 @@ class MoeUnpermute(Op):
         by_x, by_probability = MoeUnpermuteGrad().node(grad, *node.inputs).outputs
         return by_x, None, by_probability
 
+    def sharding(self, node: Node) -> ShardingRule:
+        return ShardingRule(linear=[(0,)])
+
 
 class MoeUnpermuteGrad(Op):
     domain = None
@@ -127,6 +137,9 @@ class MoeUnpermuteGrad(Op):
         by_x = np.empty_like(x)
         by_x[rows] = grad[:, None] * probabilities[..., None]
         return by_x, np.einsum("tkw,tw->tk", x[rows], grad)
+
+    def sharding(self, node: Node) -> ShardingRule:
+        return ShardingRule(linear=[(1,)], unsummed=[0])
 
 
 def groups_of(counts: Array) -> Iterator[tuple[int, slice]]:
@@ -167,6 +180,9 @@ class ExpertMatMul(Op):
     def work(self, inputs: Types, outputs: Types) -> Work:
         return replace(super().work(inputs, outputs), sized_by=2)
 
+    def sharding(self, node: Node) -> ShardingRule:
+        return ShardingRule([".k", ".nk" if self.transB else ".kn"], [".n"])
+
 
 class ExpertMatMulGrad(Op):
     """For each expert, the product of its rows of `a`, transposed, with its rows of `b`: its matrix's gradient."""
@@ -190,3 +206,6 @@ class ExpertMatMulGrad(Op):
         (a, b, counts), rows = inputs, -(-inputs[0].shape[0] // inputs[2].size)
         factors = a.with_shape((counts.size, a.shape[1], rows)), b.with_shape((counts.size, rows, b.shape[1]))
         return super().work(factors, outputs)
+
+    def sharding(self, node: Node) -> ShardingRule:
+        return ShardingRule([".m", ".n"], [".mn"])

@@ -1,14 +1,20 @@
 """Lookups by index."""
 
 from collections.abc import Sequence
+from typing import Annotated
 
 import numpy as np
 
 from npulab.compiler.graph import Node, Op, ShapeError, UnsupportedError, Value
+from npulab.compiler.graph.op import STORED_WITH_ITS_NAME
+from npulab.compiler.graph.sharding import LocalPart, ShardingRule, labels
 from npulab.compiler.ops.shapes import axis_of, replaced
 from npulab.compiler.ops.storage import Clear
 from npulab.simulator.program.tensors import Array, Shape, TensorType
 from npulab.simulator.program.work import OpClass
+
+_ENTRIES = "e"
+"""The label of the axis that a lookup indexes."""
 
 
 def require_in_range(indices: Array, length: int) -> None:
@@ -67,6 +73,22 @@ class Gather(AxisLookup):
     def table_gradient(self, table: TensorType, indices: Value, grad: Value) -> Value:
         return GatherGrad(self)(Clear(table)(), indices, grad)
 
+    def sharding(self, node: Node) -> ShardingRule:
+        table, indices, rows = self.labels(*node.inputs)
+        return ShardingRule([table, indices], [rows], contiguous=_ENTRIES)
+
+    def local(self, part: LocalPart) -> Op | Node:
+        if part.label != _ENTRIES:
+            return self
+        return ShardGather(self, part.whole.inputs[0].shape[self.axis]).node(*part.inputs, part.position())
+
+    def labels(self, table: Value, indices: Value) -> tuple[str, str, str]:
+        """Those of the table, the indices and the result."""
+        others, places = labels(table.type.rank), labels(indices.type.rank, first=table.type.rank)
+        axis = axis_of(self.axis, table.type.rank)
+        before, after = others[:axis], others[axis + 1 :]
+        return before + _ENTRIES + after, places, before + places + after
+
 
 class Embedding(Gather):
     """The rows of a table for some tokens. As in PyTorch, the row of the token `padding` gets no gradient."""
@@ -75,14 +97,52 @@ class Embedding(Gather):
     type_name = "Gather"
 
     padding: int | None = None
+    vocabulary: int | None = None
+    """How many tokens there are, if the table has spare rows beyond them."""
 
     def checked_index(self, indices: Array, table: Shape) -> tuple[Array | slice, ...]:
-        if (outside := indices[(indices < 0) | (indices >= table[0])]).size:
-            raise ShapeError(f"the token {outside.flat[0]} is not in the vocabulary of {table[0]:,}")
+        tokens = self.vocabulary or table[0]
+        if (outside := indices[(indices < 0) | (indices >= tokens)]).size:
+            raise ShapeError(f"the token {outside.flat[0]} is not in the vocabulary of {tokens:,}")
         return self.index(indices, len(table))
 
     def table_gradient(self, table: TensorType, indices: Value, grad: Value) -> Value:
         return EmbeddingGrad(self)(Clear(table)(), indices, grad)
+
+    def index_limit(self, node: Node, position: int) -> int | None:
+        return self.vocabulary or node.inputs[0].shape[0] if position == 1 else None
+
+
+class ShardGather(Op):
+    """A lookup in the rank's own run of a table's `entries`. It gives zeros for those of other ranks."""
+
+    domain = None
+    op_class = OpClass.INDEX
+    type_name = "Gather"
+    widens = False
+
+    forward: Annotated[Gather, *STORED_WITH_ITS_NAME]
+    entries: int
+
+    def infer(self, table: TensorType, indices: TensorType, position: TensorType) -> TensorType:
+        return self.forward.infer(table, indices)
+
+    def compute(self, table: Array, indices: Array, position: Array) -> Array:
+        axis = axis_of(self.forward.axis, table.ndim)
+        self.forward.checked_index(indices, replaced(table.shape, axis, self.entries))
+        own, is_own = self.own_indices(table, indices, position)
+        rows = np.take(table, np.where(is_own, own, 0), axis)
+        return np.where(is_own.reshape(*own.shape, *[1] * (table.ndim - axis - 1)), rows, np.zeros((), table.dtype))
+
+    def index_limit(self, node: Node, position: int) -> int | None:
+        tokens = self.forward.vocabulary if isinstance(self.forward, Embedding) else None
+        return tokens or self.entries if position == 1 else None
+
+    def own_indices(self, table: Array, indices: Array, position: Array) -> tuple[Array, Array]:
+        """The indices as the rank counts them, and which of them are in its `table`."""
+        length = table.shape[self.forward.axis]
+        own = np.asarray(indices % self.entries - position * length)
+        return own, np.asarray((own >= 0) & (own < length))
 
 
 class GatherElements(AxisLookup):
@@ -157,8 +217,40 @@ class Accumulation(Op, abstract=True):
 class GatherGrad(Accumulation):
     forward: Gather
 
+    def sharding(self, node: Node) -> ShardingRule:
+        table, indices, rows = self.forward.labels(*node.inputs[:2])
+        return ShardingRule([table, indices, rows], [table], added=[0], contiguous=_ENTRIES)
 
-class EmbeddingGrad(Accumulation):
+    def local(self, part: LocalPart) -> Op | Node:
+        if part.label != _ENTRIES:
+            return self
+        lookup = ShardGather(self.forward, part.whole.output.shape[self.forward.axis])
+        return ShardGatherGrad(lookup).node(*part.inputs, part.position())
+
+
+class ShardGatherGrad(Op):
+    """An `Accumulation` in the rank's own run of a table."""
+
+    domain = None
+    op_class = OpClass.INDEX
+    type_name = "GatherGrad"
+
+    lookup: ShardGather
+
+    def infer(self, total: TensorType, indices: TensorType, grad: TensorType, position: TensorType) -> TensorType:
+        return total
+
+    def overwrites(self, node: Node) -> Sequence[int]:
+        return [0]
+
+    def compute(self, total: Array, indices: Array, grad: Array, position: Array) -> Array:
+        forward, (own, counts) = self.lookup.forward, self.lookup.own_indices(total, indices, position)
+        if isinstance(forward, Embedding):
+            counts &= indices != forward.padding
+        return GatherGrad(forward).compute(total, own[counts], grad[forward.index(counts, total.ndim)])
+
+
+class EmbeddingGrad(GatherGrad):
     type_name = "GatherGrad"
 
     forward: Embedding

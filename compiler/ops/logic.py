@@ -6,10 +6,11 @@ from typing import Any, Literal
 import numpy as np
 
 from npulab.compiler.graph import Node, Op, ShapeError, Value
+from npulab.compiler.graph.sharding import ShardingRule
 from npulab.compiler.ops.precision import largest_value
 from npulab.compiler.ops.shapes import broadcast, common_dtype
 from npulab.compiler.ops.storage import scalar
-from npulab.simulator.program.tensors import Array, DType, TensorType
+from npulab.simulator.program.tensors import Array, DType, TensorType, is_float
 from npulab.simulator.program.work import OpClass
 
 
@@ -17,6 +18,9 @@ class Predicate(Op, abstract=True):
     def infer(self, *operands: TensorType) -> TensorType:
         common_dtype(*operands)
         return TensorType(np.dtype(bool), broadcast(*(operand.shape for operand in operands)))
+
+    def sharding(self, node: Node) -> ShardingRule:
+        return ShardingRule.alike(node)
 
 
 class Equal(Predicate):
@@ -82,6 +86,9 @@ class Where(Op):
         condition, zero = node.inputs[0], scalar(0, grad)
         return None, self(condition, grad, zero), self(condition, zero, grad)
 
+    def sharding(self, node: Node) -> ShardingRule:
+        return ShardingRule.alike(node)
+
 
 class Cast(Op):
     op_class = OpClass.CAST
@@ -107,6 +114,11 @@ class Cast(Op):
 
     def gradient(self, node: Node, grad: Value) -> Sequence[Value]:
         return [Cast(node.inputs[0].dtype)(grad)]
+
+    def sharding(self, node: Node) -> ShardingRule:
+        given = node.inputs[0].dtype
+        is_exact = is_float(given) and given.itemsize < self.to.itemsize
+        return ShardingRule.alike(node, linear=[(0,)] * is_exact)
 
 
 def cast_if_needed(x: Value, dtype: Any) -> Value:

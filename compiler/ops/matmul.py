@@ -5,6 +5,7 @@ from typing import Any
 
 from npulab.compiler.graph import Node, Op, ShapeError, UnsupportedError, Value
 from npulab.compiler.graph.layouts import Types
+from npulab.compiler.graph.sharding import ShardingRule, labels
 from npulab.compiler.ops.arithmetic import scaled
 from npulab.compiler.ops.reduction import sum_to_shape
 from npulab.compiler.ops.shapes import broadcast, common_dtype, require_broadcasts_to
@@ -62,6 +63,14 @@ class MatMul(Op):
         da = MatMul(self.transB, True)(y, g) if self.transA else MatMul(False, not self.transB)(g, y)
         db = MatMul(True, self.transA)(g, x) if self.transB else MatMul(not self.transA, False)(x, g)
         return reshape(sum_to_shape(da, left), a.shape), reshape(sum_to_shape(db, right), b.shape)
+
+    def sharding(self, node: Node) -> ShardingRule:
+        a, b = (value.type.rank for value in node.inputs[:2])
+        batch = labels(max(a, b, 2) - 2)
+        left = "k" if a == 1 else batch + ("km" if self.transA else "mk")
+        right = "k" if b == 1 else batch + ("nk" if self.transB else "kn")
+        product = batch + "m" * (a > 1) + "n" * (b > 1)
+        return ShardingRule([left, right, product], [product], added=[2])
 
     def _product_shape(self, a: Shape, b: Shape) -> Shape:
         rows, depth = a[:-3:-1] if self.transA else a[-2:]

@@ -1,6 +1,8 @@
 """Ops that rearrange elements without changing them."""
 
+import math
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import accumulate, chain
 from typing import Literal
 
@@ -18,6 +20,7 @@ from npulab.compiler.graph.layouts import (
     images,
     plain,
 )
+from npulab.compiler.graph.sharding import LocalPart, ShardingRule, labels
 from npulab.compiler.limits import MAX_PARTS, require_within
 from npulab.compiler.ops.indexing import Gather
 from npulab.compiler.ops.reduction import ReduceSum
@@ -43,6 +46,12 @@ def _in_parts(inputs: Types, outputs: Types, axis: int, parts: Types) -> Layouts
     if all(part.rank == IMAGE_RANK and not part.shape[CHANNELS] % c0_of(part.dtype) for part in parts[:-1]):
         return images(inputs, outputs)
     return beside_channels(inputs, outputs, [axis])
+
+
+def _in_stretches(node: Node, axis: int) -> ShardingRule:
+    """Return the rule of a join or split. Along its axis, each rank has a run of every part."""
+    period = math.gcd(*(value.shape[axis] for value in (*node.inputs, *node.outputs)))
+    return replace(ShardingRule.alike(node), periods={labels(node.output.type.rank)[axis]: period})
 
 
 class Movement(Op, abstract=True):
@@ -74,6 +83,10 @@ class Transpose(Movement):
         axes = self.axes(grad.type.rank)
         return [Transpose(tuple(map(axes.index, range(len(axes)))))(grad)]
 
+    def sharding(self, node: Node) -> ShardingRule:
+        taken = labels(node.output.type.rank)
+        return ShardingRule([taken], ["".join(taken[axis] for axis in self.axes(len(taken)))], linear=[(0,)])
+
 
 class Concat(Movement):
     axis: int
@@ -94,6 +107,9 @@ class Concat(Movement):
 
     def gradient(self, node: Node, grad: Value) -> Sequence[Value]:
         return Split(self.axis, tuple(part.shape[self.axis] for part in node.inputs)).node(grad).outputs
+
+    def sharding(self, node: Node) -> ShardingRule:
+        return _in_stretches(node, self.axis)
 
 
 class Split(Movement):
@@ -117,6 +133,14 @@ class Split(Movement):
 
     def gradient(self, node: Node, *grads: Value | None) -> Sequence[Value]:
         return [Concat(self.axis)(*(grad or zeros(part.type) for grad, part in zip(grads, node.outputs, strict=True)))]
+
+    def sharding(self, node: Node) -> ShardingRule:
+        return _in_stretches(node, self.axis)
+
+    def local(self, part: LocalPart) -> Op:
+        if part.dim != axis_of(self.axis, len(part.shape)):
+            return self
+        return Split(self.axis, tuple(value.shape[part.dim] // part.ranks for value in part.whole.outputs))
 
     def _sizes(self, length: int) -> tuple[int, ...]:
         if self.split:
@@ -161,6 +185,27 @@ class Slice(Movement):
             index[axis] = slice(max(start, -shape[axis]), end, step)
         return tuple(index)
 
+    def sharding(self, node: Node) -> ShardingRule:
+        return self.sharding_of(node.inputs[0].shape)
+
+    def local(self, part: LocalPart) -> Op:
+        return self.of_shard(part.whole.inputs[0].shape, part)
+
+    def sharding_of(self, shape: Shape) -> ShardingRule:
+        """A sliced axis can be cut in stretches, if the slice starts and ends between two of them."""
+        kept = [range(size)[index] for size, index in zip(shape, self.index(shape), strict=True)]
+        shared = labels(len(shape), (axis for axis, run in enumerate(kept) if run.step != 1))
+        periods = (math.gcd(run.start, run.stop, size) for run, size in zip(kept, shape, strict=True))
+        return ShardingRule([shared], [shared], periods=dict(zip(shared, periods, strict=True)))
+
+    def of_shard(self, shape: Shape, part: LocalPart) -> "Slice":
+        axes = axes_of(self.axes or range(len(self.starts)), len(shape))
+        if part.dim not in axes:
+            return self
+        at, run = axes.index(part.dim), range(shape[part.dim])[self.index(shape)[part.dim]]
+        start, end = run.start // part.ranks, run.stop // part.ranks
+        return replace(self, starts=replaced(self.starts, at, start), ends=replaced(self.ends, at, end))
+
 
 class SliceGrad(Movement):
     domain = None
@@ -178,6 +223,12 @@ class SliceGrad(Movement):
 
     def layouts(self, inputs: Types, outputs: Types) -> Layouts:
         return images(inputs, outputs) if self.forward.keeps_blocks(outputs[0]) else plain(inputs, outputs)
+
+    def sharding(self, node: Node) -> ShardingRule:
+        return self.forward.sharding_of(self.shape)
+
+    def local(self, part: LocalPart) -> Op:
+        return SliceGrad(self.forward.of_shard(self.shape, part), part.shape)
 
 
 class Pad(Movement):
@@ -218,6 +269,10 @@ class Pad(Movement):
                 grad = Gather(axis).table_gradient(unpadded, sources, grad)
         return [grad]
 
+    def sharding(self, node: Node) -> ShardingRule:
+        margins = self._margins(node.output.type.rank)
+        return ShardingRule.alike(node, (axis for axis, margin in enumerate(margins) if any(margin)))
+
     def _margins(self, rank: int) -> list[tuple[int, int]]:
         axes = axes_of(self.axes or range(rank if self.pads else 0), rank)
         if len(self.pads) != 2 * len(axes):
@@ -243,3 +298,6 @@ class Tile(Movement):
     def gradient(self, node: Node, grad: Value) -> Sequence[Value]:
         copies = reshape(grad, list(chain.from_iterable(zip(self.repeats, node.inputs[0].shape, strict=True))))
         return [ReduceSum(tuple(range(0, copies.type.rank, 2)), keepdims=False)(copies)]
+
+    def sharding(self, node: Node) -> ShardingRule:
+        return ShardingRule.alike(node, (axis for axis, times in enumerate(self.repeats) if times != 1))

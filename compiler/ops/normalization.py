@@ -7,6 +7,7 @@ import numpy as np
 
 from npulab.compiler.graph import Node, Op, ShapeError, Value
 from npulab.compiler.graph.layouts import ANY_IMAGE, Layouts, Types, images, plain
+from npulab.compiler.graph.sharding import ShardingRule
 from npulab.compiler.ops.activations import Sign, Sqrt
 from npulab.compiler.ops.arithmetic import add, div, mul, ones_for_zeros, scaled, sub
 from npulab.compiler.ops.reduction import ReduceL1, ReduceL2, ReduceSum, Reduction, sum_to_shape
@@ -58,6 +59,9 @@ class NormalizationGrad(Op):
         shared = tuple(axis for axis, size in enumerate((1,) * (x.ndim - scale.ndim) + scale.shape) if size == 1)
         return dx * factor, np.sum(grad * unit, shared).reshape(scale.shape)
 
+    def sharding(self, node: Node) -> ShardingRule:
+        return ShardingRule.alike(node, self.axes)
+
 
 class LayerNormalization(Op):
     op_class = OpClass.NORM
@@ -81,6 +85,9 @@ class LayerNormalization(Op):
         x, scale, *bias = node.inputs
         rule = NormalizationGrad(self.type_name, self._axes(x.type.rank), self.epsilon, self.centered)
         return (*rule.node(grad, x, scale).outputs, *[grad] * len(bias))
+
+    def sharding(self, node: Node) -> ShardingRule:
+        return ShardingRule.alike(node, self._axes(node.output.type.rank))
 
     def _axes(self, rank: int) -> tuple[int, ...]:
         return tuple(range(axis_of(self.axis, rank), rank))

@@ -1,6 +1,6 @@
 """The ops that a precision mode adds to a model, and what a narrow type can hold."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -8,11 +8,12 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from npulab.compiler.graph import Op, Weight
+from npulab.compiler.graph import Op, Value, Weight
 from npulab.compiler.graph.layouts import Layouts, Types, pairwise
 from npulab.compiler.graph.op import Narrowing
 from npulab.compiler.graph.weights import Expression
 from npulab.compiler.ops.conversions import Conversion
+from npulab.compiler.ops.storage import Constant
 from npulab.simulator.engine.overflow import Overflow, overflow_of
 from npulab.simulator.program.tensors import Array, DType, TensorType
 from npulab.simulator.program.work import OpClass
@@ -90,6 +91,16 @@ def rounded_weight(weight: Weight, cast: PrecisionCast, name: str, readers: Sequ
         return saturating.evaluate(name, (), [type.with_shape(values.shape)], operands)
 
     return Weight(type, Rounded(evaluate, (weight,), 0, partial(saturating.recipe, ()), overflows))
+
+
+def part_of_weight(whole: Weight, cut: Callable[[Value], Value]) -> Weight:
+    """Return what `cut` takes of a weight. One that is rounded stays so: its master starts from what it was before."""
+    if isinstance(rounded := whole.source, Rounded):
+        exact = part_of_weight(rounded.operands[0], cut)
+        return Weight(exact.type.with_dtype(whole.type.dtype), replace(rounded, operands=(exact,)))
+    part = cut(Constant(whole)()).weight
+    assert part
+    return part
 
 
 def overflows_in(weights: Iterable[Weight]) -> list[Overflow]:

@@ -2,12 +2,14 @@
 
 import zlib
 from collections.abc import Sequence
+from dataclasses import KW_ONLY
 from typing import Any
 
 import numpy as np
 from numpy.random import Generator
 
 from npulab.compiler.graph import Node, Op, ShapeError, Value
+from npulab.compiler.graph.sharding import ShardingRule
 from npulab.compiler.ops.arithmetic import scaled
 from npulab.compiler.ops.logic import Where
 from npulab.compiler.ops.shapes import floating
@@ -21,11 +23,16 @@ class Random(Op, abstract=True):
 
     seed: float | None = None
     """A number that is mixed into the run's seed."""
+    _: KW_ONLY
+    alike: tuple[tuple[int, int], ...] = ()
+    """The stride and size of each axis of a mesh along which ranks replicate the op, and so must draw alike."""
 
     def fold(self, node: Node, types: Sequence[TensorType]) -> None:
         return None
 
     def generator(self, seed: int, node: str, rank: int, step: int, trip: int) -> Generator:
+        for stride, ranks in sorted(self.alike, reverse=True):  # the rank's number in a mesh without those axes
+            rank = rank // (stride * ranks) * stride + rank % stride
         key = [seed, zlib.crc32(f"{node} {self.seed}".encode()), rank, step]
         return np.random.default_rng([*key, trip] if trip else key)
 
@@ -44,6 +51,9 @@ class Distribution(Random, abstract=True):
 
     def gradient(self, node: Node, grad: Value) -> Sequence[Value]:
         return ()
+
+    def sharding(self, node: Node) -> ShardingRule:
+        return ShardingRule.alike(node) if node.inputs else ShardingRule()
 
     def _shape(self, like: Array | None) -> tuple[int, ...]:
         return self.shape if like is None else like.shape
@@ -125,6 +135,9 @@ class Dropout(Random):
     def gradient(self, node: Node, grad: Value, _: None) -> Sequence[Value]:
         return [Where()(node.outputs[1], scaled(grad, 1 / (1 - self.ratio)), scalar(0, grad))]
 
+    def sharding(self, node: Node) -> ShardingRule:
+        return ShardingRule.alike(node)
+
 
 class DropoutDoMask(Op):
     """A `Dropout`'s result, from its input and the mask that it drew."""
@@ -139,3 +152,6 @@ class DropoutDoMask(Op):
 
     def compute(self, x: Array, kept: Array) -> Any:
         return x * kept / (1 - self.ratio)
+
+    def sharding(self, node: Node) -> ShardingRule:
+        return ShardingRule.alike(node)

@@ -10,12 +10,13 @@ import numpy as np
 from npulab.compiler.graph import Node, Op, Value
 from npulab.compiler.graph.layouts import ANY_IMAGE, CHANNELS, Layouts, Types, beside_channels
 from npulab.compiler.graph.op import DEVICE_DOMAIN
+from npulab.compiler.graph.sharding import LocalPart, ShardingRule, labels
 from npulab.compiler.ops.activations import Exp, Neg, Sign
 from npulab.compiler.ops.arithmetic import Expand, div, mul, ones_for_zeros, scaled, sub
 from npulab.compiler.ops.logic import Cast, Equal
 from npulab.compiler.ops.shapes import axes_of, axis_of, floating, require_one_number
 from npulab.compiler.ops.views import reshape
-from npulab.simulator.program.tensors import Array, Layout, Shape, TensorType
+from npulab.simulator.program.tensors import Array, Layout, Shape, TensorType, is_float
 from npulab.simulator.program.work import OpClass
 
 
@@ -23,6 +24,7 @@ class Reduction(Op, abstract=True):
     op_class = OpClass.REDUCE
     ignores_zeros: ClassVar[bool] = False
     """Whether padding adds nothing to the result, so that it may run over the channels of NC1HWC0."""
+    is_linear: ClassVar[bool] = False
 
     axes: tuple[int, ...] = ()
     keepdims: bool = True
@@ -43,6 +45,13 @@ class Reduction(Op, abstract=True):
             return ANY_IMAGE, Layout.ND
         return beside_channels(inputs, outputs, axes)
 
+    def sharding(self, node: Node) -> ShardingRule:
+        (x,), axes = node.inputs, self._axes(node.inputs[0].type.rank)
+        is_linear = self.is_linear and is_float(x.dtype)
+        taken = labels(x.type.rank, () if is_linear else axes)
+        given = "".join(label for axis, label in enumerate(taken) if self.keepdims or axis not in axes)
+        return ShardingRule([taken], [given], linear=[(0,)] * is_linear)
+
     def _axes(self, rank: int) -> tuple[int, ...]:
         return axes_of(self.axes, rank) if self.axes or self.noop_with_empty_axes else tuple(range(rank))
 
@@ -56,6 +65,7 @@ class Reduction(Op, abstract=True):
 
 
 class ReduceSum(Reduction):
+    is_linear = True
     ignores_zeros = True
     reduce = staticmethod(lambda x, axes: x.sum(axes))
 
@@ -65,12 +75,17 @@ class ReduceSum(Reduction):
 
 
 class ReduceMean(Reduction):
+    is_linear = True
     ignores_zeros = True
     reduce = staticmethod(lambda x, axes: x.sum(axes) / math.prod(x.shape[axis] for axis in axes))
 
     def gradient(self, node: Node, grad: Value) -> Sequence[Value]:
         (x,) = node.inputs
         return [Expand(x.shape)(scaled(self._aligned(grad, x), grad.type.size / max(x.type.size, 1)))]
+
+    def local(self, part: LocalPart) -> Op | Node:
+        (x,) = part.inputs
+        return scaled(self(x), 1 / part.ranks).node if part.dim in self._axes(x.type.rank) else self
 
 
 class ReduceProd(Reduction):
@@ -199,6 +214,9 @@ class Normalizer(Op, abstract=True):
         axis_of(self.axis, x.rank)
         return floating(x)
 
+    def sharding(self, node: Node) -> ShardingRule:
+        return ShardingRule.alike(node, [self.axis])
+
     def _shifted(self, x: Array) -> Any:
         return x - x.max(self.axis, keepdims=True, initial=-np.inf)
 
@@ -256,6 +274,9 @@ class SoftmaxGrad(Op):
 
     def compute(self, grad: Array, y: Array) -> Any:
         return y * (grad - (grad * y).sum(self.axis, keepdims=True))
+
+    def sharding(self, node: Node) -> ShardingRule:
+        return ShardingRule.alike(node, [self.axis])
 
 
 class LogSoftmaxGrad(SoftmaxGrad):

@@ -1,12 +1,14 @@
 """Rotary position embedding."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from npulab.compiler.graph import Node, Op, ShapeError, Value
 from npulab.compiler.graph.layouts import Types, plain
+from npulab.compiler.graph.sharding import LocalPart, ShardingRule
 from npulab.compiler.ops.activations import Neg
 from npulab.compiler.ops.arithmetic import mul
 from npulab.compiler.ops.indexing import require_in_range
@@ -66,6 +68,14 @@ class RotaryEmbedding(Op):
     def index_limit(self, node: Node, position: int) -> int | None:
         return node.inputs[1].shape[0] if position == 3 else None
 
+    def sharding(self, node: Node) -> ShardingRule:
+        is_by_head, has_positions = node.output.type.rank == 4, len(node.inputs) == 4
+        x, table = "bhs." if is_by_head else "bsh", "" if has_positions else "bs."
+        return ShardingRule([x, table, table, "bs"], [x], units={} if is_by_head else {"h": self.num_heads})
+
+    def local(self, part: LocalPart) -> Op:
+        return replace(self, num_heads=self.num_heads // part.ranks) if part.label == "h" else self
+
 
 class RotaryMul(Op):
     """`x * cos + concat(-x[half:], x[:half]) * sin`, as models spell it out: the tables are any that broadcast."""
@@ -89,6 +99,9 @@ class RotaryMul(Op):
         turned = self(x, scalar(0, x), scalar(1, x))
         return RotaryMulGrad()(grad, cos, sin), mul(grad, x), mul(grad, turned)
 
+    def sharding(self, node: Node) -> ShardingRule:
+        return ShardingRule.alike(node, [-1])
+
 
 class RotaryMulGrad(Op):
     domain = None
@@ -100,6 +113,9 @@ class RotaryMulGrad(Op):
 
     def compute(self, grad: Array, cos: Array, sin: Array) -> Any:
         return grad * cos - _quarter_turn(grad * sin)
+
+    def sharding(self, node: Node) -> ShardingRule:
+        return ShardingRule.alike(node, [-1])
 
 
 def _quarter_turn(x: Array) -> Array:

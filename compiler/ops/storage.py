@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 from npulab.compiler.graph import Node, Op, Origin, Value, Weight, origin
 from npulab.compiler.graph.layouts import Choice, Layouts, Types, pairwise, plain
 from npulab.compiler.graph.op import DEVICE_DOMAIN
+from npulab.compiler.graph.sharding import LocalPart, ShardingRule
 from npulab.simulator.program.tasks import Use
 from npulab.simulator.program.tensors import Array, TensorType
 
@@ -135,3 +136,9 @@ class Clear(Transfer):
 
     def compute(self) -> Array:
         return Weight.filled(self.type, 0).load()
+
+    def sharding(self, node: Node) -> ShardingRule:
+        return ShardingRule.alike(node)
+
+    def local(self, part: LocalPart) -> Op:
+        return Clear(self.type.with_shape(part.shape))

@@ -1,4 +1,4 @@
-"""The device's ops for training: a fused loss, clipping, and updates that write variables in place."""
+"""The device's ops for training: clipping, and updates that write variables in place."""
 
 import math
 from collections.abc import Sequence
@@ -8,70 +8,14 @@ from typing import Any, ClassVar
 import numpy as np
 
 from npulab.compiler.graph import Node, Op, ShapeError, Value
-from npulab.compiler.graph.layouts import Choice, Layouts, Types, elementwise, images, plain
+from npulab.compiler.graph.layouts import Choice, Layouts, Types, elementwise, images
 from npulab.compiler.graph.op import DEVICE_DOMAIN
-from npulab.compiler.ops.reduction import LogSoftmax, Softmax
-from npulab.compiler.ops.shapes import floating, widened
+from npulab.compiler.graph.sharding import ShardingRule
 from npulab.simulator.program.tensors import Array, DType, Layout, TensorType
 from npulab.simulator.program.work import OpClass
 
-IGNORED_CLASS = -100
-"""As in PyTorch, a row with this target takes no part in the loss."""
 STEPS = "steps"
 """The part of an optimiser's state that counts a parameter's updates."""
-
-
-class SoftmaxCrossEntropy(Op):
-    """The loss of each row of logits, in at least float32. The classes lie along the last axis."""
-
-    domain = None
-    version = 2
-    op_class = OpClass.SOFTMAX
-    vector_instructions = 6  # a softmax's, without its division
-
-    ignore_index: int = IGNORED_CLASS
-    """A row with this target has no loss and no gradient."""
-
-    def infer(self, logits: TensorType, target: TensorType) -> TensorType:
-        if target.dtype.kind != "i" or not logits.rank or target.shape != logits.shape[:-1]:
-            raise ShapeError(f"logits {logits} need integer targets of shape {list(logits.shape[:-1])}, got {target}")
-        return widened(floating(logits)).with_shape(target.shape)
-
-    def compute(self, logits: Array, target: Array) -> Any:
-        classes, counts = logits.shape[-1], target != self.ignore_index
-        chosen = np.where(counts, target, 0)
-        if (wrong := chosen[(chosen < 0) | (chosen >= classes)]).size:
-            raise ShapeError(f"target {wrong.flat[0]} is not one of the classes 0 to {classes - 1}")
-        return np.where(counts, -np.take_along_axis(LogSoftmax().compute(logits), chosen[..., None], -1)[..., 0], 0)
-
-    def index_limit(self, node: Node, position: int) -> int | None:
-        return node.inputs[0].shape[-1] if position == 1 else None
-
-    def gradient(self, node: Node, grad: Value) -> Sequence[Value | None]:
-        return SoftmaxCrossEntropyGrad(self.ignore_index)(*node.inputs, node.output, grad), None
-
-
-class SoftmaxCrossEntropyGrad(Op):
-    """The gradient of the logits, in their dtype, from the rows' losses and the gradients of those.
-
-    A row's loss implies its softmax's divisor. So the kernel makes one pass, and may store its result over the logits.
-    """
-
-    domain = None
-    vector_instructions = 6
-    layouts = staticmethod(plain)
-
-    ignore_index: int = IGNORED_CLASS
-
-    def infer(self, logits: TensorType, target: TensorType, losses: TensorType, grad: TensorType) -> TensorType:
-        return logits
-
-    def compute(self, logits: Array, target: Array, losses: Array, grad: Array) -> Any:
-        slope, counts = Softmax().compute(logits), target != self.ignore_index
-        np.put_along_axis(slope, np.where(counts, target, 0)[..., None], np.expm1(-losses)[..., None], -1)
-        slope *= grad[..., None]
-        slope[~counts] = 0
-        return slope
 
 
 class Assignment(Op, abstract=True):
@@ -92,6 +36,9 @@ class Assignment(Op, abstract=True):
 
     def layouts(self, inputs: Types, outputs: Types) -> Layouts:
         return elementwise(inputs, outputs)
+
+    def sharding(self, node: Node) -> ShardingRule:
+        return ShardingRule(pinned=self.overwrites(node))
 
 
 class Assign(Assignment):

@@ -7,6 +7,7 @@ import numpy as np
 from npulab.compiler.graph import Node, ShapeError
 from npulab.compiler.graph.layouts import Types, plain
 from npulab.compiler.graph.op import DEVICE_DOMAIN
+from npulab.compiler.graph.sharding import ShardingRule
 from npulab.compiler.ops.indexing import require_in_range
 from npulab.compiler.ops.shapes import axis_of, common_dtype, replaced
 from npulab.compiler.ops.training import Assignment
@@ -96,3 +97,6 @@ class AssignCache(Assignment):
 
     def index_limit(self, node: Node, position: int) -> int | None:
         return node.inputs[0].shape[1] if position == 4 else None
+
+    def sharding(self, node: Node) -> ShardingRule:
+        return ShardingRule([*["b.h."] * 4, "b."], ["b.h."] * 2, pinned=self.overwrites(node))

@@ -7,6 +7,7 @@ import numpy as np
 
 from npulab.compiler.graph import Node, Op, ShapeError, UnsupportedError, Value, Weight
 from npulab.compiler.graph.op import DEVICE_DOMAIN
+from npulab.compiler.graph.sharding import LocalPart, ShardingRule, ViewRule
 from npulab.compiler.graph.weights import Fill
 from npulab.compiler.ops.shapes import axes_of
 from npulab.simulator.program.tensors import Array, TensorType
@@ -33,6 +34,13 @@ class View(Op, abstract=True):
 
     def gradient(self, node: Node, grad: Value) -> Sequence[Value]:
         return [reshape(grad, node.inputs[0].shape)]
+
+    def sharding(self, node: Node) -> ShardingRule:
+        return ViewRule(linear=[(0,)])
+
+    def local(self, part: LocalPart) -> Op:
+        is_same = part.whole.inputs[0].shape == part.whole.output.shape
+        return self if is_same and not isinstance(self, Reshape | Squeeze) else Reshape(part.shape)
 
 
 class Identity(View):

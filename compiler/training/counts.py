@@ -14,11 +14,12 @@ from npulab.compiler.graph.names import unique_names
 from npulab.compiler.graph.order import reachable
 from npulab.compiler.ops.activations import Neg
 from npulab.compiler.ops.arithmetic import Add, Div, Mul, Sub
+from npulab.compiler.ops.cross_entropy import IGNORED_CLASS
 from npulab.compiler.ops.logic import Cast, cast_if_needed
 from npulab.compiler.ops.reduction import ReduceSum
 from npulab.compiler.ops.shapes import widened
 from npulab.compiler.ops.storage import Constant, Input, Variable, named_input
-from npulab.compiler.ops.training import IGNORED_CLASS, Assignment
+from npulab.compiler.ops.training import Assignment
 from npulab.compiler.ops.views import View, reshape
 from npulab.compiler.passes.rewrite import ancestors, rebuild
 from npulab.simulator.errors import InputError

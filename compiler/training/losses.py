@@ -6,11 +6,12 @@ import numpy as np
 
 from npulab.compiler.graph import Graph, Origin, Value, origin
 from npulab.compiler.ops.arithmetic import div, mul, sub
+from npulab.compiler.ops.cross_entropy import IGNORED_CLASS, SoftmaxCrossEntropy
 from npulab.compiler.ops.logic import Cast, Equal, Not, cast_if_needed
+from npulab.compiler.ops.movement import Slice
 from npulab.compiler.ops.reduction import ReduceMean, ReduceSum
 from npulab.compiler.ops.shapes import widened
 from npulab.compiler.ops.storage import Source, named_input, scalar
-from npulab.compiler.ops.training import IGNORED_CLASS, SoftmaxCrossEntropy
 from npulab.compiler.ops.views import reshape
 from npulab.compiler.passes.rewrite import ancestors
 from npulab.compiler.training.options import Loss
@@ -55,7 +56,11 @@ def _mse(prediction: Value, target: Value) -> Value:
 
 
 def _cross_entropy(logits: Value, target: Value) -> Value:
-    losses = SoftmaxCrossEntropy()(logits, target)
+    match logits:
+        case Value(Slice((0,), (classes,), (-1,), ()), [padded]) if classes == logits.shape[-1]:
+            losses = SoftmaxCrossEntropy(classes=classes)(padded, target)  # so that the logits can stay in shards
+        case _:
+            losses = SoftmaxCrossEntropy()(logits, target)
     counted = Cast(losses.dtype)(Not()(Equal()(target, scalar(IGNORED_CLASS, target))))
     return div(_TOTAL(losses), _TOTAL(counted))
 

@@ -64,6 +64,8 @@ class TrainingOptions:
     """What gradients are multiplied by during the backward pass, if they are to be widened and unscaled."""
     clip_grad: float | None = None
     """The most that the norm of all gradients together may be."""
+    sequence_parallel: bool = False
+    """Whether what lies between tensor-parallel layers is cut along the sequence."""
     recompute: Recompute | int = Recompute.NONE
     """A number counts the layers of each pipeline stage."""
     zero: int = 0

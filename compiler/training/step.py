@@ -23,6 +23,7 @@ from npulab.compiler.training.parameters import matches, require_matches, weight
 from npulab.compiler.training.precision import require_narrow_gradients
 from npulab.compiler.training.recompute import recompute
 from npulab.compiler.training.segments import find_segments
+from npulab.compiler.training.tensor_parallel import split_over_tp
 from npulab.compiler.training.trainable import OutputGradient, Trainable
 from npulab.compiler.training.updates import with_updates
 from npulab.simulator.errors import InputError
@@ -72,6 +73,7 @@ def _step(model: Trainable, options: TrainingOptions, seed: float, share: float)
     joint, gradients = _with_backward(graph, model, seed / model.micro_batches.turns, options.frozen)
     local = Differentiated(joint, gradients, {name: options.holding_of(name) for name in _variables(joint)})
     local = recompute(local, find_segments(local.whole, model.checkpoints, options))
+    local = split_over_tp(local, model.plan, options)
     shapes = {name: variable.shape for name, variable in _variables(local.graph).items()}
     if options.zero == 3:
         local = shard_parameters(local, options)

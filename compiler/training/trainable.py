@@ -8,6 +8,7 @@ import numpy as np
 
 from npulab.compiler.graph import Graph
 from npulab.compiler.ops.storage import Input
+from npulab.compiler.parallel.plans import Plan
 from npulab.simulator.errors import InputError, some
 from npulab.simulator.program.tensors import Array, is_float
 
@@ -44,6 +45,8 @@ class Trainable:
     """For each of the source's nodes that it asks to have recomputed, the number of its checkpoint."""
     micro_batches: MicroBatches = field(default_factory=MicroBatches)
     """The graph takes one of them."""
+    plan: Plan = field(default_factory=dict)
+    """How its variables are cut over the `tp` axis."""
 
     def require_whole(self) -> None:
         if self.lost:

@@ -5,7 +5,6 @@
 
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from functools import lru_cache, partial
 
 import numpy as np
@@ -15,7 +14,7 @@ from npulab.compiler.graph.weights import Position
 from npulab.compiler.ops.buckets import AssignShards, PackShards, TakeShards
 from npulab.compiler.ops.collectives import AllGather
 from npulab.compiler.ops.indexing import Gather
-from npulab.compiler.ops.precision import Rounded
+from npulab.compiler.ops.precision import part_of_weight
 from npulab.compiler.ops.storage import Constant, constant
 from npulab.compiler.parallel.mesh import RankGroups
 from npulab.compiler.training.buckets import IN_FLIGHT
@@ -36,13 +35,7 @@ def place_among(replicas: RankGroups) -> Weight:
 
 
 def shard_of(whole: Weight, replicas: RankGroups) -> Weight:
-    """The rank's shard of a weight. One that is rounded stays so, since its master starts from what it was before."""
-    if isinstance(rounded := whole.source, Rounded):
-        exact = shard_of(rounded.operands[0], replicas)
-        return Weight(exact.type.with_dtype(whole.type.dtype), replace(rounded, operands=(exact,)))
-    shard = TakeShards(replicas.size)(Constant(whole)(), Constant(place_among(replicas))()).weight
-    assert shard
-    return shard
+    return part_of_weight(whole, lambda x: TakeShards(replicas.size)(x, Constant(place_among(replicas))()))
 
 
 def gathered_bucket(shards: Sequence[Value], replicas: RankGroups, named: Origin, after: Sequence[Node]) -> Value:

@@ -1,6 +1,6 @@
 """Where ranks meet, and the bytes that they exchange there."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import assert_never
@@ -55,7 +55,14 @@ class Meeting:
 
 
 def _deliver(task: CollectiveTask, sent: list[Array]) -> list[Array]:
-    ranks = len(sent)
+    ranks, (cut_blocks, joined_blocks) = len(sent), task.blocks
+
+    def cut(whole: Array) -> list[Array]:
+        return [part.ravel() for part in np.split(whole.reshape(cut_blocks, -1), ranks, 1)]
+
+    def joined(parts: Iterable[Array]) -> Array:
+        return np.concatenate([part.reshape(joined_blocks, -1) for part in parts], 1).ravel()
+
     match task.exchange:
         case Exchange.ALL_REDUCE:
             return [_sum_in_rank_order(sent)] * ranks
@@ -63,11 +70,11 @@ def _deliver(task: CollectiveTask, sent: list[Array]) -> list[Array]:
             total = _sum_in_rank_order(sent)
             return [total if member == task.root else np.zeros_like(total) for member in range(ranks)]
         case Exchange.REDUCE_SCATTER:
-            return np.split(_sum_in_rank_order(sent), ranks)
+            return cut(_sum_in_rank_order(sent))
         case Exchange.ALL_GATHER:
-            return [np.concatenate(sent)] * ranks
+            return [joined(sent)] * ranks
         case Exchange.ALL_TO_ALL:
-            return [np.concatenate(parts) for parts in zip(*(np.split(own, ranks) for own in sent), strict=True)]
+            return list(map(joined, zip(*map(cut, sent), strict=True)))
         case Exchange.BROADCAST | Exchange.SEND:
             return [sent[task.root]] * ranks
         case _:

@@ -170,6 +170,8 @@ class CollectiveTask(DataTask):
     """The mesh axis along which its groups lie, if that is known."""
     root: int = 0
     """The position in the group of the rank that broadcasts, sends or gets the sum."""
+    blocks: tuple[PositiveInt, PositiveInt] = (1, 1)
+    """How many equal blocks of the input are each cut among the ranks, and of the output each joined from them."""
     turn: NonNegativeInt = 0
     """A rank enters its collectives in rising turn, whatever their streams. Equal turns go stream by stream."""
     kind: Literal["collective"] = "collective"
@@ -187,7 +189,8 @@ class CollectiveTask(DataTask):
     def signature(self) -> str:
         """What all its ranks must agree on, in words."""
         rooted = f" rooted at member {self.root}" if self.exchange.is_rooted else ""
-        return f"{self.exchange} of {self.payload.size:,} {dtype_name(self.payload.dtype)}{rooted}"
+        blocks = "" if self.blocks == (1, 1) else " from {} block(s) to {}".format(*self.blocks)
+        return f"{self.exchange} of {self.payload.size:,} {dtype_name(self.payload.dtype)}{rooted}{blocks}"
 
 
 @dataclass(frozen=True, slots=True)

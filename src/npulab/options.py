@@ -211,6 +211,18 @@ def _recompute(given: str | int) -> object:
     return choose(Recompute, "--recompute, unless it is a number of layers,", text)
 
 
+def _styles(given: object) -> object:
+    from npulab.compiler.parallel.plans import LayerStyle
+
+    pairs = given.items() if isinstance(given, Mapping) else [str(each).rpartition("=")[::2] for each in _listed(given)]
+    if not all(isinstance(pattern, str) and pattern.strip() for pattern, _ in pairs):
+        raise InputError(f"--shard takes PATTERN=column or PATTERN=row, got {given!r}")
+    styles: dict[str, LayerStyle] = {}
+    for pattern, style in pairs:
+        styles.setdefault(pattern.strip(), choose(LayerStyle, "a style of --shard", style))
+    return styles
+
+
 def _effort(effort: int) -> int:
     if effort not in range(MAX_EFFORT + 1):
         raise InputError(f"the effort must be a whole number from 0 to {MAX_EFFORT:,}, got {effort!r}")
@@ -336,9 +348,15 @@ class MeshGroup(TypedDict, total=False):
 
     ranks: Annotated[int | None, Option(
         "How many devices there are in all; by default as few as can be.", "N", None, _ranks)]
+    tp: Annotated[int | None, Option(
+        "Tensor parallelism: how many devices share each layer.", "N", None, _count("--tp"))]
+    shard: Annotated[Mapping[str, str] | Sequence[str] | str, Option(
+        "For --tp: cut the matching layers by column (output features) or row (input features). Repeatable.",
+        "PATTERN=STYLE", (), _styles, gather=list, holds_commas=True)]
 
 
 class TrainingGroup(MeshGroup, total=False):
+    sp: Annotated[bool, Option("With --tp, cut norms, dropout and residuals along the sequence.", default=False)]
     seq: _Seq
     global_batch: Annotated[int | None, Option(
         "How many sequences are made up for a step of all ranks; by default one micro-batch each.", "N", None,

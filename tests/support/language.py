@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+from safetensors.numpy import load_file
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 SIZES = {
@@ -77,6 +78,31 @@ def greedy_tokens(model, new_tokens, **inputs):
     given = {name: torch.as_tensor(array) for name, array in inputs.items()}
     given.setdefault("attention_mask", torch.ones_like(given["input_ids"]))
     return model.generate(**given, max_new_tokens=new_tokens, do_sample=False)[:, given["input_ids"].shape[1] :].numpy()
+
+
+def trained_by_transformers(model, batches, optimizer, folder, clip=None):
+    """The losses, and the weights as a checkpoint names them."""
+    import torch
+
+    losses = []
+    for batch in batches:
+        given = {name: torch.as_tensor(array) for name, array in batch.items()}
+        loss = model.train()(**{"labels": given["input_ids"], **given}).loss
+        loss.backward()
+        if clip:
+            torch.nn.utils.clip_grad_norm_(model.parameters(), clip)
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.item())
+    return losses, load_file(saved(model, folder) / "model.safetensors")
+
+
+def assert_trained_alike(run, losses, weights, tolerance=1e-5):
+    np.testing.assert_allclose(run.summary["loss"], losses, rtol=1e-5)
+    assert run.weights.keys() - {"lm_head.weight"} == weights.keys() - {"lm_head.weight"}
+    for name, expected in weights.items():
+        np.testing.assert_allclose(run.weights[name], expected, atol=tolerance, rtol=0, err_msg=name)
+    assert run.summary["violations"] == []
 
 
 def tokens(*shape, seed=0):

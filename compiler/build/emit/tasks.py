@@ -28,6 +28,11 @@ def job_task(
         return Kernel(work=job.work, routine=op.routine(node.absent), **common)
     if isinstance(op, Communication):
         return CollectiveTask(
-            exchange=op.exchange, groups=op.rank_groups, axis=op.mesh_axis, root=op.root_member, **common
+            exchange=op.exchange,
+            groups=op.rank_groups,
+            axis=op.mesh_axis,
+            root=op.root_member,
+            blocks=op.flat_blocks(node),
+            **common,
         )
     return CopyTask(**common) if node.inputs else Memset(**common)

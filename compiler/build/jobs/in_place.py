@@ -7,8 +7,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from npulab.compiler.build.jobs.job import Handovers, Job, Jobs
 from npulab.compiler.directives.memory import MemoryDirectives
 from npulab.compiler.graph import Node, Value
+from npulab.compiler.ops.collectives import AllGather
+from npulab.compiler.ops.cross_entropy import CrossEntropy
 from npulab.compiler.ops.storage import GetNext, Source
-from npulab.compiler.ops.training import SoftmaxCrossEntropy
+from npulab.compiler.passes.rewrite import ancestors
 from npulab.simulator.program.tasks import Pool
 from npulab.simulator.program.work import OpClass
 
@@ -62,7 +64,8 @@ def _overwritable(node: Node, jobs: Jobs) -> Iterator[Value]:
         return
     unlike = {aliases.root[value] for value in node.inputs if not _lines_up(value, result)}
     # The loss has done with the logits, a step's largest tensor, before its gradient can start.
-    done = {node, *(value.node for value in node.inputs if isinstance(value.op, SoftmaxCrossEntropy))}
+    of_loss = node.inputs if isinstance(node.op, CrossEntropy) else ()
+    done = {node, *ancestors(of_loss, stop=lambda value: not isinstance(value.op, CrossEntropy | AllGather))}
     for value in node.inputs:
         root, owner = aliases.root[value], aliases.owner[value]
         is_whole = root not in unlike and root.type.nbytes == result.type.nbytes

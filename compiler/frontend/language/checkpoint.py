@@ -85,13 +85,13 @@ class Checkpoint:
     def weight(self, name: str, type: TensorType, copy: str = "") -> Weight:
         """The weight of that name. A tied one may be stored as `copy`, instead or as well."""
         if (name, type) not in self._given:
-            stored = self._stored(name, type.shape, copy) if self.tensors else Weight(type)
+            stored = self.stored(name, type.shape, copy) if self.tensors else Weight(type)
             self._given[name, type] = _in_dtype(stored, type.dtype, name)
         return self._given[name, type]
 
-    def _stored(self, name: str, shape: Shape, copy: str = "") -> Weight:
+    def stored(self, name: str, shape: Shape, copy: str = "") -> Weight:
         if EVERY_EXPERT in name:
-            parts = tuple(self._stored(each, shape[1:]) for each in expert_names(name, shape[0]))
+            parts = tuple(self.stored(each, shape[1:]) for each in expert_names(name, shape[0]))
             return Weight(parts[0].type.with_shape(shape), Expression(_stacked, parts, 0, lambda: "stack"))
         if not (found := [self.tensors[each] for each in (name, copy) if each in self.tensors]):
             raise InputError(

@@ -15,7 +15,7 @@ from npulab.compiler.ops.experts import ExpertMatMul, MoeGating, MoePermute, Moe
 from npulab.compiler.ops.gated import GeGLU, SwiGLU
 from npulab.compiler.ops.indexing import Embedding
 from npulab.compiler.ops.matmul import Gemm, MatMul
-from npulab.compiler.ops.movement import Split
+from npulab.compiler.ops.movement import Slice, Split
 from npulab.compiler.ops.normalization import GemmaRMSNorm, LayerNormalization, RMSNormalization
 from npulab.compiler.ops.random import Dropout, RandomSeed
 from npulab.compiler.ops.rotary import RotaryEmbedding
@@ -38,6 +38,8 @@ class CacheAccess:
 @dataclass(frozen=True)
 class Decoder:
     config: DecoderConfig
+    vocabulary: int
+    """How many tokens there are. The rest of the config's are padding."""
     root: Submodule
     base: Submodule
     """The module that holds all but the head."""
@@ -60,8 +62,9 @@ class Decoder:
         logits = head(MatMul(transB=True), x, weight)
         if cap := config.final_logit_softcapping:
             squashed = head(Tanh(), _times(logits, 1 / cap, head, "uncapped"), name="cap")
-            return _times(squashed, cap, head, "capped")
-        return logits
+            logits = _times(squashed, cap, head, "capped")
+        is_padded = self.vocabulary < config.vocab_size
+        return head(Slice((0,), (self.vocabulary,), (-1,)), logits, name="unpadded") if is_padded else logits
 
     def _table(self) -> Value:
         config = self.config
@@ -72,8 +75,9 @@ class Decoder:
     def _embed(self, tokens: Value) -> Value:
         config, names = self.config, self.config.family.names
         module, pad = self.base / names.embedding, config.pad_token_id
-        padding = None if pad is None or names.learnt_positions else pad + config.vocab_size * (pad < 0)
-        x = module(Embedding(padding=padding), self._table(), tokens)
+        padding = None if pad is None or names.learnt_positions else pad + self.vocabulary * (pad < 0)
+        vocabulary = self.vocabulary if self.vocabulary < config.vocab_size else None
+        x = module(Embedding(padding=padding, vocabulary=vocabulary), self._table(), tokens)
         if config.family.scales_embedding:
             x = _times(x, config.hidden_size**0.5, module, "scaled")
         if names.learnt_positions:

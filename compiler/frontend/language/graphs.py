@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -11,6 +12,7 @@ from npulab.compiler.frontend.language.checkpoint import WEIGHTS, Checkpoint
 from npulab.compiler.frontend.language.config import DecoderConfig
 from npulab.compiler.frontend.language.decoder import HEAD, CacheAccess, Decoder
 from npulab.compiler.frontend.language.modules import Submodule
+from npulab.compiler.frontend.language.tensor_parallel import WidenedCheckpoint, plan, widened
 from npulab.compiler.frontend.signature import DeclaredInput
 from npulab.compiler.graph import Graph, Value, Weight
 from npulab.compiler.graph.weights import Stored
@@ -19,6 +21,7 @@ from npulab.compiler.ops.indexing import GatherND
 from npulab.compiler.ops.logic import Cast
 from npulab.compiler.ops.ranking import ArgMax
 from npulab.compiler.ops.storage import Constant, named_input
+from npulab.compiler.parallel.plans import Plan
 from npulab.simulator.errors import InputError
 from npulab.simulator.program.tensors import Shape, TensorType, dtype_named
 
@@ -39,6 +42,8 @@ class LanguageModel:
     """Gives the checkpoint's file of that name, if it has one."""
     is_config_alone: bool
     """Whether the user named the config's file, so that no file beside it is read."""
+    tp: int = 1
+    """How many ranks are to share each layer. The graphs are the whole model's, in sizes that they can divide."""
     _tables: dict[TensorType, tuple[Weight, Weight]] = field(default_factory=dict)
 
     inputs = tuple(DeclaredInput(name, _TOKEN, ("batch", "sequence")) for name in (INPUT_IDS, ATTENTION_MASK))
@@ -96,8 +101,17 @@ class LanguageModel:
         return Graph(tuple(inputs.values()), {NEXT_TOKENS: _named(tokens, NEXT_TOKENS)}, name=self.name)
 
     def cache_bytes(self, batch: int, capacity: int, dtype: Float) -> int:
-        config = self.config
-        return 2 * config.num_hidden_layers * batch * capacity * config.key_heads * config.depth * dtype.itemsize
+        """On each rank."""
+        config, heads = self.config, max(self.config.key_heads // self.tp, 1)
+        return 2 * config.num_hidden_layers * batch * capacity * heads * config.depth * dtype.itemsize
+
+    def plan(self, graph: Graph) -> Plan:
+        """How the parameters and caches of one of its graphs are cut."""
+        return plan(graph, self.config, self.tp)
+
+    @cached_property
+    def _weights(self) -> Checkpoint:
+        return WidenedCheckpoint(self.checkpoint, self.config) if self.tp > 1 else self.checkpoint
 
     def _require_room(self, batch: int, tokens: int) -> None:
         if not (1 <= batch <= MAX_TOKENS and 1 <= tokens <= MAX_TOKENS):
@@ -109,13 +123,14 @@ class LanguageModel:
             raise InputError(f"{self.name!r} has learnt {most:,} positions, so it cannot take {tokens:,} tokens")
 
     def _decoder(self, dtype: Float, rows: Shape) -> Decoder:
-        root, names = Submodule(self.checkpoint, dtype), self.config.family.names
+        root, names = Submodule(self._weights, dtype), self.config.family.names
         base = root if root.has(f"{names.embedding}.weight") else root / names.base  # some are saved without a head
+        decoder = Decoder(widened(self.config, self.tp), self.config.vocab_size, root, base, None)
         if names.learnt_positions:
-            return Decoder(self.config, root, base, None)
+            return decoder
         tables = zip(("cos", "sin"), self._angles(TensorType(dtype, (*rows, self.config.depth // 2))), strict=True)
         cos, sin = ((base / "rotary_emb")(Constant(table), name=name) for name, table in tables)
-        return Decoder(self.config, root, base, (cos, sin))
+        return replace(decoder, angles=(cos, sin))
 
     def _angles(self, type: TensorType) -> tuple[Weight, Weight]:
         def table(function: np.ufunc) -> Weight:

@@ -4,11 +4,11 @@ import math
 
 from npulab.compiler.graph import Value
 from npulab.compiler.ops.activations import Neg
+from npulab.compiler.ops.cross_entropy import SoftmaxCrossEntropy
 from npulab.compiler.ops.indexing import GatherElements
 from npulab.compiler.ops.logic import Equal, Not, Where, cast_if_needed
 from npulab.compiler.ops.reduction import LogSoftmax
 from npulab.compiler.ops.shapes import axis_of, replaced
-from npulab.compiler.ops.training import SoftmaxCrossEntropy
 from npulab.compiler.ops.views import reshape
 from npulab.compiler.passes.fusion.heads import transposed
 from npulab.compiler.passes.fusion.matching import before_widening, viewed

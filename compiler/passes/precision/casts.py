@@ -4,10 +4,10 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from npulab.compiler.graph import Graph, Node, Op, Value, origin
+from npulab.compiler.ops.cross_entropy import ShardCrossEntropyGrad, SoftmaxCrossEntropyGrad
 from npulab.compiler.ops.logic import Cast
 from npulab.compiler.ops.precision import PrecisionCast, rounded_weight
 from npulab.compiler.ops.storage import Constant
-from npulab.compiler.ops.training import SoftmaxCrossEntropyGrad
 from npulab.compiler.ops.views import Identity, View
 from npulab.compiler.passes.precision.ports import (
     Float,
@@ -34,7 +34,7 @@ def retype(graph: Graph, narrow: Collection[Node], dtype: Float, masks: Collecti
         dtypes = [value.dtype for value in node.inputs]
         if isinstance(node.op, View) or takes_any_float(node):
             dtypes = [copies.as_written(value).dtype for value in node.inputs]
-        if isinstance(node.op, View | SoftmaxCrossEntropyGrad):
+        if isinstance(node.op, View | SoftmaxCrossEntropyGrad | ShardCrossEntropyGrad):
             types = [node.output.type.with_dtype(dtypes[0])]
         if node in narrow:
             types = narrow_results(node, dtype) or types

@@ -10,19 +10,14 @@ from npulab.compiler.graph import Graph, Node, Op, Value
 from npulab.compiler.graph.nodes import with_gaps
 from npulab.compiler.ops.arithmetic import Add
 from npulab.compiler.ops.buckets import PackShards
+from npulab.compiler.ops.cross_entropy import CrossEntropy
 from npulab.compiler.ops.fused import Fused
 from npulab.compiler.ops.logic import Cast, Where
 from npulab.compiler.ops.normalization import ChannelNormalization
 from npulab.compiler.ops.precision import Unscale
 from npulab.compiler.ops.reduction import Normalizer
 from npulab.compiler.ops.status import Prefetch
-from npulab.compiler.ops.training import (
-    Accumulate,
-    AddSquares,
-    SoftmaxCrossEntropy,
-    SoftmaxCrossEntropyGrad,
-    UpdateStatistics,
-)
+from npulab.compiler.ops.training import Accumulate, AddSquares, UpdateStatistics
 from npulab.compiler.ops.views import View
 from npulab.compiler.options import Precision
 from npulab.simulator.errors import InputError
@@ -41,7 +36,7 @@ NARROW_DTYPES: dict[Precision, Float] = {
     Precision.CUBE: np.dtype(np.float16),
 }
 _BEYOND_QKV = slice(3, None)
-_TRAINING = Accumulate | AddSquares | SoftmaxCrossEntropy | SoftmaxCrossEntropyGrad | Unscale | UpdateStatistics
+_TRAINING = Accumulate | AddSquares | CrossEntropy | Unscale | UpdateStatistics
 
 
 def narrowable_inputs(node: Node) -> list[int]:

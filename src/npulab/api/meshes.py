@@ -1,14 +1,19 @@
-"""The mesh that a call's options ask for."""
+"""The mesh that a call's options ask for, and the plan by which its model is split."""
 
 from collections.abc import Mapping
 from typing import Any
 
+from npulab.compiler.frontend.language.graphs import LanguageModel
+from npulab.compiler.graph import Graph
+from npulab.compiler.ops.collectives import Communication
 from npulab.compiler.parallel.mesh import Axis, Mesh
+from npulab.compiler.parallel.plans import LayerStyle, Plan, layer_weights, plan_for
 from npulab.runtime.runtime import require_ranks
-from npulab.simulator.errors import InputError
+from npulab.simulator.errors import InputError, some
 
 _SPLITTING = (Axis.TP, Axis.CP, Axis.PP, Axis.EP)
 """The axes that split a model. An option of an axis's name gives its size."""
+_WITH_TP = ("sp", "shard")
 _BY_HAND = ("data_parallel", "replicas")
 
 
@@ -20,7 +25,27 @@ def mesh_of(options: Mapping[str, Any], models: int = 1) -> Mesh:
         raise InputError(f"--{next(iter(sizes))} splits one model by itself, so it cannot go with {by_hand[0]}")
     if options.get("zero") and by_hand:
         raise InputError(f"--zero shards one model over its replicas, so it cannot go with {by_hand[0]}")
+    if idle := [name for name in _WITH_TP if options.get(name) and not options.get("tp")]:
+        raise InputError(f"--{idle[0]} goes with tensor parallelism; give --tp N too")
     present = len(runtime.chips) if (runtime := options.get("runtime")) else models if models > 1 else None
     mesh = Mesh.of(options.get("ranks") or present, **sizes)
     require_ranks(mesh.ranks)
     return mesh
+
+
+def plan_of(graph: Graph, model: object, mesh: Mesh, styles: Mapping[str, LayerStyle]) -> Plan:
+    """How the parameters of a `model`'s graph are cut over `tp`. A language model knows; any other needs `styles`."""
+    if isinstance(model, LanguageModel):
+        if styles:
+            raise InputError("a language model brings its own plan for --tp, so it takes no --shard")
+        return model.plan(graph) if mesh.tp > 1 else {}
+    if mesh.tp > 1 and (own := next((node for node in graph.nodes if isinstance(node.op, Communication)), None)):
+        raise InputError(
+            f"--tp splits one model by itself, so it cannot go with one that exchanges data, as {own.name!r} does"
+        )
+    if mesh.tp > 1 and not styles:
+        raise InputError(
+            f'--tp {mesh.tp} needs a plan for this model; give --shard "PATTERN=column" and --shard "PATTERN=row" '
+            f"for some of its layers' weights: {some(map(repr, layer_weights(graph))) or 'it has none'}"
+        )
+    return plan_for(graph, styles, mesh.tp) if styles else {}

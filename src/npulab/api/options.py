@@ -8,6 +8,8 @@ from typing import Any
 from npulab.compiler.frontend.language.graphs import INPUT_IDS
 from npulab.compiler.frontend.shapes import OpenShape, fixed
 from npulab.compiler.options import BuildOptions, ConstantLifetime, GearKind, Quantization
+from npulab.compiler.parallel.mesh import Mesh
+from npulab.compiler.parallel.plans import LayerStyle
 from npulab.options import Options, declared
 from npulab.simulator.errors import InputError
 from npulab.simulator.hardware.device import Device
@@ -25,6 +27,9 @@ class Request:
     """The options that were given, parsed."""
     shapes: Mapping[str, OpenShape] = field(default_factory=dict)
     example_inputs: Any = None
+    mesh: Mesh = field(default_factory=Mesh)
+    styles: Mapping[str, LayerStyle] = field(default_factory=dict)
+    """The patterns of `--shard`."""
 
     def value(self, name: str) -> Any:
         """An option's value: as it was given, or else its default."""

@@ -54,7 +54,7 @@ def open_model(model: ModelLike, request: Request | None = None, *, needs_weight
             f"a model is a path, an onnx.ModelProto, a PyTorch module, a Graph or a Model, not a {type(model).__name__}"
         )
     if is_language_model(model):
-        return read_language_model(model, needs_weights=needs_weights)
+        return replace(read_language_model(model, needs_weights=needs_weights), tp=request.mesh.tp)
     refuse_unfrozen(Path(model))
     path = locate(model)
     if is_compiled(path):

@@ -9,7 +9,7 @@ from typing import Any, Literal, Unpack, cast, overload
 from npulab.api.calls import simulating
 from npulab.api.estimating import Estimate
 from npulab.api.runs import Run
-from npulab.api.simulating import Arrays, Inputs, arrays_of, only, simulate_and_check
+from npulab.api.simulating import Arrays, Inputs, arrays_of, simulate_and_check
 from npulab.api.sources import ModelLike
 from npulab.api.stopwatch import Stopwatch
 from npulab.api.training.batches import BatchStream
@@ -17,19 +17,18 @@ from npulab.api.training.feeds import feeds_for
 from npulab.api.training.fitting import estimate_step, smaller_steps
 from npulab.api.training.setup import COMPILING, Setup, set_up
 from npulab.api.training.shards import unsharded_variables
+from npulab.api.training.weights import rank_weights
 from npulab.compiler.build import build
 from npulab.compiler.model import Model
 from npulab.compiler.training.losses import LOSS
 from npulab.compiler.training.options import GradDtype
 from npulab.compiler.training.step import Step
-from npulab.compiler.training.trainable import Trainable
 from npulab.options import RunGroup, TrainingGroup, TrainOptions, Unstated
 from npulab.profiling.run.summary import Summary
 from npulab.runtime.feeds import Feed
 from npulab.runtime.runtime import LoadedModel, Runtime
 from npulab.simulator.engine.conditions import Conditions, input_interval
 from npulab.simulator.errors import InputError
-from npulab.simulator.program.tensors import Array
 
 
 @overload
@@ -98,7 +97,8 @@ def train(
             break
         roll_back()
     runtime.steps_trained += 0 if options["timing_only"] else options["steps"]
-    weights = [] if options["timing_only"] else _rank_weights(setup.trainables, unsharded_variables(steps, runtime))
+    variables = [] if options["timing_only"] else unsharded_variables(steps, runtime)
+    weights = rank_weights(setup.trainables, setup.training.mesh, variables) if variables else []
     return replace(run, summary=_described(run.summary, setup, steps, scale), rank_weights=weights)
 
 
@@ -159,13 +159,3 @@ def _described(summary: Summary, setup: Setup, steps: Sequence[Step], scale: flo
     scaled = {} if scale is None else {"loss_scale": scale}
     split = {"micro_batches": setup.micro_batches} if setup.micro_batches > 1 else {}
     return cast(Summary, {**summary, "trained": trained, "mesh": setup.training.mesh.sizes, **scaled, **split})
-
-
-def _rank_weights(models: Sequence[Trainable], variables: Sequence[Arrays]) -> list[dict[str, Array]]:
-    found = []
-    for rank, model in enumerate(models):
-        wanted = dict.fromkeys([*model.weights.values(), *(stack for stack, _ in model.rows.values())])
-        values = only(wanted, variables[rank])
-        whole = {name: values[variable] for name, variable in model.weights.items() if variable in values}
-        found.append(whole | {name: values[stack][row] for name, (stack, row) in model.rows.items()})
-    return found

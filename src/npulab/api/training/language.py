@@ -12,7 +12,7 @@ from npulab.compiler.frontend.language.decoder import HEAD
 from npulab.compiler.frontend.language.graphs import ATTENTION_MASK, INPUT_IDS, LanguageModel
 from npulab.compiler.frontend.signature import require_known_names
 from npulab.compiler.frontend.trainee import Trainee
-from npulab.compiler.ops.training import IGNORED_CLASS
+from npulab.compiler.ops.cross_entropy import IGNORED_CLASS
 from npulab.compiler.training.losses import TARGET
 from npulab.compiler.training.options import Loss
 from npulab.compiler.training.parameters import matches, trainable_graph

@@ -1,14 +1,16 @@
 """A training job, from the user's model and options up to the graph of each rank's step."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import cast
 
-from npulab.api.meshes import mesh_of
+from npulab.api.meshes import mesh_of, plan_of
 from npulab.api.options import Request, read_options
 from npulab.api.simulating import Arrays
 from npulab.api.sources import ModelLike, as_list, require_inputs, respelt
 from npulab.api.stopwatch import Stopwatch
+from npulab.api.training.language import LanguageTrainee
 from npulab.api.training.shares import RankShare, find_share
 from npulab.api.training.trainees import open_trainees
 from npulab.compiler.frontend.language.graphs import INPUT_IDS
@@ -16,6 +18,7 @@ from npulab.compiler.frontend.trainee import Trainee
 from npulab.compiler.graph import Graph
 from npulab.compiler.options import BuildOptions, ConstantLifetime
 from npulab.compiler.parallel.mesh import Axis, Mesh
+from npulab.compiler.parallel.plans import LayerStyle
 from npulab.compiler.training.losses import TARGET
 from npulab.compiler.training.options import (
     DEFAULT_LEARNING_RATES,
@@ -81,6 +84,7 @@ def set_up(
     models, runtime, with_values = as_list(model), options["runtime"], not options["timing_only"]
     mesh = mesh_of(options, len(models))
     request = read_options({**options, **_share_of_tokens(batch, mesh.dp, options)}, TrainOptions)
+    request = replace(request, mesh=mesh)
     request.require_unquantized("is for inference, and train cannot take it")
     with watch.phase("load", "reading the model"):
         trainees, loss = _open(models, mesh.ranks, batch, request, options)
@@ -165,6 +169,7 @@ def _training_options(
         precision=building.precision,
         loss_scale=options["loss_scale"],
         clip_grad=options["clip_grad"],
+        sequence_parallel=options["sp"],
         recompute=layers if isinstance(layers := options["recompute"], int) else Recompute(layers),
         zero=options["zero"],
         grad_dtype=GradDtype(options["grad_dtype"]),
@@ -182,4 +187,6 @@ def _by_model(trainees: Sequence[Trainee]) -> Groups:
 def _trainable(trainee: Trainee, share: RankShare, training: TrainingOptions, options: TrainOptions) -> Trainable:
     is_repeated = options["steps"] > 1 or share.micro_batches.turns > 1 or bool(options["runtime"])
     found = trainee.trainable(share.shapes, training.frozen, is_repeated=is_repeated)
-    return replace(found, micro_batches=share.micro_batches)
+    source = trainee.model if isinstance(trainee, LanguageTrainee) else None
+    plan = plan_of(found.graph, source, training.mesh, cast(Mapping[str, LayerStyle], options["shard"]))
+    return replace(found, micro_batches=share.micro_batches, plan=plan)

@@ -9,34 +9,19 @@ from safetensors.numpy import load_file
 
 import npulab
 from tests.support.devices import device_with
-from tests.support.language import FAMILIES, config_file, random_model, saved, tokens
+from tests.support.language import (
+    FAMILIES,
+    assert_trained_alike,
+    config_file,
+    random_model,
+    saved,
+    tokens,
+    trained_by_transformers,
+)
 from tests.support.training import rows_of
 
 BATCHES = [{"input_ids": tokens(4, 7, seed=step) % 12} for step in range(3)]
 """So few tokens that Llama's padding token is among them."""
-
-
-def trained_by_transformers(model, batches, optimizer, folder, clip=None):
-    """The losses, and the weights as a checkpoint names them."""
-    losses = []
-    for batch in batches:
-        given = {name: torch.as_tensor(array) for name, array in batch.items()}
-        loss = model.train()(**{"labels": given["input_ids"], **given}).loss
-        loss.backward()
-        if clip:
-            torch.nn.utils.clip_grad_norm_(model.parameters(), clip)
-        optimizer.step()
-        optimizer.zero_grad()
-        losses.append(loss.item())
-    return losses, load_file(saved(model, folder) / "model.safetensors")
-
-
-def assert_trained_alike(run, losses, weights, tolerance=1e-5):
-    np.testing.assert_allclose(run.summary["loss"], losses, rtol=1e-5)
-    assert run.weights.keys() - {"lm_head.weight"} == weights.keys() - {"lm_head.weight"}
-    for name, expected in weights.items():
-        np.testing.assert_allclose(run.weights[name], expected, atol=tolerance, rtol=0, err_msg=name)
-    assert run.summary["violations"] == []
 
 
 @pytest.mark.parametrize("family", FAMILIES)

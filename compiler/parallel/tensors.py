@@ -1,0 +1,52 @@
+"""A graph as the mesh pass reads it: its tensors, with plain views seen through, and the ways to cut its nodes."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from functools import cache
+
+from npulab.compiler.graph import Graph, Node, Value
+from npulab.compiler.graph.placements import Placement, Shard
+from npulab.compiler.graph.sharding import ShardingRule, Way
+from npulab.compiler.ops.views import Flatten, Identity, Reshape, Squeeze, Unsqueeze
+
+_PLAIN_VIEWS = (Flatten, Identity, Reshape, Squeeze, Unsqueeze)
+
+
+class Tensors:
+    """A tensor has one flat placement for all its views, so that three views of it need only one gather."""
+
+    def __init__(self, graph: Graph, ranks: int) -> None:
+        self.ranks = ranks
+        self.rule: Callable[[Node], ShardingRule] = cache(lambda node: node.op.sharding(node))
+        self.nodes: list[Node] = []
+        """All but the views that are seen through."""
+        self.of: dict[Value, Value] = {}
+        """The tensor that each value is a view of, or else the value itself."""
+        readers: defaultdict[Value, list[Node]] = defaultdict(list)
+        self.readers: Mapping[Value, list[Node]] = readers
+        named = {*graph.effects, *(value.node for value in graph.outputs.values())}
+        named.update(earlier for node in graph.nodes for earlier in node.after)
+        for node in graph.nodes:
+            if type(node.op) in _PLAIN_VIEWS and not node.after and node not in named:
+                self.of[node.output] = self.of[node.inputs[0]]
+                continue
+            self.nodes.append(node)
+            self.of.update((value, value) for value in node.outputs)
+            for value in node.inputs:
+                readers[self.of[value]].append(node)
+
+    def cuts(self, node: Node, lies: Callable[[Value], Placement | None]) -> Iterator[Way]:
+        """The ways to cut a node that agree with how one of its operands' tensors `lies`."""
+        found: list[Way] = []
+        for operand, value in enumerate((*node.inputs, *node.outputs)):
+            flat = lies(self.of[value])
+            shard = flat.unflattened(value.shape, self.ranks) if isinstance(flat, Shard) else None
+            is_new = shard and not any(way.operands[operand] == shard for way in found)
+            if shard and is_new and (way := self.rule(node).cut(node, operand, shard, self.ranks)):
+                found.append(way)
+                yield way
+
+    def shards_in(self, node: Node, way: Way) -> dict[Value, Shard]:
+        """The flat shard of each tensor that `way` cuts."""
+        operands = zip((*node.inputs, *node.outputs), way.operands, strict=True)
+        return {self.of[value]: each.flat(value.shape) for value, each in operands if isinstance(each, Shard)}
