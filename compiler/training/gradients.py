@@ -41,6 +41,10 @@ class Holding:
         return [ranks for ranks in groupings if ranks.size > 1]
 
     @property
+    def is_exchanged(self) -> bool:
+        return bool(self.sums or self.sharded)
+
+    @property
     def holders(self) -> int:
         """How many ranks end with the same sum."""
         return self.copies * math.prod(ranks.size for ranks in self.sums)

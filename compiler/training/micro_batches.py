@@ -61,7 +61,7 @@ def accumulate_gradients(
         for name, grad in gradients.items()
     ]
     totals += [_Total(_MEAN_LOSS, loss, loss.type, micro_batches.turns, Scope()) for loss in one.outputs.values()]
-    last_apart = options.overlap and any(first.holdings[name].sums for name in gradients)
+    last_apart = options.overlap and any(first.holdings[name].is_exchanged for name in gradients)
     with origin(Origin(_NUMBER, (_NUMBER,))):
         number = MicroBatchNumber(micro_batches.turns, stage_cues(schedule, stage, last_apart=last_apart))()
     step = _adding_up(first.whole, totals, find_legs(first.whole, schedule, stage), number, micro_batches)
