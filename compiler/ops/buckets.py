@@ -30,14 +30,14 @@ def shards_of(whole: Array, ranks: int) -> Array:
     return np.pad(whole.ravel(), (0, -whole.size % ranks)).reshape(ranks, -1)
 
 
-def joined(shards: Array, shape: Shape) -> Array:
+def join_shards(shards: Array, shape: Shape) -> Array:
     """The inverse of `shards_of`."""
     return shards.ravel()[: math.prod(shape)].reshape(shape)
 
 
 def _unpacked(bucket: Array, shapes: Sequence[Shape], ranks: int) -> tuple[Array, ...]:
     *ends, _ = accumulate(ceil_div(math.prod(shape), ranks) for shape in shapes)
-    return tuple(map(joined, np.split(bucket.reshape(ranks, -1), ends, axis=1), shapes))
+    return tuple(map(join_shards, np.split(bucket.reshape(ranks, -1), ends, axis=1), shapes))
 
 
 class BucketCopy(Op, abstract=True):

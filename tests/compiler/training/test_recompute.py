@@ -22,7 +22,7 @@ def recomputed(run):
     ("family", "settings", "options"),
     [
         ("gpt2", {"attn_pdrop": 0.3, "resid_pdrop": 0.2, "embd_pdrop": 0.1}, {"micro_batch": 2}),
-        ("qwen2_moe", {}, {}),
+        pytest.param("qwen2_moe", {}, {}, marks=pytest.mark.slow),
     ],
 )
 def test_a_language_model_ends_with_the_same_weights_whatever_is_recomputed(family, settings, options, tmp_path):
@@ -46,13 +46,14 @@ def test_a_layer_waits_for_its_gradient_and_costs_at_most_its_forward_pass(tmp_p
     assert full.summary["throughput"]["mfu"] == pytest.approx(plain.summary["throughput"]["mfu"] / longer)
 
 
-def test_a_recomputed_layer_keeps_only_its_input(tmp_path):
+@pytest.mark.parametrize("tp", [1, 2])
+def test_a_recomputed_layer_keeps_only_its_share_of_its_input(tp, tmp_path):
     def activations(layers):
         config = config_file(tmp_path, **WIDE, num_hidden_layers=layers)
         options = {"seq": 4096, "global_batch": 2, "micro_batch": 1, "streams": "single", "recompute": "full"}
-        return npulab.train(config, estimate=True, **options).memory_by_use["activations"]
+        return npulab.train(config, estimate=True, tp=tp, sp=tp > 1, **options).memory_by_use["activations"]
 
-    assert (activations(6) - activations(2)) / 4 == pytest.approx(2 * 4096 * 1024, rel=0.05)
+    assert (activations(6) - activations(2)) / 4 == pytest.approx(2 * 4096 * 1024 / tp, rel=0.05)
 
 
 def test_a_model_without_layers_is_cut_into_segments():
@@ -80,13 +81,23 @@ def block():
     return nn.Sequential(nn.Linear(4, 4, bias=False), nn.BatchNorm1d(4), nn.Tanh(), nn.Linear(4, 4))
 
 
+@pytest.mark.slow
 def test_a_batch_norms_statistics_move_once():
     batch = {"input": torch.randn(8, 4), "target": torch.randn(8, 4)}
     run = assert_trains_alike(nn.Sequential(block(), block()), batch, recompute="full")
     assert any("Tanh" in node for row in recomputed(run) for node in row["nodes"])
 
 
-@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.slow
+def test_a_modules_dropout_keeps_the_units_that_it_kept():
+    layers = (nn.Sequential(nn.Linear(4, 4), nn.Dropout(0.5), nn.Linear(4, 4)) for _ in range(2))
+    module, batch = nn.Sequential(*layers), {"input": torch.randn(8, 4), "target": torch.randn(8, 4)}
+    plain, run = (npulab.train(module, batch, steps=2, lr=0.1, recompute=what) for what in ("none", "full"))
+    assert_same_weights(run.weights, plain.weights)
+    assert any("DropoutDoMask" in row["op"] for row in recomputed(run))
+
+
+@pytest.mark.parametrize("reentrant", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_pytorchs_checkpoint_is_honoured_without_a_flag(reentrant):
     def forward(module, x):
         return module.last(checkpoint(module.wrapped, module.first(x).tanh(), use_reentrant=reentrant))

@@ -11,13 +11,12 @@ from tests.support.eager import assert_trains_alike
 from tests.support.language import config_file, random_model, saved, tokens
 from tests.support.training import assert_same_weights, batch_of, descend, mlp, mlp_weights, rows_of, sent_bytes
 
-STAGES = pytest.mark.parametrize("stage", [1, 2, 3])
 WIDE = {"hidden_size": 1024, "intermediate_size": 4096, "num_attention_heads": 8, "dtype": "bfloat16"}
 LAYER = 1024 * (2 * 1024 + 2 * 256 + 3 * 4096) + 2 * 1024
 PARAMETERS = 2 * LAYER + 2 * 97 * 1024 + 1024
 
 
-@STAGES
+@pytest.mark.parametrize("stage", [1, 2, 3])
 @pytest.mark.parametrize("options", [{"bucket_mb": 0}, {"micro_batch": 1}, {"micro_batch": 1, "overlap": False}])
 def test_sizes_that_do_not_divide_train_as_by_hand(stage, options):
     batch = batch_of(6)
@@ -28,7 +27,7 @@ def test_sizes_that_do_not_divide_train_as_by_hand(stage, options):
     assert (run.summary["loss"], run.summary["violations"]) == (pytest.approx(losses), [])
 
 
-@STAGES
+@pytest.mark.parametrize("stage", [pytest.param(1, marks=pytest.mark.slow), pytest.param(2, marks=pytest.mark.slow), 3])
 def test_a_language_model_with_tied_and_frozen_weights_is_clipped_by_the_norm_of_all_shards(stage, tmp_path):
     folder, batch = saved(random_model("qwen2"), tmp_path), {"input_ids": tokens(4, 7)}
     options = {"steps": 2, "optimizer": "momentum", "lr": 0.1, "clip_grad": 0.5, "freeze": "*.0.mlp.*", "effort": 0}
@@ -37,6 +36,7 @@ def test_a_language_model_with_tied_and_frozen_weights_is_clipped_by_the_norm_of
     assert run.summary["violations"] == []
 
 
+@pytest.mark.slow
 def test_a_modules_convolutions_and_transposed_weights_are_gathered_again_for_the_backward_pass():
     module = nn.Sequential(nn.Conv2d(2, 3, 2), nn.Tanh(), nn.Flatten(), nn.Linear(12, 5), nn.Tanh(), nn.Linear(5, 4))
     batch = {"input": torch.randn(4, 2, 3, 3), "target": torch.randn(4, 4)}
@@ -52,7 +52,7 @@ def test_a_float16_step_loses_its_scale_once(stage, dtype):
     assert_same_weights(run.weights, descend(mlp_weights(), batch_of(), 0.1)[0], atol=1e-4)
 
 
-@pytest.mark.parametrize("stage", [1, 3])
+@pytest.mark.parametrize("stage", [pytest.param(1, marks=pytest.mark.slow), 3])
 def test_the_masters_of_rounded_weights_start_from_the_checkpoints_values(stage, tmp_path):
     folder, batch = saved(random_model("llama", num_hidden_layers=1), tmp_path), {"input_ids": tokens(2, 7)}
     options = {"ranks": 2, "steps": 3, "precision": "bf16", "optimizer": "adamw", "effort": 0}
@@ -103,6 +103,7 @@ def test_a_runtime_goes_on_from_its_shards_with_any_buckets_and_refuses_another_
         npulab.train(mlp(), batch_of(), runtime=runtime, **options)
 
 
+@pytest.mark.slow
 def test_a_step_that_does_not_fit_is_told_the_least_stage_that_does(tmp_path):
     options = {"seq": 16, "ranks": 8, "optimizer": "adamw", "device": device_with(hbm_bytes=400 << 20), "effort": 0}
     found = npulab.train(config_file(tmp_path, **WIDE), estimate=True, **options)

@@ -16,8 +16,7 @@ from npulab.api.training.batches import BatchStream
 from npulab.api.training.feeds import feeds_for
 from npulab.api.training.fitting import estimate_step, smaller_steps
 from npulab.api.training.setup import COMPILING, Setup, set_up
-from npulab.api.training.shards import unsharded_variables
-from npulab.api.training.weights import rank_weights
+from npulab.api.training.weights import rank_weights, unsharded_variables
 from npulab.compiler.build import build
 from npulab.compiler.model import Model
 from npulab.compiler.training.losses import LOSS

@@ -1,10 +1,29 @@
 """The trained weights, whole and under the source's names, however the ranks hold them."""
 
+from collections import ChainMap
 from collections.abc import Mapping, Sequence
+from typing import cast
 
+import numpy as np
+
+from npulab.compiler.ops.buckets import join_shards
 from npulab.compiler.parallel.mesh import Axis, Mesh
+from npulab.compiler.training.step import Step
 from npulab.compiler.training.trainable import Trainable
+from npulab.runtime.runtime import Runtime
 from npulab.simulator.program.tensors import Array
+
+
+def unsharded_variables(steps: Sequence[Step], runtime: Runtime) -> list[Mapping[str, Array]]:
+    """Each rank's variables, with the shards of ZeRO's third stage joined. Replicas share the joined array."""
+    whole: list[dict[str, Array]] = [{} for _ in steps]
+    for step in dict.fromkeys(steps):
+        for name, (replicas, shape) in step.shards.items():
+            for group in (group for group in replicas.groups if steps[group[0]] is step):
+                values = join_shards(np.stack([runtime.variables(rank)[name] for rank in group]), shape)
+                for rank in group:
+                    whole[rank][name] = values
+    return [ChainMap(own, cast(dict[str, Array], runtime.variables(rank))) for rank, own in enumerate(whole)]
 
 
 def rank_weights(
