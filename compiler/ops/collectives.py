@@ -239,10 +239,13 @@ class PointToPoint(Communication, abstract=True):
 
     source: int
     target: int
+    _: KW_ONLY
+    width: int = 1
+    """How many ranks, from `source` on, each send to the one that is as far from `target`."""
 
     @property
     def rank_groups(self) -> tuple[Group, ...]:
-        return ((self.source, self.target),)
+        return tuple((self.source + place, self.target + place) for place in range(self.width))
 
     def __post_init__(self) -> None:
         if self.source == self.target:
@@ -256,7 +259,9 @@ class Send(PointToPoint):
 
     def gradient(self, node: Node) -> Sequence[Value]:
         (x,) = node.inputs
-        return [Recv(self.target, self.source, x.shape, x.dtype, mesh_axis=self.mesh_axis)(after=[node])]
+        return [
+            Recv(self.target, self.source, x.shape, x.dtype, mesh_axis=self.mesh_axis, width=self.width)(after=[node])
+        ]
 
 
 class Recv(PointToPoint):
@@ -269,4 +274,4 @@ class Recv(PointToPoint):
         return TensorType(self.dtype, self.shape)
 
     def send_back(self, grad: Value) -> Node:
-        return Send(self.target, self.source, mesh_axis=self.mesh_axis).node(grad)
+        return Send(self.target, self.source, mesh_axis=self.mesh_axis, width=self.width).node(grad)

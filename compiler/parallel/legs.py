@@ -17,7 +17,7 @@ Legs: TypeAlias = Mapping[Node, tuple[int, Leg]]
 def find_legs(graph: Graph, schedule: PipelineSchedule, stage: int) -> Legs:
     """`graph` is that of one micro-batch, with its backward pass. Each leg is one that the stage has turns for."""
     turns = {(turn.chunk, turn.leg) for turn in schedule.turns(stage)}
-    chunks, backward = _chunks(graph, stage), _backward(graph)
+    chunks, backward = _chunks(graph, stage), backward_nodes(graph)
     transfers = [node for node in graph.nodes if isinstance(node.op, PointToPoint)]
     awaited = {*transfers, *ancestors(value for node in transfers for value in node.inputs)}
 
@@ -46,7 +46,8 @@ def _chunks(graph: Graph, stage: int) -> dict[Node, int]:
     return chunks
 
 
-def _backward(graph: Graph) -> set[Node]:
+def backward_nodes(graph: Graph) -> set[Node]:
+    """The backward pass, with its recomputation and all that follows from them."""
     found: set[Node] = set()
     for node in graph.nodes:
         follows = any(value.node in found and not isinstance(value.op, Source) for value in node.inputs)

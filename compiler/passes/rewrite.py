@@ -7,11 +7,12 @@ from typing import NamedTuple, TypeAlias
 
 from npulab.compiler.graph import Graph, Node, Origin, Value, origin
 from npulab.compiler.ops.movement import Transpose
-from npulab.compiler.ops.storage import Constant
+from npulab.compiler.ops.random import Random
+from npulab.compiler.ops.storage import Constant, Source, Transfer
 from npulab.compiler.ops.training import Assignment
 from npulab.compiler.ops.views import View
 from npulab.simulator.program.scope import Phase
-from npulab.simulator.program.work import CUBE_CLASSES
+from npulab.simulator.program.work import CUBE_CLASSES, OpClass
 
 Rule: TypeAlias = Callable[[Value], Value | None]
 """Gives a value that equals its argument and is simpler, or None."""
@@ -139,6 +140,17 @@ def _match(root: Node, result: Value, known: Collection[Node]) -> _Match:
     made = ancestors([result], stop=lambda value: value.node in known)
     operands = {result, *(value for node in made for value in node.inputs)}
     return _Match(result, made, ancestors([root.output], stop=operands.__contains__))
+
+
+def is_pure(node: Node) -> bool:
+    """Whether its results follow from its inputs alone, whenever and however often it runs.
+
+    Nothing is known of an op in the class OTHER: it may draw random numbers.
+    """
+    op = node.op
+    if isinstance(op, Source | Transfer | Random) or op.op_class is OpClass.OTHER:
+        return False
+    return not (node.after or op.has_effect or op.overwrites(node) or op.subgraphs)
 
 
 def ancestors(last: Iterable[Value], stop: Callable[[Value], bool] = lambda _: False) -> list[Node]:

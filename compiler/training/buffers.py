@@ -40,7 +40,7 @@ def with_broadcast_buffers(graph: Graph, names: Sequence[str], groups: tuple[Gro
         return graph
     variables = {node.op.name: node.output for node in graph.nodes if isinstance(node.op, Variable)}
     by_dtype: defaultdict[np.dtype[np.generic], list[Value]] = defaultdict(list)
-    for buffer in map(variables.__getitem__, names):
+    for buffer in filter(None, map(variables.get, names)):
         by_dtype[buffer.dtype].append(buffer)
     agreed: dict[Node, Node] = {}
     for dtype, alike in by_dtype.items():

@@ -33,6 +33,14 @@ class Divisors:
     sums: Mapping[str, Value]
     """By each input's name, the sum that the model would have divided by."""
 
+    def of_stage(self, stage: Graph) -> tuple[Graph, "Divisors"]:
+        """The divisors that a pipeline stage takes, and the stage with all inputs from which its host counts them."""
+        names = {value.name for value in stage.inputs}
+        sums = {name: total for name, total in self.sums.items() if name in names}
+        counted = (node.output for node in ancestors(sums.values()) if isinstance(node.op, Input))
+        missing = (named_input(value.name, value.type) for value in counted if value.name not in names)
+        return replace(stage, inputs=(*stage.inputs, *missing)), Divisors(sums)
+
     def means_over(self, parts: Sequence[Mapping[str, Array]]) -> dict[str, float]:
         """Each input's value, from the inputs of all the parts of a global batch."""
         means = {name: float(np.mean([_count(total, part) for part in parts])) for name, total in self.sums.items()}

@@ -19,7 +19,6 @@ from npulab.compiler.ops.training import Accumulate, Assignment
 from npulab.compiler.ops.turns import MicroBatchNumber
 from npulab.compiler.parallel.cues import stage_cues
 from npulab.compiler.parallel.legs import Legs, find_legs
-from npulab.compiler.parallel.schedules import PipelineSchedule
 from npulab.compiler.passes.rewrite import rebuild
 from npulab.compiler.training.gradients import Differentiated
 from npulab.compiler.training.losses import LOSS
@@ -44,12 +43,12 @@ class _Total(NamedTuple):
 
 
 def accumulate_gradients(
-    first: Differentiated, micro_batches: MicroBatches, options: TrainingOptions, stage: int = 0
+    first: Differentiated, micro_batches: MicroBatches, options: TrainingOptions, stage: int
 ) -> Differentiated:
     """From the graph of one micro-batch, that of all: with their mean loss, and each parameter's unscaled total."""
     one, gradients = first.graph, first.gradients
     _refuse_own_transfers(one, micro_batches.turns)
-    schedule = PipelineSchedule(micro_batches=micro_batches.turns)
+    schedule = options.schedule_of(micro_batches.turns)
     totals = [
         _Total(
             _buffer(name),
@@ -67,7 +66,7 @@ def accumulate_gradients(
     step = _adding_up(first.whole, totals, find_legs(first.whole, schedule, stage), number, micro_batches)
     step = replace(step, effects=(*step.effects[: len(one.effects)], *step.effects[len(first.whole.effects) :]))
     latest = latest_values(step)
-    outputs = dict.fromkeys(one.outputs, latest[_MEAN_LOSS])
+    outputs = {LOSS: latest[_MEAN_LOSS]} if one.outputs else {}
     return replace(
         first, graph=replace(step, outputs=outputs), gradients={name: latest[_buffer(name)] for name in gradients}
     )

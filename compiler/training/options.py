@@ -8,7 +8,9 @@ from enum import StrEnum
 from npulab.compiler.ops.collectives import require_groups
 from npulab.compiler.ops.shapes import widened
 from npulab.compiler.options import BuildOptions, Precision
+from npulab.compiler.parallel.chunks import Cut
 from npulab.compiler.parallel.mesh import Axis, Mesh, RankGroups
+from npulab.compiler.parallel.schedules import PipelineSchedule, ScheduleKind
 from npulab.compiler.passes.precision.ports import NARROW_DTYPES, WIDE
 from npulab.compiler.training.gradients import Holding
 from npulab.compiler.training.parameters import matches
@@ -71,6 +73,9 @@ class TrainingOptions:
     zero: int = 0
     """ZeRO's stage."""
     grad_dtype: GradDtype = GradDtype.FP32
+    cut: Cut | None = None
+    """How the model is cut, if the mesh has pipeline stages."""
+    schedule: ScheduleKind = ScheduleKind.ONE_F_ONE_B
     overlap: bool = True
     """Whether gradients are reduced while the backward pass goes on."""
 
@@ -94,6 +99,9 @@ class TrainingOptions:
                     f"the replicas of {pattern!r} part the data-parallel ranks {list(cut[0])}, which hold the same "
                     "parameters; put them in one group"
                 )
+
+    def schedule_of(self, micro_batches: int) -> PipelineSchedule:
+        return PipelineSchedule(self.mesh.pp, micro_batches, self.cut.virtual_stages if self.cut else 1, self.schedule)
 
     def replicas_of(self, parameter: str) -> tuple[Group, ...] | None:
         """The groups that `replicas` gives a parameter, if it names it."""

@@ -43,18 +43,22 @@ def _asked(forward: Sequence[Node], joint: Graph, options: TrainingOptions) -> S
                 inner if any(_is_saved(value, joint) for value in inner) else _inner(_stretches(forward, joint), joint)
             )
         case count:
-            chosen = _first_layers(list(dict.fromkeys(layers.values())), count, options)
+            chosen = _first_layers(layers, count, options.mesh.pp)
             return _inner({node: path for node, path in layers.items() if path in chosen}, joint)
 
 
-def _first_layers(layers: Sequence[str], count: int, options: TrainingOptions) -> set[str]:
+def _first_layers(layers: Mapping[Node, str], count: int, stages: int) -> set[str]:
     if not layers:
         raise InputError(f"--recompute {count} counts layers, and the model's names show none; try --recompute full")
-    return set(layers[:count])
+    stage_of = {path: chunk % stages for node, path in layers.items() if (chunk := node.origin.scope.chunk) is not None}
+    paths = dict.fromkeys(layers.values())
+    own = ([path for path in paths if stage_of.get(path, 0) == stage] for stage in range(stages))
+    return {path for of_stage in own for path in of_stage[:count]}
 
 
 def _inner(segment_of: Mapping[Node, Hashable], joint: Graph) -> dict[Value, Hashable]:
-    """The values whose bytes do not leave their segment in the forward pass."""
+    """The values whose bytes do not leave their segment in the forward pass. A pipeline's cut ends a segment."""
+    segment_of = {node: (segment, node.origin.scope.chunk) for node, segment in segment_of.items()}
     inner: dict[Value, Hashable] = {}
     for node, segment in reversed(list(segment_of.items())):
         for value in node.outputs:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from npulab.compiler.graph import Graph, Value
 from npulab.compiler.ops.storage import Variable, scalar
+from npulab.compiler.parallel.chunks import with_chunks
 from npulab.compiler.passes.lowering import lower_composites
 from npulab.compiler.passes.queue import fed_by_queue
 from npulab.compiler.passes.rewrite import ancestors
@@ -20,6 +21,7 @@ from npulab.compiler.training.losses import LOSS, with_loss
 from npulab.compiler.training.micro_batches import accumulate_gradients
 from npulab.compiler.training.options import TrainingOptions
 from npulab.compiler.training.parameters import matches, require_matches, weights_in_bodies
+from npulab.compiler.training.pipeline import cut_into_stages
 from npulab.compiler.training.precision import require_narrow_gradients
 from npulab.compiler.training.recompute import recompute
 from npulab.compiler.training.segments import find_segments
@@ -43,10 +45,10 @@ class Step:
     """The variables that hold only a rank's shard under ZeRO."""
 
 
-def training_steps(models: Sequence[Trainable], options: TrainingOptions) -> dict[Trainable, Step]:
-    """From a model for each rank, the step of each distinct one.
+def training_steps(models: Sequence[Trainable], options: TrainingOptions) -> dict[Trainable, list[Step]]:
+    """From a model for each rank, each distinct one's step on each stage of the mesh.
 
-    A model with no outputs is an early stage of a pipeline, and takes no loss. The others' are averaged.
+    A model with no outputs is an early stage of a hand-written pipeline, and takes no loss. The others' are averaged.
     """
     distinct = dict.fromkeys(models)
     names = dict.fromkeys(name for model in distinct for name in model.freezable)
@@ -59,28 +61,44 @@ def training_steps(models: Sequence[Trainable], options: TrainingOptions) -> dic
     # pass need not be linear, so there the share is taken last, as under DistributedDataParallel.
     scale, is_last = options.loss_scale or 1, any(model.has_backward for model in distinct)
     seed, share = (scale, 1 / losses) if is_last else (scale / losses, 1)
-    steps = {model: _step(model, options, seed, share) for model in distinct}
-    if not any(step.trained for step in steps.values()):
+    steps = {model: _steps(model, options, seed, share) for model in distinct}
+    if not any(step.trained for stages in steps.values() for step in stages):
         raise InputError("there is nothing to train: the loss depends on no float weight that is not frozen")
     return steps
 
 
-def _step(model: Trainable, options: TrainingOptions, seed: float, share: float) -> Step:
+def _steps(model: Trainable, options: TrainingOptions, seed: float, share: float) -> list[Step]:
     graph = with_fused_patterns(simplify(lower_composites(model.graph)), model.trained, options.building)
     graph, counts = lift_counts(with_loss(graph, options.loss), model.trained)
     buffers = differing_buffers(graph) if model.has_backward else []
-    has_turns = model.micro_batches.turns > 1
+    if options.cut:
+        graph = with_chunks(graph, options.cut, _forward(graph).nodes)
     joint, gradients = _with_backward(graph, model, seed / model.micro_batches.turns, options.frozen)
     local = Differentiated(joint, gradients, {name: options.holding_of(name) for name in _variables(joint)})
     local = recompute(local, find_segments(local.whole, model.checkpoints, options))
     local = split_over_tp(local, model.plan, options)
+    stages = enumerate(cut_into_stages(local, options))
+    return [_stage_step(own, stage, model, options, share, counts, buffers) for stage, own in stages]
+
+
+def _stage_step(
+    local: Differentiated,
+    stage: int,
+    model: Trainable,
+    options: TrainingOptions,
+    share: float,
+    counts: Divisors,
+    buffers: Sequence[str],
+) -> Step:
+    graph, counts = counts.of_stage(local.graph)
+    local, has_turns = replace(local, graph=graph), model.micro_batches.turns > 1 or options.mesh.pp > 1
     shapes = {name: variable.shape for name, variable in _variables(local.graph).items()}
     if options.zero == 3:
         local = shard_parameters(local, options)
     if options.zero >= 2:
         local = scatter_gradients(local, options)
     if has_turns:
-        local = accumulate_gradients(local, model.micro_batches, options)
+        local = accumulate_gradients(local, model.micro_batches, options, stage)
     if options.zero == 1:
         local = scatter_gradients(local, options)
     reduced = reduce_gradients(local, options, are_buffers=has_turns)
@@ -93,12 +111,16 @@ def _variables(graph: Graph) -> dict[str, Value]:
     return {node.op.name: node.output for node in graph.nodes if isinstance(node.op, Variable)}
 
 
+def _forward(graph: Graph) -> Graph:
+    return replace(graph, outputs=dict(zip([LOSS], graph.outputs.values(), strict=False)))
+
+
 def _with_backward(
     graph: Graph, model: Trainable, seed: float, frozen: Sequence[str]
 ) -> tuple[Graph, dict[str, Value]]:
     """The graph with the loss as its one output, and the parameters' gradients in the order that they become ready."""
     graph = kept_wide(graph) if model.has_backward else graph
-    forward = replace(graph, outputs=dict(zip([LOSS], graph.outputs.values(), strict=False)))
+    forward = _forward(graph)
     if model.has_backward:
         return forward, _take_over_backward(graph, forward, model.trained, seed)
     return _derive_backward(forward, model.trained, seed, frozen)

@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from npulab.compiler.parallel.mesh import Axis
 from npulab.simulator.errors import ScheduleError
 from npulab.simulator.program.tasks import LogId
 from npulab.simulator.program.tensors import Array
@@ -23,7 +24,7 @@ SCHEMA = pa.schema({
     "rank": pa.int32(), "step": pa.int32(), "start_ns": _TIME, "end_ns": _TIME, "iteration_ns": _TIME,
     "fp_start_ns": _TIME, "bp_end_ns": _TIME, "fp_to_bp_ns": _TIME, "refresh_ns": _TIME, "data_wait_ns": _TIME,
     "get_next_start_ns": _TIMES, "get_next_ns": _TIMES, "reduce_start_ns": _TIMES, "reduce_ns": _TIMES,
-    "hidden_ns": _TIME, "exposed_ns": _TIME,
+    "hidden_ns": _TIME, "exposed_ns": _TIME, "compute_ns": _TIME, "idle_ns": _TIME,
 })
 # fmt: on
 
@@ -54,8 +55,9 @@ def step_trace(tasks: pa.Table) -> pa.Table:
     """A row for each iteration of each rank."""
     kind = pc.field("kind")
     marks, kernels = _by_rank(tasks, kind == "mark", "log_id"), _by_rank(tasks, kind == "kernel", "end_ns")
-    # A collective's rows also hold its wait for its peers.
-    exchanges = _by_rank(tasks, (kind == "collective") | pc.field("group").is_valid(), "end_ns")
+    # A collective's rows also hold its wait for its peers. A wait for another stage is the pipeline's bubble.
+    within_stage = pc.field("axis").is_null() | (pc.field("axis") != Axis.PP.value)
+    exchanges = _by_rank(tasks, (kind == "collective") | (pc.field("group").is_valid() & within_stage), "end_ns")
     rows = []
     for rank, (times, log_ids) in marks.items():
         computing, talking = (spans.get(rank, np.empty((2, 0), np.int64)) for spans in (kernels, exchanges))
@@ -89,7 +91,7 @@ def hidden_share(step: Mapping[str, Any]) -> str:
 def _by_rank(tasks: pa.Table, which: pc.Expression, column: str) -> dict[int, Array]:
     """For each rank, two rows: the starts of some of its tasks, in rising order, and their values in `column`."""
     keys = ["rank", "start_ns", "task"]
-    chosen = tasks.select([*keys, column, "kind", "group"]).filter(which)
+    chosen = tasks.select([*keys, column, "kind", "group", "axis"]).filter(which)
     chosen = chosen.sort_by([(key, "ascending") for key in keys])
     ranks, firsts = np.unique(chosen["rank"].to_numpy(), return_index=True)
     pairs = np.stack([chosen["start_ns"].to_numpy(), chosen[column].to_numpy()])
@@ -140,7 +142,8 @@ def _metrics(iteration: _Iteration, computing: "_Coverage", exchanges: Array) ->
     talking = union_of(
         [*reduces, *(TimeSpan(begin, min(stop, end)) for begin, stop in exchanges[:, first:last].T.tolist())]
     )
-    hidden = sum(map(computing.within, talking))
+    hidden, compute = sum(map(computing.within, talking)), computing.within(iteration.span)
+    exposed = sum(_lengths(talking)) - hidden
     return {
         "start_ns": start,
         "end_ns": end,
@@ -155,7 +158,9 @@ def _metrics(iteration: _Iteration, computing: "_Coverage", exchanges: Array) ->
         "reduce_start_ns": [span.start for span in reduces],
         "reduce_ns": _lengths(reduces),
         "hidden_ns": hidden,
-        "exposed_ns": sum(_lengths(talking)) - hidden,
+        "exposed_ns": exposed,
+        "compute_ns": compute,
+        "idle_ns": end - start - compute - exposed,
     }
 
 

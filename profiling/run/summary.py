@@ -1,6 +1,5 @@
 """A run's figures, as `summary.json` holds them."""
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, NotRequired, cast
 
@@ -14,15 +13,16 @@ from npulab.profiling.checker.coverage import row_counts
 from npulab.profiling.run.bounds import path_bound
 from npulab.profiling.run.control import has_control_flow
 from npulab.profiling.run.language import Generation, MemoryByUse, Throughput, memory_by_use, throughput
+from npulab.profiling.run.stages import StageFigures, device_bytes
 from npulab.profiling.run.steps import step_times, step_trace
 from npulab.profiling.run.values import MadeUp, describe_made_up, describe_overflows
 from npulab.runtime.execution import Execution
 from npulab.runtime.feeds import Feed
 from npulab.simulator.engine.overflow import Overflow
 from npulab.simulator.errors import some
-from npulab.simulator.program.tasks import Kernel, Pool, Task
+from npulab.simulator.program.tasks import Kernel, Task
 from npulab.simulator.program.work import OpClass
-from npulab.simulator.trace import Trace, last_step, on_device, records
+from npulab.simulator.trace import Trace, last_step, on_device
 
 FORMAT = 2
 PHASES = ("load", "compile", "simulate", "check", "write")
@@ -66,6 +66,7 @@ class Summary(TypedDict):
     loss_scale: NotRequired[float]
     micro_batches: NotRequired[int]
     mesh: NotRequired[dict[str, int]]
+    stages: NotRequired[list[StageFigures]]
     throughput: NotRequired[Throughput]
     generation: NotRequired[Generation]
     memory_by_use: NotRequired[MemoryByUse]
@@ -108,10 +109,7 @@ def device_memory(memory: MemoryUse) -> int:
 
 def fullest_device(memory: MemoryUse, trace: Trace) -> int:
     """What the rank with the most takes of HBM. Where ranks differ, that is less than the sum of each part's most."""
-    taken: Counter[int] = Counter()
-    for rank, pool, size in records(trace.regions, "rank", "pool", "size"):
-        taken[rank] += size if pool in (Pool.HBM, Pool.P2P) else 0
-    return max(taken.values(), default=device_memory(memory))
+    return max(device_bytes(trace).values(), default=device_memory(memory))
 
 
 def policies_of(model: Model) -> dict[str, str]:
@@ -131,20 +129,18 @@ def summarize(execution: Execution, verdict: Verdict, wall_s: Mapping[str, float
         declared_by([*models, *execution.earlier_gears]),
         max(model.step_bound_ns for model in models),
     )
-    counts = dict(declared.counts)
+    counts, distinct = dict(declared.counts), dict.fromkeys(models)
     if isinstance(first, DynamicModel):
         last = last_step(tasks)
         computing = last.filter(pc.field("kind") == "kernel")
         streams = on_device(tasks)["stream"].unique()
         counts |= {"nodes": len(computing), "tasks": len(last), "streams": len(streams)}
         bound = path_bound(execution.trace)
-    elif any(model.has_run_time_sizes for model in dict.fromkeys(models)):
+    elif any(model.has_run_time_sizes for model in distinct):
         bound = path_bound(execution.trace)
     elif has_control_flow(tasks):
         bound = max(bound, path_bound(execution.trace))
-    fallback = (
-        [model.fallback for model in dict.fromkeys(models)] if execution.fallback is None else [execution.fallback]
-    )
+    fallback = [model.fallback for model in distinct] if execution.fallback is None else [execution.fallback]
     summary: Summary = {
         "format": FORMAT,
         "model": first.name,
@@ -163,11 +159,12 @@ def summarize(execution: Execution, verdict: Verdict, wall_s: Mapping[str, float
     }
     if verdict.unchecked:
         summary["unchecked"] = list(verdict.unchecked)
-    if timing_only and any(map(_routes_tokens, first.tasks())):
+    if timing_only and any(_routes_tokens(task) for model in distinct for task in model.tasks()):
         summary["assumed"] = ["tokens are spread evenly over the experts"]
     if first.workload:
         summary["throughput"] = throughput(first.workload, summary["step_ns"][-1], first.device)
-        summary["memory_by_use"] = memory_by_use(first.program.regions, first.workload.gradient_bytes)
+        uses = (memory_by_use(each.program.regions, each.workload.gradient_bytes) for each in distinct if each.workload)
+        summary["memory_by_use"] = max(uses, key=lambda use: use["total"])
     return summary
 
 

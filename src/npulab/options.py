@@ -120,6 +120,14 @@ def _count(flag: str) -> Parser:
     return _requiring(lambda count: count >= 1, f"{flag} must be at least 1")
 
 
+def _stage_layers(given: object) -> tuple[int, ...]:
+    words = given.split(",") if isinstance(given, str) else map(str, _listed(given))
+    with suppress(ValueError):
+        if min(counts := tuple(map(int, words)), default=1) >= 1:
+            return counts
+    raise InputError(f"--stage-layers must list numbers of at least 1, as in 7,9,9,7, got {given!r}")
+
+
 def _listed(one_or_many: object) -> tuple[object, ...]:
     return tuple(one_or_many) if isinstance(one_or_many, list | tuple) else (one_or_many,)
 
@@ -353,6 +361,11 @@ class MeshGroup(TypedDict, total=False):
     shard: Annotated[Mapping[str, str] | Sequence[str] | str, Option(
         "For --tp: cut the matching layers by column (output features) or row (input features). Repeatable.",
         "PATTERN=STYLE", (), _styles, gather=list, holds_commas=True)]
+    pp: Annotated[int | None, Option(
+        "Pipeline parallelism: how many stages each take a run of the layers.", "N", None, _count("--pp"))]
+    stage_layers: Annotated[Sequence[int] | str, Option(
+        "The layers of each stage, or of each chunk, as in 7,9,9,7; by default equally many.", "N,N,...", (),
+        _stage_layers, holds_commas=True)]
 
 
 class TrainingGroup(MeshGroup, total=False):
@@ -364,6 +377,12 @@ class TrainingGroup(MeshGroup, total=False):
     micro_batch: Annotated[int | None, Option(
         "Samples that a rank takes at once, with gradients accumulated; by default its whole share.", "N", None,
         _requiring(lambda samples: samples >= 1, "a micro-batch must hold at least 1 sample"))]
+    virtual_stages: Annotated[int, Option(
+        "Chunks of the model that each pipeline stage takes in turn; {} by default.", "N", 1,
+        _count("--virtual-stages"))]
+    schedule: Annotated[str, Option(
+        "The order of a pipeline's turns: {} (the default), gpipe or zero-bubble.", "KIND", "1f1b",
+        _one_of("compiler.parallel.schedules:ScheduleKind", "--schedule"))]
     loss: Annotated[str | None, Option(
         "mse (the usual default) or cross-entropy of the first output; or output, if that is the loss.", "KIND", None,
         _one_of("compiler.training.options:Loss", "the loss"))]

@@ -9,13 +9,11 @@ import numpy as np
 
 from npulab.compiler.graph import Graph, Node, Value
 from npulab.compiler.ops.logic import Cast
-from npulab.compiler.ops.random import Random
-from npulab.compiler.ops.storage import Constant, Source, Transfer
+from npulab.compiler.ops.storage import Constant
 from npulab.compiler.passes.fusion.matching import small_constant
 from npulab.compiler.passes.precision.keeping import DtypePolicy
-from npulab.compiler.passes.rewrite import rebuild, rewrite
+from npulab.compiler.passes.rewrite import is_pure, rebuild, rewrite
 from npulab.simulator.program.tensors import is_float
-from npulab.simulator.program.work import OpClass
 
 
 def merge_subexpressions(graph: Graph, policy: DtypePolicy) -> tuple[Graph, int]:
@@ -60,7 +58,7 @@ def _originals(graph: Graph, policy: DtypePolicy) -> dict[Node, Node]:
     for node in graph.nodes:
         if isinstance(node.op, Constant) and not node.after:
             identity[node.output] = _contents(node.output)
-        elif _is_pure(node) and not policy.keeps(node):
+        elif is_pure(node) and not policy.keeps(node):
             operands = tuple(identity.get(value, value) for value in node.inputs)
             key = node.op.routine(node.absent), operands, policy.is_exact(node), node.stretch
             if first.setdefault(key, node) is not node:
@@ -75,11 +73,3 @@ def _contents(constant: Value) -> Hashable:
     if is_parameter or (array := small_constant(constant)) is None:
         return constant.weight
     return constant.type, array.tobytes()
-
-
-def _is_pure(node: Node) -> bool:
-    """Nothing is known of an op in the class OTHER: it may draw random numbers."""
-    op = node.op
-    if isinstance(op, Source | Transfer | Random) or op.op_class is OpClass.OTHER:
-        return False
-    return not (node.after or op.has_effect or op.overwrites(node) or op.subgraphs)

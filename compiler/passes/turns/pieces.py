@@ -5,14 +5,14 @@ from dataclasses import dataclass
 
 from npulab.compiler.graph import Graph, Node, Value
 from npulab.compiler.ops.collectives import Recv, Send
-from npulab.compiler.ops.random import Random
-from npulab.compiler.ops.storage import Source, Transfer, Variable
+from npulab.compiler.ops.storage import Source, Variable
 from npulab.compiler.ops.training import Assignment
 from npulab.compiler.ops.turns import Duty, MicroBatchNumber, Piece
+from npulab.compiler.ops.views import View
 from npulab.compiler.passes.control.bodies import homes
+from npulab.compiler.passes.rewrite import is_pure
 from npulab.simulator.errors import InputError
 from npulab.simulator.program.scope import Leg
-from npulab.simulator.program.work import OpClass
 
 _DUTIES = {Recv: Duty.RECEIVE, Send: Duty.SEND}
 
@@ -44,7 +44,7 @@ def find_pieces(graph: Graph, micro_batches: int) -> Pieces:
     for node in graph.nodes:
         if node in wanted and not isinstance(node.op, Source):
             if node.origin.scope.leg:
-                repeats = micro_batches == 1 or not _is_pure(node) or any(map(varies, node.inputs))
+                repeats = micro_batches == 1 or not is_pure(node) or any(map(varies, node.inputs))
             else:
                 repeats = any(value.node in of_node or isinstance(value.op, MicroBatchNumber) for value in node.inputs)
             if repeats:
@@ -65,7 +65,9 @@ def _wanted(graph: Graph) -> dict[Node, Piece]:
     for node in reversed(graph.nodes):
         scope = node.origin.scope
         asked = [wanted[reader] for value in node.outputs for reader in graph.readers[value] if reader in wanted]
-        if asked := asked + ([Piece(scope.chunk or 0, scope.leg)] if scope.leg else []):
+        if scope.leg and not (asked and isinstance(node.op, View)):
+            asked.append(Piece(scope.chunk or 0, scope.leg))
+        if asked:
             wanted[node] = min(asked, key=_order)
     return wanted
 
@@ -75,9 +77,3 @@ def _order(piece: Piece) -> tuple[int, int]:
     if piece.leg in (Leg.FORWARD, Leg.BOTH):
         return 0, piece.chunk
     return 1 if piece.leg is Leg.BACKWARD else 2, -piece.chunk
-
-
-def _is_pure(node: Node) -> bool:
-    op = node.op
-    is_unknown = op.op_class is OpClass.OTHER or op.subgraphs
-    return not (is_unknown or isinstance(op, Random | Transfer) or op.has_effect or op.overwrites(node) or node.after)

@@ -21,6 +21,7 @@ from npulab.profiling.render.text.sections import (
 )
 from npulab.profiling.run.collectives import collectives_in
 from npulab.profiling.run.record import RunRecord
+from npulab.profiling.run.stages import StageFigures
 from npulab.profiling.run.steps import hidden_share, least_hidden
 from npulab.profiling.run.summary import (
     ShapesRun,
@@ -56,6 +57,7 @@ def describe_run(run: RunRecord, folder: Path | None = None) -> str:
         ("host", _host(run)),
         ("timing", [describe_trust(summary["timing"])] if "timing" in summary else []),
         *(_training(run) if "loss" in summary else [("exchanges", _exchanges(run))]),
+        ("stages", _stages(summary.get("stages", []))),
         ("memory", _memory(run)),
         ("schedule", schedule_lines(summary["counts"], summary["policies"])),
         *_costs(run),
@@ -70,6 +72,11 @@ def describe_run(run: RunRecord, folder: Path | None = None) -> str:
 def _mesh(sizes: Mapping[str, int]) -> list[str]:
     split = {axis: size for axis, size in sizes.items() if size > 1}
     return [", ".join(f"{axis} {size}" for axis, size in split.items())] if split.keys() - {"dp"} else []
+
+
+def _stages(stages: Sequence[StageFigures]) -> list[str]:
+    lines = [f"rank {each['rank']}: {format_bytes(each['peak_bytes'])}, bubble {each['bubble']:.1%}" for each in stages]
+    return lines if len(lines) > 1 else []
 
 
 def _speed(summary: Summary) -> list[Section]:

@@ -6,15 +6,19 @@ from typing import Any
 from npulab.compiler.frontend.language.graphs import LanguageModel
 from npulab.compiler.graph import Graph
 from npulab.compiler.ops.collectives import Communication
+from npulab.compiler.parallel.chunks import Cut
 from npulab.compiler.parallel.mesh import Axis, Mesh
 from npulab.compiler.parallel.plans import LayerStyle, Plan, layer_weights, plan_for
+from npulab.compiler.parallel.schedules import ScheduleKind
 from npulab.runtime.runtime import require_ranks
 from npulab.simulator.errors import InputError, some
+from npulab.simulator.hardware.device import Device
 
 _SPLITTING = (Axis.TP, Axis.CP, Axis.PP, Axis.EP)
 """The axes that split a model. An option of an axis's name gives its size."""
 _WITH_TP = ("sp", "shard")
 _BY_HAND = ("data_parallel", "replicas")
+_OF_PIPELINES = {"stage_layers": (), "virtual_stages": 1, "schedule": ScheduleKind.ONE_F_ONE_B}
 
 
 def mesh_of(options: Mapping[str, Any], models: int = 1) -> Mesh:
@@ -49,3 +53,12 @@ def plan_of(graph: Graph, model: object, mesh: Mesh, styles: Mapping[str, LayerS
             f"for some of its layers' weights: {some(map(repr, layer_weights(graph))) or 'it has none'}"
         )
     return plan_for(graph, styles, mesh.tp) if styles else {}
+
+
+def cut_of(options: Mapping[str, Any], mesh: Mesh, device: Device) -> Cut | None:
+    """How the model is cut, if the mesh has pipeline stages."""
+    if mesh.pp > 1:
+        return Cut(mesh.pp, device, options.get("virtual_stages", 1), options["stage_layers"])
+    if given := next((name for name, default in _OF_PIPELINES.items() if options.get(name, default) != default), None):
+        raise InputError(f"--{given.replace('_', '-')} shapes a pipeline, so it needs stages: give --pp N")
+    return None

@@ -47,7 +47,7 @@ def simulate_and_check(
     simulated = list(range(len(models)))
     if timing_only and not any(isinstance(model, DynamicModel) for model in models):
         simulated = stand_ins([model.program for model in models], models[0].device, conditions)
-    if len(set(models)) > 1:  # only the checker can say why ranks would wait for each other
+    if len(set(models)) > 1 and options.get("pp") in (None, 1):  # only the checker can say why a user's ranks hang
         with watch.phase("check", "checking the ranks against each other"):
             require_pass(check_models(models))
 

@@ -23,6 +23,7 @@ from npulab.compiler.training.losses import LOSS
 from npulab.compiler.training.options import GradDtype
 from npulab.compiler.training.step import Step
 from npulab.options import RunGroup, TrainingGroup, TrainOptions, Unstated
+from npulab.profiling.run.stages import stage_figures
 from npulab.profiling.run.summary import Summary
 from npulab.runtime.feeds import Feed
 from npulab.runtime.runtime import LoadedModel, Runtime
@@ -98,7 +99,7 @@ def train(
     runtime.steps_trained += 0 if options["timing_only"] else options["steps"]
     variables = [] if options["timing_only"] else unsharded_variables(steps, runtime)
     weights = rank_weights(setup.trainables, setup.training.mesh, variables) if variables else []
-    return replace(run, summary=_described(run.summary, setup, steps, scale), rank_weights=weights)
+    return replace(run, summary=_described(run, setup, steps, scale), rank_weights=weights)
 
 
 def _read(
@@ -152,9 +153,11 @@ def _gradients_overflowed(summary: Summary, summed_in: GradDtype) -> bool:
     return may_have and "not_finite" in summary and summary["loss"][0] is not None
 
 
-def _described(summary: Summary, setup: Setup, steps: Sequence[Step], scale: float | None) -> Summary:
-    """`summary`, with what was trained, the mesh, the loss scale that held, and the number of micro-batches."""
+def _described(run: Run, setup: Setup, steps: Sequence[Step], scale: float | None) -> Summary:
+    """The run's summary, with what was trained, the mesh and its stages, the loss scale, and the micro-batches."""
     trained = sorted({name for step in dict.fromkeys(steps) for name in step.trained})
     scaled = {} if scale is None else {"loss_scale": scale}
     split = {"micro_batches": setup.micro_batches} if setup.micro_batches > 1 else {}
-    return cast(Summary, {**summary, "trained": trained, "mesh": setup.training.mesh.sizes, **scaled, **split})
+    mesh = setup.training.mesh
+    laid_out = {"mesh": mesh.sizes, "stages": stage_figures(run.trace, mesh.ranks, mesh.pp)}
+    return cast(Summary, {**run.summary, "trained": trained, **laid_out, **scaled, **split})

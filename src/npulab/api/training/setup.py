@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import cast
 
-from npulab.api.meshes import mesh_of, plan_of
+from npulab.api.meshes import cut_of, mesh_of, plan_of
 from npulab.api.options import Request, read_options
 from npulab.api.simulating import Arrays
 from npulab.api.sources import ModelLike, as_list, require_inputs, respelt
@@ -19,6 +19,7 @@ from npulab.compiler.graph import Graph
 from npulab.compiler.options import BuildOptions, ConstantLifetime
 from npulab.compiler.parallel.mesh import Axis, Mesh
 from npulab.compiler.parallel.plans import LayerStyle
+from npulab.compiler.parallel.schedules import ScheduleKind
 from npulab.compiler.training.losses import TARGET
 from npulab.compiler.training.options import (
     DEFAULT_LEARNING_RATES,
@@ -64,9 +65,13 @@ class Setup:
 
     def steps(self, loss_scale: float | None) -> tuple[list[Step], dict[Graph, BuildOptions]]:
         """Each rank's step, and the options with which each distinct graph is to be built."""
-        step_of = training_steps(self.trainables, replace(self.training, loss_scale=loss_scale))
-        graphs = [step.graph for step in step_of.values()]
-        return [step_of[each] for each in self.trainables], options_for_each(graphs, self.building)
+        stages_of, mesh = (
+            training_steps(self.trainables, replace(self.training, loss_scale=loss_scale)),
+            self.training.mesh,
+        )
+        graphs = [step.graph for stages in stages_of.values() for step in stages]
+        steps = [stages_of[each][mesh.position(rank, Axis.PP)] for rank, each in enumerate(self.trainables)]
+        return steps, options_for_each(graphs, self.building)
 
     def workload(self, rank: int, step: Step) -> Workload | None:
         share = self.shares[rank]
@@ -93,7 +98,7 @@ def set_up(
         require_inputs(trainees, batch or {}, respelt(request.shapes, trainees), also=also)
     device = runtime.device if runtime and "device" not in request.choices else request.device
     building = request.build_options(constants=ConstantLifetime.RUNTIME)
-    training = _training_options(trainees, mesh, loss, building, options)
+    training = replace(_training_options(trainees, mesh, loss, building, options), cut=cut_of(options, mesh, device))
     with watch.phase("compile", COMPILING):
         share_of = {
             each: find_share(each, batch, training, options["micro_batch"], with_values=with_values)
@@ -105,8 +110,8 @@ def set_up(
         shares, trainables = [share_of[each] for each in trainees], [trainable_of[each] for each in trainees]
         training = with_replicas(trainables, training, with_values=with_values)
     setup = Setup(trainees, shares, trainables, batch, training, building, device)
-    if setup.micro_batches > 1 and (building.fp_point or building.bp_point):
-        raise InputError("--fp-point and --bp-point mark a node's one run in a step, so they take no micro-batches")
+    if max(setup.micro_batches, mesh.pp) > 1 and (building.fp_point or building.bp_point):
+        raise InputError("--fp-point and --bp-point mark a node's one run, so they take no micro-batches and no --pp")
     return setup
 
 
@@ -171,6 +176,7 @@ def _training_options(
         clip_grad=options["clip_grad"],
         sequence_parallel=options["sp"],
         recompute=layers if isinstance(layers := options["recompute"], int) else Recompute(layers),
+        schedule=ScheduleKind(options["schedule"]),
         zero=options["zero"],
         grad_dtype=GradDtype(options["grad_dtype"]),
         overlap=options["overlap"],

@@ -43,4 +43,4 @@ def _by_source_name(model: Trainable, joined: Mapping[str, Array], own: Mapping[
     wanted = dict.fromkeys([*model.weights.values(), *(stack for stack, _ in model.rows.values())])
     values = {name: joined[name] if name in joined else own[name] for name in wanted if name in own}
     whole = {name: values[variable] for name, variable in model.weights.items() if variable in values}
-    return whole | {name: values[stack][row] for name, (stack, row) in model.rows.items()}
+    return whole | {name: values[stack][row] for name, (stack, row) in model.rows.items() if stack in values}

@@ -1,0 +1,64 @@
+"""A pipeline's stages: the memory of each, and how much of a step it spends waiting for the others."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+
+import pyarrow as pa
+import pyarrow.compute as pc
+from typing_extensions import TypedDict
+
+from npulab.profiling.run.steps import TimeSpan, step_trace, union_of
+from npulab.simulator.program.tasks import Pool
+from npulab.simulator.trace import Trace, last_step, on_device, records
+from npulab.simulator.trace.rows import WORK, Kind
+
+
+class StageFigures(TypedDict):
+    rank: int
+    """Its first rank."""
+    peak_bytes: int
+    bubble: float
+
+
+def stage_figures(trace: Trace, ranks: int, stages: int) -> list[StageFigures]:
+    """For the last step. A stage that ends it sooner than another waits for the rest of that time."""
+    width, held = ranks // stages, device_bytes(trace)
+    firsts = {rank: trace.stand_ins.get(rank, rank) for rank in range(0, ranks, width)}
+    bubbles = _bubbles(trace, width) if stages > 1 else {}
+    return [StageFigures(rank=rank, peak_bytes=held[at], bubble=bubbles.get(at, 0.0)) for rank, at in firsts.items()]
+
+
+def device_bytes(trace: Trace) -> Counter[int]:
+    """What each simulated rank takes of HBM."""
+    taken: Counter[int] = Counter()
+    for rank, pool, size in records(trace.regions, "rank", "pool", "size"):
+        taken[rank] += size if pool in (Pool.HBM, Pool.P2P) else 0
+    return taken
+
+
+def _bubbles(trace: Trace, width: int) -> dict[int, float]:
+    stages_of: defaultdict[int, set[int]] = defaultdict(set)
+    for group, rank in records(trace.groups, "group", "rank"):
+        stages_of[group].add(rank // width)
+    within = [group for group, stages in stages_of.items() if len(stages) == 1]
+    own_work = pc.field("kind").isin(WORK) & pc.field("group").is_null() | pc.field("group").isin(within)
+    columns = ["rank", "step", "stream", "kind", "group", "micro_batch", "chunk", "leg", "start_ns", "end_ns"]
+    working = on_device(last_step(trace.tasks.select(columns))).filter(own_work)
+    steps = last_step(step_trace(trace.tasks)).to_pylist()
+    length, bubbles = max(step["iteration_ns"] for step in steps), {}
+    for step in steps:
+        taking = zip(step["get_next_start_ns"], step["get_next_ns"], strict=True)
+        spans = [
+            *_busy(working.filter(pc.field("rank") == step["rank"])),
+            *(TimeSpan(at, at + ns) for at, ns in taking),
+        ]
+        bubbles[step["rank"]] = 1 - sum(end - start for start, end in union_of(spans)) / length
+    return bubbles
+
+
+def _busy(working: pa.Table) -> Iterator[TimeSpan]:
+    """Each task, and each turn from its first kernel to its last."""
+    kernels = working.filter((pc.field("kind") == Kind.KERNEL) & pc.field("leg").is_valid())
+    turns = kernels.group_by(["micro_batch", "chunk", "leg"]).aggregate([("start_ns", "min"), ("end_ns", "max")])
+    yield from map(TimeSpan._make, records(turns, "start_ns_min", "end_ns_max"))
+    yield from map(TimeSpan._make, records(working, "start_ns", "end_ns"))
