@@ -56,6 +56,11 @@ def test_a_recomputed_layer_keeps_only_its_share_of_its_input(tp, tmp_path):
     assert (activations(6) - activations(2)) / 4 == pytest.approx(2 * 4096 * 1024 / tp, rel=0.05)
 
 
+def test_a_number_counts_the_layers_of_each_stage(tmp_path):
+    run = npulab.train(config_file(tmp_path, num_hidden_layers=4), seq=8, pp=2, recompute=1, timing_only=True, effort=0)
+    assert [{row["layer"] for row in rows_of(run, rank, phase="recompute")} for rank in (0, 1)] == [{0}, {2}]
+
+
 def test_a_model_without_layers_is_cut_into_segments():
     weights, batch = mlp_weights(9), batch_of()
     run = npulab.train(mlp(9), batch, lr=0.1, recompute="full", jitter=1)

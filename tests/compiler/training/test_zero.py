@@ -37,6 +37,16 @@ def test_a_language_model_with_tied_and_frozen_weights_is_clipped_by_the_norm_of
 
 
 @pytest.mark.slow
+def test_stage_3_sums_the_shards_of_a_weight_that_two_stages_share(tmp_path):
+    folder, batch = saved(random_model("qwen2"), tmp_path), {"input_ids": tokens(4, 8)}
+    options = {"steps": 2, "lr": 0.1, "clip_grad": 0.5, "effort": 0}
+    mesh = {"ranks": 8, "pp": 2, "tp": 2, "sp": True, "micro_batch": 1, "schedule": "zero-bubble"}
+    run = npulab.train(folder, batch, zero=3, recompute="full", jitter=1, **mesh, **options)
+    assert_same_weights(run.weights, npulab.train(folder, batch, **options).weights)
+    assert run.summary["violations"] == []
+
+
+@pytest.mark.slow
 def test_a_modules_convolutions_and_transposed_weights_are_gathered_again_for_the_backward_pass():
     module = nn.Sequential(nn.Conv2d(2, 3, 2), nn.Tanh(), nn.Flatten(), nn.Linear(12, 5), nn.Tanh(), nn.Linear(5, 4))
     batch = {"input": torch.randn(4, 2, 3, 3), "target": torch.randn(4, 4)}
