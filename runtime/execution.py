@@ -17,7 +17,8 @@ from npulab.runtime.runtime import LoadedModel
 from npulab.simulator.engine.chip import LoadedProgram
 from npulab.simulator.engine.conditions import Conditions
 from npulab.simulator.engine.overflow import Overflow
-from npulab.simulator.engine.replay import Launch, replay, replay_in_turn
+from npulab.simulator.engine.replay import Launch, replay_in_turn
+from npulab.simulator.engine.skipping import replay_skipping
 from npulab.simulator.engine.small_values import SmallValues
 from npulab.simulator.errors import InputError
 from npulab.simulator.program.tasks import CollectiveTask, Group, Jump, Kernel, Role, Task
@@ -94,7 +95,9 @@ def execute(
         if (whole := loaded.models[rank]) is not models[rank]:  # one of its gears runs
             models[rank] = _as_loaded(models[rank], launch.loaded, whole.activations_bound)
     types = {port.name: str(port.operand.type) for port in models[0].outputs}
-    trace = replay(list(launches.values()), steps, conditions, stand_ins)
+    trace, replayed = replay_skipping(list(launches.values()), steps, conditions, stand_ins)
+    for rank, own in zip(launches, replayed, strict=True) if trace.skips else ():
+        models[rank] = replace(models[rank], program=own)
     ran_as = [models[rank] for rank in stand_ins] or models
     return Execution(trace, outputs, ran_as, types, [*of_constants, *of_kernels.values()])
 

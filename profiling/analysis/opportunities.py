@@ -38,7 +38,7 @@ def opportunities(run: RunRecord, path: CriticalPath) -> list[Opportunity]:
 
 
 def _of_time(path: CriticalPath, title: str, ns: int, advice: str, task: TaskRow | None = None) -> Opportunity:
-    share = ns / path.step["iteration_ns"]
+    share = ns / (path.step["end_ns"] - path.step["start_ns"])
     return Opportunity(title, f"{format_time(ns)}, {share:.0%} of the step", share, advice, task)
 
 

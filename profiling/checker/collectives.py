@@ -35,7 +35,7 @@ def _mismatch(rows: Rows, entered: Sequence[int]) -> Finding | None:
     members, present = rows.members[rows.group[first]], [rows.rank[row] for row in entered]
     cause = "mismatch", rows.group[first]
     views: defaultdict[str, list[int]] = defaultdict(list)
-    for row in entered:
+    for row in entered if len(entered) > 1 else ():
         views[_view(rows, row)].append(row)
     if len(views) > 1:
         told = (

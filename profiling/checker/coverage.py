@@ -45,6 +45,8 @@ def missing_evidence(rows: Rows, declared: Declared | None) -> Iterator[str]:
         yield "anything, as there are no tasks"
     if absent := sorted(set(trace.stand_ins.values()).difference(rows.rank)):
         yield f"rank{'s' * (len(absent) > 1)} {some(absent)}, for which there are no tasks"
+    if skipped := max((count for (count,) in records(trace.skips, "micro_batches")), default=0):
+        yield f"the {skipped:,} micro-batches that were skipped, whose calls repeat those that were not"
     listed = {group for (group,) in records(trace.groups, "group")}
     if any(kind == "collective" and group not in listed for kind, group in zip(rows.kind, rows.group, strict=True)):
         yield "that every rank of a collective's group enters it"

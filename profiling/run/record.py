@@ -51,7 +51,7 @@ class RunRecord:
 
     @cached_property
     def steps(self) -> pa.Table:
-        return step_trace(self.tasks)
+        return step_trace(self.tasks, self.trace.skips)
 
     @cached_property
     def busiest_rank(self) -> int:

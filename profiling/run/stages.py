@@ -7,7 +7,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from typing_extensions import TypedDict
 
-from npulab.profiling.run.steps import TimeSpan, step_trace, union_of
+from npulab.profiling.garbage import collector_paused
+from npulab.profiling.run.steps import TimeSpan, skips_by_step, step_trace, union_of
 from npulab.simulator.program.tasks import Pool
 from npulab.simulator.trace import Trace, last_step, on_device, records
 from npulab.simulator.trace.rows import WORK, Kind
@@ -20,6 +21,7 @@ class StageFigures(TypedDict):
     bubble: float
 
 
+@collector_paused()
 def stage_figures(trace: Trace, ranks: int, stages: int) -> list[StageFigures]:
     """For the last step. A stage that ends it sooner than another waits for the rest of that time."""
     width, held = ranks // stages, device_bytes(trace)
@@ -44,7 +46,7 @@ def _bubbles(trace: Trace, width: int) -> dict[int, float]:
     own_work = pc.field("kind").isin(WORK) & pc.field("group").is_null() | pc.field("group").isin(within)
     columns = ["rank", "step", "stream", "kind", "group", "micro_batch", "chunk", "leg", "start_ns", "end_ns"]
     working = on_device(last_step(trace.tasks.select(columns))).filter(own_work)
-    steps = last_step(step_trace(trace.tasks)).to_pylist()
+    steps = last_step(step_trace(trace.tasks, trace.skips)).to_pylist()
     length, bubbles = max(step["iteration_ns"] for step in steps), {}
     for step in steps:
         taking = zip(step["get_next_start_ns"], step["get_next_ns"], strict=True)
@@ -52,13 +54,14 @@ def _bubbles(trace: Trace, width: int) -> dict[int, float]:
             *_busy(working.filter(pc.field("rank") == step["rank"])),
             *(TimeSpan(at, at + ns) for at, ns in taking),
         ]
-        bubbles[step["rank"]] = 1 - sum(end - start for start, end in union_of(spans)) / length
+        bubbles[step["rank"]] = 1 - skips_by_step(trace.skips)[step["step"]].length_of(union_of(spans)) / length
     return bubbles
 
 
 def _busy(working: pa.Table) -> Iterator[TimeSpan]:
-    """Each task, and each turn from its first kernel to its last."""
-    kernels = working.filter((pc.field("kind") == Kind.KERNEL) & pc.field("leg").is_valid())
-    turns = kernels.group_by(["micro_batch", "chunk", "leg"]).aggregate([("start_ns", "min"), ("end_ns", "max")])
-    yield from map(TimeSpan._make, records(turns, "start_ns_min", "end_ns_max"))
-    yield from map(TimeSpan._make, records(working, "start_ns", "end_ns"))
+    """Each turn from its first kernel to its last, and the other tasks."""
+    is_in_turn = (pc.field("kind") == Kind.KERNEL) & pc.field("leg").is_valid()
+    turns = working.filter(is_in_turn).group_by(["micro_batch", "chunk", "leg"])
+    spans = turns.aggregate([("start_ns", "min"), ("end_ns", "max")])
+    yield from map(TimeSpan._make, records(spans, "start_ns_min", "end_ns_max"))
+    yield from map(TimeSpan._make, records(working.filter(~is_in_turn), "start_ns", "end_ns"))

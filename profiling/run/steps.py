@@ -3,7 +3,8 @@
 A figure whose mark is missing is None, never 0.
 """
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ from npulab.compiler.parallel.mesh import Axis
 from npulab.simulator.errors import ScheduleError
 from npulab.simulator.program.tasks import LogId
 from npulab.simulator.program.tensors import Array
-from npulab.simulator.trace import last_step
+from npulab.simulator.trace import last_step, records
 from npulab.simulator.trace.rows import TaskRow
 
 _TIME, _TIMES = pa.int64(), pa.list_(pa.int64())
@@ -51,19 +52,38 @@ class _Iteration:
         return [TimeSpan(self.marks[begin], self.marks[begin + 1]) for begin in begins]
 
 
-def step_trace(tasks: pa.Table) -> pa.Table:
+class Skip(NamedTuple):
+    """A period of a step that stands for so many more. Lengths count them, and the trace's clock does not."""
+
+    period: TimeSpan = TimeSpan(0, 0)
+    periods: int = 0
+
+    def length_of(self, spans: Iterable[TimeSpan], measure: Callable[[TimeSpan], int] | None = None) -> int:
+        """The whole length of `spans`, which lie apart, or what `measure` finds within them."""
+        spans, (first, last) = list(spans), self.period
+        inside = [TimeSpan(max(start, first), min(end, last)) for start, end in spans if start < last and end > first]
+        once, repeated = (sum(map(measure, each) if measure else _lengths(each)) for each in (spans, inside))
+        return once + self.periods * repeated
+
+
+def skips_by_step(skips: pa.Table | None) -> defaultdict[int, Skip]:
+    rows = records(skips, "step", "start_ns", "period_ns", "periods")
+    return defaultdict(Skip, {step: Skip(TimeSpan(at, at + ns), periods) for step, at, ns, periods in rows})
+
+
+def step_trace(tasks: pa.Table, skips: pa.Table | None = None) -> pa.Table:
     """A row for each iteration of each rank."""
     kind = pc.field("kind")
     marks, kernels = _by_rank(tasks, kind == "mark", "log_id"), _by_rank(tasks, kind == "kernel", "end_ns")
     # A collective's rows also hold its wait for its peers. A wait for another stage is the pipeline's bubble.
     within_stage = pc.field("axis").is_null() | (pc.field("axis") != Axis.PP.value)
     exchanges = _by_rank(tasks, (kind == "collective") | (pc.field("group").is_valid() & within_stage), "end_ns")
-    rows = []
+    rows, skipped = [], skips_by_step(skips)
     for rank, (times, log_ids) in marks.items():
         computing, talking = (spans.get(rank, np.empty((2, 0), np.int64)) for spans in (kernels, exchanges))
         coverage = _Coverage(*computing)
         for step, iteration in enumerate(_iterations(zip(log_ids.tolist(), times.tolist(), strict=True))):
-            rows.append({"rank": rank, "step": step, **_metrics(iteration, coverage, talking)})
+            rows.append({"rank": rank, "step": step, **_metrics(iteration, coverage, talking, skipped[step])})
     return pa.Table.from_pylist(rows, SCHEMA)
 
 
@@ -134,7 +154,7 @@ def _executions(marks: Iterable[tuple[int, int]]) -> list[list[tuple[int, int]]]
     return list(filter(None, executions))
 
 
-def _metrics(iteration: _Iteration, computing: "_Coverage", exchanges: Array) -> dict[str, Any]:
+def _metrics(iteration: _Iteration, computing: "_Coverage", exchanges: Array, skip: Skip) -> dict[str, Any]:
     start, end = iteration.span
     forward, backward = iteration.marks.get(LogId.FP_START), iteration.marks.get(LogId.BP_END)
     reads, reduces = iteration.pairs(LogId.GET_NEXT), iteration.pairs(LogId.ALL_REDUCE)
@@ -142,17 +162,17 @@ def _metrics(iteration: _Iteration, computing: "_Coverage", exchanges: Array) ->
     talking = union_of(
         [*reduces, *(TimeSpan(begin, min(stop, end)) for begin, stop in exchanges[:, first:last].T.tolist())]
     )
-    hidden, compute = sum(map(computing.within, talking)), computing.within(iteration.span)
-    exposed = sum(_lengths(talking)) - hidden
+    hidden, compute = (skip.length_of(spans, computing.within) for spans in (talking, [iteration.span]))
+    length, exposed = skip.length_of([iteration.span]), skip.length_of(talking) - hidden
     return {
         "start_ns": start,
         "end_ns": end,
-        "iteration_ns": end - start,
+        "iteration_ns": length,
         "fp_start_ns": forward,
         "bp_end_ns": backward,
-        "fp_to_bp_ns": _between(forward, backward),
-        "refresh_ns": _between(backward, end),
-        "data_wait_ns": _between(iteration.previous_end, forward),
+        "fp_to_bp_ns": _between(forward, backward, skip),
+        "refresh_ns": _between(backward, end, skip),
+        "data_wait_ns": _between(iteration.previous_end, forward, skip),
         "get_next_start_ns": [span.start for span in reads],
         "get_next_ns": _lengths(reads),
         "reduce_start_ns": [span.start for span in reduces],
@@ -160,7 +180,7 @@ def _metrics(iteration: _Iteration, computing: "_Coverage", exchanges: Array) ->
         "hidden_ns": hidden,
         "exposed_ns": exposed,
         "compute_ns": compute,
-        "idle_ns": end - start - compute - exposed,
+        "idle_ns": length - compute - exposed,
     }
 
 
@@ -175,8 +195,8 @@ def union_of(spans: Iterable[TimeSpan]) -> list[TimeSpan]:
     return union
 
 
-def _between(start: int | None, end: int | None) -> int | None:
-    return None if start is None or end is None else end - start
+def _between(start: int | None, end: int | None, skip: Skip) -> int | None:
+    return None if start is None or end is None else skip.length_of([TimeSpan(start, end)])
 
 
 def _lengths(spans: Sequence[TimeSpan]) -> list[int]:

@@ -67,6 +67,7 @@ class Summary(TypedDict):
     micro_batches: NotRequired[int]
     mesh: NotRequired[dict[str, int]]
     stages: NotRequired[list[StageFigures]]
+    skipped_micro_batches: NotRequired[int]
     throughput: NotRequired[Throughput]
     generation: NotRequired[Generation]
     memory_by_use: NotRequired[MemoryByUse]
@@ -149,7 +150,7 @@ def summarize(execution: Execution, verdict: Verdict, wall_s: Mapping[str, float
         "policies": policies_of(first),
         "timing_only": timing_only,
         "counts": cast(Counts, counts),
-        "step_ns": step_times(step_trace(tasks)),
+        "step_ns": step_times(step_trace(tasks, execution.trace.skips)),
         "step_bound_ns": bound,
         "memory": cast(MemoryUse, declared.memory),
         "fallback": _most(fallback),
@@ -161,6 +162,8 @@ def summarize(execution: Execution, verdict: Verdict, wall_s: Mapping[str, float
         summary["unchecked"] = list(verdict.unchecked)
     if timing_only and any(_routes_tokens(task) for model in distinct for task in model.tasks()):
         summary["assumed"] = ["tokens are spread evenly over the experts"]
+    if skips := execution.trace.skips:
+        summary["skipped_micro_batches"] = skips["micro_batches"][0].as_py()
     if first.workload:
         summary["throughput"] = throughput(first.workload, summary["step_ns"][-1], first.device)
         uses = (memory_by_use(each.program.regions, each.workload.gradient_bytes) for each in distinct if each.workload)

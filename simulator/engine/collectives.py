@@ -27,7 +27,7 @@ class Meeting:
 
     def arrive(self, rank: int, task: CollectiveTask, operands: tuple[Array, ...]) -> None:
         other_rank, (other, _) = next(iter(self.arrived.items()), (rank, (task, ())))
-        if other.signature != task.signature:
+        if other is not task and other.signature != task.signature:
             raise ScheduleError(
                 f"mismatched collective: rank {other_rank} enters {other.name!r} as {other.signature}, "
                 f"but rank {rank} enters {task.name!r} as {task.signature}"

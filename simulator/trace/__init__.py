@@ -29,6 +29,7 @@ SCHEMAS = {
     "preloaded": pa.schema({"rank": SMALL, "pool": TEXT, "address": INT, "size": INT, "tensor": TEXT}),
     "edges": pa.schema({"rank": SMALL, "before": TEXT, "after": TEXT}),
     "groups": pa.schema({"group": SMALL, "rank": SMALL}),
+    "skips": pa.schema({"step": SMALL, "start_ns": INT, "period_ns": INT, "periods": INT, "micro_batches": INT}),
 }
 # fmt: on
 
@@ -45,6 +46,8 @@ class Trace:
     preloaded: pa.Table | None = None
     edges: pa.Table | None = None
     groups: pa.Table | None = None
+    skips: pa.Table | None = None
+    """In each step, the period from `start_ns` on stands for so many more, which were not simulated."""
     device: Device | None = field(default=None, repr=False)
 
     def table(self, name: str) -> pa.Table:

@@ -128,7 +128,7 @@ class Recorder:
         version, stride, counter = np.array(counting, np.int64).reshape(-1, 3)[picked].T
         versions = version + stride * self._counts(rows, log.steps, tasks, counter)
         if (log.micro_batches != NO_CALL).any():
-            later, further = _by_micro_batch(operands, picked, log.micro_batches[tasks])
+            later, further = _by_micro_batch(operands, picked, log.micro_batches[tasks].clip(0))
             versions, columns["address"] = versions + later, pc.add(columns["address"], further)
         versioned = pc.binary_join_element_wise(columns["tensor"], pa.array(versions).cast(pa.string()), "@")
         columns |= {"task": tasks, "tensor": pc.if_else(versions > 0, versioned, columns["tensor"])}

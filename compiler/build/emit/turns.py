@@ -51,10 +51,9 @@ def turn_ports(job: Job, op: Turns, memory: MemoryPlan, device: Device) -> TurnP
         operands.append(replace(inside(outputs[at], 1), per_call=1, ring=ring))
         if memory.aliases.readers[node.outputs[at]]:
             last[at] = replace(inside(outputs[at], 1), version=count - 1)
-    first = (replace(held, per_call=0) for held in operands[: op.state])
     return TurnPorts(
         operands,
-        Renaming(tuple(inputs[: op.state]), tuple(first)),
+        Renaming(tuple(inputs[: op.state]), tuple(operands[: op.state])),
         Renaming(tuple(last.values()), tuple(outputs[at] for at in last)),
         dict(zip(scratch_of_turns(op, job.bodies), memory.scratch(job), strict=True)),
     )

@@ -7,13 +7,15 @@ that one faster. `physical` cuts the result into the streams that a device has.
 import math
 from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from npulab.compiler.build.jobs.job import Job, Jobs
+from npulab.compiler.build.reuse import reused
 from npulab.compiler.build.schedule.baseline import engine_streams
 from npulab.compiler.build.schedule.directives import StreamRequests, read_stream_requests
 from npulab.compiler.build.schedule.evaluate import Evaluator, priced
 from npulab.compiler.build.schedule.events import Schedule, insert_events
-from npulab.compiler.build.schedule.list_scheduling import COLLECTIVES
+from npulab.compiler.build.schedule.list_scheduling import COLLECTIVES, ListSchedule
 from npulab.compiler.build.schedule.marks import place_marks
 from npulab.compiler.build.schedule.search import Search
 from npulab.compiler.build.schedule.sections import find_sections
@@ -101,21 +103,31 @@ def _plans(
     pinned = {job: lanes[slot.lane] for job, slot in wanted.items()}
     has_collectives = any(job.demand.engine is Engine.COLLECTIVE for job in jobs.order)
     width = max(1, min(most, device.limits.streams - len(lanes) - has_collectives))
-    searches: dict[Hashable, Search] = {}
-    sections = []
-    for section in find_sections(jobs, pinned):
-        if (shape := _shape(section, pinned, requests)) not in searches:
-            searches[shape] = Search(section, pinned, _within(section, requests), width, device, evaluator)
-        sections.append((section, searches[shape]))
-
-    searched = sum(len(search.jobs.order) for search in searches.values())
+    sections = [(section, _shape(section, pinned, requests)) for section in find_sections(jobs, pinned)]
+    distinct = {shape: section for section, shape in reversed(sections)}
+    searched = sum(len(section.order) for section in distinct.values())
     candidates = max(1, min(MOST_CANDIDATES, JOBS_PER_EFFORT // max(searched, 1)))
-    for effort in range(options.effort + 1):
-        known = [search.best for search in searches.values()]
-        for search in searches.values():
-            search.advance(candidates if effort else min(2, candidates))
-        if known != [search.best for search in searches.values()]:
-            yield _assembled(jobs, sections, wanted, requests)
+    rounds = [min(2, candidates), *[candidates] * options.effort]
+
+    def search(section: Jobs) -> _Progress:
+        going = Search(section, pinned, _within(section, requests), width, device, evaluator)
+        return _Progress(section, [going.best, *map(going.advance, rounds)])
+
+    def progress(shape: Hashable, section: Jobs) -> _Progress:
+        return reused(lambda: (shape, width, *rounds, options.directives.streams.signal), lambda: search(section))
+
+    found = {shape: progress(shape, section) for shape, section in distinct.items()}
+    of_sections = [(section, found[shape]) for section, shape in sections]
+    for done in range(1, len(rounds) + 1):
+        if any(each.bests[done] != each.bests[done - 1] for each in found.values()):
+            yield _assembled(jobs, of_sections, done, wanted, requests)
+
+
+class _Progress(NamedTuple):
+    """The best schedule of a section before each round of its search, and after the last."""
+
+    section: Jobs
+    bests: Sequence[ListSchedule]
 
 
 def _wanted_slots(requests: StreamRequests) -> dict[Job, StreamSlot]:
@@ -143,15 +155,19 @@ def _shape(section: Jobs, pinned: Mapping[Job, int], requests: StreamRequests) -
 
 
 def _assembled(
-    jobs: Jobs, sections: Sequence[tuple[Jobs, Search]], wanted: Mapping[Job, StreamSlot], requests: StreamRequests
+    jobs: Jobs,
+    sections: Sequence[tuple[Jobs, _Progress]],
+    rounds: int,
+    wanted: Mapping[Job, StreamSlot],
+    requests: StreamRequests,
 ) -> StreamPlan:
     slots = dict.fromkeys(jobs.order, _WAIST)
     placed_at: dict[Job, Job] = {}
-    for section, search in sections:
-        twin = dict(zip(search.jobs.order, section.order, strict=True))
-        order = [twin[job] for job in search.best.order]
+    for section, (searched, bests) in sections:
+        twin = dict(zip(searched.order, section.order, strict=True))
+        order = [twin[job] for job in bests[rounds].order]
         placed_at.update(zip(section.order, order, strict=True))
-        slots.update(zip(order, _slots(search.best.lanes), strict=True))
+        slots.update(zip(order, _slots(bests[rounds].lanes), strict=True))
     return StreamPlan.of([placed_at.get(job, job) for job in jobs.order], slots | dict(wanted), requests)
 
 

@@ -1,8 +1,11 @@
 """Times schedules on the simulator, before any memory is planned."""
 
 import math
+from collections.abc import Hashable
 
 from npulab.compiler.build.jobs.job import Job, Jobs
+from npulab.compiler.build.reuse import reused
+from npulab.compiler.build.schedule.directives import StreamRequests
 from npulab.compiler.build.schedule.events import Schedule
 from npulab.compiler.build.schedule.marks import Entry
 from npulab.compiler.build.schedule.physical import streams_within_limits
@@ -41,6 +44,24 @@ class Evaluator:
         jobs = [entry for entry in plan.order if isinstance(entry, Job)]
         if schedule.streams == 1 and not plan.requests.scopes and all(len(self._tasks[job]) == 1 for job in jobs):
             return sum(job.demand.duration for job in jobs)  # nothing contends, and nothing waits
+        if plan.requests != StreamRequests():
+            return self._simulated(schedule)
+        return reused(lambda: self._problem(schedule), lambda: self._simulated(schedule))
+
+    def _problem(self, schedule: Schedule) -> Hashable:
+        plan = schedule.plan
+        return self._options.directives.streams.signal, *(
+            (
+                (entry.demand, len(self._tasks[entry])) if isinstance(entry, Job) else entry,
+                plan.stream[entry],
+                len(plan.before.get(entry, ())) + len(plan.after.get(entry, ())),
+                *map(schedule.position.__getitem__, schedule.waits[entry]),
+            )
+            for entry in plan.order
+        )
+
+    def _simulated(self, schedule: Schedule) -> float:
+        plan = schedule.plan
 
         def tasks_of(entry: Entry) -> list[Task]:
             tasks = self._tasks[entry] if isinstance(entry, Job) else [entry]

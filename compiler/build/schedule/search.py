@@ -44,7 +44,7 @@ class Search:
         self._score: tuple[float, int] | None = None
         """The score of `best`, which is timed only once it has a rival."""
 
-    def advance(self, candidates: int) -> None:
+    def advance(self, candidates: int) -> ListSchedule:
         """Try some more candidates. Then give up lanes, the least used first, for as long as that loses nothing."""
         for _ in range(candidates):
             if self._score and self._score[0] <= priced(self._bound, 2):
@@ -53,6 +53,7 @@ class Search:
         for _ in range(candidates - 1):
             if not any(map(self._try, self._mergers())):
                 break
+        return self.best
 
     def _try(self, draft: ListSchedule) -> bool:
         if (key := self._key(draft)) in self._seen:

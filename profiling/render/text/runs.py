@@ -134,6 +134,10 @@ def _training(run: RunRecord) -> list[Section]:
     if any(_phases(step) != phases for step in steps if step["step"] == last["step"]):
         phases += f" (rank {last['rank']}, the busiest)"
     turns = [f"fp to bp spans {count} micro-batches"] if (count := run.summary.get("micro_batches")) else []
+    if skipped := run.summary.get("skipped_micro_batches"):
+        turns.append(
+            f"the steady state recurs, so {skipped} of them count in the step's times and are not in its trace"
+        )
     return [
         ("phases", [phases, *turns, *_starvation(last, first)]),
         *_reduces(last, run),

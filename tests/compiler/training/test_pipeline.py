@@ -1,6 +1,7 @@
 """A model that is cut into pipeline stages trains as the whole one does, in the time and memory of its schedule."""
 
 import json
+from contextlib import nullcontext
 from dataclasses import replace
 
 import numpy as np
@@ -10,6 +11,7 @@ import torch
 import npulab
 from npulab.compiler.build import build
 from npulab.profiling.model_check import check_models
+from npulab.profiling.run.folder import write_run
 from npulab.simulator.program.tasks import Wait, accesses, relocated
 from tests.support.devices import device_with
 from tests.support.language import config_file, random_model, saved, tokens
@@ -210,3 +212,33 @@ def test_the_command_tells_each_stages_memory_and_bubble(cli, tmp_path):
 def test_a_cut_that_cannot_work_is_refused_with_the_nearest_that_can(options, message, tmp_path):
     with pytest.raises(npulab.InputError, match=message):
         npulab.train(config_file(tmp_path, num_hidden_layers=6), seq=4, timing_only=True, **options)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"pp": 3}, {"pp": 2, "virtual_stages": 2, "ranks": 4}, {"pp": 2, "schedule": "zero-bubble"}, {}],
+    ids=str,
+)
+def test_a_run_that_skips_its_steady_state_has_the_figures_of_one_that_does_not(options, monkeypatch, tmp_path):
+    def run():
+        return npulab.train(mlp(4), input_shapes={"x": (64, 8)}, micro_batch=1, timing_only=True, steps=2, **options)
+
+    long_way = run()
+    monkeypatch.setattr("npulab.simulator.engine.skipping.WORTH_SKIPPING", 0)
+    short = run()
+    assert "skipped_micro_batches" not in long_way.summary
+    assert len(short.tasks["micro_batch"].drop_null().unique()) == 64 - short.summary["skipped_micro_batches"] <= 32
+    lengths = ["rank", "iteration_ns", "fp_to_bp_ns", "refresh_ns", "hidden_ns", "exposed_ns", "compute_ns", "idle_ns"]
+    assert short.steps.select(lengths).to_pylist() == long_way.steps.select(lengths).to_pylist()
+    for key in ("step_ns", "stages", "memory", "step_bound_ns", "violations"):
+        assert short.summary[key] == long_way.summary[key], key
+    assert "micro-batches that were skipped" in short.summary["unchecked"][0]
+    write_run(short, tmp_path, {})
+    assert npulab.Run.load(tmp_path).steps == short.steps
+
+
+def test_stages_that_share_their_searches_get_the_tasks_that_each_would_alone(monkeypatch):
+    shared = timed(4)
+    monkeypatch.setattr("npulab.api.training.reusing_searches", nullcontext)
+    alone = timed(4)
+    assert (shared.tasks, shared.accesses) == (alone.tasks, alone.accesses)

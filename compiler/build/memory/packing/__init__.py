@@ -1,7 +1,9 @@
 """Gives requests their offsets. Two may share bytes only if one precedes the other under every timing."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import fields
 from itertools import accumulate, islice
+from operator import attrgetter
 
 import numpy as np
 
@@ -9,6 +11,7 @@ from npulab.compiler.build.memory.packing.blocks import pack_blocks
 from npulab.compiler.build.memory.packing.gaps import place_in_gaps, promote_misfits
 from npulab.compiler.build.memory.packing.problem import ByteRequest, Packing, find_conflicts
 from npulab.compiler.build.memory.packing.search import search_orders
+from npulab.compiler.build.reuse import reused
 from npulab.compiler.options import MemoryPolicy
 
 __all__ = ["ByteRequest", "Packing", "pack", "peak_load"]
@@ -17,10 +20,17 @@ LARGEST_ARENA = 1 << 62
 LARGEST_SEARCH = 4000
 ROUNDS = 3
 """How many more greedy rounds each of the first ten units of effort buys."""
+_LIFE = attrgetter(*(field.name for field in fields(ByteRequest)))
 
 
 def pack(requests: Sequence[ByteRequest], policy: MemoryPolicy, effort: int, enough: int = 0) -> Packing:
     """The smallest of the policy's plans. One that meets the lower bound, or is no larger than `enough`, ends it."""
+    return reused(
+        lambda: (policy, effort, enough, *map(_LIFE, requests)), lambda: _smallest(requests, policy, effort, enough)
+    )
+
+
+def _smallest(requests: Sequence[ByteRequest], policy: MemoryPolicy, effort: int, enough: int) -> Packing:
     *offsets, total = accumulate((request.size for request in requests), initial=0)
     best = Packing(offsets, total)
     if policy is MemoryPolicy.UNSHARED or total <= (bound := peak_load(requests)):

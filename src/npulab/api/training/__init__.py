@@ -18,6 +18,7 @@ from npulab.api.training.fitting import estimate_step, smaller_steps
 from npulab.api.training.setup import COMPILING, Setup, set_up
 from npulab.api.training.weights import rank_weights, unsharded_variables
 from npulab.compiler.build import build
+from npulab.compiler.build.reuse import reusing_searches
 from npulab.compiler.model import Model
 from npulab.compiler.training.losses import LOSS
 from npulab.compiler.training.options import GradDtype
@@ -116,7 +117,7 @@ def _read(
 
 def _compile(setup: Setup, scale: float | None, watch: Stopwatch) -> tuple[list[Step], list[Model]]:
     """Each rank's step, and its model."""
-    with watch.phase("compile", COMPILING):
+    with watch.phase("compile", COMPILING), reusing_searches():
         steps, options_of = setup.steps(scale)
         built: dict[Step, Model] = {}
         for rank, step in enumerate(steps):

@@ -8,6 +8,7 @@ from npulab.api.estimating import Alternatives, Estimate, estimate_graph
 from npulab.api.remedies import halvings
 from npulab.api.training.setup import Setup
 from npulab.api.training.shares import RankShare
+from npulab.compiler.build.reuse import reusing_searches
 from npulab.compiler.ops.storage import Variable
 from npulab.compiler.parallel.mesh import Axis
 from npulab.compiler.passes.precision.ports import WIDE
@@ -20,6 +21,7 @@ _MORE_RECOMPUTATION: Mapping[Recompute | int, list[Recompute]] = {
 }
 
 
+@reusing_searches()
 def estimate_step(setup: Setup) -> Estimate:
     """The estimate of the rank that needs the most, with each distinct step as a stage."""
     steps, options_of = setup.steps(setup.loss_scales[0])
