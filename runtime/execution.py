@@ -109,27 +109,38 @@ def execute_in_turn(
     conditions: Conditions,
     *,
     timing_only: bool,
+    stand_ins: Sequence[int] = (),
 ) -> Execution:
-    """Run a gear on its inputs in each step, on one rank. A step is asked for once `on_outputs` has had the last's."""
-    (whole,), (shared,) = loaded.models, loaded.programs
+    """Run a gear on its inputs in each step, on all ranks that are loaded. They take the same, and give the same.
+
+    A step is asked for once `on_outputs` has had the last's.
+    """
+    whole, first = loaded.models[0], loaded.programs[0]
     if not timing_only:
         require_host_memory(loaded.models)
         _copy_weights(loaded)
-    kernels, inputs = Kernels(seed=0, rank=0), dict[str, Array]()
-    launches: dict[Model, Launch] = {}
+    of_kernels, inputs = dict[str, Overflow](), dict[str, Array]()
+    launches: dict[Model, list[Launch]] = {}
 
-    def in_turn() -> Iterator[Launch]:
+    def launch(gear: Model, shared: LoadedProgram) -> Launch:
+        def after_step(_: int, outputs: Mapping[str, Array]) -> None:
+            if shared is first:
+                on_outputs(outputs)
+
+        kernels = Kernels(0, shared.chip.rank, overflows=of_kernels)
+        return _launch(Feed(gear, inputs), shared, kernels, after_step, timing_only=timing_only)
+
+    def in_turn() -> Iterator[Sequence[Launch]]:
         for gear, values in steps:
             inputs.update(values)
             if gear not in launches:
-                feed = Feed(gear, inputs)
-                launches[gear] = _launch(feed, shared, kernels, lambda _, got: on_outputs(got), timing_only=timing_only)
+                launches[gear] = [launch(gear, shared) for shared in loaded.programs]
             yield launches[gear]
 
-    trace = replay_in_turn(in_turn(), shared, conditions)
-    *earlier, last = (_as_loaded(gear, launch.loaded, whole.activations_bound) for gear, launch in launches.items())
-    overflows = [] if timing_only else [*whole.overflows, *kernels.overflows.values()]
-    return Execution(trace, ({},), [last], {}, overflows, earlier_gears=earlier)
+    trace = replay_in_turn(in_turn(), loaded.programs, conditions, stand_ins)
+    *earlier, last = (_as_loaded(gear, each[0].loaded, whole.activations_bound) for gear, each in launches.items())
+    overflows = [] if timing_only else [*whole.overflows, *of_kernels.values()]
+    return Execution(trace, ({},), [last] * len(loaded.models), {}, overflows, earlier_gears=earlier)
 
 
 def _launch(

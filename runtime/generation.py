@@ -45,14 +45,19 @@ class Answer:
 
     def token_times(self) -> Array:
         """The time from each token to the next, and to the first. Between simulated steps, it is interpolated."""
-        arrivals = sorted(
-            end for kind, end in records(self.execution.trace.tasks, "kind", "end_ns") if kind == Kind.CONSUME
-        )
+        rows = records(self.execution.trace.tasks, "kind", "step", "end_ns")
+        taken = sorted((step, end) for kind, step, end in rows if kind == Kind.CONSUME)
+        arrivals = list(dict(taken).values())  # on the last rank to have it
         return np.interp(np.arange(self.simulated[-1] + 1), self.simulated, np.diff(arrivals, prepend=0))
 
 
 def answer(
-    loaded: LoadedModel, prompts: Prompts, new_tokens: int, ending: Ending | None, conditions: Conditions
+    loaded: LoadedModel,
+    prompts: Prompts,
+    new_tokens: int,
+    ending: Ending | None,
+    conditions: Conditions,
+    stand_ins: Sequence[int] = (),
 ) -> Answer:
     """Generate with a model whose gears are a prefill and a decode step. Without an `ending`, it is timing-only."""
     prefill, *others = loaded.models[0].gears
@@ -67,7 +72,9 @@ def answer(
                 return
             yield decode, batch.decode_inputs(number)
 
-    execution = execute_in_turn(loaded, steps(), batch.take, conditions, timing_only=ending is None)
+    execution = execute_in_turn(
+        loaded, steps(), batch.take, conditions, timing_only=ending is None, stand_ins=stand_ins
+    )
     if ending is None:
         return Answer(execution, None, numbers)
     tokens = np.stack(batch.columns, 1)

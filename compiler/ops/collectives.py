@@ -66,6 +66,9 @@ class Communication(Op, abstract=True):
 class Collective(Communication, abstract=True):
     groups: Groups
     """Each rank exchanges within the group that holds it."""
+    _: KW_ONLY
+    may_narrow: bool = False
+    """Whether a precision mode may choose its dtype, which it can where all the ranks run one graph."""
 
     @property
     def rank_groups(self) -> tuple[Group, ...]:

@@ -26,7 +26,7 @@ class Resharder:
     def __init__(self, tensors: Tensors, mesh: Mesh, axis: Axis, sequence: Mapping[Value, Shard]) -> None:
         self.position = Position(mesh.stride(axis), mesh.size(axis))
         self._tensors, self._ranks, self._sequence = tensors, mesh.size(axis), sequence
-        self._among: dict[str, Any] = {"groups": mesh.along(axis).groups, "mesh_axis": str(axis)}
+        self._among: dict[str, Any] = {"groups": mesh.along(axis).groups, "mesh_axis": str(axis), "may_narrow": True}
         self._held: dict[Value, PlacedValue] = {}
         """For each tensor, the rank's own and its flat placement."""
         self._others: dict[Hashable, Value] = {}

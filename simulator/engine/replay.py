@@ -50,24 +50,33 @@ def replay(
     return trace_of(simulate(launches, steps, conditions).recorder, [launch.loaded for launch in launches], stand_ins)
 
 
-def replay_in_turn(launches: Iterable[Launch], shared: LoadedProgram, conditions: Conditions = IDEAL) -> Trace:
-    """Run one step of each launch on one rank. Their programs lie in the memory of `shared`.
+def replay_in_turn(
+    steps: Iterable[Sequence[Launch]],
+    shared: Sequence[LoadedProgram],
+    conditions: Conditions = IDEAL,
+    stand_ins: Sequence[int] = (),
+) -> Trace:
+    """Run `steps`, each with a launch for every rank of `shared`, in whose memory its program lies.
 
-    A launch is asked for when the step before it has ended, so it may follow from that step's outputs.
+    A step is asked for when the one before it has ended on all ranks, so it may follow from that one's outputs.
     """
-    simulation = Simulation([shared.chip.rank], conditions)
-    executors: dict[LoadedProgram, Executor] = {}
+    simulation = Simulation([loaded.chip.rank for loaded in shared], conditions)
+    env, executors = simulation.env, dict[LoadedProgram, Executor]()
 
     def host() -> Process:
-        for step, launch in enumerate(launches):
-            if launch.loaded not in executors:
-                executors[launch.loaded] = _executor(simulation, launch)
-            yield from _launched_step(executors[launch.loaded], launch, step)
+        for step, launches in enumerate(steps):
+            executors.update(
+                (each.loaded, _executor(simulation, each)) for each in launches if each.loaded not in executors
+            )
+            yield env.all_of([env.process(_launched_step(executors[each.loaded], each, step)) for each in launches])
 
-    simulation.env.process(host())
+    def as_run(whole: LoadedProgram) -> LoadedProgram:
+        edges = _common_edges([loaded.program for loaded in executors if loaded.chip is whole.chip])
+        return replace(whole, program=replace(whole.program, edges=edges))
+
+    env.process(host())
     simulation.run()
-    edges = _common_edges([loaded.program for loaded in executors])
-    return trace_of(simulation.recorder, [replace(shared, program=replace(shared.program, edges=edges))])
+    return trace_of(simulation.recorder, list(map(as_run, shared)), stand_ins)
 
 
 def _common_edges(programs: Sequence[t.Program]) -> tuple[tuple[str, str], ...]:

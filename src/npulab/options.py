@@ -352,7 +352,7 @@ class SteeringGroup(TypedDict, total=False):
 
 
 class MeshGroup(TypedDict, total=False):
-    """An entry with the name of a mesh's axis is that axis's size, which `mesh_of` reads."""
+    """An entry with the name of a mesh's axis, here or in a group for one command, is that axis's size."""
 
     ranks: Annotated[int | None, Option(
         "How many devices there are in all; by default as few as can be.", "N", None, _ranks)]
@@ -361,14 +361,9 @@ class MeshGroup(TypedDict, total=False):
     shard: Annotated[Mapping[str, str] | Sequence[str] | str, Option(
         "For --tp: cut the matching layers by column (output features) or row (input features). Repeatable.",
         "PATTERN=STYLE", (), _styles, gather=list, holds_commas=True)]
-    pp: Annotated[int | None, Option(
-        "Pipeline parallelism: how many stages each take a run of the layers.", "N", None, _count("--pp"))]
-    stage_layers: Annotated[Sequence[int] | str, Option(
-        "The layers of each stage, or of each chunk, as in 7,9,9,7; by default equally many.", "N,N,...", (),
-        _stage_layers, holds_commas=True)]
 
 
-class TrainingGroup(MeshGroup, total=False):
+class TrainingGroup(TypedDict, total=False):
     sp: Annotated[bool, Option("With --tp, cut norms, dropout and residuals along the sequence.", default=False)]
     seq: _Seq
     global_batch: Annotated[int | None, Option(
@@ -377,6 +372,11 @@ class TrainingGroup(MeshGroup, total=False):
     micro_batch: Annotated[int | None, Option(
         "Samples that a rank takes at once, with gradients accumulated; by default its whole share.", "N", None,
         _requiring(lambda samples: samples >= 1, "a micro-batch must hold at least 1 sample"))]
+    pp: Annotated[int | None, Option(
+        "Pipeline parallelism: how many stages each take a run of the layers.", "N", None, _count("--pp"))]
+    stage_layers: Annotated[Sequence[int] | str, Option(
+        "The layers of each stage, or of each chunk, as in 7,9,9,7; by default equally many.", "N,N,...", (),
+        _stage_layers, holds_commas=True)]
     virtual_stages: Annotated[int, Option(
         "Chunks of the model that each pipeline stage takes in turn; {} by default.", "N", 1,
         _count("--virtual-stages"))]
@@ -433,6 +433,7 @@ TITLES: Mapping[type, str] = {
     SimulationGroup: "Run options",
     RunGroup: "Run options",
     SteeringGroup: "Loops and branches",
+    MeshGroup: "Many devices",
     TrainingGroup: "Training options",
     AccuracyGroup: "Accuracy options",
 }
@@ -446,15 +447,15 @@ class Options(CompileOptions, TracingGroup):
     """The keywords of every other function that compiles."""
 
 
-class RunOptions(RunGroup, SteeringGroup, Options):
+class RunOptions(MeshGroup, RunGroup, SteeringGroup, Options):
     """The keywords of `run`."""
 
 
-class TrainOptions(TrainingGroup, RunGroup, Options):
+class TrainOptions(MeshGroup, TrainingGroup, RunGroup, Options):
     """The keywords of `train`."""
 
 
-class GenerateOptions(GenerationGroup, SimulationGroup, CompileGroup):
+class GenerateOptions(GenerationGroup, MeshGroup, SimulationGroup, CompileGroup):
     """The keywords of `generate`."""
 
 

@@ -204,7 +204,12 @@ def test_what_does_not_fit_is_told_by_how_much_and_what_is_suggested_fits(cli, t
     done = cli(*command, "--estimate", "--json")
     facts = json.loads(done.out)
     assert (done.status, facts["fits"], "too much" in facts["problem"]) == (1, False, True)
-    assert [remedy["flag"].split()[0] for remedy in facts["remedies"]] == ["--quantize", "--batch", "--prompt-tokens"]
+    assert [remedy["flag"].split()[0] for remedy in facts["remedies"]] == [
+        "--quantize",
+        "--tp",
+        "--batch",
+        "--prompt-tokens",
+    ]
     refusal = cli(*command, "--timing-only", "--out", "run")
     for remedy in facts["remedies"]:
         assert remedy["flag"] in refusal.err
@@ -213,7 +218,7 @@ def test_what_does_not_fit_is_told_by_how_much_and_what_is_suggested_fits(cli, t
 
 
 def test_nothing_is_suggested_where_nothing_helps(tmp_path):
-    device = device_with(hbm_bytes=10_000_000)
+    device = device_with(hbm_bytes=5_000_000)
     found = npulab.generate(config_file(tmp_path, **WIDE), prompt_tokens=8, device=device, estimate=True)
     assert (found.fits, found.remedies) == (False, [])
     assert "none of these makes it fit by itself: --quantize w8a8" in found.problem

@@ -4,7 +4,6 @@ The ranks must get equal parts. So the decoder is built with its vocabulary padd
 repeated if there are fewer than ranks. Neither changes a result.
 """
 
-import math
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -45,17 +44,18 @@ def plan(graph: Graph, config: DecoderConfig, tp: int) -> Plan:
     return cuts | {node.op.name: _BY_KEY_HEAD for node in graph.nodes if isinstance(node.op, KVCache)}
 
 
+def misfits(config: DecoderConfig, tp: int) -> list[str]:
+    """The model's sizes that `tp` ranks cannot share, in words."""
+    odd = [f"{size} {what}" for what, size in _divided(config) if size % tp]
+    if config.key_heads % tp and tp % config.key_heads:
+        odd.append(f"{config.key_heads} key-value heads, and is no multiple of them")
+    return odd
+
+
 def widened(config: DecoderConfig, tp: int) -> DecoderConfig:
     """The config of an equal model that `tp` ranks can share."""
-    sizes = dict(_divided(config))
-
-    def shares_key_heads(ranks: int) -> bool:
-        return not (config.key_heads % ranks and ranks % config.key_heads)
-
-    odd = [f"{size} {what}" for what, size in sizes.items() if size % tp]
-    odd += [] if shares_key_heads(tp) else [f"{config.key_heads} key-value heads, and is no multiple of them"]
-    if odd:
-        advice = nearest_tp(tp, math.gcd(*sizes.values()), shares_key_heads)
+    if odd := misfits(config, tp):
+        advice = nearest_tp(tp, config.num_attention_heads, lambda size: not misfits(config, size))
         raise InputError(f"--tp {tp} does not divide the model's {odd[0]}; {advice}")
     changes = {"vocab_size": round_up(config.vocab_size, tp), "num_key_value_heads": max(config.key_heads, tp)}
     return config.model_copy(update=changes)

@@ -5,6 +5,7 @@ from typing import Any, Unpack
 
 from npulab.api.estimating import smaller_runs
 from npulab.api.language import forward_workload
+from npulab.api.meshes import rank_graph
 from npulab.api.options import Request, read_options
 from npulab.api.runs import Run
 from npulab.api.sources import ModelLike, Source, open_model, respelt, selection_of, static_graph
@@ -54,11 +55,13 @@ def compile_source(source: Source | Model, request: Request, watch: Stopwatch, o
         if isinstance(source, LanguageModel):
             observe("import", graph := static_graph(source, request, "a language model"))
             with smaller_runs(source, request).advising():
-                model = build(graph, device, options, observe)
-            return replace(model, workload=forward_workload(source, graph.inputs[0].shape))
-        if isinstance(source, Graph):
-            observe("import", graph := static_graph(source, request, "a graph that is not an ONNX model"))
-            return build(graph, device, options, observe)
+                model = build(rank_graph(graph, source, request), device, options, observe)
+            workload = replace(forward_workload(source, graph.inputs[0].shape), devices=request.mesh.replica)
+            return replace(model, workload=workload)
+        if isinstance(source, Graph) or request.mesh.splits_model or request.styles:
+            what = "a graph that is not an ONNX model" if isinstance(source, Graph) else "--tp"
+            observe("import", graph := static_graph(source, request, what))
+            return build(rank_graph(graph, source, request), device, options, observe)
         selection, shapes = selection_of(source, request), respelt(request.shapes, [source])
         return replace(build_for_shapes(selection, shapes, device, options, observe), pipeline=selection.pipeline)
 
@@ -83,6 +86,7 @@ def require_same_options(model: Model, request: Request) -> None:
         "fallback": not wanted["fallback"] and bool(model.fallback),
         "device": "device" in request.choices and not request.device.stands_for(model.device),
         "input shapes": any(inputs.get(name) != shape for name, shape in shapes.items()),
+        "mesh": request.mesh.splits_model or bool(request.styles),
         "outputs": request.outputs not in ((), model.output_names),
     }
     if changed := [name.replace("_", " ") for name, different in differs.items() if different]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Unpack
 
 from npulab.api.language import dtype_for
+from npulab.api.meshes import larger_tps, rank_graph, with_tp
 from npulab.api.options import Request, read_options
 from npulab.api.remedies import Ladders, Remedy, describe_remedies, find_remedies, halvings, smaller_weights
 from npulab.api.sources import ModelLike, Source, open_model, static_graph
@@ -110,7 +111,7 @@ def estimate_observed(model: ModelLike, observe: Stages, request: Request) -> Es
 
 def _estimate_source(source: Source, request: Request, observe: Observer = unobserved) -> Estimate:
     observe("import", graph := static_graph(source, request, "an estimate"))
-    return estimate_graph(graph, request.device, request.build_options(), observe)
+    return estimate_graph(rank_graph(graph, source, request), request.device, request.build_options(), observe)
 
 
 def estimate_graph(
@@ -134,8 +135,9 @@ def smaller_runs(model: LanguageModel, request: Request) -> Alternatives:
 
     def changed(options: Mapping[str, Any]) -> Estimate:
         shapes = dict.fromkeys(request.shapes, (options.get("batch", batch), options.get("seq", seq)))
-        others = {name: value for name, value in options.items() if name not in ("batch", "seq")}
-        return _estimate_source(model, replace(request.with_options(others), shapes=shapes))
+        others = {name: value for name, value in options.items() if name not in ("batch", "seq", "tp")}
+        split = with_tp(request, tp := options.get("tp", request.mesh.tp))
+        return _estimate_source(replace(model, tp=tp), replace(split.with_options(others), shapes=shapes))
 
-    ladders = {**smaller_weights(dtype_for(model, request), request), "batch": halvings(batch), "seq": halvings(seq)}
-    return Alternatives(ladders, changed)
+    ladders = {**smaller_weights(dtype_for(model, request), request), "tp": larger_tps(model, request)}
+    return Alternatives({**ladders, "batch": halvings(batch), "seq": halvings(seq)}, changed)

@@ -9,6 +9,7 @@ from typing import Any, Literal, Unpack, overload
 from npulab.api.calls import simulating
 from npulab.api.estimating import Alternatives, Estimate, estimate_graph
 from npulab.api.language import dtype_for
+from npulab.api.meshes import larger_tps, on_mesh, rank_graph, with_tp
 from npulab.api.options import Request, read_options
 from npulab.api.prompts import read_prompts
 from npulab.api.remedies import halvings, smaller_weights
@@ -24,12 +25,13 @@ from npulab.compiler.frontend.language.text import Ending, ending_of, tokenizer_
 from npulab.compiler.graph import Graph
 from npulab.compiler.model import Model
 from npulab.compiler.workload import Workload
-from npulab.options import GenerateOptions, GenerationGroup, SimulationGroup
+from npulab.options import GenerateOptions, GenerationGroup, MeshGroup, SimulationGroup
 from npulab.profiling.run.language import Generation, memory_by_use, throughput
 from npulab.profiling.run.values import made_up_in
 from npulab.runtime.generation import Answer, Prompts, answer
 from npulab.runtime.runtime import Runtime
 from npulab.simulator.engine.conditions import Conditions, with_faults
+from npulab.simulator.engine.symmetry import stand_ins
 from npulab.simulator.errors import InputError
 
 
@@ -52,7 +54,9 @@ class _Job:
         return self.prompt_tokens + self.new_tokens
 
     def graph(self, tokens: int) -> Graph:
-        return self.model.step_graph((self.batch, tokens), self.capacity, self.dtype)
+        return rank_graph(
+            self.model.step_graph((self.batch, tokens), self.capacity, self.dtype), self.model, self.request
+        )
 
 
 @overload
@@ -67,7 +71,7 @@ def generate(
 def generate(
     model: str | PathLike[str], inputs: Inputs | None = None, *, estimate: bool, **options: Unpack[GenerateOptions]
 ) -> Run | Estimate: ...
-@simulating(GenerationGroup, SimulationGroup)
+@simulating(GenerationGroup, MeshGroup, SimulationGroup)
 def generate(
     model: str | PathLike[str],
     inputs: Inputs | None = None,
@@ -79,12 +83,13 @@ def generate(
 
     The prompts are `prompt`, or `inputs` with `input_ids` and perhaps an `attention_mask`, or made up to the sizes
     `prompt_tokens` and `batch`. The new tokens are `outputs["tokens"]`; their times and text are in
-    `summary["generation"]`. With `estimate`, it only tells whether the model and its cache fit.
+    `summary["generation"]`. With `estimate`, it only tells whether the model and its cache fit. With `tp`, so many
+    ranks share the model and its cache, and any further `ranks` answer the same prompts.
     """
     request, watch = _request(options), Stopwatch()
     with_values = not (estimate or options["timing_only"])
     with watch.phase("load", "reading the model"):
-        source = _open(model, with_values=with_values)
+        source = replace(_open(model, with_values=with_values), tp=request.mesh.tp)
         prompts = read_prompts(source, inputs, options)
     batch, longest = prompts.tokens.shape
     job = _Job(source, request, batch, longest, options["new_tokens"])
@@ -92,10 +97,15 @@ def generate(
         return _smaller_jobs(job).advised(_estimate(job))
     with watch.phase("compile", "compiling"), _smaller_jobs(job).advising():
         compiled = _compile(job)
-    conditions = with_faults(Conditions(options["jitter"]), options["faults"], [notifies_of(compiled.gears[0])])
+    ranks = request.mesh.ranks
+    conditions = with_faults(Conditions(options["jitter"]), options["faults"], [notifies_of(compiled.gears[0])] * ranks)
     ending = ending_of(source) if with_values else None
-    with Runtime(request.device).load(compiled) as loaded, watch.phase("simulate", "generating"):
-        found = answer(loaded, prompts, job.new_tokens, ending, conditions)
+    simulated = list(range(ranks))
+    if not with_values:
+        simulated = stand_ins([compiled.gears[0].program] * ranks, request.device, conditions)
+    loaded = Runtime(request.device, ranks).load_on(sorted(set(simulated)), compiled)
+    with loaded, watch.phase("simulate", "generating"):
+        found = answer(loaded, prompts, job.new_tokens, ending, conditions, simulated)
     run = checked_run(found.execution, options, watch)
     _describe(run, job, prompts, found, ending)
     if options["prompt_tokens"] and (made_up := made_up_in([], [INPUT_IDS], options["seed"])):
@@ -107,7 +117,7 @@ def _request(options: GenerateOptions) -> Request:
     request = read_options({name: value for name, value in options.items() if name != "batch"}, GenerateOptions)
     if request.shapes or request.outputs:
         raise InputError("generation chooses its own inputs and outputs, so it takes no --input-shape or --outputs")
-    return request
+    return on_mesh(request, options)
 
 
 def _open(model: object, *, with_values: bool) -> LanguageModel:
@@ -138,11 +148,14 @@ def _smaller_jobs(job: _Job) -> Alternatives:
     sizes = {"batch": job.batch, "prompt_tokens": job.prompt_tokens, "new_tokens": job.new_tokens}
 
     def changed(options: Mapping[str, Any]) -> Estimate:
-        request = job.request.with_options({name: options[name] for name in options.keys() - sizes.keys()})
-        return _estimate(replace(job, request=request, **{name: options.get(name, sizes[name]) for name in sizes}))
+        request = job.request.with_options({name: options[name] for name in options.keys() - {*sizes, "tp"}})
+        tp, others = options.get("tp", request.mesh.tp), {name: options.get(name, sizes[name]) for name in sizes}
+        return _estimate(_Job(replace(job.model, tp=tp), with_tp(request, tp), **others))
 
     shorter = {name: halvings(size) for name, size in sizes.items()}
-    return Alternatives({**smaller_weights(job.dtype, job.request), **shorter}, changed)
+    return Alternatives(
+        {**smaller_weights(job.dtype, job.request), "tp": larger_tps(job.model, job.request), **shorter}, changed
+    )
 
 
 def _describe(run: Run, job: _Job, prompts: Prompts, found: Answer, ending: Ending | None) -> None:
@@ -159,7 +172,9 @@ def _describe(run: Run, job: _Job, prompts: Prompts, found: Answer, ending: Endi
         simulated_tokens=list(found.simulated),
     )
     workload = _workload(job.model, lengths, list(map(len, answers)) or [len(times)] * job.batch)
-    run.summary["throughput"] = throughput(workload, times.sum(), job.request.device)
+    if (mesh := job.request.mesh).splits_model:
+        run.summary["mesh"] = mesh.sizes
+    run.summary["throughput"] = throughput(replace(workload, devices=mesh.replica), times.sum(), job.request.device)
     run.summary["memory_by_use"] = memory_by_use(found.execution.models[0].program.regions)
 
 

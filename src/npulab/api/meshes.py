@@ -1,15 +1,20 @@
 """The mesh that a call's options ask for, and the plan by which its model is split."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
+from npulab.api.options import Request
 from npulab.compiler.frontend.language.graphs import LanguageModel
+from npulab.compiler.frontend.language.tensor_parallel import misfits
 from npulab.compiler.graph import Graph
 from npulab.compiler.ops.collectives import Communication
 from npulab.compiler.parallel.chunks import Cut
 from npulab.compiler.parallel.mesh import Axis, Mesh
-from npulab.compiler.parallel.plans import LayerStyle, Plan, layer_weights, plan_for
+from npulab.compiler.parallel.plans import Plan, layer_weights, plan_for, shards_of
 from npulab.compiler.parallel.schedules import ScheduleKind
+from npulab.compiler.parallel.spmd import partition
+from npulab.compiler.passes.lowering import lower_composites
 from npulab.runtime.runtime import require_ranks
 from npulab.simulator.errors import InputError, some
 from npulab.simulator.hardware.device import Device
@@ -37,8 +42,39 @@ def mesh_of(options: Mapping[str, Any], models: int = 1) -> Mesh:
     return mesh
 
 
-def plan_of(graph: Graph, model: object, mesh: Mesh, styles: Mapping[str, LayerStyle]) -> Plan:
-    """How the parameters of a `model`'s graph are cut over `tp`. A language model knows; any other needs `styles`."""
+def on_mesh(request: Request, options: Mapping[str, Any], models: int = 1) -> Request:
+    """The request, with the mesh and the patterns that `options` give."""
+    return replace(request, mesh=mesh_of(options, models), styles=options["shard"], ranks=options["ranks"] or 0)
+
+
+def rank_graph(graph: Graph, model: object, request: Request) -> Graph:
+    """The graph that each rank runs, of a `model`'s whole one. It takes whole inputs, and gives whole outputs."""
+    plan = plan_of(graph, model, request)
+    if request.mesh.tp == 1:
+        return graph
+    graph = lower_composites(graph)
+    return partition(graph, request.mesh, Axis.TP, shards_of(graph, plan)).graph
+
+
+def with_tp(request: Request, tp: int) -> Request:
+    """The request, as it would be with that `--tp`."""
+    mesh = request.mesh
+    return replace(request, mesh=Mesh.of(request.ranks or None, tp=tp, cp=mesh.cp, pp=mesh.pp, ep=mesh.ep))
+
+
+def larger_tps(model: LanguageModel, request: Request) -> list[int]:
+    """The sizes of `tp` beyond the request's that a language model and the ranks allow, within one server."""
+    if request.ranks is None:
+        return []
+    mesh, sizes = request.mesh, range(request.mesh.tp + 1, request.device.links.ranks_per_server + 1)
+    return [
+        tp for tp in sizes if not misfits(model.config, tp) and not request.ranks % (tp * mesh.cp * mesh.pp * mesh.ep)
+    ]
+
+
+def plan_of(graph: Graph, model: object, request: Request) -> Plan:
+    """How the parameters of a `model`'s graph are cut over `tp`. A language model knows; any other needs patterns."""
+    mesh, styles = request.mesh, request.styles
     if isinstance(model, LanguageModel):
         if styles:
             raise InputError("a language model brings its own plan for --tp, so it takes no --shard")

@@ -30,6 +30,8 @@ class Request:
     mesh: Mesh = field(default_factory=Mesh)
     styles: Mapping[str, LayerStyle] = field(default_factory=dict)
     """The patterns of `--shard`."""
+    ranks: int | None = None
+    """The number that `--ranks` has fixed, or 0. It is None for a call that takes no mesh."""
 
     def value(self, name: str) -> Any:
         """An option's value: as it was given, or else its default."""

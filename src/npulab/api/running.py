@@ -2,11 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeAlias, Unpack, cast
 
 from npulab.api.calls import simulating
 from npulab.api.compiling import compile_source, require_same_options
+from npulab.api.meshes import on_mesh
 from npulab.api.options import Request, read_options
 from npulab.api.runs import Run
 from npulab.api.simulating import Arrays, Inputs, arrays_of, simulate_and_check
@@ -25,7 +27,8 @@ from npulab.api.stopwatch import Stopwatch
 from npulab.compiler.frontend.language.graphs import LanguageModel
 from npulab.compiler.frontend.pytorch import is_module
 from npulab.compiler.model import Model
-from npulab.options import RunGroup, RunOptions, SteeringGroup
+from npulab.compiler.parallel.mesh import Axis, Mesh
+from npulab.options import MeshGroup, RunGroup, RunOptions, SteeringGroup
 from npulab.runtime.feeds import Feed, feed_for
 from npulab.runtime.limits import require_host_memory
 from npulab.runtime.runtime import LoadedModel, Runtime
@@ -36,27 +39,43 @@ from npulab.simulator.program.tensors import Shape
 RankInputs: TypeAlias = Inputs | Sequence[Inputs] | None
 
 
-@simulating(RunGroup, SteeringGroup)
+@simulating(MeshGroup, RunGroup, SteeringGroup)
 def run(
     model: ModelLike | Sequence[ModelLike] | LoadedModel, inputs: RankInputs = None, **options: Unpack[RunOptions]
 ) -> Run:
     """Compile `model` if need be, simulate it and check the trace. What the check finds is in `summary["violations"]`.
 
     `inputs` maps names to arrays, or is an `.npz` file; without it, valid ones are made up from `seed`. For several
-    ranks, `model` and `inputs` may each be a list with an entry for each rank.
+    ranks, `model` and `inputs` may each be a list with an entry for each rank. With `tp`, so many ranks share the model
+    and take the same inputs, and a list has an entry for each such group.
 
     A loop stops the run after `max_trips` trips. `assume` gives a timing-only run, by name, the values of tensors that
     steer a branch, a loop or a shape.
     """
     conditions, request, watch = _conditions(options), read_options(options, RunOptions), Stopwatch()
+    request = on_mesh(request, options, len(model.models if isinstance(model, LoadedModel) else as_list(model)))
     if isinstance(model, LoadedModel):
+        _require_ranks(request, len(model.models))
         feeds = _feeds_of_loaded(model, inputs, request, options, watch)
         return simulate_and_check(lambda _: nullcontext(model), feeds, options, conditions, watch)
     sources, given = _open(as_list(model), inputs, request, options, watch)
+    if len(sources) == 1:  # it serves as many replicas as have inputs
+        mesh = replace(request.mesh, dp=len(given)) if len(given) > 1 else request.mesh
+        request, sources = replace(request, mesh=mesh), sources * mesh.ranks
+        given = [given[mesh.position(rank, Axis.DP)] for rank in range(mesh.ranks)] if len(given) > 1 else given
     models = _compile_each(sources, given, request, watch)
-    feeds = _feeds(models, given, respelt(request.fixed_shapes, sources), options)
+    _require_ranks(request, len(models))
+    feeds = _feeds(models, given, respelt(request.fixed_shapes, sources), options, request.mesh)
     load = partial(Runtime(models[0].device, len(models)).load_on, model=models)
-    return simulate_and_check(load, feeds, options, conditions, watch)
+    found = simulate_and_check(load, feeds, options, conditions, watch)
+    if request.mesh.splits_model:
+        found.summary["mesh"] = request.mesh.sizes
+    return found
+
+
+def _require_ranks(request: Request, count: int) -> None:
+    if request.ranks and request.ranks != count:
+        raise InputError(f"--ranks is {request.ranks}, but the models and inputs are for {count}")
 
 
 def _conditions(options: RunOptions) -> Conditions:
@@ -68,7 +87,7 @@ def _conditions(options: RunOptions) -> Conditions:
 def _open(
     models: Sequence[ModelLike], inputs: RankInputs, request: Request, options: RunGroup, watch: Stopwatch
 ) -> tuple[list[Source | Model], list[Arrays]]:
-    """Each rank's source, and the inputs that were given. One source serves as many ranks as have inputs."""
+    """The sources, and the inputs that were given."""
     with watch.phase("load", "reading the model"):
         if (first := next(iter(as_list(inputs)), None)) is not None and any(map(is_module, models)):
             request = traced_with(arrays_of(first), models, request)
@@ -77,7 +96,7 @@ def _open(
             if isinstance(source, LanguageModel) and not options["timing_only"]:
                 source.require_weights()
         given = _read_inputs(inputs, sources, request)
-    return sources * max(1, len(given)) if len(sources) == 1 else sources, given
+    return sources, given
 
 
 def _read_inputs(inputs: RankInputs, sources: Sequence[Source | Model], request: Request) -> list[Arrays]:
@@ -118,15 +137,16 @@ def _feeds_of_loaded(
     for model in dict.fromkeys(loaded.models):
         require_same_options(model, shaped_by({}, model, request))
     lent = {name: buffer.type.shape for name, buffer in loaded.buffers.items()}
-    return _feeds(loaded.models, given, respelt(request.fixed_shapes, loaded.models) | lent, options)
+    return _feeds(loaded.models, given, respelt(request.fixed_shapes, loaded.models) | lent, options, request.mesh)
 
 
 def _feeds(
-    models: Sequence[Model], given: Sequence[Arrays], shapes: Mapping[str, Shape], options: RunGroup
+    models: Sequence[Model], given: Sequence[Arrays], shapes: Mapping[str, Shape], options: RunGroup, mesh: Mesh
 ) -> list[Feed]:
     if not (given or options["timing_only"]):
         require_host_memory(models)  # the inputs alone may be too much
+    replicas = (mesh.position(rank, Axis.DP) if mesh.splits_model else rank for rank in range(len(models)))
     return [
-        feed_for(model, own if given else None, shapes, None if options["timing_only"] else options["seed"] + rank)
-        for rank, (model, own) in enumerate(zip(models, _for_each_rank(given, len(models)), strict=True))
+        feed_for(model, own if given else None, shapes, None if options["timing_only"] else options["seed"] + replica)
+        for replica, model, own in zip(replicas, models, _for_each_rank(given, len(models)), strict=True)
     ]

@@ -16,6 +16,7 @@ from npulab.options import (
     CompileGroup,
     GenerationGroup,
     LanguageGroup,
+    MeshGroup,
     RunGroup,
     ShapeGroup,
     SimulationGroup,
@@ -28,7 +29,7 @@ if TYPE_CHECKING:
     from npulab.api.runs import Run
 
 
-@taking(CompileGroup, ShapeGroup, LanguageGroup, RunGroup, SteeringGroup)
+@taking(CompileGroup, ShapeGroup, LanguageGroup, MeshGroup, RunGroup, SteeringGroup)
 def run(
     model: flags.ModelPath, out: flags.Out, inputs: flags.Inputs = None, as_json: flags.AsJson = False, **options: Any
 ) -> None:
@@ -36,7 +37,7 @@ def run(
     _run_into(out, as_json, lambda: npulab.run(model, inputs, **options))
 
 
-@taking(TrainingGroup, CompileGroup, RunGroup)
+@taking(MeshGroup, TrainingGroup, CompileGroup, RunGroup)
 def train(
     model: flags.SourcePath,
     out: flags.OutUnlessEstimate = None,
@@ -54,7 +55,7 @@ def train(
     _run_or_estimate(out, estimate, as_json, call)
 
 
-@taking(GenerationGroup, CompileGroup, SimulationGroup)
+@taking(GenerationGroup, MeshGroup, CompileGroup, SimulationGroup)
 def generate(
     model: flags.LanguageModelPath,
     out: flags.OutUnlessEstimate = None,

@@ -11,7 +11,7 @@ from npulab.cli import flags
 from npulab.cli.flags import taking
 from npulab.cli.printing import print_result
 from npulab.cli.progress import showing_progress
-from npulab.options import CompileGroup, RunGroup, ShapeGroup, SteeringGroup, TrainingGroup
+from npulab.options import CompileGroup, MeshGroup, RunGroup, ShapeGroup, SteeringGroup, TrainingGroup
 from npulab.simulator.errors import InputError
 
 _GRID = (
@@ -20,7 +20,7 @@ _GRID = (
 )
 
 
-@taking(TrainingGroup, CompileGroup, ShapeGroup, RunGroup, SteeringGroup)
+@taking(MeshGroup, TrainingGroup, CompileGroup, ShapeGroup, RunGroup, SteeringGroup)
 def sweep(
     model: flags.SourcePath,
     grid: Annotated[list[str], Argument(metavar="NAME=VALUES...", help=_GRID)],

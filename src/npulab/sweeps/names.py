@@ -29,9 +29,12 @@ _ALIASES = {
 
 
 def options_of(training: bool) -> dict[str, Option]:
-    """The options of `train` or `run`, but for those that cannot travel to another process."""
-    options = declared(TrainOptions if training else RunOptions)
-    return {name: option for name, option in options.items() if name not in ("runtime", "example_inputs")}
+    """The options of `train` or `run`, but for those that cannot travel to another process.
+
+    More `ranks` would only repeat a `run`.
+    """
+    options, left_out = declared(TrainOptions if training else RunOptions), ("runtime", "example_inputs")
+    return {name: option for name, option in options.items() if name not in left_out and (training or name != "ranks")}
 
 
 def fixed_options(given: Mapping[str, Any], training: bool) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import product
@@ -98,7 +99,8 @@ def _samples(options: Mapping[str, Any], inputs: Sequence[DeclaredInput], arrays
         return leading_size(inputs, {name: getattr(array, "shape", None) for name, array in arrays.items()})
     each_rank = leading_size(inputs, _shapes(options))
     groups = options.get("data_parallel")
-    return each_rank and each_rank * (len(groups[0]) if groups else options.get("ranks", 1))
+    replica = math.prod(options.get(axis, 1) for axis in ("tp", "cp", "pp"))
+    return each_rank and each_rank * (len(groups[0]) if groups else options.get("ranks", replica) // replica)
 
 
 def digest(value: Any) -> str:

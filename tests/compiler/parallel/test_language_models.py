@@ -11,6 +11,8 @@ from tests.support.language import (
     FAMILIES,
     assert_trained_alike,
     config_file,
+    greedy_tokens,
+    logits_of,
     random_model,
     saved,
     tokens,
@@ -43,6 +45,38 @@ def test_a_split_model_trains_to_the_losses_and_weights_of_transformers(family, 
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     assert_trained_alike(run, *trained_by_transformers(model, BATCHES, optimizer, tmp_path / "b", clip=0.5))
     assert all(np.array_equal(own[name], run.weights[name]) for own in run.rank_weights for name in run.weights)
+
+
+@pytest.mark.parametrize(
+    "family", [pytest.param(each, marks=[] if each in ("gpt2", "qwen2_moe") else pytest.mark.slow) for each in FAMILIES]
+)
+def test_a_split_model_gives_the_logits_and_the_answers_of_transformers(family, tmp_path):
+    model, prompts = random_model(family, eos_token_id=None, pad_token_id=None), {"input_ids": tokens(2, 5)}
+    run = npulab.run(saved(model, tmp_path), prompts, tp=2, jitter=1)
+    np.testing.assert_allclose(run.outputs["logits"], logits_of(model, **prompts), atol=1e-4)
+    answer = npulab.generate(tmp_path, prompts, new_tokens=4, tp=4, jitter=1)
+    assert np.array_equal(answer.outputs["tokens"], greedy_tokens(model, 4, **prompts))
+    assert run.summary["violations"] == answer.summary["violations"] == []
+
+
+def test_a_rank_caches_its_own_heads_and_like_ranks_are_simulated_once(tmp_path):
+    folder, sizes = saved(random_model("mistral", eos_token_id=None), tmp_path), {"prompt_tokens": 5, "new_tokens": 3}
+    full, timed = (npulab.generate(folder, **sizes, tp=4, timing_only=only) for only in (False, True))
+    figures = full.summary["generation"]
+    assert figures["cache_bytes"] == 2 * 2 * 8 * 8 * 4  # keys and values, layers, tokens, one head's features, float32
+    assert (figures, set(timed.tasks["rank"].to_pylist())) == (timed.summary["generation"], {0})
+    seconds = (figures["ttft_ns"] + 2 * figures["tpot_ns"]) / 1e9
+    assert full.summary["throughput"]["tokens_per_s_per_device"] == pytest.approx(3 / 4 / seconds, rel=1e-4)
+    assert (timed.summary["ranks"], timed.summary["violations"]) == (4, [])
+
+
+def test_shards_are_quantised_and_each_replica_takes_its_own_inputs(tmp_path):
+    model, inputs = random_model("qwen3", num_hidden_layers=1), [{"input_ids": tokens(1, 5, seed=n)} for n in range(2)]
+    run = npulab.run(saved(model, tmp_path), inputs, tp=2, quantize="w8a8")
+    for rank, outputs in enumerate(run.rank_outputs):
+        expected = logits_of(model, **inputs[rank // 2])
+        assert np.linalg.norm(outputs["logits"] - expected) < 0.05 * np.linalg.norm(expected)
+    assert (len(rows_of(run, op="QuantBatchMatmul")), run.summary["mesh"]["dp"]) == (7, 2)
 
 
 def exchanges(run, **columns):

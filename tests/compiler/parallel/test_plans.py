@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import npulab
-from tests.support.training import assert_same_weights, batch_of, descend, mlp, mlp_weights, rows_of
+from tests.support.training import assert_same_weights, batch_of, descend, forward, mlp, mlp_weights, rows_of
 
 
 class Block(nn.Module):
@@ -71,6 +71,33 @@ def test_any_plan_gives_the_weights_of_gradient_descent(styles, sp):
     run = npulab.train(mlp(3), batch_of(), lr=0.1, tp=2, ranks=4, sp=sp, shard=shard, jitter=1)
     assert_same_weights(run.weights, descend(mlp_weights(3), batch_of(), 0.1)[0])
     assert run.summary["violations"] == []
+
+
+@pytest.mark.parametrize(("precision", "dtype", "error"), [("keep", "f32", 1e-6), ("bf16", "bf16", 0.02)])
+def test_a_run_gives_whole_outputs_on_every_rank_and_exchanges_in_its_precision(precision, dtype, error):
+    x = batch_of()["x"]
+    run = npulab.run(mlp(), {"x": x}, tp=2, shard=["w0=column", "w1=row"], precision=precision)
+    for outputs in run.rank_outputs:
+        np.testing.assert_allclose(outputs["h2"], forward(mlp_weights(), x)[-1], atol=error)
+    assert [(row["exchange"], row["dtype"]) for row in rows_of(run, kind="collective")] == [("all_reduce", dtype)]
+
+
+@pytest.mark.slow
+def test_a_module_runs_with_megatrons_plan():
+    module, ids = Block().eval(), torch.arange(12).reshape(2, 6)
+    run = npulab.run(module, {"ids": ids}, tp=2, shard=MEGATRON)
+    np.testing.assert_allclose(*run.outputs.values(), module(ids).detach(), atol=1e-5)
+    assert exchanges(run) == {"all_reduce": 3}
+
+
+def test_compiled_and_hand_written_models_refuse_to_be_split():
+    with pytest.raises(npulab.InputError, match="already compiled; to change its mesh"):
+        npulab.run(npulab.compile(mlp(), input_shapes="x:8,8"), tp=2)
+    with pytest.raises(npulab.InputError, match="cannot go with a model for each rank"):
+        npulab.run([mlp(), mlp()], tp=2)
+    x = npulab.ops.Input("x", (2, 2))
+    with pytest.raises(npulab.InputError, match="cannot go with one that exchanges data"):
+        npulab.run(npulab.ops.graph([x], npulab.ops.AllReduce(x, groups=[[0, 1]])), tp=2)
 
 
 def test_a_bias_follows_a_column_layer_and_stays_whole_after_a_row_layer():

@@ -23,7 +23,7 @@ from npulab.compiler.model import Model
 from npulab.compiler.training.losses import LOSS
 from npulab.compiler.training.options import GradDtype
 from npulab.compiler.training.step import Step
-from npulab.options import RunGroup, TrainingGroup, TrainOptions, Unstated
+from npulab.options import MeshGroup, RunGroup, TrainingGroup, TrainOptions, Unstated
 from npulab.profiling.run.stages import stage_figures
 from npulab.profiling.run.summary import Summary
 from npulab.runtime.feeds import Feed
@@ -50,7 +50,7 @@ def train(
     estimate: bool,
     **options: Unpack[TrainOptions],
 ) -> Run | Estimate: ...
-@simulating(TrainingGroup, RunGroup)
+@simulating(MeshGroup, TrainingGroup, RunGroup)
 def train(
     model: ModelLike | Sequence[ModelLike],
     inputs: Inputs | None = None,

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from npulab.api.language import forward_workload, language_graph
+from npulab.api.meshes import larger_tps
 from npulab.api.options import Request
 from npulab.compiler.frontend.language.checkpoint import EVERY_EXPERT, expert_names
 from npulab.compiler.frontend.language.decoder import HEAD
@@ -70,6 +71,10 @@ class LanguageTrainee(Trainee):
         fixed = {weights[name] for name in weights if matches(name, *frozen)} | _frozen_stacks(rows, frozen)
         trained = tuple(name for name in found.trained if name not in fixed)
         return replace(found, weights=weights, rows=rows, freezable=dict.fromkeys([*weights, *rows]), trained=trained)
+
+    @property
+    def larger_tps(self) -> list[int]:
+        return larger_tps(self.model, self._request)
 
     def workload(self, shapes: Mapping[str, Shape], turns: int) -> Workload:
         batch, tokens = shapes[INPUT_IDS]

@@ -1,11 +1,10 @@
 """A training job, from the user's model and options up to the graph of each rank's step."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import cast
 
-from npulab.api.meshes import cut_of, mesh_of, plan_of
+from npulab.api.meshes import cut_of, mesh_of, on_mesh, plan_of
 from npulab.api.options import Request, read_options
 from npulab.api.simulating import Arrays
 from npulab.api.sources import ModelLike, as_list, require_inputs, respelt
@@ -18,7 +17,6 @@ from npulab.compiler.frontend.trainee import Trainee
 from npulab.compiler.graph import Graph
 from npulab.compiler.options import BuildOptions, ConstantLifetime
 from npulab.compiler.parallel.mesh import Axis, Mesh
-from npulab.compiler.parallel.plans import LayerStyle
 from npulab.compiler.parallel.schedules import ScheduleKind
 from npulab.compiler.training.losses import TARGET
 from npulab.compiler.training.options import (
@@ -89,7 +87,7 @@ def set_up(
     models, runtime, with_values = as_list(model), options["runtime"], not options["timing_only"]
     mesh = mesh_of(options, len(models))
     request = read_options({**options, **_share_of_tokens(batch, mesh.dp, options)}, TrainOptions)
-    request = replace(request, mesh=mesh)
+    request = on_mesh(request, options, len(models))
     request.require_unquantized("is for inference, and train cannot take it")
     with watch.phase("load", "reading the model"):
         trainees, loss = _open(models, mesh.ranks, batch, request, options)
@@ -104,7 +102,7 @@ def set_up(
             each: find_share(each, batch, training, options["micro_batch"], with_values=with_values)
             for each in dict.fromkeys(trainees)
         }
-        trainable_of = {each: _trainable(each, share, training, options) for each, share in share_of.items()}
+        trainable_of = {each: _trainable(each, share, request, options) for each, share in share_of.items()}
         for each in trainable_of.values() if batch and with_values else ():  # other runs serve only for their times
             each.require_whole()
         shares, trainables = [share_of[each] for each in trainees], [trainable_of[each] for each in trainees]
@@ -190,9 +188,8 @@ def _by_model(trainees: Sequence[Trainee]) -> Groups:
     return list(groups.values())
 
 
-def _trainable(trainee: Trainee, share: RankShare, training: TrainingOptions, options: TrainOptions) -> Trainable:
+def _trainable(trainee: Trainee, share: RankShare, request: Request, options: TrainOptions) -> Trainable:
     is_repeated = options["steps"] > 1 or share.micro_batches.turns > 1 or bool(options["runtime"])
-    found = trainee.trainable(share.shapes, training.frozen, is_repeated=is_repeated)
-    source = trainee.model if isinstance(trainee, LanguageTrainee) else None
-    plan = plan_of(found.graph, source, training.mesh, cast(Mapping[str, LayerStyle], options["shard"]))
+    found = trainee.trainable(share.shapes, options["freeze"], is_repeated=is_repeated)
+    plan = plan_of(found.graph, trainee.model if isinstance(trainee, LanguageTrainee) else None, request)
     return replace(found, micro_batches=share.micro_batches, plan=plan)
