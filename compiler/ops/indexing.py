@@ -132,7 +132,7 @@ class ShardGather(Op):
         self.forward.checked_index(indices, replaced(table.shape, axis, self.entries))
         own, is_own = self.own_indices(table, indices, position)
         rows = np.take(table, np.where(is_own, own, 0), axis)
-        return np.where(is_own.reshape(*own.shape, *[1] * (table.ndim - axis - 1)), rows, np.zeros((), table.dtype))
+        return np.where(is_own.reshape(own.shape + (1,) * (table.ndim - axis - 1)), rows, np.zeros((), table.dtype))
 
     def index_limit(self, node: Node, position: int) -> int | None:
         tokens = self.forward.vocabulary if isinstance(self.forward, Embedding) else None

@@ -1,4 +1,4 @@
-"""A graph as the mesh pass reads it: its tensors, with plain views seen through, and the ways to cut its nodes."""
+"""A graph as the mesh pass reads it: its tensors, with views seen through, and the ways to cut its nodes."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
@@ -7,9 +7,7 @@ from functools import cache
 from npulab.compiler.graph import Graph, Node, Value
 from npulab.compiler.graph.placements import Placement, Shard
 from npulab.compiler.graph.sharding import ShardingRule, Way
-from npulab.compiler.ops.views import Flatten, Identity, Reshape, Squeeze, Unsqueeze
-
-_PLAIN_VIEWS = (Flatten, Identity, Reshape, Squeeze, Unsqueeze)
+from npulab.compiler.ops.views import View
 
 
 class Tensors:
@@ -27,7 +25,7 @@ class Tensors:
         named = {*graph.effects, *(value.node for value in graph.outputs.values())}
         named.update(earlier for node in graph.nodes for earlier in node.after)
         for node in graph.nodes:
-            if type(node.op) in _PLAIN_VIEWS and not node.after and node not in named:
+            if isinstance(node.op, View) and not node.after and node not in named:
                 self.of[node.output] = self.of[node.inputs[0]]
                 continue
             self.nodes.append(node)

@@ -151,6 +151,7 @@ CASES = [
     ("ExpertMatMul(a, b, c, transB=True)", normal(5, 4), normal(3, 2, 4), np.int32([2, 0, 3])),
 ]
 OUTPUTS = {
+    "AssignCache": "y, z",
     "MoeGating": "y, experts",
     "MoePermute": "y, rows, counts",
     "Split": "_, y, z",

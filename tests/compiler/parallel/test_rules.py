@@ -101,7 +101,8 @@ def is_drawn(node):
 @pytest.mark.parametrize("case", CASES + MORE, ids=lambda case: case[0].replace(" ", ""))
 def test_the_parts_of_a_node_and_of_its_gradient_make_up_the_whole(case):
     nodes, known = nodes_of(case)
-    for node, (way, ranks) in ((node, each) for node in nodes if not is_drawn(node) for each in ways_of(node)):
+    ways = [(each, *way) for each in nodes if not is_drawn(each) for way in ways_of(each)]
+    for node, way, ranks in ways:
         by_output = zip(*results_on_ranks(node, way, ranks, known), strict=True)
         for value, placement, parts in zip(node.outputs, way.outputs, by_output, strict=False):
             whole = array_of(value, known)
