@@ -78,7 +78,7 @@ def test_a_build_option_is_stored_under_a_name_that_cannot_change():
     assert BuildOptions.__annotations__.keys() - declared(*TITLES).keys() == {"exact_nodes", "gearing"}
 
 
-@pytest.mark.parametrize(("function", "foreign"), [(npulab.run, "ranks"), (npulab.train, "max_trips")])
+@pytest.mark.parametrize(("function", "foreign"), [(npulab.run, "micro_batch"), (npulab.train, "max_trips")])
 def test_a_function_refuses_the_options_of_another(function, foreign):
     with pytest.raises(TypeError, match=f"unexpected keyword argument '{foreign}'"):
         function("absent.onnx", **{foreign: 2})

@@ -1,1 +1,5 @@
-"""Splits one model's graph over a `mesh` of devices."""
+"""Splits one model's graph over a `mesh` of devices.
+
+Along an axis, `plans` place the parameters, and `spmd` places the rest: it reads `tensors`, heeds `hints`, and leaves
+the exchanges to `resharding`.
+"""

@@ -24,8 +24,6 @@ from npulab.simulator.errors import InputError, some
 from npulab.simulator.program.tensors import Array, is_float
 from npulab.simulator.program.work import OpClass
 
-_MOVING = View | Transpose | Cast
-
 
 class LayerStyle(StrEnum):
     COLUMN = "column"
@@ -127,9 +125,7 @@ def _products(graph: Graph, weight: Value) -> list[_Use]:
     """In the graph's order. Of several dimensions with one style, such as heads and their depth, the first is first."""
     found = []
     for dim, size in enumerate(weight.shape if weight.type.rank > 1 else ()):
-        for node, position, _, way in _followed(
-            graph, weight, Shard(dim), size, lambda node: isinstance(node.op, _MOVING)
-        ):
+        for node, position, _, way in _followed(graph, weight, Shard(dim), size, _only_moves):
             is_factor = node.op.op_class in (OpClass.MATMUL, OpClass.CONV) and position < 2
             if way and (is_factor or (isinstance(node.op, Gather) and not position)):
                 if PARTIAL in way.outputs:
@@ -144,7 +140,7 @@ def _layer(graph: Graph, weight: Value, use: _Use, ranks: int) -> Iterator[tuple
 
     def is_in_layer(node: Node) -> bool:
         adds_bias = isinstance(node.op, Add) and any(_stored(value) for value in node.inputs)
-        return isinstance(node.op, _MOVING) or node is use.product or adds_bias
+        return _only_moves(node) or node is use.product or adds_bias
 
     size, blocks, biases = weight.shape[use.dim], 1, []
     for node, position, shard, way in _followed(graph, weight, Shard(use.dim), size, is_in_layer):
@@ -159,6 +155,10 @@ def _layer(graph: Graph, weight: Value, use: _Use, ranks: int) -> Iterator[tuple
         if bias and (own := shard.flat(value.shape).unflattened(bias.shape, size)):
             yield bias, replace(own, blocks=own.blocks * blocks)
     yield weight, Shard(use.dim, blocks)
+
+
+def _only_moves(node: Node) -> bool:
+    return isinstance(node.op, View | Transpose | Cast)
 
 
 def _stored(value: Value) -> Value | None:

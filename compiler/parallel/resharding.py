@@ -7,6 +7,7 @@ from npulab.compiler.graph import Node, Origin, Value, origin
 from npulab.compiler.graph.placements import PARTIAL, WHOLE, Placement, Shard, flattened, local_shape
 from npulab.compiler.graph.weights import Position
 from npulab.compiler.ops.collectives import AllGather, AllReduce, AllToAll, ReduceScatter
+from npulab.compiler.ops.movement import Transpose
 from npulab.compiler.ops.resharding import OwnShard, ShardAsPartial, WholeAsPartial
 from npulab.compiler.ops.storage import Clear, Constant
 from npulab.compiler.ops.views import reshape
@@ -42,6 +43,7 @@ class Resharder:
 
     def cost(self, value: Value, wanted: Placement, reader: Node) -> float:
         """The bytes that a rank sends for `read`, if the ranks are many."""
+        value = self._untransposed(value, wanted) or value
         lies, nbytes = self.placement(value), value.type.nbytes
         if lies is WHOLE or self._at_hand(value, wanted, reader):
             return 0
@@ -55,6 +57,8 @@ class Resharder:
 
     def read(self, value: Value, wanted: Placement, reader: Node) -> Value:
         """What the rank has of `value` in the placement `wanted`."""
+        if wanted is WHOLE and self.placement(value) is PARTIAL and (shard := self._along_sequence(value)):
+            self.read(value, shard, reader)  # it sends as much as an all-reduce, and leaves a shard to keep
         if not (own := self._at_hand(value, wanted, reader)):
             own = self._others[self._key(value, wanted, reader)] = self._converted(value, wanted, reader)
             if self.placement(value) is PARTIAL:  # it is summed once, and then the sum serves all
@@ -79,28 +83,44 @@ class Resharder:
         is_passing = self.placement(value) == self._sequence.get(tensor)
         return tensor, flattened(wanted, value.shape), reader.phase if is_passing else None
 
+    def _along_sequence(self, value: Value) -> Shard | None:
+        flat = self._sequence.get(self._tensors.of[value])
+        return flat and flat.unflattened(value.shape, self._ranks)
+
+    def _untransposed(self, value: Value, wanted: Placement) -> Value | None:
+        """What to gather in place of a transposed shard. One gather then serves both products of a backward pass."""
+        match tensor := self._tensors.of[value]:
+            case Value(Transpose(), [x]) if wanted is WHOLE and not tensor.node.after:
+                is_first = not isinstance(self._tensors.of[x].op, Transpose)
+                return x if is_first and all(isinstance(self.placement(each), Shard) for each in (x, tensor)) else None
+        return None
+
     def _goes_directly(self, value: Value, wanted: Placement) -> Shard | None:
         """The shard that `value` is, if it can become `wanted` without being whole on the way."""
         lies = self.placement(value)
         shard = lies.unflattened(value.shape, self._ranks) if isinstance(lies, Shard) else None
-        return (
-            shard if shard and (wanted is PARTIAL or (isinstance(wanted, Shard) and wanted.dim != shard.dim)) else None
-        )
+        if isinstance(wanted, Shard):
+            return shard if shard and shard.dim != wanted.dim else None
+        return shard if wanted is PARTIAL else None
 
     def _converted(self, value: Value, wanted: Placement, reader: Node) -> Value:
         own, lies = self._held[self._tensors.of[value]]
+        if source := self._untransposed(value, wanted):
+            transpose, whole = self._tensors.of[value].node, self.read(source, WHOLE, reader)
+            return transpose.with_inputs([whole], (), self._serving(value, reader, "whole")).output
         if lies is PARTIAL:
             return self._summed(self._viewed(own, value, PARTIAL), value, wanted, reader)
         if isinstance(lies, Shard) and wanted is WHOLE:
-            with origin(self._serving(value, reader, "all-gather")):
-                if shard := lies.unflattened(value.shape, self._ranks):
-                    return AllGather(axis=shard.dim, blocks=shard.blocks, **self._among)(
-                        self._viewed(own, value, shard)
-                    )
-                return AllGather(blocks=lies.blocks, **self._among)(reshape(own, [own.type.size]))
+            return self._joined(own, value, lies, reader)
         if (shard := self._goes_directly(value, wanted)) and not self._at_hand(value, WHOLE, reader):
             return self._recut(self._viewed(own, value, shard), value, shard, wanted, reader)
         return self._taken(self.read(value, WHOLE, reader), value, wanted, reader)
+
+    def _joined(self, own: Value, value: Value, flat: Shard, reader: Node) -> Value:
+        with origin(self._serving(value, reader, "all-gather")):
+            shard = flat.unflattened(value.shape, self._ranks)
+            own, shard = (self._viewed(own, value, shard), shard) if shard else (reshape(own, [own.type.size]), flat)
+            return AllGather(axis=shard.dim, blocks=shard.blocks, **self._among)(own)
 
     def _summed(self, partial: Value, value: Value, wanted: Placement, reader: Node) -> Value:
         if isinstance(wanted, Shard):

@@ -61,9 +61,8 @@ def partition(
         given |= {name: _result(results[name], held) for name in due.get(node, ())}  # at once, while others work on
     outputs = {name: held.read(value, WHOLE, value.node) for name, value in graph.outputs.items()}
     inputs, effects = (local[value.node].output for value in graph.inputs), map(local.__getitem__, graph.effects)
-    return Partitioned(
-        Graph(tuple(inputs), outputs, tuple(effects), graph.name), {name: given[name] for name in results}
-    )
+    own = Graph(tuple(inputs), outputs, tuple(effects), graph.name)
+    return Partitioned(own, {name: given[name] for name in results})
 
 
 class _Cost(NamedTuple):
@@ -153,16 +152,15 @@ class _Chooser:
 def _source(node: Node, shard: Shard, held: Resharder, after: list[Node]) -> Node:
     """A placed source. A rank is fed whole inputs, and takes its shard of them."""
     cut = OwnShard(held.position.ranks, shard.dim, shard.blocks)
+    match op := node.op:
+        case Variable(initial):
+            op = replace(op, initial=cut.of_weight(initial, held.position))
+        case Constant(weight):
+            op = replace(op, weight=cut.of_weight(weight, held.position))
     with origin(node.origin):
-        match op := node.op:
-            case Variable(initial):
-                own = (made := replace(op, initial=cut.of_weight(initial, held.position)).node(after=after)).output
-            case Constant(weight):
-                own = (made := replace(op, weight=cut.of_weight(weight, held.position)).node(after=after)).output
-            case _:
-                made = op.node(after=after)
-                with origin(node.origin.derived("own shard")):
-                    own = cut(made.output, held.own_position())
+        made = op.node(after=after)
+    with origin(node.origin.derived("own shard")):
+        own = cut(made.output, held.own_position()) if isinstance(op, Input) else made.output
     held.hold(node.output, own, shard)
     return made
 
@@ -174,12 +172,11 @@ def _local(node: Node, way: Way, held: Resharder, after: list[Node]) -> Node:
     outputs = list(zip(node.outputs, way.outputs, strict=True))
     types = [value.type.with_shape(local_shape(value.shape, placement, ranks)) for value, placement in outputs]
     with origin(node.origin.derived("part")):
-        part = (
-            LocalPart(node, way.label, ranks, inputs, types[0].shape, held.own_position, held.gathered)
-            if way.label
-            else None
-        )
-        made = node.op.local(part) if part else _replicated(node, held)
+        if way.label:
+            part = LocalPart(node, way.label, ranks, inputs, types[0].shape, held.own_position, held.gathered)
+            made = node.op.local(part)
+        else:
+            made = _replicated(node, held)
     if isinstance(made, Node):
         made = made.with_inputs(made.inputs, after, node.origin)
     else:
@@ -191,15 +188,17 @@ def _local(node: Node, way: Way, held: Resharder, after: list[Node]) -> Node:
 
 
 def _replicated(node: Node, held: Resharder) -> Op:
-    """The op as every rank runs it alike."""
+    """The op as every rank runs it alike, on whole operands or on partial sums."""
     if isinstance(op := node.op, Random):
         return replace(op, alike=(*op.alike, (held.position.stride, held.position.ranks)))
-    bodies = (
-        inner for body in op.subgraphs.values() for inner in (body, *(each.graph for each in body.subgraphs.values()))
-    )
-    if any(isinstance(inner.op, Random) for body in bodies for inner in body.nodes):
+    if _draws_in_bodies(op):
         raise InputError(f"node {node.name!r} draws random numbers in a branch or loop, so its model cannot be split")
     return op
+
+
+def _draws_in_bodies(op: Op) -> bool:
+    inside = (node.op for body in op.subgraphs.values() for node in body.nodes)
+    return any(isinstance(each, Random) or _draws_in_bodies(each) for each in inside)
 
 
 def _result(wanted: PlacedValue, held: Resharder) -> PlacedValue:

@@ -1,6 +1,7 @@
 """Language models, built from their `config.json` with no framework and no tracing.
 
 A `config` is read by the table of `families`, a `checkpoint` gives lazy weights, and one `decoder` makes the `graphs`.
+`tensor_parallel` says how ranks share it.
 """
 
 from collections.abc import Callable

@@ -26,6 +26,7 @@ SPLITS = {
     "tp": {"tp": 2},
     "sp": {"tp": 4, "sp": True},
     "dp": {"tp": 2, "ranks": 4, "micro_batch": 1, "zero": 2},
+    "pp": {"tp": 4, "sp": True, "pp": 2, "micro_batch": 2},
     "all": {"tp": 4, "sp": True, "ranks": 8, "micro_batch": 1, "recompute": "full", "zero": 3},
 }
 QUICK = {("llama", "sp"), ("gpt2", "sp"), ("gemma2", "dp"), ("qwen3_moe", "tp")}
@@ -44,11 +45,11 @@ def test_a_split_model_trains_to_the_losses_and_weights_of_transformers(family, 
     run = npulab.train(saved(model, tmp_path / "a"), batches=BATCHES, lr=0.1, clip_grad=0.5, jitter=1, **SPLITS[split])
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     assert_trained_alike(run, *trained_by_transformers(model, BATCHES, optimizer, tmp_path / "b", clip=0.5))
-    assert all(np.array_equal(own[name], run.weights[name]) for own in run.rank_weights for name in run.weights)
+    assert all(np.array_equal(own[name], run.weights[name]) for own in run.rank_weights for name in own)
 
 
 @pytest.mark.parametrize(
-    "family", [pytest.param(each, marks=[] if each in ("gpt2", "qwen2_moe") else pytest.mark.slow) for each in FAMILIES]
+    "family", [pytest.param(each, marks=[] if each == "gpt2" else pytest.mark.slow) for each in FAMILIES]
 )
 def test_a_split_model_gives_the_logits_and_the_answers_of_transformers(family, tmp_path):
     model, prompts = random_model(family, eos_token_id=None, pad_token_id=None), {"input_ids": tokens(2, 5)}

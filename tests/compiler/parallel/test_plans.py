@@ -43,14 +43,16 @@ def trained_by_torch(module, x, target):
     return {name: tensor.numpy() for name, tensor in twin.state_dict().items()}
 
 
-@pytest.mark.parametrize("sp", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("sp", [False, True])
 def test_a_module_with_megatrons_plan_trains_as_in_pytorch_with_the_fewest_exchanges(sp):
     torch.manual_seed(0)
     rng, module = np.random.default_rng(0), Block()
     batch = {"ids": rng.integers(0, 12, (3, 6)), "target": rng.random((3, 6, 16), np.float32)}
     run = npulab.train(module, batch, lr=0.5, tp=2, sp=sp, shard=MEGATRON, jitter=1)
     assert_same_weights(run.weights, trained_by_torch(module, *batch.values()))
-    assert sp or exchanges(run) == {"all_reduce": 5}
+    # With `sp`, the loss has one all-reduce, and the gradients of the norms and of the rows' biases another.
+    assert exchanges(run) == ({"all_gather": 7, "reduce_scatter": 5, "all_reduce": 2} if sp else {"all_reduce": 5})
     assert run.summary["violations"] == []
 
 
