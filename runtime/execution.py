@@ -104,31 +104,31 @@ def execute(
 
 def execute_in_turn(
     loaded: LoadedModel,
-    steps: Iterable[tuple[Model, Mapping[str, Array]]],
+    steps: Iterable[tuple[int, Mapping[str, Array]]],
     on_outputs: Callable[[Mapping[str, Array]], None],
     conditions: Conditions,
     *,
     timing_only: bool,
     stand_ins: Sequence[int] = (),
 ) -> Execution:
-    """Run a gear on its inputs in each step, on all ranks that are loaded. They take the same, and give the same.
+    """Run the gear of that number in each step, on all ranks that are loaded. Each takes the inputs that it has.
 
-    A step is asked for once `on_outputs` has had the last's.
+    A step is asked for once `on_outputs` has had the last's, from the last rank. That is on a pipeline's last stage.
     """
-    whole, first = loaded.models[0], loaded.programs[0]
     if not timing_only:
         require_host_memory(loaded.models)
         _copy_weights(loaded)
     of_kernels, inputs = dict[str, Overflow](), dict[str, Array]()
-    launches: dict[Model, list[Launch]] = {}
+    launches: dict[int, list[Launch]] = {}
 
-    def launch(gear: Model, shared: LoadedProgram) -> Launch:
+    def launch(gear: int, shared: LoadedProgram) -> Launch:
         def after_step(_: int, outputs: Mapping[str, Array]) -> None:
-            if shared is first:
+            if shared is loaded.programs[-1]:
                 on_outputs(outputs)
 
-        kernels = Kernels(0, shared.chip.rank, overflows=of_kernels)
-        return _launch(Feed(gear, inputs), shared, kernels, after_step, timing_only=timing_only)
+        rank = shared.chip.rank
+        feed, kernels = Feed(loaded.models[rank].gears[gear], inputs), Kernels(0, rank, overflows=of_kernels)
+        return _launch(feed, shared, kernels, after_step, timing_only=timing_only)
 
     def in_turn() -> Iterator[Sequence[Launch]]:
         for gear, values in steps:
@@ -138,9 +138,14 @@ def execute_in_turn(
             yield launches[gear]
 
     trace = replay_in_turn(in_turn(), loaded.programs, conditions, stand_ins)
-    *earlier, last = (_as_loaded(gear, each[0].loaded, whole.activations_bound) for gear, each in launches.items())
-    overflows = [] if timing_only else [*whole.overflows, *of_kernels.values()]
-    return Execution(trace, ({},), [last] * len(loaded.models), {}, overflows, earlier_gears=earlier)
+    ran: dict[Model, list[Model]] = {}
+    for at, shared in enumerate(loaded.programs):
+        if (whole := loaded.models[shared.chip.rank]) not in ran:
+            gears = ((whole.gears[gear], own[at].loaded) for gear, own in launches.items())
+            ran[whole] = [_as_loaded(gear, program, whole.activations_bound) for gear, program in gears]
+    overflows = [] if timing_only else [*(found for whole in ran for found in whole.overflows), *of_kernels.values()]
+    earlier = [gear for gears in ran.values() for gear in gears[:-1]]
+    return Execution(trace, ({},), [ran[whole][-1] for whole in loaded.models], {}, overflows, earlier_gears=earlier)
 
 
 def _launch(

@@ -8,7 +8,6 @@ import numpy as np
 
 from npulab.compiler.frontend.language.graphs import INPUT_IDS, LAST, LENGTHS, NEXT_TOKENS, POSITIONS
 from npulab.compiler.frontend.language.text import Ending
-from npulab.compiler.model import Model
 from npulab.runtime.execution import Execution, execute_in_turn
 from npulab.runtime.runtime import LoadedModel
 from npulab.simulator.engine.conditions import Conditions
@@ -60,12 +59,12 @@ def answer(
     stand_ins: Sequence[int] = (),
 ) -> Answer:
     """Generate with a model whose gears are a prefill and a decode step. Without an `ending`, it is timing-only."""
-    prefill, *others = loaded.models[0].gears
-    decode = others[0] if others else prefill
-    numbers = range(new_tokens) if ending else _sampled(new_tokens, decode.counts["tasks"])
+    prefill, decode = 0, len(loaded.models[0].gears) - 1
+    tasks = sum(model.gears[decode].counts["tasks"] for model in dict.fromkeys(loaded.models))
+    numbers = range(new_tokens) if ending else _sampled(new_tokens, tasks)
     batch = _Batch(prompts, ending)
 
-    def steps() -> Iterator[tuple[Model, Mapping[str, Array]]]:
+    def steps() -> Iterator[tuple[int, Mapping[str, Array]]]:
         yield prefill, batch.prefill_inputs()
         for number in numbers[1:]:
             if batch.is_finished:

@@ -104,7 +104,7 @@ def cut_graph(graph: Graph, visits: Visits, mesh: Mesh, also: Iterable[Node] = (
     return stages
 
 
-def stage_graphs(graph: Graph, mesh: Mesh) -> list[Graph]:
+def forward_stages(graph: Graph, mesh: Mesh) -> list[Graph]:
     """The graph of each stage of a forward pass. The last has the outputs."""
     *earlier, last = cut_graph(graph, find_visits(graph, mesh.pp, mesh.pp), mesh)
     outputs = {name: last.value(value, mesh.pp - 1) for name, value in graph.outputs.items()}

@@ -9,7 +9,7 @@ import numpy as np
 from npulab.compiler.graph import Graph, Node
 from npulab.compiler.ops.storage import Variable
 from npulab.compiler.options import BuildOptions, Precision
-from npulab.compiler.passes.precision.keeping import applies, node_names, require_nodes
+from npulab.compiler.passes.precision.keeping import options_by_graph
 from npulab.compiler.passes.precision.ports import NARROW_DTYPES, Float
 from npulab.compiler.passes.rewrite import rebuild
 from npulab.compiler.training.options import GradDtype, Loss, TrainingOptions
@@ -71,11 +71,5 @@ def _terms(model: Trainable, loss: Loss) -> int:
 
 
 def options_for_each(steps: Collection[Graph], options: BuildOptions) -> dict[Graph, BuildOptions]:
-    """A `keep_dtype` pattern need only match on some rank. Each step keeps those it has, its loss and buffers."""
-    require_nodes(options.keep_dtype, node_names(steps))
-    patterns = (*options.keep_dtype, LOSS_NODE, BUFFERS_NODE) if options.precision.narrows else options.keep_dtype
-    names = {step: node_names([step]) for step in steps}
-    return {
-        step: replace(options, keep_dtype=tuple(pattern for pattern in patterns if applies(pattern, names[step])))
-        for step in steps
-    }
+    """Each step keeps its loss and its buffers wide too."""
+    return options_by_graph(steps, options, (LOSS_NODE, BUFFERS_NODE) if options.precision.narrows else ())

@@ -36,8 +36,9 @@ class RunRecord:
 
     @property
     def outputs(self) -> dict[str, Array]:
-        """Rank 0's outputs in the last step, by name. A timing-only run has none."""
-        return dict(self.rank_outputs[0]) if self.rank_outputs else {}
+        """The last step's outputs on rank 0, or on a pipeline's last stage, by name. A timing-only run has none."""
+        rank = stages[-1]["rank"] if (stages := self.summary.get("stages")) else 0
+        return dict(self.rank_outputs[: rank + 1][-1]) if self.rank_outputs else {}
 
     @property
     def tasks(self) -> pa.Table:

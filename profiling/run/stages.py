@@ -25,9 +25,16 @@ class StageFigures(TypedDict):
 def stage_figures(trace: Trace, ranks: int, stages: int) -> list[StageFigures]:
     """For the last step. A stage that ends it sooner than another waits for the rest of that time."""
     width, held = ranks // stages, device_bytes(trace)
-    firsts = {rank: trace.stand_ins.get(rank, rank) for rank in range(0, ranks, width)}
     bubbles = _bubbles(trace, width) if stages > 1 else {}
-    return [StageFigures(rank=rank, peak_bytes=held[at], bubble=bubbles.get(at, 0.0)) for rank, at in firsts.items()]
+    simulated = [trace.stand_ins.get(rank, rank) for rank in range(ranks)]
+    return [
+        StageFigures(
+            rank=first,
+            peak_bytes=max(held[rank] for rank in simulated[first : first + width]),
+            bubble=bubbles.get(simulated[first], 0.0),
+        )
+        for first in range(0, ranks, width)
+    ]
 
 
 def device_bytes(trace: Trace) -> Counter[int]:

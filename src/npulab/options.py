@@ -361,6 +361,11 @@ class MeshGroup(TypedDict, total=False):
     shard: Annotated[Mapping[str, str] | Sequence[str] | str, Option(
         "For --tp: cut the matching layers by column (output features) or row (input features). Repeatable.",
         "PATTERN=STYLE", (), _styles, gather=list, holds_commas=True)]
+    pp: Annotated[int | None, Option(
+        "Pipeline parallelism: how many stages each take a run of the layers.", "N", None, _count("--pp"))]
+    stage_layers: Annotated[Sequence[int] | str, Option(
+        "The layers of each stage, or of each chunk, as in 7,9,9,7; by default equally many.", "N,N,...", (),
+        _stage_layers, holds_commas=True)]
 
 
 class TrainingGroup(TypedDict, total=False):
@@ -372,11 +377,6 @@ class TrainingGroup(TypedDict, total=False):
     micro_batch: Annotated[int | None, Option(
         "Samples that a rank takes at once, with gradients accumulated; by default its whole share.", "N", None,
         _requiring(lambda samples: samples >= 1, "a micro-batch must hold at least 1 sample"))]
-    pp: Annotated[int | None, Option(
-        "Pipeline parallelism: how many stages each take a run of the layers.", "N", None, _count("--pp"))]
-    stage_layers: Annotated[Sequence[int] | str, Option(
-        "The layers of each stage, or of each chunk, as in 7,9,9,7; by default equally many.", "N,N,...", (),
-        _stage_layers, holds_commas=True)]
     virtual_stages: Annotated[int, Option(
         "Chunks of the model that each pipeline stage takes in turn; {} by default.", "N", 1,
         _count("--virtual-stages"))]

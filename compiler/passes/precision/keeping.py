@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from difflib import get_close_matches
 
 from npulab.compiler.graph import Graph, Node
-from npulab.compiler.options import Precision
+from npulab.compiler.options import BuildOptions, Precision
 from npulab.compiler.passes.precision.exact import exact_nodes, graph_flows
 from npulab.compiler.passes.precision.op_types import op_types_named
 from npulab.compiler.passes.rewrite import rebuild
@@ -79,6 +79,20 @@ def node_names(graphs: Iterable[Graph]) -> Collection[str]:
     """The names of the user's nodes in `graphs`, and in their branches and loops."""
     nested = (each for graph in graphs for each in (graph, *(inner.graph for inner in graph.subgraphs.values())))
     return dict.fromkeys(name for graph in nested for node in graph.nodes for name in node.origin.nodes)
+
+
+def options_by_graph(
+    graphs: Collection[Graph], options: BuildOptions, also: Sequence[str] = ()
+) -> dict[Graph, BuildOptions]:
+    """A `keep_dtype` pattern need only match on some rank. Each graph keeps those that it has, of these and `also`."""
+    if not (patterns := (*options.keep_dtype, *also)):
+        return dict.fromkeys(graphs, options)
+    require_nodes(options.keep_dtype, node_names(graphs))
+    names = {graph: node_names([graph]) for graph in graphs}
+    return {
+        graph: replace(options, keep_dtype=tuple(pattern for pattern in patterns if applies(pattern, names[graph])))
+        for graph in graphs
+    }
 
 
 def applies(entry: str, names: Collection[str]) -> bool:

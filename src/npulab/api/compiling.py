@@ -1,22 +1,26 @@
 """`npulab.compile`."""
 
+from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import asdict, replace
 from typing import Any, Unpack
 
 from npulab.api.estimating import smaller_runs
 from npulab.api.language import forward_workload
-from npulab.api.meshes import rank_graph
+from npulab.api.meshes import stage_graphs
 from npulab.api.options import Request, read_options
 from npulab.api.runs import Run
 from npulab.api.sources import ModelLike, Source, open_model, respelt, selection_of, static_graph
 from npulab.api.stages import Stages
 from npulab.api.stopwatch import Stopwatch
 from npulab.compiler.build import build
+from npulab.compiler.build.reuse import reusing_searches
 from npulab.compiler.dynamic import build_for_shapes
 from npulab.compiler.frontend.language.graphs import LanguageModel
 from npulab.compiler.frontend.shapes import fixed
 from npulab.compiler.graph import Graph
 from npulab.compiler.model import Model, StaticModel
+from npulab.compiler.passes.precision.keeping import options_by_graph
 from npulab.compiler.stages import Observer, unobserved
 from npulab.options import CompileOptions
 from npulab.profiling.checker import Verdict
@@ -46,24 +50,38 @@ def compile_observed(model: ModelLike, observe: Observer, request: Request) -> M
 
 
 def compile_source(source: Source | Model, request: Request, watch: Stopwatch, observe: Observer = unobserved) -> Model:
-    """Build an opened model in the way that its kind and its shapes call for."""
+    """Build an opened model that is not cut into stages."""
+    (model,) = compile_stages(source, request, watch, observe)
+    return model
+
+
+def compile_stages(
+    source: Source | Model, request: Request, watch: Stopwatch, observe: Observer = unobserved
+) -> list[Model]:
+    """Build an opened model in the way that its kind and its shapes call for, as a model for each pipeline stage."""
     if isinstance(source, Model):
         require_same_options(source, request)
-        return source
+        return [source]
     device, options = request.device, request.build_options()
     with watch.phase("compile", "compiling"):
         if isinstance(source, LanguageModel):
             observe("import", graph := static_graph(source, request, "a language model"))
             with smaller_runs(source, request).advising():
-                model = build(rank_graph(graph, source, request), device, options, observe)
+                models = build_stages(stage_graphs(graph, source, request), request, observe)
             workload = replace(forward_workload(source, graph.inputs[0].shape), devices=request.mesh.replica)
-            return replace(model, workload=workload)
+            return [replace(model, workload=workload) for model in models]
         if isinstance(source, Graph) or request.mesh.splits_model or request.styles:
-            what = "a graph that is not an ONNX model" if isinstance(source, Graph) else "--tp"
+            what = "a graph that is not an ONNX model" if isinstance(source, Graph) else "a model that is split"
             observe("import", graph := static_graph(source, request, what))
-            return build(rank_graph(graph, source, request), device, options, observe)
+            return [*build_stages(stage_graphs(graph, source, request), request, observe)]
         selection, shapes = selection_of(source, request), respelt(request.shapes, [source])
-        return replace(build_for_shapes(selection, shapes, device, options, observe), pipeline=selection.pipeline)
+        return [replace(build_for_shapes(selection, shapes, device, options, observe), pipeline=selection.pipeline)]
+
+
+def build_stages(graphs: Sequence[Graph], request: Request, observe: Observer = unobserved) -> list[StaticModel]:
+    options = options_by_graph(graphs, request.build_options())
+    with reusing_searches() if len(graphs) > 1 else nullcontext():
+        return [build(graph, request.device, options[graph], observe) for graph in graphs]
 
 
 def require_pass(verdict: Verdict) -> None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Unpack
 
 from npulab.api.language import dtype_for
-from npulab.api.meshes import larger_tps, rank_graph, with_tp
+from npulab.api.meshes import larger_tps, stage_graphs, with_tp
 from npulab.api.options import Request, read_options
 from npulab.api.remedies import Ladders, Remedy, describe_remedies, find_remedies, halvings, smaller_weights
 from npulab.api.sources import ModelLike, Source, open_model, static_graph
@@ -18,7 +18,9 @@ from npulab.compiler.frontend.language.graphs import INPUT_IDS, LanguageModel
 from npulab.compiler.graph import Graph
 from npulab.compiler.model import MemoryUse, Model, memory_use
 from npulab.compiler.options import BuildOptions
+from npulab.compiler.parallel.mesh import Axis
 from npulab.compiler.passes.pipeline import optimise
+from npulab.compiler.passes.precision.keeping import options_by_graph
 from npulab.compiler.stages import Observer, unobserved
 from npulab.options import Options
 from npulab.profiling.render.text.models import describe_estimate
@@ -111,7 +113,19 @@ def estimate_observed(model: ModelLike, observe: Stages, request: Request) -> Es
 
 def _estimate_source(source: Source, request: Request, observe: Observer = unobserved) -> Estimate:
     observe("import", graph := static_graph(source, request, "an estimate"))
-    return estimate_graph(rank_graph(graph, source, request), request.device, request.build_options(), observe)
+    return estimate_stages(stage_graphs(graph, source, request), request, observe)
+
+
+def estimate_stages(graphs: Sequence[Graph], request: Request, observe: Observer = unobserved) -> Estimate:
+    options, width = options_by_graph(graphs, request.build_options()), request.mesh.stride(Axis.PP)
+    found = (estimate_graph(graph, request.device, options[graph], observe) for graph in graphs)
+    return fullest({stage * width: each for stage, each in enumerate(found)})
+
+
+def fullest(by_rank: Mapping[int, Estimate]) -> Estimate:
+    """The estimate of the rank that needs the most, with each of these ranks as a stage."""
+    stages = [{"rank": rank, "peak_bytes": each.memory_by_use["total"]} for rank, each in by_rank.items()]
+    return replace(max(by_rank.values(), key=lambda each: (not each.fits, each.memory_by_use["total"])), stages=stages)
 
 
 def estimate_graph(

@@ -3,20 +3,21 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from os import PathLike
 from typing import Any, Literal, Unpack, overload
 
 from npulab.api.calls import simulating
-from npulab.api.estimating import Alternatives, Estimate, estimate_graph
+from npulab.api.compiling import build_stages
+from npulab.api.estimating import Alternatives, Estimate, estimate_stages
 from npulab.api.language import dtype_for
-from npulab.api.meshes import larger_tps, on_mesh, rank_graph, with_tp
+from npulab.api.meshes import by_rank, larger_tps, on_mesh, stage_graphs, with_tp
 from npulab.api.options import Request, read_options
 from npulab.api.prompts import read_prompts
 from npulab.api.remedies import halvings, smaller_weights
 from npulab.api.runs import Run
 from npulab.api.simulating import Inputs, checked_run, notifies_of
 from npulab.api.stopwatch import Stopwatch
-from npulab.compiler.build import build
 from npulab.compiler.dynamic.sharing import share_in_turn
 from npulab.compiler.frontend.language import is_language_model, read_language_model
 from npulab.compiler.frontend.language.flops import forward_flops
@@ -27,6 +28,7 @@ from npulab.compiler.model import Model
 from npulab.compiler.workload import Workload
 from npulab.options import GenerateOptions, GenerationGroup, MeshGroup, SimulationGroup
 from npulab.profiling.run.language import Generation, memory_by_use, throughput
+from npulab.profiling.run.stages import stage_figures
 from npulab.profiling.run.values import made_up_in
 from npulab.runtime.generation import Answer, Prompts, answer
 from npulab.runtime.runtime import Runtime
@@ -53,10 +55,10 @@ class _Job:
     def capacity(self) -> int:
         return self.prompt_tokens + self.new_tokens
 
-    def graph(self, tokens: int) -> Graph:
-        return rank_graph(
-            self.model.step_graph((self.batch, tokens), self.capacity, self.dtype), self.model, self.request
-        )
+    def graphs(self, tokens: int) -> list[Graph]:
+        """Each stage's."""
+        whole = self.model.step_graph((self.batch, tokens), self.capacity, self.dtype)
+        return stage_graphs(whole, self.model, self.request)
 
 
 @overload
@@ -83,7 +85,7 @@ def generate(
 
     The prompts are `prompt`, or `inputs` with `input_ids` and perhaps an `attention_mask`, or made up to the sizes
     `prompt_tokens` and `batch`. The new tokens are `outputs["tokens"]`; their times and text are in
-    `summary["generation"]`. With `estimate`, it only tells whether the model and its cache fit. With `tp`, so many
+    `summary["generation"]`. With `estimate`, it only tells whether the model and its cache fit. With `tp` or `pp`,
     ranks share the model and its cache, and any further `ranks` answer the same prompts.
     """
     request, watch = _request(options), Stopwatch()
@@ -97,12 +99,12 @@ def generate(
         return _smaller_jobs(job).advised(_estimate(job))
     with watch.phase("compile", "compiling"), _smaller_jobs(job).advising():
         compiled = _compile(job)
-    ranks = request.mesh.ranks
-    conditions = with_faults(Conditions(options["jitter"]), options["faults"], [notifies_of(compiled.gears[0])] * ranks)
+    ranks, prefills = request.mesh.ranks, [model.gears[0] for model in compiled]
+    conditions = with_faults(Conditions(options["jitter"]), options["faults"], list(map(cache(notifies_of), prefills)))
     ending = ending_of(source) if with_values else None
     simulated = list(range(ranks))
     if not with_values:
-        simulated = stand_ins([compiled.gears[0].program] * ranks, request.device, conditions)
+        simulated = stand_ins([each.program for each in prefills], request.device, conditions)
     loaded = Runtime(request.device, ranks).load_on(sorted(set(simulated)), compiled)
     with loaded, watch.phase("simulate", "generating"):
         found = answer(loaded, prompts, job.new_tokens, ending, conditions, simulated)
@@ -132,16 +134,17 @@ def _open(model: object, *, with_values: bool) -> LanguageModel:
     return source
 
 
-def _compile(job: _Job) -> Model:
-    """A model whose gears are the prefill and the decode step. They share the weights, caches and activations."""
-    device, options = job.request.device, job.request.build_options()
-    gears = [build(job.graph(tokens), device, options) for tokens in dict.fromkeys([job.prompt_tokens, 1])]
-    return share_in_turn(job.model.name, device, options, gears)
+def _compile(job: _Job) -> list[Model]:
+    """Each rank's model, whose gears are the prefill and the decode step. They share all their memory."""
+    request = job.request
+    steps = [build_stages(job.graphs(tokens), request) for tokens in dict.fromkeys([job.prompt_tokens, 1])]
+    shared = partial(share_in_turn, job.model.name, request.device, request.build_options())
+    return by_rank(list(map(shared, zip(*steps, strict=True))), request.mesh)
 
 
 def _estimate(job: _Job) -> Estimate:
     """The prefill's estimate. A decode step needs no more of anything."""
-    return estimate_graph(job.graph(job.prompt_tokens), job.request.device, job.request.build_options())
+    return estimate_stages(job.graphs(job.prompt_tokens), job.request)
 
 
 def _smaller_jobs(job: _Job) -> Alternatives:
@@ -173,9 +176,10 @@ def _describe(run: Run, job: _Job, prompts: Prompts, found: Answer, ending: Endi
     )
     workload = _workload(job.model, lengths, list(map(len, answers)) or [len(times)] * job.batch)
     if (mesh := job.request.mesh).splits_model:
-        run.summary["mesh"] = mesh.sizes
+        run.summary["mesh"], run.summary["stages"] = mesh.sizes, stage_figures(run.trace, mesh.ranks, mesh.pp)
     run.summary["throughput"] = throughput(replace(workload, devices=mesh.replica), times.sum(), job.request.device)
-    run.summary["memory_by_use"] = memory_by_use(found.execution.models[0].program.regions)
+    uses = (memory_by_use(model.program.regions) for model in dict.fromkeys(found.execution.models))
+    run.summary["memory_by_use"] = max(uses, key=lambda use: use["total"])
 
 
 def _workload(model: LanguageModel, prompt_lengths: Sequence[int], answer_lengths: Sequence[int]) -> Workload:

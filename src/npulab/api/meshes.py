@@ -1,24 +1,26 @@
 """The mesh that a call's options ask for, and the plan by which its model is split."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 from npulab.api.options import Request
 from npulab.compiler.frontend.language.graphs import LanguageModel
 from npulab.compiler.frontend.language.tensor_parallel import misfits
 from npulab.compiler.graph import Graph
 from npulab.compiler.ops.collectives import Communication
-from npulab.compiler.parallel.chunks import Cut
+from npulab.compiler.parallel.chunks import Cut, with_chunks
 from npulab.compiler.parallel.mesh import Axis, Mesh
 from npulab.compiler.parallel.plans import Plan, layer_weights, plan_for, shards_of
 from npulab.compiler.parallel.schedules import ScheduleKind
 from npulab.compiler.parallel.spmd import partition
+from npulab.compiler.parallel.stages import forward_stages
 from npulab.compiler.passes.lowering import lower_composites
 from npulab.runtime.runtime import require_ranks
 from npulab.simulator.errors import InputError, some
 from npulab.simulator.hardware.device import Device
 
+T = TypeVar("T")
 _SPLITTING = (Axis.TP, Axis.CP, Axis.PP, Axis.EP)
 """The axes that split a model. An option of an axis's name gives its size."""
 _WITH_TP = ("sp", "shard")
@@ -44,16 +46,25 @@ def mesh_of(options: Mapping[str, Any], models: int = 1) -> Mesh:
 
 def on_mesh(request: Request, options: Mapping[str, Any], models: int = 1) -> Request:
     """The request, with the mesh and the patterns that `options` give."""
-    return replace(request, mesh=mesh_of(options, models), styles=options["shard"], ranks=options["ranks"] or 0)
+    mesh = mesh_of(options, models)
+    cut = cut_of(options, mesh, request.device)
+    return replace(request, mesh=mesh, cut=cut, styles=options["shard"], ranks=options["ranks"] or 0)
 
 
-def rank_graph(graph: Graph, model: object, request: Request) -> Graph:
-    """The graph that each rank runs, of a `model`'s whole one. It takes whole inputs, and gives whole outputs."""
-    plan = plan_of(graph, model, request)
-    if request.mesh.tp == 1:
-        return graph
-    graph = lower_composites(graph)
-    return partition(graph, request.mesh, Axis.TP, shards_of(graph, plan)).graph
+def stage_graphs(graph: Graph, model: object, request: Request) -> list[Graph]:
+    """The graph that each stage's ranks run, of a `model`'s whole one. Inputs and outputs stay whole."""
+    plan, mesh = plan_of(graph, model, request), request.mesh
+    if mesh.splits_model:
+        graph = lower_composites(graph)
+    if request.cut:
+        graph = with_chunks(graph, request.cut)
+    if mesh.tp > 1:
+        graph = partition(graph, mesh, Axis.TP, shards_of(graph, plan)).graph
+    return forward_stages(graph, mesh) if request.cut else [graph]
+
+
+def by_rank(of_stages: Sequence[T], mesh: Mesh) -> list[T]:
+    return [of_stages[mesh.position(rank, Axis.PP)] for rank in range(mesh.ranks)]
 
 
 def with_tp(request: Request, tp: int) -> Request:
@@ -79,9 +90,10 @@ def plan_of(graph: Graph, model: object, request: Request) -> Plan:
         if styles:
             raise InputError("a language model brings its own plan for --tp, so it takes no --shard")
         return model.plan(graph) if mesh.tp > 1 else {}
-    if mesh.tp > 1 and (own := next((node for node in graph.nodes if isinstance(node.op, Communication)), None)):
+    if mesh.splits_model and (own := next((node for node in graph.nodes if isinstance(node.op, Communication)), None)):
         raise InputError(
-            f"--tp splits one model by itself, so it cannot go with one that exchanges data, as {own.name!r} does"
+            f"--{'tp' if mesh.tp > 1 else 'pp'} splits one model by itself, so it cannot go with one that exchanges "
+            f"data, as {own.name!r} does"
         )
     if mesh.tp > 1 and not styles:
         raise InputError(

@@ -8,6 +8,7 @@ from typing import Any
 from npulab.compiler.frontend.language.graphs import INPUT_IDS
 from npulab.compiler.frontend.shapes import OpenShape, fixed
 from npulab.compiler.options import BuildOptions, ConstantLifetime, GearKind, Quantization
+from npulab.compiler.parallel.chunks import Cut
 from npulab.compiler.parallel.mesh import Mesh
 from npulab.compiler.parallel.plans import LayerStyle
 from npulab.options import Options, declared
@@ -28,6 +29,7 @@ class Request:
     shapes: Mapping[str, OpenShape] = field(default_factory=dict)
     example_inputs: Any = None
     mesh: Mesh = field(default_factory=Mesh)
+    cut: Cut | None = None
     styles: Mapping[str, LayerStyle] = field(default_factory=dict)
     """The patterns of `--shard`."""
     ranks: int | None = None

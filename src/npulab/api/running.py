@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, TypeAlias, Unpack, cast
 
 from npulab.api.calls import simulating
-from npulab.api.compiling import compile_source, require_same_options
+from npulab.api.compiling import compile_stages, require_same_options
 from npulab.api.meshes import on_mesh
 from npulab.api.options import Request, read_options
 from npulab.api.runs import Run
@@ -29,6 +29,7 @@ from npulab.compiler.frontend.pytorch import is_module
 from npulab.compiler.model import Model
 from npulab.compiler.parallel.mesh import Axis, Mesh
 from npulab.options import MeshGroup, RunGroup, RunOptions, SteeringGroup
+from npulab.profiling.run.stages import stage_figures
 from npulab.runtime.feeds import Feed, feed_for
 from npulab.runtime.limits import require_host_memory
 from npulab.runtime.runtime import LoadedModel, Runtime
@@ -46,8 +47,8 @@ def run(
     """Compile `model` if need be, simulate it and check the trace. What the check finds is in `summary["violations"]`.
 
     `inputs` maps names to arrays, or is an `.npz` file; without it, valid ones are made up from `seed`. For several
-    ranks, `model` and `inputs` may each be a list with an entry for each rank. With `tp`, so many ranks share the model
-    and take the same inputs, and a list has an entry for each such group.
+    ranks, `model` and `inputs` may each be a list with an entry for each rank. With `tp` or `pp`, ranks share the
+    model and take the same inputs, and a list has an entry for each such group.
 
     A loop stops the run after `max_trips` trips. `assume` gives a timing-only run, by name, the values of tensors that
     steer a branch, a loop or a shape.
@@ -70,6 +71,7 @@ def run(
     found = simulate_and_check(load, feeds, options, conditions, watch)
     if request.mesh.splits_model:
         found.summary["mesh"] = request.mesh.sizes
+        found.summary["stages"] = stage_figures(found.trace, request.mesh.ranks, request.mesh.pp)
     return found
 
 
@@ -120,12 +122,12 @@ def _compile_each(
 ) -> list[Model]:
     """Each rank's model, with the open dimensions that its inputs fix. Ranks that share a source share a model."""
     stay_open = "gearing" in request.choices or len(request.fixed_shapes) < len(request.shapes)
-    compiled: dict[Source | Model, Model] = {}
+    compiled: dict[Source | Model, list[Model]] = {}
     for source, arrays in zip(sources, _for_each_rank(given, len(sources)), strict=True):
         if source not in compiled:
             fixing = {} if stay_open or isinstance(source, Model) else arrays
-            compiled[source] = compile_source(source, shaped_by(fixing, source, request), watch)
-    models = [compiled[source] for source in sources]
+            compiled[source] = compile_stages(source, shaped_by(fixing, source, request), watch)
+    models = [compiled[source][request.mesh.position(rank, Axis.PP)] for rank, source in enumerate(sources)]
     return models * models[0].ranks if len(models) == 1 else models
 
 

@@ -14,10 +14,11 @@ from npulab.profiling.model_check import check_models
 from npulab.profiling.run.folder import write_run
 from npulab.simulator.program.tasks import Wait, accesses, relocated
 from tests.support.devices import device_with
-from tests.support.language import config_file, random_model, saved, tokens
+from tests.support.language import config_file, greedy_tokens, logits_of, random_model, saved, tokens
 from tests.support.onnx_models import floats, onnx_model
 from tests.support.training import assert_same_weights, batch_of, descend, mark_times, mlp, mlp_weights, rows_of
 
+SLOW = pytest.mark.slow
 QUICK_LINKS = device_with(peer_gb_s=10_000)
 """The laws take no account of transfers."""
 
@@ -57,8 +58,8 @@ def test_every_schedule_ends_with_the_weights_of_gradient_descent(options):
 @pytest.mark.parametrize(
     ("family", "split"),
     [
-        ("qwen2", {"pp": 2, "ranks": 4, "virtual_stages": 2, "zero": 1, "recompute": 1}),
-        ("qwen2", {"pp": 2, "tp": 2, "sp": True, "ranks": 8, "zero": 2}),
+        pytest.param("qwen2", {"pp": 2, "ranks": 4, "virtual_stages": 2, "zero": 1, "recompute": 1}, marks=SLOW),
+        pytest.param("qwen2", {"pp": 2, "tp": 2, "sp": True, "ranks": 8, "zero": 2}, marks=SLOW),
         ("gpt2", {"pp": 3, "stage_layers": "1,2,1", "schedule": "zero-bubble"}),
     ],
 )
@@ -83,6 +84,7 @@ def test_a_value_may_skip_stages_and_a_stage_may_train_nothing():
     assert_as_whole(model, batch_of(), {"pp": 4, "micro_batch": 2}, freeze="w0", clip_grad=0.1)
 
 
+@SLOW
 def test_a_module_is_cut_with_its_own_backward_pass_and_buffers():
     torch.manual_seed(0)
     blocks = (torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.BatchNorm1d(8), torch.nn.Tanh()) for _ in range(2))
@@ -216,7 +218,12 @@ def test_a_cut_that_cannot_work_is_refused_with_the_nearest_that_can(options, me
 
 @pytest.mark.parametrize(
     "options",
-    [{"pp": 3}, {"pp": 2, "virtual_stages": 2, "ranks": 4}, {"pp": 2, "schedule": "zero-bubble"}, {}],
+    [
+        {"pp": 3},
+        pytest.param({"pp": 2, "virtual_stages": 2, "ranks": 4}, marks=SLOW),
+        pytest.param({"pp": 2, "schedule": "zero-bubble"}, marks=SLOW),
+        pytest.param({}, marks=SLOW),
+    ],
     ids=str,
 )
 def test_a_run_that_skips_its_steady_state_has_the_figures_of_one_that_does_not(options, monkeypatch, tmp_path):
@@ -242,3 +249,25 @@ def test_stages_that_share_their_searches_get_the_tasks_that_each_would_alone(mo
     monkeypatch.setattr("npulab.api.training.reusing_searches", nullcontext)
     alone = timed(4)
     assert (shared.tasks, shared.accesses) == (alone.tasks, alone.accesses)
+
+
+def test_stages_give_the_logits_and_the_tokens_of_transformers(tmp_path):
+    model, inputs = random_model("qwen2"), {"input_ids": tokens(2, 5)}
+    folder = saved(model, tmp_path / "model")
+    run = npulab.run(folder, inputs, pp=2, jitter=1)
+    write_run(run, tmp_path / "run", {})
+    for each in (run, npulab.Run.load(tmp_path / "run")):
+        np.testing.assert_allclose(each.outputs["logits"], logits_of(model, **inputs), atol=1e-4)
+    answer = npulab.generate(folder, inputs, new_tokens=3, pp=2, tp=2, jitter=1)
+    np.testing.assert_array_equal(answer.outputs["tokens"], greedy_tokens(model, 3, **inputs))
+    assert [stage["rank"] for stage in answer.summary["stages"]] == [0, 2]
+    assert_proved(run)
+    assert_proved(answer)
+
+
+def test_a_model_with_no_layers_runs_in_stages_on_made_up_inputs():
+    whole, cut = (npulab.run(mlp(3), input_shapes={"x": (2, 8)}, pp=pp) for pp in (None, 3))
+    np.testing.assert_array_equal(cut.outputs["h3"], whole.outputs["h3"])
+    assert [[row["nodes"][0] for row in rows_of(cut, rank, engine="cube")] for rank in range(3)] == [
+        [f"product{rank}"] for rank in range(3)
+    ]

@@ -1,10 +1,9 @@
 """Whether a training step fits its devices, and what would make it."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from typing import Any, cast
 
-from npulab.api.estimating import Alternatives, Estimate, estimate_graph
+from npulab.api.estimating import Alternatives, Estimate, estimate_graph, fullest
 from npulab.api.remedies import halvings
 from npulab.api.training.language import LanguageTrainee
 from npulab.api.training.setup import Setup
@@ -31,8 +30,7 @@ def estimate_step(setup: Setup) -> Estimate:
         rank: estimate_graph(step.graph, setup.device, options_of[step.graph], gradient_bytes=step.gradient_bytes)
         for step, rank in sorted(first_ranks.items(), key=lambda pair: pair[1])
     }
-    stages = [{"rank": rank, "peak_bytes": each.memory_by_use["total"]} for rank, each in found.items()]
-    return replace(max(found.values(), key=lambda each: (not each.fits, each.memory_by_use["total"])), stages=stages)
+    return fullest(found)
 
 
 def smaller_steps(setup: Setup, options: TrainOptions, set_up_again: Callable[[TrainOptions], Setup]) -> Alternatives:
