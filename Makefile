@@ -8,9 +8,9 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: demo test smoke test-slow fuzz lint
 
 demo: $(VENV)/.base
-	$(BIN)/python examples/transformer.py demo/transformer.onnx
-	$(BIN)/npulab train demo/transformer.onnx --ranks 8 --loss cross-entropy --optimizer adamw --bucket-mb 4 \
-		--steps 3 --out demo/run
+	$(BIN)/python examples/language_model.py demo/llama
+	$(BIN)/npulab train demo/llama --batches demo/llama/batches.npz --tp 2 --pp 4 --micro-batch 1 --optimizer adamw \
+		--out demo/run
 
 test: $(VENV)/.dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal

@@ -22,6 +22,12 @@ BAND_COLORS = {
     "fp to bp": "#cfe0f3",
     "refresh": "#e3d9f0",
     "reduce": "#f3c6cc",
+    "forward": "#9cc3ea",
+    "backward": "#9fd4b0",
+    "weights": "#d7ead0",
+    "later forward": "#6ea3d8",
+    "later backward": "#6dbb88",
+    "later weights": "#b9d8ac",
     "loop": "#cde8d5",
     "branch": "#f1e6b8",
 }

@@ -40,16 +40,25 @@ def test_the_transformer_is_valid_onnx_and_runs_as_onnx_runtime_runs_it(python, 
     assert_close(npulab.run(path, inputs).outputs, runtime_outputs(path, inputs))
 
 
-@pytest.mark.parametrize("flags", [["--timing-only", "--steps", 1], pytest.param([], marks=pytest.mark.slow)])
-def test_the_demo_hides_most_of_its_reduces_and_lowers_its_loss(python, cli, flags):
+def test_the_demo_lowers_its_loss_on_a_mesh_of_eight(python, cli):
     recipe = (ROOT / "Makefile").read_text().split("\ndemo:")[1].split("\n\n")[0].replace("\\\n", "")
     (_, *write), (_, *train) = map(shlex.split, recipe.splitlines()[1:])
+    python(*write)
+    finished = cli(*train, "--steps", 2)
+    assert (finished.status, "8 × 910B2" in finished.out, "tp 2, pp 4" in finished.out) == (0, True, True)
+    first, second = json.loads(Path("demo/run/summary.json").read_text())["loss"]
+    assert second < first == pytest.approx(np.log(128), rel=0.05)
+
+
+@pytest.mark.parametrize("flags", [["--timing-only", "--steps", 1], pytest.param([], marks=pytest.mark.slow)])
+def test_the_transformer_hides_most_of_its_reduces_and_lowers_its_loss(python, cli, flags):
+    (_, *write), (_, *train) = map(shlex.split, (ROOT / "examples/transformer.py").read_text().splitlines()[2:4])
     python(*write)
     finished = cli(*train, *flags)
     assert finished.status == 0
     assert "8 × 910B2" in finished.out
-    assert all(step["hidden_ns"] > step["exposed_ns"] for step in pq.read_table("demo/run/steps.parquet").to_pylist())
-    losses = json.loads(Path("demo/run/summary.json").read_text())["loss"]
+    assert all(step["hidden_ns"] > step["exposed_ns"] for step in pq.read_table("run/steps.parquet").to_pylist())
+    losses = json.loads(Path("run/summary.json").read_text())["loss"]
     assert (np.diff(losses) < 0).tolist() == ([] if flags else [True, True])
 
 

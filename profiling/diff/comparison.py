@@ -8,7 +8,7 @@ from typing import Any
 from npulab.profiling.diff.causes import memory_reasons, time_reasons
 from npulab.profiling.diff.difference import Difference
 from npulab.profiling.diff.matching import Matching, match
-from npulab.profiling.diff.outline import Outline
+from npulab.profiling.diff.outline import Outline, RunFigures
 from npulab.profiling.diff.wording import as_markdown, as_text
 from npulab.profiling.quantities import Allowance
 from npulab.profiling.run.selection import as_ranges
@@ -47,6 +47,8 @@ def compare(old: Outline, new: Outline, max_step: Allowance | None = None, max_m
     changes: defaultdict[str, list[str]] = defaultdict(list)
     if (was := _ranks(old)) != (now := _ranks(new)):
         changes["ranks"].append(f"{was} → {now}")
+    for kind, change in _mesh_changes(before, after):
+        changes[kind].append(change)
     if before.shapes != after.shapes:
         changes["shapes"].append(f"{before.shapes or 'fixed'} → {after.shapes or 'fixed'}")
     for matching in matchings:
@@ -60,6 +62,15 @@ def compare(old: Outline, new: Outline, max_step: Allowance | None = None, max_m
 
 def _ranks(outline: Outline) -> int:
     return sum(len(schedule.ranks) for schedule in outline.schedules)
+
+
+def _mesh_changes(before: RunFigures, after: RunFigures) -> Iterator[tuple[str, str]]:
+    if before.mesh != after.mesh:
+        sides = (", ".join(f"{axis} {size}" for axis, size in side.mesh.items()) for side in (before, after))
+        yield "mesh", " → ".join(side or "unsplit" for side in sides)
+    for axis in {**before.exposed_by_axis, **after.exposed_by_axis} if before.mesh and after.mesh else ():
+        if (was := before.exposed_by_axis.get(axis, 0)) != (now := after.exposed_by_axis.get(axis, 0)):
+            yield "exposed", f"{axis} {format_time(was)} → {format_time(now)}"
 
 
 def _changes(matching: Matching) -> Iterator[tuple[str, str]]:

@@ -2,13 +2,15 @@
 
 from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import pyarrow.compute as pc
 
 from npulab.compiler.model import MemoryUse
+from npulab.compiler.parallel.mesh import Axis
 from npulab.profiling.analysis.history import Cause, History
 from npulab.profiling.analysis.path import critical_paths
+from npulab.profiling.run.axes import traffic_by_axis
 from npulab.profiling.run.control import Course, courses, passages
 from npulab.profiling.run.record import RunRecord
 from npulab.profiling.run.selection import select
@@ -68,6 +70,10 @@ class RunFigures:
     """The shapes that ran, for a model that serves several."""
     first_token_ns: int = 0
     """The time to a generation's first token, which its last step does not show."""
+    mesh: Mapping[str, int] = field(default_factory=dict)
+    """The axes that are split, if the ranks do more than share a batch."""
+    exposed_by_axis: Mapping[str, int] = field(default_factory=dict)
+    """The exposed time of each axis of such a mesh."""
 
 
 @dataclass(frozen=True)
@@ -94,6 +100,8 @@ def outline(run: RunRecord) -> Outline:
         taken = courses(passages(last_step.filter(pc.field("rank") == own)))
         alike.setdefault(ScheduleOutline((), _entries(history, streams[own]), taken), []).append(rank)
     causes = (*OVERHEADS, Cause.JUMP) if Cause.JUMP in overheads else OVERHEADS
+    mesh = {axis: size for axis, size in summary.get("mesh", {}).items() if size > 1}
+    mesh = mesh if mesh.keys() - {Axis.DP} else {}
     figures = RunFigures(
         model=summary["model"],
         device=summary["device"],
@@ -109,6 +117,10 @@ def outline(run: RunRecord) -> Outline:
         memory=summary["memory"],
         shapes=describe_shapes(summary["shapes"]) if "shapes" in summary else "",
         first_token_ns=summary["generation"]["ttft_ns"] if "generation" in summary else 0,
+        mesh=mesh,
+        exposed_by_axis={axis: each.step["exposed_ns"] for axis, each in traffic_by_axis(run.tasks).items()}
+        if mesh
+        else {},
     )
     critical = [segment.task for segment in path.work]
     return Outline(figures, tuple(_marked(schedule, ranks, critical) for schedule, ranks in alike.items()))

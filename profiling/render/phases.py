@@ -1,18 +1,24 @@
 """The bands that every timeline draws above the streams: phases, communication and control flow."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from npulab.compiler.parallel.mesh import Axis
 from npulab.profiling.run.collectives import collectives_in
 from npulab.profiling.run.control import passages
 from npulab.profiling.run.language import Generation
+from npulab.profiling.run.record import RunRecord
+from npulab.profiling.run.steps import TimeSpan
 from npulab.profiling.run.summary import Summary
+from npulab.profiling.run.turns import TimedPass, passes_in
 from npulab.simulator.trace.rows import task_rows
+
+PASSES = "passes"
 
 
 class Band(NamedTuple):
@@ -30,14 +36,47 @@ class Band(NamedTuple):
         return self.label if self.step is None else f"{self.label}, step {self.step}"
 
 
+Tracks = Mapping[str, Sequence[Band]]
+
+
 def band_tracks(summary: Summary, steps: Iterable[Mapping[str, Any]], tasks: pa.Table) -> dict[str, list[Band]]:
     """The bands of one rank's `steps` and `tasks`, by track. Those that overlap get a numbered track each."""
     phases = partial(_generated, summary["generation"]) if "generation" in summary else _marked
     bands = [
         *(band._replace(step=step["step"]) for step in steps for band in phases(step)),
+        *(_pass_band(PASSES, each, summary) for each in passes_in(tasks) if "micro_batches" in summary),
         *_exchanges(tasks),
         *_control_flow(tasks),
     ]
+    return _in_lanes(bands)
+
+
+def stage_tracks(run: RunRecord, steps: Sequence[int]) -> dict[str, list[Band]]:
+    """A pipeline as it is usually drawn: a track for each stage, with its passes by micro-batch."""
+    firsts = [stage["rank"] for stage in run.summary.get("stages", [])]
+    if len(firsts) < 2:
+        return {}
+    tracks = {run.trace.stand_ins.get(rank, rank): f"stage {number}" for number, rank in enumerate(firsts)}
+    bands: dict[str, list[Band]] = {track: [] for track in tracks.values()}
+    for each in passes_in(run.tasks.filter(pc.field("rank").isin(list(tracks)) & pc.field("step").isin(steps))):
+        bands[tracks[each.rank]].append(_pass_band(tracks[each.rank], each, run.summary))
+    return bands if any(bands.values()) else {}
+
+
+def under_stages(stages: Tracks, own: Tracks) -> Tracks:
+    """A rank's own tracks below those of the stages, which show its passes already."""
+    return {**stages, **{track: bands for track, bands in own.items() if not (stages and track == PASSES)}}
+
+
+def _pass_band(track: str, each: TimedPass, summary: Summary) -> Band:
+    """Where a stage has several chunks, every other one is darker."""
+    stages = summary.get("mesh", {}).get(Axis.PP, 1)
+    kind = f"later {each.leg}" if each.chunk // stages % 2 else str(each.leg)
+    label = f"{each.leg} {each.micro_batch}" + (f", chunk {each.chunk}" if each.chunk >= stages else "")
+    return Band(track, kind, label, str(each.micro_batch), each.start, each.end, each.step)
+
+
+def _in_lanes(bands: Sequence[Band]) -> dict[str, list[Band]]:
     lanes: defaultdict[str, list[list[Band]]] = defaultdict(list, {band.track: [] for band in bands})
     for band in sorted(bands, key=lambda band: (band.start, -band.end)):
         if free := next((lane for lane in lanes[band.track] if lane[-1].end <= band.start), None):
@@ -71,13 +110,15 @@ def _generated(generation: Generation, step: Mapping[str, Any]) -> Iterator[Band
 
 
 def _exchanges(tasks: pa.Table) -> Iterator[Band]:
-    """The collectives and transfers that have no log ids, each with its wait for its peers."""
+    """The collectives and transfers that have no log ids, by axis. A wait for peers counts, but not one for a stage."""
     for collective in collectives_in(
         task_rows(tasks.filter(pc.field("group").is_valid() | pc.field("log_id").is_valid()))
     ):
         if not collective.is_marked:
             task = collective.task
-            yield Band("exchanges", "reduce", f"{task.op} {task.name}", str(task.op), *collective.span, task.step)
+            span = TimeSpan.of(task) if task.axis == Axis.PP else collective.span
+            track = f"{task.axis} traffic" if task.axis else "exchanges"
+            yield Band(track, "reduce", f"{task.op} {task.name}", str(task.op), *span, task.step)
 
 
 def _control_flow(tasks: pa.Table) -> Iterator[Band]:

@@ -1,9 +1,10 @@
 """The timeline as a picture: phases and streams above, memory below."""
 
+import math
 import warnings
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from textwrap import shorten
 from threading import Lock
@@ -20,11 +21,12 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
 from npulab.profiling.palette import BAND_COLORS, INK, MUTED, POOL_COLORS, WORK_COLORS, kind_of_work
-from npulab.profiling.render.phases import Band, band_tracks
+from npulab.profiling.render.phases import Tracks, band_tracks, stage_tracks, under_stages
 from npulab.profiling.run.control import most_tasks_in_a_step
 from npulab.profiling.run.pools import POOL_TITLES, PoolUse, pool_uses
 from npulab.profiling.run.record import RunRecord
 from npulab.profiling.run.summary import describe_shapes
+from npulab.simulator.program.scope import Leg
 from npulab.simulator.program.tasks import HOST_STREAM
 from npulab.simulator.trace.rows import DISPATCH, TaskRow, task_rows
 from npulab.simulator.units import byte_unit, counted, format_bytes, format_time, time_unit
@@ -35,6 +37,7 @@ MAX_STEPS = 3
 READABLE_TASKS = 500
 MAX_LANES = 10
 MAX_ARROWS = 400
+LEGEND_COLUMNS = 10
 _ONE_AT_A_TIME = Lock()
 """A lock around drawing, since Matplotlib's settings belong to the whole process."""
 _STYLE: dict[Any, Any] = {
@@ -53,7 +56,7 @@ class _Window:
 
     steps: Sequence[Mapping[str, Any]]
     tasks: Sequence[TaskRow]
-    tracks: Mapping[str, Sequence[Band]]
+    tracks: Tracks
     start: int
     end: int
 
@@ -81,7 +84,9 @@ def draw_timeline(run: RunRecord, file: Path | BinaryIO) -> None:
         _draw_bands(top, window)
         labels = [*tracks, *lanes]
         rows = {stream: labels.index(label) for label, streams in lanes.items() for stream in streams}
-        handles = list(_draw_streams(top, window, rows))
+        kinds = {band.kind for bands in tracks.values() for band in bands}
+        handles: list[Patch | Line2D] = [Patch(color=BAND_COLORS[leg], label=leg) for leg in Leg if leg in kinds]
+        handles += _draw_streams(top, window, rows)
         top.set_yticks(range(len(labels)), labels)
         top.set(ylim=(len(labels) - 0.45, -0.55), xlim=(window.x(window.start), window.x(window.end)))
         top.tick_params(left=False)
@@ -90,19 +95,20 @@ def draw_timeline(run: RunRecord, file: Path | BinaryIO) -> None:
             handles=handles,
             loc="lower left",
             bbox_to_anchor=(0, 1),
-            ncols=12,
+            ncols=LEGEND_COLUMNS,
             frameon=False,
             borderpad=0,
             handlelength=1.2,
-            columnspacing=1.4,
+            columnspacing=1.1,
         )
         for axes, use in zip(below, uses, strict=True):
             _draw_pool(axes, window, use)
         [top, *below][-1].set_xlabel(f"time ({time_unit(window.end - window.start)[1]})")
         title, facts = _title(run, rank, window)
-        top.set_title(facts, loc="left", fontsize=10, pad=26)
+        pad = 12 + 14 * math.ceil(len(handles) / LEGEND_COLUMNS)
+        top.set_title(facts, loc="left", fontsize=10, pad=pad)
         top.annotate(
-            title, (0, 1), (0, 44), xycoords="axes fraction", textcoords="offset points", size=13, weight="bold"
+            title, (0, 1), (0, pad + 18), xycoords="axes fraction", textcoords="offset points", size=13, weight="bold"
         )
         figure.savefig(file, format="png")
 
@@ -115,7 +121,18 @@ def _window(run: RunRecord, rank: int) -> _Window:
     own = tasks.filter(pc.field("step") >= steps[0]["step"])
     start = steps[0]["start_ns"] if steps[0]["get_next_ns"] else pc.min(own["start_ns"]).as_py()
     shown = list(task_rows(tasks.filter(pc.field("end_ns") >= start)))
-    return _Window(steps, shown, band_tracks(run.summary, steps, own), start, pc.max(own["end_ns"]).as_py())
+    window = _Window(steps, shown, band_tracks(run.summary, steps, own), start, pc.max(own["end_ns"]).as_py())
+    return _with_stages(window, run)
+
+
+def _with_stages(window: _Window, run: RunRecord) -> _Window:
+    """The window with a pipeline's stages above the rank's own tracks, and wide enough for them all."""
+    steps = [step["step"] for step in window.steps]
+    if not (stages := stage_tracks(run, steps)):
+        return window
+    start = min(window.start, *(band.start for bands in stages.values() for band in bands))
+    end = max(window.end, pc.max(run.steps.filter(pc.field("step").isin(steps))["end_ns"]).as_py())
+    return replace(window, tracks=under_stages(stages, window.tracks), start=start, end=end)
 
 
 def _is_used_in(window: _Window, use: PoolUse) -> bool:
@@ -149,6 +166,8 @@ def _title(run: RunRecord, rank: int, window: _Window) -> tuple[str, str]:
         speed,
         f"{counted(summary['counts']['streams'], 'stream')}, {counted(summary['counts']['events'], 'event')}",
     ]
+    if len(axes := [f"{axis} {size}" for axis, size in summary.get("mesh", {}).items() if size > 1]) > 1:
+        facts.append(", ".join(axes))
     if "shapes" in summary:
         facts.append(shorten(describe_shapes(summary["shapes"]), 90, placeholder=" …"))
     if (last := window.steps[-1])["hidden_ns"] + last["exposed_ns"]:

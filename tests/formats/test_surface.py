@@ -16,7 +16,8 @@ METHODS = {
     npulab.Model: "save",
     npulab.Run: "load save report export",
     npulab.Runtime: "__init__ load unload move variables buffer",
-    Expectations: "no_violations step_at_most memory_at_most hidden_at_least overlaps before matches_snapshot",
+    Expectations: "no_violations step_at_most memory_at_most hidden_at_least bubble_at_most overlaps before "
+    "matches_snapshot",
 }
 MODULES = npulab, npulab.ops, npulab.backend
 

@@ -1,6 +1,7 @@
 """What the page's scripts draw. Rows are lists, and each text is stored once and referred to by its number."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from operator import attrgetter
 from typing import Any
 
 from npulab.profiling.analysis.history import Cause, cause_of
@@ -9,7 +10,7 @@ from npulab.profiling.checker import Finding
 from npulab.profiling.palette import BAND_COLORS, POOL_COLORS, WORK_COLORS, kind_of_work
 from npulab.profiling.render.page.scope import ReportScope
 from npulab.profiling.render.page.tables import RESOURCES, color_of, loads
-from npulab.profiling.render.phases import band_tracks
+from npulab.profiling.render.phases import band_tracks, under_stages
 from npulab.profiling.run.pools import POOL_TITLES, PoolUse
 from npulab.simulator.errors import some
 from npulab.simulator.program.tasks import HOST_STREAM
@@ -127,10 +128,10 @@ class _Charts:
 
     def _band_lanes(self, rank: int) -> Iterator[dict[str, Any]]:
         selection = self._scope.selection
-        for track, bands in band_tracks(
-            selection.run.summary, selection.step_trace(rank).to_pylist(), selection.tasks(rank)
-        ).items():
-            bars = [self._bar(band.start, band.end, band.kind, band.label, band.tip) for band in bands]
+        own = band_tracks(selection.run.summary, selection.step_trace(rank).to_pylist(), selection.tasks(rank))
+        for track, bands in under_stages(self._scope.stages, own).items():
+            label = attrgetter("brief" if track in self._scope.stages else "label")
+            bars = [self._bar(band.start, band.end, band.kind, label(band), band.tip) for band in bands]
             yield {"name": track, "bars": bars, "gaps": [], "pale": True}
 
     def _stream_lanes(self, rank: int) -> Iterator[dict[str, Any]]:

@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 from npulab.profiling.analysis.history import History
 from npulab.profiling.analysis.idle import IdleGap, idle_gaps
 from npulab.profiling.analysis.path import critical_paths
+from npulab.profiling.render.phases import stage_tracks
 from npulab.profiling.run.control import most_tasks_in_a_step
 from npulab.profiling.run.pools import PoolUse, pool_uses
 from npulab.profiling.run.record import RunRecord
@@ -36,6 +37,7 @@ class ReportScope:
         self.paths = critical_paths(self.history, run.steps)
         self.path = self.paths[-1]
         self.shown_rank: int = min(selection.ranks, key=lambda rank: rank != self.path.step["rank"])
+        self.stages = stage_tracks(run, selection.steps)
         self.pools = cache(self._pools)
         self.gaps = cache(self._gaps)
 

@@ -19,6 +19,7 @@ from npulab.profiling.render.text.sections import (
     memory_lines,
     schedule_lines,
 )
+from npulab.profiling.run.axes import AxisTraffic, traffic_by_axis
 from npulab.profiling.run.collectives import collectives_in
 from npulab.profiling.run.record import RunRecord
 from npulab.profiling.run.stages import StageFigures
@@ -181,10 +182,18 @@ def _exchanges(run: RunRecord) -> list[str]:
         return []
     ops = some(f"{op} × {count}" for op, count in _collectives(run, step).items())
     total = format_time(step["hidden_ns"] + step["exposed_ns"])
+    axes = traffic_by_axis(run.tasks)
     is_alike = all(_hidden(other) == _hidden(step) for other in last_step(run.steps).to_pylist())
     return [
-        f"{ops} taking {total}: {_hidden(step)}" + ("" if is_alike else f" (rank {step['rank']}, the most exposed)")
+        f"{ops} taking {total}: {_hidden(step)}" + ("" if is_alike else f" (rank {step['rank']}, the most exposed)"),
+        *(_axis_line(axis, traffic) for axis, traffic in axes.items() if len(axes) > 1),
     ]
+
+
+def _axis_line(axis: str, traffic: AxisTraffic) -> str:
+    size = format_bytes(sum(each.nbytes for each in traffic.collectives))
+    exchanges = counted(len(traffic.collectives), "exchange")
+    return f"{axis}: {size} in {exchanges} on rank {traffic.step['rank']}, {_hidden(traffic.step)}"
 
 
 def _collectives(run: RunRecord, step: Step) -> Counter[str]:

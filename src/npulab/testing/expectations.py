@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 from functools import cached_property
 from itertools import product
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from npulab.api.runs import Run
 from npulab.profiling.analysis.history import History
@@ -20,6 +20,7 @@ from npulab.profiling.diff.comparison import compare
 from npulab.profiling.diff.outline import Outline, outline
 from npulab.profiling.diff.snapshot import SNAPSHOT, format_snapshot, read_snapshot
 from npulab.profiling.quantities import BYTES, PERCENT, TIME, quantity
+from npulab.profiling.run.axes import traffic_by_axis
 from npulab.profiling.run.steps import hidden_share, least_hidden
 from npulab.profiling.run.summary import fullest_device
 from npulab.simulator.errors import InputError, printable, some
@@ -66,13 +67,22 @@ class Expectations:
         fault = f"{part or 'the model'} takes {format_bytes(size)}, more than {limit}"
         return self._require(size <= quantity(limit, BYTES), fault)
 
-    def hidden_at_least(self, share: str) -> Self:
-        """At least `share`, such as "80%", of every rank's communication time lies behind kernels."""
-        step = least_hidden(self._run.steps) or {}
+    def hidden_at_least(self, share: str, axis: str | None = None) -> Self:
+        """At least `share`, such as "80%", of every rank's communication, or of that on `axis`, lies behind kernels."""
+        step = (self._on_axis(axis) if axis else least_hidden(self._run.steps)) or {}
         self._require(bool(step), "the step has no all-reduce or other communication to hide")
         found = step["hidden_ns"] / (step["hidden_ns"] + step["exposed_ns"])
-        fault = f"on rank {step['rank']}, {hidden_share(step)} of the communication is hidden, less than {share}"
+        what = f"{axis} communication" if axis else "communication"
+        fault = f"on rank {step['rank']}, {hidden_share(step)} of the {what} is hidden, less than {share}"
         return self._require(found >= quantity(share, PERCENT), fault)
+
+    def bubble_at_most(self, share: str) -> Self:
+        """No stage of the pipeline waits for the others for more than `share` of the step, such as "10%"."""
+        stages = self._run.summary.get("stages", [])
+        self._require(len(stages) > 1, "the run has no pipeline")
+        number, worst = max(enumerate(stages), key=lambda numbered: numbered[1]["bubble"])
+        fault = f"stage {number} has a bubble of {worst['bubble']:.1%}, more than {share}"
+        return self._require(worst["bubble"] <= quantity(share, PERCENT), fault)
 
     def overlaps(self, one: str, other: str) -> Self:
         """Some task of `one` ran while some task of `other` did, on each rank that runs both."""
@@ -121,6 +131,11 @@ class Expectations:
     @cached_property
     def _history(self) -> History:
         return History(self._run.tasks, [len(self._run.summary["step_ns"]) - 1])
+
+    def _on_axis(self, axis: str) -> dict[str, Any]:
+        axes = traffic_by_axis(self._run.tasks)
+        self._require(axis in axes, f"nothing is exchanged on {axis!r}; the axes in use are {some(axes) or 'none'}")
+        return axes[axis].step
 
     def _on_each_rank(self, *patterns: str) -> Iterator[list[list[TaskRow]]]:
         found = list(map(self._by_rank, patterns))

@@ -1,0 +1,68 @@
+"""A run on a mesh in the summary, the timelines, `diff` and the pytest plugin."""
+
+import pytest
+
+import npulab
+from npulab.profiling.render.phases import band_tracks, stage_tracks
+from npulab.profiling.render.text.runs import describe_run
+from npulab.profiling.run.axes import traffic_by_axis
+from npulab.testing.expectations import Expectations
+from tests.support.language import config_file
+
+HIDDEN, TOKENS = 512, 256
+
+
+@pytest.fixture(scope="module")
+def timed(tmp_path_factory):
+    config = config_file(
+        tmp_path_factory.mktemp("model"), hidden_size=HIDDEN, intermediate_size=1024, num_hidden_layers=4
+    )
+    return lambda **options: npulab.train(config, seq=TOKENS, micro_batch=1, timing_only=True, **options)
+
+
+@pytest.fixture(scope="module")
+def run(timed):
+    return timed(tp=2, pp=2, ranks=8, global_batch=8)
+
+
+def drawn(run):
+    tracks = stage_tracks(run, [0])
+    return {track: " ".join(band.kind[0].upper() + band.brief for band in bands) for track, bands in tracks.items()}
+
+
+def test_a_pipeline_is_drawn_as_a_row_for_each_stage_with_its_micro_batches_by_number(run, timed):
+    assert drawn(run) == {"stage 0": "F0 F1 B0 F2 B1 F3 B2 B3", "stage 1": "F0 B0 F1 B1 F2 B2 F3 B3"}
+    assert drawn(timed(pp=2, global_batch=2, schedule="zero-bubble"))["stage 1"] == "F0 B0 F1 B1 W0 W1"
+
+
+def test_each_axis_has_a_track(run):
+    own = run.tasks.filter(run.tasks["rank"].to_numpy() == 0)
+    tracks = band_tracks(run.summary, run.steps.to_pylist()[:1], own)
+    assert {"passes", "reduces", "tp traffic", "pp traffic"} <= tracks.keys()
+
+
+def test_each_axis_has_its_own_bytes_and_times(run):
+    axes = traffic_by_axis(run.tasks)
+    assert list(axes) == ["tp", "dp", "pp"]
+    assert [each.nbytes for each in axes["pp"].collectives] == [TOKENS * HIDDEN * 4] * 8
+    assert "pp: 4.00 MiB in 8 exchanges" in describe_run(run)
+
+
+def test_the_plugin_judges_an_axis_and_the_bubble(run, timed, tmp_path):
+    expect = Expectations(run, tmp_path / "snapshot", lambda path: None).matches_snapshot()
+    Expectations(run, tmp_path / "snapshot").matches_snapshot()
+    expect.bubble_at_most("50%").hidden_at_least("1%", axis="dp")
+    for failing, message in [
+        (lambda: expect.bubble_at_most("5%"), "has a bubble of"),
+        (lambda: expect.hidden_at_least("99%", axis="tp"), "of the tp communication is hidden"),
+        (lambda: expect.hidden_at_least("1%", axis="cp"), "the axes in use are tp, dp, pp"),
+    ]:
+        with pytest.raises(AssertionError, match=message):
+            failing()
+
+
+def test_diff_names_a_change_of_mesh_and_what_it_exposes(run, timed):
+    changes = npulab.diff(run, timed(pp=2, ranks=8, global_batch=8)).changes
+    assert changes["mesh"] == ["tp 2, dp 2, pp 2 → dp 4, pp 2"]
+    assert changes["exposed"][0].startswith("tp ")
+    assert changes["exposed"][0].endswith("→ 0.0 µs")
