@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from npulab.compiler.graph.nodes import Node, Value
+from npulab.compiler.graph.nodes import Node, Value, with_gaps
 from npulab.compiler.graph.placements import PARTIAL, WHOLE, Placement, Shard
 from npulab.simulator.program.tensors import Shape, is_float
 
@@ -125,6 +125,11 @@ class LocalPart:
     """Makes the rank's position among the `ranks`."""
     gathered: Callable[[Value], Value]
     """Joins all ranks' tensors along their first axis."""
+
+    @property
+    def arguments(self) -> list[Value | None]:
+        """The `inputs`, with a gap for each that the node leaves open."""
+        return with_gaps(self.inputs, self.whole.absent)
 
     @property
     def dim(self) -> int:

@@ -35,7 +35,7 @@ class Stage(IntEnum):
     NORMALIZED = 3
 
 
-class _Operands(NamedTuple):
+class Operands(NamedTuple):
     """An attention's inputs, with `q`, `k` and `v` as [batch, heads, sequence, depth]."""
 
     q: Array
@@ -44,6 +44,10 @@ class _Operands(NamedTuple):
     mask: Array | None = None
     lengths: Array | None = None
     seed: Array | None = None
+    places: tuple[Array, Array] | None = None
+    """Where the queries and the keys lie in the sequence, if they are only a part of it."""
+    statistics: Array | None = None
+    """Each query's largest score and sum of powers, if its softmax runs over more keys than these."""
 
     def mask_of(self, rows: slice) -> Array:
         assert self.mask is not None
@@ -70,10 +74,9 @@ def _by_key_head(shape: Shape, key_heads: int) -> Shape:
     return batch, key_heads, heads // key_heads * sequence, depth
 
 
-def _with_own_seed(op: Op, part: LocalPart) -> Node:
+def with_own_seed(op: Op, part: LocalPart) -> Node:
     """Return the node for a rank's heads, which must not drop the same weights as another rank's."""
-    *operands, seed = part.inputs
-    return op.node(*with_gaps([*operands, add(seed, part.position())], part.whole.absent))
+    return op.node(*part.arguments[:-1], add(part.inputs[-1], part.position()))
 
 
 class Attention(Op):
@@ -167,13 +170,14 @@ class Attention(Op):
         """Move the axes of `x` from `layout` to BNSD, or back."""
         return x if self.layout == "BNSD" else x.swapaxes(1, 2)
 
-    def operands(self, inputs: Sequence[Any]) -> _Operands:
-        return _Operands(*map(self.swapped, inputs[:3]), *inputs[3:])
+    def operands(self, inputs: Sequence[Any]) -> Operands:
+        q, k, v = map(self.swapped, inputs[:3])
+        return Operands(q, k, v, *inputs[3:])
 
     def scale_for(self, q: Array) -> float:
         return 1 / math.sqrt(q.shape[3]) if self.scale is None else self.scale
 
-    def scores(self, stage: Stage, given: _Operands, rows: slice) -> Array:
+    def scores(self, stage: Stage, given: Operands, rows: slice) -> Array:
         """The scores of some queries, as far as `stage`."""
         scores = given.times(given.q[:, :, rows] * self.scale_for(given.q), given.k.mT)
         if stage >= Stage.CAPPED and self.softcap > 0:
@@ -185,15 +189,18 @@ class Attention(Op):
                 scores += given.mask_of(rows)
         if stage < Stage.NORMALIZED:
             return scores
+        if given.statistics is not None:
+            peak, total = np.split(given.statistics[:, :, rows], 2, -1)
+            return np.asarray(np.exp(scores - peak) / np.maximum(total, 1))
         return softmax_or_zeros(scores) if self.hidden_score is None else np.asarray(Softmax().compute(scores))
 
-    def dropped(self, weights: Array, given: _Operands, rows: slice) -> Any:
+    def dropped(self, weights: Array, given: Operands, rows: slice) -> Any:
         if given.seed is None:
             return weights
         draws = np.random.default_rng([int(given.seed.item()), rows.start]).random(weights.shape, np.float32)
         return weights * (draws >= self.dropout) / (1 - self.dropout)
 
-    def hidden_keys(self, given: _Operands, rows: slice) -> Any:
+    def hidden_keys(self, given: Operands, rows: slice) -> Any:
         visible = self._visible_keys(given, rows)
         return ~(visible & given.mask_of(rows) if given.mask is not None and given.mask.dtype == bool else visible)
 
@@ -201,24 +208,38 @@ class Attention(Op):
         return ShardingRule([*[self.labels] * 3, "bh..", "b"], [self.labels])
 
     def local(self, part: LocalPart) -> Op | Node:
-        return _with_own_seed(self, part) if self.dropout else self
+        return with_own_seed(self, part) if self.dropout else self
 
     @property
     def labels(self) -> str:
         """Those of the queries, keys, values and result."""
         return "bh.." if self.layout == "BNSD" else "b.h."
 
-    def _visible_keys(self, given: _Operands, rows: slice) -> Any:
+    @property
+    def head_axis(self) -> int:
+        return self.layout.index("N")
+
+    @property
+    def sequence_axis(self) -> int:
+        return self.layout.index("S")
+
+    @property
+    def window(self) -> tuple[int, int]:
+        """How far behind and ahead of itself a query sees."""
+        return self.left_window_size, 0 if self.is_causal else self.right_window_size
+
+    def _visible_keys(self, given: Operands, rows: slice) -> Any:
         """Return which keys each query may see, by their positions alone."""
         queries = given.q.shape[2]
-        query, key = np.arange(queries)[rows, None], np.arange(given.k.shape[2])
+        query, key = given.places or (np.arange(queries), np.arange(given.k.shape[2]))
+        query = query[rows, None]
         visible: Any
         if given.lengths is None:
             visible, ahead = np.True_, key - query - self.past_length
         else:
             ends = given.lengths.reshape(-1, 1, 1, 1)
             visible, ahead = key < ends, key - query - (ends - queries)
-        if (reach := 0 if self.is_causal else self.right_window_size) != UNBOUNDED:
+        if (reach := self.window[1]) != UNBOUNDED:
             visible = visible & (ahead <= reach)
         if self.left_window_size != UNBOUNDED:
             visible = visible & (ahead >= -self.left_window_size)
@@ -240,7 +261,10 @@ class AttentionGrad(Op):
         return inputs[:3]
 
     def compute(self, grad: Array, result: Array, *inputs: Array | None) -> Any:
-        forward, given = self.forward, self.forward.operands(inputs)
+        return self.gradients(grad, result, self.forward.operands(inputs))
+
+    def gradients(self, grad: Array, result: Array, given: Operands) -> tuple[Array, ...]:
+        forward = self.forward
         grad, result = forward.swapped(grad), forward.swapped(result)
         by_q, by_k, by_v = np.empty_like(given.q), np.zeros_like(given.k), np.zeros_like(given.v)
         for rows in given.blocks():
@@ -266,9 +290,9 @@ class AttentionGrad(Op):
         return ShardingRule([*[own] * 5, "bh..", "b"], [own] * 3, pinned=[1] * bool(self.forward.dropout))
 
     def local(self, part: LocalPart) -> Op | Node:
-        return _with_own_seed(self, part) if self.forward.dropout else self
+        return with_own_seed(self, part) if self.forward.dropout else self
 
-    def _by_score(self, grad: Array, result: Array, given: _Operands, rows: slice) -> tuple[Array, Array]:
+    def _by_score(self, grad: Array, result: Array, given: Operands, rows: slice) -> tuple[Array, Array]:
         """The weights of some queries, and the gradient of the scores that entered their softmax."""
         weights = self.forward.scores(Stage.NORMALIZED, given, rows)
         by_weight = self.forward.dropped(given.times(grad[:, :, rows], given.v.mT), given, rows)

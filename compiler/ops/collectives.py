@@ -198,6 +198,18 @@ class AllToAll(AlongAxis):
         return {self.axis: self.blocks, self.join_axis: 1 if self.join_axis == self.axis else self.join_blocks}
 
 
+class Shift(Collective):
+    """Each rank sends its tensor to the next of its group, and the last to the first."""
+
+    exchange = Exchange.SHIFT
+
+    def infer(self, x: TensorType) -> TensorType:
+        return x
+
+    def sharding(self, node: Node) -> ShardingRule:
+        return ShardingRule.alike(node)
+
+
 def is_bucket(op: Op) -> bool:
     return isinstance(op, AllReduce | ReduceScatter) and op.bucket
 

@@ -1,4 +1,4 @@
-"""The changes of placement that a rank makes by itself. Each op's second input is the rank's position."""
+"""The changes of placement that a rank makes by itself. An op's second input is the rank's position."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -68,6 +68,20 @@ class ShardAsPartial(Resharding):
         own = self._by_rank(whole)[:, position.item()]
         own[...] = x.reshape(own.shape)
         return whole
+
+
+class Zigzag(Resharding):
+    """Reorders a whole tensor's `2 * ranks` chunks, so that a rank's shard has one from each end."""
+
+    undoes: bool = False
+
+    def infer(self, x: TensorType) -> TensorType:
+        return x
+
+    def compute(self, x: Array) -> Array:
+        order = np.stack([np.arange(self.ranks), 2 * self.ranks - 1 - np.arange(self.ranks)], 1).ravel()
+        chunks = replace(self, ranks=2 * self.ranks)._by_rank(x)
+        return chunks[:, order.argsort() if self.undoes else order].reshape(x.shape)
 
 
 class WholeAsPartial(Op):

@@ -85,12 +85,15 @@ def layer_weights(graph: Graph) -> list[str]:
     return [name for weight, name in _named(graph).items() if _products(graph, weight)]
 
 
-def nearest_tp(ranks: int, divided: int, works: Callable[[int], bool] = lambda _: True) -> str:
-    """Advice to take the nearest sizes, below and above `ranks`, that divide `divided` and that `works` allows."""
+def nearest_sizes(ranks: int, divided: int, works: Callable[[int], bool] = lambda _: True) -> list[int]:
+    """The nearest sizes, below and above `ranks`, that divide `divided` and that `works` allows."""
     low = [size for size in range(1, math.isqrt(divided) + 1) if not divided % size]
     sizes = sorted(filter(works, {*low, *(divided // size for size in low)}))
-    nearest = [size for size in sizes if size < ranks][-1:] + [size for size in sizes if size > ranks][:1]
-    return f"try --tp {' or '.join(map(str, nearest))}"
+    return [size for size in sizes if size < ranks][-1:] + [size for size in sizes if size > ranks][:1]
+
+
+def nearest_tp(ranks: int, divided: int, works: Callable[[int], bool] = lambda _: True) -> str:
+    return f"try --tp {' or '.join(map(str, nearest_sizes(ranks, divided, works)))}"
 
 
 class _Use(NamedTuple):

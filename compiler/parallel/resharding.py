@@ -8,7 +8,7 @@ from npulab.compiler.graph.placements import PARTIAL, WHOLE, Placement, Shard, f
 from npulab.compiler.graph.weights import Position
 from npulab.compiler.ops.collectives import AllGather, AllReduce, AllToAll, ReduceScatter
 from npulab.compiler.ops.movement import Transpose
-from npulab.compiler.ops.resharding import OwnShard, ShardAsPartial, WholeAsPartial
+from npulab.compiler.ops.resharding import OwnShard, ShardAsPartial, WholeAsPartial, Zigzag
 from npulab.compiler.ops.storage import Clear, Constant
 from npulab.compiler.ops.views import reshape
 from npulab.compiler.parallel.mesh import Axis, Mesh
@@ -23,11 +23,16 @@ class PlacedValue(NamedTuple):
     placement: Placement
 
 
+def among(mesh: Mesh, axis: Axis) -> dict[str, Any]:
+    """The attributes of a collective along `axis`."""
+    return {"groups": mesh.along(axis).groups, "mesh_axis": str(axis), "may_narrow": True}
+
+
 class Resharder:
     def __init__(self, tensors: Tensors, mesh: Mesh, axis: Axis, sequence: Mapping[Value, Shard]) -> None:
         self.position = Position(mesh.stride(axis), mesh.size(axis))
         self._tensors, self._ranks, self._sequence = tensors, mesh.size(axis), sequence
-        self._among: dict[str, Any] = {"groups": mesh.along(axis).groups, "mesh_axis": str(axis), "may_narrow": True}
+        self._among = among(mesh, axis)
         self._held: dict[Value, PlacedValue] = {}
         """For each tensor, the rank's own and its flat placement."""
         self._others: dict[Hashable, Value] = {}
@@ -85,7 +90,7 @@ class Resharder:
 
     def _along_sequence(self, value: Value) -> Shard | None:
         flat = self._sequence.get(self._tensors.of[value])
-        return flat and flat.unflattened(value.shape, self._ranks)
+        return flat and flat.unflattened(value.shape, self._tensors.runs)
 
     def _untransposed(self, value: Value, wanted: Placement) -> Value | None:
         """What to gather in place of a transposed shard. One gather then serves both products of a backward pass."""
@@ -98,7 +103,7 @@ class Resharder:
     def _goes_directly(self, value: Value, wanted: Placement) -> Shard | None:
         """The shard that `value` is, if it can become `wanted` without being whole on the way."""
         lies = self.placement(value)
-        shard = lies.unflattened(value.shape, self._ranks) if isinstance(lies, Shard) else None
+        shard = lies.unflattened(value.shape, self._tensors.runs) if isinstance(lies, Shard) else None
         if isinstance(wanted, Shard):
             return shard if shard and shard.dim != wanted.dim else None
         return shard if wanted is PARTIAL else None
@@ -118,14 +123,15 @@ class Resharder:
 
     def _joined(self, own: Value, value: Value, flat: Shard, reader: Node) -> Value:
         with origin(self._serving(value, reader, "all-gather")):
-            shard = flat.unflattened(value.shape, self._ranks)
+            shard = flat.unflattened(value.shape, self._tensors.runs)
             own, shard = (self._viewed(own, value, shard), shard) if shard else (reshape(own, [own.type.size]), flat)
-            return AllGather(axis=shard.dim, blocks=shard.blocks, **self._among)(own)
+            return self._in_order(AllGather(axis=shard.dim, blocks=shard.blocks, **self._among)(own), shard)
 
     def _summed(self, partial: Value, value: Value, wanted: Placement, reader: Node) -> Value:
         if isinstance(wanted, Shard):
             with origin(self._serving(value, reader, "reduce-scatter")):
-                return ReduceScatter(axis=wanted.dim, blocks=wanted.blocks, **self._among)(partial)
+                scatter = ReduceScatter(axis=wanted.dim, blocks=wanted.blocks, **self._among)
+                return scatter(self._by_rank(partial, wanted))
         with origin(self._serving(value, reader, "all-reduce")):
             return AllReduce(**self._among)(partial)
 
@@ -133,16 +139,27 @@ class Resharder:
         if isinstance(wanted, Shard):
             joined: dict[str, Any] = {"join_axis": shard.dim, "join_blocks": shard.blocks}
             with origin(self._serving(value, reader, "all-to-all")):
-                return AllToAll(axis=wanted.dim, blocks=wanted.blocks, **joined, **self._among)(own)
+                exchange = AllToAll(axis=wanted.dim, blocks=wanted.blocks, **joined, **self._among)
+                return self._in_order(exchange(self._by_rank(own, wanted)), shard)
         with origin(self._serving(value, reader, "as partial")):
-            return ShardAsPartial(self._ranks, shard.dim, shard.blocks)(own, self.own_position())
+            return self._in_order(ShardAsPartial(self._ranks, shard.dim, shard.blocks)(own, self.own_position()), shard)
 
     def _taken(self, whole: Value, value: Value, wanted: Placement, reader: Node) -> Value:
         if isinstance(wanted, Shard):
             with origin(self._serving(value, reader, "own shard")):
-                return OwnShard(self._ranks, wanted.dim, wanted.blocks)(whole, self.own_position())
+                cut = OwnShard(self._ranks, wanted.dim, wanted.blocks)
+                own = cut(self._by_rank(whole, wanted), self.own_position())
+                return Constant(own.weight)() if own.weight else own  # so that no pipeline's stage sends it on
         with origin(self._serving(value, reader, "as partial")):
             return whole if isinstance(whole.op, Clear) else WholeAsPartial()(whole, self.own_position())
+
+    def _by_rank(self, whole: Value, shard: Shard) -> Value:
+        """`whole`, with each rank's runs side by side, as collectives cut and join them."""
+        return Zigzag(self._ranks, shard.dim, shard.blocks)(whole) if self._tensors.rules.is_zigzag else whole
+
+    def _in_order(self, joined: Value, shard: Shard) -> Value:
+        undo = Zigzag(self._ranks, shard.dim, shard.blocks, undoes=True)
+        return undo(joined) if self._tensors.rules.is_zigzag else joined
 
     def _viewed(self, own: Value, value: Value, placement: Placement) -> Value:
         if own.shape == (shape := local_shape(value.shape, placement, self._ranks)):

@@ -4,7 +4,7 @@ Some sources are placed by a plan. Each node in turn takes the way of its rule t
 the `resharding` of its inputs supplies that. The pass knows nothing of models or of gradients.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from types import MappingProxyType
 from typing import NamedTuple
@@ -16,10 +16,11 @@ from npulab.compiler.ops.arithmetic import Add
 from npulab.compiler.ops.random import Random
 from npulab.compiler.ops.resharding import OwnShard
 from npulab.compiler.ops.storage import Constant, Input, Variable
+from npulab.compiler.ops.views import Identity
 from npulab.compiler.parallel.hints import corresponding_shards, wanted_placements
 from npulab.compiler.parallel.mesh import Axis, Mesh
 from npulab.compiler.parallel.resharding import ALL_REDUCE_COST, PlacedValue, Resharder
-from npulab.compiler.parallel.tensors import Tensors
+from npulab.compiler.parallel.tensors import OWN_RULES, Rules, Tensors
 from npulab.simulator.errors import InputError
 
 
@@ -36,6 +37,7 @@ def partition(
     placed: Mapping[Value, Shard],
     results: Mapping[str, PlacedValue] = MappingProxyType({}),
     sequence: Mapping[Value, Shard] = MappingProxyType({}),
+    rules: Rules = OWN_RULES,
 ) -> Partitioned:
     """The graph of a rank that holds only its shard of the `placed` constants, variables and inputs.
 
@@ -43,7 +45,7 @@ def partition(
     shards of some values along which partial sums are scattered, and not summed on every rank.
     """
     reaching = replace(graph, effects=(*graph.effects, *(each.value.node for each in results.values())))
-    tensors = Tensors(reaching, mesh.size(axis))
+    tensors = Tensors(reaching, mesh.size(axis), rules)
     along = corresponding_shards(tensors, {tensors.of[each]: cut.flat(each.shape) for each, cut in sequence.items()})
     wanted = wanted_placements(tensors, {value: flattened(how, value.shape) for value, how in results.values()})
     held = Resharder(tensors, mesh, axis, along)
@@ -57,7 +59,7 @@ def partition(
         if shard := next(filter(None, map(placed.get, node.outputs)), None):
             local[node] = _source(node, shard, held, after)
         else:
-            local[node] = _local(node, chooser.best_way(node), held, after)
+            local[node] = _local(node, chooser.best_way(node), rules, held, after)
         given |= {name: _result(results[name], held) for name in due.get(node, ())}  # at once, while others work on
     outputs = {name: held.read(value, WHOLE, value.node) for name, value in graph.outputs.items()}
     inputs, effects = (local[value.node].output for value in graph.inputs), map(local.__getitem__, graph.effects)
@@ -100,6 +102,9 @@ class _Chooser:
 
     def _ways(self, node: Node) -> Iterator[Way]:
         """Those that some operand suggests, and the one on whole operands. Of equal ones, the first is best."""
+        if self._tensors.rules.must_cut(node):
+            yield from self._tensors.cuts(node, self._sequence.get)
+            return
         partial = [at for at, value in enumerate(node.inputs) if self._held.placement(value) is PARTIAL]
         for way in self._tensors.rule(node).on_partial_sums(node) if partial else ():
             passing = [node.inputs[at] for at in partial if way.inputs[at] is PARTIAL]
@@ -110,7 +115,9 @@ class _Chooser:
 
     def _suggested(self, tensor: Value) -> Placement | None:
         lies = self._held.placement(tensor)
-        return self._sequence.get(tensor) if lies is PARTIAL else lies or self._wanted.get(tensor)
+        if lies is PARTIAL or (not lies and self._tensors.rules.cuts_sequence):
+            return self._sequence.get(tensor)
+        return lies or self._wanted.get(tensor)
 
     def _may_stay_partial(self, value: Value) -> bool:
         """Two readers that each passed it on would have it summed twice."""
@@ -165,7 +172,7 @@ def _source(node: Node, shard: Shard, held: Resharder, after: list[Node]) -> Nod
     return made
 
 
-def _local(node: Node, way: Way, held: Resharder, after: list[Node]) -> Node:
+def _local(node: Node, way: Way, rules: Rules, held: Resharder, after: list[Node]) -> Node:
     """The node that does the rank's part of `node`."""
     ranks = held.position.ranks
     inputs = [held.read(value, placement, node) for value, placement in zip(node.inputs, way.inputs, strict=True)]
@@ -174,17 +181,21 @@ def _local(node: Node, way: Way, held: Resharder, after: list[Node]) -> Node:
     with origin(node.origin.derived("part")):
         if way.label:
             part = LocalPart(node, way.label, ranks, inputs, types[0].shape, held.own_position, held.gathered)
-            made = node.op.local(part)
+            made = rules.local(part)
         else:
             made = _replicated(node, held)
-    if isinstance(made, Node):
-        made = made.with_inputs(made.inputs, after, node.origin)
-    else:
-        with origin(node.origin):
-            made = Node(made, tuple(inputs), types, node.absent, tuple(after))
-    for (value, placement), own in zip(outputs, made.outputs, strict=False):
+    results: Sequence[Value]
+    with origin(node.origin):
+        if isinstance(made, Op):
+            results = (last := Node(made, tuple(inputs), types, node.absent, tuple(after))).outputs
+        elif isinstance(made, Node):
+            results = (last := made.with_inputs(made.inputs, after, node.origin)).outputs
+        else:
+            results = [Identity()(own, after=after) for own in made] if after else made
+            last = results[-1].node
+    for (value, placement), own in zip(outputs, results, strict=False):
         held.hold(value, own, placement)
-    return made
+    return last
 
 
 def _replicated(node: Node, held: Resharder) -> Op:

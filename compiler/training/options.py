@@ -9,6 +9,7 @@ from npulab.compiler.ops.collectives import require_groups
 from npulab.compiler.ops.shapes import widened
 from npulab.compiler.options import BuildOptions, Precision
 from npulab.compiler.parallel.chunks import Cut
+from npulab.compiler.parallel.context import ContextKind
 from npulab.compiler.parallel.mesh import Axis, Mesh, RankGroups
 from npulab.compiler.parallel.schedules import PipelineSchedule, ScheduleKind
 from npulab.compiler.passes.precision.ports import NARROW_DTYPES, WIDE
@@ -68,6 +69,7 @@ class TrainingOptions:
     """The most that the norm of all gradients together may be."""
     sequence_parallel: bool = False
     """Whether what lies between tensor-parallel layers is cut along the sequence."""
+    context_kind: ContextKind = ContextKind.ULYSSES
     recompute: Recompute | int = Recompute.NONE
     """A number counts the layers of each pipeline stage."""
     zero: int = 0
@@ -111,6 +113,8 @@ class TrainingOptions:
         """Who holds a parameter that no axis of the mesh has split."""
         if stated := self.replicas_of(parameter):
             return Holding(RankGroups(Axis.DP if stated == self.data_parallel else "", stated), is_late=True)
+        if self.mesh.cp > 1:
+            return Holding(self.mesh.along(Axis.CP, Axis.DP))
         return Holding(RankGroups(Axis.DP, self.data_parallel))
 
     def summed_as(self, gradient: TensorType) -> TensorType:

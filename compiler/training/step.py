@@ -13,6 +13,7 @@ from npulab.compiler.passes.simplify import simplify
 from npulab.compiler.training.autodiff import backpropagate
 from npulab.compiler.training.buckets import reduce_gradients, scatter_gradients
 from npulab.compiler.training.buffers import differing_buffers, kept_wide, with_broadcast_buffers
+from npulab.compiler.training.context_parallel import split_over_cp
 from npulab.compiler.training.counts import Divisors, lift_counts
 from npulab.compiler.training.fusion import with_fused_patterns
 from npulab.compiler.training.gathers import StoredShard, shard_parameters, stored_shards
@@ -76,6 +77,7 @@ def _steps(model: Trainable, options: TrainingOptions, seed: float, share: float
     joint, gradients = _with_backward(graph, model, seed / model.micro_batches.turns, options.frozen)
     local = Differentiated(joint, gradients, {name: options.holding_of(name) for name in _variables(joint)})
     local = recompute(local, find_segments(local.whole, model.checkpoints, options))
+    local = split_over_cp(local, options)
     local = split_over_tp(local, model.plan, options)
     stages = enumerate(cut_into_stages(local, options))
     return [_stage_step(own, stage, model, options, share, counts, buffers) for stage, own in stages]

@@ -1,10 +1,12 @@
 """Splits a model's forward and backward passes over the `tp` axis, and says who then holds each parameter."""
 
+import math
 from dataclasses import replace
 
 from npulab.compiler.graph import Graph, Value
 from npulab.compiler.graph.placements import PARTIAL, WHOLE, Placement, Shard
-from npulab.compiler.parallel.mesh import Axis, RankGroups
+from npulab.compiler.ops.resharding import OwnShard
+from npulab.compiler.parallel.mesh import Axis, Mesh, RankGroups
 from npulab.compiler.parallel.plans import ParameterCut, Plan, shards_of
 from npulab.compiler.parallel.resharding import PlacedValue
 from npulab.compiler.parallel.spmd import partition
@@ -22,7 +24,7 @@ def split_over_tp(joint: Differentiated, plan: Plan, options: TrainingOptions) -
     wanted = {
         name: PlacedValue(grad, plan[name].shard if name in plan else PARTIAL) for name, grad in joint.gradients.items()
     }
-    sequence = _sequence(joint.graph, mesh.tp) if options.sequence_parallel else {}
+    sequence = (_sequence if mesh.cp == 1 else _own_sequence)(joint.graph, mesh) if options.sequence_parallel else {}
     graph, gradients = partition(joint.graph, mesh, Axis.TP, shards_of(joint.whole, plan), wanted, sequence)
     holdings = dict(joint.holdings) | {
         name: _holding(joint.holdings[name], placement, plan.get(name), mesh.along(Axis.TP))
@@ -31,11 +33,11 @@ def split_over_tp(joint: Differentiated, plan: Plan, options: TrainingOptions) -
     return replace(joint, graph=graph, gradients={name: own for name, (own, _) in gradients.items()}, holdings=holdings)
 
 
-def _sequence(graph: Graph, ranks: int) -> dict[Value, Shard]:
+def _sequence(graph: Graph, mesh: Mesh) -> dict[Value, Shard]:
     """The first input's shard of the sequence, if it is [batch, tokens] or [batch, tokens, features]; else of rows."""
     if not (first := next((value for value in graph.inputs if value.type.rank), None)):
         raise InputError("--sp cuts the sequence of a model's first input, and this model has none")
-    is_sequence = first.type.rank == (3 if is_float(first.dtype) else 2)
+    ranks, is_sequence = mesh.tp, first.type.rank == (3 if is_float(first.dtype) else 2)
     if (size := first.shape[is_sequence]) % ranks:
         nearest = " or ".join(str(ranks * times) for times in (size // ranks, size // ranks + 1) if times)
         raise InputError(
@@ -43,6 +45,17 @@ def _sequence(graph: Graph, ranks: int) -> dict[Value, Shard]:
             f"which does not divide them; try {nearest} of them, or drop --sp"
         )
     return {first: Shard(int(is_sequence))}
+
+
+def _own_sequence(graph: Graph, mesh: Mesh) -> dict[Value, Shard]:
+    """The shard of the part of the sequence that `cp` has left to a rank, where the rank first takes that part."""
+    cut, own = next((node.op, node.output) for node in graph.nodes if isinstance(node.op, OwnShard))
+    if (size := own.shape[cut.axis] // cut.blocks) % mesh.tp:
+        raise InputError(
+            f"--sp cuts the {size} tokens that --cp {mesh.cp} leaves to a rank over --tp {mesh.tp}, which does not "
+            f"divide them; try a multiple of {math.lcm(2, mesh.tp) * mesh.cp} tokens, or drop --sp"
+        )
+    return {own: Shard(cut.axis, cut.blocks)}
 
 
 def _holding(unsplit: Holding, gradient: Placement, cut: ParameterCut | None, tp: RankGroups) -> Holding:

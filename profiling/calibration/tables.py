@@ -169,7 +169,8 @@ def _message(sheet: Sheet, line: Line) -> Message:
     ranks, nbytes = _count(sheet, line, "ranks"), _count(sheet, line, "bytes")
     if not 1 <= ranks <= MOST_RANKS:
         raise ValueError(f"ranks is {ranks}, and must lie between 1 and {MOST_RANKS:,}")
-    return Message(exchange, min(ranks, 2) if exchange is Exchange.SEND else ranks, nbytes)
+    is_send = exchange in (Exchange.SEND, Exchange.SHIFT)
+    return Message(Exchange.SEND, min(ranks, 2), nbytes) if is_send else Message(exchange, ranks, nbytes)
 
 
 def _count(sheet: Sheet, line: Line, column: str) -> int:

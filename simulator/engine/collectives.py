@@ -77,6 +77,8 @@ def _deliver(task: CollectiveTask, sent: list[Array]) -> list[Array]:
             return list(map(joined, zip(*map(cut, sent), strict=True)))
         case Exchange.BROADCAST | Exchange.SEND:
             return [sent[task.root]] * ranks
+        case Exchange.SHIFT:
+            return [sent[-1], *sent[:-1]]
         case _:
             assert_never(task.exchange)
 

@@ -5,7 +5,8 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 
 from npulab.simulator.engine.conditions import Conditions
 from npulab.simulator.hardware.device import Device
-from npulab.simulator.program.tasks import CollectiveTask, Group, Jump, Program
+from npulab.simulator.hardware.links import next_member
+from npulab.simulator.program.tasks import CollectiveTask, Exchange, Group, Jump, Program
 
 
 def stand_ins(programs: Sequence[Program], device: Device, conditions: Conditions) -> list[int]:
@@ -19,12 +20,13 @@ def stand_ins(programs: Sequence[Program], device: Device, conditions: Condition
     known: dict[Group, _Members] = {}
     lookups = {key: _own_groups(program, known) for key, program in distinct.items()}
     groups = [[lookup.get(rank) for lookup in lookups[id(program)]] for rank, program in enumerate(programs)]
+    rings = {key: _rings(program) for key, program in distinct.items()}
     steered = {key for key, program in distinct.items() if _is_steered(program)}
     network = _Network(device, conditions)
     kinds = _numbered(
         (rank,)
         if id(program) in steered or None in groups[rank]
-        else (id(program), network.around(rank, groups[rank]), _faults(rank, conditions))
+        else (id(program), network.around(rank, groups[rank], rings[id(program)]), _faults(rank, conditions))
         for rank, program in enumerate(programs)
     )
     while max(refined := _refined(kinds, groups)) > max(kinds):
@@ -52,6 +54,13 @@ def _own_groups(program: Program, known: dict[Group, _Members]) -> list[Mapping[
     return [{rank: members for members in grouping for rank in members.ranks} for grouping in shared]
 
 
+def _rings(program: Program) -> list[Mapping[int, int]]:
+    """For each grouping in which the program shifts, the rank to which each one sends."""
+    tasks = (task for stream in program.streams for task in stream if isinstance(task, CollectiveTask))
+    groupings = dict.fromkeys(task.groups for task in tasks if task.exchange is Exchange.SHIFT)
+    return [{rank: next_member(group, rank) for group in grouping for rank in group} for grouping in groupings]
+
+
 def _is_steered(program: Program) -> bool:
     """Each rank's own data may then send it another way."""
     return any(isinstance(task, Jump) and task.index for stream in program.streams for task in stream)
@@ -66,15 +75,16 @@ class _Network:
         self._links, self._slow = device.links, conditions.slow_links
         self._spans: dict[_Members, int] = {}
 
-    def around(self, rank: int, groups: Sequence[_Members | None]) -> Hashable:
+    def around(self, rank: int, groups: Sequence[_Members | None], rings: Sequence[Mapping[int, int]]) -> Hashable:
         """What the cost of a rank's collectives depends on, and which links they share, without naming its peers."""
         size, package = self._links.ranks_per_server, self._links.ranks_per_package
         near = range(rank - rank % size, rank - rank % size + size)
         peers = {*near, *(end for ends in self._slow if rank in ends for end in ends)} - {rank}
+        reached = [*(group.has for group in groups if group), *({ring[rank]} for ring in rings)]
         links = Counter(
             (within, peer in near, peer // package == rank // package, self._slow.get(frozenset((rank, peer)), 1.0))
             for peer in peers
-            if any(within := tuple(peer in group.has for group in groups if group))
+            if any(within := tuple(peer in ranks for ranks in reached))
         )
         return frozenset(links.items()), tuple(self._servers(group) for group in groups if group)
 

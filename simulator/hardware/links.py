@@ -76,12 +76,19 @@ def collective_demand(
 
 
 def collective_factors(exchange: Exchange, device: Device) -> CollectiveFactors:
-    return CollectiveFactors(**scaled(_DEFAULTS, device.collective_factors, (ALL, exchange)))
+    costed_as = Exchange.SEND if exchange is Exchange.SHIFT else exchange
+    return CollectiveFactors(**scaled(_DEFAULTS, device.collective_factors, (ALL, costed_as)))
+
+
+def next_member(group: Group, rank: int) -> int:
+    return group[(group.index(rank) + 1) % len(group)]
 
 
 def route_of(
     exchange: Exchange, nbytes: int, group: Group, rank: int, device: Device, slow_links: Mapping[frozenset[int], float]
 ) -> Route:
+    if exchange is Exchange.SHIFT:  # what a rank receives meanwhile comes the other way, or over another link
+        exchange, group = Exchange.SEND, (rank, next_member(group, rank))
     links = device.links
     server, members = rank // links.ranks_per_server, _by_server(group, links.ranks_per_server)
     slowed = {peer: slowdown for pair, slowdown in slow_links.items() if rank in pair for peer in pair - {rank}}

@@ -154,6 +154,8 @@ class Exchange(StrEnum):
     BROADCAST = "broadcast"
     REDUCE = "reduce"
     SEND = "send"
+    SHIFT = "shift"
+    """Each member sends to the next, and the last to the first."""
 
     @property
     def is_rooted(self) -> bool:

@@ -370,6 +370,11 @@ class MeshGroup(TypedDict, total=False):
 
 class TrainingGroup(TypedDict, total=False):
     sp: Annotated[bool, Option("With --tp, cut norms, dropout and residuals along the sequence.", default=False)]
+    cp: Annotated[int | None, Option(
+        "Context parallelism: how many devices share each sequence.", "N", None, _count("--cp"))]
+    cp_kind: Annotated[str, Option(
+        "For --cp: {} (the default) trades tokens for heads, and ring passes the keys round.", "KIND", "ulysses",
+        _one_of("compiler.parallel.context:ContextKind", "--cp-kind"))]
     seq: _Seq
     global_batch: Annotated[int | None, Option(
         "How many sequences are made up for a step of all ranks; by default one micro-batch each.", "N", None,

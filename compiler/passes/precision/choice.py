@@ -6,7 +6,7 @@ from enum import Enum, auto
 
 from npulab.compiler.graph import Graph, Node, Value
 from npulab.compiler.graph.op import Narrowing
-from npulab.compiler.ops.collectives import AllGather, AllToAll, Collective
+from npulab.compiler.ops.collectives import AllGather, AllToAll, Collective, Shift
 from npulab.compiler.ops.storage import Constant, Transfer, Variable
 from npulab.compiler.ops.views import View
 from npulab.compiler.options import Precision
@@ -51,7 +51,7 @@ def choose_narrow(graph: Graph, precision: Precision, kept: Collection[Node]) ->
 def _preference(node: Node, precision: Precision) -> _Preference:
     op, narrowing = node.op, node.op.narrowing()
     if isinstance(op, Collective) and op.may_narrow and narrowable_inputs(node):
-        return _Preference.MOVES if isinstance(op, AllGather | AllToAll) else _Preference.FOLLOWS
+        return _Preference.MOVES if isinstance(op, AllGather | AllToAll | Shift) else _Preference.FOLLOWS
     # What a peer, a later step or the host sees keeps its dtype. So ranks agree on it, whatever graph each one runs.
     is_seen_outside = op.has_effect or op.overwrites(node) or op.subgraphs or isinstance(op, Transfer)
     has_doubles = any(value.dtype == "float64" for value in (*node.inputs, *node.outputs))

@@ -16,6 +16,7 @@ from npulab.compiler.ops.logic import Cast, Where
 from npulab.compiler.ops.normalization import ChannelNormalization
 from npulab.compiler.ops.precision import Unscale
 from npulab.compiler.ops.reduction import Normalizer
+from npulab.compiler.ops.ring_attention import RingKernel
 from npulab.compiler.ops.status import Prefetch
 from npulab.compiler.ops.training import Accumulate, AddSquares, UpdateStatistics
 from npulab.compiler.ops.views import View
@@ -42,7 +43,8 @@ _TRAINING = Accumulate | AddSquares | CrossEntropy | Unscale | UpdateStatistics
 def narrowable_inputs(node: Node) -> list[int]:
     """The positions that a narrow node reads narrow. A variance does not survive float16, and it is small."""
     count = 1 if isinstance(node.op, ChannelNormalization) else len(node.inputs)
-    return [position for position in range(count) if node.inputs[position].dtype == WIDE]
+    kept = node.op.statistics_at if isinstance(node.op, RingKernel) else ()
+    return [position for position in range(count) if node.inputs[position].dtype == WIDE and position not in kept]
 
 
 def takes_any_float(node: Node) -> bool:

@@ -23,6 +23,7 @@ _COLLECTIVES = {
     Exchange.BROADCAST: "broadcast",
     Exchange.REDUCE: "reduce",
     Exchange.SEND: "send",
+    Exchange.SHIFT: "batchSendRecv",
 }
 
 

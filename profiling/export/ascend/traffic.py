@@ -33,6 +33,9 @@ class Neighbours(NamedTuple):
     def transfers(self, collective: TimedCollective) -> list[LinkTransfer]:
         if collective.receives:
             return []
+        if collective.exchange is Exchange.SHIFT:
+            member = (self.own + 1) % self.size
+            return [LinkTransfer(member, "HCCS" if member in self.near else "RDMA", collective.nbytes)]
         to_each_near, to_network = (share * collective.nbytes for share in self._shares(collective.exchange))
         mesh = [LinkTransfer(member, "HCCS", to_each_near) for member in self.near]
         return [*mesh, LinkTransfer(self.gateway, "RDMA", to_network)] if self.servers > 1 else mesh

@@ -1,5 +1,6 @@
 """The mesh that a call's options ask for, and the plan by which its model is split."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -10,6 +11,7 @@ from npulab.compiler.frontend.language.tensor_parallel import misfits
 from npulab.compiler.graph import Graph
 from npulab.compiler.ops.collectives import Communication
 from npulab.compiler.parallel.chunks import Cut, with_chunks
+from npulab.compiler.parallel.context import ContextKind
 from npulab.compiler.parallel.mesh import Axis, Mesh
 from npulab.compiler.parallel.plans import Plan, layer_weights, plan_for, shards_of
 from npulab.compiler.parallel.schedules import ScheduleKind
@@ -38,6 +40,8 @@ def mesh_of(options: Mapping[str, Any], models: int = 1) -> Mesh:
         raise InputError(f"--zero shards one model over its replicas, so it cannot go with {by_hand[0]}")
     if idle := [name for name in _WITH_TP if options.get(name) and not options.get("tp")]:
         raise InputError(f"--{idle[0]} goes with tensor parallelism; give --tp N too")
+    if options.get("cp_kind") == ContextKind.RING and not options.get("cp"):
+        raise InputError("--cp-kind goes with context parallelism; give --cp N too")
     present = len(runtime.chips) if (runtime := options.get("runtime")) else models if models > 1 else None
     mesh = Mesh.of(options.get("ranks") or present, **sizes)
     require_ranks(mesh.ranks)
@@ -83,6 +87,15 @@ def larger_tps(model: LanguageModel, request: Request) -> list[int]:
     ]
 
 
+def larger_cps(model: LanguageModel, request: Request, tokens: int, kind: ContextKind) -> list[int]:
+    """The next three doublings of the request's `cp`, as far as the `tokens`, the heads and the ranks allow them."""
+    if request.ranks is None:
+        return []
+    mesh, heads = request.mesh, model.config.num_attention_heads if kind is ContextKind.ULYSSES else 0
+    divided = math.gcd(tokens // math.gcd(tokens, 2), heads, request.ranks // (mesh.pp * mesh.ep))
+    return [mesh.cp * times for times in (2, 4, 8) if not divided % (mesh.tp * mesh.cp * times)]
+
+
 def plan_of(graph: Graph, model: object, request: Request) -> Plan:
     """How the parameters of a `model`'s graph are cut over `tp`. A language model knows; any other needs patterns."""
     mesh, styles = request.mesh, request.styles
@@ -90,10 +103,10 @@ def plan_of(graph: Graph, model: object, request: Request) -> Plan:
         if styles:
             raise InputError("a language model brings its own plan for --tp, so it takes no --shard")
         return model.plan(graph) if mesh.tp > 1 else {}
-    if mesh.splits_model and (own := next((node for node in graph.nodes if isinstance(node.op, Communication)), None)):
+    own = next((node for node in graph.nodes if isinstance(node.op, Communication)), None)
+    if own and (axis := next((axis for axis in _SPLITTING if mesh.size(axis) > 1), None)):
         raise InputError(
-            f"--{'tp' if mesh.tp > 1 else 'pp'} splits one model by itself, so it cannot go with one that exchanges "
-            f"data, as {own.name!r} does"
+            f"--{axis} splits one model by itself, so it cannot go with one that exchanges data, as {own.name!r} does"
         )
     if mesh.tp > 1 and not styles:
         raise InputError(

@@ -9,13 +9,17 @@ from npulab.compiler.graph import Graph, Node, Weight
 from npulab.compiler.graph.placements import PARTIAL, WHOLE, Shard, local_shape
 from npulab.compiler.graph.registry import OPS, is_built_in
 from npulab.compiler.graph.sharding import LocalPart
+from npulab.compiler.ops.attention import Attention
 from npulab.compiler.ops.collectives import Communication
 from npulab.compiler.ops.random import Random
+from npulab.compiler.ops.ring_attention import MergeAttention, RingAttention, RingAttentionGrad
 from npulab.compiler.ops.storage import Constant, constant
 from npulab.compiler.training.autodiff import backpropagate
 from tests.compiler.ops.test_gradients import CASES, graph_of, normal
 
 WIDE, FLAT, TARGET = normal(2, 4, 12), normal(2, 4, 16), np.array([[0, 9, -100, 4], [8, 2, 0, 7]])
+HEADS, KEYS, STATISTICS = normal(2, 4, 2, 3), normal(2, 2, 2, 3), 1 + abs(normal(2, 4, 2, 2))
+HOP = Attention(is_causal=True), 2, 1
 MORE = [
     ("Slice(a, starts=(4,), ends=(8,), axes=(-1,))", WIDE),
     ("Split(a, axis=2, split=(2,4,6))", WIDE),
@@ -30,12 +34,17 @@ MORE = [
     ("ShardAsPartial(a, b, ranks=2, axis=2, blocks=4)", FLAT, np.array(1)),
     ("WholeAsPartial(a, b)", FLAT, np.array(0)),
     ("DropoutDoMask(a, b, ratio=0.5)", FLAT, FLAT > 0),
+    (RingAttention(*HOP), HEADS, KEYS, KEYS, np.array(1), normal(4, 2, 4)),
+    (RingAttentionGrad(*HOP), HEADS, -HEADS, STATISTICS, HEADS, KEYS, KEYS, np.array(1)),
+    (MergeAttention(Attention()), HEADS, STATISTICS, -HEADS, STATISTICS + 1),
 ]
 WITHOUT_GRADIENT = ("AssignCache", "OwnShard", "ShardAsPartial", "WholeAsPartial", "DropoutDoMask")
 
 
 def nodes_of(case):
     """The case's node and those of its gradient, and the arrays of its inputs."""
+    if not isinstance(case[0], str):  # an op that holds another cannot be written as text
+        return [case[0].node(*(constant(array, None) for array in case[1:]))], {}
     graph = graph_of(case[0], inputs := dict(zip("abcde", case[1:], strict=False)))
     seeds = {value: Constant(Weight.of(normal(*value.shape)))() for value in graph.outputs.values()}
     sources = {value for value in graph.inputs if value.dtype.kind == "f" and not case[0].startswith(WITHOUT_GRADIENT)}
@@ -98,7 +107,7 @@ def is_drawn(node):
     return isinstance(node.op, Random) or getattr(getattr(node.op, "forward", node.op), "dropout", 0)
 
 
-@pytest.mark.parametrize("case", CASES + MORE, ids=lambda case: case[0].replace(" ", ""))
+@pytest.mark.parametrize("case", CASES + MORE, ids=lambda case: getattr(case[0], "type_name", case[0]).replace(" ", ""))
 def test_the_parts_of_a_node_and_of_its_gradient_make_up_the_whole(case):
     nodes, known = nodes_of(case)
     ways = [(each, *way) for each in nodes if not is_drawn(each) for way in ways_of(each)]

@@ -34,22 +34,25 @@ def estimate_step(setup: Setup) -> Estimate:
 
 
 def smaller_steps(setup: Setup, options: TrainOptions, set_up_again: Callable[[TrainOptions], Setup]) -> Alternatives:
-    """Smaller micro-batches, recomputation, ZeRO, `tp`, shorter sequences, narrower floats, and a simpler optimiser."""
+    """Smaller micro-batches, recomputation, ZeRO, `tp`, `cp`, shorter sequences, narrower floats, and plain SGD."""
     share, training = setup.shares[0], setup.training
     micro_batch = _micro_batch(share)
     samples = micro_batch * share.micro_batches.turns
+    language = trainee if isinstance(trainee := setup.trainees[0], LanguageTrainee) else None
     ladders: dict[str, Any] = {
         "micro_batch": [size for size in range(micro_batch - 1, 0, -1) if not samples % size],
         "recompute": _MORE_RECOMPUTATION.get(training.recompute, [Recompute.FULL]),
         "zero": range(training.zero + 1, 4) if training.mesh.size(Axis.CP, Axis.DP) > 1 else [],
-        "tp": trainee.larger_tps if isinstance(trainee := setup.trainees[0], LanguageTrainee) else [],
+        "tp": language.larger_tps if language else [],
+        "cp": language.larger_cps(share.shapes, training.context_kind) if language else [],
         "seq": halvings(options["seq"] or 1) if setup.batch is None else [],
         "precision": ["bf16"] * (not training.precision.narrows and _trains_float32(setup)),
         "optimizer": [Optimizer.SGD] * (training.optimizer is not Optimizer.SGD),
     }
 
     def changed(others: Mapping[str, Any]) -> Estimate:
-        stated = {"global_batch": samples * training.shards} if options["seq"] and "tp" not in others else {}
+        keeps_mesh = others.keys().isdisjoint((Axis.TP, Axis.CP))
+        stated = {"global_batch": samples * training.shards} if options["seq"] and keeps_mesh else {}
         return estimate_step(set_up_again(cast(TrainOptions, {**options, **stated, **others, "timing_only": True})))
 
     return Alternatives(ladders, changed)

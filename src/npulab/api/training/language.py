@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from npulab.api.language import forward_workload, language_graph
-from npulab.api.meshes import larger_tps
+from npulab.api.meshes import larger_cps, larger_tps
 from npulab.api.options import Request
 from npulab.compiler.frontend.language.checkpoint import EVERY_EXPERT, expert_names
 from npulab.compiler.frontend.language.decoder import HEAD
@@ -14,6 +14,7 @@ from npulab.compiler.frontend.language.graphs import ATTENTION_MASK, INPUT_IDS, 
 from npulab.compiler.frontend.signature import require_known_names
 from npulab.compiler.frontend.trainee import Trainee
 from npulab.compiler.ops.cross_entropy import IGNORED_CLASS
+from npulab.compiler.parallel.context import ContextKind
 from npulab.compiler.training.losses import TARGET
 from npulab.compiler.training.options import Loss
 from npulab.compiler.training.parameters import matches, trainable_graph
@@ -75,6 +76,9 @@ class LanguageTrainee(Trainee):
     @property
     def larger_tps(self) -> list[int]:
         return larger_tps(self.model, self._request)
+
+    def larger_cps(self, shapes: Mapping[str, Shape], kind: ContextKind) -> list[int]:
+        return larger_cps(self.model, self._request, shapes[INPUT_IDS][1], kind)
 
     def workload(self, shapes: Mapping[str, Shape], turns: int) -> Workload:
         batch, tokens = shapes[INPUT_IDS]

@@ -16,6 +16,7 @@ from npulab.compiler.frontend.language.graphs import INPUT_IDS
 from npulab.compiler.frontend.trainee import Trainee
 from npulab.compiler.graph import Graph
 from npulab.compiler.options import BuildOptions, ConstantLifetime
+from npulab.compiler.parallel.context import ContextKind
 from npulab.compiler.parallel.mesh import Axis, Mesh
 from npulab.compiler.parallel.schedules import ScheduleKind
 from npulab.compiler.training.losses import TARGET
@@ -173,6 +174,7 @@ def _training_options(
         loss_scale=options["loss_scale"],
         clip_grad=options["clip_grad"],
         sequence_parallel=options["sp"],
+        context_kind=ContextKind(options["cp_kind"]),
         recompute=layers if isinstance(layers := options["recompute"], int) else Recompute(layers),
         schedule=ScheduleKind(options["schedule"]),
         zero=options["zero"],

@@ -108,7 +108,7 @@ def test_an_estimate_says_what_would_fit_and_that_does(cli, tmp_path):
     options["device"] = device_with(hbm_bytes=1 << 30)
     found = npulab.train(config, estimate=True, **options)
     flags = dict(remedy.flag.removeprefix("--").replace("-", "_").split() for remedy in found.remedies)
-    assert (found.fits, list(flags)) == (False, ["micro_batch", "tp", "seq"])
+    assert (found.fits, list(flags)) == (False, ["micro_batch", "tp", "cp", "seq"])
     for name, value in flags.items():
         assert npulab.train(config, timing_only=True, **options | {name: int(value)}).summary["violations"] == []
     assert not npulab.train(config, estimate=True, **options | {"seq": 2 * int(flags["seq"])})
