@@ -74,6 +74,10 @@ def test_stages_add_up_a_tied_embeddings_gradient_and_clip_by_the_global_norm(fa
     assert (sent, len(rows_of(run, op="Send"))) == ({f"f32[1,{6 // split.get('tp', 1)},32]"}, count)
 
 
+def test_all_stages_make_up_the_batch_that_the_whole_model_would(tmp_path):
+    assert_as_whole(saved(random_model("llama"), tmp_path), None, {"pp": 2, "micro_batch": 1}, seq=4, global_batch=2)
+
+
 def test_a_value_may_skip_stages_and_a_stage_may_train_nothing():
     text = """g (float[N, 8] x) => (float[N, 8] y) {
         a = MatMul(x, w0)  b = MatMul(a, w1)  c = Tanh(b)  d = MatMul(c, w2)  e = MatMul(d, w3)

@@ -1,7 +1,8 @@
 """Deals each global batch out to the ranks, in the form that their steps take it."""
 
-from collections import deque
-from collections.abc import Iterator, Sequence
+import math
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
@@ -47,13 +48,15 @@ class _Intake:
         """A feed for each position in a data-parallel group."""
         return self._feeds(batch, only((port.name for port in self.ports), self.share.axes))
 
-    def invented(self, seed: int) -> list[Feed]:
-        names = tuple(port.name for port in self.ports if port.name not in self.trainee.derived)
+    def invented(self, seed: int, intakes: Iterable["_Intake"]) -> list[Feed]:
+        """Feeds of a made-up batch. All stages of a model draw the same one, and take of it what they read."""
+        ports = _strictest(port for other in intakes if other.trainee is self.trainee for port in other.ports)
+        names = tuple(port.name for port in ports if port.name not in self.trainee.derived)
         if not self.with_values:
             return [Feed(self.model, self._counted([]), made_up=names)] * self.shards
-        drawn = made_up(self.ports, seed, self.shards * self.share.micro_batches.turns)
+        drawn = made_up(ports, seed, self.shards * self.share.micro_batches.turns)
         batch = self.trainee.prepared(only(names, drawn))
-        feeds = self._feeds(batch, {name: 0 if array.ndim else None for name, array in batch.items()})
+        feeds = self._feeds(batch, {port.name: 0 if batch[port.name].ndim else None for port in self.ports})
         return [replace(feed, made_up=names) for feed in feeds]
 
     def _feeds(self, batch: Arrays, axes: Axes) -> list[Feed]:
@@ -69,6 +72,14 @@ class _Intake:
     def _counted(self, parts: Sequence[Arrays]) -> Arrays:
         means = self.counts.means_over(parts) if self.with_values else dict.fromkeys(self.counts.sums, 1.0)
         return {name: np.array(mean) for name, mean in means.items()}
+
+
+def _strictest(ports: Iterable[Port]) -> list[Port]:
+    """For each name, the port that allows the fewest indices."""
+    by_name: defaultdict[str, list[Port]] = defaultdict(list)
+    for port in ports:
+        by_name[port.name].append(port)
+    return [min(alike, key=lambda port: port.index_limit or math.inf) for alike in by_name.values()]
 
 
 def _unstacked(port: Port) -> Port:
@@ -89,7 +100,7 @@ def feeds_for(
 
     def dealt(batch: Arrays | None) -> list[Feed]:
         by_model = {
-            model: intake.invented(options["seed"]) if batch is None else intake.given(batch)
+            model: intake.invented(options["seed"], intakes.values()) if batch is None else intake.given(batch)
             for model, intake in intakes.items()
         }
         return [by_model[model][position[rank]] for rank, model in enumerate(models)]
