@@ -93,6 +93,8 @@ class BuildOptions:
     exact_nodes: tuple[str, ...] = ()
     """The nodes that some part needs unrounded. The compiler sets them for a model that it builds in parts."""
     disable_passes: tuple[str, ...]
+    mc2: bool = False
+    """Whether products overlap with the tensor-parallel collectives beside them, in tiles."""
     memory_limit: MemoryLimit | None = None
     """The limit on the activations. None leaves it to the stream policy."""
     effort: int

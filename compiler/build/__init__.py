@@ -44,7 +44,7 @@ def build(
     graph: Graph, device: Device, options: BuildOptions, observe: Observer = unobserved, *, is_part: bool = False
 ) -> StaticModel:
     """Lower a graph to the task lists that `device` runs."""
-    optimised = optimise(graph, options, observe, is_part=is_part)
+    optimised = optimise(graph, options, observe, is_part=is_part, device=device)
     resources = assign_resources(optimised.graph, device, options, observe)
     resources.require_fit(device)
     model = _emit(graph.name, optimised.rewrites, resources, device, options)

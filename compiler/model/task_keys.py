@@ -9,12 +9,12 @@ TASK_KEYS = {
     "TensorType": "dtype shape layout origin_shape",
     "Scope": "module layer phase chunk leg micro_batch",
     "Kernel": f"{_DATA_TASK} work routine super_kernel",
-    "Work": """op_type op_class engine inputs outputs window causal reach sized_by cold axis hf32 deterministic
-        blocking instructions fused_instructions""",
+    "Work": """op_type op_class engine inputs outputs window causal reach sized_by ragged cold axis hf32
+        deterministic blocking instructions fused_instructions""",
     "Routine": "op version attributes absent",
     "CopyTask": _DATA_TASK,
     "Memset": _DATA_TASK,
-    "CollectiveTask": f"{_DATA_TASK} exchange groups axis root blocks turn",
+    "CollectiveTask": f"{_DATA_TASK} exchange groups axis root blocks uneven turn",
     "Produce": "kind writes",
     "Consume": "kind reads",
     "Record": "kind signal id name rank",

@@ -35,7 +35,7 @@ def require_groups(groups: Sequence[Group]) -> None:
 
 
 class Communication(Op, abstract=True):
-    domain = DEVICE_DOMAIN
+    domain: ClassVar[str | None] = DEVICE_DOMAIN
     has_effect = True
     exchange: ClassVar[Exchange]
 
@@ -54,6 +54,9 @@ class Communication(Op, abstract=True):
     def flat_blocks(self, node: Node) -> tuple[int, int]:
         """In how many blocks it cuts its flattened input among the ranks, and joins what it gets from them."""
         return 1, 1
+
+    def payload_bytes(self, node: Node) -> int:
+        return max(sum(value.type.nbytes for value in side) for side in (node.inputs, node.outputs))
 
     def layouts(self, inputs: Types, outputs: Types) -> Layouts:
         """Ranks may run different graphs, which are compiled apart, so they meet in ND."""
@@ -208,6 +211,38 @@ class Shift(Collective):
 
     def sharding(self, node: Node) -> ShardingRule:
         return ShardingRule.alike(node)
+
+
+class AllToAllV(Collective):
+    """Sends each rank a run of the rows, and puts those that arrive one after another, in a buffer of `rows` rows.
+
+    The other inputs count the rows that go and that come, with equally many entries for each rank.
+    """
+
+    domain = None
+    exchange = Exchange.ALL_TO_ALL
+    has_effect = False  # its ranks run one graph, so all of them drop it or repeat it alike
+
+    rows: int
+
+    def infer(self, x: TensorType, sent: TensorType, received: TensorType) -> TensorType:
+        if not x.rank or sent != received or sent.size % len(self.groups[0]):
+            raise ShapeError(f"needs rows, and counts of them for each rank, got {x}, {sent} and {received}")
+        return x.with_shape(replaced(x.shape, 0, self.rows))
+
+    def payload_bytes(self, node: Node) -> int:
+        return min(node.inputs[0].type.nbytes, node.output.type.nbytes)
+
+    def gradient(self, node: Node, grad: Value) -> Sequence[Value]:
+        x, sent, received = node.inputs
+        return [replace(self, rows=x.shape[0])(grad, received, sent)]
+
+    def sharding(self, node: Node) -> ShardingRule:
+        return ShardingRule(linear=[(0,)])
+
+    def local(self, part: LocalPart) -> Op:
+        """Ranks that each route a part of the tokens need only that part of the room."""
+        return replace(self, rows=part.shape[0])
 
 
 def is_bucket(op: Op) -> bool:

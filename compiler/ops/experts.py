@@ -14,10 +14,13 @@ from npulab.compiler.graph.layouts import Types, plain
 from npulab.compiler.graph.sharding import ShardingRule
 from npulab.compiler.ops.reduction import Softmax
 from npulab.compiler.ops.shapes import common_dtype, floating
+from npulab.compiler.ops.wrappers import Wrapper
 from npulab.simulator.program.tensors import Array, TensorType
 from npulab.simulator.program.work import OpClass, Work
 
 INDEX = np.dtype(np.int32)
+NO_ROW = -1
+"""The row of a choice that is left to another rank. It adds nothing."""
 
 
 class MoeGating(Op):
@@ -102,6 +105,59 @@ class MoePermute(Op):
         return MoeUnpermute()(grad, node.outputs[1]), None
 
 
+class MoePermuteOwn(Op):
+    """`MoePermute` for the `experts` that the rank at a position holds, into `rows` rows. Others' choices get none."""
+
+    domain = None
+    op_class = OpClass.INDEX
+    widens = False
+
+    experts: int
+    rows: int
+
+    def infer(self, x: TensorType, choices: TensorType, position: TensorType) -> tuple[TensorType, ...]:
+        copies, *others = MoePermute(self.experts).infer(x, choices)
+        return copies.with_shape((self.rows, x.shape[1])), *others
+
+    def compute(self, x: Array, choices: Array, position: Array) -> tuple[Array, ...]:
+        is_own = choices // self.experts == position
+        own_first = np.where(is_own, choices % self.experts, self.experts)
+        copies, rows, counts = MoePermute(self.experts + 1).compute(x, own_first)
+        if (held := int(is_own.sum())) > self.rows:
+            raise ShapeError(f"its experts were chosen {held} times, and it was planned for {self.rows}")
+        return np.pad(copies[:held], ((0, self.rows - held), (0, 0))), np.where(is_own, rows, NO_ROW), counts[:-1]
+
+
+class MoeRegroup(Op):
+    """Sorts by expert the rows that came from `ranks` ranks, each of which had sorted its own; or it sorts them `back`.
+
+    The counts are by rank and then by expert. Rows beyond their sum stay where they are.
+    """
+
+    domain = None
+    op_class = OpClass.INDEX
+    widens = False
+
+    ranks: int
+    back: bool = False
+
+    def infer(self, x: TensorType, counts: TensorType) -> TensorType:
+        if x.rank != 2 or counts.size % self.ranks:
+            raise ShapeError(f"needs [rows, width] and the counts of {self.ranks} ranks, got {x} and {counts}")
+        return x
+
+    def compute(self, x: Array, counts: Array) -> Array:
+        experts = np.repeat(np.arange(counts.size) % (counts.size // self.ranks), counts)
+        order = np.argsort(experts, kind="stable")
+        return np.concatenate([x[np.argsort(order) if self.back else order], x[len(order) :]])
+
+    def gradient(self, node: Node, grad: Value) -> Sequence[Value | None]:
+        return replace(self, back=not self.back)(grad, node.inputs[1]), None
+
+    def sharding(self, node: Node) -> ShardingRule:
+        return ShardingRule(linear=[(0,)])
+
+
 class MoeUnpermute(Op):
     """Sums each token's `rows` of the sorted copies, each times its probability if those are given."""
 
@@ -109,12 +165,14 @@ class MoeUnpermute(Op):
     op_class = OpClass.INDEX
 
     def infer(self, x: TensorType, rows: TensorType, probabilities: TensorType | None = None) -> TensorType:
-        if x.rank != 2 or rows.rank != 2 or rows.size != x.shape[0] or (probabilities or rows).shape != rows.shape:
+        if x.rank != 2 or rows.rank != 2 or (probabilities or rows).shape != rows.shape:
             raise ShapeError(f"needs a row of {x}, and perhaps a probability, for each choice; got {rows}")
         return TensorType(common_dtype(floating(x), probabilities), (rows.shape[0], x.shape[1]))
 
     def compute(self, x: Array, rows: Array, probabilities: Array | None = None) -> Any:
-        return x[rows].sum(1) if probabilities is None else np.einsum("tkw,tk->tw", x[rows], probabilities)
+        copies = x[rows]
+        copies[rows == NO_ROW] = 0
+        return copies.sum(1) if probabilities is None else np.einsum("tkw,tk->tw", copies, probabilities)
 
     def gradient(self, node: Node, grad: Value) -> Sequence[Value | None]:
         by_x, by_probability = MoeUnpermuteGrad().node(grad, *node.inputs).outputs
@@ -205,7 +263,23 @@ class ExpertMatMulGrad(Op):
         """The work of as many products as there are experts, on an even share of the rows each."""
         (a, b, counts), rows = inputs, -(-inputs[0].shape[0] // inputs[2].size)
         factors = a.with_shape((counts.size, a.shape[1], rows)), b.with_shape((counts.size, rows, b.shape[1]))
-        return super().work(factors, outputs)
+        return replace(super().work(factors, outputs), sized_by=2)
 
     def sharding(self, node: Node) -> ShardingRule:
         return ShardingRule([".m", ".n"], [".mn"])
+
+
+class OnHeldRows(Wrapper):
+    """A kernel whose `ragged` operands have room for more rows than they hold. Its last input counts those."""
+
+    ragged: tuple[int, ...]
+    """Positions among the op's inputs and then its outputs."""
+
+    def shown(self, inputs: Sequence[Array]) -> Sequence[Array]:
+        return inputs[:-1]
+
+    def shown_types(self, inputs: Types) -> Types:
+        return inputs[:-1]
+
+    def work(self, inputs: Types, outputs: Types) -> Work:
+        return replace(super().work(inputs, outputs), sized_by=len(inputs) - 1, ragged=self.ragged)

@@ -8,7 +8,15 @@ from npulab.compiler.graph import Graph, Node, Op, Value
 from npulab.compiler.graph.placements import Shard
 from npulab.compiler.graph.sharding import LocalPart, ShardingRule
 from npulab.compiler.ops.attention import Attention, AttentionGrad, AttentionMaskGrad
-from npulab.compiler.ops.experts import ExpertMatMul, ExpertMatMulGrad, MoePermute, MoeUnpermute, MoeUnpermuteGrad
+from npulab.compiler.ops.collectives import AllToAllV
+from npulab.compiler.ops.experts import (
+    ExpertMatMul,
+    ExpertMatMulGrad,
+    MoePermute,
+    MoeRegroup,
+    MoeUnpermute,
+    MoeUnpermuteGrad,
+)
 from npulab.compiler.parallel.mesh import Mesh
 from npulab.compiler.parallel.ring import RingExchange
 from npulab.compiler.parallel.tensors import Rules
@@ -23,6 +31,8 @@ class ContextKind(StrEnum):
 
 _BY_TOKEN: Mapping[type[Op], ShardingRule] = {
     MoePermute: ShardingRule(["s.", "s."], ["s.", "s."], unsummed=[2]),
+    AllToAllV: ShardingRule(["s."], ["s."]),
+    MoeRegroup: ShardingRule(["s."], ["s."]),
     ExpertMatMul: ShardingRule(["s."], ["s."]),
     ExpertMatMulGrad: ShardingRule(["s.", "s."]),
     MoeUnpermute: ShardingRule(["s."] * 3, ["s."]),

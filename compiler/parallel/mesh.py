@@ -64,6 +64,11 @@ class Mesh:
         return self.tp * self.cp * self.pp
 
     @property
+    def sharing_tokens(self) -> int:
+        """How many ranks take the same input in inference, where those along `ep` do too."""
+        return self.replica * self.ep
+
+    @property
     def sizes(self) -> dict[str, int]:
         return dict(vars(self))
 

@@ -5,10 +5,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from npulab.compiler.graph import Graph
-from npulab.compiler.options import BuildOptions, ConstantLifetime, Precision
+from npulab.compiler.options import BuildOptions, ConstantLifetime, Precision, StreamPolicy
 from npulab.compiler.passes.constants import share_named_constants, share_small_constants
 from npulab.compiler.passes.control import lower_control, optimise_bodies
 from npulab.compiler.passes.fusion import FUSIONS
+from npulab.compiler.passes.held_rows import count_held_rows
 from npulab.compiler.passes.layouts import set_layouts
 from npulab.compiler.passes.lowering import lower_composites
 from npulab.compiler.passes.overflow import order_around_overflow_ops
@@ -16,11 +17,13 @@ from npulab.compiler.passes.precision import set_precision
 from npulab.compiler.passes.precision.keeping import DtypePolicy, dtype_policy, node_names, require_nodes
 from npulab.compiler.passes.quantization import quantize
 from npulab.compiler.passes.simplify import simplify_for_device
+from npulab.compiler.passes.tiling import overlap_in_tiles
 from npulab.compiler.passes.turns import outline_turns
 from npulab.compiler.stages import Observer, unobserved
 from npulab.simulator.errors import InputError
+from npulab.simulator.hardware.device import Device
 
-LAYOUTS, QUANTIZE = "layouts", "quantize"
+LAYOUTS, QUANTIZE, MC2 = "layouts", "quantize", "mc2"
 GROUPS = {"all": (*FUSIONS, LAYOUTS), "fusion": tuple(FUSIONS)}
 
 
@@ -32,14 +35,23 @@ class Optimised:
 
 
 def optimise(
-    graph: Graph, options: BuildOptions, observe: Observer = unobserved, *, is_part: bool = False
+    graph: Graph,
+    options: BuildOptions,
+    observe: Observer = unobserved,
+    *,
+    is_part: bool = False,
+    device: Device | None = None,
 ) -> Optimised:
+    """The passes that go by modelled times need the `device`, and are skipped without one."""
     fused, policy = fuse_kernels(graph, options, observe, is_part=is_part)
     graph, rewrites = set_precision(fused.graph, policy), Counter(fused.rewrites)
     observe("precision", graph)
     if options.quantizes:
         graph, rewrites[QUANTIZE] = quantize(graph, policy)
         observe(QUANTIZE, graph)
+    if options.mc2 and device and options.streams is not StreamPolicy.SINGLE:
+        graph, rewrites[MC2] = overlap_in_tiles(graph, device)
+        observe(MC2, graph)
     if LAYOUTS not in disabled_passes(options):
         graph = set_layouts(graph)
         observe(LAYOUTS, graph)
@@ -53,7 +65,7 @@ def optimise(
 
     graph = optimise_bodies(graph, optimise_body)
     graph = order_around_overflow_ops(graph)  # again, for the conversions that were added
-    return Optimised(outline_turns(graph), dict(rewrites))
+    return Optimised(outline_turns(count_held_rows(graph)), dict(rewrites))
 
 
 def for_body(options: BuildOptions, outer: DtypePolicy) -> BuildOptions:

@@ -70,6 +70,8 @@ class TrainingOptions:
     sequence_parallel: bool = False
     """Whether what lies between tensor-parallel layers is cut along the sequence."""
     context_kind: ContextKind = ContextKind.ULYSSES
+    even_routing: bool = False
+    """Whether buffers need only hold the rows that a rank's experts get if tokens are spread evenly."""
     recompute: Recompute | int = Recompute.NONE
     """A number counts the layers of each pipeline stage."""
     zero: int = 0

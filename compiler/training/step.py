@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 from npulab.compiler.graph import Graph, Value
 from npulab.compiler.ops.storage import Variable, scalar
 from npulab.compiler.parallel.chunks import with_chunks
+from npulab.compiler.parallel.experts import expert_plan, split_experts
+from npulab.compiler.parallel.mesh import Axis
 from npulab.compiler.passes.lowering import lower_composites
 from npulab.compiler.passes.queue import fed_by_queue
 from npulab.compiler.passes.rewrite import ancestors
@@ -17,7 +19,7 @@ from npulab.compiler.training.context_parallel import split_over_cp
 from npulab.compiler.training.counts import Divisors, lift_counts
 from npulab.compiler.training.fusion import with_fused_patterns
 from npulab.compiler.training.gathers import StoredShard, shard_parameters, stored_shards
-from npulab.compiler.training.gradients import Differentiated
+from npulab.compiler.training.gradients import Differentiated, Holding
 from npulab.compiler.training.losses import LOSS, with_loss
 from npulab.compiler.training.micro_batches import accumulate_gradients
 from npulab.compiler.training.options import TrainingOptions
@@ -74,8 +76,9 @@ def _steps(model: Trainable, options: TrainingOptions, seed: float, share: float
     buffers = differing_buffers(graph) if model.has_backward else []
     if options.cut:
         graph = with_chunks(graph, options.cut, _forward(graph).nodes)
+    graph = split_experts(graph, options.mesh, is_even=options.even_routing)
     joint, gradients = _with_backward(graph, model, seed / model.micro_batches.turns, options.frozen)
-    local = Differentiated(joint, gradients, {name: options.holding_of(name) for name in _variables(joint)})
+    local = Differentiated(joint, gradients, _holdings(joint, options))
     local = recompute(local, find_segments(local.whole, model.checkpoints, options))
     local = split_over_cp(local, options)
     local = split_over_tp(local, model.plan, options)
@@ -107,6 +110,13 @@ def _stage_step(
     step = fed_by_queue(with_broadcast_buffers(with_updates(reduced, options, share), buffers, options.data_parallel))
     gradient_bytes = sum(grad.type.nbytes for grad in reduced.gradients.values())
     return Step(step, tuple(reduced.gradients), counts, gradient_bytes, stored_shards(reduced.holdings, shapes))
+
+
+def _holdings(graph: Graph, options: TrainingOptions) -> dict[str, Holding]:
+    """An expert's replicas are only those ranks of the batch that hold it too."""
+    experts = expert_plan(graph) if options.mesh.ep > 1 else {}
+    of_expert = Holding(options.mesh.along(Axis.CP, Axis.EDP))
+    return {name: of_expert if name in experts else options.holding_of(name) for name in _variables(graph)}
 
 
 def _variables(graph: Graph) -> dict[str, Value]:

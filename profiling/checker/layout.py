@@ -19,7 +19,7 @@ def check_layout(rows: Rows) -> Iterator[Finding]:
     for row, accesses in rows.accesses_of.items():
         yield from _self_overlaps(rows, accesses)
         if rows.kind[row] == "collective":
-            yield from _broken_group(rows, _without_workspaces(rows, row, accesses))
+            yield from _broken_group(rows, _without_counts(rows, row, _without_workspaces(rows, row, accesses)))
 
 
 def _finding(rows: Rows, rule: str, access: Access, fault: str, mend: str) -> Finding:
@@ -82,6 +82,13 @@ def _without_workspaces(rows: Rows, row: int, accesses: Sequence[Access]) -> Seq
     if not inputs and not outputs:
         return accesses
     return [access for access in accesses if not access.write or (access.port or 0) < len(outputs)]
+
+
+def _without_counts(rows: Rows, row: int, accesses: Sequence[Access]) -> Sequence[Access]:
+    """An uneven all-to-all transfers its first input. The others only say how much of it goes where."""
+    if rows.table["op"][row].as_py() != "AllToAllV":
+        return accesses
+    return [access for access in accesses if access.write or not access.port]
 
 
 def _broken_group(rows: Rows, accesses: Sequence[Access]) -> Iterator[Finding]:

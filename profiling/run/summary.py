@@ -25,6 +25,7 @@ from npulab.simulator.program.work import OpClass
 from npulab.simulator.trace import Trace, last_step, on_device
 
 FORMAT = 2
+EVEN_ROUTING = "tokens are spread evenly over the experts"
 PHASES = ("load", "compile", "simulate", "check", "write")
 
 
@@ -161,7 +162,7 @@ def summarize(execution: Execution, verdict: Verdict, wall_s: Mapping[str, float
     if verdict.unchecked:
         summary["unchecked"] = list(verdict.unchecked)
     if timing_only and any(_routes_tokens(task) for model in distinct for task in model.tasks()):
-        summary["assumed"] = ["tokens are spread evenly over the experts"]
+        summary["assumed"] = [EVEN_ROUTING]
     if skips := execution.trace.skips:
         summary["skipped_micro_batches"] = skips["micro_batches"][0].as_py()
     if first.workload:

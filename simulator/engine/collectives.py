@@ -1,6 +1,6 @@
 """Where ranks meet, and the bytes that they exchange there."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import assert_never
@@ -49,9 +49,23 @@ class Meeting:
     @cached_property
     def _delivered(self) -> dict[int, Array]:
         task, _ = self.arrived[self.group[0]]
+        if task.uneven:
+            operands = [self.arrived[rank][1] for rank in self.group]
+            return dict(zip(self.group, _deliver_rows(operands, task.writes[0].type.size), strict=True))
         empty = np.empty(0, task.payload.dtype)
         sent = [np.concatenate([empty, *(part.ravel() for part in self.arrived[rank][1])]) for rank in self.group]
         return dict(zip(self.group, _deliver(task, sent), strict=True))
+
+
+def rows_by_member(counts: Array, members: int) -> list[int]:
+    return [int(own.sum()) for own in np.split(counts, members)]
+
+
+def _deliver_rows(operands: Sequence[tuple[Array, ...]], room: int) -> list[Array]:
+    """What each member of an uneven all-to-all gets, with zeros in the rest of its `room`."""
+    runs = (np.split(rows, np.cumsum(rows_by_member(sent, len(operands))))[:-1] for rows, sent, _ in operands)
+    arrived = (np.concatenate(own).ravel() for own in zip(*runs, strict=True))
+    return [np.pad(own, (0, room - own.size)) for own in arrived]
 
 
 def _deliver(task: CollectiveTask, sent: list[Array]) -> list[Array]:

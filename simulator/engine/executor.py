@@ -73,7 +73,7 @@ class Executor:
                     yield from self._work(self._sized(stream, site), task, step, micro_batch)
                     continue
                 case t.CollectiveTask():
-                    yield from self._exchange(stream, site, task, step, micro_batch)
+                    yield from self._exchange(stream, self._counted(stream, site, task), task, step, micro_batch)
                     continue
                 case t.Produce():
                     yield env.timeout(max(0, self._next_batch - start))
@@ -116,6 +116,11 @@ class Executor:
             return site
         sizes = self.value(task.reads[task.work.sized_by])
         return site if sizes is None else self.sites.at_size(stream, task, sizes)
+
+    def _counted(self, stream: int, site: Site, task: t.CollectiveTask) -> Site:
+        if not (task.uneven and self._kernels):
+            return site
+        return self.sites.at_counts(stream, site, *map(self.loaded.view, task.reads[1:]))
 
     def _work(self, site: Site, task: t.Kernel | t.CopyTask | t.Memset, step: int, micro_batch: int) -> Process:
         demand = site.demand

@@ -9,6 +9,7 @@ from itertools import pairwise
 from typing import TypeAlias
 
 from npulab.simulator.engine.chip import LoadedProgram
+from npulab.simulator.engine.collectives import rows_by_member
 from npulab.simulator.engine.conditions import Conditions
 from npulab.simulator.engine.memory import Allocation
 from npulab.simulator.engine.sequences import collective_sequences
@@ -59,6 +60,8 @@ class Sites:
         self._sequences = iter(collective_sequences(loaded.program, self._rank))
         self._kernel_demand = lru_cache(None)(lambda work: kernel_demand(work, self._device))
         self._sized: dict[tuple[str, Work], Site] = {}
+        self._uneven: dict[int, t.CollectiveTask] = {}
+        """By row, each as the program has it."""
         program = loaded.program
         kernels = (task for stream in program.streams for task in stream if isinstance(task, t.Kernel))
         self._sizable = {task.name: task for task in kernels if task.work.sized_by is not None}
@@ -78,6 +81,20 @@ class Sites:
         if key not in self._sized:
             self._sized[key] = self.prepare(stream, replace(self._sizable.get(task.name, task), work=key[1]))
         return self._sized[key]
+
+    def at_counts(self, stream: int, site: Site, sent: Array, received: Array) -> Site:
+        """The site of an uneven all-to-all of so many rows. Links carry both ways at once, so the slower way counts."""
+        task, group, slow_links = self._uneven[site.row], site.group, self._conditions.slow_links
+        one_row = task.reads[0].type.with_shape(task.reads[0].type.shape[1:])
+        ways = ([rows * one_row.nbytes for rows in rows_by_member(counts, len(group))] for counts in (sent, received))
+        demands = (
+            collective_demand(task.exchange, sum(parts), group, self._rank, self._device, slow_links, parts)
+            for parts in ways
+        )
+        demand = max(demands, key=lambda each: each.duration)
+        row = self._row(stream, task, demand)
+        row.group, row.elements = self._recorder.group_id(group), int(sent.sum()) * one_row.size
+        return replace(site, row=self._declare(row, task), demand=demand)
 
     def prepare(self, stream: int, task: t.Task) -> Site:
         if isinstance(task, t.CollectiveTask):
@@ -115,7 +132,10 @@ class Sites:
             recorder.declare(replace(handshake, kind=kind, sync_id=recorder.sync_id((number, sender))))
             for kind, sender in ((Kind.NOTIFY_RECORD, rank), (Kind.NOTIFY_WAIT, group[group.index(rank) - 1]))
         )
-        return Site(task, self._declare(row, task), demand, group, sequences, meeting_rows)
+        site = Site(task, self._declare(row, task), demand, group, sequences, meeting_rows)
+        if task.uneven:
+            self._uneven[site.row] = task
+        return site
 
     def _row(self, stream: int, task: t.Task, demand: Demand | None = None) -> TaskRow:
         row = row_for(task, self._rank, stream, demand)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from npulab.simulator.hardware.cost import transfer_time
 from npulab.simulator.hardware.cost.formula import overlapped
@@ -12,6 +12,7 @@ from npulab.simulator.hardware.factors import ALL, CollectiveFactors, scaled
 from npulab.simulator.program.tasks import Exchange, Group
 from npulab.simulator.program.work import MEMORY, Demand, Engine
 
+SlowLinks: TypeAlias = Mapping[frozenset[int], float]
 NETWORK = "network"
 _DEFAULTS = CollectiveFactors()._asdict()
 # An all-reduce is a reduce-scatter and an all-gather; a broadcast is a scatter and an all-gather, and a reduce is a
@@ -64,10 +65,16 @@ def collective_times(needs: CollectiveNeeds, paid: CollectiveFactors) -> Collect
 
 
 def collective_demand(
-    exchange: Exchange, nbytes: int, group: Group, rank: int, device: Device, slow_links: Mapping[frozenset[int], float]
+    exchange: Exchange,
+    nbytes: int,
+    group: Group,
+    rank: int,
+    device: Device,
+    slow_links: SlowLinks,
+    parts: Sequence[int] = (),
 ) -> Demand:
-    """One rank's part in an exchange of an `nbytes` buffer."""
-    route = route_of(exchange, nbytes, group, rank, device, slow_links)
+    """One rank's part in an exchange of an `nbytes` buffer. An uneven all-to-all gives each member's `parts` of it."""
+    route = route_of(exchange, nbytes, group, rank, device, slow_links, parts)
     times = collective_times(route.needs, collective_factors(exchange, device))
     stretch = times.link / route.needs.link if route.needs.link else 1
     links = ((channel, busy * stretch) for channel, busy in route.channels.items())
@@ -85,7 +92,13 @@ def next_member(group: Group, rank: int) -> int:
 
 
 def route_of(
-    exchange: Exchange, nbytes: int, group: Group, rank: int, device: Device, slow_links: Mapping[frozenset[int], float]
+    exchange: Exchange,
+    nbytes: int,
+    group: Group,
+    rank: int,
+    device: Device,
+    slow_links: SlowLinks,
+    parts: Sequence[int] = (),
 ) -> Route:
     if exchange is Exchange.SHIFT:  # what a rank receives meanwhile comes the other way, or over another link
         exchange, group = Exchange.SEND, (rank, next_member(group, rank))
@@ -95,7 +108,11 @@ def route_of(
     near = {peer: slowed.get(peer, 1.0) for peer in members.get(server, ()) if peer != rank}
     servers = len(members)
     to_each_peer, to_network = _shares(exchange, len(group), len(near) + 1, servers)
-    channels = _channels(nbytes * to_each_peer, rank, near, device)
+    to_peers = dict.fromkeys(near, nbytes * to_each_peer)
+    if parts:
+        to_peers = {peer: part for peer, part in zip(group, parts, strict=True) if peer in near}
+        to_network = (nbytes - parts[group.index(rank)] - sum(to_peers.values())) / max(nbytes, 1)
+    channels = _channels(to_peers, rank, near, device)
     is_mesh = links.topology is Topology.MESH
     algorithm = "mesh" if is_mesh else "halving-doubling"
     busy = network = 0.0
@@ -104,7 +121,8 @@ def route_of(
         busy = nbytes * to_network / (links.network_gb_s * links.efficiency) * slowest
         between, network = _between_servers(exchange, busy, servers, device.costs.network_hop_ns)
         algorithm = f"{algorithm}, then {between}" if near else between
-    part, pressure = nbytes // len(group), (2 * nbytes / max(device.memory.l2_bytes, 1)) ** 4
+    part = math.gcd(*parts) if parts else nbytes // len(group)
+    pressure = (2 * nbytes / max(device.memory.l2_bytes, 1)) ** 4
     needs = CollectiveNeeds(
         launch=device.costs.collective_ns,
         steps=len(near) if is_mesh else len(near).bit_length(),
@@ -136,15 +154,17 @@ def _shares(exchange: Exchange, ranks: int, local: int, servers: int) -> tuple[f
     return phases / local, phases / local * (servers - 1) / servers
 
 
-def _channels(nbytes: float, rank: int, slowdowns: Mapping[int, float], device: Device) -> dict[str, float]:
-    """Each link's time to send `nbytes` to each peer: a mesh has a link for each, and a switch one for all."""
+def _channels(
+    nbytes: Mapping[int, float], rank: int, slowdowns: Mapping[int, float], device: Device
+) -> dict[str, float]:
+    """Each link's time to send each peer its `nbytes`: a mesh has a link for each, and a switch one for all."""
     links, busy = device.links, dict[str, float]()
     for peer, slowdown in slowdowns.items():
         if peer // links.ranks_per_package == rank // links.ranks_per_package:
             channel, rate = f"link {peer}", links.package_gb_s
         else:
             channel, rate = f"link {peer}" if links.topology is Topology.MESH else "switch", links.peer_gb_s
-        busy[channel] = busy.get(channel, 0.0) + nbytes / rate * slowdown
+        busy[channel] = busy.get(channel, 0.0) + nbytes[peer] / rate * slowdown
     return busy
 
 

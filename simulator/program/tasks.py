@@ -174,6 +174,8 @@ class CollectiveTask(DataTask):
     """The position in the group of the rank that broadcasts, sends or gets the sum."""
     blocks: tuple[PositiveInt, PositiveInt] = (1, 1)
     """How many equal blocks of the input are each cut among the ranks, and of the output each joined from them."""
+    uneven: bool = False
+    """Whether an all-to-all's second and third reads count the rows that go to each member, and that come from it."""
     turn: NonNegativeInt = 0
     """A rank enters its collectives in rising turn, whatever their streams. Equal turns go stream by stream."""
     kind: Literal["collective"] = "collective"
@@ -183,7 +185,12 @@ class CollectiveTask(DataTask):
 
     @property
     def payload(self) -> TensorType:
-        """The whole buffer on one rank: what is reduced, or has been gathered, or is to be scattered."""
+        """The whole buffer on one rank: what is reduced, or has been gathered, or is to be scattered.
+
+        Of an uneven exchange, it is the smaller of the two buffers: the other has room for the worst case.
+        """
+        if self.uneven:
+            return self.reads[0].type.with_shape([min(self.reads[0].type.size, self.writes[0].type.size)])
         parts = max(self.reads, self.writes, key=lambda operands: (sum(op.type.size for op in operands), len(operands)))
         return parts[0].type.with_shape([sum(part.type.size for part in parts)])
 

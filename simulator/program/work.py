@@ -58,6 +58,8 @@ class Work:
     """Under a sliding window, how many keys up to its own position a query sees."""
     sized_by: int | None = None
     """The operand whose values decide how much work there is: a cache's lengths, or each expert's rows."""
+    ragged: tuple[int, ...] = ()
+    """The inputs, and then outputs, that hold only as many rows as the values of `sized_by` add up to."""
     cold: bool = False
     """Whether a product's weights, or attention's keys and values, have left L2 since the step before."""
     axis: int | None = None

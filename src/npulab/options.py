@@ -361,11 +361,15 @@ class MeshGroup(TypedDict, total=False):
     shard: Annotated[Mapping[str, str] | Sequence[str] | str, Option(
         "For --tp: cut the matching layers by column (output features) or row (input features). Repeatable.",
         "PATTERN=STYLE", (), _styles, gather=list, holds_commas=True)]
+    mc2: Annotated[bool, Option(
+        "With --tp, overlap each matmul with the collective beside it, in tiles, where that gains.", default=False)]
     pp: Annotated[int | None, Option(
         "Pipeline parallelism: how many stages each take a run of the layers.", "N", None, _count("--pp"))]
     stage_layers: Annotated[Sequence[int] | str, Option(
         "The layers of each stage, or of each chunk, as in 7,9,9,7; by default equally many.", "N,N,...", (),
         _stage_layers, holds_commas=True)]
+    ep: Annotated[int | None, Option(
+        "Expert parallelism: how many devices share out each layer's experts.", "N", None, _count("--ep"))]
 
 
 class TrainingGroup(TypedDict, total=False):

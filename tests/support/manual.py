@@ -61,6 +61,7 @@ def lay_out_files(page, folder):
             (folder / "llama3-8b.json").write_text(*blocks(page, "json"))
         case "parallelism":
             saved(random_model("llama"), folder / "checkpoint")
+            saved(random_model("mixtral"), folder / "mixtral")
         case "operators":
             shutil.copy(ROOT / "examples/custom_op.py", folder / "my_ops.py")
             (folder / "more_ops.py").write_text((folder / "my_ops.py").read_text().replace("Snake", "Adder"))

@@ -33,6 +33,7 @@ class Task:
     group: int | None = None
     sequence: int | None = None
     signature: str | None = None
+    op: str | None = None
     touches: tuple[Touch, ...] = ()
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from npulab.compiler.build.jobs.job import Job
 from npulab.compiler.graph import Value
-from npulab.compiler.ops.collectives import Communication
+from npulab.compiler.ops.collectives import AllToAllV, Communication
 from npulab.simulator.program.tasks import CollectiveTask, CopyTask, Kernel, Memset, Operand, Task
 
 
@@ -33,6 +33,7 @@ def job_task(
             axis=op.mesh_axis,
             root=op.root_member,
             blocks=op.flat_blocks(node),
+            uneven=isinstance(op, AllToAllV),
             **common,
         )
     return CopyTask(**common) if node.inputs else Memset(**common)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from npulab.compiler.build.jobs.aliases import Aliases
 from npulab.compiler.build.jobs.directives import Requests
 from npulab.compiler.graph import Graph, Node, Value
-from npulab.compiler.ops.collectives import Communication
+from npulab.compiler.ops.collectives import AllReduce
 from npulab.compiler.ops.random import Dropout
 from npulab.compiler.ops.storage import GetNext
 from npulab.compiler.ops.turns import Turns
@@ -72,7 +72,7 @@ def find_constraints(graph: Graph, aliases: Aliases, requests: Requests) -> Cons
 
 def is_group(node: Node) -> bool:
     """Whether its inputs must lie side by side, for one transfer to cover them all."""
-    return isinstance(node.op, Communication) and len(node.inputs) > 1
+    return isinstance(node.op, AllReduce) and len(node.inputs) > 1
 
 
 def _never_shared(node: Node, requests: Requests) -> Sequence[Value]:

@@ -200,8 +200,7 @@ def _needs(graph: Graph, aliases: Aliases, index_of: Mapping[Node, int]) -> list
 
 
 def _transfer_demand(node: Node, device: Device) -> Demand:
-    read, written = (sum(value.type.nbytes for value in side) for side in (node.inputs, node.outputs))
     if isinstance(node.op, Communication):
         group = node.op.rank_groups[0]
-        return collective_demand(node.op.exchange, max(read, written), group, group[0], device, slow_links={})
-    return copy_demand(read + written, device)
+        return collective_demand(node.op.exchange, node.op.payload_bytes(node), group, group[0], device, slow_links={})
+    return copy_demand(sum(value.type.nbytes for value in (*node.inputs, *node.outputs)), device)

@@ -62,12 +62,14 @@ def describe_estimate(
     by_use: MemoryByUse,
     stages: Sequence[Mapping[str, int]],
     problem: str | None,
+    assumed: Sequence[str],
 ) -> str:
     verdict = f"{name} {'does not fit' if problem else 'fits'} {device.name}"
     has_state = by_use["cache"] or by_use["gradients"]
     sections = [
         ("memory", memory_by_use_lines(by_use, device) if has_state else memory_lines(memory, device)),
         ("stages", [f"rank {each['rank']}: {format_bytes(each['peak_bytes'])}" for each in stages if len(stages) > 1]),
+        ("assumed", list(assumed)),
         ("why", [line.strip() for line in (problem or "").splitlines()]),
     ]
     return laid_out(verdict, sections)

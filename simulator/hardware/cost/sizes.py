@@ -16,8 +16,21 @@ def at_size(work: Work, sizes: Array | None = None) -> Work:
     """
     if work.sized_by is None:
         return work
-    sized = _at_lengths(work, sizes) if work.op_class is OpClass.ATTENTION else _at_counts(work, sizes)
-    return replace(sized, sized_by=None)
+    sized = _at_rows if work.ragged else _at_lengths if work.op_class is OpClass.ATTENTION else _at_counts
+    return replace(sized(work, sizes), sized_by=None, ragged=())
+
+
+def _at_rows(work: Work, counts: Array | None) -> Work:
+    """A kernel on the rows that its buffers hold."""
+    operands = [
+        each.with_shape((_held(each.shape[0], counts), *each.shape[1:])) if position in work.ragged else each
+        for position, each in enumerate((*work.inputs, *work.outputs))
+    ]
+    return replace(work, inputs=tuple(operands[: len(work.inputs)]), outputs=tuple(operands[len(work.inputs) :]))
+
+
+def _held(room: int, counts: Array | None) -> int:
+    return room if counts is None else max(1, int(counts.sum()))
 
 
 def _at_lengths(work: Work, lengths: Array | None) -> Work:
@@ -34,10 +47,18 @@ def _at_lengths(work: Work, lengths: Array | None) -> Work:
 def _at_counts(work: Work, counts: Array | None) -> Work:
     """A product for each expert that has rows, each on an even share of them."""
     (x, matrices, *_), (result,) = work.inputs, work.outputs
+    if result.rank == matrices.rank:
+        return work if counts is None else _at_depth(work, ceil_div(_held(0, counts), counts.size))
     busy = max(1, min(x.shape[0], matrices.shape[0]) if counts is None else int(np.count_nonzero(counts)))
 
     def shared(rows: TensorType) -> TensorType:
-        return rows.with_shape((busy, ceil_div(rows.shape[0], busy), rows.shape[1]))
+        return rows.with_shape((busy, ceil_div(_held(rows.shape[0], counts), busy), rows.shape[1]))
 
     read = matrices.with_shape((busy, *matrices.shape[1:]))
     return replace(work, inputs=(shared(x), read), outputs=(shared(result),))
+
+
+def _at_depth(work: Work, rows: int) -> Work:
+    """The gradients of the experts' matrices, each a sum over so many rows."""
+    a, b = work.inputs
+    return replace(work, inputs=(a.with_shape((*a.shape[:2], rows)), b.with_shape((b.shape[0], rows, b.shape[2]))))

@@ -68,7 +68,7 @@ def compile_stages(
             observe("import", graph := static_graph(source, request, "a language model"))
             with smaller_runs(source, request).advising():
                 models = build_stages(stage_graphs(graph, source, request), request, observe)
-            workload = replace(forward_workload(source, graph.inputs[0].shape), devices=request.mesh.replica)
+            workload = replace(forward_workload(source, graph.inputs[0].shape), devices=request.mesh.sharing_tokens)
             return [replace(model, workload=workload) for model in models]
         if isinstance(source, Graph) or request.mesh.splits_model or request.styles:
             what = "a graph that is not an ONNX model" if isinstance(source, Graph) else "a model that is split"

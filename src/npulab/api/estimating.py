@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Unpack
 
 from npulab.api.language import dtype_for
-from npulab.api.meshes import larger_tps, stage_graphs, with_tp
+from npulab.api.meshes import larger_meshes, stage_graphs, with_options
 from npulab.api.options import Request, read_options
 from npulab.api.remedies import Ladders, Remedy, describe_remedies, find_remedies, halvings, smaller_weights
 from npulab.api.sources import ModelLike, Source, open_model, static_graph
@@ -18,13 +18,14 @@ from npulab.compiler.frontend.language.graphs import INPUT_IDS, LanguageModel
 from npulab.compiler.graph import Graph
 from npulab.compiler.model import MemoryUse, Model, memory_use
 from npulab.compiler.options import BuildOptions
-from npulab.compiler.parallel.mesh import Axis
+from npulab.compiler.parallel.mesh import Axis, Mesh
 from npulab.compiler.passes.pipeline import optimise
 from npulab.compiler.passes.precision.keeping import options_by_graph
 from npulab.compiler.stages import Observer, unobserved
 from npulab.options import Options
 from npulab.profiling.render.text.models import describe_estimate
 from npulab.profiling.run.language import MemoryByUse, memory_by_use
+from npulab.profiling.run.summary import EVEN_ROUTING
 from npulab.simulator.errors import InputError
 from npulab.simulator.hardware.device import Device
 from npulab.simulator.program.tasks import Role
@@ -44,6 +45,12 @@ class Estimate:
     """For each of the ranks' distinct models, the first `rank` that runs it, and its `peak_bytes` of HBM."""
     error: OutOfMemoryError | MemoryLimitError | None
     remedies: Sequence[Remedy] = ()
+    assumed: Sequence[str] = ()
+    """What it takes for granted, and a run with values would not."""
+
+    def on(self, mesh: Mesh) -> "Estimate":
+        """The estimate, with what it has assumed of a model that is split so."""
+        return replace(self, assumed=[EVEN_ROUTING]) if mesh.ep > 1 else self
 
     @property
     def problem(self) -> str | None:
@@ -58,7 +65,9 @@ class Estimate:
         return self.fits
 
     def describe(self) -> str:
-        return describe_estimate(self.model, self.device, self.memory, self.memory_by_use, self.stages, self.problem)
+        return describe_estimate(
+            self.model, self.device, self.memory, self.memory_by_use, self.stages, self.problem, self.assumed
+        )
 
     def as_json(self) -> dict[str, Any]:
         facts = {name: value for name, value in vars(self).items() if name != "error"}
@@ -131,7 +140,7 @@ def fullest(by_rank: Mapping[int, Estimate]) -> Estimate:
 def estimate_graph(
     graph: Graph, device: Device, options: BuildOptions, observe: Observer = unobserved, *, gradient_bytes: int = 0
 ) -> Estimate:
-    resources = assign_resources(optimise(graph, options, observe).graph, device, options, observe)
+    resources = assign_resources(optimise(graph, options, observe, device=device).graph, device, options, observe)
     regions, problem = resources.memory.regions, None
     try:
         resources.require_fit(device)
@@ -149,9 +158,8 @@ def smaller_runs(model: LanguageModel, request: Request) -> Alternatives:
 
     def changed(options: Mapping[str, Any]) -> Estimate:
         shapes = dict.fromkeys(request.shapes, (options.get("batch", batch), options.get("seq", seq)))
-        others = {name: value for name, value in options.items() if name not in ("batch", "seq", "tp")}
-        split = with_tp(request, tp := options.get("tp", request.mesh.tp))
-        return _estimate_source(replace(model, tp=tp), replace(split.with_options(others), shapes=shapes))
+        split = with_options(request, {name: value for name, value in options.items() if name not in ("batch", "seq")})
+        return _estimate_source(replace(model, tp=split.mesh.tp), replace(split, shapes=shapes))
 
-    ladders = {**smaller_weights(dtype_for(model, request), request), "tp": larger_tps(model, request)}
+    ladders = {**smaller_weights(dtype_for(model, request), request), **larger_meshes(model, request)}
     return Alternatives({**ladders, "batch": halvings(batch), "seq": halvings(seq)}, changed)

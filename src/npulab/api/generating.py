@@ -11,7 +11,7 @@ from npulab.api.calls import simulating
 from npulab.api.compiling import build_stages
 from npulab.api.estimating import Alternatives, Estimate, estimate_stages
 from npulab.api.language import dtype_for
-from npulab.api.meshes import by_rank, larger_tps, on_mesh, stage_graphs, with_tp
+from npulab.api.meshes import by_rank, larger_meshes, on_mesh, stage_graphs, with_options
 from npulab.api.options import Request, read_options
 from npulab.api.prompts import read_prompts
 from npulab.api.remedies import halvings, smaller_weights
@@ -85,18 +85,18 @@ def generate(
 
     The prompts are `prompt`, or `inputs` with `input_ids` and perhaps an `attention_mask`, or made up to the sizes
     `prompt_tokens` and `batch`. The new tokens are `outputs["tokens"]`; their times and text are in
-    `summary["generation"]`. With `estimate`, it only tells whether the model and its cache fit. With `tp` or `pp`,
-    ranks share the model and its cache, and any further `ranks` answer the same prompts.
+    `summary["generation"]`. With `estimate`, it only tells whether the model and its cache fit. With `tp`, `pp` or
+    `ep`, ranks share the model and its cache, and any further `ranks` answer the same prompts.
     """
-    request, watch = _request(options), Stopwatch()
-    with_values = not (estimate or options["timing_only"])
+    options["timing_only"] |= estimate
+    request, watch, with_values = _request(options), Stopwatch(), not options["timing_only"]
     with watch.phase("load", "reading the model"):
         source = replace(_open(model, with_values=with_values), tp=request.mesh.tp)
         prompts = read_prompts(source, inputs, options)
     batch, longest = prompts.tokens.shape
     job = _Job(source, request, batch, longest, options["new_tokens"])
     if estimate:
-        return _smaller_jobs(job).advised(_estimate(job))
+        return _smaller_jobs(job).advised(_estimate(job)).on(request.mesh)
     with watch.phase("compile", "compiling"), _smaller_jobs(job).advising():
         compiled = _compile(job)
     ranks, prefills = request.mesh.ranks, [model.gears[0] for model in compiled]
@@ -151,13 +151,13 @@ def _smaller_jobs(job: _Job) -> Alternatives:
     sizes = {"batch": job.batch, "prompt_tokens": job.prompt_tokens, "new_tokens": job.new_tokens}
 
     def changed(options: Mapping[str, Any]) -> Estimate:
-        request = job.request.with_options({name: options[name] for name in options.keys() - {*sizes, "tp"}})
-        tp, others = options.get("tp", request.mesh.tp), {name: options.get(name, sizes[name]) for name in sizes}
-        return _estimate(_Job(replace(job.model, tp=tp), with_tp(request, tp), **others))
+        request = with_options(job.request, {name: options[name] for name in options.keys() - sizes.keys()})
+        others = {name: options.get(name, size) for name, size in sizes.items()}
+        return _estimate(_Job(replace(job.model, tp=request.mesh.tp), request, **others))
 
     shorter = {name: halvings(size) for name, size in sizes.items()}
     return Alternatives(
-        {**smaller_weights(job.dtype, job.request), "tp": larger_tps(job.model, job.request), **shorter}, changed
+        {**smaller_weights(job.dtype, job.request), **larger_meshes(job.model, job.request), **shorter}, changed
     )
 
 
@@ -177,7 +177,9 @@ def _describe(run: Run, job: _Job, prompts: Prompts, found: Answer, ending: Endi
     workload = _workload(job.model, lengths, list(map(len, answers)) or [len(times)] * job.batch)
     if (mesh := job.request.mesh).splits_model:
         run.summary["mesh"], run.summary["stages"] = mesh.sizes, stage_figures(run.trace, mesh.ranks, mesh.pp)
-    run.summary["throughput"] = throughput(replace(workload, devices=mesh.replica), times.sum(), job.request.device)
+    run.summary["throughput"] = throughput(
+        replace(workload, devices=mesh.sharing_tokens), times.sum(), job.request.device
+    )
     uses = (memory_by_use(model.program.regions) for model in dict.fromkeys(found.execution.models))
     run.summary["memory_by_use"] = max(uses, key=lambda use: use["total"])
 

@@ -12,6 +12,7 @@ from npulab.compiler.graph import Graph
 from npulab.compiler.ops.collectives import Communication
 from npulab.compiler.parallel.chunks import Cut, with_chunks
 from npulab.compiler.parallel.context import ContextKind
+from npulab.compiler.parallel.experts import split_experts
 from npulab.compiler.parallel.mesh import Axis, Mesh
 from npulab.compiler.parallel.plans import Plan, layer_weights, plan_for, shards_of
 from npulab.compiler.parallel.schedules import ScheduleKind
@@ -25,7 +26,7 @@ from npulab.simulator.hardware.device import Device
 T = TypeVar("T")
 _SPLITTING = (Axis.TP, Axis.CP, Axis.PP, Axis.EP)
 """The axes that split a model. An option of an axis's name gives its size."""
-_WITH_TP = ("sp", "shard")
+_WITH_TP = ("sp", "shard", "mc2")
 _BY_HAND = ("data_parallel", "replicas")
 _OF_PIPELINES = {"stage_layers": (), "virtual_stages": 1, "schedule": ScheduleKind.ONE_F_ONE_B}
 
@@ -49,10 +50,17 @@ def mesh_of(options: Mapping[str, Any], models: int = 1) -> Mesh:
 
 
 def on_mesh(request: Request, options: Mapping[str, Any], models: int = 1) -> Request:
-    """The request, with the mesh and the patterns that `options` give."""
+    """The request, with the mesh that `options` give, and their ways to split a model over it."""
     mesh = mesh_of(options, models)
-    cut = cut_of(options, mesh, request.device)
-    return replace(request, mesh=mesh, cut=cut, styles=options["shard"], ranks=options["ranks"] or 0)
+    return replace(
+        request,
+        choices={**request.choices, "mc2": True} if options["mc2"] else request.choices,
+        mesh=mesh,
+        cut=cut_of(options, mesh, request.device),
+        styles=options["shard"],
+        ranks=options["ranks"] or 0,
+        even_routing=options["timing_only"],
+    )
 
 
 def stage_graphs(graph: Graph, model: object, request: Request) -> list[Graph]:
@@ -62,6 +70,7 @@ def stage_graphs(graph: Graph, model: object, request: Request) -> list[Graph]:
         graph = lower_composites(graph)
     if request.cut:
         graph = with_chunks(graph, request.cut)
+    graph = split_experts(graph, mesh, is_even=request.even_routing, shares_tokens=True)
     if mesh.tp > 1:
         graph = partition(graph, mesh, Axis.TP, shards_of(graph, plan)).graph
     return forward_stages(graph, mesh) if request.cut else [graph]
@@ -71,13 +80,18 @@ def by_rank(of_stages: Sequence[T], mesh: Mesh) -> list[T]:
     return [of_stages[mesh.position(rank, Axis.PP)] for rank in range(mesh.ranks)]
 
 
-def with_tp(request: Request, tp: int) -> Request:
-    """The request, as it would be with that `--tp`."""
-    mesh = request.mesh
-    return replace(request, mesh=Mesh.of(request.ranks or None, tp=tp, cp=mesh.cp, pp=mesh.pp, ep=mesh.ep))
+def with_options(request: Request, options: Mapping[str, Any]) -> Request:
+    """The request, as it would be with those compile options and sizes of axes."""
+    sizes = {str(axis): options.get(axis, request.mesh.size(axis)) for axis in _SPLITTING}
+    others = {name: value for name, value in options.items() if name not in sizes}
+    return replace(request.with_options(others), mesh=Mesh.of(request.ranks or None, **sizes))
 
 
-def larger_tps(model: LanguageModel, request: Request) -> list[int]:
+def larger_meshes(model: LanguageModel, request: Request) -> dict[str, list[int]]:
+    return {"tp": _larger_tps(model, request), "ep": _larger_eps(model, request)}
+
+
+def _larger_tps(model: LanguageModel, request: Request) -> list[int]:
     """The sizes of `tp` beyond the request's that a language model and the ranks allow, within one server."""
     if request.ranks is None:
         return []
@@ -85,6 +99,15 @@ def larger_tps(model: LanguageModel, request: Request) -> list[int]:
     return [
         tp for tp in sizes if not misfits(model.config, tp) and not request.ranks % (tp * mesh.cp * mesh.pp * mesh.ep)
     ]
+
+
+def _larger_eps(model: LanguageModel, request: Request) -> list[int]:
+    """The same for `ep`. Where the ranks are given, it may span servers."""
+    if request.ranks is None:
+        return []
+    mesh, experts = request.mesh, model.config.num_experts
+    sizes = range(mesh.ep + 1, min(experts, mesh.dp if request.ranks else request.device.links.ranks_per_server) + 1)
+    return [ep for ep in sizes if not experts % ep and not request.ranks % (ep * mesh.replica)]
 
 
 def larger_cps(model: LanguageModel, request: Request, tokens: int, kind: ContextKind) -> list[int]:

@@ -34,6 +34,8 @@ class Request:
     """The patterns of `--shard`."""
     ranks: int | None = None
     """The number that `--ranks` has fixed, or 0. It is None for a call that takes no mesh."""
+    even_routing: bool = False
+    """Whether tokens are taken to spread evenly over the experts, as they are where no values are computed."""
 
     def value(self, name: str) -> Any:
         """An option's value: as it was given, or else its default."""

@@ -47,8 +47,8 @@ def run(
     """Compile `model` if need be, simulate it and check the trace. What the check finds is in `summary["violations"]`.
 
     `inputs` maps names to arrays, or is an `.npz` file; without it, valid ones are made up from `seed`. For several
-    ranks, `model` and `inputs` may each be a list with an entry for each rank. With `tp` or `pp`, ranks share the
-    model and take the same inputs, and a list has an entry for each such group.
+    ranks, `model` and `inputs` may each be a list with an entry for each rank. With `tp`, `pp` or `ep`, ranks share
+    the model and take the same inputs, and a list has an entry for each such group.
 
     A loop stops the run after `max_trips` trips. `assume` gives a timing-only run, by name, the values of tensors that
     steer a branch, a loop or a shape.
@@ -61,9 +61,9 @@ def run(
         return simulate_and_check(lambda _: nullcontext(model), feeds, options, conditions, watch)
     sources, given = _open(as_list(model), inputs, request, options, watch)
     if len(sources) == 1:  # it serves as many replicas as have inputs
-        mesh = replace(request.mesh, dp=len(given)) if len(given) > 1 else request.mesh
+        mesh = replace(request.mesh, dp=len(given) * request.mesh.ep) if len(given) > 1 else request.mesh
         request, sources = replace(request, mesh=mesh), sources * mesh.ranks
-        given = [given[mesh.position(rank, Axis.DP)] for rank in range(mesh.ranks)] if len(given) > 1 else given
+        given = [given[mesh.position(rank, Axis.EDP)] for rank in range(mesh.ranks)] if len(given) > 1 else given
     models = _compile_each(sources, given, request, watch)
     _require_ranks(request, len(models))
     feeds = _feeds(models, given, respelt(request.fixed_shapes, sources), options, request.mesh)
@@ -147,7 +147,7 @@ def _feeds(
 ) -> list[Feed]:
     if not (given or options["timing_only"]):
         require_host_memory(models)  # the inputs alone may be too much
-    replicas = (mesh.position(rank, Axis.DP) if mesh.splits_model else rank for rank in range(len(models)))
+    replicas = (mesh.position(rank, Axis.EDP) if mesh.splits_model else rank for rank in range(len(models)))
     return [
         feed_for(model, own if given else None, shapes, None if options["timing_only"] else options["seed"] + replica)
         for replica, model, own in zip(replicas, models, _for_each_rank(given, len(models)), strict=True)

@@ -146,6 +146,7 @@ CASES = [
     ("Embedding(a, b)", normal(3, 2), np.array([[2, 0, 2]])),
     *((f"MoeGating(a, top_k=2, renormalize={flag})", normal(3, 4)) for flag in (False, True)),
     ("MoePermute(a, b, experts=4)", normal(3, 2), np.int32([[3, 0], [0, 1], [1, 3]])),
+    ("MoeRegroup(a, b, ranks=2)", normal(7, 2), np.int32([1, 2, 2, 1])),
     ("MoeUnpermute(a, b, c)", normal(6, 2), np.int32([[4, 0], [1, 2], [3, 5]]), normal(3, 2)),
     ("ExpertMatMul(a, b, c)", normal(5, 2), normal(3, 2, 4), np.int32([2, 0, 3])),
     ("ExpertMatMul(a, b, c, transB=True)", normal(5, 4), normal(3, 2, 4), np.int32([2, 0, 3])),

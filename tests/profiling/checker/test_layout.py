@@ -44,3 +44,12 @@ def test_a_collectives_parts_must_fill_adjacent_blocks_in_order():
     assert rules(bucket(512, 0), device=device_with()) == ["broken group"]
     (finding,) = violations(bucket(0, 2048), device=device_with())
     assert (finding.rule, finding.mend) == ("broken group", "move it to hbm bytes [1536, 1636)")
+
+
+def test_only_the_counts_of_an_uneven_all_to_all_may_lie_apart_from_what_it_sends():
+    def exchange(op):
+        made = kernel("first", writes={"rows": 0, "counts": 4096})
+        return streams([made, kernel("exchange", {"rows": 0, "counts": 4096}, {"got": 8192}, kind="collective", op=op)])
+
+    assert rules(exchange("AllToAllV"), device=device_with()) == []
+    assert rules(exchange("AllToAll"), device=device_with()) == ["broken group"]

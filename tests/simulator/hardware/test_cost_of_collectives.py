@@ -60,3 +60,12 @@ def test_halving_the_links_doubles_a_large_collective_and_leaves_a_small_one():
     slow = device_with(peer_gb_s=14)
     assert duration(8, slow) / duration(8, MESH) == pytest.approx(2, rel=0.05)
     assert duration(8, slow, 1024) / duration(8, MESH, 1024) == pytest.approx(1, rel=0.05)
+
+
+def test_an_uneven_all_to_all_takes_as_long_as_its_busiest_link():
+    def needs(*parts):
+        return route_of(Exchange.ALL_TO_ALL, sum(parts), (0, 1, 2, 8), 0, MESH, {}, parts)
+
+    assert needs(GB, GB, GB, GB) == route_of(Exchange.ALL_TO_ALL, 4 * GB, (0, 1, 2, 8), 0, MESH, {})
+    assert needs(GB, 3 * GB, 0, 0).needs.link == pytest.approx(3 * GB / 28)
+    assert needs(4 * GB, 0, 0, 0).needs.link == needs(GB, 3 * GB, 0, 0).network_busy == 0

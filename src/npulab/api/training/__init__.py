@@ -80,7 +80,7 @@ def train(
     setup = set_up(model, batch, options, watch)
     smaller = smaller_steps(setup, options, lambda changed: set_up(model, batch, changed, Stopwatch()))
     if estimate:
-        return smaller.advised(estimate_step(setup))
+        return smaller.advised(estimate_step(setup)).on(setup.training.mesh)
     scales = setup.loss_scales
     for scale in scales:  # until the gradients do not overflow
         may_retry = scale != scales[-1] and not options["timing_only"]

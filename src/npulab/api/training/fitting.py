@@ -1,6 +1,7 @@
 """Whether a training step fits its devices, and what would make it."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any, cast
 
 from npulab.api.estimating import Alternatives, Estimate, estimate_graph, fullest
@@ -34,26 +35,30 @@ def estimate_step(setup: Setup) -> Estimate:
 
 
 def smaller_steps(setup: Setup, options: TrainOptions, set_up_again: Callable[[TrainOptions], Setup]) -> Alternatives:
-    """Smaller micro-batches, recomputation, ZeRO, `tp`, `cp`, shorter sequences, narrower floats, and plain SGD."""
+    """Smaller micro-batches, recomputation, ZeRO, a larger mesh, shorter sequences, narrower floats, plain SGD."""
     share, training = setup.shares[0], setup.training
     micro_batch = _micro_batch(share)
     samples = micro_batch * share.micro_batches.turns
     language = trainee if isinstance(trainee := setup.trainees[0], LanguageTrainee) else None
+    meshes = language.larger_meshes if language else {}
+    is_batch_given = setup.batch is not None or bool(options["global_batch"])
     ladders: dict[str, Any] = {
         "micro_batch": [size for size in range(micro_batch - 1, 0, -1) if not samples % size],
         "recompute": _MORE_RECOMPUTATION.get(training.recompute, [Recompute.FULL]),
         "zero": range(training.zero + 1, 4) if training.mesh.size(Axis.CP, Axis.DP) > 1 else [],
-        "tp": language.larger_tps if language else [],
+        "tp": meshes.get("tp", []),
         "cp": language.larger_cps(share.shapes, training.context_kind) if language else [],
+        "ep": [ep for ep in meshes.get("ep", []) if not (is_batch_given and samples * training.shards % ep)],
         "seq": halvings(options["seq"] or 1) if setup.batch is None else [],
         "precision": ["bf16"] * (not training.precision.narrows and _trains_float32(setup)),
         "optimizer": [Optimizer.SGD] * (training.optimizer is not Optimizer.SGD),
     }
 
     def changed(others: Mapping[str, Any]) -> Estimate:
-        keeps_mesh = others.keys().isdisjoint((Axis.TP, Axis.CP))
+        keeps_mesh = others.keys().isdisjoint((Axis.TP, Axis.CP, Axis.EP))
         stated = {"global_batch": samples * training.shards} if options["seq"] and keeps_mesh else {}
-        return estimate_step(set_up_again(cast(TrainOptions, {**options, **stated, **others, "timing_only": True})))
+        other = set_up_again(cast(TrainOptions, {**options, **stated, **others, "timing_only": True}))
+        return estimate_step(replace(other, training=replace(other.training, even_routing=training.even_routing)))
 
     return Alternatives(ladders, changed)
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from npulab.api.language import forward_workload, language_graph
-from npulab.api.meshes import larger_cps, larger_tps
+from npulab.api.meshes import larger_cps, larger_meshes
 from npulab.api.options import Request
 from npulab.compiler.frontend.language.checkpoint import EVERY_EXPERT, expert_names
 from npulab.compiler.frontend.language.decoder import HEAD
@@ -74,8 +74,8 @@ class LanguageTrainee(Trainee):
         return replace(found, weights=weights, rows=rows, freezable=dict.fromkeys([*weights, *rows]), trained=trained)
 
     @property
-    def larger_tps(self) -> list[int]:
-        return larger_tps(self.model, self._request)
+    def larger_meshes(self) -> dict[str, list[int]]:
+        return larger_meshes(self.model, self._request)
 
     def larger_cps(self, shapes: Mapping[str, Shape], kind: ContextKind) -> list[int]:
         return larger_cps(self.model, self._request, shapes[INPUT_IDS][1], kind)

@@ -33,7 +33,7 @@ from npulab.compiler.training.replicas import with_replicas
 from npulab.compiler.training.step import Step, training_steps
 from npulab.compiler.training.trainable import Trainable
 from npulab.compiler.workload import Workload
-from npulab.options import Groups, TrainingGroup, TrainOptions
+from npulab.options import Groups, TrainOptions
 from npulab.simulator.errors import InputError
 from npulab.simulator.hardware.device import Device
 
@@ -156,7 +156,7 @@ def _prepared(batch: Arrays, trainees: Sequence[Trainee]) -> Arrays:
 
 
 def _training_options(
-    trainees: Sequence[Trainee], mesh: Mesh, loss: Loss, building: BuildOptions, options: TrainingGroup
+    trainees: Sequence[Trainee], mesh: Mesh, loss: Loss, building: BuildOptions, options: TrainOptions
 ) -> TrainingOptions:
     optimizer = Optimizer(options["optimizer"])
     sharing_batch = mesh.along(Axis.DP).groups if mesh.splits_model else _by_model(trainees)
@@ -175,6 +175,7 @@ def _training_options(
         clip_grad=options["clip_grad"],
         sequence_parallel=options["sp"],
         context_kind=ContextKind(options["cp_kind"]),
+        even_routing=options["timing_only"],
         recompute=layers if isinstance(layers := options["recompute"], int) else Recompute(layers),
         schedule=ScheduleKind(options["schedule"]),
         zero=options["zero"],

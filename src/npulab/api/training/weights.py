@@ -7,7 +7,9 @@ from typing import cast
 import numpy as np
 
 from npulab.compiler.ops.buckets import join_shards
-from npulab.compiler.parallel.mesh import Axis, Mesh
+from npulab.compiler.parallel.experts import expert_plan
+from npulab.compiler.parallel.mesh import Axis, Mesh, RankGroups
+from npulab.compiler.parallel.plans import Plan
 from npulab.compiler.training.step import Step
 from npulab.compiler.training.trainable import Trainable
 from npulab.runtime.runtime import Runtime
@@ -29,18 +31,24 @@ def unsharded_variables(steps: Sequence[Step], runtime: Runtime) -> list[Mapping
 def rank_weights(
     models: Sequence[Trainable], mesh: Mesh, variables: Sequence[Mapping[str, Array]]
 ) -> list[dict[str, Array]]:
-    """Each rank's weights. Of one that is cut over `tp`, it has the whole that its group's shards make."""
-    found: list[dict[str, Array]] = []
-    for group in mesh.along(Axis.TP).groups:
-        model, held = models[group[0]], [variables[rank] for rank in group]
-        cuts = {name: cut for name, cut in model.plan.items() if name in held[0] and mesh.tp > 1}
-        joined = {name: cut.joined([own[name] for own in held]) for name, cut in cuts.items()}
-        found += [_by_source_name(model, joined, own) for own in held]
+    """Each rank's weights. Of one that is cut over `tp` or `ep`, it has the whole that its group's shards make."""
+    variables = _joined(variables, models[0].plan, mesh.along(Axis.TP))
+    variables = _joined(variables, expert_plan(models[0].graph), mesh.along(Axis.EP))
+    return list(map(_by_source_name, models, variables))
+
+
+def _joined(variables: Sequence[Mapping[str, Array]], plan: Plan, ranks: RankGroups) -> Sequence[Mapping[str, Array]]:
+    found = list(variables)
+    for group in ranks.groups if ranks.size > 1 else ():
+        held = [variables[rank] for rank in group]
+        joined = {name: cut.joined([own[name] for own in held]) for name, cut in plan.items() if name in held[0]}
+        for rank in group:
+            found[rank] = ChainMap(joined, cast(dict[str, Array], variables[rank]))
     return found
 
 
-def _by_source_name(model: Trainable, joined: Mapping[str, Array], own: Mapping[str, Array]) -> dict[str, Array]:
+def _by_source_name(model: Trainable, own: Mapping[str, Array]) -> dict[str, Array]:
     wanted = dict.fromkeys([*model.weights.values(), *(stack for stack, _ in model.rows.values())])
-    values = {name: joined[name] if name in joined else own[name] for name in wanted if name in own}
+    values = {name: own[name] for name in wanted if name in own}
     whole = {name: values[variable] for name, variable in model.weights.items() if variable in values}
     return whole | {name: values[stack][row] for name, (stack, row) in model.rows.items() if stack in values}
