@@ -188,3 +188,14 @@ def test_a_precision_mode_narrows_what_a_ring_sends_and_not_its_statistics():
     assert ring.summary["loss"] == pytest.approx(whole.summary["loss"], rel=0.01)
     assert {row["dtype"] for row in rows_of(ring, exchange="shift")} == {"bf16"}
     assert [name.split("[")[0] for name in rows_of(ring, op="MergeAttention")[0]["input_types"]] == ["bf16", "f32"] * 2
+
+
+@pytest.mark.slow
+def test_a_model_with_no_attention_or_with_a_learnt_bias_is_refused():
+    model, batch = Encoder(), {"x": torch.randn(3, 8, 8), "padding": torch.zeros(3, 8), "target": torch.randn(3, 8, 8)}
+    with pytest.raises(npulab.InputError, match="finds no attention in this model"):
+        npulab.train(model.out, {"input": batch["x"], "target": batch["target"]}, cp=2)
+    model.slopes = torch.nn.Parameter(model.slopes)
+    with pytest.raises(npulab.InputError, match="learns a bias; --freeze"):
+        npulab.train(model, batch, cp=2)
+    assert npulab.train(model, batch, cp=2, freeze=["slopes"]).summary["violations"] == []
