@@ -75,6 +75,7 @@ class Node:
         types: Sequence[TensorType],
         absent: tuple[int, ...] = (),
         after: tuple["Node", ...] = (),
+        named: Origin | None = None,
     ) -> None:
         self.op: Final = op
         self.inputs: Final = inputs
@@ -82,10 +83,10 @@ class Node:
         """The positions of optional inputs that were left open. `inputs` holds the others."""
         self.after: Final = after
         """Control edges: nodes that must end before this one starts."""
-        self.origin: Final = _origin.get()
+        self.origin: Final = named or _origin.get()
         self.serial: Final = next(_serials)
         weights: Sequence[Weight | None] = op.fold(self, types) or [None] * len(types)
-        self.outputs: Final = tuple(Value(self, index, type, weights[index]) for index, type in enumerate(types))
+        self.outputs: Final = tuple([Value(self, index, type, weights[index]) for index, type in enumerate(types)])
 
     @property
     def name(self) -> str:
@@ -110,22 +111,23 @@ class Node:
 
     def with_inputs(self, inputs: Sequence["Value"], after: Sequence["Node"], named: Origin | None = None) -> "Node":
         """The same node on other values of the same types."""
-        with origin(named or self.origin):
-            return Node(self.op, tuple(inputs), [value.type for value in self.outputs], self.absent, tuple(after))
+        types = [value.type for value in self.outputs]
+        return Node(self.op, tuple(inputs), types, self.absent, tuple(after), named or self.origin)
 
     def __repr__(self) -> str:
         return f"<{self.op.type_name} {self.name!r}>"
 
 
-@dataclass(frozen=True, eq=False, slots=True, repr=False)
 class Value:
-    node: Node
-    index: int
-    type: TensorType
-    weight: Weight | None
-    """The value's content, if it is known at compile time."""
-
+    __slots__ = ("index", "node", "type", "weight")
     __match_args__ = ("op", "inputs")
+
+    def __init__(self, node: Node, index: int, type: TensorType, weight: Weight | None) -> None:
+        self.node: Final = node
+        self.index: Final = index
+        self.type: Final = type
+        self.weight: Final = weight
+        """The value's content, if it is known at compile time."""
 
     @property
     def op(self) -> "Op":

@@ -23,6 +23,7 @@ from npulab.compiler.passes.pipeline import optimise
 from npulab.compiler.passes.precision.keeping import options_by_graph
 from npulab.compiler.stages import Observer, unobserved
 from npulab.options import Options
+from npulab.profiling.garbage import collector_slowed
 from npulab.profiling.render.text.models import describe_estimate
 from npulab.profiling.run.language import MemoryByUse, memory_by_use
 from npulab.profiling.run.summary import EVEN_ROUTING
@@ -120,6 +121,7 @@ def estimate_observed(model: ModelLike, observe: Stages, request: Request) -> Es
     return smaller_runs(source, request).advised(found) if isinstance(source, LanguageModel) else found
 
 
+@collector_slowed()
 def _estimate_source(source: Source, request: Request, observe: Observer = unobserved) -> Estimate:
     observe("import", graph := static_graph(source, request, "an estimate"))
     return estimate_stages(stage_graphs(graph, source, request), request, observe)

@@ -15,6 +15,7 @@ from npulab.compiler.parallel.mesh import Axis
 from npulab.compiler.passes.precision.ports import WIDE
 from npulab.compiler.training.options import Optimizer, Recompute
 from npulab.options import TrainOptions
+from npulab.profiling.garbage import collector_slowed
 
 _MORE_RECOMPUTATION: Mapping[Recompute | int, list[Recompute]] = {
     Recompute.NONE: [Recompute.SELECTIVE, Recompute.FULL],
@@ -22,6 +23,7 @@ _MORE_RECOMPUTATION: Mapping[Recompute | int, list[Recompute]] = {
 }
 
 
+@collector_slowed()
 @reusing_searches()
 def estimate_step(setup: Setup) -> Estimate:
     """The estimate of the rank that needs the most, with each distinct step as a stage."""
