@@ -118,7 +118,7 @@ def outline(run: RunRecord) -> Outline:
         shapes=describe_shapes(summary["shapes"]) if "shapes" in summary else "",
         first_token_ns=summary["generation"]["ttft_ns"] if "generation" in summary else 0,
         mesh=mesh,
-        exposed_by_axis={axis: each.step["exposed_ns"] for axis, each in traffic_by_axis(run.tasks).items()}
+        exposed_by_axis={axis: each.step["exposed_ns"] for axis, each in traffic_by_axis(run.trace).items()}
         if mesh
         else {},
     )

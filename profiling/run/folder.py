@@ -16,6 +16,7 @@ from pydantic import TypeAdapter, ValidationError
 from npulab.compiler.files.delivery import FileKind, OutputFiles, digest_of, signed
 from npulab.compiler.files.seals import IN_HTML
 from npulab.profiling.checker import Declared
+from npulab.profiling.garbage import collector_slowed
 from npulab.profiling.run.damage import damage_in, damage_in_types
 from npulab.profiling.run.migration import migrated
 from npulab.profiling.run.parquet import read_parquet, write_parquet
@@ -67,6 +68,7 @@ def _summary_if_any(folder: Path) -> dict[str, Any]:
         return {}
 
 
+@collector_slowed()
 def write_run(
     run: RunRecord, folder: str | PathLike[str], views: Mapping[str, Callable[[RunRecord, Path], None]]
 ) -> None:

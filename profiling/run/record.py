@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from npulab.profiling.run.steps import step_trace
+from npulab.profiling.run.steps import skips_by_step, step_trace
 from npulab.profiling.run.summary import Summary
 from npulab.simulator.errors import InputError
 from npulab.simulator.program.tensors import Array
@@ -52,7 +52,7 @@ class RunRecord:
 
     @cached_property
     def steps(self) -> pa.Table:
-        return step_trace(self.tasks, self.trace.skips)
+        return step_trace(self.tasks, skips_by_step(self.trace.skips))
 
     @cached_property
     def busiest_rank(self) -> int:

@@ -65,25 +65,30 @@ class Skip(NamedTuple):
         once, repeated = (sum(map(measure, each) if measure else _lengths(each)) for each in (spans, inside))
         return once + self.periods * repeated
 
+    def occurrences(self, end: int) -> int:
+        """How many tasks of the whole step the one that ends then stands for."""
+        return 1 + self.periods * (self.period.start < end <= self.period.end)
+
 
 def skips_by_step(skips: pa.Table | None) -> defaultdict[int, Skip]:
     rows = records(skips, "step", "start_ns", "period_ns", "periods")
     return defaultdict(Skip, {step: Skip(TimeSpan(at, at + ns), periods) for step, at, ns, periods in rows})
 
 
-def step_trace(tasks: pa.Table, skips: pa.Table | None = None) -> pa.Table:
+def step_trace(tasks: pa.Table, skips: Mapping[int, Skip] | None = None) -> pa.Table:
     """A row for each iteration of each rank."""
     kind = pc.field("kind")
     marks, kernels = _by_rank(tasks, kind == "mark", "log_id"), _by_rank(tasks, kind == "kernel", "end_ns")
     # A collective's rows also hold its wait for its peers. A wait for another stage is the pipeline's bubble.
     within_stage = pc.field("axis").is_null() | (pc.field("axis") != Axis.PP.value)
     exchanges = _by_rank(tasks, (kind == "collective") | (pc.field("group").is_valid() & within_stage), "end_ns")
-    rows, skipped = [], skips_by_step(skips)
+    rows = []
     for rank, (times, log_ids) in marks.items():
         computing, talking = (spans.get(rank, np.empty((2, 0), np.int64)) for spans in (kernels, exchanges))
         coverage = _Coverage(*computing)
         for step, iteration in enumerate(_iterations(zip(log_ids.tolist(), times.tolist(), strict=True))):
-            rows.append({"rank": rank, "step": step, **_metrics(iteration, coverage, talking, skipped[step])})
+            skip = (skips or {}).get(step, Skip())
+            rows.append({"rank": rank, "step": step, **_metrics(iteration, coverage, talking, skip)})
     return pa.Table.from_pylist(rows, SCHEMA)
 
 

@@ -14,7 +14,7 @@ from npulab.profiling.run.bounds import path_bound
 from npulab.profiling.run.control import has_control_flow
 from npulab.profiling.run.language import Generation, MemoryByUse, Throughput, memory_by_use, throughput
 from npulab.profiling.run.stages import StageFigures, device_bytes
-from npulab.profiling.run.steps import step_times, step_trace
+from npulab.profiling.run.steps import skips_by_step, step_times, step_trace
 from npulab.profiling.run.values import MadeUp, describe_made_up, describe_overflows
 from npulab.runtime.execution import Execution
 from npulab.runtime.feeds import Feed
@@ -151,7 +151,7 @@ def summarize(execution: Execution, verdict: Verdict, wall_s: Mapping[str, float
         "policies": policies_of(first),
         "timing_only": timing_only,
         "counts": cast(Counts, counts),
-        "step_ns": step_times(step_trace(tasks, execution.trace.skips)),
+        "step_ns": step_times(step_trace(tasks, skips_by_step(execution.trace.skips))),
         "step_bound_ns": bound,
         "memory": cast(MemoryUse, declared.memory),
         "fallback": _most(fallback),

@@ -42,9 +42,9 @@ def test_each_axis_has_a_track(run):
 
 
 def test_each_axis_has_its_own_bytes_and_times(run):
-    axes = traffic_by_axis(run.tasks)
+    axes = traffic_by_axis(run.trace)
     assert list(axes) == ["tp", "dp", "pp"]
-    assert [each.nbytes for each in axes["pp"].collectives] == [TOKENS * HIDDEN * 4] * 8
+    assert (axes["pp"].exchanges, axes["pp"].nbytes) == (8, 8 * TOKENS * HIDDEN * 4)
     assert "pp: 4.00 MiB in 8 exchanges" in describe_run(run)
 
 

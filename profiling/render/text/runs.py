@@ -23,7 +23,7 @@ from npulab.profiling.run.axes import AxisTraffic, traffic_by_axis
 from npulab.profiling.run.collectives import collectives_in
 from npulab.profiling.run.record import RunRecord
 from npulab.profiling.run.stages import StageFigures
-from npulab.profiling.run.steps import hidden_share, least_hidden
+from npulab.profiling.run.steps import hidden_share, least_hidden, skips_by_step
 from npulab.profiling.run.summary import (
     ShapesRun,
     Summary,
@@ -182,7 +182,7 @@ def _exchanges(run: RunRecord) -> list[str]:
         return []
     ops = some(f"{op} × {count}" for op, count in _collectives(run, step).items())
     total = format_time(step["hidden_ns"] + step["exposed_ns"])
-    axes = traffic_by_axis(run.tasks)
+    axes = traffic_by_axis(run.trace)
     is_alike = all(_hidden(other) == _hidden(step) for other in last_step(run.steps).to_pylist())
     return [
         f"{ops} taking {total}: {_hidden(step)}" + ("" if is_alike else f" (rank {step['rank']}, the most exposed)"),
@@ -191,14 +191,16 @@ def _exchanges(run: RunRecord) -> list[str]:
 
 
 def _axis_line(axis: str, traffic: AxisTraffic) -> str:
-    size = format_bytes(sum(each.nbytes for each in traffic.collectives))
-    exchanges = counted(len(traffic.collectives), "exchange")
+    size, exchanges = format_bytes(traffic.nbytes), counted(traffic.exchanges, "exchange")
     return f"{axis}: {size} in {exchanges} on rank {traffic.step['rank']}, {_hidden(traffic.step)}"
 
 
 def _collectives(run: RunRecord, step: Step) -> Counter[str]:
     own = (pc.field("rank") == step["rank"]) & (pc.field("step") == step["step"])
-    return Counter(run.tasks.filter(own & (pc.field("kind") == "collective"))["op"].to_pylist())
+    skip, counts = skips_by_step(run.trace.skips)[step["step"]], Counter[str]()
+    for op, end in records(run.tasks.filter(own & (pc.field("kind") == "collective")), "op", "end_ns"):
+        counts[op] += skip.occurrences(end)
+    return counts
 
 
 def _hidden(step: Step) -> str:

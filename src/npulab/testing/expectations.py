@@ -133,7 +133,7 @@ class Expectations:
         return History(self._run.tasks, [len(self._run.summary["step_ns"]) - 1])
 
     def _on_axis(self, axis: str) -> dict[str, Any]:
-        axes = traffic_by_axis(self._run.tasks)
+        axes = traffic_by_axis(self._run.trace)
         self._require(axis in axes, f"nothing is exchanged on {axis!r}; the axes in use are {some(axes) or 'none'}")
         return axes[axis].step
 

@@ -11,6 +11,7 @@ import torch
 import npulab
 from npulab.compiler.build import build
 from npulab.profiling.model_check import check_models
+from npulab.profiling.run.axes import traffic_by_axis
 from npulab.profiling.run.folder import write_run
 from npulab.simulator.program.tasks import Wait, accesses, relocated
 from tests.support.devices import device_with
@@ -243,6 +244,11 @@ def test_a_run_that_skips_its_steady_state_has_the_figures_of_one_that_does_not(
     assert short.steps.select(lengths).to_pylist() == long_way.steps.select(lengths).to_pylist()
     for key in ("step_ns", "stages", "memory", "step_bound_ns", "violations"):
         assert short.summary[key] == long_way.summary[key], key
+    totals = [
+        {axis: (each.exchanges, each.nbytes, each.step["exposed_ns"]) for axis, each in traffic_by_axis(own).items()}
+        for own in (short.trace, long_way.trace)
+    ]
+    assert totals[0] == totals[1]
     assert "micro-batches that were skipped" in short.summary["unchecked"][0]
     write_run(short, tmp_path, {})
     assert npulab.Run.load(tmp_path).steps == short.steps
