@@ -31,7 +31,7 @@ class Graph:
         pending = list(reached)
         while pending:
             node = pending.pop()
-            for earlier in (*(value.node for value in node.inputs), *node.after):
+            for earlier in (*[value.node for value in node.inputs], *node.after):
                 if earlier not in reached:
                     reached.add(earlier)
                     pending.append(earlier)

@@ -161,9 +161,9 @@ class Op(_FrozenFields):
 
     def fold(self, node: Node, types: Sequence[TensorType]) -> Sequence[Weight] | None:
         """The outputs as lazy weights, if they are known at compile time."""
-        if self.has_effect or not all(value.weight for value in node.inputs) or self.overwrites(node):
+        operands = tuple([value.weight for value in node.inputs if value.weight])
+        if len(operands) < len(node.inputs) or self.has_effect or self.overwrites(node):
             return None
-        operands = tuple(value.weight for value in node.inputs if value.weight)
         evaluate = partial(self.evaluate_stored, node.name, node.absent, [value.type for value in node.inputs], types)
         recipe = partial(self.recipe, node.absent)
         sources = (Folded(evaluate, operands, index, recipe, self, node.absent) for index in range(len(types)))

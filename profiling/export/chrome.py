@@ -1,6 +1,5 @@
 """The Chrome trace: a process for each rank, a thread for each stream, flows for signals, and counters for memory."""
 
-import json
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -10,6 +9,7 @@ from typing import Any, NamedTuple, TextIO, TypeAlias
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from pydantic_core import to_json
 
 from npulab.profiling.checker.liveness import Curve
 from npulab.profiling.render.phases import band_tracks
@@ -68,7 +68,7 @@ def track_names(process: str, threads: Sequence[Thread]) -> Iterator[Event]:
 def write_events(events: Iterable[Event], file: TextIO) -> None:
     """A JSON array with an event on each line, which is never in memory whole."""
     file.write("[")
-    file.writelines(f"{',' if index else ''}\n{json.dumps(event)}" for index, event in enumerate(events))
+    file.writelines(f"{',' if index else ''}\n{to_json(event).decode()}" for index, event in enumerate(events))
     file.write("\n]\n")
 
 

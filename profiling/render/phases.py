@@ -19,6 +19,8 @@ from npulab.profiling.run.turns import TimedPass, passes_in
 from npulab.simulator.trace.rows import task_rows
 
 PASSES = "passes"
+_MEETING = "step", "group", "sequence"
+_EXCHANGE_COLUMNS = *_MEETING, "task", "stream", "kind", "name", "op", "log_id", "axis", "start_ns", "end_ns"
 
 
 class Band(NamedTuple):
@@ -111,9 +113,8 @@ def _generated(generation: Generation, step: Mapping[str, Any]) -> Iterator[Band
 
 def _exchanges(tasks: pa.Table) -> Iterator[Band]:
     """The collectives and transfers that have no log ids, by axis. A wait for peers counts, but not one for a stage."""
-    for collective in collectives_in(
-        task_rows(tasks.filter(pc.field("group").is_valid() | pc.field("log_id").is_valid()))
-    ):
+    rows = tasks.select(_EXCHANGE_COLUMNS).filter(pc.field("group").is_valid() | pc.field("log_id").is_valid())
+    for collective in collectives_in(task_rows(rows)):
         if not collective.is_marked:
             task = collective.task
             span = TimeSpan.of(task) if task.axis == Axis.PP else collective.span

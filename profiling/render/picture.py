@@ -158,6 +158,8 @@ def _title(run: RunRecord, rank: int, window: _Window) -> tuple[str, str]:
     drawn, steps = len(window.steps), len(summary["step_ns"])
     shown = "" if drawn == steps else f", the last{f' {drawn}' * (drawn > 1)} of {steps} steps"
     speed = f"step {format_time(summary['step_ns'][-1])} (bound {format_time(summary['step_bound_ns'])})"
+    if skipped := summary.get("skipped_micro_batches"):
+        shown += f", without {skipped} of its {summary['micro_batches']} micro-batches"
     if generation := summary.get("generation"):
         shown = f", the first {drawn} of {generation['new_tokens']} tokens" * (drawn < generation["new_tokens"])
         speed = f"first token {format_time(generation['ttft_ns'])}"

@@ -88,14 +88,15 @@ class _Claims:
 def isolate_writers(graph: Graph, directives: MemoryDirectives = NO_DIRECTIVES) -> Graph:
     """An op may overwrite only what nobody else reads, and gets a copy of what cannot lie where it needs it."""
     claims = _Claims(graph, directives)
+    to_copy = {node: claims.inputs_to_copy(node) for node in graph.nodes}
 
     def isolate(node: Node, copy: Node) -> Node:
-        if not (copied := claims.inputs_to_copy(node)):
+        if not (copied := to_copy[node]):
             return copy
         inputs = [_copy(value, node) if position in copied else value for position, value in enumerate(copy.inputs)]
         return copy.with_inputs(inputs, copy.after)
 
-    return rebuild(graph, isolate)
+    return rebuild(graph, isolate) if any(to_copy.values()) else graph
 
 
 def isolate_outputs(graph: Graph, directives: MemoryDirectives = NO_DIRECTIVES) -> Graph:
