@@ -8,6 +8,7 @@ from npulab.compiler.ops.storage import Variable, scalar
 from npulab.compiler.parallel.chunks import with_chunks
 from npulab.compiler.parallel.experts import expert_plan, split_experts
 from npulab.compiler.parallel.mesh import Axis
+from npulab.compiler.parallel.schedules import ScheduleKind
 from npulab.compiler.passes.lowering import lower_composites
 from npulab.compiler.passes.queue import fed_by_queue
 from npulab.compiler.passes.rewrite import ancestors
@@ -102,6 +103,8 @@ def _stage_step(
         local = shard_parameters(local, options)
     if options.zero >= 2:
         local = scatter_gradients(local, options)
+    if stage and options.schedule is not ScheduleKind.ZERO_BUBBLE:
+        options = replace(options, overlap=False)  # buckets would hold up the gradient that earlier stages wait for
     if has_turns:
         local = accumulate_gradients(local, model.micro_batches, options, stage)
     if options.zero == 1:

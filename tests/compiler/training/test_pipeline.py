@@ -132,6 +132,14 @@ def test_bubbles_follow_their_law_and_zero_bubble_beats_it():
     assert " ".join(f"{leg}{number}" for leg, number in turns).startswith("f0 f1 b0 f2 b1 f3 b2")
 
 
+def test_a_later_stage_hands_its_last_gradient_on_before_it_reduces():
+    run = npulab.train(mlp(4), batch_of(), pp=2, ranks=4, micro_batch=1, bucket_mb=0, timing_only=True)
+    last_send = rows_of(run, 2, op="Send")[-1]
+    first, later = (rows_of(run, rank, op="AllReduce")[0] for rank in (0, 2))
+    assert last_send["start_ns"] <= later["start_ns"]
+    assert first["start_ns"] < rows_of(run, 0, op="Accumulate")[-1]["end_ns"]
+
+
 def test_only_gpipes_memory_grows_with_the_micro_batches():
     def middle(*args, **options):
         return timed(*args, **options).summary["stages"][1]["peak_bytes"]
