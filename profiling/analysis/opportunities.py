@@ -38,8 +38,9 @@ def opportunities(run: RunRecord, path: CriticalPath) -> list[Opportunity]:
 
 
 def _of_time(path: CriticalPath, title: str, ns: int, advice: str, task: TaskRow | None = None) -> Opportunity:
-    share = ns / (path.step["end_ns"] - path.step["start_ns"])
-    return Opportunity(title, f"{format_time(ns)}, {share:.0%} of the step", share, advice, task)
+    simulated = path.step["end_ns"] - path.step["start_ns"]
+    whole = "the step" if simulated == path.step["iteration_ns"] else f"the {format_time(simulated)} simulated"
+    return Opportunity(title, f"{format_time(ns)}, {ns / simulated:.0%} of {whole}", ns / simulated, advice, task)
 
 
 def _alone(segment: Segment) -> int:

@@ -5,10 +5,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, cast
 
+from npulab.compiler.parallel.mesh import Axis
 from npulab.profiling.analysis.history import Cause
 from npulab.profiling.diff.detours import Detour
 from npulab.profiling.diff.matching import Matching
-from npulab.profiling.diff.outline import Entry, RunFigures
+from npulab.profiling.diff.outline import Entry, Outline, RunFigures
 from npulab.simulator.errors import some
 from npulab.simulator.units import counted, format_bytes, format_time
 
@@ -38,9 +39,13 @@ def signed(amount: int, unit: str) -> str:
     return f"{'−' if amount < 0 else '+'}{(format_time if unit == 'ns' else format_bytes)(abs(amount))}"
 
 
-def time_reasons(old: RunFigures, new: RunFigures, matchings: Sequence[Matching]) -> list[Reason]:
+def time_reasons(was: Outline, now: Outline, matchings: Sequence[Matching]) -> list[Reason]:
     """A step is as long as its critical path, so each change of that path is one part."""
-    reasons = [*_work_reasons(old, new, _Ledger(matchings))]
+    old, new = was.figures, now.figures
+    is_recut = _is_recut(old, new, matchings)
+    reasons = [*(_totals(was, now) if is_recut else _work_reasons(old, new, _Ledger(matchings)))]
+    skipped = f"the steady state that was not simulated, {format_time(old.skipped_ns)} → {format_time(new.skipped_ns)}"
+    reasons.append(Reason("skipped micro-batches", new.skipped_ns - old.skipped_ns, "ns", skipped))
     for cause, (kind, what) in _OVERHEADS.items():
         before, after = old.overhead_ns.get(cause, 0), new.overhead_ns.get(cause, 0)
         reasons.append(Reason(kind, after - before, "ns", f"{what}, {format_time(before)} → {format_time(after)}"))
@@ -48,6 +53,34 @@ def time_reasons(old: RunFigures, new: RunFigures, matchings: Sequence[Matching]
     rest = change - sum(reason.amount for reason in reasons)
     detail = "what shared bandwidth, jitter or a fault adds to the tasks on the critical path"
     return _ranked([*reasons, Reason("contention", rest, "ns", detail)], change)
+
+
+def _is_recut(old: RunFigures, new: RunFigures, matchings: Sequence[Matching]) -> bool:
+    """Whether the work is dealt to other ranks or turns, so that a task's namesake is not the same work."""
+    has_other_tasks = any(
+        each.added or each.removed or any(was.entry.name != now.entry.name for was, now in each.pairs)
+        for each in matchings
+    )
+    return old.mesh != new.mesh or (Axis.PP in new.mesh and has_other_tasks)
+
+
+def _totals(old: Outline, new: Outline) -> Iterator[Reason]:
+    """The work on the two critical paths, op by op."""
+    for kind, is_collective in (("computation", False), ("communication", True)):
+        before, after = (_critical_by_op(side, is_collective=is_collective) for side in (old, new))
+        growth = {op: after[op] - before[op] for op in {**before, **after} if after[op] != before[op]}
+        ranked = sorted(growth, key=lambda op: -abs(growth[op]))
+        ops = some((f"{op} {signed(growth[op], 'ns')}" for op in ranked), limit=NAMED)
+        detail = f"{format_time(before.total())} → {format_time(after.total())} on the critical path ({ops})"
+        yield Reason(kind, after.total() - before.total(), "ns", detail)
+
+
+def _critical_by_op(outline: Outline, *, is_collective: bool) -> Counter[str]:
+    spent: Counter[str] = Counter()
+    for entry in (entry for schedule in outline.schedules for stream in schedule.streams for entry in stream):
+        if (entry.engine == "collective") == is_collective:
+            spent[entry.op] += entry.solo_ns * entry.critical
+    return spent
 
 
 class _Ledger:

@@ -42,7 +42,7 @@ def compare(old: Outline, new: Outline, max_step: Allowance | None = None, max_m
         *([f"the time to the first token grew by more than {max_step.text}"] if max_step and later else []),
         *([f"the memory grew by more than {max_memory.text}"] if max_memory and larger else []),
     ]
-    of_time, of_memory = time_reasons(before, after, matchings), memory_reasons(before, after)
+    of_time, of_memory = time_reasons(old, new, matchings), memory_reasons(before, after)
     memory_first = (larger and not slower) or before.step_ns == after.step_ns
     changes: defaultdict[str, list[str]] = defaultdict(list)
     if (was := _ranks(old)) != (now := _ranks(new)):
@@ -51,7 +51,7 @@ def compare(old: Outline, new: Outline, max_step: Allowance | None = None, max_m
         changes[kind].append(change)
     if before.shapes != after.shapes:
         changes["shapes"].append(f"{before.shapes or 'fixed'} → {after.shapes or 'fixed'}")
-    for matching in matchings:
+    for matching in matchings if before.mesh == after.mesh else ():  # on another mesh, a rank has other work
         where = f" on rank {as_ranges(matching.ranks)}" if len(matchings) > 1 else ""
         for kind, change in _changes(matching):
             changes[kind].append(change + where)

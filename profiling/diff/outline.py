@@ -7,7 +7,6 @@ from dataclasses import dataclass, field, replace
 import pyarrow.compute as pc
 
 from npulab.compiler.model import MemoryUse
-from npulab.compiler.parallel.mesh import Axis
 from npulab.profiling.analysis.history import Cause, History
 from npulab.profiling.analysis.path import critical_paths
 from npulab.profiling.run.axes import traffic_by_axis
@@ -15,7 +14,7 @@ from npulab.profiling.run.control import Course, courses, passages
 from npulab.profiling.run.record import RunRecord
 from npulab.profiling.run.selection import select
 from npulab.profiling.run.steps import least_hidden
-from npulab.profiling.run.summary import describe_shapes
+from npulab.profiling.run.summary import describe_shapes, split_axes
 from npulab.simulator.trace.rows import TaskRow
 
 OVERHEADS = (Cause.EVENT, Cause.HOST, Cause.INPUT, Cause.PEER)
@@ -74,6 +73,8 @@ class RunFigures:
     """The axes that are split, if the ranks do more than share a batch."""
     exposed_by_axis: Mapping[str, int] = field(default_factory=dict)
     """The exposed time of each axis of such a mesh."""
+    skipped_ns: int = 0
+    """The part of the step that a timing-only run skipped. It has no tasks, so the critical path lacks it."""
 
 
 @dataclass(frozen=True)
@@ -100,8 +101,7 @@ def outline(run: RunRecord) -> Outline:
         taken = courses(passages(last_step.filter(pc.field("rank") == own)))
         alike.setdefault(ScheduleOutline((), _entries(history, streams[own]), taken), []).append(rank)
     causes = (*OVERHEADS, Cause.JUMP) if Cause.JUMP in overheads else OVERHEADS
-    mesh = {axis: size for axis, size in summary.get("mesh", {}).items() if size > 1}
-    mesh = mesh if mesh.keys() - {Axis.DP} else {}
+    mesh = split_axes(summary)
     figures = RunFigures(
         model=summary["model"],
         device=summary["device"],
@@ -118,6 +118,7 @@ def outline(run: RunRecord) -> Outline:
         shapes=describe_shapes(summary["shapes"]) if "shapes" in summary else "",
         first_token_ns=summary["generation"]["ttft_ns"] if "generation" in summary else 0,
         mesh=mesh,
+        skipped_ns=step["iteration_ns"] - (step["end_ns"] - step["start_ns"]),
         exposed_by_axis={axis: each.step["exposed_ns"] for axis, each in traffic_by_axis(run.trace).items()}
         if mesh
         else {},

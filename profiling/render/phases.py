@@ -14,7 +14,7 @@ from npulab.profiling.run.control import passages
 from npulab.profiling.run.language import Generation
 from npulab.profiling.run.record import RunRecord
 from npulab.profiling.run.steps import TimeSpan
-from npulab.profiling.run.summary import Summary
+from npulab.profiling.run.summary import Summary, split_axes
 from npulab.profiling.run.turns import TimedPass, passes_in
 from npulab.simulator.trace.rows import task_rows
 
@@ -47,7 +47,7 @@ def band_tracks(summary: Summary, steps: Iterable[Mapping[str, Any]], tasks: pa.
     bands = [
         *(band._replace(step=step["step"]) for step in steps for band in phases(step)),
         *(_pass_band(PASSES, each, summary) for each in passes_in(tasks) if "micro_batches" in summary),
-        *_exchanges(tasks),
+        *_exchanges(tasks, with_marked=bool(split_axes(summary))),
         *_control_flow(tasks),
     ]
     return _in_lanes(bands)
@@ -111,11 +111,14 @@ def _generated(generation: Generation, step: Mapping[str, Any]) -> Iterator[Band
     yield Band("phases", "fp to bp", label, brief, step["start_ns"], step["end_ns"])
 
 
-def _exchanges(tasks: pa.Table) -> Iterator[Band]:
-    """The collectives and transfers that have no log ids, by axis. A wait for peers counts, but not one for a stage."""
+def _exchanges(tasks: pa.Table, *, with_marked: bool) -> Iterator[Band]:
+    """The collectives and transfers, by axis. A wait for peers counts, but not one for a stage.
+
+    Those with log ids are among the reduces already, which do not tell their axes apart.
+    """
     rows = tasks.select(_EXCHANGE_COLUMNS).filter(pc.field("group").is_valid() | pc.field("log_id").is_valid())
     for collective in collectives_in(task_rows(rows)):
-        if not collective.is_marked:
+        if with_marked or not collective.is_marked:
             task = collective.task
             span = TimeSpan.of(task) if task.axis == Axis.PP else collective.span
             track = f"{task.axis} traffic" if task.axis else "exchanges"

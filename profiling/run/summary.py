@@ -7,6 +7,7 @@ import pyarrow.compute as pc
 from typing_extensions import TypedDict
 
 from npulab.compiler.model import Counts, DynamicModel, MemoryUse, Model
+from npulab.compiler.parallel.mesh import Axis
 from npulab.profiling.calibration.trust import Trust
 from npulab.profiling.checker import Declared, Verdict
 from npulab.profiling.checker.coverage import row_counts
@@ -184,3 +185,9 @@ def shapes_run(model: Model, feed: Feed, execution: Execution) -> ShapesRun:
 
 def _most(figures: Sequence[Mapping[str, Any]]) -> dict[str, int]:
     return {key: max(other.get(key, 0) for other in figures) for each in figures for key in each}
+
+
+def split_axes(summary: Summary) -> dict[str, int]:
+    """The sizes of the mesh's axes that are split, if the ranks do more than share a batch."""
+    split = {axis: size for axis, size in summary.get("mesh", {}).items() if size > 1}
+    return split if split.keys() - {Axis.DP} else {}

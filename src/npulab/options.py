@@ -128,6 +128,12 @@ def _stage_layers(given: object) -> tuple[int, ...]:
     raise InputError(f"--stage-layers must list numbers of at least 1, as in 7,9,9,7, got {given!r}")
 
 
+def _schedule(given: Any) -> object:
+    if str(given).strip().lower() == "interleaved":
+        raise InputError("any --schedule is interleaved by giving each stage several chunks; try --virtual-stages 2")
+    return _one_of("compiler.parallel.schedules:ScheduleKind", "--schedule")(given)
+
+
 def _listed(one_or_many: object) -> tuple[object, ...]:
     return tuple(one_or_many) if isinstance(one_or_many, list | tuple) else (one_or_many,)
 
@@ -391,7 +397,7 @@ class TrainingGroup(TypedDict, total=False):
         _count("--virtual-stages"))]
     schedule: Annotated[str, Option(
         "The order of a pipeline's turns: {} (the default), gpipe or zero-bubble.", "KIND", "1f1b",
-        _one_of("compiler.parallel.schedules:ScheduleKind", "--schedule"))]
+        _schedule)]
     loss: Annotated[str | None, Option(
         "mse (the usual default) or cross-entropy of the first output; or output, if that is the loss.", "KIND", None,
         _one_of("compiler.training.options:Loss", "the loss"))]

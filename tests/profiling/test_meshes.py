@@ -1,5 +1,8 @@
 """A run on a mesh in the summary, the timelines, `diff` and the pytest plugin."""
 
+import csv
+import re
+
 import pytest
 
 import npulab
@@ -8,6 +11,8 @@ from npulab.profiling.render.text.runs import describe_run
 from npulab.profiling.run.axes import traffic_by_axis
 from npulab.testing.expectations import Expectations
 from tests.support.language import config_file
+from tests.support.onnx_models import floats, onnx_model
+from tests.support.training import batch_of, mlp, rows_of
 
 HIDDEN, TOKENS = 512, 256
 
@@ -39,6 +44,24 @@ def test_each_axis_has_a_track(run):
     own = run.tasks.filter(run.tasks["rank"].to_numpy() == 0)
     tracks = band_tracks(run.summary, run.steps.to_pylist()[:1], own)
     assert {"passes", "reduces", "tp traffic", "pp traffic"} <= tracks.keys()
+    for axis in ("tp", "dp"):
+        bands = sum(len(bands) for track, bands in tracks.items() if track.startswith(f"{axis} traffic"))
+        assert bands == len(rows_of(run, kind="collective", axis=axis))
+
+
+def test_the_gradients_line_leaves_out_the_all_reduces_of_activations(run):
+    buckets = len(rows_of(run, run.busiest_rank, kind="collective", axis="dp"))
+    (line,) = (line for line in describe_run(run).splitlines() if line.startswith("  gradients"))
+    assert f" in {buckets} reduce" in line
+
+
+def test_a_stage_that_waits_for_a_transfer_while_it_works_is_not_exported_as_a_bubble(run, tmp_path):
+    run.export("ascend", tmp_path, ranks="0")
+    (file,) = tmp_path.glob("*/*/step_trace_time.csv")
+    (row,) = csv.DictReader(file.read_text().splitlines())
+    assert float(row["Stage"]) > float(row["Computing"])
+    share = float(row["Bubble"]) * 1000 / run.summary["step_ns"][0]
+    assert share == pytest.approx(run.summary["stages"][0]["bubble"], abs=0.1)
 
 
 def test_each_axis_has_its_own_bytes_and_times(run):
@@ -66,3 +89,40 @@ def test_diff_names_a_change_of_mesh_and_what_it_exposes(run, timed):
     assert changes["mesh"] == ["tp 2, dp 2, pp 2 → dp 4, pp 2"]
     assert changes["exposed"][0].startswith("tp ")
     assert changes["exposed"][0].endswith("→ 0.0 µs")
+
+
+@pytest.mark.parametrize("other", [{"pp": 2}, {"tp": 2, "pp": 2, "virtual_stages": 2}], ids=str)
+def test_diff_compares_the_critical_paths_op_by_op_where_the_work_is_dealt_otherwise(run, timed, other):
+    new = timed(ranks=8, global_batch=8, **other)
+    causes = {each.kind: each.amount for each in npulab.diff(run, new).causes if each.unit == "ns"}
+    assert causes.keys() <= {"computation", "communication", "events", "notifies", "contention", "input", "host"}
+    assert sum(causes.values()) == new.summary["step_ns"][0] - run.summary["step_ns"][0]
+    assert abs(causes.get("contention", 0)) < 0.1 * run.summary["step_ns"][0]
+
+
+def test_diff_and_the_report_tell_what_was_skipped_from_what_was_simulated(monkeypatch, tmp_path):
+    monkeypatch.setattr("npulab.simulator.engine.skipping.WORTH_SKIPPING", 0)
+    runs = [npulab.train(mlp(2), input_shapes={"x": (n, 8)}, micro_batch=1, pp=2, timing_only=True) for n in (64, 128)]
+    runs[0].report(tmp_path / "report.html")
+    assert re.search(r"% of the [\d.]+ .s simulated", (tmp_path / "report.html").read_text(encoding="utf-8"))
+    assert npulab.diff(*runs).causes[0].kind == "skipped micro-batches"
+
+
+def test_a_lone_axis_has_its_bytes_too(timed):
+    assert "pp: 2.00 MiB in 4 exchanges" in describe_run(timed(pp=2, global_batch=2))
+
+
+def test_a_refusal_names_flags_that_work(timed):
+    with pytest.raises(npulab.InputError, match=r"over 2 data-parallel ranks; try --global-batch 4 or 8$"):
+        timed(pp=2, virtual_stages=2, ranks=4, global_batch=7)
+    with pytest.raises(npulab.InputError, match="try --virtual-stages 2"):
+        timed(pp=2, schedule="interleaved")
+
+
+def test_one_model_that_exchanges_among_its_replicas_is_noted_unless_they_are_named(caplog):
+    text = "g (float[N, 8] x) => (float[N, 8] y) { p = MatMul(x, w)  [sum] y = npulab.AllReduce<groups=[0, 1]>(p) }"
+    shard = onnx_model(text, w=floats(8, 8))
+    npulab.train(shard, batch_of(), ranks=2, data_parallel=[[0], [1]], timing_only=True)
+    assert not caplog.messages
+    npulab.train(shard, batch_of(), ranks=2, timing_only=True)
+    assert "'sum' exchanges among ranks [0, 1], which run one model and so are data-parallel" in caplog.text

@@ -8,6 +8,7 @@ from npulab.compiler.build.memory.lifetimes import Peak
 from npulab.compiler.build.memory.operands import MemoryPlan
 from npulab.compiler.graph import Graph
 from npulab.compiler.ops.fallback import Fallback
+from npulab.compiler.passes.turns.outlining import TURNS
 from npulab.simulator.errors import InputError
 from npulab.simulator.hardware.device import Device
 from npulab.simulator.program.tasks import Pool, Program, Use
@@ -27,7 +28,7 @@ class OutOfMemoryError(InputError):
         shares = ", ".join(f"{role} {format_bytes(size)}" for role, size in self.by_role.most_common() if size)
         lacking = f": {format_bytes(self.excess)} too much" if self.excess > 0 else ""
         lines = [f"the model does not fit: it {self.shortage}", shares + lacking]
-        if self.peak.live:
+        if self.peak.live and self.peak.node != TURNS:  # all micro-batches' tensors lie in that node's workspace
             largest = max(self.peak.live, key=lambda value: value.type.nbytes)
             lines.append(
                 f"activations peak at node {self.peak.node!r}; the largest there is {largest.name!r}, {largest.type}"

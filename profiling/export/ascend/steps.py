@@ -4,9 +4,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
 
+from npulab.compiler.parallel.mesh import Axis
 from npulab.profiling.export.ascend.names import MODEL_ID
 from npulab.profiling.export.files import CsvTable
 from npulab.profiling.export.profile import Profile, ProfiledStep
+from npulab.profiling.run.collectives import TimedCollective
 from npulab.profiling.run.steps import TimeSpan, union_of
 
 # fmt: off
@@ -35,9 +37,18 @@ class Overlap:
     @classmethod
     def of(cls, step: ProfiledStep) -> "Overlap":
         computing = union_of(map(TimeSpan.of, step.kernels))
-        communication = union_of(collective.span for collective in step.collectives)
+        communication = _communicating(step, step.collectives)
         free = _without([step.span], union_of(computing + communication))
         return cls(computing, communication, _without(communication, computing), free)
+
+
+def _communicating(step: ProfiledStep, collectives: Sequence[TimedCollective]) -> list[TimeSpan]:
+    """The time in `collectives`. A stage posts its transfers early, so their waits count only while it is idle."""
+    within_stage = (each.span for each in step.collectives if each.task.axis != Axis.PP)
+    working = union_of([*map(TimeSpan.of, step.kernels), *within_stage])
+    waiting = _without(union_of(each.span for each in collectives), working)
+    busy = (TimeSpan.of(each.task) if each.task.axis == Axis.PP else each.span for each in collectives)
+    return union_of([*waiting, *busy])
 
 
 def step_trace_time(profile: Profile) -> CsvTable:
@@ -46,7 +57,7 @@ def step_trace_time(profile: Profile) -> CsvTable:
 
 def _split(step: ProfiledStep) -> Sequence[int]:
     overlap = Overlap.of(step)
-    receiving = union_of(collective.span for collective in step.collectives if collective.receives)
+    receiving = _communicating(step, [each for each in step.collectives if each.receives])
     communication, exposed, bubble = _length(overlap.communication), _length(overlap.exposed), _length(receiving)
     first_work = min((span.start for span in overlap.computing + overlap.communication), default=step.span.end)
     return (

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 
 import pyarrow.compute as pc
 
+from npulab.compiler.parallel.mesh import Axis
 from npulab.profiling.calibration.trust import describe_trust
 from npulab.profiling.render.text.language import generation_sections, memory_by_use_lines, throughput_line
 from npulab.profiling.render.text.sections import (
@@ -31,6 +32,7 @@ from npulab.profiling.run.summary import (
     describe_shapes,
     describe_spoilt,
     fullest_device,
+    split_axes,
 )
 from npulab.simulator.errors import some
 from npulab.simulator.program.tasks import Exchange
@@ -50,7 +52,7 @@ def describe_run(run: RunRecord, folder: Path | None = None) -> str:
     length = counted(generation["new_tokens"], "new token") if generation else counted(len(summary["step_ns"]), "step")
     title = f"{summary['model']} on {device}, {length}"
     sections = [
-        ("mesh", _mesh(summary.get("mesh", {}))),
+        ("mesh", _mesh(split_axes(summary))),
         ("made up", describe_made_up_values(summary)),
         ("shapes", _shapes(summary["shapes"]) if "shapes" in summary else []),
         *_speed(summary),
@@ -71,8 +73,7 @@ def describe_run(run: RunRecord, folder: Path | None = None) -> str:
 
 
 def _mesh(sizes: Mapping[str, int]) -> list[str]:
-    split = {axis: size for axis, size in sizes.items() if size > 1}
-    return [", ".join(f"{axis} {size}" for axis, size in split.items())] if split.keys() - {"dp"} else []
+    return [", ".join(f"{axis} {size}" for axis, size in sizes.items())] if sizes else []
 
 
 def _stages(stages: Sequence[StageFigures]) -> list[str]:
@@ -162,12 +163,17 @@ def _starvation(step: Step, first: Step) -> list[str]:
 
 def _reduces(step: Step, run: RunRecord) -> list[Section]:
     """The marked reduces have a line of their own, which tells what is hidden too if nothing else is exchanged."""
-    if not (times := step["reduce_ns"]):
-        return [("exchanges", _exchanges(run))]
     own = (pc.field("rank") == step["rank"]) & (pc.field("step") == step["step"])
     rows = task_rows(run.tasks.filter(own & (pc.field("group").is_valid() | pc.field("log_id").is_valid())))
     reduces = [each for each in collectives_in(rows) if each.is_marked]
-    heading = "gradients" if any(each.exchange is Exchange.REDUCE_SCATTER for each in reduces) else "all-reduce"
+    times = step["reduce_ns"]
+    if run.summary.get("mesh", {}).get(Axis.TP, 1) > 1:  # its all-reduces have log ids too, and carry activations
+        reduces = sorted((each for each in reduces if each.task.axis != Axis.TP), key=lambda each: each.span)
+        times = [each.span.end - each.span.start for each in reduces]
+    if not times:
+        return [("exchanges", _exchanges(run))]
+    is_scattered = any(each.exchange is Exchange.REDUCE_SCATTER for each in reduces)
+    heading = "gradients" if is_scattered or len(times) < len(step["reduce_ns"]) else "all-reduce"
     size = format_bytes(sum(reduce.nbytes for reduce in reduces))
     taking = f"{size} in {counted(len(times), 'reduce')} taking {format_time(sum(times))}"
     each, worst = f"each: {some(map(format_time, times))}", least_hidden(run.steps)
@@ -186,7 +192,7 @@ def _exchanges(run: RunRecord) -> list[str]:
     is_alike = all(_hidden(other) == _hidden(step) for other in last_step(run.steps).to_pylist())
     return [
         f"{ops} taking {total}: {_hidden(step)}" + ("" if is_alike else f" (rank {step['rank']}, the most exposed)"),
-        *(_axis_line(axis, traffic) for axis, traffic in axes.items() if len(axes) > 1),
+        *(_axis_line(axis, traffic) for axis, traffic in axes.items() if len(axes) > 1 or split_axes(run.summary)),
     ]
 
 

@@ -1,5 +1,6 @@
 """A training job, from the user's model and options up to the graph of each rank's step."""
 
+import logging
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -15,6 +16,7 @@ from npulab.api.training.trainees import open_trainees
 from npulab.compiler.frontend.language.graphs import INPUT_IDS
 from npulab.compiler.frontend.trainee import Trainee
 from npulab.compiler.graph import Graph
+from npulab.compiler.ops.collectives import Collective
 from npulab.compiler.options import BuildOptions, ConstantLifetime
 from npulab.compiler.parallel.context import ContextKind
 from npulab.compiler.parallel.mesh import Axis, Mesh
@@ -34,7 +36,7 @@ from npulab.compiler.training.step import Step, training_steps
 from npulab.compiler.training.trainable import Trainable
 from npulab.compiler.workload import Workload
 from npulab.options import Groups, TrainOptions
-from npulab.simulator.errors import InputError
+from npulab.simulator.errors import InputError, printable
 from npulab.simulator.hardware.device import Device
 
 COMPILING = "compiling the training step"
@@ -108,10 +110,25 @@ def set_up(
             each.require_whole()
         shares, trainables = [share_of[each] for each in trainees], [trainable_of[each] for each in trainees]
         training = with_replicas(trainables, training, with_values=with_values)
+    if len(models) == 1 and not options["data_parallel"]:
+        _note_own_collectives(trainables[0].graph)
     setup = Setup(trainees, shares, trainables, batch, training, building, device)
     if max(setup.micro_batches, mesh.pp) > 1 and (building.fp_point or building.bp_point):
         raise InputError("--fp-point and --bp-point mark a node's one run, so they take no micro-batches and no --pp")
     return setup
+
+
+def _note_own_collectives(graph: Graph) -> None:
+    """Ranks that run one model count as replicas, which is wrong if it was written as a tensor-parallel shard."""
+    for node in graph.nodes:
+        if isinstance(node.op, Collective) and len(group := node.op.groups[0]) > 1:
+            note = (
+                f"{node.name!r} exchanges among ranks {list(group)}, which run one model and so are data-parallel: "
+                "they split the batch and all-reduce every gradient. If each holds a shard, give the whole model "
+                "--tp and --shard, or in Python name the true replicas with data_parallel="
+            )
+            logging.getLogger("npulab").warning(printable(note))
+            return
 
 
 def _share_of_tokens(batch: Arrays | None, ranks: int, options: TrainOptions) -> dict[str, int | None]:
@@ -132,9 +149,12 @@ def _share_of_tokens(batch: Arrays | None, ranks: int, options: TrainOptions) ->
         return {}
     shards = len(options["data_parallel"][0]) if options["data_parallel"] else ranks
     if sequences and sequences % shards:
-        nearest = " or ".join(str(shards * share) for share in (sequences // shards, sequences // shards + 1) if share)
+        rounds = (options["pp"] or 1) if options["virtual_stages"] > 1 else 1
+        unit = shards * (options["micro_batch"] or 1) * rounds
+        nearest = " or ".join(str(unit * times) for times in (sequences // unit, sequences // unit + 1) if times)
         raise InputError(
-            f"a global batch of {sequences} does not split over {shards} ranks; try --global-batch {nearest}"
+            f"a global batch of {sequences} does not split over {shards} data-parallel ranks; "
+            f"try --global-batch {nearest}"
         )
     return {"batch": sequences // shards if sequences else options["micro_batch"] or 1}
 
