@@ -111,6 +111,10 @@ def _nearest(layers: int, cut: Cut) -> str:
     flag, given, left = (
         ("--virtual-stages", cut.virtual_stages, layers // cut.stages) if by_virtual else ("--pp", cut.stages, layers)
     )
+    if not by_virtual and layers % cut.virtual_stages:
+        flag = "--virtual-stages 1 with --pp"
+    elif not by_virtual:
+        left //= cut.virtual_stages
     dividing = [count for count in range(1, left + 1) if not left % count]
     above = bisect_left(dividing, given)
     even = f"{flag} {' or '.join(map(str, dividing[max(above - 1, 0) : above + 1]))}"

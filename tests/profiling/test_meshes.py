@@ -49,7 +49,8 @@ def test_each_axis_has_a_track(run):
         assert bands == len(rows_of(run, kind="collective", axis=axis))
 
 
-def test_the_gradients_line_leaves_out_the_all_reduces_of_activations(run):
+def test_the_gradients_line_leaves_out_the_all_reduces_of_activations(timed):
+    run = timed(tp=2, ranks=4)
     buckets = len(rows_of(run, run.busiest_rank, kind="collective", axis="dp"))
     (line,) = (line for line in describe_run(run).splitlines() if line.startswith("  gradients"))
     assert f" in {buckets} reduce" in line

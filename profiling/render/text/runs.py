@@ -166,14 +166,14 @@ def _reduces(step: Step, run: RunRecord) -> list[Section]:
     own = (pc.field("rank") == step["rank"]) & (pc.field("step") == step["step"])
     rows = task_rows(run.tasks.filter(own & (pc.field("group").is_valid() | pc.field("log_id").is_valid())))
     reduces = [each for each in collectives_in(rows) if each.is_marked]
-    times = step["reduce_ns"]
-    if run.summary.get("mesh", {}).get(Axis.TP, 1) > 1:  # its all-reduces have log ids too, and carry activations
+    times, has_tp = step["reduce_ns"], Axis.TP in split_axes(run.summary)
+    if has_tp:  # its all-reduces have log ids too, and carry activations
         reduces = sorted((each for each in reduces if each.task.axis != Axis.TP), key=lambda each: each.span)
         times = [each.span.end - each.span.start for each in reduces]
     if not times:
         return [("exchanges", _exchanges(run))]
     is_scattered = any(each.exchange is Exchange.REDUCE_SCATTER for each in reduces)
-    heading = "gradients" if is_scattered or len(times) < len(step["reduce_ns"]) else "all-reduce"
+    heading = "gradients" if is_scattered or has_tp else "all-reduce"
     size = format_bytes(sum(reduce.nbytes for reduce in reduces))
     taking = f"{size} in {counted(len(times), 'reduce')} taking {format_time(sum(times))}"
     each, worst = f"each: {some(map(format_time, times))}", least_hidden(run.steps)

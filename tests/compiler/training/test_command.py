@@ -65,7 +65,10 @@ def test_a_missing_gradient_comes_with_the_flags_that_get_round_it(cli):
     ("flags", "message"),
     [
         ("--ranks 0", "number of ranks"),
-        ("--ranks 3", "'x' has a batch of 8, which does not split evenly over 3 ranks"),
+        (
+            "--ranks 3",
+            "'x' has a batch of 8, which does not split evenly over 3 ranks that share it; try a batch of 6 or 9",
+        ),
         ("--loss hinge", "one of mse, cross-entropy"),
         ("--optimizer adam", "one of sgd, momentum, adamw"),
         ("--lr -1", "the learning rate must be"),

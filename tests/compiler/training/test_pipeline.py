@@ -212,6 +212,8 @@ def test_the_command_tells_each_stages_memory_and_bubble(cli, tmp_path):
         ({"pp": 4}, "6 layers do not divide into 4 stages; try --pp 3 or 6, or --stage-layers 1,2,2,1$"),
         ({"pp": 2, "virtual_stages": 2}, "into 4 chunks .*; try --virtual-stages 1 or 3, or --stage-layers 1,2,2,1$"),
         ({"pp": 7}, "try --pp 6$"),
+        ({"pp": 4, "virtual_stages": 2}, "try --pp 3$"),
+        ({"pp": 4, "virtual_stages": 4}, "try --virtual-stages 1 with --pp 3 or 6$"),
         ({"pp": 2, "stage_layers": [3, 2]}, "adds up to 5, but the model has 6 layers"),
         ({"pp": 2, "stage_layers": "2,2,2"}, "a number for each of 2 stages, got 3"),
         ({"pp": 2, "stage_layers": "6,0"}, "numbers of at least 1"),

@@ -24,7 +24,11 @@ def part_of(batch: Arrays, axes: Axes, index: int, parts: int) -> dict[str, Arra
     """One of `parts` equal shares of a batch, cut along `axes`."""
     for name, axis in axes.items():
         if axis is not None and (size := batch[name].shape[axis]) % parts:
-            raise InputError(f"{name!r} has a batch of {size}, which does not split evenly over {parts} ranks")
+            nearest = " or ".join(str(parts * share) for share in (size // parts, size // parts + 1) if share)
+            raise InputError(
+                f"{name!r} has a batch of {size}, which does not split evenly over {parts} ranks that share it; "
+                f"try a batch of {nearest}"
+            )
     return {
         name: batch[name] if axis is None else _part(batch[name], axis, index, parts) for name, axis in axes.items()
     }
