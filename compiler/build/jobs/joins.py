@@ -12,6 +12,7 @@ from npulab.compiler.directives.memory import NodeMemory
 from npulab.compiler.graph import Graph, Node, Value
 from npulab.compiler.ops.movement import Concat, Split
 from npulab.compiler.ops.storage import Source
+from npulab.compiler.ops.turns import Turns
 from npulab.simulator.program.tasks import Pool
 from npulab.simulator.program.tensors import Layout, TensorType
 
@@ -113,7 +114,10 @@ class _Joiner:
         return self._aliases.owner[root] is root and root not in self._overwritten and self._constraints.is_loose(root)
 
     def _can_move(self, root: Value) -> bool:
-        is_placed = isinstance(root.op, Source) or root in self._constraints.returned or root in self._merged_into
+        """A stash does not move, as the turns hand it over only to tasks that read it by itself."""
+        is_placed = (
+            isinstance(root.op, Source | Turns) or root in self._constraints.returned or root in self._merged_into
+        )
         return not is_placed and self._is_plain(root)
 
     def _merge(self, parts: Sequence[Value], host: Value) -> bool:
