@@ -292,6 +292,8 @@ class PointToPoint(Communication, abstract=True):
     _: KW_ONLY
     width: int = 1
     """How many ranks, from `source` on, each send to the one that is as far from `target`."""
+    narrows: bool = False
+    """Whether a precision mode narrows its float32. The two ends are compiled apart, so both must be told."""
 
     @property
     def rank_groups(self) -> tuple[Group, ...]:

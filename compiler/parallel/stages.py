@@ -7,16 +7,19 @@ it is on its reader's stage, so it may skip stages.
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from npulab.compiler.graph import Graph, Node, Value, origin
 from npulab.compiler.ops.collectives import Recv, Send
 from npulab.compiler.ops.storage import Source, Variable
 from npulab.compiler.ops.training import Assignment
 from npulab.compiler.ops.views import View
+from npulab.compiler.options import BuildOptions
 from npulab.compiler.parallel.legs import backward_nodes
 from npulab.compiler.parallel.mesh import Axis, Mesh
 from npulab.compiler.passes.control.bodies import homes
 from npulab.compiler.passes.copying import Copier, beneath_views
+from npulab.compiler.passes.precision.forecast import DtypeForecast
 from npulab.compiler.passes.rewrite import ancestors, is_pure
 from npulab.simulator.errors import InputError
 from npulab.simulator.program.scope import Phase
@@ -80,10 +83,12 @@ class StageGraph:
         return Graph(tuple(inputs), outputs, tuple(self.effects), whole.name)
 
 
-def cut_graph(graph: Graph, visits: Visits, mesh: Mesh, also: Iterable[Node] = ()) -> list[StageGraph]:
+def cut_graph(
+    graph: Graph, visits: Visits, mesh: Mesh, dtypes: DtypeForecast, also: Iterable[Node] = ()
+) -> list[StageGraph]:
     """Each stage's nodes, in the order of their visits: those that the graph needs, and `also` others.
 
-    The last stage gets all that the graph's outputs need.
+    The last stage gets all that the graph's outputs need. What the whole graph would write narrow travels so.
     """
     stages, effects = [StageGraph() for _ in range(mesh.pp)], set(graph.effects)
     nodes: defaultdict[int, list[Node]] = defaultdict(list)
@@ -94,7 +99,7 @@ def cut_graph(graph: Graph, visits: Visits, mesh: Mesh, also: Iterable[Node] = (
     for visit in range(2 * visits.chunks):
         stage, chunk = stages[visits.stage(visit)], visits.chunk(visit)
         for value in arriving[visit]:
-            _transfer(value, visit, visits, stages, mesh)
+            _transfer(value, visit, visits, stages, mesh, narrows=dtypes.is_written_narrow(value))
         for node in nodes[visit]:
             for value in node.inputs:
                 stage.value(value, chunk)
@@ -104,9 +109,9 @@ def cut_graph(graph: Graph, visits: Visits, mesh: Mesh, also: Iterable[Node] = (
     return stages
 
 
-def forward_stages(graph: Graph, mesh: Mesh) -> list[Graph]:
+def forward_stages(graph: Graph, mesh: Mesh, options: BuildOptions) -> list[Graph]:
     """The graph of each stage of a forward pass. The last has the outputs."""
-    *earlier, last = cut_graph(graph, find_visits(graph, mesh.pp, mesh.pp), mesh)
+    *earlier, last = cut_graph(graph, find_visits(graph, mesh.pp, mesh.pp), mesh, DtypeForecast(graph, options))
     outputs = {name: last.value(value, mesh.pp - 1) for name, value in graph.outputs.items()}
     return [*(stage.graph(graph, {}) for stage in earlier), last.graph(graph, outputs)]
 
@@ -126,15 +131,18 @@ def _arrivals(reads: Iterable[tuple[Value, int]], visits: Visits) -> Mapping[int
     return arriving
 
 
-def _transfer(value: Value, visit: int, visits: Visits, stages: Sequence[StageGraph], mesh: Mesh) -> None:
+def _transfer(
+    value: Value, visit: int, visits: Visits, stages: Sequence[StageGraph], mesh: Mesh, *, narrows: bool
+) -> None:
     """Each rank of a stage exchanges with the one that has its place in the other."""
     sender, receiver, width = visits.stage(visit - 1), visits.stage(visit), mesh.stride(Axis.PP)
     ends = sender * width, receiver * width
+    link: dict[str, Any] = {"mesh_axis": Axis.PP.value, "width": width, "narrows": narrows}
     named = value.node.origin.in_phase(Phase.FORWARD if visit < visits.chunks else Phase.BACKWARD)
     with origin(named.serving(f"{value.name}/send").scoped(chunk=visits.chunk(visit - 1))):
-        send = Send(*ends, mesh_axis=Axis.PP.value, width=width).node(stages[sender].copies.values[value])
+        send = Send(*ends, **link).node(stages[sender].copies.values[value])
     with origin(named.serving(f"{value.name}/receive", value.name).scoped(chunk=visits.chunk(visit))):
-        receive = Recv(*ends, value.shape, value.dtype, mesh_axis=Axis.PP.value, width=width).node()
+        receive = Recv(*ends, value.shape, value.dtype, **link).node()
     stages[sender].effects.append(send)
     stages[receiver].effects.append(receive)
     stages[receiver].copies.values[value] = receive.output

@@ -14,6 +14,7 @@ from npulab.compiler.ops.storage import Input, Variable
 from npulab.compiler.ops.training import Assign
 from npulab.compiler.ops.views import reshape
 from npulab.compiler.passes.rewrite import ancestors, rebuild
+from npulab.compiler.training.gradients import variables_in
 from npulab.compiler.training.precision import BUFFERS_NODE, standing_for
 from npulab.simulator.program.tasks import Group
 
@@ -38,7 +39,7 @@ def with_broadcast_buffers(graph: Graph, names: Sequence[str], groups: tuple[Gro
     """As under DistributedDataParallel, each step starts from the buffers of its group's first rank."""
     if len(groups[0]) == 1 or not names:
         return graph
-    variables = {node.op.name: node.output for node in graph.nodes if isinstance(node.op, Variable)}
+    variables = variables_in(graph)
     by_dtype: defaultdict[np.dtype[np.generic], list[Value]] = defaultdict(list)
     for buffer in filter(None, map(variables.get, names)):
         by_dtype[buffer.dtype].append(buffer)

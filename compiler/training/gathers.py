@@ -13,19 +13,21 @@ from typing import NamedTuple
 from npulab.compiler.graph import Graph, Node, Origin, Value, origin
 from npulab.compiler.graph.scopes import layer_path
 from npulab.compiler.ops.buckets import UnpackShards
-from npulab.compiler.ops.logic import Cast
+from npulab.compiler.ops.logic import Cast, cast_if_needed
 from npulab.compiler.ops.movement import Transpose
 from npulab.compiler.ops.storage import Source, Variable
 from npulab.compiler.ops.views import View
 from npulab.compiler.parallel.mesh import RankGroups
 from npulab.compiler.passes.control.bodies import homes
+from npulab.compiler.passes.precision.ports import NARROW_DTYPES, WIDE
 from npulab.compiler.passes.rewrite import ancestors
 from npulab.compiler.training.gradients import Differentiated, Holding, Sharded
 from npulab.compiler.training.options import TrainingOptions
 from npulab.compiler.training.parameters import weights_in_bodies
+from npulab.compiler.training.precision import forecast_dtypes
 from npulab.compiler.training.zero import gathered_bucket, shard_of
 from npulab.simulator.program.scope import Phase
-from npulab.simulator.program.tensors import SMALL_BYTES, Shape, is_float
+from npulab.simulator.program.tensors import SMALL_BYTES, DType, Shape, is_float
 from npulab.simulator.units import MIB
 
 
@@ -79,7 +81,7 @@ def shard_parameters(local: Differentiated, options: TrainingOptions) -> Differe
     units = _units(local.whole, forms, options)
     # In a pipeline, other micro-batches come between the passes.
     ahead = {one: two for one, two in pairwise(units) if one.sweep == two.sweep or options.mesh.pp == 1}
-    gatherer = _Gatherer(shards, replicas, forms, units, ahead)
+    gatherer = _Gatherer(shards, replicas, _sent_as(local.whole, forms, options), forms, units, ahead)
     gathered = local.rebuilt(gatherer.reading_whole)
     held = {gatherer.copies[parameter.node]: shard.node for parameter, shard in shards.items()}
     effects = tuple(held.get(node, node) for node in gathered.graph.effects)
@@ -119,6 +121,17 @@ def _forms(graph: Graph, parameters: Iterable[Value]) -> dict[Value, Value]:
     return forms
 
 
+def _sent_as(graph: Graph, forms: Mapping[Value, Value], options: TrainingOptions) -> dict[Value, DType]:
+    """The dtype in which each parameter is gathered: the precision mode's, if all its readers would round it."""
+    forecast = forecast_dtypes(graph, options)
+    uses = (
+        (form, reader) for form in forms for reader in graph.readers[form] if forms.keys().isdisjoint(reader.outputs)
+    )
+    wide = {forms[form] for form, reader in uses if not forecast.is_read_narrow(form, reader)}
+    narrow = NARROW_DTYPES[options.precision]
+    return {each: narrow if each.dtype == WIDE and each not in wide else each.dtype for each in forms.values()}
+
+
 def _units(graph: Graph, forms: Mapping[Value, Value], options: TrainingOptions) -> list[_Unit]:
     """In the order of their first readers. A parameter is gathered once for each pass that reads it."""
     units: list[_Unit] = []
@@ -147,12 +160,14 @@ class _Gatherer:
         self,
         shards: Mapping[Value, Value],
         replicas: Mapping[Value, RankGroups],
+        sent_as: Mapping[Value, DType],
         forms: Mapping[Value, Value],
         units: Sequence[_Unit],
         ahead: Mapping[_Unit, _Unit],
     ) -> None:
         self.copies: dict[Node, Node] = {}
         self._shards, self._replicas, self._forms, self._ahead = shards, replicas, forms, ahead
+        self._sent_as = sent_as
         self._opened_by = {unit.first_reader: unit for unit in units}
         self._buckets: dict[_Unit, list[tuple[Sequence[Value], Value]]] = {}
         self._whole: defaultdict[_Sweep, dict[Value, Value]] = defaultdict(dict)
@@ -180,18 +195,20 @@ class _Gatherer:
             unpack = UnpackShards(self._replicas[parameters[0]].size, tuple(each.shape for each in parameters))
             with origin(unit.named("unpack", parameters)):
                 unpacked.append(unpack.node(bucket, after=after))
-            self._whole[unit.sweep].update(zip(parameters, unpacked[-1].outputs, strict=True))
+            for parameter, whole in zip(parameters, unpacked[-1].outputs, strict=True):
+                with origin(unit.named(f"{parameter.name}/widen")):  # narrow readers skip this cast
+                    self._whole[unit.sweep][parameter] = cast_if_needed(whole, parameter.dtype)
         if following := self._ahead.get(unit):
             self._buckets[following] = self._gather(following, unpacked)
 
     def _gather(self, unit: _Unit, after: Sequence[Node]) -> list[tuple[Sequence[Value], Value]]:
-        alike: defaultdict[tuple[RankGroups, str], list[Value]] = defaultdict(list)
+        alike: defaultdict[tuple[RankGroups, DType], list[Value]] = defaultdict(list)
         for parameter in unit.parameters:
-            alike[self._replicas[parameter], parameter.dtype.name].append(parameter)
+            alike[self._replicas[parameter], self._sent_as[parameter]].append(parameter)
         buckets: list[tuple[Sequence[Value], Value]] = []
-        for (replicas, _), parameters in alike.items():
+        for (replicas, dtype), parameters in alike.items():
             shards = [self._shards[each] for each in parameters]
-            buckets.append((parameters, gathered_bucket(shards, replicas, unit.named("gather"), after)))
+            buckets.append((parameters, gathered_bucket(shards, replicas, dtype, unit.named("gather"), after)))
         return buckets
 
     def _form(self, value: Value, reader: Node) -> Value:

@@ -7,8 +7,13 @@ from enum import IntEnum
 from functools import cached_property
 
 from npulab.compiler.graph import Graph, Node, Value
+from npulab.compiler.ops.storage import Variable
 from npulab.compiler.parallel.mesh import RankGroups
 from npulab.compiler.passes.rewrite import rebuild
+
+
+def variables_in(graph: Graph) -> dict[str, Value]:
+    return {node.op.name: node.output for node in graph.nodes if isinstance(node.op, Variable)}
 
 
 class Sharded(IntEnum):

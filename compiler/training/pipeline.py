@@ -1,15 +1,16 @@
 """Cuts one micro-batch's passes into pipeline stages. All that read a parameter hold it, and add up its gradient."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from npulab.compiler.graph import Graph, Value, origin
 from npulab.compiler.ops.arithmetic import Add, Sum
-from npulab.compiler.ops.storage import Variable, zeros
+from npulab.compiler.ops.storage import zeros
 from npulab.compiler.parallel.mesh import Axis, Mesh, RankGroups
 from npulab.compiler.parallel.stages import StageGraph, Visits, cut_graph, find_visits
-from npulab.compiler.training.gradients import Differentiated, Holding
+from npulab.compiler.training.gradients import Differentiated, Holding, variables_in
 from npulab.compiler.training.options import TrainingOptions
+from npulab.compiler.training.precision import forecast_dtypes
 from npulab.simulator.program.scope import Phase
 
 
@@ -20,18 +21,25 @@ def cut_into_stages(joint: Differentiated, options: TrainingOptions) -> list[Dif
     mesh, whole = options.mesh, joint.whole
     visits = find_visits(whole, options.cut.chunks, mesh.pp)
     terms = {name: _terms_by_stage(grad, whole, visits) for name, grad in joint.gradients.items()}
-    stages = cut_graph(joint.graph, visits, mesh, also=(term.node for own in terms.values() for term in own))
-    variables = {node.op.name: node.output for node in whole.nodes if isinstance(node.op, Variable)}
+    stages = cut_graph(
+        joint.graph,
+        visits,
+        mesh,
+        forecast_dtypes(whole, options),
+        (term.node for own in terms.values() for term in own),
+    )
+    variables = variables_in(whole)
     gradients: list[dict[str, Value]] = [{} for _ in stages]
     holdings = dict(joint.holdings)
     for name, own in terms.items():
         makers = [visits.stage(_visit(term, visits)) for term in own]
         holders = sorted({*makers, *(at for at, stage in enumerate(stages) if variables[name] in stage.copies.values)})
         for at in holders:
-            stages[at].effects.append(stages[at].value(variables[name], at).node)
+            stages[at].value(variables[name], at)
             local = [term for term, maker in zip(own, makers, strict=True) if maker == at]
             gradients[at][name] = _total(local, variables[name], stages[at], visits, at)
         holdings[name] = _shared(holdings[name], holders, mesh)
+    _hold(variables.values(), stages)
     outputs = {name: stages[-1].value(loss, visits.chunks - 1) for name, loss in joint.graph.outputs.items()}
     return [
         replace(
@@ -42,6 +50,13 @@ def cut_into_stages(joint: Differentiated, options: TrainingOptions) -> list[Dif
         )
         for stage, own in zip(stages, gradients, strict=True)
     ]
+
+
+def _hold(variables: Iterable[Value], stages: Sequence[StageGraph]) -> None:
+    """Each stage holds the variables that it reads, and the last one those that the loss does not need."""
+    for variable in variables:
+        for stage in [stage for stage in stages if variable in stage.copies.values] or stages[-1:]:
+            stage.effects.append(stage.value(variable, len(stages) - 1).node)
 
 
 def _visit(term: Value, visits: Visits) -> int:

@@ -9,6 +9,7 @@ import numpy as np
 from npulab.compiler.graph import Graph, Node
 from npulab.compiler.ops.storage import Variable
 from npulab.compiler.options import BuildOptions, Precision
+from npulab.compiler.passes.precision.forecast import DtypeForecast
 from npulab.compiler.passes.precision.keeping import options_by_graph
 from npulab.compiler.passes.precision.ports import NARROW_DTYPES, Float
 from npulab.compiler.passes.rewrite import rebuild
@@ -20,6 +21,7 @@ LOSS_NODE = "loss"
 """The node that the loss and its gradient stand for."""
 BUFFERS_NODE = "buffer updates"
 """The node that the arithmetic on a module's buffers also stands for."""
+_KEPT_WIDE = LOSS_NODE, BUFFERS_NODE
 SMALLEST_SCALE, LARGEST_SCALE = 128, 4096
 MOST_SCALES = 5
 
@@ -72,4 +74,9 @@ def _terms(model: Trainable, loss: Loss) -> int:
 
 def options_for_each(steps: Collection[Graph], options: BuildOptions) -> dict[Graph, BuildOptions]:
     """Each step keeps its loss and its buffers wide too."""
-    return options_by_graph(steps, options, (LOSS_NODE, BUFFERS_NODE) if options.precision.narrows else ())
+    return options_by_graph(steps, options, _KEPT_WIDE if options.precision.narrows else ())
+
+
+def forecast_dtypes(graph: Graph, options: TrainingOptions) -> DtypeForecast:
+    building = options.building
+    return DtypeForecast(graph, replace(building, keep_dtype=(*building.keep_dtype, *_KEPT_WIDE)))

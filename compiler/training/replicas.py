@@ -12,6 +12,7 @@ from npulab.compiler.graph import Value, Weight
 from npulab.compiler.graph.weights import Fill
 from npulab.compiler.ops.collectives import Communication
 from npulab.compiler.ops.storage import Variable
+from npulab.compiler.training.gradients import variables_in
 from npulab.compiler.training.options import TrainingOptions
 from npulab.compiler.training.trainable import Trainable
 from npulab.simulator.errors import InputError, some
@@ -50,10 +51,7 @@ def with_replicas(models: Sequence[Trainable], options: TrainingOptions, *, with
 class _Copies:
     def __init__(self, models: Sequence[Trainable]) -> None:
         self._models = models
-        self._variables = {
-            model: {node.op.name: node.output for node in model.graph.nodes if isinstance(node.op, Variable)}
-            for model in dict.fromkeys(models)
-        }
+        self._variables = {model: variables_in(model.graph) for model in dict.fromkeys(models)}
         self._equal = cache(_equal)
         self.holders: Mapping[str, list[int]] = defaultdict(list)
         for rank, model in enumerate(models):

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from npulab.compiler.graph import Graph, Value
-from npulab.compiler.ops.storage import Variable, scalar
+from npulab.compiler.ops.storage import scalar
 from npulab.compiler.parallel.chunks import with_chunks
 from npulab.compiler.parallel.experts import expert_plan, split_experts
 from npulab.compiler.parallel.mesh import Axis
@@ -20,7 +20,7 @@ from npulab.compiler.training.context_parallel import split_over_cp
 from npulab.compiler.training.counts import Divisors, lift_counts
 from npulab.compiler.training.fusion import with_fused_patterns
 from npulab.compiler.training.gathers import StoredShard, shard_parameters, stored_shards
-from npulab.compiler.training.gradients import Differentiated, Holding
+from npulab.compiler.training.gradients import Differentiated, Holding, variables_in
 from npulab.compiler.training.losses import LOSS, with_loss
 from npulab.compiler.training.micro_batches import accumulate_gradients
 from npulab.compiler.training.options import TrainingOptions
@@ -98,7 +98,7 @@ def _stage_step(
 ) -> Step:
     graph, counts = counts.of_stage(local.graph)
     local, has_turns = replace(local, graph=graph), model.micro_batches.turns > 1 or options.mesh.pp > 1
-    shapes = {name: variable.shape for name, variable in _variables(local.graph).items()}
+    shapes = {name: variable.shape for name, variable in variables_in(local.graph).items()}
     if options.zero == 3:
         local = shard_parameters(local, options)
     if options.zero >= 2:
@@ -119,11 +119,7 @@ def _holdings(graph: Graph, options: TrainingOptions) -> dict[str, Holding]:
     """An expert's replicas are only those ranks of the batch that hold it too."""
     experts = expert_plan(graph) if options.mesh.ep > 1 else {}
     of_expert = Holding(options.mesh.along(Axis.CP, Axis.EDP))
-    return {name: of_expert if name in experts else options.holding_of(name) for name in _variables(graph)}
-
-
-def _variables(graph: Graph) -> dict[str, Value]:
-    return {node.op.name: node.output for node in graph.nodes if isinstance(node.op, Variable)}
+    return {name: of_expert if name in experts else options.holding_of(name) for name in variables_in(graph)}
 
 
 def _forward(graph: Graph) -> Graph:
@@ -145,7 +141,7 @@ def _derive_backward(
     forward: Graph, trained: Sequence[str], seed: float, frozen: Sequence[str]
 ) -> tuple[Graph, dict[str, Value]]:
     """The graph with the exchanges of its backward pass, and the gradient of each parameter that has one."""
-    variables = _variables(forward)
+    variables = variables_in(forward)
     names = {variables[name]: name for name in trained}
     seeds = {loss: scalar(seed, loss) for loss in forward.outputs.values()}
     behind_loss = weights_in_bodies(replace(forward, effects=()))

@@ -21,6 +21,7 @@ from npulab.compiler.training.buckets import IN_FLIGHT
 from npulab.compiler.training.gradients import Differentiated
 from npulab.compiler.training.options import TrainingOptions
 from npulab.simulator.program.scope import Phase, Scope
+from npulab.simulator.program.tensors import DType
 from npulab.simulator.units import MIB
 
 
@@ -38,10 +39,12 @@ def shard_of(whole: Weight, replicas: RankGroups) -> Weight:
     return part_of_weight(whole, lambda x: TakeShards(replicas.size)(x, Constant(place_among(replicas))()))
 
 
-def gathered_bucket(shards: Sequence[Value], replicas: RankGroups, named: Origin, after: Sequence[Node]) -> Value:
+def gathered_bucket(
+    shards: Sequence[Value], replicas: RankGroups, dtype: DType, named: Origin, after: Sequence[Node]
+) -> Value:
     """The bucket of the tensors of which this rank has `shards`."""
     with origin(named.derived("pack")):
-        own = PackShards(1, shards[0].dtype)(*shards, after=after)
+        own = PackShards(1, dtype)(*shards, after=after)
     with origin(named):
         return AllGather(replicas.groups, mesh_axis=str(replicas.axis))(own)
 
@@ -68,7 +71,7 @@ def update_in_shards(
         ready = [*dict.fromkeys(reduced.gradients[name].node for name in names), *stores[-1:]]
         with origin(named.derived("take")):
             shards = TakeShards(replicas.size).node(*whole, Constant(place_among(replicas))(), after=ready).outputs
-        bucket = gathered_bucket(list(map(update, names, shards)), replicas, named, ())
+        bucket = gathered_bucket(list(map(update, names, shards)), replicas, whole[0].dtype, named, ())
         in_flight.append(partial(_store, whole, bucket, replicas))
     return [*stores, *(store() for store in in_flight)]
 

@@ -11,6 +11,7 @@ from npulab.compiler.ops.storage import Constant
 from npulab.compiler.ops.views import Identity, View
 from npulab.compiler.passes.precision.ports import (
     Float,
+    narrow_op,
     narrow_results,
     narrowable_inputs,
     takes_any_float,
@@ -31,19 +32,19 @@ def retype(graph: Graph, narrow: Collection[Node], dtype: Float, masks: Collecti
     copies = _Copies(masks)
     for node in graph.nodes:
         types: Sequence[TensorType] = [value.type for value in node.outputs]
-        dtypes = [value.dtype for value in node.inputs]
+        op, dtypes = node.op, [value.dtype for value in node.inputs]
         if isinstance(node.op, View) or takes_any_float(node):
             dtypes = [copies.as_written(value).dtype for value in node.inputs]
         if isinstance(node.op, View | SoftmaxCrossEntropyGrad | ShardCrossEntropyGrad):
             types = [node.output.type.with_dtype(dtypes[0])]
         if node in narrow:
-            types = narrow_results(node, dtype) or types
+            op, types = narrow_op(op, dtype), narrow_results(node, dtype) or types
             for position in narrowable_inputs(node):
                 dtypes[position] = dtype
         reader = f"{node.op.type_name} {node.name!r} runs in"
         inputs = [copies.read(value, wanted, reader, node) for value, wanted in zip(node.inputs, dtypes, strict=True)]
         is_idle = isinstance(node.op, Cast) and inputs[0].type == types[0]
-        copies.nodes[node] = copies.copy(node, inputs, types, Identity() if is_idle else None)
+        copies.nodes[node] = copies.copy(node, inputs, types, Identity() if is_idle else op)
     outputs = {
         name: copies.read(value, value.dtype, f"output {name!r} of {value.node.name!r} is", value.node)
         for name, value in graph.outputs.items()

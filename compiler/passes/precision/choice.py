@@ -6,7 +6,7 @@ from enum import Enum, auto
 
 from npulab.compiler.graph import Graph, Node, Value
 from npulab.compiler.graph.op import Narrowing
-from npulab.compiler.ops.collectives import AllGather, AllToAll, Collective, Shift
+from npulab.compiler.ops.collectives import AllGather, AllToAll, Collective, PointToPoint, Shift
 from npulab.compiler.ops.storage import Constant, Transfer, Variable
 from npulab.compiler.ops.views import View
 from npulab.compiler.options import Precision
@@ -36,20 +36,25 @@ def choose_narrow(graph: Graph, precision: Precision, kept: Collection[Node]) ->
     if precision is Precision.KEEP:
         return set()
     preferences = {
-        node: _Preference.WIDE if node in kept else _preference(node, precision)
+        node: _preference(node, precision, is_kept=node in kept)
         for node in graph.nodes
         if not isinstance(node.op, View) and not takes_any_float(node)
     }
     choice = _Choice(graph, preferences)
     for node, preference in preferences.items():
-        if choice.narrows(node, preference) and (results := narrow_results(node, NARROW_DTYPES[precision])):
+        results = narrow_results(node, NARROW_DTYPES[precision]) if choice.narrows(node, preference) else None
+        if results is not None:
             choice.nodes.add(node)
             choice.made_narrow.update(value for value in node.outputs if results[value.index] != value.type)
     return choice.nodes
 
 
-def _preference(node: Node, precision: Precision) -> _Preference:
+def _preference(node: Node, precision: Precision, *, is_kept: bool) -> _Preference:
     op, narrowing = node.op, node.op.narrowing()
+    if isinstance(op, PointToPoint) and op.narrows:  # its other end counts on that, whatever is kept here
+        return _Preference.NARROW
+    if is_kept:
+        return _Preference.WIDE
     if isinstance(op, Collective) and op.may_narrow and narrowable_inputs(node):
         return _Preference.MOVES if isinstance(op, AllGather | AllToAll | Shift) else _Preference.FOLLOWS
     # What a peer, a later step or the host sees keeps its dtype. So ranks agree on it, whatever graph each one runs.

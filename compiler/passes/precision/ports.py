@@ -1,6 +1,7 @@
 """What a precision mode needs to know of a node's inputs and outputs."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, TypeAlias
 
 import ml_dtypes
@@ -10,6 +11,7 @@ from npulab.compiler.graph import Graph, Node, Op, Value
 from npulab.compiler.graph.nodes import with_gaps
 from npulab.compiler.ops.arithmetic import Add
 from npulab.compiler.ops.buckets import PackShards
+from npulab.compiler.ops.collectives import Recv
 from npulab.compiler.ops.cross_entropy import CrossEntropy
 from npulab.compiler.ops.fused import Fused
 from npulab.compiler.ops.logic import Cast, Where
@@ -65,13 +67,18 @@ def ops_in(node: Node) -> Sequence[Op]:
     return node.op.ops if isinstance(node.op, Fused) else [node.op]
 
 
+def narrow_op(op: Op, dtype: Float) -> Op:
+    """The op of a narrow node. A receive has no input to take its dtype from."""
+    return replace(op, dtype=dtype) if isinstance(op, Recv) and op.dtype == WIDE else op
+
+
 def narrow_results(node: Node, dtype: Float) -> tuple[TensorType, ...] | None:
     """A node's output types when it reads `dtype`; None if its op refuses, or more than a float32 would change."""
     types = [value.type for value in node.inputs]
     for position in narrowable_inputs(node):
         types[position] = types[position].with_dtype(dtype)
     try:
-        inferred = node.op.infer(*with_gaps(types, node.absent))
+        inferred = narrow_op(node.op, dtype).infer(*with_gaps(types, node.absent))
     except InputError:
         return None
     results = (inferred if isinstance(inferred, tuple) else (inferred,))[: len(node.outputs)]
