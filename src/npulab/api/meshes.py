@@ -73,7 +73,7 @@ def stage_graphs(graph: Graph, model: object, request: Request) -> list[Graph]:
     graph = split_experts(graph, mesh, is_even=request.even_routing, shares_tokens=True)
     if mesh.tp > 1:
         graph = partition(graph, mesh, Axis.TP, shards_of(graph, plan)).graph
-    return forward_stages(graph, mesh) if request.cut else [graph]
+    return forward_stages(graph, mesh, request.build_options()) if request.cut else [graph]
 
 
 def by_rank(of_stages: Sequence[T], mesh: Mesh) -> list[T]:

@@ -291,3 +291,45 @@ def test_a_model_with_no_layers_runs_in_stages_on_made_up_inputs():
     assert [[row["nodes"][0] for row in rows_of(cut, rank, engine="cube")] for rank in range(3)] == [
         [f"product{rank}"] for rank in range(3)
     ]
+
+
+def test_weights_that_the_loss_does_not_need_are_kept():
+    text = "g (float[N, 8] x) => (float[N, 8] y, float[N, 8] z) { h = MatMul(x, a) y = MatMul(h, b) z = MatMul(y, c) }"
+    model = onnx_model(text, **{name: floats(8, 8, seed=seed) / 3 for seed, name in enumerate("abc")})
+    assert "c" in assert_as_whole(model, batch_of(), {"pp": 2, "ranks": 4, "zero": 3}).weights
+
+
+def test_the_last_turn_may_join_a_gradient_that_was_received_with_others():
+    model = onnx_model(
+        """g (float[N, 8] x) => (float[N, 8] y) {
+            wide = MatMul(x, a)  p, q = Split<axis=1, num_outputs=2>(wide)
+            t = Tanh(p)  h = MatMul(t, b)  y = Add(h, q)
+        }""",
+        a=floats(8, 16) / 3,
+        b=floats(8, 8) / 3,
+    )
+    assert_as_whole(model, batch_of(2), {"pp": 2, "ranks": 4})
+
+
+@pytest.mark.parametrize(("kept", "forward"), [([], "bf16"), (["product1"], "bf16"), (["tanh0"], "f32")])
+def test_stages_send_narrow_what_the_whole_model_makes_narrow(kept, forward):
+    options = {"precision": "bf16", "keep_dtype": kept}
+    unsplit, run = (npulab.train(mlp(), batch_of(), lr=0.1, micro_batch=4, pp=pp, **options) for pp in (1, 2))
+    assert_same_weights(run.weights, unsplit.weights, 2e-4)  # a cut parts kernels that would round only once
+    assert_proved(run)
+    whole, cut = (npulab.run(mlp(), {"x": batch_of()["x"]}, **options, **how) for how in ({}, {"pp": 2}))
+    np.testing.assert_array_equal(cut.outputs["h2"], whole.outputs["h2"])
+    assert {row["input_types"][0].split("[")[0] for each in (run, cut) for row in rows_of(each, op="Send")} == {forward}
+
+
+def test_a_runtime_goes_on_in_a_pipeline_and_refuses_what_another_stage_has_trained():
+    runtime = npulab.Runtime(ranks=2)
+    with runtime.load(npulab.compile(mlp(), input_shapes={"x": (8, 8)}, constants="runtime")) as evaluator:
+        for stages in (1, 2, 2):
+            run = npulab.train(mlp(), batch_of(), lr=0.5, runtime=runtime, pp=stages)
+        assert_same_weights(run.weights, descend(mlp_weights(), batch_of(), 0.5, 3)[0])
+        message = "variable '[wb]1' on rank 0, but a pipeline has trained it on the stage of rank 1"
+        with pytest.raises(npulab.InputError, match=message):
+            npulab.run(evaluator, {"x": batch_of()["x"]})
+    with pytest.raises(npulab.InputError, match=message):
+        npulab.train(mlp(), batch_of(), runtime=runtime)

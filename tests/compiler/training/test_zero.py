@@ -125,3 +125,18 @@ def test_graphs_for_each_rank_and_unknown_stages_are_refused():
         npulab.train([mlp(), mlp()], batch_of(), zero=1)
     with pytest.raises(npulab.InputError, match="--zero must be 0, 1, 2 or 3"):
         npulab.train(mlp(), batch_of(), zero=4)
+
+
+def test_a_runtime_refuses_other_shards_of_the_same_size():
+    options = {"runtime": npulab.Runtime(ranks=4), "zero": 3}
+    npulab.train(mlp(), batch_of(), tp=2, shard={"w*": "column"}, **options)
+    with pytest.raises(npulab.InputError, match="needs another shard of variable"):
+        npulab.train(mlp(), batch_of(), **options)
+
+
+def test_stage_3_gathers_a_weight_in_the_dtype_in_which_it_is_read():
+    options = {"ranks": 2, "steps": 2, "precision": "bf16", "keep_dtype": ["product0"], "bucket_mb": 0}
+    whole, run = (npulab.train(mlp(), batch_of(), lr=0.5, zero=stage, **options) for stage in (0, 3))
+    assert_same_weights(run.weights, whole.weights, 2e-3)  # bfloat16's step at 0.5
+    gathered = {row["name"].split("/")[0]: row["input_types"][0] for row in rows_of(run, op="AllGather")}
+    assert (gathered["w0"], gathered["w1"]) == ("f32[32]", "bf16[32]")

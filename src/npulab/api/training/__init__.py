@@ -16,7 +16,7 @@ from npulab.api.training.batches import BatchStream
 from npulab.api.training.feeds import feeds_for
 from npulab.api.training.fitting import estimate_step, smaller_steps
 from npulab.api.training.setup import COMPILING, Setup, set_up
-from npulab.api.training.weights import rank_weights, unsharded_variables
+from npulab.api.training.weights import outdate_other_stages, rank_weights, unsharded_variables
 from npulab.compiler.build import build
 from npulab.compiler.build.reuse import reusing_searches
 from npulab.compiler.model import Model
@@ -98,6 +98,8 @@ def train(
             break
         roll_back()
     runtime.steps_trained += 0 if options["timing_only"] else options["steps"]
+    if options["runtime"] and not options["timing_only"]:
+        outdate_other_stages(steps, setup.training.mesh, runtime)
     variables = [] if options["timing_only"] else unsharded_variables(steps, runtime)
     weights = rank_weights(setup.trainables, setup.training.mesh, variables) if variables else []
     return replace(run, summary=_described(run, setup, steps, scale), rank_weights=weights)

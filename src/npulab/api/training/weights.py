@@ -6,14 +6,34 @@ from typing import cast
 
 import numpy as np
 
+from npulab.compiler.graph import Graph
 from npulab.compiler.ops.buckets import join_shards
+from npulab.compiler.ops.storage import GradientBuffer
 from npulab.compiler.parallel.experts import expert_plan
 from npulab.compiler.parallel.mesh import Axis, Mesh, RankGroups
 from npulab.compiler.parallel.plans import Plan
+from npulab.compiler.training.gradients import variables_in
+from npulab.compiler.training.micro_batches import latest_values
 from npulab.compiler.training.step import Step
 from npulab.compiler.training.trainable import Trainable
 from npulab.runtime.runtime import Runtime
 from npulab.simulator.program.tensors import Array
+
+
+def outdate_other_stages(steps: Sequence[Step], mesh: Mesh, runtime: Runtime) -> None:
+    """Keep later models on the runtime from taking a stage's old values of what another stage has changed."""
+    changed = {step: _changed_variables(step.graph) for step in dict.fromkeys(steps)}
+    for group in mesh.along(Axis.PP).groups:
+        holders = {name: rank for rank in group for name in changed[steps[rank]]}
+        for rank in group:
+            for name in holders.keys() - changed[steps[rank]]:
+                runtime.variables(rank).outdate(name, holders[name])
+
+
+def _changed_variables(step: Graph) -> set[str]:
+    """A gradient's buffer does not count, since each step starts it afresh."""
+    latest, lasting = latest_values(step), variables_in(step).items()
+    return {name for name, first in lasting if latest[name] is not first and not isinstance(first.op, GradientBuffer)}
 
 
 def unsharded_variables(steps: Sequence[Step], runtime: Runtime) -> list[Mapping[str, Array]]:
