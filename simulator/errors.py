@@ -52,3 +52,8 @@ def some(items: Iterable[object], separator: str = ", ", limit: int = 8) -> str:
     texts = [str(item) for item in items]
     more = [f"and {len(texts) - limit} more"] if len(texts) > limit else []
     return separator.join(texts[:limit] + more)
+
+
+def nearest_multiples(size: int, unit: int) -> str:
+    """What to try in place of a `size` that `unit` does not divide."""
+    return " or ".join(str(unit * times) for times in (size // unit, size // unit + 1) if times)

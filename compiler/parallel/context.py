@@ -21,7 +21,7 @@ from npulab.compiler.parallel.mesh import Mesh
 from npulab.compiler.parallel.ring import RingExchange
 from npulab.compiler.parallel.tensors import Rules
 from npulab.compiler.parallel.ulysses import UlyssesExchange
-from npulab.simulator.errors import InputError
+from npulab.simulator.errors import InputError, nearest_multiples
 
 
 class ContextKind(StrEnum):
@@ -101,7 +101,7 @@ class ContextRules(Rules):
 
     def _require_even(self, tokens: int, node: Node) -> None:
         if tokens % (runs := self._runs):
-            nearest = " or ".join(str(runs * times) for times in (tokens // runs, tokens // runs + 1) if times)
+            nearest = nearest_multiples(tokens, runs)
             raise InputError(
                 f"--cp {self._ranks} cuts the {tokens} tokens of {node.name!r} into {runs} equal chunks"
                 f"{', two for each rank of the ring' * self.is_zigzag}; try {nearest} tokens"

@@ -21,6 +21,7 @@ from npulab.compiler.ops.storage import Constant, Variable
 from npulab.compiler.ops.views import reshape
 from npulab.compiler.parallel.mesh import Axis, Mesh
 from npulab.compiler.parallel.plans import ParameterCut, Plan, nearest_sizes
+from npulab.compiler.parallel.resharding import among
 from npulab.simulator.errors import InputError
 from npulab.simulator.units import ceil_div
 
@@ -80,7 +81,7 @@ class _OwnExperts:
 
     @property
     def _among(self) -> dict[str, Any]:
-        return {"groups": self.mesh.along(Axis.EP).groups, "mesh_axis": str(Axis.EP), "may_narrow": True}
+        return among(self.mesh, Axis.EP)
 
     def dispatched(self, permute: Node) -> tuple[Sequence[Value], Callable[..., Node]]:
         """What stands for the outputs of `permute` once the ranks have exchanged its copies, and the way back."""

@@ -7,7 +7,7 @@ from enum import StrEnum
 from functools import cache
 from typing import NamedTuple
 
-from npulab.simulator.errors import InputError
+from npulab.simulator.errors import InputError, nearest_multiples
 from npulab.simulator.program.tasks import Group
 
 
@@ -50,7 +50,7 @@ class Mesh:
         if ranks is not None and ranks % least:
             sizes = {Axis.TP: tp, Axis.CP: cp, Axis.PP: pp, Axis.EP: ep}
             axes = " × ".join(f"--{axis} {size}" for axis, size in sizes.items() if size > 1)
-            nearest = " or ".join(str(least * times) for times in (ranks // least, ranks // least + 1) if times)
+            nearest = nearest_multiples(ranks, least)
             raise InputError(f"{ranks} ranks do not divide by {axes}; try --ranks {nearest}")
         return cls(tp, cp, (ranks or least) // (tp * cp * pp), pp, ep)
 

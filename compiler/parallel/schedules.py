@@ -8,7 +8,7 @@ from enum import StrEnum
 from itertools import chain, pairwise
 from typing import NamedTuple
 
-from npulab.simulator.errors import InputError
+from npulab.simulator.errors import InputError, nearest_multiples
 from npulab.simulator.program.scope import Leg
 
 
@@ -35,7 +35,7 @@ class PipelineSchedule:
     def __post_init__(self) -> None:
         stages, count = self.stages, self.micro_batches
         if self.virtual_stages > 1 and count % stages:
-            nearest = " or ".join(str(stages * rounds) for rounds in (count // stages, count // stages + 1) if rounds)
+            nearest = nearest_multiples(count, stages)
             raise InputError(
                 f"--virtual-stages takes the micro-batches in rounds of {stages}, one for each stage, but a rank has "
                 f"{count}; choose --micro-batch or the batch so that it has {nearest}"

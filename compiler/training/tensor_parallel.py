@@ -12,7 +12,7 @@ from npulab.compiler.parallel.resharding import PlacedValue
 from npulab.compiler.parallel.spmd import partition
 from npulab.compiler.training.gradients import Differentiated, Holding
 from npulab.compiler.training.options import TrainingOptions
-from npulab.simulator.errors import InputError
+from npulab.simulator.errors import InputError, nearest_multiples
 from npulab.simulator.program.tensors import is_float
 
 
@@ -39,7 +39,7 @@ def _sequence(graph: Graph, mesh: Mesh) -> dict[Value, Shard]:
         raise InputError("--sp cuts the sequence of a model's first input, and this model has none")
     ranks, is_sequence = mesh.tp, first.type.rank == (3 if is_float(first.dtype) else 2)
     if (size := first.shape[is_sequence]) % ranks:
-        nearest = " or ".join(str(ranks * times) for times in (size // ranks, size // ranks + 1) if times)
+        nearest = nearest_multiples(size, ranks)
         raise InputError(
             f"--sp cuts the {size} {'tokens' if is_sequence else 'samples'} of {first.name!r} over --tp {ranks}, "
             f"which does not divide them; try {nearest} of them, or drop --sp"

@@ -14,7 +14,7 @@ from npulab.compiler.frontend.signature import DeclaredInput
 from npulab.compiler.frontend.trainee import Axes, Trainee
 from npulab.compiler.training.losses import TARGET
 from npulab.compiler.training.options import Loss
-from npulab.simulator.errors import InputError
+from npulab.simulator.errors import InputError, nearest_multiples
 from npulab.simulator.program.tensors import Array
 
 MOST_TRIED = 32
@@ -24,7 +24,7 @@ def part_of(batch: Arrays, axes: Axes, index: int, parts: int) -> dict[str, Arra
     """One of `parts` equal shares of a batch, cut along `axes`."""
     for name, axis in axes.items():
         if axis is not None and (size := batch[name].shape[axis]) % parts:
-            nearest = " or ".join(str(parts * share) for share in (size // parts, size // parts + 1) if share)
+            nearest = nearest_multiples(size, parts)
             raise InputError(
                 f"{name!r} has a batch of {size}, which does not split evenly over {parts} ranks that share it; "
                 f"try a batch of {nearest}"

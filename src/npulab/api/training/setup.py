@@ -36,7 +36,7 @@ from npulab.compiler.training.step import Step, training_steps
 from npulab.compiler.training.trainable import Trainable
 from npulab.compiler.workload import Workload
 from npulab.options import Groups, TrainOptions
-from npulab.simulator.errors import InputError, printable
+from npulab.simulator.errors import InputError, nearest_multiples, printable
 from npulab.simulator.hardware.device import Device
 
 COMPILING = "compiling the training step"
@@ -151,7 +151,7 @@ def _share_of_tokens(batch: Arrays | None, ranks: int, options: TrainOptions) ->
     if sequences and sequences % shards:
         rounds = (options["pp"] or 1) if options["virtual_stages"] > 1 else 1
         unit = shards * (options["micro_batch"] or 1) * rounds
-        nearest = " or ".join(str(unit * times) for times in (sequences // unit, sequences // unit + 1) if times)
+        nearest = nearest_multiples(sequences, unit)
         raise InputError(
             f"a global batch of {sequences} does not split over {shards} data-parallel ranks; "
             f"try --global-batch {nearest}"
