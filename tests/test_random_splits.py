@@ -7,7 +7,10 @@ import numpy as np
 import pytest
 
 from npulab.profiling.model_check import check_models
+from npulab.runtime.runtime import Runtime
+from npulab.simulator.engine.rehearsal import rehearse
 from npulab.simulator.program.tasks import Wait, accesses, relocated
+from tests.support.races import has_race
 from tests.support.splits import drawn_split
 from tests.support.training import assert_same_weights
 
@@ -58,11 +61,18 @@ def with_a_smaller_stash(model, rng):
     return stash, [[relocated(task, shrunk) for task in tasks] for tasks in model.program.streams]
 
 
-@pytest.mark.parametrize("seed", seeds(8, 200))
+def is_needed(wait, model, models):
+    """Not all are: `--streams engine` keeps waits that others imply, and a peer's answer implies that a send is over."""
+    trace = rehearse(Runtime(model.device, len(models)).load(models).programs, 2)
+    return has_race(trace, [rank for rank, each in enumerate(models) if each is model], without=wait.name)
+
+
+@pytest.mark.parametrize("seed", seeds(12, 200))
 def test_the_checker_notices_a_missing_wait_and_a_stash_that_is_too_small(seed, checkpoints):
     models, rng = drawn_split(seed, checkpoints).compiled(), random.Random(seed)
     assert check_models(models).passed
     for model in dict.fromkeys(models):
-        for damage in (without_a_wait, with_a_smaller_stash):
-            what, streams = damage(model, rng)
-            assert what is None or rules_broken(models, model, streams), what
+        wait, streams = without_a_wait(model, rng)
+        assert rules_broken(models, model, streams) or not is_needed(wait, model, models), wait
+        stash, streams = with_a_smaller_stash(model, rng)
+        assert stash is None or rules_broken(models, model, streams), stash

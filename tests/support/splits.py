@@ -74,7 +74,7 @@ def _plain_model(rng):
     if how.get("virtual_stages", 1) * how["pp"] > layers:
         del how["virtual_stages"]
     how["recompute"] = rng.choice(["none", "full"])
-    optimizer, lr = rng.choice([("sgd", 0.2), ("momentum", 0.2), ("adamw", 0.01)])
+    optimizer, lr = rng.choice([("sgd", 0.05), ("momentum", 0.05), ("adamw", 0.01)])
     return Split(model, batches, {"optimizer": optimizer, "lr": lr, "clip_grad": rng.choice([None, 0.2])}, how)
 
 
