@@ -62,7 +62,7 @@ def with_a_smaller_stash(model, rng):
 
 
 def is_needed(wait, model, models):
-    """Not all are: `--streams engine` keeps waits that others imply, and a peer's answer implies that a send is over."""
+    """Not all are: `--streams engine` keeps waits that others imply, and a peer's answer implies a send's end."""
     trace = rehearse(Runtime(model.device, len(models)).load(models).programs, 2)
     return has_race(trace, [rank for rank, each in enumerate(models) if each is model], without=wait.name)
 

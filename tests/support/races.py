@@ -10,7 +10,7 @@ from npulab.simulator.trace.rows import task_rows
 
 
 def has_race(trace, ranks, without):
-    """Whether two tasks on one of `ranks` touch the same bytes in no order, if its waits named `without` did not wait."""
+    """Whether two tasks on one of `ranks` touch the same bytes in no order, but for its waits named `without`."""
     rows = list(task_rows(trace.tasks))
     meetings = {}
     # The members of a collective end together, so the first stands for all.
@@ -38,10 +38,10 @@ def _ancestors(rows, node, is_dropped):
         earlier[node[row.task]].update([last[lane]] if lane in last else [])
         last[lane] = node[row.task]
         if row.is_record and row.group is None:
-            records[row.sync_id].append(row.task)
+            records[_signal(row)].append(row.task)
     for row in rows:
-        if row.is_wait and row.group is None and records[row.sync_id]:
-            record = records[row.sync_id].popleft()
+        if row.is_wait and row.group is None and records[_signal(row)]:
+            record = records[_signal(row)].popleft()
             earlier[row.task].update([] if is_dropped(row) else [record])
     found = {}
     for task in TopologicalSorter(earlier).static_order():
@@ -49,6 +49,11 @@ def _ancestors(rows, node, is_dropped):
         for before in earlier[task]:
             found[task] |= found[before]
     return found
+
+
+def _signal(row):
+    """An event's id is used again on other streams, but its record and its wait have one name."""
+    return row.sync_id, row.kind.startswith("event") and row.name
 
 
 def _conflicts(accesses):
