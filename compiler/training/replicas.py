@@ -8,15 +8,18 @@ from glob import escape
 
 import numpy as np
 
-from npulab.compiler.graph import Value, Weight
+from npulab.compiler.graph import Node, Value, Weight
 from npulab.compiler.graph.weights import Fill
-from npulab.compiler.ops.collectives import Communication
+from npulab.compiler.ops.collectives import AllGather, AllReduce, Collective, Communication, Reduce, ReduceScatter
+from npulab.compiler.ops.movement import Transpose
 from npulab.compiler.ops.storage import Variable
+from npulab.compiler.ops.views import View
 from npulab.compiler.training.gradients import variables_in
 from npulab.compiler.training.options import TrainingOptions
 from npulab.compiler.training.trainable import Trainable
 from npulab.simulator.errors import InputError, some
 from npulab.simulator.program.tasks import Group
+from npulab.simulator.program.work import CUBE_CLASSES, OpClass
 
 
 def with_replicas(models: Sequence[Trainable], options: TrainingOptions, *, with_values: bool) -> TrainingOptions:
@@ -46,6 +49,38 @@ def with_replicas(models: Sequence[Trainable], options: TrainingOptions, *, with
             "place if each is a weight of its own"
         )
     return replace(options, replicas={**options.replicas, **{escape(name): each for name, each in unsettled.items()}})
+
+
+def require_no_shard(model: Trainable) -> None:
+    """Ranks that run one model count as replicas. That is wrong if they make one layer's result between them."""
+    for node in model.graph.nodes:
+        if isinstance(node.op, Collective) and len(group := node.op.groups[0]) > 1 and _joins_shards(node, model):
+            raise InputError(
+                f"{node.name!r} joins a layer's results over ranks {list(group)}, so the model is a tensor-parallel "
+                "shard, whose gradients must not be all-reduced among them; give the whole model --tp and --shard, "
+                "or in Python name the true replicas with data_parallel="
+            )
+
+
+def _joins_shards(collective: Node, model: Trainable) -> bool:
+    """Whether it sums a product with a parameter, or gathers its features. Replicas may well gather their samples."""
+    made, is_transposed = _beneath_views(collective.inputs[0])
+    while made.op.op_class is OpClass.ELEMENTWISE and made.inputs:  # a bias, or an activation
+        made = made.inputs[0]
+    operands = (_beneath_views(value)[0].op for value in made.inputs if made.op.op_class in CUBE_CLASSES)
+    if not any(isinstance(op, Variable) and op.name in model.trained for op in operands):
+        return False
+    if isinstance(collective.op, AllGather):
+        return is_transposed or collective.op.axis != 0
+    return isinstance(collective.op, AllReduce | ReduceScatter | Reduce)
+
+
+def _beneath_views(value: Value) -> tuple[Value, bool]:
+    """What `value` is a view of, and whether it is transposed on the way."""
+    is_transposed = False
+    while isinstance(value.op, View | Transpose):
+        value, is_transposed = value.inputs[0], is_transposed or isinstance(value.op, Transpose)
+    return value, is_transposed
 
 
 class _Copies:

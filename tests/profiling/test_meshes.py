@@ -11,8 +11,7 @@ from npulab.profiling.render.text.runs import describe_run
 from npulab.profiling.run.axes import traffic_by_axis
 from npulab.testing.expectations import Expectations
 from tests.support.language import config_file
-from tests.support.onnx_models import floats, onnx_model
-from tests.support.training import batch_of, mlp, rows_of
+from tests.support.training import mlp, rows_of
 
 HIDDEN, TOKENS = 512, 256
 
@@ -118,12 +117,3 @@ def test_a_refusal_names_flags_that_work(timed):
         timed(pp=2, virtual_stages=2, ranks=4, global_batch=7)
     with pytest.raises(npulab.InputError, match="try --virtual-stages 2"):
         timed(pp=2, schedule="interleaved")
-
-
-def test_one_model_that_exchanges_among_its_replicas_is_noted_unless_they_are_named(caplog):
-    text = "g (float[N, 8] x) => (float[N, 8] y) { p = MatMul(x, w)  [sum] y = npulab.AllReduce<groups=[0, 1]>(p) }"
-    shard = onnx_model(text, w=floats(8, 8))
-    npulab.train(shard, batch_of(), ranks=2, data_parallel=[[0], [1]], timing_only=True)
-    assert not caplog.messages
-    npulab.train(shard, batch_of(), ranks=2, timing_only=True)
-    assert "'sum' exchanges among ranks [0, 1], which run one model and so are data-parallel" in caplog.text

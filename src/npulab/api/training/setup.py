@@ -1,6 +1,5 @@
 """A training job, from the user's model and options up to the graph of each rank's step."""
 
-import logging
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -16,7 +15,6 @@ from npulab.api.training.trainees import open_trainees
 from npulab.compiler.frontend.language.graphs import INPUT_IDS
 from npulab.compiler.frontend.trainee import Trainee
 from npulab.compiler.graph import Graph
-from npulab.compiler.ops.collectives import Collective
 from npulab.compiler.options import BuildOptions, ConstantLifetime
 from npulab.compiler.parallel.context import ContextKind
 from npulab.compiler.parallel.mesh import Axis, Mesh
@@ -31,12 +29,12 @@ from npulab.compiler.training.options import (
     TrainingOptions,
 )
 from npulab.compiler.training.precision import loss_scales, options_for_each
-from npulab.compiler.training.replicas import with_replicas
+from npulab.compiler.training.replicas import require_no_shard, with_replicas
 from npulab.compiler.training.step import Step, training_steps
 from npulab.compiler.training.trainable import Trainable
 from npulab.compiler.workload import Workload
 from npulab.options import Groups, TrainOptions
-from npulab.simulator.errors import InputError, nearest_multiples, printable
+from npulab.simulator.errors import InputError, nearest_multiples
 from npulab.simulator.hardware.device import Device
 
 COMPILING = "compiling the training step"
@@ -111,24 +109,11 @@ def set_up(
         shares, trainables = [share_of[each] for each in trainees], [trainable_of[each] for each in trainees]
         training = with_replicas(trainables, training, with_values=with_values)
     if len(models) == 1 and not options["data_parallel"]:
-        _note_own_collectives(trainables[0].graph)
+        require_no_shard(trainables[0])
     setup = Setup(trainees, shares, trainables, batch, training, building, device)
     if max(setup.micro_batches, mesh.pp) > 1 and (building.fp_point or building.bp_point):
         raise InputError("--fp-point and --bp-point mark a node's one run, so they take no micro-batches and no --pp")
     return setup
-
-
-def _note_own_collectives(graph: Graph) -> None:
-    """Ranks that run one model count as replicas, which is wrong if it was written as a tensor-parallel shard."""
-    for node in graph.nodes:
-        if isinstance(node.op, Collective) and len(group := node.op.groups[0]) > 1:
-            note = (
-                f"{node.name!r} exchanges among ranks {list(group)}, which run one model and so are data-parallel: "
-                "they split the batch and all-reduce every gradient. If each holds a shard, give the whole model "
-                "--tp and --shard, or in Python name the true replicas with data_parallel="
-            )
-            logging.getLogger("npulab").warning(printable(note))
-            return
 
 
 def _share_of_tokens(batch: Arrays | None, ranks: int, options: TrainOptions) -> dict[str, int | None]:

@@ -71,7 +71,7 @@ def test_a_weightless_convolution_can_be_timed():
 
 def test_a_timing_only_run_reads_no_filters(monkeypatch):
     read, load = [], Weight.load
-    monkeypatch.setattr(Weight, "load", lambda weight: read.append(weight.type) or load(weight))
+    monkeypatch.setattr(Weight, "load", lambda weight, rank=None: read.append(weight.type) or load(weight, rank))
     source = network("y = Conv(x, w)", {"x": (1, 40, 4, 4)}, w=(40, 40, 3, 3))
     npulab.run(source, timing_only=True)
     assert read == []
