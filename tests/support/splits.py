@@ -19,7 +19,7 @@ LAYERS = [
     "{y} = MatMul({x}, {w})",
     "{y}_ = Gemm({x}, {w}, {b})  {y} = Tanh({y}_)",
     "{y}_ = MatMul({x}, {w})  {y} = Add({y}_, {earlier})",
-    "{y}_ = Gemm<transB=1>({x}, {w})  {y} = Mul({y}_, {earlier})",
+    "{y}_ = Gemm<transB=1>({x}, {w})  {y}_gate = Sigmoid({earlier})  {y} = Mul({y}_, {y}_gate)",
     "{y}_ = LayerNormalization({x}, {b})  {y} = MatMul({y}_, {w})",
     "{y}_ = MatMul({x}, {w})  {y} = Softmax({y}_)",
 ]
