@@ -143,7 +143,6 @@ class DropoutDoMask(Op):
     """A `Dropout`'s result, from its input and the mask that it drew."""
 
     domain = None
-    vector_instructions = 2
 
     ratio: float
 

@@ -29,7 +29,7 @@ for path in sys.argv[1:]:
     model = npulab.compile(path)
     model.save("model.npum")
     run = npulab.run(model, seed=7, jitter=3, steps=2, timing_only="light" in path)
-    tables = repr([getattr(run.trace, name).to_pydict() for name in SCHEMAS]).encode()
+    tables = repr([run.trace.table(name).to_pydict() for name in SCHEMAS]).encode()
     outputs = b"".join(array.tobytes() for array in run.outputs.values())
     print(*(hashlib.sha256(part).hexdigest() for part in (pathlib.Path("model.npum").read_bytes(), tables, outputs)))
 """

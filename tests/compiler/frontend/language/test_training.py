@@ -121,7 +121,7 @@ def test_an_estimate_says_what_would_fit_and_that_does(cli, tmp_path):
 def test_micro_batches_are_suggested_for_a_batch_that_is_given_too(tmp_path):
     config, batch = config_file(tmp_path, **WIDE, num_hidden_layers=1), {"input_ids": tokens(4, 8192)}
     found = npulab.train(config, batch, estimate=True, device=device_with(hbm_bytes=1 << 30))
-    assert [remedy.flag.split()[0] for remedy in found.remedies] == ["--micro-batch", "--tp"]
+    assert [remedy.flag.split()[0] for remedy in found.remedies] == ["--micro-batch", "--tp", "--cp"]
 
 
 @pytest.mark.parametrize(

@@ -124,9 +124,9 @@ def test_what_only_resembles_a_causal_mask_is_still_read(masking, changes):
 def test_a_large_mask_is_known_by_how_it_is_made(masking, expected, monkeypatch):
     read = Weight._read
 
-    def read_only_vectors(weight, operands):
+    def read_only_vectors(weight, operands, rank):
         assert weight.type.size <= 3000
-        return read(weight, operands)
+        return read(weight, operands, rank)
 
     monkeypatch.setattr(Weight, "_read", read_only_vectors)
     assert work_of(npulab.compile(attention(masking + APPLIED["added"], 2000, 3000))) == expected
