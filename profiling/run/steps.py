@@ -58,11 +58,11 @@ class Skip(NamedTuple):
     period: TimeSpan = TimeSpan(0, 0)
     periods: int = 0
 
-    def length_of(self, spans: Iterable[TimeSpan], measure: Callable[[TimeSpan], int] | None = None) -> int:
+    def length_of(self, spans: Iterable[TimeSpan], measure: Callable[[list[TimeSpan]], int] | None = None) -> int:
         """The whole length of `spans`, which lie apart, or what `measure` finds within them."""
         spans, (first, last) = list(spans), self.period
         inside = [TimeSpan(max(start, first), min(end, last)) for start, end in spans if start < last and end > first]
-        once, repeated = (sum(map(measure, each) if measure else _lengths(each)) for each in (spans, inside))
+        once, repeated = (measure(each) if measure else sum(_lengths(each)) for each in (spans, inside))
         return once + self.periods * repeated
 
     def occurrences(self, end: int) -> int:
@@ -216,9 +216,10 @@ class _Coverage:
         self._starts = np.maximum(starts, self._ends[:-1])
         self._total = np.concatenate(([0], np.cumsum(self._ends[1:] - self._starts)))
 
-    def within(self, span: TimeSpan) -> int:
-        return self._until(span.end) - self._until(span.start)
+    def within(self, spans: Sequence[TimeSpan]) -> int:
+        starts, ends = np.array(spans, np.int64).reshape(-1, 2).T
+        return self._until(ends) - self._until(starts)
 
-    def _until(self, time: int) -> int:
-        begun = np.searchsorted(self._starts, time, side="right")
-        return int(self._total[begun] - max(0, self._ends[begun] - time))
+    def _until(self, times: Array) -> int:
+        begun = np.searchsorted(self._starts, times, side="right")
+        return int((self._total[begun] - np.maximum(0, self._ends[begun] - times)).sum())
