@@ -24,10 +24,10 @@ BAND_COLORS = {
     "reduce": "#f3c6cc",
     "forward": "#9cc3ea",
     "backward": "#9fd4b0",
-    "weights": "#d7ead0",
+    "weights": "#f2dfae",
     "later forward": "#6ea3d8",
     "later backward": "#6dbb88",
-    "later weights": "#b9d8ac",
+    "later weights": "#e3c477",
     "loop": "#cde8d5",
     "branch": "#f1e6b8",
 }
