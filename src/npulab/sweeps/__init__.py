@@ -12,7 +12,7 @@ from npulab.api.options import read_options
 from npulab.api.simulating import Inputs, arrays_of
 from npulab.api.stopwatch import progress
 from npulab.compiler.frontend.onnx import declared_inputs
-from npulab.options import choose
+from npulab.option_parsers import choose
 from npulab.simulator.errors import InputError
 from npulab.simulator.hardware.device import Device
 from npulab.sweeps.cluster import require_dask, simulate_on_cluster

@@ -33,7 +33,8 @@ from npulab.compiler.training.replicas import require_no_shard, with_replicas
 from npulab.compiler.training.step import Step, training_steps
 from npulab.compiler.training.trainable import Trainable
 from npulab.compiler.workload import Workload
-from npulab.options import Groups, TrainOptions
+from npulab.option_parsers import Groups
+from npulab.options import TrainOptions
 from npulab.simulator.errors import InputError, nearest_multiples
 from npulab.simulator.hardware.device import Device
 
