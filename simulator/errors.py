@@ -1,7 +1,8 @@
 """The two kinds of failure that users meet. Every layer raises these; only the command line prints them."""
 
+import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from difflib import get_close_matches
 from typing import TYPE_CHECKING
 
@@ -52,6 +53,13 @@ def some(items: Iterable[object], separator: str = ", ", limit: int = 8) -> str:
     texts = [str(item) for item in items]
     more = [f"and {len(texts) - limit} more"] if len(texts) > limit else []
     return separator.join(texts[:limit] + more)
+
+
+def nearest_divisors(given: int, divided: int, works: Callable[[int], bool] = lambda _: True) -> list[int]:
+    """The nearest sizes, below and above the `given` one, that divide `divided` and that `works` allows."""
+    low = [size for size in range(1, math.isqrt(divided) + 1) if not divided % size]
+    sizes = sorted(filter(works, {*low, *(divided // size for size in low)}))
+    return [size for size in sizes if size < given][-1:] + [size for size in sizes if size > given][:1]
 
 
 def nearest_multiples(size: int, unit: int) -> str:

@@ -11,7 +11,7 @@ from npulab.compiler.ops.instructions import counted
 from npulab.compiler.ops.storage import Constant, Input, Source, Variable
 from npulab.compiler.ops.views import Identity, View
 from npulab.compiler.passes.rewrite import is_pure, rebuild
-from npulab.simulator.errors import InputError
+from npulab.simulator.errors import InputError, nearest_divisors
 from npulab.simulator.hardware.cost import kernel_demand
 from npulab.simulator.hardware.device import Device
 from npulab.simulator.program.tensors import is_float
@@ -115,9 +115,7 @@ def _nearest(layers: int, cut: Cut) -> str:
         flag = "--virtual-stages 1 with --pp"
     elif not by_virtual:
         left //= cut.virtual_stages
-    dividing = [count for count in range(1, left + 1) if not left % count]
-    above = bisect_left(dividing, given)
-    even = f"{flag} {' or '.join(map(str, dividing[max(above - 1, 0) : above + 1]))}"
+    even = f"{flag} {' or '.join(map(str, nearest_divisors(given, left)))}"
     each, more = divmod(layers, cut.chunks)
     first = (cut.chunks - more) // 2
     sizes = (each + (first <= chunk < first + more) for chunk in range(cut.chunks))

@@ -20,9 +20,9 @@ from npulab.compiler.ops.resharding import OwnShard
 from npulab.compiler.ops.storage import Constant, Variable
 from npulab.compiler.ops.views import reshape
 from npulab.compiler.parallel.mesh import Axis, Mesh
-from npulab.compiler.parallel.plans import ParameterCut, Plan, nearest_sizes
+from npulab.compiler.parallel.plans import ParameterCut, Plan
 from npulab.compiler.parallel.resharding import among
-from npulab.simulator.errors import InputError
+from npulab.simulator.errors import InputError, nearest_divisors
 from npulab.simulator.units import ceil_div
 
 
@@ -127,5 +127,5 @@ def _require_experts(graph: Graph, ranks: int) -> None:
     if not experts:
         raise InputError(f"--ep shares out a language model's experts, and {graph.name!r} has none; drop it")
     if experts % ranks:
-        advice = " or ".join(map(str, nearest_sizes(ranks, experts)))
+        advice = " or ".join(map(str, nearest_divisors(ranks, experts)))
         raise InputError(f"--ep {ranks} does not divide a layer's {experts} experts; try --ep {advice}")

@@ -20,7 +20,7 @@ from npulab.compiler.ops.movement import Transpose
 from npulab.compiler.ops.shapes import replaced
 from npulab.compiler.ops.storage import Constant, Variable
 from npulab.compiler.ops.views import View
-from npulab.simulator.errors import InputError, some
+from npulab.simulator.errors import InputError, nearest_divisors, some
 from npulab.simulator.program.tensors import Array, is_float
 from npulab.simulator.program.work import OpClass
 
@@ -85,15 +85,8 @@ def layer_weights(graph: Graph) -> list[str]:
     return [name for weight, name in _named(graph).items() if _products(graph, weight)]
 
 
-def nearest_sizes(ranks: int, divided: int, works: Callable[[int], bool] = lambda _: True) -> list[int]:
-    """The nearest sizes, below and above `ranks`, that divide `divided` and that `works` allows."""
-    low = [size for size in range(1, math.isqrt(divided) + 1) if not divided % size]
-    sizes = sorted(filter(works, {*low, *(divided // size for size in low)}))
-    return [size for size in sizes if size < ranks][-1:] + [size for size in sizes if size > ranks][:1]
-
-
 def nearest_tp(ranks: int, divided: int, works: Callable[[int], bool] = lambda _: True) -> str:
-    return f"try --tp {' or '.join(map(str, nearest_sizes(ranks, divided, works)))}"
+    return f"try --tp {' or '.join(map(str, nearest_divisors(ranks, divided, works)))}"
 
 
 class _Use(NamedTuple):

@@ -15,9 +15,8 @@ from npulab.compiler.ops.shapes import replaced
 from npulab.compiler.ops.storage import scalar
 from npulab.compiler.ops.views import reshape
 from npulab.compiler.parallel.mesh import Axis, Mesh
-from npulab.compiler.parallel.plans import nearest_sizes
 from npulab.compiler.parallel.resharding import among
-from npulab.simulator.errors import InputError
+from npulab.simulator.errors import InputError, nearest_divisors
 
 
 class UlyssesExchange:
@@ -29,7 +28,7 @@ class UlyssesExchange:
     def require_possible(self, op: Attention, node: Node) -> None:
         tp, cp, heads = self._mesh.tp, self._mesh.cp, node.output.shape[op.head_axis]
         if heads % (tp * cp):
-            sizes = [size for size in nearest_sizes(cp, heads // tp) if size > 1 and not heads % tp]
+            sizes = [size for size in nearest_divisors(cp, heads // tp) if size > 1 and not heads % tp]
             others = [f"--cp {' or '.join(map(str, sizes))}"] * bool(sizes)
             raise InputError(
                 f"{f'--tp {tp} × ' * (tp > 1)}--cp {cp} does not divide the {heads} heads of {node.name!r}, which "

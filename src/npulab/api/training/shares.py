@@ -1,6 +1,5 @@
 """A rank's share of the global batch, and the micro-batches in which it takes that."""
 
-from bisect import bisect
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -15,7 +14,7 @@ from npulab.compiler.frontend.trainee import Axes, Trainee
 from npulab.compiler.training.losses import TARGET
 from npulab.compiler.training.options import Loss, TrainingOptions
 from npulab.compiler.training.trainable import MicroBatches
-from npulab.simulator.errors import InputError
+from npulab.simulator.errors import InputError, nearest_divisors
 from npulab.simulator.program.tensors import Shape
 
 
@@ -107,9 +106,7 @@ def _turns_of(micro_batch: int, samples: int, trainee: Trainee) -> int:
         trainee.prediction_shape(trainee.share)  # an open dimension has the better message
         raise InputError("--micro-batch finds no input that holds a batch to cut")
     if samples % micro_batch:
-        dividing = [size for size in range(1, samples + 1) if not samples % size]
-        above = bisect(dividing, micro_batch)
-        nearest = dividing[above - 1 : above + 1]
+        nearest = nearest_divisors(micro_batch, samples)
         raise InputError(
             f"a micro-batch of {micro_batch} does not divide a rank's share of {samples} samples; "
             f"try --micro-batch {' or '.join(map(str, nearest))}"
