@@ -25,7 +25,7 @@ from npulab.profiling.render.phases import Tracks, band_tracks, stage_tracks, un
 from npulab.profiling.run.control import most_tasks_in_a_step
 from npulab.profiling.run.pools import POOL_TITLES, PoolUse, pool_uses
 from npulab.profiling.run.record import RunRecord
-from npulab.profiling.run.summary import describe_shapes
+from npulab.profiling.run.summary import describe_shapes, split_axes
 from npulab.simulator.program.scope import Leg
 from npulab.simulator.program.tasks import HOST_STREAM
 from npulab.simulator.trace.rows import DISPATCH, TaskRow, task_rows
@@ -168,7 +168,7 @@ def _title(run: RunRecord, rank: int, window: _Window) -> tuple[str, str]:
         speed,
         f"{counted(summary['counts']['streams'], 'stream')}, {counted(summary['counts']['events'], 'event')}",
     ]
-    if len(axes := [f"{axis} {size}" for axis, size in summary.get("mesh", {}).items() if size > 1]) > 1:
+    if len(axes := [f"{axis} {size}" for axis, size in split_axes(summary).items()]) > 1:
         facts.append(", ".join(axes))
     if "shapes" in summary:
         facts.append(shorten(describe_shapes(summary["shapes"]), 90, placeholder=" …"))

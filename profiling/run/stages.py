@@ -53,7 +53,8 @@ def _bubbles(trace: Trace, width: int) -> dict[int, float]:
     own_work = pc.field("kind").isin(WORK) & pc.field("group").is_null() | pc.field("group").isin(within)
     columns = ["rank", "step", "stream", "kind", "group", "micro_batch", "chunk", "leg", "start_ns", "end_ns"]
     working = on_device(last_step(trace.tasks.select(columns))).filter(own_work)
-    steps = last_step(step_trace(trace.tasks, skips_by_step(trace.skips))).to_pylist()
+    skips = skips_by_step(trace.skips)
+    steps = last_step(step_trace(trace.tasks, skips)).to_pylist()
     length, bubbles = max(step["iteration_ns"] for step in steps), {}
     for step in steps:
         taking = zip(step["get_next_start_ns"], step["get_next_ns"], strict=True)
@@ -61,7 +62,7 @@ def _bubbles(trace: Trace, width: int) -> dict[int, float]:
             *_busy(working.filter(pc.field("rank") == step["rank"])),
             *(TimeSpan(at, at + ns) for at, ns in taking),
         ]
-        bubbles[step["rank"]] = 1 - skips_by_step(trace.skips)[step["step"]].length_of(union_of(spans)) / length
+        bubbles[step["rank"]] = 1 - skips[step["step"]].length_of(union_of(spans)) / length
     return bubbles
 
 
